@@ -1,0 +1,1 @@
+name: auto # a CUDA device if there is one, else the CPU

@@ -1,0 +1,2 @@
+name: cuda
+index: 0 # which of the visible devices

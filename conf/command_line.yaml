@@ -1,0 +1,27 @@
+# Hydra's own settings. It writes nothing: a run folder belongs to whoever holds its lock.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output_dir}
+  job:
+    chdir: false
+  help:
+    template: |
+      Train a model, an ensemble or a sweep.
+
+      Usage: python -m experiments.train [-m] [GROUP=CHOICE ...] [KEY=VALUE ...]
+
+      Groups
+      ${groups:}
+
+      Examples
+        python -m experiments.train                                     the spirals ensemble
+        python -m experiments.train model=vit data=digits precision=fp8 needs no download
+        python -m experiments.train model=vit precision=fp8             CIFAR-10
+        python -m experiments.train experiment=mnist_lamb output_dir=outputs/mnist
+        python -m experiments.train -m launcher=fused optimizer.lr=0.05,0.1,0.2 seed=0,1,2
+
+      Running a command again with the same output_dir resumes it.
+      Add --cfg job to see every key of a command, or --hydra-help for Hydra's flags.

@@ -1,0 +1,1 @@
+name: local # in this process; a sweep's jobs one after another

@@ -1,0 +1,4 @@
+# Further keys, added with +model.KEY=VALUE, go to the constructor. So do input_shape and num_classes, if it names them.
+name: custom
+_target_: null # module.Class, importable from the current folder
+file: null # the module's path, where its name collides with data, models, launch or experiments

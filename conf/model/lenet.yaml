@@ -1,0 +1,9 @@
+# @package _global_
+defaults:
+  - override /data: mnist
+  - override /optimizer: lamb
+
+model:
+  name: lenet
+  channels: [20, 50] # of the two 5x5 convolutions
+  hidden: 500 # the width of the hidden linear layer

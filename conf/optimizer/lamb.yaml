@@ -1,0 +1,11 @@
+defaults:
+  - adam
+
+name: lamb
+lr: 0.005
+weight_decay: 0.01 # added to the update before its norm is taken
+exclude_bias_and_norm: false # spare tensors of one dimension the decay and the trust ratio
+eps: 1.0e-6
+bias_correction: false # correct both moments as Adam does
+max_weight_norm: 10.0 # caps the weight's norm in the trust ratio; null for no cap
+pin_ratio: false # step as if the ratio were 1, which is AdamW without bias correction; the ratio is still logged

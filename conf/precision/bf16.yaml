@@ -1,0 +1,4 @@
+defaults:
+  - fp32
+
+name: bf16 # autocast

@@ -1,0 +1,60 @@
+# Later entries win over earlier ones, and the command line over all.
+defaults:
+  - _self_
+  - data: spirals
+  - optimizer: sgd
+  - precision: fp32
+  - accelerator: auto
+  - launcher: local
+  - model: mlp # after data and optimizer, since a model chooses its own
+  - optional recipe: ${model}_${data} # length, batch, schedule and ensemble size
+  - optional rates: ${model}_${data}_${optimizer} # so that no rate leaks into another optimizer
+  - schedule: null # the recipe's, unless one is named
+  - search: null
+  - experiment: null
+  - optional tuned: ${experiment}_${precision} # so that an experiment runs in any precision
+  - command_line
+  - override hydra/sweeper: lockstep
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0 # initial weights, sample order, augmentation and dropout
+output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
+metric: accuracy # accuracy or loss: chooses the best weights and ranks jobs; on val if there is one, else on test
+
+data:
+  root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
+  download: true # false forbids fetching
+  seed: 0 # generated data, splits and folds
+  val_fraction: 0.0 # the share of the training data that is held out for validation
+  crop: 0 # pad images with this many black pixels and crop them back at random
+  flip: false # mirror half of the images left to right
+  mixup: 0.0 # mixup's alpha; 0 is off
+
+schedule:
+  name: constant # constant, cosine or linear; the last two fall to zero over the run
+  warmup_steps: 0 # steps over which the rate first rises to optimizer.lr
+  warmup: linear # linear or log: the shape of that rise
+
+train:
+  epochs: 10 # the length, which the schedule spans
+  max_steps: null # stop after this step, without changing the schedule; 0 saves the initial weights
+  batch_size: 64 # samples per update, over all micro-batches
+  accumulate: 1 # micro-batches per update
+  clip_norm: null # clip the norm of all gradients together to this
+  label_smoothing: 0.0 # the share of each label that is spread over all classes
+  ema: null # decay of a moving average of the weights, which is then what is scored and saved
+  min_accuracy: null # the run fails if its final test accuracy, from 0 to 1, is lower
+  eval_batch_size: 1000 # samples per forward pass in evaluation
+  eval_every: null # steps; null is every epoch, or every few epochs where one has under 500 steps
+  checkpoint_every: 1000 # steps
+  log_every: 100 # steps
+  compile: auto # auto, true or false
+
+ensemble:
+  size: 1 # models trained at once
+  sampling: shuffle # shared, shuffle, bootstrap or kfold
+  member: null # train only this member, alone
+
+sweep:
+  max_jobs: 10000 # a larger sweep is refused

@@ -1,0 +1,3 @@
+# @package _global_
+precision:
+  loss_scale: 1024

@@ -1,0 +1,41 @@
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton), from torchvision's files or from folders of images."""
+
+from pathlib import Path
+
+import torch
+
+from data.dataset import DataSet, Split
+from data.download import Source, ensure
+from data.images import read_image_folders
+from lockstep.errors import UserError
+
+_FOLDERS = {10: "cifar-10-batches-py", 100: "cifar-100-python"}
+_FILES = {10: ["batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))], 100: ["meta", "test", "train"]}
+_HALF_RANGE = 127.5  # pixels go to [-1, 1]
+
+
+def cifar(classes: int, root: Path, download: bool) -> DataSet:
+    folder, images = root / _FOLDERS[classes], root / f"cifar{classes}"
+
+    def unpacked() -> bool:
+        return all((folder / file).is_file() for file in _FILES[classes])
+
+    if not unpacked() and (images / "train").is_dir():
+        train, test, names = read_image_folders(images, classes, side=32)
+        return DataSet(train, test, names, _HALF_RANGE, _HALF_RANGE)
+
+    name = f"CIFAR{classes}"
+    layout = f"the unpacked {folder.name}/, or images as {images.name}/{{train,test}}/<class>/*.png,"
+    archive = root / f"cifar-{classes}-python.tar.gz"
+    ensure(Source(name, folder.name, layout, archive.name), root, download, unpacked)
+
+    import torchvision
+
+    try:  # torchvision unpickles only files whose MD5 sums it knows
+        loaded = [getattr(torchvision.datasets, name)(root, train=train) for train in (True, False)]
+    except RuntimeError as error:
+        raise UserError(f"{folder} fails its MD5 check. Replace it, or delete it to have it downloaded.") from error
+    train, test = (
+        Split(torch.from_numpy(s.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(s.targets)) for s in loaded
+    )
+    return DataSet(train, test, tuple(loaded[0].classes), _HALF_RANGE, _HALF_RANGE)

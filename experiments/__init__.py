@@ -1,0 +1,1 @@
+"""The commands, and the way from a config to the objects that train."""

@@ -1,0 +1,53 @@
+"""What a run says about itself before it starts, and repeats in its summary."""
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from data.dataset import DataSet
+from experiments.build.precisions import around
+from experiments.schema import Config
+from lockstep.engines.learner import Learner
+from lockstep.runs.provenance import provenance
+
+log = logging.getLogger("lockstep.build")
+
+
+def introduce(
+    config: Config, data: DataSet, learner: Learner, members: int, parameters: int, compile: bool
+) -> dict[str, Any]:
+    precision, network, name = learner.precision, learner.network, config.precision.name
+    sizes = {"train": data.train, "val": data.val, "test": data.test}
+    counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
+    log.info(f"data       {config.data.name}: {counts}")
+    stack = f", {members:,} members in one vmapped step" if members > 1 else ""
+    log.info(f"model      {config.model.name}: {parameters:,} parameters{stack}")
+    mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
+    log.info(f"device     {learner.device}, {mode}")
+
+    why = f" ({precision.reason})" if precision.emulated and precision.reason else ""
+    level = f" at level {config.precision.level}" if precision.level else ""
+    log.info(f"precision  {name}{level} on the {precision.backend} back end{why}")
+    facts: dict[str, Any] = {"name": name, "backend": precision.backend}
+    if precision.recipe:
+        facts |= {"around": around(config, learner.device), "layers": list(network.layers)}
+        emulated = "emulated " if precision.half and precision.half.emulated else ""
+        log.info(f"           converted {len(network.layers)} layers: {_folded(network.layers)}")
+        others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
+        log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
+    elif precision.half:
+        log.info(f"           converted {'all but BatchNorm' if precision.half.whole_model else 'what autocast does'}")
+    return {"world_size": 1, "device": str(learner.device), "compiled": compile, "precision": facts, **provenance()}
+
+
+def _folded(names: Iterable[str]) -> str:
+    """Names that differ in one number, written once: blocks.{0,1}.mlp.fc1."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        before, number, after = (*re.split(r"(?<=\.)(\d+)(?=\.|$)", name, maxsplit=1), "", "")[:3]
+        numbers.setdefault((before, after), []).append(number)
+    return ", ".join(
+        f"{before}{found[0] if len(found) == 1 else '{' + ','.join(found) + '}'}{after}"
+        for (before, after), found in numbers.items()
+    )

@@ -1,0 +1,33 @@
+"""The device, and the process-wide settings that training wants."""
+
+import ctypes
+import platform
+
+import torch
+
+from experiments import schema
+from lockstep.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def build_device(accelerator: schema.Accelerator | schema.Cuda) -> torch.device:
+    if accelerator.name == "cpu" or (accelerator.name == "auto" and not torch.cuda.is_available()):
+        keep_freed_memory()
+        return torch.device("cpu")
+    index, count = accelerator.index if isinstance(accelerator, schema.Cuda) else 0, torch.cuda.device_count()
+    if index >= count:
+        fix = "Lower accelerator.index" if count else "Check the driver and torch's build, or use accelerator=cpu"
+        raise UserError(f"accelerator=cuda asks for device {index}, and torch sees {count} CUDA devices. {fix}.")
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.allow_tf32 = False  # fp32 must mean fp32
+    torch.backends.cudnn.deterministic = True
+    return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so that every step would fault its activations in afresh."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

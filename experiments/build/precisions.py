@@ -1,0 +1,61 @@
+"""The `precision` group."""
+
+from dataclasses import replace
+
+import torch
+
+from experiments import schema
+from lockstep.precision.formats import E2M1, E4M3, E5M2
+from lockstep.precision.half import Half
+from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.policy import Precision
+from lockstep.precision.scaling import Recipe
+from lockstep.precision.storage import LEVELS
+
+_HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
+_FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}
+_RECIPES = {
+    "fp8": Recipe("delayed"),
+    "fp8_current": Recipe("current"),
+    "fp8_rowwise": Recipe("rowwise"),
+    "mxfp8": Recipe("mx"),
+    "mxfp4": Recipe("mx"),
+}
+
+
+def build_precision(config: schema.Config, device: torch.device, stacked: bool) -> Precision:
+    chosen = config.precision
+    precision = Precision(_HALVES.get(around(config, device)))
+    if isinstance(chosen, schema.LossScaled):
+        precision = replace(precision, loss_scaling=_loss_scaling(chosen))
+    if isinstance(chosen, schema.Quantized):
+        forward, backward = _FORMATS[chosen.format]
+        recipe = replace(
+            _RECIPES[chosen.name], forward=forward, backward=backward, stochastic=chosen.stochastic_rounding
+        )
+        if isinstance(chosen, schema.Delayed):
+            recipe = replace(recipe, margin=chosen.margin, history=chosen.history, most_recent=chosen.amax != "max")
+        default = ["blocks.*" if config.model.name == "vit" else "*"]
+        include, exclude = tuple(default if chosen.include is None else chosen.include), tuple(chosen.exclude)
+        precision = replace(
+            precision, recipe=recipe, include=include, exclude=exclude, level=LEVELS.get(chosen.level or "")
+        )
+    return precision.on(device, chosen.backend, stacked)
+
+
+def around(config: schema.Config, device: torch.device) -> str:
+    """The precision of everything but the quantised products."""
+    chosen = config.precision
+    if not isinstance(chosen, schema.Quantized):
+        return chosen.name
+    if chosen.around != "auto":
+        return chosen.around
+    return "bf16" if device.type == "cuda" else "fp32"
+
+
+def _loss_scaling(chosen: schema.LossScaled) -> LossScaling:
+    if chosen.dynamic:
+        return LossScaling(
+            chosen.initial_scale or 2.0**16, True, chosen.growth_interval or 2000, chosen.hysteresis or 1
+        )
+    return LossScaling(chosen.loss_scale) if isinstance(chosen.loss_scale, int | float) else LossScaling()

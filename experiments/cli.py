@@ -1,0 +1,60 @@
+"""What every command shares: the `lockstep` entry point, the exit statuses and the reporting of mistakes."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from experiments.composition import explain
+from lockstep.errors import UserError, nearest
+
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
+_COMMANDS = {"train": "train a model, an ensemble or a sweep", "evaluate": "score a trained model, in any precision"}
+
+
+class Unfinished(Exception):
+    """A run or a sweep did not end well. Its arguments are the message and the exit status."""
+
+
+def run(command: Callable[[], object]) -> None:
+    _put_current_folder_last()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command()
+    except Unfinished as ending:
+        _exit(*ending.args)
+    except KeyboardInterrupt:
+        _exit("Interrupted.", INTERRUPTED)
+    except UserError as error:
+        _exit(f"Error: {error}", MISTAKE)
+    except (HydraException, OmegaConfBaseException) as error:
+        _exit(f"Error: {explain(error, sys.argv[1:])}", MISTAKE)
+
+
+def _exit(message: str, status: int) -> None:
+    print(message, file=sys.stderr)
+    raise SystemExit(status)
+
+
+def _put_current_folder_last() -> None:
+    """A user's own modules must be importable, but their `data` or `models` must not hide ours."""
+    here = Path.cwd()
+    if here != Path(__file__).resolve().parents[1]:
+        sys.path[:] = [*(entry for entry in sys.path if Path(entry).resolve() != here), str(here)]
+
+
+def main() -> None:
+    name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if name in ("-h", "--help"):
+        print("Usage: lockstep COMMAND [--help] [KEY=VALUE ...]\n")
+        print("\n".join(f"  {command:<10} {purpose}" for command, purpose in _COMMANDS.items()))
+    elif name in _COMMANDS:
+        run(importlib.import_module(f"experiments.{name}").command)
+    else:
+        _exit(f"Error: There is no command {name}. Nearest: lockstep {nearest(name, _COMMANDS)}", MISTAKE)

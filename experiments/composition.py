@@ -1,0 +1,105 @@
+"""Hydra's part: where the configs are, and its errors put in our words."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+
+from lockstep.errors import nearest
+from lockstep.trees import named_leaves
+
+CONF = Path(__file__).parents[1] / "conf"
+GROUPS = ("experiment", "model", "data", "optimizer", "schedule", "precision", "accelerator", "launcher", "search")
+
+
+def choices(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+@cache
+def _unique() -> str:
+    return secrets.token_hex(3)
+
+
+OmegaConf.register_new_resolver("unique", _unique, replace=True)
+OmegaConf.register_new_resolver(
+    "groups", lambda: "\n".join(f"  {group:<12} {', '.join(choices(group))}" for group in GROUPS), replace=True
+)
+
+
+def compose(overrides: Sequence[str]) -> DictConfig:
+    """The config that `experiments.train` would get, from outside a Hydra command."""
+    GlobalHydra.instance().clear()
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose("train", list(overrides))
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def defer_to_jobs(arguments: Sequence[str]) -> list[str]:
+    """Let `-m precision=fp8,mxfp8 precision.around=bf16` through.
+
+    Hydra first composes a sweep without its swept groups, and would miss the key there. It applies a sweep, even one
+    over a single value, to the jobs alone.
+    """
+    parser = OverridesParser.create()
+    keyed = {text: parser.parse_override(text) for text in arguments if re.match(r"[\w.]+=", text)}
+    if not any(override.key_or_group in GROUPS and override.is_sweep_override() for override in keyed.values()):
+        return list(arguments)
+
+    def deferred(text: str) -> str:
+        if (
+            re.match(r"(model|data|optimizer|precision|accelerator)\.[\w.]+=.", text)
+            and not keyed[text].is_sweep_override()
+        ):
+            return "{}=choice({})".format(*text.split("=", 1))
+        return text
+
+    return [deferred(text) for text in arguments]
+
+
+def unknown_key(key: str, values: dict[str, Any]) -> str:
+    """The message for a key that is not among `values`."""
+    section = values.get(key.partition(".")[0])
+    under = (
+        f" with {key.partition('.')[0]}={section['name']}" if isinstance(section, dict) and "name" in section else ""
+    )
+    if isinstance(section, dict) and section.get("name") == "custom":
+        return f"There is no key {key}. To pass it to your class, write +{key}=VALUE."
+    keys = [*named_leaves(values, "."), *GROUPS]
+    same_leaf = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"There is no key {key}{under}. Nearest: {nearest(key, same_leaf or keys)}"
+
+
+def explain(error: Exception, arguments: Sequence[str]) -> str:
+    """An error of Hydra's or OmegaConf's in a few lines, with the nearest valid choice where there is one."""
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        return f"There is no {group}={choice}. Nearest: {group}={nearest(choice, error.options)} (of {', '.join(error.options)})"
+    if found := re.search(r"Could not override '(.*?)'\.\nTo append to your config", str(error)):
+        pairs = (argument.partition("=") for argument in arguments)
+        groups = [
+            f"{key}={first}"
+            for key, _, value in pairs
+            if key in GROUPS and (first := value.split(",")[0]) in choices(key)
+        ]
+        return unknown_key(found[1], resolved(compose(groups)))
+    lines = str(error).split("\n\nConfig search path")[0].strip().splitlines()
+    if error.__cause__ and "Error merging" in lines[0]:
+        lines.append(str(error.__cause__).splitlines()[0])
+    if getattr(error, "override", None):
+        lines = [
+            f"Cannot read the override {error.override}: {lines[0]}",
+            "Write KEY=VALUE, and quote a VALUE that has = or , in it.",
+        ]  # type: ignore[attr-defined]
+    return "\n".join(lines)

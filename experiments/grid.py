@@ -1,0 +1,126 @@
+"""From a sweep's overrides to its jobs' configs, without composing each one."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from experiments.composition import resolved
+from experiments.schema import Config
+from experiments.validation import validate
+from lockstep.errors import UserError
+
+# What is one thing for the whole sweep.
+_SHARED = ("launcher", "output_dir", "metric", "sweep", "search")
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
+    config: Config
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.point.items())
+
+
+class Grid:
+    """Composing takes Hydra longer than training a small job. So this composes once for each choice of groups, and
+    sets plain values on the result as Hydra itself would.
+    """
+
+    def __init__(self, arguments: Sequence[str], base: DictConfig, loader: ConfigLoader) -> None:
+        self._base, self._loader = base, loader
+        self._parser = OverridesParser.create(config_loader=loader)
+        self._overrides = self._parser.parse_overrides(list(arguments))
+        self.folder = Path(str(base.output_dir))
+        swept = [override for override in self._overrides if override.is_sweep_override()]
+        self.swept = {override.get_key_element(): override for override in swept if _count(override) != 1}
+        uses = Counter(override.key_or_group for override in self._overrides)
+        for override in swept:
+            key = override.key_or_group
+            if key.partition(".")[0] in _SHARED:
+                raise UserError(f"A sweep has one {key}, so it cannot be swept. Run one sweep for each.")
+            if not _count(override):
+                raise UserError(f"{override.input_line} has no values, so the sweep has no jobs.")
+            if uses[key] > 1:
+                raise UserError(f"{key} is swept and also given again, which would undo the sweep. Give it once.")
+        self._plain = [key for key, override in self.swept.items() if self._is_plain(override)]
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+        self._values: dict[str, Any] = {}
+
+    def _is_plain(self, override: Override) -> bool:
+        """Whether each value simply replaces the one before: it chooses no group and adds no key."""
+        key = override.key_or_group
+        if any("{" in (other.input_line or "").replace("${", "") for other in self._overrides):
+            return False  # a mapping merges into what is there, so the order of the overrides matters
+        return override.get_key_element() == key and not self._loader.get_group_options(key)
+
+    def first_point(self) -> dict[str, str]:
+        return {
+            key: str(value.start) if isinstance(value := o.value(), IntervalSweep) else next(o.sweep_string_iterator())
+            for key, o in self.swept.items()
+        }
+
+    def points(self, limit: int) -> Iterator[dict[str, str]]:
+        """Every combination, the last key changing fastest."""
+        for key, override in self.swept.items():
+            if not override.is_discrete_sweep():
+                raise UserError(f"{key} is an interval, which has no end of values. List some, or add search=optuna.")
+        check_size(math.prod(map(_count, self.swept.values())), limit)
+        for values in itertools.product(*(override.sweep_string_iterator() for override in self.swept.values())):
+            yield dict(zip(self.swept, values, strict=True))
+
+    def overrides(self, point: Mapping[str, str]) -> list[str]:
+        """A job's command line."""
+
+        def line(override: Override) -> str:
+            key = override.get_key_element()
+            if not override.is_sweep_override():
+                return override.input_line or ""
+            return f"{key}={point[key] if key in point else next(override.sweep_string_iterator())}"
+
+        return [line(override) for override in self._overrides]
+
+    def job(self, number: int, point: dict[str, str]) -> Job:
+        choice = tuple(value for key, value in point.items() if key not in self._plain)
+        if choice not in self._composed:
+            self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
+            with open_dict(self._composed[choice]):
+                del self._composed[choice]["hydra"]
+        composed = self._composed[choice]
+        for key in self._plain:
+            if point[key] not in self._values:  # Hydra's parser takes a millisecond
+                self._values[point[key]] = self._parser.parse_override(f"key={point[key]}").value()
+            OmegaConf.update(composed, key, self._values[point[key]])
+        try:
+            return Job(number, point, validate(resolved(composed) | {"output_dir": str(self.folder / str(number))}))
+        except UserError as error:
+            label = " ".join(f"{key}={value}" for key, value in point.items())
+            raise UserError(f"In job {number} ({label}): {error}" if label else str(error)) from None
+
+
+def check_size(jobs: float, limit: int) -> None:
+    if jobs > limit:
+        raise UserError(
+            f"This sweep has {jobs:,} jobs, and the limit is {limit:,}. If you mean it, raise sweep.max_jobs."
+        )
+
+
+def _count(override: Override) -> float:
+    """Without walking a range, which a slip of the finger can make endless."""
+    if isinstance(value := override.value(), RangeSweep):
+        if not value.step:
+            raise UserError(f"{override.input_line} has a step of 0.")
+        if (estimate := math.ceil((value.stop - value.start) / value.step)) > 100_000:
+            return estimate
+    return sum(1 for _ in override.sweep_iterator()) if override.is_discrete_sweep() else math.inf

@@ -1,0 +1,47 @@
+"""What it means to run a command again in a folder that it has used."""
+
+from pathlib import Path
+from typing import Any
+
+from experiments.schema import Config
+from lockstep.errors import UserError
+from lockstep.runs.folder import RunFolder
+from lockstep.trees import named_leaves
+
+# Where and how loudly a job runs. A name without a dot covers its whole section.
+_FREE = {
+    *("output_dir", "accelerator", "launcher", "sweep", "search", "data.root", "data.download"),
+    *("train.compile", "train.eval_batch_size", "train.eval_every", "train.checkpoint_every", "train.log_every"),
+}
+# When it ends, and how it is judged then.
+_ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}
+
+
+def is_done(config: Config) -> bool:
+    """Whether the job's folder already holds all that the config asks for. One with another recipe is refused."""
+    folder = RunFolder(Path(config.output_dir))
+    frozen = folder.config()
+    if frozen is None:
+        return False
+    changes = _changes(frozen, config.plain())
+    if refused := {key: change for key, change in changes.items() if key not in _ENDING}:
+        renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
+        shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
+        lines = "".join(f"\n  {key}: {refused[key][0]} there, {refused[key][1]} now" for key in shown)
+        raise UserError(
+            f"{folder.path} holds a run of another recipe.{lines}\nRestore these, or choose another output_dir."
+        )
+    if "train.epochs" in changes:
+        before, now = changes["train.epochs"]
+        if config.schedule.name != "constant":
+            raise UserError(
+                f"{folder.path} has a {config.schedule.name} schedule that spans train.epochs={before}, and {now} would "
+                "change the steps already taken. Restore it, or choose another output_dir."
+            )
+    return not changes and folder.summary().get("status") == "finished"
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    old, new = named_leaves(before, "."), named_leaves(now, ".")
+    keys = (key for key in old | new if key not in _FREE and key.partition(".")[0] not in _FREE)
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}

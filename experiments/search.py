@@ -1,0 +1,65 @@
+"""search=optuna: a sweep whose next points follow from the results so far."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+
+from experiments.grid import Grid, Job
+from experiments.schema import Search
+from lockstep.errors import UserError
+
+# Runs jobs, and gives each one's metric, or None where it has none.
+RunJobs = Callable[[Sequence[Job]], list[float | None]]
+
+
+class OptunaSearch:
+    """The study is not stored. Its sampler is seeded, so running it again asks for the same points and finds their
+    results in their folders.
+    """
+
+    def __init__(self, grid: Grid, settings: Search, metric: str) -> None:
+        try:
+            import optuna
+        except ImportError as error:
+            raise UserError("search=optuna needs Optuna: pip install optuna") from error
+        if not grid.swept:
+            raise UserError("search=optuna has nothing to search. Add a range such as 'optimizer.lr=interval(0.01,1)'.")
+        self._grid, self._settings = grid, settings
+        self._space = {key: _distribution(optuna.distributions, override) for key, override in grid.swept.items()}
+        self._worst = 0.0 if metric == "accuracy" else math.inf
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(
+            sampler=optuna.samplers.TPESampler(seed=settings.seed, constant_liar=True),
+            direction="maximize" if metric == "accuracy" else "minimize",
+        )
+
+    def extremes(self) -> list[Job]:
+        """Jobs at every bound and choice of the space, by which it is validated before the first trial."""
+        ends = {key: list(map(str, getattr(d, "choices", None) or (d.low, d.high))) for key, d in self._space.items()}
+        first = {key: values[0] for key, values in ends.items()}
+        return [self._grid.job(0, first | {key: value}) for key, values in ends.items() for value in values]
+
+    def run(self, run_jobs: RunJobs) -> None:
+        total, batch = self._settings.trials, self._settings.batch
+        for done in range(0, total, batch):
+            trials = [self._study.ask(self._space) for _ in range(min(batch, total - done))]
+            jobs = [self._grid.job(t.number, {key: str(t.params[key]) for key in self._space}) for t in trials]
+            for trial, value in zip(trials, run_jobs(jobs), strict=True):
+                # Told as a failure, a diverged trial would not keep the sampler away from its neighbours.
+                self._study.tell(trial, self._worst if value is None else value)
+
+
+def _distribution(distributions: Any, override: Override) -> Any:
+    sweep = override.value()
+    try:
+        if isinstance(sweep, IntervalSweep):
+            whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
+            kind = distributions.IntDistribution if whole else distributions.FloatDistribution
+            return kind(sweep.start, sweep.end, log="log" in sweep.tags)
+        if isinstance(sweep, RangeSweep) and isinstance(values := sweep.range(), range) and values:
+            return distributions.IntDistribution(*sorted((values[0], values[-1])), step=abs(values.step))
+        return distributions.CategoricalDistribution(list(override.sweep_string_iterator()))
+    except ValueError as error:
+        raise UserError(f"Cannot search {override.input_line}: {error}") from error

@@ -1,0 +1,149 @@
+"""A sweep: validate every job, run those that are unfinished, and tabulate them all."""
+
+import logging
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from experiments import schema
+from experiments.cli import FAILED, INTERRUPTED, Unfinished
+from experiments.grid import Grid, Job, check_size
+from experiments.jobs import describe, run_together
+from experiments.outcome import Outcome
+from experiments.resuming import is_done
+from experiments.search import OptunaSearch
+from experiments.tabulation import print_sweep, write_results
+from launch import stacks
+from lockstep.errors import UserError
+from lockstep.report.console import console, print_messages
+from lockstep.runs.files import to_json, write_atomically
+from lockstep.runs.folder import FORMAT_VERSION, is_vacant, locked
+
+log = logging.getLogger("lockstep.sweep")
+
+_MARKER = "sweep.json"
+
+
+def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, task: TaskFunction) -> list[float | None]:
+    """Returns each job's metric."""
+    print_messages()
+    grid = Grid(arguments, base, context.config_loader)
+    settings = grid.job(0, grid.first_point()).config  # for what all jobs share
+    limit, search = settings.sweep.max_jobs, None
+    if settings.search:
+        check_size(settings.search.trials, limit)
+        search = OptunaSearch(grid, settings.search, settings.metric)
+    jobs = search.extremes() if search else [grid.job(*numbered) for numbered in enumerate(grid.points(limit))]
+    if not is_vacant(grid.folder) and not (grid.folder / _MARKER).is_file():
+        raise UserError(f"{grid.folder} holds something other than a Lockstep sweep. Choose another output_dir.")
+
+    with locked(grid.folder):
+        runner = _Runner(grid, arguments, base, context, task)
+        interrupted = False
+        try:
+            if search:
+                _check_data(jobs)
+                search.run(runner.run)
+            else:
+                runner.run(jobs)
+        except KeyboardInterrupt:
+            interrupted = True
+        results = runner.results()
+        if results:
+            write_results(grid.folder / "results.csv", results)
+            print_sweep(results)
+    console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)
+    if interrupted:
+        raise Unfinished(f"Interrupted. To resume, run the same command with output_dir={grid.folder}", INTERRUPTED)
+    if failures := sum(outcome.status != "finished" for _, outcome in results):
+        raise Unfinished(f"{failures} of {len(results)} jobs did not finish.", FAILED)
+    return [outcome.value for _, outcome in results]
+
+
+class _Runner:
+    def __init__(
+        self, grid: Grid, arguments: Sequence[str], base: DictConfig, context: HydraContext, task: TaskFunction
+    ) -> None:
+        self._grid, self._arguments = grid, list(arguments)
+        self._jobs: list[Job] = []
+        self._errors: dict[int, str] = {}
+        self._hydra_launcher = None
+        if not base.hydra.launcher._target_.endswith(".BasicLauncher"):
+            self._hydra_launcher = Plugins.instance().instantiate_launcher(context, task, base)
+
+    def run(self, jobs: Sequence[Job]) -> list[float | None]:
+        waiting = [job for job in jobs if not is_done(job.config)]
+        _check_data(waiting)
+        marker = {"format_version": FORMAT_VERSION, "overrides": self._arguments}
+        write_atomically(self._grid.folder / _MARKER, to_json(marker, indent=2))
+        self._jobs += jobs
+        if len(waiting) < len(jobs):
+            log.info(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have finished already.")
+        if self._hydra_launcher:
+            self._launch_through_hydra(jobs)
+        else:
+            self._launch(waiting)
+        return [self._outcome(job).value for job in jobs]
+
+    def _launch(self, jobs: Sequence[Job]) -> None:
+        plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
+        titles = [_title(stack) for stack in plan]
+        if jobs and jobs[0].config.launcher.name == "fused":
+            lines = "".join(f"\n  {title}" for title in titles)
+            log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
+        for index, (stack, title) in enumerate(zip(plan, titles, strict=True), 1):
+            log.info(f"\n[{index}/{len(plan)}] {title}")
+            try:
+                if not run_together([job.config for job in stack]):
+                    raise KeyboardInterrupt
+            except Exception as error:
+                log.warning(str(error) if isinstance(error, UserError) else traceback.format_exc())
+                self._errors |= {job.number: describe(error) for job in stack}
+
+    def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
+        """Such a launcher numbers the jobs itself, so it gets them all. A finished one returns at once."""
+        assert self._hydra_launcher
+        if jobs[0].config.launcher.name == "fused":
+            raise UserError("launcher=fused runs the jobs itself. Drop either it or hydra/launcher.")
+        returns = self._hydra_launcher.launch([self._grid.overrides(job.point) for job in jobs], jobs[0].number)
+        for job, returned in zip(jobs, returns, strict=True):
+            try:
+                with suppress(Unfinished):  # its folder says why
+                    _ = returned.return_value
+            except Exception as error:
+                self._errors[job.number] = describe(error)
+
+    def _outcome(self, job: Job) -> Outcome:
+        outcome = Outcome.read(Path(job.config.output_dir), job.config.metric)
+        if job.number in self._errors and outcome.status not in ("finished", "diverged"):
+            return Outcome(outcome.folder, {"status": "failed", "error": self._errors[job.number]}, outcome.metric)
+        return outcome
+
+    def results(self) -> list[tuple[Job, Outcome]]:
+        return [(job, self._outcome(job)) for job in self._jobs]
+
+
+def _check_data(jobs: Sequence[Job]) -> None:
+    """A data set that is missing stops the sweep before its first job, and not at its hundredth."""
+    stored = {(job.config.data.name, job.config.data.root): job.config.data for job in jobs}
+    for data in stored.values():
+        if isinstance(data, schema.Images):
+            from experiments.build.datasets import build_data
+
+            build_data(data)
+
+
+def _title(stack: Sequence[Job]) -> str:
+    first = stack[0]
+    if len(stack) == 1:
+        obstacle = first.config.launcher.name == "fused" and stacks.obstacle(first.config.plain())
+        return f"job {first.number}: {first.label}{f' (alone: {obstacle})' if obstacle else ''}"
+    varying = [key for key in first.point if any(job.point[key] != first.point[key] for job in stack)]
+    fixed = "".join(f" {key}={value}" for key, value in first.point.items() if key not in varying)
+    members = len(stack) * len(first.config.ensemble.members)
+    return f"{len(stack)} jobs, {members} members:{fixed} over {', '.join(varying) or 'nothing'}"

@@ -1,0 +1,47 @@
+"""python -m experiments.train: train a model, an ensemble or, with -m, a sweep."""
+
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from experiments import cli
+from experiments.composition import CONF, defer_to_jobs, resolved
+from lockstep.errors import UserError
+
+
+@hydra.main(str(CONF), "train", version_base="1.3")
+def main(composed: DictConfig) -> float:
+    """Run one job, and return its metric. Our own sweeper runs its jobs directly; any other calls this."""
+    from experiments.validation import validate
+
+    values = resolved(composed)
+    swept = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+    if swept:
+        values["output_dir"] = HydraConfig.get().runtime.output_dir
+    config = validate(values)
+    if config.search and not swept:
+        raise UserError("search=optuna is a sweep. Add -m, and a range such as 'optimizer.lr=interval(0.01,1)'.")
+    if config.launcher.name == "fused" and swept:
+        raise UserError(
+            "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
+        )
+
+    from experiments.jobs import run_together
+    from experiments.outcome import Outcome
+
+    run_together([config])
+    return Outcome.read(Path(config.output_dir), config.metric).announce()
+
+
+def command() -> None:
+    if {"-m", "--multirun"} & set(sys.argv):
+        sys.argv[1:] = defer_to_jobs(sys.argv[1:])
+    main()
+
+
+if __name__ == "__main__":
+    cli.run(command)

@@ -1,0 +1,23 @@
+"""Hydra finds sweepers only in `hydra_plugins`. Every Hydra app imports all that is here, so ours loads late."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class LockstepSweeper(Sweeper):
+    def __init__(self, params: Mapping[str, Any] | None = None) -> None:
+        self.params = params or {}
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
+
+    def sweep(self, arguments: list[str]) -> list[float | None]:
+        from experiments.sweep import sweep
+
+        assert self.hydra_context and self.config  # noqa: PT018
+        arguments = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
+        return sweep(arguments, self.config, self.hydra_context, self.task_function)

@@ -1,0 +1,3 @@
+"""How a step is executed."""
+
+__all__: list[str] = []

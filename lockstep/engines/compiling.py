@@ -1,0 +1,61 @@
+"""When and how a step is compiled."""
+
+import logging
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lockstep.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Where compiling wins back its own cost on a CPU.
+_MEMBER_STEPS = 1_000_000  # of a stack
+_INPUT_VALUES = 100_000_000  # fed to one model whose rounding is emulated
+_GPU_STEPS = 2000
+
+
+def should_compile(
+    choice: bool | Literal["auto"],
+    device: torch.device,
+    *,
+    members: int,
+    steps: int,
+    batch_values: int,
+    quantized: bool,
+) -> bool:
+    """Decided from the sizes alone, never from a timing, so that a resumed run computes as it did before."""
+    if choice != "auto":
+        wanted = choice
+    elif device.type == "cuda":
+        wanted = steps >= _GPU_STEPS
+    elif members > 1:
+        wanted = members * steps >= _MEMBER_STEPS
+    else:
+        wanted = quantized and steps * batch_values >= _INPUT_VALUES
+    if wanted and (missing := _missing_tool()):
+        if choice != "auto":
+            raise UserError(f"train.compile=true needs {missing}. Install that, or set train.compile=false.")
+        log.warning(f"Running eagerly: compiling would be faster, but needs {missing}.")
+        return False
+    return wanted
+
+
+def _missing_tool() -> str | None:
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if not shutil.which(compiler):
+        return f"a C++ compiler ({compiler} was not found)"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers (python3-dev)"
+    return None
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for fixed shapes. Without this option Inductor drops a cast to 16 bits and back."""
+    return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})

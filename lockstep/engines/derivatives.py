@@ -1,0 +1,65 @@
+"""Two ways to differentiate a learner's loss: autograd on the live network, and `torch.func` for vmap."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.engines.learner import Learner, Leaves
+from lockstep.engines.state import State, commit
+from lockstep.engines.survey import named_tensors
+from lockstep.precision.linear import Operands
+from lockstep.trees import named_leaves, tree_map
+
+
+def bind(learner: Learner, state: State) -> State:
+    """Make the network's own tensors those of the state, as `Live` needs. Use the state that this returns."""
+    own = named_tensors(learner.network.model)
+    for name, tensor in own.items():
+        tensor.data = (state.buffers | state.weights)[name]  # type: ignore[assignment]
+    return state._replace(
+        weights={name: own.get(name, weight) for name, weight in state.weights.items()},
+        buffers={name: own[name] for name in state.buffers},
+    )
+
+
+class Live:
+    """Ordinary autograd, with which hooks, activation checkpointing and data-dependent branches all work."""
+
+    def __init__(self, learner: Learner, compile: Callable[..., Callable[..., Tensor]] | None = None) -> None:
+        network: nn.Module = learner.network
+
+        def loss(inputs: Tensor, targets: Tensor, operands: Operands) -> Tensor:
+            return learner.objective.loss(network(inputs, operands), targets)
+
+        self._learner, self._eager, self._full = learner, loss, compile(loss) if compile else loss
+
+    def __call__(
+        self, state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor
+    ) -> tuple[Tensor, Leaves]:
+        flat = [leaf.requires_grad_() for leaf in named_leaves(leaves).values()]
+        # A short last batch runs eagerly, which costs less than compiling for its shape.
+        run = self._full if len(inputs) == self._learner.micro_batch else self._eager
+        loss = run(inputs, targets, self._learner.operands(state, leaves))
+        grads = iter(torch.autograd.grad(loss, flat, factor, materialize_grads=True))
+        return loss.detach(), tree_map(lambda _: next(grads), leaves)
+
+
+class Functional:
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+
+    def __call__(
+        self, state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor
+    ) -> tuple[Tensor, Leaves]:
+        def scaled_loss(leaves: Leaves, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+            outputs = self._learner.outputs(state._replace(buffers=buffers), leaves, inputs)
+            loss = self._learner.objective.loss(outputs, targets)
+            return loss * factor, loss
+
+        # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
+        buffers = tree_map(torch.clone, state.buffers)
+        grads, loss = torch.func.grad(scaled_loss, has_aux=True)(leaves, buffers)
+        if buffers:
+            commit(state.buffers, buffers, state.alive & loss.isfinite())
+        return loss, grads

@@ -1,0 +1,224 @@
+"""The training of one member, as functions of its state. One engine calls them; the other vmaps them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from lockstep.engines.state import State, commit
+from lockstep.engines.survey import Survey
+from lockstep.objective import Classification
+from lockstep.optim.optimizer import Knobs, Optimizer
+from lockstep.optim.rules import norm
+from lockstep.precision.linear import Operands
+from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
+from lockstep.precision.scaling import ROLES, History
+from lockstep.precision.storage import FP8, Packed, Stored, pack, store, store_like, unpack
+
+
+class Leaves(NamedTuple):
+    """What a loss is differentiated by and, in the same shape, its gradients."""
+
+    weights: dict[str, Tensor]
+    sinks: dict[str, Packed]
+    probes: dict[str, Tensor]  # one, or none if nothing is to be read
+
+
+class Gradients(NamedTuple):
+    loss: Tensor
+    weights: dict[str, Stored]  # still multiplied by the loss scale
+    readings: list[Tensor]  # for each micro-batch, [calls, roles, readings]
+
+
+# (state, leaves, inputs, targets, factor) -> the loss, and the gradients of factor * loss
+Differentiate = Callable[[State, Leaves, Tensor, Tensor, Tensor], tuple[Tensor, Leaves]]
+
+
+@dataclass(frozen=True)
+class Learner:
+    network: Network
+    survey: Survey
+    precision: Precision
+    optimizer: Optimizer
+    objective: Classification
+    micro_batch: int
+    device: torch.device
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        survey: Survey,
+        precision: Precision,
+        optimizer: Optimizer,
+        objective: Classification,
+        micro_batch: int,
+        device: torch.device,
+    ) -> "Learner":
+        """Take over `model` as the pattern of all members."""
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name in survey.trained)
+        network = Network(model, precision, survey.calls, device)
+        return cls(network, survey, precision, optimizer, objective, micro_batch, device)
+
+    @cached_property
+    def delayed(self) -> bool:
+        return self.precision.recipe is not None and self.precision.recipe.scaling == "delayed"
+
+    @torch.no_grad()
+    def start(self, tensors: dict[str, Tensor]) -> State:
+        """The state before the first step, from a plain model's parameters and buffers, which it takes over."""
+        level, recipe, packed = self.precision.level, self.precision.recipe, self.network.packed
+        tensors = {name: tensor.detach().to(self.device) for name, tensor in tensors.items()}
+        trained = {name: tensors.pop(name) for name in self.survey.trained}
+        weights = {name: store(w, level.master if level and name in packed else None) for name, w in trained.items()}
+        moments = {
+            moment: {
+                name: store(torch.zeros_like(w), level and level.moments.get(moment)) for name, w in trained.items()
+            }
+            for moment in self.optimizer.rule.moments
+        }
+        return State(
+            weights=weights,
+            working=self._working(weights),
+            buffers=tensors,
+            moments=moments,
+            average={name: unpack(w).clone() for name, w in weights.items()} if self.optimizer.ema else {},
+            history=History.start(
+                len(self.network.layers), recipe.history if recipe and self.delayed else 0, self.device
+            ),
+            loss_scale=self.precision.loss_scaling.start(self.device),
+            steps=torch.zeros((), dtype=torch.int64, device=self.device),
+            updates=torch.zeros((), dtype=torch.int64, device=self.device),
+            alive=torch.ones((), dtype=torch.bool, device=self.device),
+        )
+
+    def _working(self, weights: dict[str, Stored]) -> dict[str, Packed]:
+        dtype = self.precision.level and self.precision.level.working
+        return {name: pack(unpack(weights[name]), dtype) for name in self.network.packed} if dtype else {}
+
+    def leaves(self, state: State, readings: int) -> Leaves:
+        weights = {name: w for name, w in state.weights.items() if isinstance(w, Tensor)}
+        sinks = {
+            name: Packed(torch.zeros((), dtype=FP8, device=self.device).expand(w.data.shape), torch.zeros_like(w.step))
+            for name, w in state.weights.items()
+            if isinstance(w, Packed)
+        }
+        return Leaves(weights, sinks, {"probe": self._probe(readings)} if readings else {})
+
+    def _probe(self, readings: int) -> Tensor:
+        calls = sum(len(layer.rows) for layer in self.network.layers.values())
+        return torch.zeros(calls, len(ROLES), readings, device=self.device)
+
+    def operands(self, state: State, leaves: Leaves) -> Operands:
+        packed = state.working or {name: w for name, w in state.weights.items() if isinstance(w, Packed)}
+        probe = leaves.probes["probe"] if leaves.probes else self._probe(0)
+        return Operands(state.history.scales, probe, packed, leaves.sinks)
+
+    def outputs(self, state: State, leaves: Leaves, inputs: Tensor) -> Tensor:
+        """Call the network with this state's tensors in place of its own."""
+        tensors = {f"model.{name}": tensor for name, tensor in (leaves.weights | state.buffers).items()}
+        return functional_call(self.network, tensors, (inputs, self.operands(state, leaves)))
+
+    def gradients(
+        self, state: State, inputs: Tensor, targets: Tensor, differentiate: Differentiate, readings: int | None = None
+    ) -> Gradients:
+        """Of the mean loss over the batch, however unevenly it falls into micro-batches."""
+        leaves = self.leaves(state, int(self.delayed) if readings is None else readings)
+        if len(inputs) <= self.micro_batch:
+            loss, grads = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
+            return Gradients(loss, {**grads.weights, **grads.sinks}, list(grads.probes.values()))
+        losses, seen = [], []
+        total: dict[str, Stored] = {}
+        for x, y in zip(inputs.split(self.micro_batch), targets.split(self.micro_batch), strict=True):
+            share = len(x) / len(inputs)
+            loss, grads = differentiate(state, leaves, x, y, state.loss_scale.value * share)
+            losses.append(loss * share)
+            seen.extend(grads.probes.values())
+            for name, grad in (*grads.weights.items(), *grads.sinks.items()):
+                total[name] = store_like(unpack(total[name]) + unpack(grad), grad) if name in total else grad
+        return Gradients(torch.stack(losses).sum(), total, seen)
+
+    def by_layer(self, readings: list[Tensor], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """[layers, roles, readings], reduced over the micro-batches and over each layer's calls."""
+        calls, layers = reduce(torch.stack(readings), 0), self.network.layers.values()
+        if len(calls) == len(layers):
+            return calls
+        return torch.stack([reduce(calls[layer.rows.start : layer.rows.stop], 0) for layer in layers])
+
+    @torch.no_grad()
+    def update(self, state: State, knobs: Knobs, gradients: Gradients, peek: bool = False) -> dict[str, Tensor]:
+        """Apply the gradients in place, unless the step is skipped or the member has diverged. Return what was seen.
+
+        With `peek` the host reads that decision, which is free on a CPU and saves a pass over every tensor.
+        """
+        scaling, optimizer = self.precision.loss_scaling, self.optimizer
+        grad_norm = torch.stack([norm(unpack(grad)) for grad in gradients.weights.values()]).square().sum().sqrt()
+        finite = grad_norm < math.inf
+        alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
+        applied = alive & finite
+        seen = {"train/loss": gradients.loss}
+
+        factor = None
+        if scaling.enabled:
+            factor = 1 / state.loss_scale.value
+            grad_norm = grad_norm * factor
+            seen["train/loss_scale"] = state.loss_scale.value.clone()
+        if optimizer.clips:
+            clip = (knobs.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
+            factor = clip if factor is None else factor * clip
+        condition = bool(applied) if peek else applied
+        seen |= {"train/grad_norm": grad_norm} | self._step_weights(state, knobs, gradients, factor, condition)
+
+        if self.delayed and self.precision.recipe:
+            amax = self.by_layer(gradients.readings, torch.amax)[..., 0]
+            commit(state.history, state.history.after(amax, self.precision.recipe), condition)
+        state.alive.copy_(alive)
+        state.steps.add_(alive)
+        state.updates.add_(applied)
+        if scaling.dynamic:
+            commit(state.loss_scale, scaling.after(state.loss_scale, finite), alive)
+            seen["train/skipped_steps"] = state.steps - state.updates
+        return seen
+
+    def _step_weights(
+        self, state: State, knobs: Knobs, gradients: Gradients, factor: Tensor | None, condition: Tensor | bool
+    ) -> dict[str, Tensor]:
+        """One tensor at a time, so that a storage level never holds more than one in fp32."""
+        rates = self.optimizer.rates(knobs, state.updates)
+        seen = {"train/lr": rates.lr}
+        for name, weight in state.weights.items():
+            grad = unpack(gradients.weights[name])
+            moments = [moment[name] for moment in state.moments.values()]
+            new = self.optimizer.update(
+                unpack(weight), grad if factor is None else grad * factor, tuple(map(unpack, moments)), rates
+            )
+            for old, values in zip((weight, *moments), (new.weight, *new.moments), strict=True):
+                commit(old, store_like(values, old), condition)
+            if name in state.working:
+                commit(state.working[name], store_like(unpack(weight), state.working[name]), condition)
+            if self.optimizer.ema:
+                average = state.average[name]
+                commit(average, average.lerp(unpack(weight), 1 - self.optimizer.ema), condition)
+            seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
+        return seen
+
+    @torch.no_grad()
+    def predict(self, state: State, inputs: Tensor) -> Tensor:
+        """With the averaged weights, where there are any. The network must be in evaluation mode."""
+        if state.average:
+            weights = {name: store_like(state.average[name], weight) for name, weight in state.weights.items()}
+            state = state._replace(weights=weights, working=self._working(weights))
+        return self.outputs(state, self.leaves(state, 0), inputs)
+
+    @torch.no_grad()
+    def export(self, state: State) -> dict[str, Tensor]:
+        """The plain model's `state_dict`."""
+        tensors = state.buffers | (state.average or {name: unpack(w) for name, w in state.weights.items()})
+        return {alias: tensors[name] for alias, name in self.survey.aliases.items()}

@@ -1,0 +1,60 @@
+"""What a stack needs in memory, and the blocks in which it steps."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from lockstep.engines.learner import Learner
+from lockstep.engines.state import State
+from lockstep.errors import UserError
+from lockstep.trees import named_leaves
+
+_CPU_BLOCK_BYTES = 14 * 2**20  # about a last-level cache
+_GPU_BLOCK_SHARE = 1 / 8
+_CACHE_LINE = 16  # in fp32 values
+
+
+def block_size(learner: Learner, state: State, members: int) -> int:
+    """How many members step at once. Stepping in blocks keeps time per member flat and bounds the activations."""
+    device = learner.device
+    budget = _CPU_BLOCK_BYTES
+    if device.type == "cuda":
+        budget = int(torch.cuda.get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
+    most = max(1, budget // _step_bytes(learner, state))
+    if most >= _CACHE_LINE:
+        # An odd number of cache lines: with a power of two, the rows of a block would evict each other.
+        most -= (most - _CACHE_LINE) % (2 * _CACHE_LINE)
+    return min(members, most)
+
+
+def check_memory(learner: Learner, state: State, members: int, data_bytes: int) -> None:
+    """Refuse a stack that cannot fit, given one member's state and the bytes of data that each member holds."""
+    member = 3 * _state_bytes(state) + data_bytes  # a checkpoint is gathered and then serialised
+    block = block_size(learner, state, members) * _step_bytes(learner, state)
+    needed, free = members * member + block, _free_bytes(learner.device)
+    if needed > free:
+        raise UserError(
+            f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {learner.device} has {free / 2**30:,.1f} GiB "
+            f"free: room for about {max(0, free - block) // member:,}. Lower ensemble.size or, in a fused sweep, "
+            "launcher.max_jobs."
+        )
+
+
+def _state_bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensor in named_leaves(state).values())
+
+
+def _step_bytes(learner: Learner, state: State) -> int:
+    """One member's activations, their gradients and the temporaries of both, and the same for its weights."""
+    return 4 * learner.survey.activation_bytes * learner.micro_batch + 2 * _state_bytes(state)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    return free

@@ -1,0 +1,58 @@
+"""The fast path for stacks of small MLPs on a CPU.
+
+A 2x32 product is too small for BLAS. With the member axis last in memory and each product written as a broadcast
+and a sum, the compiler gives every SIMD lane a member of its own, and fuses whole layers.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from lockstep.engines.learner import Learner
+
+_LARGEST_LINEAR = 512  # in weights
+
+
+def is_narrow(learner: Learner) -> bool:
+    largest, precision = learner.survey.largest_linear, learner.precision
+    small = largest is not None and largest <= _LARGEST_LINEAR
+    return small and learner.device.type == "cpu" and not precision.recipe and not precision.half
+
+
+def members_last(tensor: Tensor) -> Tensor:
+    """The same tensor, with its first axis innermost in memory."""
+    return tensor.movedim(0, -1).contiguous().movedim(-1, 0)
+
+
+def keep_members_last(module: GraphModule) -> None:
+    """Rewrite a vmapped graph's products and reductions, whose results would otherwise be laid out member first."""
+    for node in module.graph.nodes:
+        node.target = _REWRITES.get(node.target, node.target)
+    module.recompile()
+
+
+def _bmm(a: Tensor, b: Tensor) -> Tensor:
+    return (a.movedim(0, -1)[:, :, None] * b.movedim(0, -1)).sum(1).movedim(-1, 0)
+
+
+def _sum(x: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    if not dims or any(dim % x.ndim == 0 for dim in dims):
+        return x.sum(dims, keepdim, dtype=dtype)
+    return x.movedim(0, -1).sum([dim % x.ndim - 1 for dim in dims], keepdim, dtype=dtype).movedim(-1, 0)
+
+
+def _log_softmax(x: Tensor, dim: int, _widen: bool) -> Tensor:
+    return x.movedim(0, -1).log_softmax(dim % x.ndim - 1).movedim(-1, 0)
+
+
+def _log_softmax_backward(grad: Tensor, log_p: Tensor, dim: int, _dtype: torch.dtype) -> Tensor:
+    return grad - log_p.exp() * _sum(grad, [dim], keepdim=True)
+
+
+_aten = torch.ops.aten
+_REWRITES = {
+    _aten.bmm.default: _bmm,
+    _aten.sum.dim_IntList: _sum,
+    _aten._log_softmax.default: _log_softmax,
+    _aten._log_softmax_backward_data.default: _log_softmax_backward,
+}

@@ -1,0 +1,69 @@
+"""LAMB as an ordinary `torch.optim.Optimizer`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from lockstep.optim.rules import LambRule, Rates
+
+
+class Lamb(torch.optim.Optimizer):
+    """Layer-wise adaptive moments (You et al., 2020). The defaults are those of Ascend's `apex.optimizers.Lamb`.
+
+    After a step, `state[parameter]` also holds `weight_norm`, `update_norm` and `trust_ratio`.
+
+    Args:
+        bias_correction: Correct both moments as Adam does.
+        max_weight_norm: The cap on the weight's norm in the trust ratio, or None for no cap.
+        pin_ratio: Step as if the trust ratio were 1. To exclude biases and norms from LAMB's adaptation, give them
+            a parameter group with `pin_ratio=True` and `weight_decay=0`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        bias_correction: bool = False,
+        max_weight_norm: float | None = 10.0,
+        pin_ratio: bool = False,
+    ) -> None:
+        numbers = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+        for name, value in numbers.items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be at least 0, not {value}")
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must lie in [0, 1), not {betas}")
+        if max_weight_norm is not None and not max_weight_norm > 0:
+            raise ValueError(f"max_weight_norm must be above 0, or None, not {max_weight_norm}")
+        form = {"bias_correction": bias_correction, "max_weight_norm": max_weight_norm, "pin_ratio": pin_ratio}
+        super().__init__(params, {**numbers, "betas": betas, **form})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            rule = LambRule(group["eps"], group["bias_correction"], group["max_weight_norm"], group["pin_ratio"])
+            beta1, beta2 = group["betas"]
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if weight.grad.is_sparse:
+                    raise RuntimeError("Lamb needs dense gradients; build the embedding with sparse=False")
+                state = self.state[weight]
+                if not state:
+                    state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+                t = state["step"] = state["step"] + 1
+                rates = Rates(
+                    group["lr"], group["weight_decay"], None, 1 - beta1, 1 - beta2, 1 - beta1**t, 1 - beta2**t
+                )
+                update = rule(weight, weight.grad, (state["exp_avg"], state["exp_avg_sq"]), rates)
+                weight.copy_(update.weight)
+                state.update(update.statistics, exp_avg=update.moments[0], exp_avg_sq=update.moments[1])
+        return loss

@@ -1,0 +1,181 @@
+"""A linear layer whose forward product and both backward products are quantised.
+
+The autograd Functions here are pure, which lets them run eagerly, compiled, under vmap and under activation
+checkpointing alike. What they see leaves as the gradient of a zero tensor, the probe, and the engine updates the
+scales once a step.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.precision import products
+from lockstep.precision.formats import E4M3
+from lockstep.precision.scaling import GRADIENT, INPUT, WEIGHT, Quantized, Recipe
+from lockstep.precision.storage import FP8, Packed, Stored, pack, unpack
+
+# The probe's last axis. A training step asks for the amax under delayed scaling, and otherwise for nothing.
+READINGS = ("amax", "scale", "saturated", "flushed", "snr_db")
+_EXACT_DB = 200.0  # stands for no noise at all, which JSON could not hold
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """y = x @ w.T and its gradients. Each operand is quantised along its own product's inner dimension."""
+
+    recipe: Recipe
+    emulated: bool
+
+    def forward(self, x: Tensor, w: Stored, scales: Tensor) -> Tensor:
+        return self._multiply(self.recipe.quantize(x, INPUT, scales), self._weight(w, scales), x.dtype)
+
+    def backward(self, g: Tensor, x: Tensor, w: Stored, scales: Tensor) -> tuple[Tensor, Tensor]:
+        quantize = self.recipe.quantize
+        rows = quantize(g, GRADIENT, scales)
+        columns = rows._replace(values=rows.values.T) if self.recipe.per_tensor else quantize(g.T, GRADIENT, scales)
+        transposed = Packed(w.data.T, w.step) if isinstance(w, Packed) else w.T
+        return (
+            self._multiply(rows, self._weight(transposed, scales), x.dtype),
+            self._multiply(columns, quantize(x.T, INPUT, scales), x.dtype),
+        )
+
+    def readings(self, operands: tuple[Tensor, Stored, Tensor], scales: Tensor, count: int) -> Tensor:
+        """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
+        if count == 0:
+            return scales.new_zeros(len(operands), 0)
+        if count == 1:
+            return torch.stack([unpack(operand).abs().amax().float() for operand in operands])[:, None]
+        return torch.stack([self._health(operand, role, scales) for role, operand in enumerate(operands)])
+
+    def _multiply(self, a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+        return (products.emulated if self.emulated else products.scaled_mm)(a, b, dtype)
+
+    def _weight(self, w: Stored, scales: Tensor) -> Quantized:
+        if isinstance(w, Packed) and w.data.dtype == FP8:  # already an operand: a second scale would round it twice
+            return Quantized(w.data.float(), w.step, E4M3)
+        return self.recipe.quantize(unpack(w), WEIGHT, scales)
+
+    def _health(self, operand: Stored, role: int, scales: Tensor) -> Tensor:
+        exact = self.recipe.grouped(unpack(operand))
+        if role == WEIGHT:
+            values, step, format = self._weight(operand, scales)
+        else:
+            values, step, format = self.recipe.quantize(unpack(operand), role, scales)
+        amax, nonzero = exact.abs().amax(), exact != 0
+        count = nonzero.sum().clamp(min=1)
+        # The slack keeps an amax that was scaled to the largest value, and landed one fp32 digit above, from counting.
+        saturated = (exact.abs() / step > format.largest * (1 + 2.0**-20)).sum() / count
+        flushed = (nonzero & (values == 0)).sum() / count
+        signal, noise = ((t / amax).square().sum() for t in (exact, values * step - exact))
+        snr = torch.where(amax == 0, _EXACT_DB, (10 * (signal / noise).log10()).clamp(max=_EXACT_DB))
+        return torch.stack([amax, 1 / step.amax(), saturated, flushed, snr])
+
+
+class _Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(arithmetic: Arithmetic, x: Tensor, w: Tensor, scales: Tensor, probe: Tensor) -> Tensor:
+        return arithmetic.forward(x, w, scales)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.arithmetic = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, w, scales, probe = ctx.saved_tensors
+        dx, dw = ctx.arithmetic.backward(g, x, w, scales)
+        return None, dx, dw, None, ctx.arithmetic.readings((x, w, g), scales, probe.shape[-1])
+
+
+class _PackedProduct(_Product):
+    """The product with a packed weight, which is widened only for the moment of its use.
+
+    Autograd gives a gradient its tensor's type, so the weight's FP8 gradient goes to a sink: an FP8 tensor of the
+    weight's shape with one element behind it.
+    """
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        arithmetic: Arithmetic,
+        x: Tensor,
+        data: Tensor,
+        step: Tensor,
+        scales: Tensor,
+        probe: Tensor,
+        sink: Tensor,
+        sink_step: Tensor,
+    ) -> Tensor:
+        return arithmetic.forward(x, Packed(data, step), scales)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        x, data, step, scales, probe, _, _ = ctx.saved_tensors
+        w = Packed(data, step)
+        dx, dw = ctx.arithmetic.backward(g, x, w, scales)
+        packed = pack(dw.float(), FP8)
+        readings = ctx.arithmetic.readings((x, w, g), scales, probe.shape[-1])
+        return None, dx, None, None, None, readings, packed.data, packed.step
+
+
+class Operands(NamedTuple):
+    """What the converted layers need for one forward pass, beside their parameters."""
+
+    scales: Tensor  # [layers, roles]
+    probe: Tensor  # [calls, roles, readings]. Gradients add, so every call of a layer has a row of its own.
+    packed: dict[str, Packed]  # under a storage level, the weights by name
+    sinks: dict[str, Packed]
+
+
+class Tape:
+    """Carries the operands to the layers, past a model whose `forward` knows nothing of them.
+
+    They stay after the forward pass, so that a checkpointed block recomputes with the same scales.
+    """
+
+    operands: Operands
+    calls: dict[int, int]
+
+    def load(self, operands: Operands) -> None:
+        self.operands, self.calls = operands, {}
+
+    def probe(self, rows: range) -> Tensor:
+        if len(rows) == 1:
+            return self.operands.probe[rows[0]]
+        turn = self.calls[rows[0]] = self.calls.get(rows[0], -1) + 1
+        return self.operands.probe[rows[turn % len(rows)]]
+
+
+class QuantizedLinear(nn.Module):
+    """Takes the place of an `nn.Linear`, and keeps its parameters under their names."""
+
+    def __init__(
+        self, linear: nn.Linear, name: str, index: int, rows: range, arithmetic: Arithmetic, tape: Tape
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.register_parameter("weight", linear.weight)
+        self.register_parameter("bias", linear.bias)
+        self.weight_name, self.index, self.rows = f"{name}.weight".lstrip("."), index, rows
+        self.arithmetic, self.tape = arithmetic, tape
+
+    weight: nn.Parameter | None  # None under a storage level
+    bias: nn.Parameter | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        operands, rows = self.tape.operands, x.reshape(-1, self.in_features)
+        scales, probe = operands.scales[self.index], self.tape.probe(self.rows)
+        if self.weight is None:
+            (data, step), (sink, sink_step) = operands.packed[self.weight_name], operands.sinks[self.weight_name]
+            y = _PackedProduct.apply(self.arithmetic, rows, data, step, scales, probe, sink, sink_step)
+        else:
+            y = _Product.apply(self.arithmetic, rows, self.weight, scales, probe)
+        # A following in-place operation must not get a view of a custom Function's output.
+        y = y.clone() if self.bias is None else y + self.bias.to(y.dtype)
+        return y.reshape(*x.shape[:-1], self.out_features)

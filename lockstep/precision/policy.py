@@ -1,0 +1,72 @@
+"""A precision as it was asked for, and the back end that a device gives it."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from lockstep.errors import UserError
+from lockstep.precision.half import Half
+from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.scaling import Recipe
+from lockstep.precision.storage import Level
+
+
+@dataclass(frozen=True)
+class Precision:
+    half: Half | None = None  # for the whole model, or around the quantised products
+    recipe: Recipe | None = None
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+    level: Level | None = None
+    loss_scaling: LossScaling = field(default_factory=LossScaling)
+    emulated: bool = False  # of the quantised products if there are any, else of the 16-bit ones
+    reason: str = ""  # why `auto` emulates
+
+    @property
+    def backend(self) -> str:
+        return "emulated" if self.emulated else "torch"
+
+    def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
+        """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
+        half, slow = self.half, ""
+        if half:
+            slow = "" if has_half_products(device, half.dtype) else f"this device has no {_name(half.dtype)} products"
+            emulate = backend == "emulated" or bool(slow and (backend == "auto" or self.recipe))
+            half = replace(half, emulated=emulate)
+        if not self.recipe:
+            return replace(self, half=half, emulated=bool(half and half.emulated), reason=slow)
+
+        obstacle = self._obstacle(self.recipe, device, stacked)
+        if backend == "torch" and obstacle:
+            raise UserError(f"precision.backend=torch cannot run: {obstacle}. Use precision.backend=emulated.")
+        if backend != "auto":
+            return replace(self, half=half, emulated=backend == "emulated")
+        reason = obstacle or ("" if device.type == "cuda" else "this device has no FP8 products")
+        return replace(self, half=half, emulated=bool(reason), reason=reason)
+
+    def _obstacle(self, recipe: Recipe, device: torch.device, stacked: bool) -> str:
+        if recipe.scaling == "mx":
+            return "MX products are emulated on every device"
+        if stacked:
+            return "vmap cannot batch the scaled matmul over members"
+        if device.type == "cuda":
+            needed, found = (8, 9) if recipe.per_tensor else (9, 0), torch.cuda.get_device_capability(device)
+            if found < needed:
+                return "these FP8 products need compute capability {}.{}, and this GPU has {}.{}".format(
+                    *needed, *found
+                )
+            if not recipe.per_tensor and not (self.half and self.half.dtype == torch.bfloat16):
+                return "CUDA's row-wise product needs precision.around=bf16"
+        return ""
+
+
+def has_half_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the hardware multiplies in `dtype`. torch's fallback on other CPUs is 20 times slower than fp32."""
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    probe = "_is_avx512_bf16_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
+    return getattr(torch.cpu, probe, bool)()  # private, so a torch without it gets the emulation, which is always right
+
+
+def _name(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp16"

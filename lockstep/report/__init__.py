@@ -1,0 +1,3 @@
+"""What a person sees of a run."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The run folder: what a training leaves on disk, and how it resumes."""
+
+__all__: list[str] = []

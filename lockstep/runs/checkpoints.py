@@ -1,0 +1,104 @@
+"""Checkpoints: one safetensors file each, with a checksum, replaced atomically."""
+
+import json
+import logging
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from lockstep.errors import UserError
+from lockstep.runs.files import write_atomically
+from lockstep.runs.folder import FORMAT_VERSION
+
+log = logging.getLogger(__name__)
+
+_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
+
+
+def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
+    folder = run / "checkpoints"
+    folder.mkdir(exist_ok=True)
+    tensors, notes = _standalone(checkpoint.tensors), json.dumps(checkpoint.notes)
+    header = {"format_version": str(FORMAT_VERSION), "notes": notes, "crc32": _checksum(tensors, notes)}
+    write_atomically(folder / f"step-{checkpoint.step:09d}.safetensors", save(tensors, header), durable=True)
+    for path in [path for step, path in _stored(run) if step <= checkpoint.step][_KEPT:]:
+        path.unlink()
+
+
+def load_checkpoint(run: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole."""
+    stored = _stored(run)
+    for step, path in stored:
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
+            if header["crc32"] == _checksum(tensors, header["notes"]):
+                return Checkpoint(step, tensors, json.loads(header["notes"]))
+        except (SafetensorError, KeyError):
+            pass
+        log.warning(f"{path} is damaged; trying the checkpoint before it.")
+    if stored:
+        raise UserError(f"Every checkpoint in {run} is damaged. Delete its checkpoints folder to train from the start.")
+    return None
+
+
+def joined(checkpoints: Sequence[Checkpoint], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state of an engine that trains these runs together, given its state before the first step."""
+    state = {}
+    for name, tensor in fresh.items():
+        blanks = tensor.cpu().chunk(len(checkpoints))
+        # SGD keeps no velocity at momentum 0, unless the job shares a stack with one that needs it.
+        optional = name.startswith("moments/velocity/")
+        parts = [c.tensors.get(name, blank if optional else None) for c, blank in zip(checkpoints, blanks, strict=True)]
+        state[name] = torch.cat([_fitting(name, part, blanks[0]) for part in parts])
+    for name in checkpoints[0].tensors:
+        if name.startswith("weights/"):
+            _fitting(name, fresh.get(name), checkpoints[0].tensors[name])
+    return state
+
+
+def _fitting(name: str, tensor: Tensor | None, model: Tensor) -> Tensor:
+    if tensor is None or tensor.shape[1:] != model.shape[1:]:
+        raise UserError(
+            f"The checkpoint does not fit the model at '{name}'. If the model's code has changed, restore it or "
+            "choose another output_dir."
+        )
+    return tensor
+
+
+def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
+    write_atomically(path, save(_standalone(weights)))
+
+
+def _stored(run: Path) -> list[tuple[int, Path]]:
+    paths = run.glob(f"checkpoints/step-{'[0-9]' * 9}.safetensors")
+    return sorted(((int(path.stem.removeprefix("step-")), path) for path in paths), reverse=True)
+
+
+def _standalone(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes neither strides nor tensors that share memory."""
+    return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+
+
+def _checksum(tensors: dict[str, Tensor], notes: str) -> str:
+    crc = zlib.crc32(notes.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(name.encode(), crc)
+        if tensor.numel():
+            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return str(crc)
