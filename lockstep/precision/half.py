@@ -1,7 +1,7 @@
 """16-bit training: autocast, apex's O2, and their emulation where the hardware has no 16-bit products."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +48,21 @@ class _WideProducts(TorchFunctionMode):
         return value.to(self.dtype).float() if _is_float(value) else value
 
 
+class _WideBatchNorm(TorchFunctionMode):
+    """What the kernel does with 16-bit inputs and fp32 statistics, spelt out, since its vmap rule mixes up the types."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            return func(args[0].float(), *args[1:], **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 @dataclass(frozen=True)
 class Half:
     dtype: torch.dtype
     whole_model: bool = False  # apex's O2: weights and inputs are cast, BatchNorm excepted, in place of autocast
     emulated: bool = False
+    vmapped: bool = False
 
 
 class HalfScope:
@@ -81,7 +91,10 @@ class HalfScope:
                 return forward(*args, **kwargs)
             self.entered = True
             try:
-                with _WideProducts(half.dtype, self.device_type) if half.emulated else ExitStack():
+                with (
+                    _WideProducts(half.dtype, self.device_type) if half.emulated else nullcontext(),
+                    _WideBatchNorm() if half.vmapped else nullcontext(),
+                ):
                     if half.whole_model:
                         weights = dict(module.named_parameters(remove_duplicate=False))
                         cast = {name: weights[name].to(half.dtype) for name in cast_names}

@@ -32,7 +32,7 @@ class Precision:
         if half:
             slow = "" if has_half_products(device, half.dtype) else f"this device has no {_name(half.dtype)} products"
             emulate = backend == "emulated" or bool(slow and (backend == "auto" or self.recipe))
-            half = replace(half, emulated=emulate)
+            half = replace(half, emulated=emulate, vmapped=stacked)
         if not self.recipe:
             return replace(self, half=half, emulated=bool(half and half.emulated), reason=slow)
 
