@@ -40,8 +40,9 @@ class Feed:
             return self._constant
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         window = slice(index * self.batch_size, (index + 1) * self.batch_size)
-        slots, samples = (order[:, window] for order in self._order(epoch))
-        inputs, targets = self._load(samples, epoch, slots)
+        order, samples = self._order(epoch)
+        slots = order[:, window]
+        inputs, targets = self._load(samples[:, window], epoch, slots)
         if self._augmentation.mixup:
             # A partner comes from the whole epoch, so that a sample's mix does not depend on the batch around it.
             partners = integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)

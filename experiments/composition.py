@@ -10,7 +10,7 @@ from typing import Any, cast
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import MissingConfigException
+from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
 from lockstep.errors import nearest
@@ -85,7 +85,8 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
     """An error of Hydra's or OmegaConf's in a few lines, with the nearest valid choice where there is one."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
-        return f"There is no {group}={choice}. Nearest: {group}={nearest(choice, error.options)} (of {', '.join(error.options)})"
+        closest, options = nearest(choice, error.options), ", ".join(error.options)
+        return f"There is no {group}={choice}. Nearest: {group}={closest} (of {options})"
     if found := re.search(r"Could not override '(.*?)'\.\nTo append to your config", str(error)):
         pairs = (argument.partition("=") for argument in arguments)
         groups = [
@@ -97,9 +98,9 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
     lines = str(error).split("\n\nConfig search path")[0].strip().splitlines()
     if error.__cause__ and "Error merging" in lines[0]:
         lines.append(str(error.__cause__).splitlines()[0])
-    if getattr(error, "override", None):
+    if isinstance(error, OverrideParseException):
         lines = [
             f"Cannot read the override {error.override}: {lines[0]}",
             "Write KEY=VALUE, and quote a VALUE that has = or , in it.",
-        ]  # type: ignore[attr-defined]
+        ]
     return "\n".join(lines)

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from experiments.composition import resolved
@@ -118,7 +118,8 @@ def check_size(jobs: float, limit: int) -> None:
 
 def _count(override: Override) -> float:
     """Without walking a range, which a slip of the finger can make endless."""
-    if isinstance(value := override.value(), RangeSweep):
+    value: Any = override.value()
+    if override.is_range_sweep():
         if not value.step:
             raise UserError(f"{override.input_line} has a step of 0.")
         if (estimate := math.ceil((value.stop - value.start) / value.step)) > 100_000:

@@ -35,7 +35,7 @@ def is_done(config: Config) -> bool:
         before, now = changes["train.epochs"]
         if config.schedule.name != "constant":
             raise UserError(
-                f"{folder.path} has a {config.schedule.name} schedule that spans train.epochs={before}, and {now} would "
+                f"{folder.path} has a {config.schedule.name} schedule over train.epochs={before}, and {now} would "
                 "change the steps already taken. Restore it, or choose another output_dir."
             )
     return not changes and folder.summary().get("status") == "finished"

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Whole = Annotated[int, Field(ge=0, lt=2**31)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, lt=1e38)]  # they become fp32 tensors
+NonNegative = Annotated[float, Field(ge=0, lt=1e38)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
@@ -145,7 +145,7 @@ class Unscaled(Precision):
 
 class LossScaled(Precision):
     loss_scale: Literal["auto", "dynamic"] | Positive | None
-    initial_scale: Annotated[float, Field(ge=1)] | None
+    initial_scale: Annotated[Positive, Field(ge=1)] | None
     growth_interval: Count | None
     hysteresis: Count | None
 

@@ -13,8 +13,19 @@ from experiments.schema import Config
 from lockstep.errors import UserError, nearest
 from lockstep.trees import named_leaves
 
+_PHRASES = {
+    "int_type": "an integer",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "list_type": "a list such as [1,2]",
+}
+
 
 def validate(values: dict[str, Any]) -> Config:
+    for group in ("model", "data", "optimizer", "precision", "accelerator", "launcher"):
+        if not isinstance(values.get(group), dict):
+            raise UserError(f"{group} is missing. Use {group}=CHOICE; --help lists the choices.")
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -45,13 +56,15 @@ def _explain(key: str, details: list[ErrorDetails], values: dict[str, Any]) -> s
         others = [name for name in named_leaves(values, ".") if name != key and not name.startswith(f"{key}.")]
         return f"There is no key {key}. Nearest: {nearest(key, others)}"
     if kind == "missing":
-        return f"{key} is missing. Give it a value."
+        group = key.partition(".")[0]
+        return f"{key} is missing. Give it a value or, in place of setting {group}.name, use {group}=CHOICE."
     if kind.startswith("union_tag") or (key.endswith(".name") and key != "schedule.name"):
         group = key.removesuffix(".name")
         return f"{group}.name is set by the choice of group. Use {group}=CHOICE; --help lists the choices."
-    wanted = " or ".join(dict.fromkeys(re.sub(r"^\w+ should (be )?", "", detail["msg"]) for detail in details))
+    phrases = (_PHRASES.get(d["type"]) or re.sub(r"^\w+ should (be )?", "", d["msg"]) for d in details)
+    wanted = " or ".join(dict.fromkeys(phrases)).replace("1" + "0" * 38, "1e38")
     verb = "must" if wanted.startswith("have") else "must be"
-    message = f"{key} {verb} {wanted.replace('a valid ', 'of type ')}, not {given!r}."
+    message = f"{key} {verb} {wanted}, not {given!r}."
     choices = [c for d in details if d["type"] == "literal_error" for c in re.findall(r"'(.*?)'", d["ctx"]["expected"])]
     return f"{message} Nearest: {key}={nearest(given, choices)}" if choices and isinstance(given, str) else message
 
@@ -105,7 +118,7 @@ def _training_conflicts(config: Config) -> Iterator[str]:
     if ensemble.sampling == "kfold" and ensemble.size < 2:
         yield "ensemble.sampling=kfold has a fold for each member, so it needs at least two: add ensemble.size=5."
     if ensemble.member is not None and ensemble.member >= ensemble.size:
-        yield f"ensemble.member={ensemble.member} is not among the {ensemble.size} members. The last is {ensemble.size - 1}."
+        yield f"ensemble.member={ensemble.member} is not in the ensemble. The last is {ensemble.size - 1}."
     if config.search and not data.val_fraction:
         yield "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
 

@@ -20,7 +20,7 @@ class LeNet(nn.Module):
         self.conv2 = nn.Conv2d(channels[0], channels[1], 5, padding=padding)
         self.fc1 = nn.Linear(channels[1] * sides[0] * sides[1], hidden)
         self.fc2 = nn.Linear(hidden, num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         # ReLU and max-pooling commute, and in this order ReLU has a quarter of the values to look at.

@@ -2,10 +2,10 @@ defaults:
   - adam
 
 name: lamb
-lr: 0.005
+lr: 0.005 # the share of its norm by which a tensor moves in a step
 weight_decay: 0.01 # added to the update before its norm is taken
 exclude_bias_and_norm: false # spare tensors of one dimension the decay and the trust ratio
-eps: 1.0e-6
+eps: 1.0e-6 # added to the root of the mean square
 bias_correction: false # correct both moments as Adam does
 max_weight_norm: 10.0 # caps the weight's norm in the trust ratio; null for no cap
 pin_ratio: false # step as if the ratio were 1, which is AdamW without bias correction; the ratio is still logged

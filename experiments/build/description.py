@@ -33,7 +33,7 @@ def introduce(
     if precision.recipe:
         facts |= {"around": around(config, learner.device), "layers": list(network.layers)}
         emulated = "emulated " if precision.half and precision.half.emulated else ""
-        log.info(f"           converted {len(network.layers)} layers: {_folded(network.layers)}")
+        log.info(f"           converted {_folded(network.layers)}")
         others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
         log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
     elif precision.half:

@@ -48,7 +48,7 @@ def _import_target(target: str, file: str | None) -> Callable[..., Any]:
         module = _import_file(Path(file)) if file else importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"Cannot import model._target_={target}: {error}. Run from the folder that holds it, or add model.file=PATH."
+            f"Cannot import model._target_={target}: {error}. Run from its folder, or add model.file=PATH."
         ) from error
     if not callable(getattr(module, name, None)):
         raise UserError(

@@ -1,6 +1,5 @@
-"""The training of one member, as functions of its state. One engine calls them; the other vmaps them."""
+"""One member's state, gradients and predictions, as functions. One engine calls them; the other vmaps them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lockstep.engines.state import State, commit
+from lockstep.engines.state import State
 from lockstep.engines.survey import Survey
 from lockstep.objective import Classification
-from lockstep.optim.optimizer import Knobs, Optimizer
-from lockstep.optim.rules import norm
+from lockstep.optim.optimizer import Optimizer
 from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
@@ -28,6 +26,9 @@ class Leaves(NamedTuple):
     weights: dict[str, Tensor]
     sinks: dict[str, Packed]
     probes: dict[str, Tensor]  # one, or none if nothing is to be read
+
+    def by_weight(self) -> dict[str, Stored]:
+        return {**self.weights, **self.sinks}
 
 
 class Gradients(NamedTuple):
@@ -78,10 +79,9 @@ class Learner:
         tensors = {name: tensor.detach().to(self.device) for name, tensor in tensors.items()}
         trained = {name: tensors.pop(name) for name in self.survey.trained}
         weights = {name: store(w, level.master if level and name in packed else None) for name, w in trained.items()}
+        moment_types = level.moments if level else {}
         moments = {
-            moment: {
-                name: store(torch.zeros_like(w), level and level.moments.get(moment)) for name, w in trained.items()
-            }
+            moment: {name: store(torch.zeros_like(w), moment_types.get(moment)) for name, w in trained.items()}
             for moment in self.optimizer.rule.moments
         }
         return State(
@@ -133,15 +133,16 @@ class Learner:
         leaves = self.leaves(state, int(self.delayed) if readings is None else readings)
         if len(inputs) <= self.micro_batch:
             loss, grads = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
-            return Gradients(loss, {**grads.weights, **grads.sinks}, list(grads.probes.values()))
-        losses, seen = [], []
+            return Gradients(loss, grads.by_weight(), list(grads.probes.values()))
+        losses = []
+        seen: list[Tensor] = []
         total: dict[str, Stored] = {}
         for x, y in zip(inputs.split(self.micro_batch), targets.split(self.micro_batch), strict=True):
             share = len(x) / len(inputs)
             loss, grads = differentiate(state, leaves, x, y, state.loss_scale.value * share)
             losses.append(loss * share)
             seen.extend(grads.probes.values())
-            for name, grad in (*grads.weights.items(), *grads.sinks.items()):
+            for name, grad in grads.by_weight().items():
                 total[name] = store_like(unpack(total[name]) + unpack(grad), grad) if name in total else grad
         return Gradients(torch.stack(losses).sum(), total, seen)
 
@@ -151,63 +152,6 @@ class Learner:
         if len(calls) == len(layers):
             return calls
         return torch.stack([reduce(calls[layer.rows.start : layer.rows.stop], 0) for layer in layers])
-
-    @torch.no_grad()
-    def update(self, state: State, knobs: Knobs, gradients: Gradients, peek: bool = False) -> dict[str, Tensor]:
-        """Apply the gradients in place, unless the step is skipped or the member has diverged. Return what was seen.
-
-        With `peek` the host reads that decision, which is free on a CPU and saves a pass over every tensor.
-        """
-        scaling, optimizer = self.precision.loss_scaling, self.optimizer
-        grad_norm = torch.stack([norm(unpack(grad)) for grad in gradients.weights.values()]).square().sum().sqrt()
-        finite = grad_norm < math.inf
-        alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
-        applied = alive & finite
-        seen = {"train/loss": gradients.loss}
-
-        factor = None
-        if scaling.enabled:
-            factor = 1 / state.loss_scale.value
-            grad_norm = grad_norm * factor
-            seen["train/loss_scale"] = state.loss_scale.value.clone()
-        if optimizer.clips:
-            clip = (knobs.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
-            factor = clip if factor is None else factor * clip
-        condition = bool(applied) if peek else applied
-        seen |= {"train/grad_norm": grad_norm} | self._step_weights(state, knobs, gradients, factor, condition)
-
-        if self.delayed and self.precision.recipe:
-            amax = self.by_layer(gradients.readings, torch.amax)[..., 0]
-            commit(state.history, state.history.after(amax, self.precision.recipe), condition)
-        state.alive.copy_(alive)
-        state.steps.add_(alive)
-        state.updates.add_(applied)
-        if scaling.dynamic:
-            commit(state.loss_scale, scaling.after(state.loss_scale, finite), alive)
-            seen["train/skipped_steps"] = state.steps - state.updates
-        return seen
-
-    def _step_weights(
-        self, state: State, knobs: Knobs, gradients: Gradients, factor: Tensor | None, condition: Tensor | bool
-    ) -> dict[str, Tensor]:
-        """One tensor at a time, so that a storage level never holds more than one in fp32."""
-        rates = self.optimizer.rates(knobs, state.updates)
-        seen = {"train/lr": rates.lr}
-        for name, weight in state.weights.items():
-            grad = unpack(gradients.weights[name])
-            moments = [moment[name] for moment in state.moments.values()]
-            new = self.optimizer.update(
-                unpack(weight), grad if factor is None else grad * factor, tuple(map(unpack, moments)), rates
-            )
-            for old, values in zip((weight, *moments), (new.weight, *new.moments), strict=True):
-                commit(old, store_like(values, old), condition)
-            if name in state.working:
-                commit(state.working[name], store_like(unpack(weight), state.working[name]), condition)
-            if self.optimizer.ema:
-                average = state.average[name]
-                commit(average, average.lerp(unpack(weight), 1 - self.optimizer.ema), condition)
-            seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
-        return seen
 
     @torch.no_grad()
     def predict(self, state: State, inputs: Tensor) -> Tensor:

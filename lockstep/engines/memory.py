@@ -36,9 +36,9 @@ def check_memory(learner: Learner, state: State, members: int, data_bytes: int) 
     needed, free = members * member + block, _free_bytes(learner.device)
     if needed > free:
         raise UserError(
-            f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {learner.device} has {free / 2**30:,.1f} GiB "
-            f"free: room for about {max(0, free - block) // member:,}. Lower ensemble.size or, in a fused sweep, "
-            "launcher.max_jobs."
+            f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {learner.device} has "
+            f"{free / 2**30:,.1f} GiB free: room for about {max(0, free - block) // member:,}. "
+            "Lower ensemble.size or, in a fused sweep, launcher.max_jobs."
         )
 
 

@@ -10,6 +10,7 @@ from lockstep.engines.diagnosis import first_fault, health
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
+from lockstep.engines.update import update
 from lockstep.optim.optimizer import Knobs
 from lockstep.trees import named_leaves, tree_map
 
@@ -22,7 +23,7 @@ class SingleEngine:
         self._differentiate = Live(learner, compiled if compile else None)
         self._on_cpu = learner.device.type == "cpu"
         # On a CPU the update is a few percent of a step that is worth compiling, and would double the wait.
-        self._update = compiled(learner.update) if compile and not self._on_cpu else learner.update
+        self._update = compiled(update) if compile and not self._on_cpu else update
         if compile:
             torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
         learner.network.train()
@@ -35,7 +36,7 @@ class SingleEngine:
             seen = health(learner, Live(learner), self._state, inputs, targets)
         self._seeds.enter(step)
         gradients = learner.gradients(self._state, inputs, targets, self._differentiate)
-        seen = self._update(self._state, self._knobs, gradients, self._on_cpu) | seen
+        seen = self._update(learner, self._state, self._knobs, gradients, self._on_cpu) | seen
         return _with_member_axis(seen) if observe else {}
 
     def predict(self, inputs: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from lockstep.engines.learner import Learner
 from lockstep.engines.memory import block_size
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
+from lockstep.engines.update import update
 from lockstep.errors import UserError
 from lockstep.optim.optimizer import Knobs
 from lockstep.trees import Tree, named_leaves, tree_map
@@ -86,7 +87,8 @@ class StackedEngine:
         return self._last_batch[1]
 
     def _member_step(self, state: State, knobs: Knobs, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return self._learner.update(state, knobs, self._learner.gradients(state, inputs, targets, self._differentiate))
+        gradients = self._learner.gradients(state, inputs, targets, self._differentiate)
+        return update(self._learner, state, knobs, gradients)
 
     def _step_for(self, block: _Block, part: Batch) -> Callable[..., dict[str, Tensor]]:
         if part.size != self._compiled_size:
@@ -107,7 +109,7 @@ class StackedEngine:
         """Step a copy of one member, so that a model that vmap cannot take is told as the user's to fix."""
         state, knobs, one = (tree_map(lambda t: t[:1].clone(), tree) for tree in (block.state, block.knobs, part))
         try:
-            _vmap(self._member_step)(state, knobs, *one)  # type: ignore[misc]
+            _vmap(self._member_step)(state, knobs, *one)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

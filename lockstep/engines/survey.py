@@ -54,4 +54,4 @@ class Survey:
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers, each once."""
-    return {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}

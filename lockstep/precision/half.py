@@ -23,46 +23,43 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-class _WideProducts(TorchFunctionMode):
-    """Computes the products of 16-bit operands in fp32 and rounds the result, as the hardware's accumulators do.
-
-    Everything else runs in the real 16-bit type, and the casts round the gradients on the way back.
-    """
-
-    def __init__(self, dtype: torch.dtype, device_type: str) -> None:
-        super().__init__()
-        self.dtype, self.device_type = dtype, device_type
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in _PRODUCTS or not self._narrow(args):
-            return func(*args, **kwargs)
-        with torch.autocast(self.device_type, enabled=False):
-            result = func(*[self._round(a) for a in args], **{key: self._round(a) for key, a in kwargs.items()})
-        return result.to(self.dtype)
-
-    def _narrow(self, args: Any) -> bool:
-        return torch.is_autocast_enabled(self.device_type) or any(_is_float(a) and a.dtype == self.dtype for a in args)
-
-    def _round(self, value: Any) -> Any:
-        return value.to(self.dtype).float() if _is_float(value) else value
-
-
-class _WideBatchNorm(TorchFunctionMode):
-    """What the kernel does with 16-bit inputs and fp32 statistics, spelt out, since its vmap rule mixes up the types."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.batch_norm:
-            return func(args[0].float(), *args[1:], **kwargs or {}).to(args[0].dtype)
-        return func(*args, **kwargs or {})
-
-
 @dataclass(frozen=True)
 class Half:
     dtype: torch.dtype
     whole_model: bool = False  # apex's O2: weights and inputs are cast, BatchNorm excepted, in place of autocast
     emulated: bool = False
     vmapped: bool = False
+
+
+class _ExplicitCasts(TorchFunctionMode):
+    """Rounds the operands and the result of every product. Emulation multiplies in fp32, as accumulators do.
+
+    Everything else runs in the real 16-bit type, and the casts round the gradients on the way back. vmap needs this on
+    any hardware: its rules for biases, attention and BatchNorm mix up the types that autocast gives them.
+    """
+
+    def __init__(self, half: Half, device_type: str) -> None:
+        super().__init__()
+        self.half, self.device_type = half, device_type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, dtype = kwargs or {}, self.half.dtype
+        if func is F.batch_norm:
+            return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        if func not in _PRODUCTS or not self._in_half(args):
+            return func(*args, **kwargs)
+        working = torch.float32 if self.half.emulated else dtype
+
+        def rounded(value: Any) -> Any:
+            return value.to(dtype).to(working) if _is_float(value) else value
+
+        with torch.autocast(self.device_type, enabled=False):
+            return func(*map(rounded, args), **{key: rounded(value) for key, value in kwargs.items()}).to(dtype)
+
+    def _in_half(self, args: Any) -> bool:
+        """Not where the model has switched autocast off to compute in fp32."""
+        narrow = any(_is_float(value) and value.dtype == self.half.dtype for value in args)
+        return narrow or torch.is_autocast_enabled(self.device_type)
 
 
 class HalfScope:
@@ -91,10 +88,7 @@ class HalfScope:
                 return forward(*args, **kwargs)
             self.entered = True
             try:
-                with (
-                    _WideProducts(half.dtype, self.device_type) if half.emulated else nullcontext(),
-                    _WideBatchNorm() if half.vmapped else nullcontext(),
-                ):
+                with _ExplicitCasts(half, self.device_type) if half.emulated or half.vmapped else nullcontext():
                     if half.whole_model:
                         weights = dict(module.named_parameters(remove_duplicate=False))
                         cast = {name: weights[name].to(half.dtype) for name in cast_names}

@@ -158,13 +158,10 @@ class QuantizedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.register_parameter("weight", linear.weight)
-        self.register_parameter("bias", linear.bias)
+        self.weight: Tensor | None = linear.weight  # a storage level takes it away
+        self.bias: Tensor | None = linear.bias
         self.weight_name, self.index, self.rows = f"{name}.weight".lstrip("."), index, rows
         self.arithmetic, self.tape = arithmetic, tape
-
-    weight: nn.Parameter | None  # None under a storage level
-    bias: nn.Parameter | None
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):

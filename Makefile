@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
+
+.DEFAULT_GOAL := help
+.PHONY: help setup train test test-all test-gpu lint bench bench-gpu
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+setup: .venv/.has-dev ## Create .venv, with Lockstep and the tools to test it
+
+train: .venv/.has-base ## Train the FP8 ViT on the digits that ship with scikit-learn
+	$(BIN)/python -m experiments.train model=vit data=digits precision=fp8
+
+test: setup ## Run the quick suite, which needs no network, GPU or data set
+	$(PYTEST) -m "not slow and not gpu"
+
+test-all: setup ## Run every test that this machine can
+	$(PYTEST)
+
+test-gpu: setup ## Run the tests that need a CUDA device
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
+	$(BIN)/pytest -m gpu
+
+lint: setup ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.has-bench ## Time Lockstep against its peers on the CPU; ONLY="mnist vit" picks some
+	$(BIN)/python -m benchmarks $(ONLY)
+
+bench-gpu: .venv/.has-base ## Time real FP8 against its emulation and bf16, by width
+	$(BIN)/python -m benchmarks gpu
+
+$(BIN)/pip:
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Lockstep needs Python 3.11 or later: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+
+.venv/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".$(if $(filter base,$*),,[$*])"
+	@touch $@

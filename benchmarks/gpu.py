@@ -1,0 +1,19 @@
+"""Real FP8 against its emulation and against bf16, by the ViT's width."""
+
+from benchmarks.timing import ours, race
+
+_WIDTHS = (32, 256, 1024, 2048, 4096)
+_VIT = "model=vit model.depth=2 data=synthetic data.shape=[3,32,32] data.size=4096 data.test_size=64 train.compile=true"
+_PRECISIONS = {
+    "bf16": "precision=bf16",
+    "fp8": "precision=fp8 precision.backend=torch",
+    "emulated fp8": "precision=fp8 precision.backend=emulated",
+}
+
+
+def compare(rounds: int, accelerator: str = "cuda", widths: tuple[int, ...] = _WIDTHS, steps: int = 200) -> None:
+    for width in widths:
+        sizes = f"{_VIT} model.width={width} model.heads={max(2, width // 64)} optimizer.lr=1e-5"
+        contenders = {name: ours(f"{sizes} {choice}", steps, accelerator) for name, choice in _PRECISIONS.items()}
+        ratios = [("bf16", "fp8"), ("emulated fp8", "fp8")]
+        race(f"A ViT of width {width}, milliseconds per step of 64 images", contenders, ratios, rounds, unit=1e3)

@@ -1,0 +1,70 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import MLP, VIT, custom, run
+
+
+def scores(command, arguments):
+    status, output = command(f"evaluate run=run output=scores.json accelerator=cpu {arguments}")
+    assert status == 0, output
+    return json.loads(Path("scores.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"{MLP} model.batch_norm=true train.ema=0.5 data.val_fraction=0.2",
+        f"{VIT} precision=fp8 precision.around=fp16_o2 precision.level=O3 train.ema=0.5",
+        f"{MLP} precision=fp8 ensemble.size=3",
+        "optimizer.lr=1e6",  # some members diverge
+    ],
+)
+def test_a_moved_run_scores_as_its_summary_says(command, overrides):
+    trained = run(f"{overrides} train.max_steps=12", "elsewhere")
+    shutil.move("elsewhere", "run")
+    found = scores(command, "")
+    assert (found["test"], found.get("val")) == (trained["test"], trained.get("val"))
+
+
+def test_fewer_bits_move_the_score_further(command):
+    trained = run(f"{MLP} model.batch_norm=true data.test_size=400 train.max_steps=12")["test"]["loss"]
+    found = {name: scores(command, f"precision={name}") for name in ("fp16", "fp8", "mxfp4")}
+    gaps = [abs(each["test"]["loss"] - trained) / trained for each in found.values()]
+    assert 0 < gaps[0] < gaps[1] < gaps[2] < 0.3
+    assert found["fp8"]["precision"]["layers"] == ["hidden.0.linear", "head"]
+    assert scores(command, "precision=fp8 precision.margin=14")["test"]["loss"] != found["fp8"]["test"]["loss"]
+
+
+def test_best_weights(command):
+    trained = run(f"{MLP} data.val_fraction=0.2 train.eval_every=1")
+    assert trained["best"]["step"] < trained["steps"]
+    assert scores(command, "weights=best")["test"]["loss"] == trained["best"]["test"]["loss"]
+
+
+def test_a_custom_class_is_built_only_when_allowed(command):
+    trained = run(f"{custom('Awkward')} train.max_steps=2")
+    status, output = command("evaluate run=run")
+    assert (status, "tests.custom_models.Awkward" in output) == (2, True)
+    assert scores(command, "allow_custom=true")["test"] == trained["test"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "add run=DIR"),
+        ("run=nowhere", "There is no run in nowhere"),
+        ("run=run weights=best", "data.val_fraction"),
+        ("run=run precison=fp8", "Nearest: precision"),
+        ("run=run precision=fp9", "Nearest: precision=fp8"),
+        ("run=run precision.margin=1", "no key precision.margin with precision=fp32"),
+        ("run=run precision=fp8,fp16", "one value"),
+        ("run=run data=digits", "does not fit a model for data=digits"),
+    ],
+)
+def test_mistakes(command, arguments, message):
+    run(f"{MLP} train.max_steps=0")
+    status, output = command(f"evaluate {arguments}")
+    assert (status, message in output) == (2, True), output

@@ -1,0 +1,94 @@
+"""The command, as a user meets it."""
+
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from experiments import train
+from experiments.composition import compose
+from tests.support import MLP, ROOT, TINY_DATA, cli, rows, summary, weights
+
+OWN_MODEL = """
+from torch import nn
+def Net(num_classes, width):
+    return nn.Sequential(nn.Flatten(), nn.Linear(128, width), nn.Linear(width, num_classes))
+"""
+
+
+def test_no_overrides_train_the_spirals_ensemble():
+    result = cli("")
+    assert result.returncode == 0, result.stderr
+    (folder,) = Path("outputs").iterdir()
+    assert f"Run folder: {folder}" in result.stdout
+    assert "\x1b" not in result.stdout
+    files = {"config.yaml", "metrics.jsonl", "summary.json", "model.safetensors", "checkpoints", "train.log"}
+    assert {path.name for path in folder.iterdir()} - {".lock"} == files
+
+    found = summary(folder)
+    assert (found["format_version"], found["status"], found["steps"], found["world_size"]) == (1, "finished", 2000, 1)
+    assert (found["test"]["count"], len(found["members"]), found["precision"]["backend"]) == (2000, 16, "torch")
+    assert found["test"]["accuracy"] >= 0.965
+    assert all(member["test"]["accuracy"] > 0.9 for member in found["members"])
+    assert weights(folder)["head.weight"].shape == (16, 2, 32)
+    assert [row["step"] for row in rows(folder)] == list(range(100, 2001, 100))
+    assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["name"] == "mlp"
+
+
+@pytest.mark.slow
+def test_the_fp8_vit_reaches_ninety_percent_on_digits():
+    assert cli("model=vit data=digits precision=fp8 output_dir=run").returncode == 0
+    assert summary("run")["test"]["accuracy"] >= 0.9
+
+
+def test_the_entry_point_returns_its_metric():
+    returned = train.main(compose(f"{MLP} output_dir=run metric=loss data.val_fraction=0.2".split()))
+    assert returned == summary("run")["val"]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"), [("train.min_accuracy=1 train.max_steps=1", "below"), ("optimizer.lr=1e30", "Diverged")]
+)
+def test_a_run_that_fails_exits_1(overrides, message):
+    result = cli(f"{MLP} {overrides}")
+    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+
+
+def test_a_terminal_gets_a_progress_bar():
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "experiments.train", *MLP.split()]
+    with subprocess.Popen(command, stdout=terminal, env={**os.environ, "TERM": "xterm", "PYTHONPATH": str(ROOT)}):
+        os.close(terminal)
+        shown = b""
+        while b"Run folder" not in shown:
+            shown += os.read(reader, 4096)
+    os.close(reader)
+    assert "━" in shown.decode()
+    assert "50/50" in shown.decode()
+
+
+def test_a_users_own_data_models_and_launch_do_not_hide_ours():
+    for package in ("data", "launch"):
+        Path(package).mkdir()
+        Path(package, "__init__.py").write_text("raise SystemExit('the wrong package')")
+    Path("models.py").write_text(OWN_MODEL)
+    Path("mine.py").write_text(OWN_MODEL)
+    base = f"{TINY_DATA} model=custom +model.width=5"
+    assert cli(f"-m {base} model._target_=mine.Net").returncode == 0
+    assert cli(f"{base} model._target_=Net model.file=models.py output_dir=run").returncode == 0
+    assert weights("run")["1.weight"].shape == (5, 128)
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_configs_and_runs_from_any_folder(tmp_path):
+    site = tmp_path / "site"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True)
+    Path("data").mkdir()
+    command = [sys.executable, site / "bin/lockstep", "train", "-m", *MLP.split(), "output_dir=sweep"]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(site)}, check=True, capture_output=True)
+    assert summary("sweep/0")["status"] == "finished"
+    assert summary("sweep/0")["git_commit"] is None, "it ran from the checkout"

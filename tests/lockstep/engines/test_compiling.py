@@ -1,0 +1,30 @@
+import pytest
+
+from lockstep.errors import UserError
+from tests.support import training
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", False),
+        ("ensemble.size=500", True),
+        ("ensemble.size=500 train.max_steps=1", True),  # so that stopping early and resuming equals one run
+        ("ensemble.size=500 train.compile=false", False),
+        ("model=vit data=digits precision=fp8", False),
+        ("model=vit data=synthetic precision=fp8 train.epochs=200", True),
+        ("model=vit data=synthetic train.epochs=200", False),
+    ],
+)
+def test_auto_follows_from_the_config(overrides, expected):
+    assert training(overrides).facts["compiled"] is expected
+
+
+def test_without_a_compiler_auto_runs_eagerly_and_says_so(monkeypatch):
+    said = []
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr("lockstep.engines.compiling.log.warning", said.append)
+    assert training("ensemble.size=500").facts["compiled"] is False
+    assert "Running eagerly" in said[0]
+    with pytest.raises(UserError, match="no-such-compiler was not found"):
+        training("train.compile=true")

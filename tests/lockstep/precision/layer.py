@@ -1,0 +1,43 @@
+"""One converted layer, driven by hand."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.precision.linear import READINGS, Operands
+from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
+
+
+class Result(NamedTuple):
+    y: Tensor
+    dx: Tensor
+    dw: Tensor
+    readings: Tensor  # [roles, readings]
+
+
+def through(recipe, x, w, g, scales=None, emulated=True):
+    linear = nn.Linear(w.shape[1], w.shape[0], bias=False, device=x.device)
+    linear.weight.data = w.clone()
+    network = Network(linear, Precision(recipe=recipe, emulated=emulated), {"": 1}, x.device)
+    x, probe = x.clone().requires_grad_(), torch.zeros(1, 3, len(READINGS), device=x.device, requires_grad=True)
+    scales = torch.ones(3, device=x.device) if scales is None else scales
+    y = network(x, Operands(scales[None], probe, {}, {}))
+    y.backward(g)
+    return Result(y.detach(), x.grad, linear.weight.grad, probe.grad[0])
+
+
+def operands(seed, multiple=1, sizes=None):
+    """An input, a weight and a gradient of random sizes, whose rows and columns differ in magnitude."""
+    generator = torch.Generator().manual_seed(seed)
+    rows, inner, columns = (
+        sizes or (multiple * torch.randint(1, 1 + 96 // multiple, (3,), generator=generator)).tolist()
+    )
+
+    def draw(m, n):
+        spread = [(2 * torch.randn(shape, generator=generator)).exp2() for shape in ((m, 1), (1, n))]
+        overall = 10 ** torch.empty(()).uniform_(-4, 2, generator=generator)
+        return torch.randn(m, n, generator=generator) * spread[0] * spread[1] * overall
+
+    return draw(rows, inner), draw(columns, inner), draw(rows, columns)

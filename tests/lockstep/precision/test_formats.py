@@ -1,0 +1,72 @@
+"""Rounding against ml_dtypes, at every value and every tie of each format."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lockstep.engines.compiling import compiled
+from lockstep.precision.formats import E2M1, E4M3, E5M2
+from lockstep.precision.half import Half, HalfScope
+
+SMALL = {
+    "e4m3": (E4M3, ml_dtypes.float8_e4m3fn),
+    "e5m2": (E5M2, ml_dtypes.float8_e5m2),
+    "e2m1": (E2M1, ml_dtypes.float4_e2m1fn),
+}
+HALVES = {"fp16": (torch.float16, np.float16), "bf16": (torch.bfloat16, ml_dtypes.bfloat16)}
+modes = pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
+
+
+def hard_cases(dtype):
+    """Every finite value, every midpoint between two, and the fp32 neighbours of both."""
+    bits = ml_dtypes.finfo(dtype).bits
+    with np.errstate(invalid="ignore"):
+        values = np.arange(2**bits, dtype=np.uint16 if bits == 16 else np.uint8).view(dtype).astype(np.float64)
+    values = np.unique(values[np.isfinite(values)])
+    points = np.concatenate([values, (values[1:] + values[:-1]) / 2]).astype(np.float32)
+    return np.concatenate([points, np.nextafter(points, np.float32(np.inf)), np.nextafter(points, np.float32(-np.inf))])
+
+
+@modes
+@pytest.mark.parametrize("name", SMALL)
+def test_small_formats(name, mode):
+    format, dtype = SMALL[name]
+    beyond = np.array([1.5 * format.largest, 3e38, np.inf, -np.inf, np.nan], np.float32)
+    cases = hard_cases(dtype)
+    rounded = mode(lambda x: format.round(x))(torch.from_numpy(np.concatenate([cases, beyond]))).numpy()
+    np.testing.assert_array_equal(rounded[: len(cases)], cases.astype(dtype).astype(np.float32))
+    np.testing.assert_array_equal(rounded[len(cases) :], np.array([1, 1, 1, -1, np.nan]) * format.largest)
+
+
+class Passing(nn.Module):
+    """A product that changes nothing but the precision."""
+
+    def forward(self, x):
+        return (x[:, None] @ torch.ones(1, 1))[:, 0].float()
+
+
+@modes
+@pytest.mark.parametrize("name", HALVES)
+def test_emulated_halves_round_values_and_gradients(name, mode):
+    dtype, oracle = HALVES[name]
+    cases = hard_cases(oracle)
+    model = Passing()
+    HalfScope(model, Half(dtype, emulated=True), "cpu")
+    x = torch.from_numpy(cases).requires_grad_()
+    y = mode(lambda x: model(x))(x)
+    y.backward(x.detach())
+    for rounded in (y.detach(), x.grad):
+        np.testing.assert_array_equal(rounded.numpy(), cases.astype(oracle).astype(np.float32))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_stochastic_rounding_picks_a_neighbour_without_bias(name):
+    format, dtype = SMALL[name]
+    grid = np.unique(hard_cases(dtype).astype(dtype).astype(np.float32))
+    low, high = torch.from_numpy(grid[:-1]), torch.from_numpy(grid[1:])
+    drawn = format.round(low.lerp(high, 0.25).expand(4000, -1), stochastic=True)
+    assert ((drawn == low) | (drawn == high)).all()
+    assert ((drawn == high).float().mean(0) - 0.25).abs().max() < 0.03
+    assert torch.equal(format.round(low, stochastic=True), low)

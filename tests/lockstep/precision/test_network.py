@@ -1,0 +1,159 @@
+"""Converted models in training: which layers, their state, and what is said about them."""
+
+import pytest
+import torch
+
+from lockstep.errors import UserError
+from lockstep.precision.formats import E4M3
+from lockstep.precision.half import Half
+from lockstep.precision.policy import Precision
+from lockstep.precision.scaling import Recipe
+from tests.support import (
+    LENET,
+    MLP,
+    PLAIN_SGD,
+    VIT,
+    advance,
+    custom,
+    distance,
+    rows,
+    run,
+    same_bits,
+    training,
+    updates,
+    weights,
+)
+
+QUANTIZED = ["fp8", "fp8_current", "fp8_rowwise", "mxfp8", "mxfp4"]
+
+
+def layers(overrides):
+    return training(overrides).facts["precision"]["layers"]
+
+
+def test_the_vit_converts_its_blocks_and_other_models_every_linear_layer():
+    four = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
+    assert layers(f"{VIT} precision=fp8") == [f"blocks.{block}.{name}" for block in (0, 1) for name in four]
+    assert layers(f"{LENET} precision=fp8") == ["fc1", "fc2"]
+    patterns = "precision.include=[*.fc1,head] precision.exclude=[blocks.0.*]"
+    assert layers(f"{VIT} precision=fp8 {patterns}") == ["blocks.1.mlp.fc1", "head"]
+
+
+def test_a_layer_that_is_never_called_does_not_count_as_converted():
+    assert layers(f"{custom('Awkward')} precision=fp8") == ["frozen", "twice", "tied", "head"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (custom("NoLinear"), "converts no layer"),
+        (f"{LENET} precision.exclude=[*]", "converts no layer"),
+        (f"{LENET} precision.exclude=[fc_2]", "matches no linear layer. Nearest: fc2"),
+        (f"{custom('Awkward')} precision.level=O1", "twice, which is used more than once"),
+    ],
+)
+def test_refusals(overrides, message):
+    with pytest.raises(UserError, match=message):
+        training(f"precision=fp8 {overrides}")
+
+
+@pytest.mark.parametrize("precision", [*QUANTIZED, "fp8 precision.level=O3", "fp8 precision.backend=torch"])
+def test_activation_checkpointing_changes_neither_gradients_nor_history(precision):
+    states = []
+    for checkpointing in ("false", "true"):
+        built = training(f"{VIT} precision={precision} model.dropout=0.1 model.checkpointing={checkpointing}")
+        advance(built, 3)
+        states.append(built.engine.state())
+    assert same_bits(*states)
+
+
+def test_accumulation_records_one_amax_a_step_and_it_is_the_largest():
+    states = []
+    for accumulate in (1, 4):
+        built = training(f"{MLP} {PLAIN_SGD} precision=fp8 precision.history=5 train.accumulate={accumulate}")
+        advance(built, 3)
+        states.append(built.engine.state()["history/amaxes"])
+    assert states[1].dtype == torch.float32
+    assert (states[1] > 0).all(dim=(0, 1, 2)).tolist() == [False, False, True, True, True]
+    torch.testing.assert_close(states[1], states[0], rtol=1e-5, atol=0)
+
+
+def test_a_layer_called_twice_records_the_larger_amax_and_not_the_sum():
+    built = training(f"{custom('Awkward')} precision=fp8")
+    weight = built.engine.weights()["twice.weight"].abs().max()
+    advance(built, 1)
+    assert built.engine.state()["history/amaxes"][0, 1, 1, -1] == weight
+
+
+@pytest.mark.parametrize("precision", QUANTIZED)
+def test_every_recipe_is_as_far_from_fp32_as_its_bits_say(precision):
+    base = f"{MLP} {PLAIN_SGD} model.activation=tanh"
+    error = distance(updates(training(f"{base} precision={precision}"), 5), updates(training(base), 5))
+    assert 0.05 < error < 0.35 if precision == "mxfp4" else 0.01 < error < 0.12
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_health_is_logged_for_each_layer_and_role_and_weights_keep_their_names(members):
+    result = run(f"{LENET} precision=fp8 train.max_steps=4 train.log_every=2 ensemble.size={members}")
+    assert result["precision"] == {"name": "fp8", "backend": "emulated", "around": "fp32", "layers": ["fc1", "fc2"]}
+    row = rows("run")[-1]
+    assert sum(key.startswith("fp8/") for key in row) == 2 * 3 * 5
+    # Three mantissa bits give about 31 dB, and two about 25.
+    assert 28 < row["fp8/fc1/weight/snr_db"] < 34
+    assert 21 < row["fp8/fc1/gradient/snr_db"] < 28
+    assert 300 < row["fp8/fc1/weight/amax"] * row["fp8/fc1/weight/scale"] < 500
+    run(f"{LENET} train.max_steps=0", "plain")
+    assert weights("run").keys() == weights("plain").keys()
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_divergence_names_the_first_layer_that_went_wrong(members):
+    backward = run(f"{custom('BadBackward')} ensemble.size={members}", "backward")
+    assert "step 1: the gradient that reaches first is not finite" in backward["error"]
+
+    built = training(f"{VIT} precision=fp8 precision.around=fp16 ensemble.size={members}")
+    state = {name: tensor.clone() for name, tensor in built.engine.state().items()}
+    state["weights/blocks.1.mlp.fc1.bias"][-1, 0] = 1e5  # finite, but not in fp16
+    built.engine.load(state)
+    advance(built, 1)
+    assert built.engine.diverged_at().tolist() == [0, 1][-members:]
+    assert built.engine.blame(members - 1, built.feed.batch(1), 1) == "the output of blocks.1.mlp.fc1 is not finite"
+
+
+@pytest.mark.parametrize(
+    ("capability", "scaling", "stacked", "real"),
+    [
+        ((9, 0), "delayed", False, True),
+        ((8, 9), "current", False, True),
+        ((9, 0), "rowwise", False, True),
+        ((8, 9), "rowwise", False, False),
+        ((8, 0), "delayed", False, False),
+        ((9, 0), "delayed", True, False),
+        ((9, 0), "mx", False, False),
+    ],
+)
+def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(
+    capability, scaling, stacked, real, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    wanted, gpu = Precision(Half(torch.bfloat16), Recipe(scaling, E4M3, E4M3)), torch.device("cuda")
+    auto = wanted.on(gpu, "auto", stacked)
+    assert (auto.backend, bool(auto.reason), auto.half.emulated) == ("torch" if real else "emulated", not real, False)
+    if real:
+        assert wanted.on(gpu, "torch", stacked).backend == "torch"
+    else:
+        with pytest.raises(UserError, match=auto.reason):
+            wanted.on(gpu, "torch", stacked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize(
+    "precision", ["fp8 precision.level=O3 precision.around=fp16_o2 precision.loss_scale=64", "mxfp8", "bf16"]
+)
+def test_compiled_training_rounds_as_eager_training_does(precision, members):
+    base = f"{MLP} optimizer=adam optimizer.eps=1 optimizer.lr=1 ensemble.size={members}"
+    eager, compiled = (
+        updates(training(f"{base} precision={precision} train.compile={c}"), 2) for c in ("false", "true")
+    )
+    assert distance(compiled, eager) < distance(updates(training(base), 2), eager) / 10

@@ -1,0 +1,199 @@
+"""Each recipe's three products against an independent statement of them."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.quantization.quantize_.common import KernelPreference
+
+from lockstep.precision import products
+from lockstep.precision.formats import E2M1, E4M3
+from lockstep.precision.scaling import History, Recipe
+from tests.lockstep.precision.layer import operands, through
+from tests.support import distance
+
+DELAYED, CURRENT = Recipe("delayed"), Recipe("current")
+ROWWISE, MXFP8, MXFP4 = Recipe("rowwise", E4M3, E4M3), Recipe("mx", E4M3, E4M3), Recipe("mx", E2M1, E2M1)
+every_recipe = pytest.mark.parametrize(
+    "recipe", [DELAYED, CURRENT, ROWWISE, MXFP8, MXFP4], ids=["delayed", "current", "rowwise", "mxfp8", "mxfp4"]
+)
+SUMMATION = 1e-6  # what the order of an fp32 sum may change; one value rounded the other way is about 1e-3
+
+
+def products_of(layer, x, w, g):
+    weight = next(layer.parameters())
+    weight.data = w.clone()
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    y.backward(g)
+    return y.detach(), x.grad, weight.grad
+
+
+def errors(result, expected):
+    return max(distance(ours, torch.as_tensor(theirs)) for ours, theirs in zip(result[:3], expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"), [(CURRENT, "tensorwise"), (ROWWISE, "rowwise")], ids=["current", "rowwise"]
+)
+def test_equals_torchao_float8(recipe, name):
+    for seed in range(25):
+        x, w, g = operands(seed)
+        settings = replace(Float8LinearConfig.from_recipe_name(name), emulate=True)
+        layer = convert_to_float8_training(nn.Linear(*w.shape[::-1], bias=False), config=settings)
+        expected = products_of(layer, x, w, g)
+        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
+        assert errors(through(MXFP4, x, w, g), expected) > 1e-3, "the check must be able to fail"
+
+
+def test_mxfp8_equals_torchao_layer():
+    for seed in range(25):
+        x, w, g = operands(seed, multiple=32)
+        layer = MXFP8Linear(*w.shape[::-1], bias=False, kernel_preference=KernelPreference.EMULATED)
+        assert errors(through(MXFP8, x, w, g), products_of(layer, x, w, g)) < SUMMATION, seed
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [(MXFP8, torch.float8_e4m3fn), (MXFP4, torch.float4_e2m1fn_x2)], ids=["8", "4"]
+)
+def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(recipe, dtype):
+    def rounded(matrix):
+        padded = nn.functional.pad(matrix, (0, -matrix.shape[1] % 32)).contiguous()
+        return MXTensor.to_mx(padded, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(torch.float32).double()
+
+    for seed in range(25):
+        x, w, g = operands(seed)
+        expected = [rounded(a) @ rounded(b).T for a, b in ((x, w), (g, w.T), (g.T, x.T))]
+        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
+
+
+class TransformerEngineTensor:
+    """The delayed-scaling state of one tensor, laid out as TransformerEngine has it: slot 0 is the current step."""
+
+    def __init__(self, dtype, length, margin, most_recent):
+        self.dtype, self.largest = dtype, np.float32(ml_dtypes.finfo(dtype).max)
+        self.history, self.scale = np.zeros(length, np.float32), np.float32(1)
+        self.margin, self.most_recent = margin, most_recent
+
+    def cast(self, values):
+        self.history[0] = np.abs(values).max()
+        return (
+            np.clip(values * self.scale, -self.largest, self.largest).astype(self.dtype).astype(np.float64) / self.scale
+        )
+
+    def update(self):
+        amax = self.history[0] if self.most_recent else self.history.max()
+        self.history = np.roll(self.history, -1)
+        self.history[0] = 0
+        if amax > 0 and np.isfinite(amax):
+            with np.errstate(over="ignore"):
+                self.scale = min(self.largest / amax / np.float32(2**self.margin), np.finfo(np.float32).max)
+
+
+@pytest.mark.parametrize("emulated", [True, False], ids=["emulated", "torch"])
+@pytest.mark.parametrize("seed", range(12))
+def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
+    length, margin, most_recent, hybrid = (1, 2, 5)[seed % 3], seed % 4 // 2 * 2, seed % 5 == 0, seed % 2 == 0
+    recipe = replace(DELAYED, history=length, margin=margin, most_recent=most_recent)
+    recipe = recipe if hybrid else replace(recipe, backward=E4M3)
+    dtypes = [ml_dtypes.float8_e4m3fn] * 2 + [ml_dtypes.float8_e5m2 if hybrid else ml_dtypes.float8_e4m3fn]
+    oracle = [TransformerEngineTensor(dtype, length, margin, most_recent) for dtype in dtypes]
+    history = History.start(1, length, torch.device("cpu"))
+    for step in range(12):
+        x, w, g = operands(100 * seed + step)
+        g = g * (step != 6)  # a step without a gradient
+        result = through(recipe, x, w, g, history.scales[0], emulated)
+        qx, qw, qg = (state.cast(values.numpy()) for state, values in zip(oracle, (x, w, g), strict=True))
+        for ours, theirs in zip(result[:3], (qx @ qw.T, qg @ qw, qg.T @ qx), strict=True):
+            assert np.linalg.norm(ours.numpy() - theirs) <= SUMMATION * np.linalg.norm(theirs)
+        history = history.after(result.readings[None, :, 0], recipe)
+        for state in oracle:
+            state.update()
+        assert history.scales[0].tolist() == [state.scale for state in oracle]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 16, 17])
+@pytest.mark.parametrize("recipe", [DELAYED, CURRENT, ROWWISE], ids=["delayed", "current", "rowwise"])
+def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, monkeypatch):
+    shapes, kernel = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *s, **k: shapes.append(b.shape) or kernel(a, b, *s, **k))
+    x, w, g = operands(rows, sizes=(rows, 21, 10))
+    scales = torch.stack([100 / t.abs().max() for t in (x, w, g)])
+    real = through(recipe, x, w, g, scales, emulated=False)
+    assert shapes == [(32, 16), (16, 32), (32 if rows == 17 else 16, 32)]
+    assert errors(real, through(recipe, x, w, g, scales)[:3]) < SUMMATION
+    assert real.readings[:, 0].tolist() == [t.abs().max() for t in (x, w, g)]
+
+
+@pytest.mark.parametrize(
+    ("inner", "columns", "column_major", "dtype", "complaint"),
+    [
+        (8, 16, True, torch.float8_e4m3fn, "inner"),
+        (16, 8, True, torch.float8_e4m3fn, "column count"),
+        (16, 16, False, torch.float8_e4m3fn, "column-major"),
+        (16, 16, True, torch.float8_e5m2, "E5M2"),
+    ],
+)
+def test_cudas_rules_are_asserted_on_the_cpu(inner, columns, column_major, dtype, complaint):
+    right = torch.zeros(columns, inner, dtype=dtype).T
+    with pytest.raises(AssertionError, match=complaint):
+        products.check_cuda_rules(torch.zeros(3, inner, dtype=dtype), right if column_major else right.contiguous())
+
+
+@every_recipe
+@pytest.mark.parametrize("size", [0.0, 1e-38])
+def test_zero_and_tiny_operands_stay_finite_and_so_does_the_step_after(recipe, size):
+    x, w, g = (torch.randn(8, 8) for _ in range(3))
+    first = through(recipe, x * size, w, g * size)
+    scales = History.start(1, 4, torch.device("cpu")).after(first.readings[None, :, 0], recipe).scales[0]
+    assert all(t.isfinite().all() for t in (*first[:3], scales, *through(recipe, 10 * x, w, g, scales)[:3]))
+
+
+def test_a_thousandfold_spike_saturates_and_the_next_scale_fits_it():
+    x, w, g = (torch.randn(32, 32) for _ in range(3))
+    history = History.start(1, 4, torch.device("cpu"))
+    results = []
+    for factor in (1, 1000, 1000):
+        results.append(through(DELAYED, factor * x, w, g, history.scales[0]))
+        history = history.after(results[-1].readings[None, :, 0], DELAYED)
+    assert results[1].y.isfinite().all() and results[1].readings[0, 2] > 0.99  # noqa: PT018
+    assert results[2].readings[0, 2] == 0
+    assert distance(results[2].y, 1000 * x @ w.T) < 0.06
+
+
+@every_recipe
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_saturation_hides_no_overflow(recipe, bad):
+    x, w, g = (torch.randn(8, 8) for _ in range(3))
+    g[3, 3] = bad
+    assert not any(t.isfinite().all() for t in through(recipe, x, w, g)[1:3])
+    assert not through(recipe, g, w, x).y.isfinite().all()
+
+
+@every_recipe
+def test_small_gradients_are_scaled_before_they_are_rounded(recipe):
+    x, w, g = torch.randn(64, 64), torch.randn(64, 64), 1e-9 * torch.randn(64, 64)
+    result = through(recipe, x, w, g, torch.tensor([64.0, 64.0, 1e13]))
+    assert errors(result, (x @ w.T, g @ w, g.T @ x)) < (0.2 if recipe is MXFP4 else 0.07)
+
+
+def test_stochastic_gradients_average_to_the_true_ones():
+    x, w, g = torch.ones(32, 32), torch.eye(32), torch.randn(32, 32)  # exact in four bits, so dx is the rounded g
+    mean = sum(through(replace(MXFP4, stochastic=True), x, w, g).dx for _ in range(200)) / 200
+    assert distance(mean, g) < 0.02 < 0.1 < distance(through(MXFP4, x, w, g).dx, g)
+
+
+def test_readings_equal_a_count_by_hand():
+    x = torch.tensor([[0.0, 1e-5, 0.3, 1.0, 3.0, -500.0]])
+    scales = torch.tensor([2.0, 1.0, 1.0])
+    amax, scale, saturated, flushed, snr = through(DELAYED, x, torch.ones(2, 6), torch.ones(1, 2), scales).readings[0]
+    rounded = torch.tensor([[0, 0, 0.3125, 1, 3, -224]])
+    assert [amax, scale, saturated, flushed] == pytest.approx([500, 2, 1 / 5, 1 / 5])
+    assert snr == pytest.approx(20 * (x.norm() / (x - rounded).norm()).log10().item())

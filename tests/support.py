@@ -1,0 +1,112 @@
+"""Ways into the product that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from experiments.build import build
+from experiments.composition import compose, resolved
+from experiments.jobs import run_together
+from experiments.validation import validate
+
+ROOT = Path(__file__).parents[1]
+TINY_DATA = "data=synthetic data.size=40 data.test_size=20 data.shape=[2,8,8] data.classes=4 train.batch_size=8"
+MLP = f"{TINY_DATA} model=mlp model.hidden=[24]"
+VIT = f"{TINY_DATA} model=vit model.depth=2 model.width=16 model.patch=4"
+LENET = f"{TINY_DATA} model=lenet model.channels=[4,6] model.hidden=20"
+PLAIN_SGD = "optimizer=sgd optimizer.momentum=0 optimizer.lr=0.1"
+
+
+@cache
+def config(overrides):
+    return validate(resolved(compose(["accelerator=cpu", *overrides.split()])))
+
+
+def custom(name):
+    return f"{TINY_DATA} model=custom model._target_=tests.custom_models.{name}"
+
+
+def training(*overrides):
+    """One engine for one job or, given several, for their stack."""
+    return build([config(each) for each in overrides])
+
+
+def advance(built, steps, first=1):
+    """Take steps, and return what the last one saw."""
+    seen = {}
+    for step in range(first, first + steps):
+        seen = built.engine.step(built.feed.batch(step), step, observe=step == first + steps - 1)
+    return seen
+
+
+def snapshot(tensors, member=slice(None)):
+    return {name: tensor[member].clone() for name, tensor in tensors.items()}
+
+
+def updates(built, steps):
+    """The weights after some steps less the weights before, with the member axis first."""
+    before = snapshot(built.engine.weights())
+    advance(built, steps)
+    return {name: (tensor - before[name]).float() for name, tensor in built.engine.weights().items()}
+
+
+def distance(actual, expected):
+    """The relative error over all tensors together: Adam turns noise into whole steps where a gradient is zero."""
+    if isinstance(actual, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = (torch.cat([of[name].flatten().double() for name in expected]) for of in (actual, expected))
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def same_bits(first, second):
+    def raw(tensor):
+        return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+
+    return first.keys() == second.keys() and all(
+        not first[name].numel() or torch.equal(raw(first[name]), raw(second[name])) for name in first
+    )
+
+
+def job(overrides, folder):
+    return config(overrides).model_copy(update={"output_dir": str(folder)})
+
+
+def run(overrides, folder="run"):
+    """Train in this process, and return the summary."""
+    run_together([job(overrides, folder)])
+    return summary(folder)
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def rows(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder, stem="model"):
+    return load_file(Path(folder, f"{stem}.safetensors"))
+
+
+def start(arguments, command="train", python=(), **environment):
+    return subprocess.Popen(
+        [sys.executable, *python, "-m", f"experiments.{command}", *arguments.split()],
+        env={**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def cli(arguments, command="train", python=(), **environment):
+    """Run a command as a user would."""
+    process = start(arguments, command, python, **environment)
+    out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
