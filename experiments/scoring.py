@@ -41,11 +41,13 @@ def score(config: Config, folder: RunFolder, file: Path, as_trained: bool) -> di
             raise UserError(f"{file} does not fit a model for data={config.data.name}: {cause}") from error
 
     training, summary = build([config], load), folder.summary()
+    if "test" not in summary:
+        log.warning(f"{file} is from an earlier end of this run, which has since gone on without finishing.")
     trained_on = list(summary.get("test", {}).get("per_class", training.objective.classes))
     if trained_on != list(training.objective.classes):
         raise UserError(f"data={config.data.name} has other classes than the run's: {', '.join(trained_on)}.")
     if config.precision.name == "fp8":
-        checkpoint = load_checkpoint(folder.path) if as_trained else None
+        checkpoint = load_checkpoint(folder.path) if as_trained and "test" in summary else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
         training.engine.load(state | {_SCALES: checkpoint.tensors[_SCALES] if checkpoint else _calibrated(training)})
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from data.dataset import DataSet
 from experiments.build.precisions import around
 from experiments.schema import Config
@@ -12,6 +14,8 @@ from lockstep.engines.learner import Learner
 from lockstep.runs.provenance import provenance
 
 log = logging.getLogger("lockstep.build")
+
+_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def introduce(
@@ -37,7 +41,9 @@ def introduce(
         others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
         log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
     elif precision.half:
-        log.info(f"           converted {'all but BatchNorm' if precision.half.whole_model else 'what autocast does'}")
+        facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _PRODUCTS)]
+        rest = "all else but BatchNorm" if precision.half.whole_model else "any other product"
+        log.info(f"           converted {_folded(facts['layers'])} and {rest}")
     return {"world_size": 1, "device": str(learner.device), "compiled": compile, "precision": facts, **provenance()}
 
 

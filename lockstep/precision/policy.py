@@ -10,6 +10,8 @@ from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.scaling import Recipe
 from lockstep.precision.storage import Level
 
+_CAPABILITIES = {"delayed": (8, 9), "current": (8, 9), "rowwise": (9, 0), "mx": (10, 0)}
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -45,18 +47,17 @@ class Precision:
         return replace(self, half=half, emulated=bool(reason), reason=reason)
 
     def _obstacle(self, recipe: Recipe, device: torch.device, stacked: bool) -> str:
-        if recipe.scaling == "mx":
-            return "MX products are emulated on every device"
+        if recipe.forward.dtype is None:
+            return "four-bit products are emulated on every device"
         if stacked:
             return "vmap cannot batch the scaled matmul over members"
-        if device.type == "cuda":
-            needed, found = (8, 9) if recipe.per_tensor else (9, 0), torch.cuda.get_device_capability(device)
-            if found < needed:
-                return "these FP8 products need compute capability {}.{}, and this GPU has {}.{}".format(
-                    *needed, *found
-                )
-            if not recipe.per_tensor and not (self.half and self.half.dtype == torch.bfloat16):
-                return "CUDA's row-wise product needs precision.around=bf16"
+        if device.type != "cuda":
+            return "this device has no MX products" if recipe.scaling == "mx" else ""
+        needed, found = _CAPABILITIES[recipe.scaling], torch.cuda.get_device_capability(device)
+        if found < needed:
+            return f"these products need compute capability {needed[0]}.{needed[1]}, not {found[0]}.{found[1]}"
+        if not recipe.per_tensor and not (self.half and self.half.dtype == torch.bfloat16):
+            return "CUDA's row-wise and MX products need precision.around=bf16"
         return ""
 
 

@@ -20,16 +20,27 @@ def emulated(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
 
 def scaled_mm(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
     """torch's FP8 product, on operands padded with zeros to the sizes that CUDA takes."""
-    columns, inner = b.values.shape
+    left, right = a.values.flatten(1), b.values.flatten(1)
+    columns, inner = right.shape
     extra_columns, extra_inner = -columns % _ALIGNMENT, -inner % _ALIGNMENT
-    left = F.pad(a.values, (0, extra_inner)).to(a.format.dtype).contiguous()
-    right = F.pad(b.values, (0, extra_inner, 0, extra_columns)).to(b.format.dtype).contiguous().T
+    left = F.pad(left, (0, extra_inner)).to(a.format.dtype).contiguous()
+    right = F.pad(right, (0, extra_inner, 0, extra_columns)).to(b.format.dtype).contiguous().T
     check_cuda_rules(left, right)
+    # With more than one scale a tensor, CUDA writes bf16 only. `Precision.on` sees to that.
     if a.step.ndim == 0:
-        return torch._scaled_mm(left, right, a.step, b.step, out_dtype=dtype)[:, :columns]
-    # CUDA's row-wise kernel writes bf16 only. `Precision.on` refuses this back end around anything else.
-    right_step = F.pad(b.step, (0, 0, 0, extra_columns), value=1.0).reshape(1, -1)
-    return torch._scaled_mm(left, right, a.step.contiguous(), right_step, out_dtype=dtype)[:, :columns]
+        steps = a.step, b.step
+    elif a.step.ndim == 2:
+        steps = a.step.contiguous(), F.pad(b.step, (0, 0, 0, extra_columns), value=1.0).reshape(1, -1)
+    else:
+        steps = _tiled(a.step[..., 0]), _tiled(b.step[..., 0])
+    return torch._scaled_mm(left, right, *steps, out_dtype=dtype)[:, :columns]
+
+
+def _tiled(steps: Tensor) -> Tensor:
+    """MX steps [rows, blocks] as cuBLAS reads them: E8M0, in tiles of 128 by 4 whose rows interleave 32 apart."""
+    padded = F.pad(steps, (0, -steps.shape[1] % 4, 0, -steps.shape[0] % 128), value=1.0)
+    tiles = padded.reshape(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten().to(torch.float8_e8m0fnu)
 
 
 def check_cuda_rules(left: Tensor, right: Tensor) -> None:

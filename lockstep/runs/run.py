@@ -44,8 +44,6 @@ class Run:
             if resumed.notes["best"]:
                 weights = {k.removeprefix(_BEST): t for k, t in resumed.tensors.items() if k.startswith(_BEST)}
                 self._best = _Best(resumed.notes["best"], weights)
-        for stale in ("model.safetensors", "best.safetensors"):  # of a finished run that now goes on
-            (folder.path / stale).unlink(missing_ok=True)
         folder.summarize({"status": "running", "steps": self._saved_at, **facts})
 
     @property

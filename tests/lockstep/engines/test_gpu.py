@@ -41,8 +41,10 @@ def test_real_products_equal_emulated_ones(recipe, rows):
 
 @pytest.mark.usefixtures("fp8_gpu")
 @pytest.mark.parametrize("compile", ["false", "true"])
-@pytest.mark.parametrize("precision", ["fp8", "fp8_current", "fp8_rowwise", "fp8 precision.level=O3"])
+@pytest.mark.parametrize("precision", ["fp8", "fp8_current", "fp8_rowwise", "mxfp8", "fp8 precision.level=O3"])
 def test_real_training_is_nearer_to_its_emulation_than_to_bf16(precision, compile):
+    if precision == "mxfp8" and torch.cuda.get_device_capability() < (10, 0):
+        pytest.skip("needs compute capability 10.0")
     base = f"{VIT} {CUDA} optimizer.eps=1 optimizer.lr=0.1"
     real = training(f"{base} precision={precision} train.compile={compile}")
     assert (real.facts["precision"]["backend"], real.facts["precision"]["around"]) == ("torch", "bf16")

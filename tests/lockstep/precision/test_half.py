@@ -44,8 +44,8 @@ def test_both_back_ends_follow_torchs_own_half_precision_far_closer_than_fp32_do
     expected = native_update(base, precision)
     ours = updates(training(f"{base} precision={precision} precision.backend={backend} {scale}"), 1)
     exact = updates(training(base), 1)
-    if backend == "emulated" and precision != "bf16":
-        # torch's fp16 convolution on a CPU sums its gradients in fp16, unlike the hardware that is emulated.
+    if backend == "emulated":
+        # torch's convolution on a CPU sums its gradients in 16 bits, unlike the hardware that is emulated.
         spared = ("conv1.weight", "conv1.bias", "conv2.weight")
         ours, exact, expected = ({k: t for k, t in of.items() if k not in spared} for of in (ours, exact, expected))
     assert distance(ours, expected) < distance(exact, expected) / 20

@@ -130,6 +130,7 @@ def test_a_divergence_names_the_first_layer_that_went_wrong(members):
         ((8, 0), "delayed", False, False),
         ((9, 0), "delayed", True, False),
         ((9, 0), "mx", False, False),
+        ((10, 0), "mx", False, True),
     ],
 )
 def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(

@@ -11,6 +11,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.utils import from_blocked
 from torchao.quantization.quantize_.common import KernelPreference
 
 from lockstep.precision import products
@@ -130,6 +131,24 @@ def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, 
     assert shapes == [(32, 16), (16, 32), (32 if rows == 17 else 16, 32)]
     assert errors(real, through(recipe, x, w, g, scales)[:3]) < SUMMATION
     assert real.readings[:, 0].tolist() == [t.abs().max() for t in (x, w, g)]
+
+
+@pytest.mark.parametrize("sizes", [(1, 21, 10), (17, 64, 32), (257, 200, 130)])
+def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
+    """The CPU has no MX kernel. In its place stand torch's check of the shapes, and torchao's reading of the scales."""
+    kernel = torch._scaled_mm
+
+    def stand_in(a, b, scale_a, scale_b, out_dtype):
+        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), out_dtype=torch.bfloat16)
+        left, right = (
+            values.float() * from_blocked(scale.float(), len(values), a.shape[1] // 32).repeat_interleave(32, 1)
+            for values, scale in ((a, scale_a), (b.T, scale_b))
+        )
+        return left @ right.T
+
+    monkeypatch.setattr(torch, "_scaled_mm", stand_in)
+    x, w, g = operands(0, sizes=sizes)
+    assert errors(through(MXFP8, x, w, g, emulated=False), through(MXFP8, x, w, g)[:3]) < SUMMATION
 
 
 @pytest.mark.parametrize(
