@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-from experiments.build.machine import keep_freed_memory
+from experiments.builders.machine import keep_freed_memory
 from experiments.cli import run
 from lockstep.report.console import console
 

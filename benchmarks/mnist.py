@@ -2,7 +2,7 @@
 
 from benchmarks.peers import lenet
 from benchmarks.timing import ours, per_step, race
-from experiments.build.datasets import build_data
+from experiments.builders.datasets import build_data
 from experiments.composition import compose, resolved
 from experiments.validation import validate
 

@@ -1,6 +1,7 @@
 """What every command shares: the `lockstep` entry point, the exit statuses and the reporting of mistakes."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,8 @@ class Unfinished(Exception):
 def run(command: Callable[[], object]) -> None:
     _put_current_folder_last()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a character that the terminal lacks must not end a run
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command()

@@ -72,6 +72,7 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
     for group in _GROUPS:
         if group in given:
             values[group] = resolved(compose([f"{group}={given.pop(group)}"]))[group]
+    values["data"] |= {key: frozen["data"][key] for key in ("root", "download")}
     for key, value in given.items():
         section, _, name = key.partition(".")
         if section not in _GROUPS and key != "train.eval_batch_size":

@@ -11,9 +11,10 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from experiments.composition import resolved
+from experiments.composition import explain, resolved
 from experiments.schema import Config
 from experiments.validation import validate
 from lockstep.errors import UserError
@@ -30,7 +31,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.point.items())
+        return _label(self.point)
 
 
 class Grid:
@@ -92,21 +93,29 @@ class Grid:
         return [line(override) for override in self._overrides]
 
     def job(self, number: int, point: dict[str, str]) -> Job:
+        try:
+            values = resolved(self._compose(point)) | {"output_dir": str(self.folder / str(number))}
+            return Job(number, point, validate(values))
+        except (UserError, HydraException) as error:
+            cause = str(error) if isinstance(error, UserError) else explain(error, self.overrides(point))
+            raise UserError(f"In job {number} ({_label(point)}): {cause}" if point else cause) from None
+
+    def _compose(self, point: dict[str, str]) -> DictConfig:
+        """Valid until the next call."""
         choice = tuple(value for key, value in point.items() if key not in self._plain)
         if choice not in self._composed:
             self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
             with open_dict(self._composed[choice]):
                 del self._composed[choice]["hydra"]
-        composed = self._composed[choice]
         for key in self._plain:
             if point[key] not in self._values:  # Hydra's parser takes a millisecond
                 self._values[point[key]] = self._parser.parse_override(f"key={point[key]}").value()
-            OmegaConf.update(composed, key, self._values[point[key]])
-        try:
-            return Job(number, point, validate(resolved(composed) | {"output_dir": str(self.folder / str(number))}))
-        except UserError as error:
-            label = " ".join(f"{key}={value}" for key, value in point.items())
-            raise UserError(f"In job {number} ({label}): {error}" if label else str(error)) from None
+            OmegaConf.update(self._composed[choice], key, self._values[point[key]])
+        return self._composed[choice]
+
+
+def _label(point: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())
 
 
 def check_size(jobs: float, limit: int) -> None:

@@ -56,7 +56,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 
 
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: Journal) -> bool:
-    from experiments.build import build
+    from experiments.builders import build
     from lockstep.loop import Plan, train
     from lockstep.runs.checkpoints import joined
     from lockstep.runs.recorder import Recorder

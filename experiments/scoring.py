@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from experiments.build import Training, build
+from experiments.builders import Training, build
 from experiments.schema import Config
 from lockstep.errors import UserError
 from lockstep.evaluation import evaluate

@@ -133,7 +133,7 @@ def _check_data(jobs: Sequence[Job]) -> None:
     stored = {(job.config.data.name, job.config.data.root): job.config.data for job in jobs}
     for data in stored.values():
         if isinstance(data, schema.Images):
-            from experiments.build.datasets import build_data
+            from experiments.builders.datasets import build_data
 
             build_data(data)
 

@@ -141,4 +141,4 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         fits = "e2m1" if precision.name == "mxfp4" else "e4m3"
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
     if precision.backend == "torch" and (precision.name == "mxfp4" or len(config.ensemble.members) > 1):
-        yield "precision.backend=torch has no four-bit products, and none for an ensemble. Use precision.backend=emulated."
+        yield "precision.backend=torch has no four-bit products, and none for an ensemble. Set it to emulated."

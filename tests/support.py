@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from experiments.build import build
+from experiments.builders import build
 from experiments.composition import compose, resolved
 from experiments.jobs import run_together
 from experiments.validation import validate

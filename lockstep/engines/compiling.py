@@ -11,34 +11,28 @@ from typing import Any, Literal
 
 import torch
 
+from lockstep.engines.learner import Learner
 from lockstep.errors import UserError
 
 log = logging.getLogger(__name__)
 
 # Where compiling wins back its own cost on a CPU.
 _MEMBER_STEPS = 1_000_000  # of a stack
-_INPUT_VALUES = 100_000_000  # fed to one model whose rounding is emulated
+_INPUT_VALUES = 100_000_000  # fed to quantised models
 _GPU_STEPS = 2000
 
 
 def should_compile(
-    choice: bool | Literal["auto"],
-    device: torch.device,
-    *,
-    members: int,
-    steps: int,
-    batch_values: int,
-    quantized: bool,
+    choice: bool | Literal["auto"], learner: Learner, *, members: int, steps: int, batch_values: int
 ) -> bool:
     """Decided from the sizes alone, never from a timing, so that a resumed run computes as it did before."""
     if choice != "auto":
         wanted = choice
-    elif device.type == "cuda":
+    elif learner.device.type == "cuda":
         wanted = steps >= _GPU_STEPS
-    elif members > 1:
-        wanted = members * steps >= _MEMBER_STEPS
     else:
-        wanted = quantized and steps * batch_values >= _INPUT_VALUES
+        long_stack = members > 1 and members * steps >= _MEMBER_STEPS
+        wanted = long_stack or (bool(learner.precision.recipe) and members * steps * batch_values >= _INPUT_VALUES)
     if wanted and (missing := _missing_tool()):
         if choice != "auto":
             raise UserError(f"train.compile=true needs {missing}. Install that, or set train.compile=false.")

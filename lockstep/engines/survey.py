@@ -13,6 +13,7 @@ from lockstep.errors import UserError
 
 @dataclass(frozen=True)
 class Survey:
+    parameters: int
     calls: dict[str, int]  # how often a forward pass calls each module
     trained: tuple[str, ...]  # the parameters that get a gradient
     aliases: dict[str, str]  # each name in `state_dict`, and the first name of its tensor
@@ -43,6 +44,7 @@ class Survey:
         linears = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
         matrices = [weight for weight in model.parameters() if weight.ndim > 1]
         return cls(
+            parameters=sum(weight.numel() for weight in model.parameters()),
             calls=forward_calls,
             trained=tuple(name for name, weight in model.named_parameters() if weight.grad is not None),
             aliases={name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()},

@@ -58,7 +58,7 @@ class RunFolder:
         if is_vacant(self.path):
             return None
         file = self.path / "config.yaml"
-        text = file.read_text(encoding="utf-8", errors="replace") if file.is_file() else ""
+        text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
         if not text.startswith(_HEADER):
             raise UserError(f"{self.path} holds something other than a Lockstep run. Choose another folder.")
         version = text.partition("\n")[0].removeprefix(_HEADER).strip()

@@ -145,7 +145,7 @@ def test_an_interrupted_sweep_resumes_bit_for_bit(command, launcher):
     ("arguments", "message"),
     [
         ("train.epochs=1,0", "In job 1 (train.epochs=0)"),
-        ("optimizer=sgd,adam optimizer.momentum=0.5", "optimizer.momentum"),
+        ("optimizer=sgd,adam optimizer.momentum=0.5", "no key optimizer.momentum with optimizer=adam"),
         ("optimizer.lrr=1,2", "Nearest: optimizer.lr"),
         ("data=digits,mnist data.download=false", "MNIST is not under"),
         ("launcher=local,fused", "cannot be swept"),

@@ -21,7 +21,7 @@ def Net(num_classes, width):
 
 
 def test_no_overrides_train_the_spirals_ensemble():
-    result = cli("")
+    result = cli("", PYTHONIOENCODING="ascii")
     assert result.returncode == 0, result.stderr
     (folder,) = Path("outputs").iterdir()
     assert f"Run folder: {folder}" in result.stdout

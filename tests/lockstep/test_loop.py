@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from experiments.build.modules import model_factory
+from experiments.builders.modules import model_factory
 from tests.support import (
     LENET,
     MLP,

@@ -181,6 +181,6 @@ def test_a_model_that_vmap_cannot_take_is_told_where():
 
 
 def test_an_ensemble_too_large_for_memory_is_refused_before_any_member_is_built(monkeypatch):
-    monkeypatch.setattr("experiments.build.training.member_seed", None)
+    monkeypatch.setattr("experiments.builders.datasets.member_seed", None)
     with pytest.raises(UserError, match=r"2,000,000,000 members need about [\d,.]+ GiB.*room for about"):
         training("ensemble.size=2000000000")

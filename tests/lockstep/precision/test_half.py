@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from experiments.build.modules import model_factory
+from experiments.builders.modules import model_factory
 from lockstep.precision.loss_scale import LossScaling
 from tests.support import (
     LENET,

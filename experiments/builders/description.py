@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from data.dataset import DataSet
-from experiments.build.precisions import around
+from experiments.builders.precisions import around
 from experiments.schema import Config
 from lockstep.engines.learner import Learner
 from lockstep.runs.provenance import provenance
@@ -18,15 +18,13 @@ log = logging.getLogger("lockstep.build")
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def introduce(
-    config: Config, data: DataSet, learner: Learner, members: int, parameters: int, compile: bool
-) -> dict[str, Any]:
+def introduce(config: Config, data: DataSet, learner: Learner, members: int, compile: bool) -> dict[str, Any]:
     precision, network, name = learner.precision, learner.network, config.precision.name
     sizes = {"train": data.train, "val": data.val, "test": data.test}
     counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
     log.info(f"data       {config.data.name}: {counts}")
     stack = f", {members:,} members in one vmapped step" if members > 1 else ""
-    log.info(f"model      {config.model.name}: {parameters:,} parameters{stack}")
+    log.info(f"model      {config.model.name}: {learner.survey.parameters:,} parameters{stack}")
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
     log.info(f"device     {learner.device}, {mode}")
 

@@ -7,16 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from data.augment import Augmentation
 from data.dataset import DataSet
 from data.feed import Feed, bytes_per_member
-from data.sampling import Sampler, Stream
-from experiments.build.datasets import build_data
-from experiments.build.description import introduce
-from experiments.build.machine import build_device
-from experiments.build.modules import model_factory
-from experiments.build.optimizers import build_knobs, build_optimizer
-from experiments.build.precisions import build_precision
+from experiments.builders.datasets import build_data, build_feed, build_sampler
+from experiments.builders.description import introduce
+from experiments.builders.machine import build_device
+from experiments.builders.modules import model_factory
+from experiments.builders.optimizers import build_knobs, build_optimizer
+from experiments.builders.precisions import build_precision
 from experiments.schema import Config
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
@@ -52,37 +50,25 @@ def build(configs: Sequence[Config], prepare: Callable[[int, nn.Module], None] =
     precision = build_precision(config, device, stacked=members > 1)
     create = model_factory(config)
     data = build_data(config.data).to(device)
+    sampler = build_sampler(config, data)
 
-    sampling = config.ensemble.sampling
-    folds = config.ensemble.size if sampling == "kfold" else None
-    sampler = Sampler(data.train.size, sampling == "bootstrap", folds, config.data.seed)
     batch_size = min(train.batch_size, sampler.slots)
     micro_batch = min(train.batch_size // train.accumulate, batch_size)
     smallest = min(size % micro_batch or micro_batch for size in (batch_size, sampler.slots % batch_size))
-    model = create(config.seed).to(device)
+    model, objective = create(config.seed).to(device), Classification(data.classes)
     survey = _survey(model, data, min(2, smallest))
-    parameters = sum(weight.numel() for weight in model.parameters())
-    learner = Learner.of(
-        model, survey, precision, build_optimizer(configs), Classification(data.classes), micro_batch, device
-    )
+    learner = Learner.of(model, survey, precision, build_optimizer(configs), objective, micro_batch, device)
     if members > 1:
         state = learner.start(named_tensors(create(config.seed)))
         check_memory(learner, state, members, bytes_per_member(data, batch_size, train.eval_batch_size))
 
-    seeds = [[member_seed(job.seed, k) for k in job.ensemble.members] for job in configs]
-    streams = [
-        Stream(job.seed if sampling == "shared" else seed, k if folds else 0, job.train.label_smoothing)
-        for job, own in zip(configs, seeds, strict=True)
-        for k, seed in zip(job.ensemble.members, own, strict=True)
-    ]
-    feed = Feed(data, sampler, streams, batch_size, Augmentation(config.data.crop, config.data.flip, config.data.mixup))
+    feed = build_feed(configs, data, sampler)
     steps = train.epochs * feed.steps_per_epoch
-    batch_values = batch_size * math.prod(data.input_shape)
-    compile = should_compile(
-        train.compile, device, members=members, steps=steps, batch_values=batch_values, quantized=bool(precision.recipe)
-    )
-    facts = introduce(config, data, learner, members, parameters, compile)
+    values = batch_size * math.prod(data.input_shape)
+    compile = should_compile(train.compile, learner, members=members, steps=steps, batch_values=values)
+    facts = introduce(config, data, learner, members, compile)
 
+    seeds = [[member_seed(job.seed, k) for k in job.ensemble.members] for job in configs]
     all_seeds = [seed for own in seeds for seed in own]
     knobs = [each for job in configs for each in [build_knobs(job, steps)] * len(job.ensemble.members)]
 
@@ -95,7 +81,7 @@ def build(configs: Sequence[Config], prepare: Callable[[int, nn.Module], None] =
         engine = SingleEngine(learner, start(0), knobs[0], all_seeds[0], compile)
     else:
         engine = StackedEngine(learner, start, knobs, all_seeds[0], batch_size, compile)
-    return Training(engine, feed, learner.objective, steps, seeds, facts)
+    return Training(engine, feed, objective, steps, seeds, facts)
 
 
 def _survey(model: nn.Module, data: DataSet, samples: int) -> Survey:
@@ -108,9 +94,8 @@ def _survey(model: nn.Module, data: DataSet, samples: int) -> Survey:
                 f"BatchNorm cannot train on one sample, and {data.train.size} samples leave a micro-batch of one. "
                 "Change train.batch_size or train.accumulate."
             ) from error
-        raise UserError(
-            f"The model fails on inputs shaped [batch, {str(data.input_shape)[1:-1].rstrip(',')}]: {error}"
-        ) from error
+        shape = ", ".join(map(str, data.input_shape))
+        raise UserError(f"The model fails on inputs shaped [batch, {shape}]: {error}") from error
     if survey.output_shape != (len(data.classes),):
         raise UserError(
             f"The model gives {list(survey.output_shape)} for a sample, and the data needs [{len(data.classes)}], a "
