@@ -1,9 +1,11 @@
 # @package _global_
+model:
+  patch: 4
 train:
-  epochs: 25
-  batch_size: 64
+  epochs: 40
+  batch_size: 128
   clip_norm: 1.0
-  eval_every: 115
+  eval_every: 120
 schedule:
   name: cosine
   warmup_steps: 50

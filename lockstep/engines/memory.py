@@ -11,15 +11,19 @@ from lockstep.engines.state import State
 from lockstep.errors import UserError
 from lockstep.trees import named_leaves
 
-_CPU_BLOCK_BYTES = 14 * 2**20  # about a last-level cache
+_CACHE_BYTES = 14 * 2**20  # about a last-level cache
+_CPU_BLOCK_BYTES = 2**28
 _GPU_BLOCK_SHARE = 1 / 8
 _CACHE_LINE = 16  # in fp32 values
 
 
-def block_size(learner: Learner, state: State, members: int) -> int:
-    """How many members step at once. Stepping in blocks keeps time per member flat and bounds the activations."""
+def block_size(learner: Learner, state: State, members: int, in_cache: bool = False) -> int:
+    """How many members step at once. Stepping in blocks keeps time per member flat and bounds the activations.
+
+    A step that costs next to nothing to start does best with blocks that stay `in_cache`.
+    """
     device = learner.device
-    budget = _CPU_BLOCK_BYTES
+    budget = _CACHE_BYTES if in_cache else _CPU_BLOCK_BYTES
     if device.type == "cuda":
         budget = int(torch.cuda.get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
     most = max(1, budget // _step_bytes(learner, state))

@@ -53,7 +53,7 @@ class StackedEngine:
         self._narrow = compile and narrow.is_narrow(learner)
         self._last_batch: tuple[Batch, list[Batch]] | None = None
         self._checked = False
-        size = block_size(learner, start(0), len(knobs))
+        size = block_size(learner, start(0), len(knobs), in_cache=self._narrow)
         self._blocks = []
         for first in range(0, len(knobs), size):
             members = slice(first, min(first + size, len(knobs)))
