@@ -1,6 +1,7 @@
 """Everything that one member's training changes."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from lockstep.precision.loss_scale import LossScale
 from lockstep.precision.scaling import History
 from lockstep.precision.storage import Packed, Stored
-from lockstep.trees import Tree, named_leaves, tree_map
+from lockstep.trees import named_leaves, tree_map
 
 
 class State(NamedTuple):
@@ -29,16 +30,14 @@ class State(NamedTuple):
         return (self.steps + 1) * ~self.alive
 
 
-def commit(old: Tree, new: Tree, condition: Tensor | bool) -> None:
+def commit(old: Any, new: Any, condition: Tensor | bool) -> None:
     """Write `new` into `old` if the condition holds. A condition that is a tensor stays on the device."""
-
-    def write(target: Tensor, values: Tensor) -> None:
-        if isinstance(condition, Tensor):
-            values = torch.where(condition, values, target)
-        target.copy_(values)
-
-    if condition is not False:
-        tree_map(write, old, new)
+    if not isinstance(old, Tensor):
+        tree_map(partial(commit, condition=condition), old, new)
+    elif isinstance(condition, Tensor):
+        old.copy_(torch.where(condition, new, old))
+    elif condition:
+        old.copy_(new)
 
 
 @torch.no_grad()

@@ -33,13 +33,14 @@ class Arithmetic:
 
     def backward(self, g: Tensor, x: Tensor, w: Stored, scales: Tensor) -> tuple[Tensor, Tensor]:
         quantize = self.recipe.quantize
-        rows = quantize(g, GRADIENT, scales)
-        columns = rows._replace(values=rows.values.T) if self.recipe.per_tensor else quantize(g.T, GRADIENT, scales)
-        transposed = Packed(w.data.T, w.step) if isinstance(w, Packed) else w.T
-        return (
-            self._multiply(rows, self._weight(transposed, scales), x.dtype),
-            self._multiply(columns, quantize(x.T, INPUT, scales), x.dtype),
-        )
+        g_rows = quantize(g, GRADIENT, scales)
+        if self.recipe.per_tensor:  # the forward pass's operands serve again, which a compiler notices
+            forward = (g_rows, quantize(x, INPUT, scales), self._weight(w, scales))
+            g_columns, x_columns, w_columns = (each._replace(values=each.values.T) for each in forward)
+        else:
+            g_columns, x_columns = quantize(g.T, GRADIENT, scales), quantize(x.T, INPUT, scales)
+            w_columns = quantize(unpack(w).T, WEIGHT, scales)
+        return self._multiply(g_rows, w_columns, x.dtype), self._multiply(g_columns, x_columns, x.dtype)
 
     def readings(self, operands: tuple[Tensor, Stored, Tensor], scales: Tensor, count: int) -> Tensor:
         """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
@@ -63,14 +64,19 @@ class Arithmetic:
             values, step, format = self._weight(operand, scales)
         else:
             values, step, format = self.recipe.quantize(unpack(operand), role, scales)
-        amax, nonzero = exact.abs().amax(), exact != 0
-        count = nonzero.sum().clamp(min=1)
+        size = exact.abs()
+        amax, count = size.amax(), _count(size)
         # The slack keeps an amax that was scaled to the largest value, and landed one fp32 digit above, from counting.
-        saturated = (exact.abs() / step > format.largest * (1 + 2.0**-20)).sum() / count
-        flushed = (nonzero & (values == 0)).sum() / count
-        signal, noise = ((t / amax).square().sum() for t in (exact, values * step - exact))
+        beyond = (size - step * (format.largest * (1 + 2.0**-20))).relu()
+        saturated, flushed = (part / count.clamp(min=1) for part in (_count(beyond), count - _count(values.abs())))
+        signal, noise = ((t / amax).square().sum() for t in (size, values * step - exact))
         snr = torch.where(amax == 0, _EXACT_DB, (10 * (signal / noise).log10()).clamp(max=_EXACT_DB))
         return torch.stack([amax, 1 / step.amax(), saturated, flushed, snr])
+
+
+def _count(sizes: Tensor) -> Tensor:
+    """How many are above zero. A CPU sums floats much faster than it sums booleans."""
+    return sizes.sign().sum()
 
 
 class _Product(torch.autograd.Function):
