@@ -21,6 +21,9 @@ _MEMBER_STEPS = 1_000_000  # of a stack
 _INPUT_VALUES = 100_000_000  # fed to quantised models
 _GPU_STEPS = 2000
 
+# torch 2.9 drops a cast to 16 bits and back whatever its options say. 2.14 is the oldest seen to keep it.
+KEEPS_CASTS = torch.__version__ >= "2.14"
+
 
 def should_compile(
     choice: bool | Literal["auto"], learner: Learner, *, members: int, steps: int, batch_values: int
@@ -33,7 +36,7 @@ def should_compile(
     else:
         long_stack = members > 1 and members * steps >= _MEMBER_STEPS
         wanted = long_stack or (bool(learner.precision.recipe) and members * steps * batch_values >= _INPUT_VALUES)
-    if wanted and (missing := _missing_tool()):
+    if wanted and (missing := _missing_tool(learner)):
         if choice != "auto":
             raise UserError(f"train.compile=true needs {missing}. Install that, or set train.compile=false.")
         log.warning(f"Running eagerly: compiling would be faster, but needs {missing}.")
@@ -41,7 +44,9 @@ def should_compile(
     return wanted
 
 
-def _missing_tool() -> str | None:
+def _missing_tool(learner: Learner) -> str | None:
+    if learner.precision.half and learner.precision.half.emulated and not KEEPS_CASTS:
+        return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
     compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if not shutil.which(compiler):
         return f"a C++ compiler ({compiler} was not found)"

@@ -42,3 +42,8 @@ E2M1 = Format(1, 1.0, 6.0, None)
 def floor_power_of_two(values: Tensor) -> Tensor:
     """2 ** floor(log2(|x|)) of fp32 values, exactly; 0 for subnormals, and infinity for infinities and NaN."""
     return (values.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
+
+
+# torch 2.9 cannot vmap the reinterpretation above. It moves no axis.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"):
+    torch.library.register_vmap("aten::view.dtype", lambda _, dims, x, dtype: (x.view(dtype), dims[0]))

@@ -11,6 +11,7 @@ from lockstep.precision.scaling import Recipe
 from lockstep.precision.storage import Level
 
 _CAPABILITIES = {"delayed": (8, 9), "current": (8, 9), "rowwise": (9, 0), "mx": (10, 0)}
+CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Precision:
         if stacked:
             return "vmap cannot batch the scaled matmul over members"
         if device.type != "cuda":
-            return "this device has no MX products" if recipe.scaling == "mx" else ""
+            runs = recipe.per_tensor or (recipe.scaling == "rowwise" and CPU_HAS_ROWWISE)
+            return "" if runs else "torch has no such product on this device"
         needed, found = _CAPABILITIES[recipe.scaling], torch.cuda.get_device_capability(device)
         if found < needed:
             return f"these products need compute capability {needed[0]}.{needed[1]}, not {found[0]}.{found[1]}"

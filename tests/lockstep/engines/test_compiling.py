@@ -28,3 +28,9 @@ def test_without_a_compiler_auto_runs_eagerly_and_says_so(monkeypatch):
     assert "Running eagerly" in said[0]
     with pytest.raises(UserError, match="no-such-compiler was not found"):
         training("train.compile=true")
+
+
+def test_a_compiler_that_drops_casts_gets_no_emulated_16_bits(monkeypatch):
+    monkeypatch.setattr("lockstep.engines.compiling.KEEPS_CASTS", False)
+    with pytest.raises(UserError, match=r"needs torch 2\.14"):
+        training("train.compile=true precision=bf16 precision.backend=emulated")

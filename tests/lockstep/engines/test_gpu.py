@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.lockstep.precision.layer import operands, through
-from tests.lockstep.precision.test_recipes import CURRENT, DELAYED
+from tests.lockstep.precision.layer import CURRENT, DELAYED, operands, through
 from tests.support import LENET, MLP, PLAIN_SGD, VIT, advance, distance, run, same_bits, training, updates, weights
 
 pytestmark = pytest.mark.gpu

@@ -5,9 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lockstep.precision.formats import E2M1, E4M3
 from lockstep.precision.linear import READINGS, Operands
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
+from lockstep.precision.scaling import Recipe
+from tests.support import distance
+
+DELAYED, CURRENT = Recipe("delayed"), Recipe("current")
+ROWWISE, MXFP8, MXFP4 = Recipe("rowwise", E4M3, E4M3), Recipe("mx", E4M3, E4M3), Recipe("mx", E2M1, E2M1)
+SUMMATION = 1e-6  # what the order of an fp32 sum may change; one value rounded the other way is about 1e-3
 
 
 class Result(NamedTuple):
@@ -41,3 +48,7 @@ def operands(seed, multiple=1, sizes=None):
         return torch.randn(m, n, generator=generator) * spread[0] * spread[1] * overall
 
     return draw(rows, inner), draw(columns, inner), draw(rows, columns)
+
+
+def errors(result, expected):
+    return max(distance(ours, torch.as_tensor(theirs)) for ours, theirs in zip(result[:3], expected, strict=True))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lockstep.engines.compiling import compiled
+from lockstep.engines.compiling import KEEPS_CASTS, compiled
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.half import Half, HalfScope
 
@@ -50,6 +50,8 @@ class Passing(nn.Module):
 @modes
 @pytest.mark.parametrize("name", HALVES)
 def test_emulated_halves_round_values_and_gradients(name, mode):
+    if mode is compiled and not KEEPS_CASTS:
+        pytest.skip("this torch is not asked to compile emulated 16 bits")
     dtype, oracle = HALVES[name]
     cases = hard_cases(oracle)
     model = Passing()

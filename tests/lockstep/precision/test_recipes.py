@@ -1,4 +1,4 @@
-"""Each recipe's three products against an independent statement of them."""
+"""Delayed scaling against a NumPy statement of it, the torch back end, and the edges of every recipe."""
 
 from dataclasses import replace
 
@@ -6,73 +6,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch import nn
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import MXTensor
-from torchao.prototype.mx_formats.utils import from_blocked
-from torchao.quantization.quantize_.common import KernelPreference
 
 from lockstep.precision import products
-from lockstep.precision.formats import E2M1, E4M3
-from lockstep.precision.scaling import History, Recipe
-from tests.lockstep.precision.layer import operands, through
+from lockstep.precision.formats import E4M3
+from lockstep.precision.policy import CPU_HAS_ROWWISE
+from lockstep.precision.scaling import History
+from tests.lockstep.precision.layer import CURRENT, DELAYED, MXFP4, MXFP8, ROWWISE, SUMMATION, errors, operands, through
 from tests.support import distance
 
-DELAYED, CURRENT = Recipe("delayed"), Recipe("current")
-ROWWISE, MXFP8, MXFP4 = Recipe("rowwise", E4M3, E4M3), Recipe("mx", E4M3, E4M3), Recipe("mx", E2M1, E2M1)
 every_recipe = pytest.mark.parametrize(
     "recipe", [DELAYED, CURRENT, ROWWISE, MXFP8, MXFP4], ids=["delayed", "current", "rowwise", "mxfp8", "mxfp4"]
 )
-SUMMATION = 1e-6  # what the order of an fp32 sum may change; one value rounded the other way is about 1e-3
-
-
-def products_of(layer, x, w, g):
-    weight = next(layer.parameters())
-    weight.data = w.clone()
-    x = x.clone().requires_grad_()
-    y = layer(x)
-    y.backward(g)
-    return y.detach(), x.grad, weight.grad
-
-
-def errors(result, expected):
-    return max(distance(ours, torch.as_tensor(theirs)) for ours, theirs in zip(result[:3], expected, strict=True))
-
-
-@pytest.mark.parametrize(
-    ("recipe", "name"), [(CURRENT, "tensorwise"), (ROWWISE, "rowwise")], ids=["current", "rowwise"]
-)
-def test_equals_torchao_float8(recipe, name):
-    for seed in range(25):
-        x, w, g = operands(seed)
-        settings = replace(Float8LinearConfig.from_recipe_name(name), emulate=True)
-        layer = convert_to_float8_training(nn.Linear(*w.shape[::-1], bias=False), config=settings)
-        expected = products_of(layer, x, w, g)
-        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
-        assert errors(through(MXFP4, x, w, g), expected) > 1e-3, "the check must be able to fail"
-
-
-def test_mxfp8_equals_torchao_layer():
-    for seed in range(25):
-        x, w, g = operands(seed, multiple=32)
-        layer = MXFP8Linear(*w.shape[::-1], bias=False, kernel_preference=KernelPreference.EMULATED)
-        assert errors(through(MXFP8, x, w, g), products_of(layer, x, w, g)) < SUMMATION, seed
-
-
-@pytest.mark.parametrize(
-    ("recipe", "dtype"), [(MXFP8, torch.float8_e4m3fn), (MXFP4, torch.float4_e2m1fn_x2)], ids=["8", "4"]
-)
-def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(recipe, dtype):
-    def rounded(matrix):
-        padded = nn.functional.pad(matrix, (0, -matrix.shape[1] % 32)).contiguous()
-        return MXTensor.to_mx(padded, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(torch.float32).double()
-
-    for seed in range(25):
-        x, w, g = operands(seed)
-        expected = [rounded(a) @ rounded(b).T for a, b in ((x, w), (g, w.T), (g.T, x.T))]
-        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
 
 
 class TransformerEngineTensor:
@@ -123,6 +67,8 @@ def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
 @pytest.mark.parametrize("rows", [1, 7, 16, 17])
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT, ROWWISE], ids=["delayed", "current", "rowwise"])
 def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, monkeypatch):
+    if recipe is ROWWISE and not CPU_HAS_ROWWISE:
+        pytest.skip("this torch has no row-wise product on a CPU")
     shapes, kernel = [], torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *s, **k: shapes.append(b.shape) or kernel(a, b, *s, **k))
     x, w, g = operands(rows, sizes=(rows, 21, 10))
@@ -131,24 +77,6 @@ def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, 
     assert shapes == [(32, 16), (16, 32), (32 if rows == 17 else 16, 32)]
     assert errors(real, through(recipe, x, w, g, scales)[:3]) < SUMMATION
     assert real.readings[:, 0].tolist() == [t.abs().max() for t in (x, w, g)]
-
-
-@pytest.mark.parametrize("sizes", [(1, 21, 10), (17, 64, 32), (257, 200, 130)])
-def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
-    """The CPU has no MX kernel. In its place stand torch's check of the shapes, and torchao's reading of the scales."""
-    kernel = torch._scaled_mm
-
-    def stand_in(a, b, scale_a, scale_b, out_dtype):
-        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), out_dtype=torch.bfloat16)
-        left, right = (
-            values.float() * from_blocked(scale.float(), len(values), a.shape[1] // 32).repeat_interleave(32, 1)
-            for values, scale in ((a, scale_a), (b.T, scale_b))
-        )
-        return left @ right.T
-
-    monkeypatch.setattr(torch, "_scaled_mm", stand_in)
-    x, w, g = operands(0, sizes=sizes)
-    assert errors(through(MXFP8, x, w, g, emulated=False), through(MXFP8, x, w, g)[:3]) < SUMMATION
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,80 @@
+"""Current, row-wise and MX scaling against torchao's emulation, forward and backward."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from tests.lockstep.precision.layer import CURRENT, MXFP4, MXFP8, ROWWISE, SUMMATION, errors, operands, through
+
+if torch.__version__ < "2.11":
+    pytest.skip("torchao 0.18 does not import beside this torch", allow_module_level=True)
+
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+from torchao.prototype.mx_formats.config import ScaleCalculationMode
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.mx_formats.utils import from_blocked
+from torchao.quantization.quantize_.common import KernelPreference
+
+
+def products_of(layer, x, w, g):
+    weight = next(layer.parameters())
+    weight.data = w.clone()
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    y.backward(g)
+    return y.detach(), x.grad, weight.grad
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"), [(CURRENT, "tensorwise"), (ROWWISE, "rowwise")], ids=["current", "rowwise"]
+)
+def test_equals_torchao_float8(recipe, name):
+    for seed in range(25):
+        x, w, g = operands(seed)
+        settings = replace(Float8LinearConfig.from_recipe_name(name), emulate=True)
+        layer = convert_to_float8_training(nn.Linear(*w.shape[::-1], bias=False), config=settings)
+        expected = products_of(layer, x, w, g)
+        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
+        assert errors(through(MXFP4, x, w, g), expected) > 1e-3, "the check must be able to fail"
+
+
+def test_mxfp8_equals_torchao_layer():
+    for seed in range(25):
+        x, w, g = operands(seed, multiple=32)
+        layer = MXFP8Linear(*w.shape[::-1], bias=False, kernel_preference=KernelPreference.EMULATED)
+        assert errors(through(MXFP8, x, w, g), products_of(layer, x, w, g)) < SUMMATION, seed
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [(MXFP8, torch.float8_e4m3fn), (MXFP4, torch.float4_e2m1fn_x2)], ids=["8", "4"]
+)
+def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(recipe, dtype):
+    def rounded(matrix):
+        padded = nn.functional.pad(matrix, (0, -matrix.shape[1] % 32)).contiguous()
+        return MXTensor.to_mx(padded, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(torch.float32).double()
+
+    for seed in range(25):
+        x, w, g = operands(seed)
+        expected = [rounded(a) @ rounded(b).T for a, b in ((x, w), (g, w.T), (g.T, x.T))]
+        assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
+
+
+@pytest.mark.parametrize("sizes", [(1, 21, 10), (17, 64, 32), (257, 200, 130)])
+def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
+    """The CPU has no MX kernel. In its place stand torch's check of the shapes, and torchao's reading of the scales."""
+    kernel = torch._scaled_mm
+
+    def stand_in(a, b, scale_a, scale_b, out_dtype):
+        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), out_dtype=torch.bfloat16)
+        left, right = (
+            values.float() * from_blocked(scale.float(), len(values), a.shape[1] // 32).repeat_interleave(32, 1)
+            for values, scale in ((a, scale_a), (b.T, scale_b))
+        )
+        return left @ right.T
+
+    monkeypatch.setattr(torch, "_scaled_mm", stand_in)
+    x, w, g = operands(0, sizes=sizes)
+    assert errors(through(MXFP8, x, w, g, emulated=False), through(MXFP8, x, w, g)[:3]) < SUMMATION
