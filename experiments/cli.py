@@ -5,7 +5,8 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hydra.errors import HydraException
@@ -28,8 +29,14 @@ def run(command: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a character that the terminal lacks must not end a run
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with exit_statuses():
         command()
+
+
+@contextmanager
+def exit_statuses() -> Iterator[None]:
+    try:
+        yield
     except Unfinished as ending:
         _exit(*ending.args)
     except KeyboardInterrupt:

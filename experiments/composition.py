@@ -3,7 +3,6 @@
 import re
 import secrets
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from lockstep.errors import nearest
+from lockstep.errors import UserError, nearest
 from lockstep.trees import named_leaves
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -24,12 +23,8 @@ def choices(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
 
 
-@cache
-def _unique() -> str:
-    return secrets.token_hex(3)
-
-
-OmegaConf.register_new_resolver("unique", _unique, replace=True)
+# Hydra hands a sweep's cache on to its jobs, so that those in other processes get the same folder.
+OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), replace=True, use_cache=True)
 OmegaConf.register_new_resolver(
     "groups", lambda: "\n".join(f"  {group:<12} {', '.join(choices(group))}" for group in GROUPS), replace=True
 )
@@ -44,6 +39,19 @@ def compose(overrides: Sequence[str]) -> DictConfig:
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+
+
+def check_choices(arguments: Sequence[str]) -> None:
+    """Hydra meets `precision=8` or `model=null` with a bare ValueError."""
+    for group, _, text in (argument.partition("=") for argument in arguments):
+        if group in GROUPS:
+            override = OverridesParser.create().parse_override(f"{group}={text}")
+            if not override.is_sweep_override() and not isinstance(override.value(), str):
+                raise UserError(_no_such_choice(group, text, choices(group)))
+
+
+def _no_such_choice(group: str, choice: str, options: Sequence[str]) -> str:
+    return f"There is no {group}={choice}. Nearest: {group}={nearest(choice, options)} (of {', '.join(options)})"
 
 
 def defer_to_jobs(arguments: Sequence[str]) -> list[str]:
@@ -85,8 +93,7 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
     """An error of Hydra's or OmegaConf's in a few lines, with the nearest valid choice where there is one."""
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
-        closest, options = nearest(choice, error.options), ", ".join(error.options)
-        return f"There is no {group}={choice}. Nearest: {group}={closest} (of {options})"
+        return _no_such_choice(group, choice, error.options)
     if found := re.search(r"Could not override '(.*?)'\.\nTo append to your config", str(error)):
         pairs = (argument.partition("=") for argument in arguments)
         groups = [

@@ -18,7 +18,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from experiments import cli
-from experiments.composition import compose, resolved, unknown_key
+from experiments.composition import check_choices, compose, resolved, unknown_key
 from experiments.schema import Config
 from experiments.validation import validate
 from lockstep.errors import UserError, nearest
@@ -33,6 +33,7 @@ def command() -> None:
     if {"-h", "--help"} & set(sys.argv):
         print(__doc__)
         return
+    check_choices(sys.argv[1:])
     given = {}
     for override in OverridesParser.create().parse_overrides(sys.argv[1:]):
         if override.is_sweep_override() or override.get_key_element() != override.key_or_group:

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -9,19 +10,22 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from experiments import cli
-from experiments.composition import CONF, defer_to_jobs, resolved
+from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
 def main(composed: DictConfig) -> float:
     """Run one job, and return its metric. Our own sweeper runs its jobs directly; any other calls this."""
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        return _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir}, swept=True)
+    with cli.exit_statuses():  # here, before Hydra puts a line of its own above the message
+        return _job(resolved(composed), swept=False)
+
+
+def _job(values: dict[str, Any], swept: bool) -> float:
     from experiments.validation import validate
 
-    values = resolved(composed)
-    swept = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
-    if swept:
-        values["output_dir"] = HydraConfig.get().runtime.output_dir
     config = validate(values)
     if config.search and not swept:
         raise UserError("search=optuna is a sweep. Add -m, and a range such as 'optimizer.lr=interval(0.01,1)'.")
@@ -38,6 +42,7 @@ def main(composed: DictConfig) -> float:
 
 
 def command() -> None:
+    check_choices(sys.argv[1:])
     if {"-m", "--multirun"} & set(sys.argv):
         sys.argv[1:] = defer_to_jobs(sys.argv[1:])
     main()

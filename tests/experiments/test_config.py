@@ -52,6 +52,7 @@ def test_presets(overrides):
         ("modle=vit", "Nearest: model"),
         ("model=vit optimizer.momentum=0.9", "no key optimizer.momentum with optimizer=adamw"),
         ("precision=fp88", "Nearest: precision=fp8 "),
+        ("precision=8", "Nearest: precision=fp8 "),
         ("train.epochs=many", "train.epochs must be"),
         ("-m optimizer.lr=0.1,-1", r"job 1 \(optimizer.lr=-1\): optimizer.lr must be"),
         ("optimizer.lr=0.1,0.2", "add --multirun"),
@@ -65,6 +66,7 @@ def test_a_mistake_exits_2_without_torch_a_traceback_or_a_folder(overrides, mess
     assert result.returncode == 2
     assert re.search(message, "\n".join(said))
     assert len(said) <= 4
+    assert said[0].startswith("Error: ")
     assert " hydra\n" in result.stderr
     assert " torch\n" not in result.stderr
     assert list(tmp_path.iterdir()) == []

@@ -85,6 +85,13 @@ def test_jobs_come_in_the_order_and_with_the_results_of_hydras_own_sweeper(comma
     assert all(same_bits(weights(f"sweep/{k}"), weights(f"basic/{k}")) for k in range(4))
 
 
+@pytest.mark.slow
+def test_one_of_hydras_launchers_can_run_the_jobs():
+    result = cli(f"-m hydra/launcher=joblib hydra.launcher.n_jobs=2 {MLP} optimizer.lr=0.01,1e30")
+    (folder,) = Path("outputs").iterdir()
+    assert (result.returncode, [row["status"] for row in table(folder)]) == (1, ["finished", "diverged"])
+
+
 def test_a_fused_sweep_prints_its_plan_and_gives_each_job_a_folder_and_a_row(command):
     status, output = command(
         f"{SWEEP} launcher=fused {MLP} train.epochs=1 optimizer.lr=0.01,0.1 model.dropout=0,0.1 seed=0,1,2"

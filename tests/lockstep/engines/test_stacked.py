@@ -174,6 +174,19 @@ def test_the_compiled_fast_path_equals_the_eager_stack(model, monkeypatch):
     torch.testing.assert_close(fast.engine.predict(inputs), eager.engine.predict(inputs))
 
 
+@pytest.mark.slow
+def test_a_compiled_stack_draws_new_noise_each_step_and_the_same_after_a_resume():
+    built = training(f"{VIT} model.depth=1 model.dropout=0.3 precision=mxfp4 ensemble.size=2 train.compile=true")
+    start, batch = snapshot(built.engine.state()), built.feed.batch(1)
+    ends = []
+    for step in (1, 2, 1):
+        built.engine.load(start)
+        built.engine.step(batch, step)
+        ends.append(snapshot(built.engine.weights()))
+    assert same_bits(ends[0], ends[2])
+    assert not same_bits(ends[0], ends[1])
+
+
 def test_a_model_that_vmap_cannot_take_is_told_where():
     with pytest.raises(UserError, match=r"(?s)custom_models.py:\d+: if x.mean\(\) > 0:.*data-dependent control flow"):
         run(f"{custom('Branching')} ensemble.size=2")
