@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.precision.loss_scale import LossScale
 from lockstep.precision.scaling import History
-from lockstep.precision.storage import Packed, Stored
+from lockstep.precision.storage import FP8, Packed, Stored
 from lockstep.trees import named_leaves, tree_map
 
 
@@ -34,6 +34,8 @@ def commit(old: Any, new: Any, condition: Tensor | bool) -> None:
     """Write `new` into `old` if the condition holds. A condition that is a tensor stays on the device."""
     if not isinstance(old, Tensor):
         tree_map(partial(commit, condition=condition), old, new)
+    elif isinstance(condition, Tensor) and old.dtype == FP8:  # which the compiler's `where` does not take
+        old.copy_(torch.where(condition, new.view(torch.uint8), old.view(torch.uint8)).view(FP8))
     elif isinstance(condition, Tensor):
         old.copy_(torch.where(condition, new, old))
     elif condition:

@@ -37,8 +37,10 @@ def test_a_step_can_do_without_reading_a_value_and_gives_the_same_bits():
 
 
 @pytest.mark.slow
-def test_the_update_and_the_scaled_matmul_compile():
+@pytest.mark.parametrize("level", ["null", "O3"])
+def test_the_update_and_the_scaled_matmul_compile(level):
     base = f"{MLP} optimizer=lamb precision=fp8 precision.backend=torch train.clip_norm=1 train.ema=0.5"
+    base += f" precision.level={level}"
     built = training(f"{base} train.compile=true")
     built.engine._on_cpu, built.engine._update = False, compiled(update)
     with torch._dynamo.error_on_graph_break(True):
