@@ -1,7 +1,7 @@
 """A data set held whole in memory."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +13,24 @@ from lockstep.randomness import Purpose, permutation
 
 class Split(NamedTuple):
     inputs: Tensor  # images are uint8, [samples, channels, height, width]
-    labels: Tensor
+    labels: Tensor  # class numbers or, for regression, the standardised target
 
     @property
     def size(self) -> int:
         return len(self.labels)
+
+    def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs and labels of some samples, on the device of the labels."""
+        return self.inputs.index_select(0, samples), self.labels.index_select(0, samples)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The quantity that a regression predicts. A label is (value - mean) / std."""
+
+    name: str
+    mean: float
+    std: float
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,17 @@ class DataSet:
     mean: float = 0.0  # in the units of the stored inputs
     std: float = 1.0
     val: Split | None = None
+    target: Target | None = None  # for regression, which has no classes
+
+    def card(self) -> dict[str, Any]:
+        """All that using a trained model needs to know of its data, as it stands in data.json."""
+        return {
+            "input_shape": list(self.input_shape),
+            "classes": list(self.classes),
+            "mean": [self.mean],
+            "std": [self.std],
+            "target": self.target and asdict(self.target),
+        }
 
     @property
     def input_shape(self) -> tuple[int, ...]:

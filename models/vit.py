@@ -36,9 +36,10 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
         self.proj = nn.Linear(width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, wanted: int | None = None) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        x = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout if self.training else 0.0, scale=self.scale)
+        dropout = self.dropout if self.training else 0.0
+        x = F.scaled_dot_product_attention(q[:, :, :wanted], k, v, dropout_p=dropout, scale=self.scale)
         return self.proj(x.transpose(1, 2).flatten(2))
 
 
@@ -50,8 +51,9 @@ class Block(nn.Module):
         self.norm2, self.mlp = NORMS[norm](width), mlp
         self.dropout, self.drop_path = dropout, drop_path
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self._drop(self.attn(self.norm1(x)))
+    def forward(self, x: Tensor, wanted: int | None = None) -> Tensor:
+        """The first `wanted` tokens of the output, or all of them."""
+        x = x[:, :wanted] + self._drop(self.attn(self.norm1(x), wanted))
         return x + self._drop(self.mlp(self.norm2(x)))
 
     def _drop(self, branch: Tensor) -> Tensor:
@@ -116,10 +118,8 @@ class ViT(nn.Module):
         x = self.patch_embed(images)
         x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], dim=1) + self.pos_embed
         x = F.dropout(x, self.dropout, self.training)
-        for block in self.blocks:
-            x = (
-                checkpoint(block, x, use_reentrant=False)
-                if self.checkpointing and torch.is_grad_enabled()
-                else block(x)
-            )
+        recompute = self.checkpointing and torch.is_grad_enabled()
+        for number, block in enumerate(self.blocks, 1):
+            wanted = 1 if number == len(self.blocks) else None  # the head reads only the class token
+            x = checkpoint(block, x, wanted, use_reentrant=False) if recompute else block(x, wanted)
         return self.head(self.norm(x[:, 0]))
