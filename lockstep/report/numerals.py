@@ -1,0 +1,25 @@
+"""Numbers as a page writes them. One that is missing or not finite is a dash."""
+
+import math
+from typing import Any
+
+_DASH = "\N{EN DASH}"
+_SHARES = ("accuracy", "calibration_error")
+
+
+def number(value: Any, digits: int = 4) -> str:
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return _DASH
+    if isinstance(value, int) or 10**digits <= abs(value) < 1e9:
+        return f"{value:,.0f}"
+    mantissa, _, exponent = f"{value:,.{digits}g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+
+
+def percent(share: Any, decimals: int = 2) -> str:
+    return f"{share:.{decimals}%}" if isinstance(share, int | float) and math.isfinite(share) else _DASH
+
+
+def score(value: Any, name: str) -> str:
+    """A score in the form that suits its name, such as `loss` or `test/accuracy`."""
+    return percent(value) if name.endswith(_SHARES) else number(value)

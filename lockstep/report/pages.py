@@ -1,0 +1,59 @@
+"""report.html: one self-contained page, made from what a folder holds. Nothing here imports torch.
+
+A page that cannot be made is a warning and never an error, since the work that it describes is done and saved.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lockstep.errors import UserError
+from lockstep.report import numerals
+from lockstep.runs.files import write_atomically
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+log = logging.getLogger(__name__)
+
+PAGE = "report.html"
+
+
+def write_run_page(folder: Path) -> bool:
+    return _write(folder, "run")
+
+
+def write_sweep_page(folder: Path) -> bool:
+    return _write(folder, "sweep")
+
+
+def write_parity_page(folder: Path) -> bool:
+    return _write(folder, "parity")
+
+
+def _write(folder: Path, kind: str) -> bool:
+    try:
+        # Imported late, because matplotlib takes half a second.
+        contents: Callable[[Path], dict[str, Any]] = import_module(f"lockstep.report.{kind}_page").contents
+        html = _templates().get_template(f"{kind}.html").render(contents(folder), folder=folder.resolve().name)
+        write_atomically(folder / PAGE, html.encode(errors="replace"))
+    except Exception as error:
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        log.warning(f"{folder / PAGE} was not written. {cause}")
+        log.debug("The page failed", exc_info=True)
+        return False
+    return True
+
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader
+
+    templates = Environment(
+        loader=PackageLoader("lockstep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(number=numerals.number, percent=numerals.percent, score=numerals.score)
+    return templates
