@@ -1,17 +1,19 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky, Nair and Hinton), from torchvision's files or from folders of images."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from data.dataset import DataSet, Split
 from data.download import Source, ensure
-from data.images import read_image_folders
+from data.folder import image_folder
+from data.splitting import Holdout
 from lockstep.errors import UserError
 
 _FOLDERS = {10: "cifar-10-batches-py", 100: "cifar-100-python"}
 _FILES = {10: ["batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))], 100: ["meta", "test", "train"]}
-_HALF_RANGE = 127.5  # pixels go to [-1, 1]
+_HALF_RANGE = (127.5,)  # pixels go to [-1, 1]
 
 
 def cifar(classes: int, root: Path, download: bool) -> DataSet:
@@ -21,8 +23,10 @@ def cifar(classes: int, root: Path, download: bool) -> DataSet:
         return all((folder / file).is_file() for file in _FILES[classes])
 
     if not unpacked() and (images / "train").is_dir():
-        train, test, names = read_image_folders(images, classes, side=32)
-        return DataSet(train, test, names, _HALF_RANGE, _HALF_RANGE)
+        data = image_folder(images, (3, 32, 32), root, Holdout())
+        if len(data.classes) != classes or data.val or not (images / "test").is_dir():
+            raise UserError(f"{images} should have train/ and test/ alone, with {classes} classes. Use data=folder.")
+        return replace(data, mean=_HALF_RANGE, std=_HALF_RANGE)
 
     name = f"CIFAR{classes}"
     layout = f"the unpacked {folder.name}/, or images as {images.name}/{{train,test}}/<class>/*.png,"
@@ -38,4 +42,4 @@ def cifar(classes: int, root: Path, download: bool) -> DataSet:
     train, test = (
         Split(torch.from_numpy(s.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(s.targets)) for s in loaded
     )
-    return DataSet(train, test, tuple(loaded[0].classes), _HALF_RANGE, _HALF_RANGE)
+    return DataSet(train, test, tuple(loaded[0].classes), _HALF_RANGE, _HALF_RANGE, white=255)

@@ -1,101 +1,88 @@
-"""Folders of small images, one folder a class, decoded once and cached."""
+"""Image files: finding them, and making each into uint8 pixels of one shape."""
 
-import hashlib
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
-from PIL import Image
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from data.dataset import Split
 from lockstep.errors import UserError
-from lockstep.runs.files import write_atomically
 
 log = logging.getLogger("lockstep.data")
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
-_SPLITS = ("train", "test")
-
-_Listing = dict[str, list[os.DirEntry[str]]]  # the images of each class
-
-
-def read_image_folders(root: Path, classes: int, side: int) -> tuple[Split, Split, tuple[str, ...]]:
-    """The training and test splits under `root`, and the class names. Classes are matched by name."""
-    listings = [_list(root / split) for split in _SPLITS]
-    names = tuple(listings[0])
-    if unmatched := set(names) ^ set(listings[1]):
-        raise UserError(
-            f"{root}: only one of train/ and test/ has {', '.join(sorted(unmatched))}. Add it to the other."
-        )
-    if len(names) != classes:
-        raise UserError(f"{root} should have {classes} class folders with images in each split, but has {len(names)}.")
-
-    entries = (entry for listing in listings for images in listing.values() for entry in images)
-    stamps = [(entry.path[len(str(root)) :], (stat := entry.stat()).st_size, stat.st_mtime_ns) for entry in entries]
-    fingerprint = hashlib.sha256(repr(stamps).encode()).hexdigest()
-    cache = root / "decoded.safetensors"
-    pixels = _cached(cache, fingerprint) or _decode_into(cache, fingerprint, listings, side)
-    train, test = (
-        Split(pixels[split], torch.tensor([label for label, name in enumerate(names) for _ in listing[name]]))
-        for split, listing in zip(_SPLITS, listings, strict=True)
-    )
-    return train, test, names
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # a file's content decides among these, not its name
+_CHUNK_PIXELS = 2**20
 
 
-def _list(folder: Path) -> _Listing:
-    def visible(path: Path | str) -> list[os.DirEntry[str]]:
-        return sorted((entry for entry in os.scandir(path) if not entry.name.startswith(".")), key=lambda e: e.name)
+def find(folder: Path) -> list[str]:
+    """The images at any depth, relative to `folder`, by name. Hidden entries do not count; other files are reported."""
+    files = list(_walk(str(folder), "", ()))
+    if strays := [file for file in files if not file.lower().endswith(SUFFIXES)]:
+        leave_out(folder, strays, "not named as images")
+    return [file for file in files if file.lower().endswith(SUFFIXES)]
 
+
+def leave_out(folder: Path, files: Sequence[str], reason: str) -> None:
+    examples = ", ".join(files[:3]) + (", ..." if len(files) > 3 else "")
+    log.warning(f"Leaving out {len(files):,} of the files under {folder}, as they are {reason}: {examples}")
+
+
+def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in ancestors:
+        raise UserError(f"{folder} is a link to a folder that holds it. Remove the link.")
     try:
-        files = {entry.name: visible(entry.path) for entry in visible(folder) if entry.is_dir()}
+        with os.scandir(folder) as found:
+            entries = sorted((entry.name, entry.is_dir()) for entry in found if not entry.name.startswith("."))
     except OSError as error:
-        raise UserError(
-            f"Cannot read {error.filename}: {error.strerror}. It should hold a folder for each class."
-        ) from error
-    listing = {name: [file for file in found if file.name.lower().endswith(_SUFFIXES)] for name, found in files.items()}
-    if strays := sum(map(len, files.values())) - sum(map(len, listing.values())):
-        log.warning(f"Leaving out {strays} files under {folder} that do not end in {', '.join(_SUFFIXES)}.")
-    return {name: images for name, images in listing.items() if images}
+        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    for name, is_folder in entries:
+        if is_folder:
+            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", (*ancestors, real))
+        else:
+            yield prefix + name
 
 
-def _cached(cache: Path, fingerprint: str) -> dict[str, torch.Tensor] | None:
-    with suppress(OSError, SafetensorError), safe_open(cache, "pt") as file:
-        if file.metadata() == {"fingerprint": fingerprint}:
-            return {split: file.get_tensor(split) for split in _SPLITS}
-    return None
+def decode_all(folder: Path, files: Sequence[str], shape: Sequence[int]) -> Iterator[np.ndarray]:
+    """The files' pixels in order, as chunks [images, channels, height, width]."""
+    chunk, threads = min(256, max(1, _CHUNK_PIXELS // (shape[1] * shape[2]))), min(8, torch.get_num_threads())
+
+    def decode_from(start: int) -> np.ndarray:
+        return np.stack([decode(f"{folder}/{file}", shape) for file in files[start : start + chunk]])
+
+    starts = range(0, len(files), chunk)
+    with ThreadPoolExecutor(threads) as pool:
+        for first in range(0, len(starts), threads):  # a round at a time, so that few chunks wait in memory
+            yield from pool.map(decode_from, starts[first : first + threads])
 
 
-def _decode_into(cache: Path, fingerprint: str, listings: list[_Listing], side: int) -> dict[str, torch.Tensor]:
-    def decode() -> dict[str, torch.Tensor]:
-        log.info(f"Decoding the images under {cache.parent}")
-        arrays = (
-            [_decode(entry.path, side) for images in listing.values() for entry in images] for listing in listings
-        )
-        stacks = (torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() for images in arrays)
-        return dict(zip(_SPLITS, stacks, strict=True))
-
-    if not os.access(cache.parent, os.W_OK):
-        log.warning(f"{cache.parent} is read-only, so the decoded images cannot be cached.")
-        return decode()
-    with FileLock(cache.with_name(".decoded.lock")):
-        if not (pixels := _cached(cache, fingerprint)):
-            write_atomically(cache, save(pixels := decode(), {"fingerprint": fingerprint}), durable=True)
-        return pixels
-
-
-def _decode(path: str, side: int) -> np.ndarray:
+def decode(path: str, shape: Sequence[int]) -> np.ndarray:
     try:
-        with Image.open(path) as image:
-            if image.size != (side, side):
-                raise UserError(f"{path} is {image.width}x{image.height}, not {side}x{side}. Replace or remove it.")
-            if image.mode.startswith(("I", "F")):  # converting would clip it to 8 bits
-                raise UserError(f"{path} has more than 8 bits a pixel. Replace or remove it.")
-            return np.asarray(image.convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        # Given a name and not a file, Pillow maps an uncompressed TIFF, and scrambles one that is to be turned.
+        with Path(path).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            return pixels(image, shape)
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{path} is too large. {error} Shrink or remove it.") from error
+    except UnidentifiedImageError as error:
+        raise UserError(f"{path} is not a readable image. Replace or remove it.") from error
+    except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} is not a readable image ({error}). Replace or remove it.") from error
+
+
+def pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+    """An image in eight bits, on white where it is transparent, and stretched to `shape`."""
+    channels, height, width = shape
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these
+        deep = np.asarray(image)
+        if image.mode == "F" or deep.min() < 0 or deep.max() > 65535:
+            raise ValueError("its pixels are not whole numbers of 8 or 16 bits")
+        image = Image.fromarray((deep / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)

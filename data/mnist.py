@@ -18,11 +18,11 @@ _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 
 
 def mnist(root: Path, download: bool) -> DataSet:
-    return DataSet(*_splits("MNIST", root, download), tuple("0123456789"), mean=0.1307 * 255, std=0.3081 * 255)
+    return DataSet(*_splits("MNIST", root, download), tuple("0123456789"), (0.1307 * 255,), (0.3081 * 255,), white=255)
 
 
 def fashion_mnist(root: Path, download: bool) -> DataSet:
-    return DataSet(*_splits("FashionMNIST", root, download), _CLOTHES, mean=0.2860 * 255, std=0.3530 * 255)
+    return DataSet(*_splits("FashionMNIST", root, download), _CLOTHES, (0.2860 * 255,), (0.3530 * 255,), white=255)
 
 
 def _splits(name: str, root: Path, download: bool) -> tuple[Split, Split]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from data.dataset import DataSet, Split, hold_out
+from data.dataset import DataSet, Numeric, Split, hold_out
 
 
 def spirals(seed: int, size: int, test_size: int, rotations: float, noise: float) -> DataSet:
@@ -19,7 +19,7 @@ def spirals(seed: int, size: int, test_size: int, rotations: float, noise: float
         points = ((2 * labels - 1) * radius)[:, None] * torch.stack([angle.cos(), angle.sin()], dim=1)
         return Split(points + noise * torch.randn(count, 2, generator=generator), labels)
 
-    return DataSet(draw(size), draw(test_size), classes=("0", "1"))
+    return DataSet(draw(size), draw(test_size), classes=("0", "1"), columns=(Numeric("x"), Numeric("y")))
 
 
 def digits(seed: int) -> DataSet:
@@ -28,7 +28,7 @@ def digits(seed: int) -> DataSet:
 
     loaded = load_digits()
     everything = Split(torch.tensor(loaded.images, dtype=torch.uint8)[:, None], torch.tensor(loaded.target).long())
-    return DataSet(*hold_out(everything, 0.2, seed), classes=tuple("0123456789"), mean=8.0, std=8.0)
+    return DataSet(*hold_out(everything, 0.2, seed), classes=tuple("0123456789"), mean=(8.0,), std=(8.0,), white=16)
 
 
 def synthetic(seed: int, size: int, test_size: int, shape: Sequence[int], classes: int) -> DataSet:
@@ -42,4 +42,4 @@ def synthetic(seed: int, size: int, test_size: int, shape: Sequence[int], classe
             patterns[labels] + torch.randint(193, (count, *shape), dtype=torch.uint8, generator=generator), labels
         )
 
-    return DataSet(draw(size), draw(test_size), tuple(map(str, range(classes))), mean=127.5, std=64.0)
+    return DataSet(draw(size), draw(test_size), tuple(map(str, range(classes))), mean=(127.5,), std=(64.0,), white=255)

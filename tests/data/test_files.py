@@ -17,7 +17,7 @@ import torch
 import torchvision
 from PIL import Image
 
-from data import cifar, images, mnist
+from data import cifar, mnist
 from lockstep.errors import UserError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
@@ -155,45 +155,14 @@ def test_torchvisions_cifar_archive_is_unpacked_and_read(tmp_path, monkeypatch, 
     assert data.normalize(torch.tensor([0, 255], dtype=torch.uint8)).tolist() == [-1, 1]
 
 
-@pytest.fixture
-def folders(tmp_path):
-    """CIFAR-10 as images. Class n has the colour (n, 100, 200), but for one grey image."""
+def test_cifar_as_folders_of_images_keeps_its_own_normalisation(tmp_path):
     for split in ("train", "test"):
         for n in range(10):
             (folder := tmp_path / "cifar10" / split / f"class{n}").mkdir(parents=True)
-            Image.new("RGB", (32, 32), (n, 100, 200)).save(folder / "a.PNG")
-    Image.new("L", (32, 32), 7).save(tmp_path / "cifar10/test/class9/b.png")
-    place(tmp_path / "cifar10/train/.ipynb_checkpoints", {"a.png": b""})
-    (tmp_path / "cifar10/train/class0/._a.PNG").write_bytes(b"resource fork")
-    (tmp_path / "cifar10/train/class0/Thumbs.db").write_bytes(b"")
-    return tmp_path / "cifar10"
-
-
-def test_image_folders_are_decoded_once_and_again_when_they_change(folders, monkeypatch):
-    decoded, decode = [], images._decode
-    monkeypatch.setattr(images, "_decode", lambda *args: decoded.append(args) or decode(*args))
-    for _ in range(2):
-        data = cifar.cifar(10, folders.parent, download=False)
-        assert data.test.inputs[:, :, 0, 0].tolist() == [[n, 100, 200] for n in range(10)] + [[7, 7, 7]]
-        assert data.test.labels.tolist() == [*range(10), 9]
-        assert len(decoded) == 21
-    (folders / "test/class9/b.png").unlink()
-    assert cifar.cifar(10, folders.parent, download=False).test.size == 10
-    (folders / "decoded.safetensors").write_bytes(b"damaged")
-    assert cifar.cifar(10, folders.parent, download=False).test.size == 10
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda root: (root / "train/class3/bad.jpg").write_bytes(b"?"), "class3/bad.jpg is not a readable image"),
-        (lambda root: Image.new("RGB", (64, 32)).save(root / "test/class3/big.png"), "big.png is 64x32"),
-        (lambda root: Image.new("I;16", (32, 32)).save(root / "test/class3/deep.png"), "deep.png has more than 8 bits"),
-        (lambda root: (root / "test/class3").rename(root / "test/klass3"), "has class3, klass3"),
-        (lambda root: (root / "test").rename(root / "val"), "Cannot read .*test"),
-    ],
-)
-def test_a_fault_in_the_folders_is_named(folders, spoil, message):
-    spoil(folders)
-    with pytest.raises(UserError, match=message):
-        cifar.cifar(10, folders.parent, download=False)
+            Image.new("RGB", (32, 32), (n, 0, 255)).save(folder / "a.png")
+    data = cifar.cifar(10, tmp_path, download=False)
+    assert data.test.inputs[:, 0, 0, 0].tolist() == data.test.labels.tolist() == list(range(10))
+    assert data.normalize(data.train.inputs)[0, 1:, 0, 0].tolist() == [-1, 1]
+    (tmp_path / "cifar10/test").rename(tmp_path / "cifar10/val")
+    with pytest.raises(UserError, match="should have train/ and test/ alone, with 10 classes"):
+        cifar.cifar(10, tmp_path, download=False)

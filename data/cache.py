@@ -1,0 +1,126 @@
+"""Decoded samples in one flat file, from which a large data set is read a batch at a time."""
+
+import hashlib
+import logging
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from io import FileIO
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from data.dataset import Split
+from lockstep.errors import UserError
+from lockstep.runs.files import PARTIAL
+
+log = logging.getLogger("lockstep.data")
+
+RESIDENT_BYTES = 2**29  # a data set of up to this size is held in memory
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """Some rows of a file, which ends with their digest. It is read and not mapped: mapped pages count as memory."""
+
+    file: FileIO  # held open, so that another job may replace it meanwhile
+    rows: Tensor
+    sample_shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.sample_shape
+
+    def index_select(self, dim: int, index: Tensor, /) -> Tensor:
+        batch = torch.empty(len(index), math.prod(self.sample_shape), dtype=self.dtype)
+        for row, sample in zip(self.rows[index.cpu()].tolist(), batch.numpy(), strict=True):
+            self.file.seek(row * sample.nbytes)
+            if self.file.readinto(sample) != sample.nbytes:
+                raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
+        return batch.view(len(index), *self.sample_shape).to(index.device)
+
+    def to(self, device: torch.device, /) -> "OnDisk":
+        return self
+
+    def digest(self) -> bytes:
+        self.file.seek(-_DIGEST_BYTES, os.SEEK_END)
+        return self.file.read()
+
+    def splits(self, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        if size <= RESIDENT_BYTES:
+            return {name: Split(self.index_select(0, of), labels[of]) for name, of in samples.items()}
+        log.info(f"           {size / 2**30:.1f} GiB of samples stay on disk, and are read a batch at a time")
+        return {name: Split(replace(self, rows=self.rows[of]), labels[of]) for name, of in samples.items()}
+
+
+def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np.ndarray]) -> FileIO:
+    """The file of `size` bytes of `chunks`, which are drawn only if no job has cached this version of the source."""
+    folder, stem = root / "decoded", hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    path = folder / f"{stem}-{version}"
+
+    def whole() -> FileIO | None:
+        with suppress(OSError):
+            if path.stat().st_size == size + _DIGEST_BYTES:
+                return FileIO(path)
+        return None
+
+    if file := whole():
+        return file
+    if not _writable(folder):
+        log.warning(f"{folder} is read-only, so every run decodes its images again. Choose another data.root.")
+        return spooled(root, chunks)
+    partial = path.with_suffix(PARTIAL)
+    with FileLock(folder / f"{stem}.lock"):
+        if file := whole():
+            return file
+        try:
+            for outdated in folder.glob(f"{stem}-*"):
+                outdated.unlink()
+            with partial.open("wb") as output:
+                _write(output, chunks)
+                os.fsync(output.fileno())
+            return FileIO(partial.replace(path))
+        except OSError as error:
+            raise _no_room(folder, error) from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def spooled(root: Path, chunks: Iterable[np.ndarray]) -> FileIO:
+    """A file of `chunks` that lasts as long as this process."""
+    folder = root / "decoded" if _writable(root / "decoded") else Path(tempfile.gettempdir())
+    try:
+        with tempfile.TemporaryFile(dir=folder) as output:
+            _write(cast(BinaryIO, output), chunks)
+            return FileIO(os.dup(output.fileno()))
+    except OSError as error:
+        raise _no_room(folder, error) from error
+
+
+def _write(output: BinaryIO, chunks: Iterable[np.ndarray]) -> None:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(content := chunk.tobytes())
+        output.write(content)
+    output.write(digest.digest())
+    output.flush()
+
+
+def _writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
+def _no_room(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write decoded samples to {folder}: {error.strerror}. Make room, or change data.root.")

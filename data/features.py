@@ -1,0 +1,91 @@
+"""A table's columns as a model's inputs: fitted on the training rows, and applied by name to any others."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from data import cells
+from data.dataset import Categorical, Column, Numeric, moments
+from data.sheet import Sheet
+
+log = logging.getLogger("lockstep.data")
+
+MAX_CATEGORIES = 10_000
+
+
+@dataclass(frozen=True)
+class Features:
+    """Rows that are expanded as they are taken, so that a category costs one number a row however many there are."""
+
+    values: Tensor  # [rows, entries]
+    positions: Tensor  # of each entry among the features
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.values), self.width
+
+    def index_select(self, dim: int, index: Tensor, /) -> Tensor:
+        rows = self.subset(index)
+        return rows.values.new_zeros(rows.shape).scatter_(1, rows.positions.long(), rows.values)
+
+    def subset(self, index: Tensor) -> "Features":
+        return replace(self, values=self.values[index], positions=self.positions[index])
+
+    def to(self, device: torch.device, /) -> "Features":
+        return replace(self, values=self.values.to(device), positions=self.positions.to(device))
+
+
+def fit(name: str, values: np.ndarray | pd.Series) -> Column:
+    """From the numbers, or else the cells, of the training rows."""
+    if isinstance(values, np.ndarray):
+        missing = np.isnan(values)
+        return Numeric(name, *moments(torch.from_numpy(values[~missing])), flag_missing=bool(missing.any()))
+    column = Categorical(name, cells.categories(cells.blanked(values), name, MAX_CATEGORIES))
+    if len(column.categories) > max(20, len(values) // 2):
+        log.warning(f"Most values of column {name!r} occur once. If they are identifiers, add it to data.ignore.")
+    return column
+
+
+def stored_columns(card: Mapping[str, Any]) -> list[Column]:
+    return [(Categorical if "categories" in column else Numeric)(**column) for column in card["columns"]]
+
+
+def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> Features:
+    """The features of each row, column after column. `numbers` has the sheet's numeric columns."""
+    entries: list[tuple[np.ndarray, np.ndarray | int]] = []
+    width = 0
+    for column in columns:
+        if isinstance(column, Numeric):
+            unseen = np.isnan(numbers[column.name])
+            entries.append((np.where(unseen, 0, (numbers[column.name] - column.mean) / column.std), width))
+            width += 1
+            if column.flag_missing:
+                entries.append((unseen, width))
+                width += 1
+                continue
+        else:
+            codes = cells.codes(cells.blanked(sheet.cells[column.name]), column.categories)
+            unseen = codes < 0
+            entries.append((~unseen, width + codes.clip(min=0)))
+            width += len(column.categories)
+        if unseen.any():
+            taken = "the mean" if isinstance(column, Numeric) else "none of the categories"
+            problem = f"was not seen in training, and is taken as {taken}. Such cells in the column: {unseen.sum():,}."
+            log.warning(str(sheet.fault(column.name, pd.Series(unseen, sheet.cells.index), problem)))
+
+    shape = len(sheet.cells), len(entries)
+    values, positions = np.empty(shape, np.float32), np.empty(shape, np.int32)
+    for entry, (value, position) in enumerate(entries):
+        values[:, entry], positions[:, entry] = value, position
+    return Features(torch.from_numpy(values), torch.from_numpy(positions), width)
+
+
+def numeric_names(columns: Sequence[Column]) -> list[str]:
+    return [column.name for column in columns if isinstance(column, Numeric)]

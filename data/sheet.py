@@ -1,0 +1,187 @@
+"""A CSV, TSV or Parquet file as columns of text, however it was saved."""
+
+import csv
+import io
+import itertools
+import logging
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lockstep.errors import UserError, nearest
+
+log = logging.getLogger("lockstep.data")
+
+MAX_COLUMNS = 20_000
+_SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # among more, a guess is too often wrong
+_TITLE_LINES = 100
+_TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
+_CHUNK_CELLS = 500_000
+_TEXT = "string[pyarrow]"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    cells: pd.DataFrame  # without spaces around them, and indexed by their row in the file, from 1
+    separator: str = ","
+
+    def fault(self, column: str, wrong: pd.Series, problem: str) -> UserError:
+        """An error that names the first cell that is marked as `wrong`."""
+        row = wrong.idxmax()
+        return UserError(f"{self.path}, row {row}, column {column!r}: {self.cells[column][row][:60]!r} {problem}")
+
+
+def read_sheet(path: Path, needed: Sequence[str], wanted: Callable[[str], bool]) -> Sheet:
+    """The `wanted` columns of a file that must have the `needed` ones, in any letter case, in its header."""
+    exact = set(needed)
+
+    def choose(header: list[str]) -> dict[str, int]:
+        if len(header) > MAX_COLUMNS:
+            raise UserError(f"{path} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
+        respelled = {name.casefold(): name for name in exact - set(header)}
+        header = [name if name in exact else respelled.get(name.casefold(), name) for name in header]
+        counts = Counter(header)
+        for name in needed:
+            if name not in counts:
+                raise UserError(f"{path} has no column {name!r}. Nearest: {nearest(name, header or [''])[:60]!r}")
+        chosen = {name: position for position, name in enumerate(header) if name and wanted(name)}
+        if repeated := [name for name in chosen if counts[name] > 1]:
+            raise UserError(f"{path} has more than one column {repeated[0]!r}. Give each its own name.")
+        return chosen
+
+    try:
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose)
+    except OSError as error:
+        raise UserError(f"Cannot read the table {path}: {error.strerror or error}.") from error
+    if sheet.cells.empty:
+        raise UserError(f"{path} has no rows under its header.")
+    for name, cell in sheet.cells.iloc[-1].items():
+        if _TOTAL.fullmatch(cell) and (last := sheet.cells[name] == cell).sum() == 1 < len(last):
+            raise sheet.fault(
+                name, last, "looks like a sum of the rows above. Remove the row or, if it is data, move it up."
+            )
+    return sheet
+
+
+def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet:
+    try:
+        file = pq.ParquetFile(path)
+        header = ["" if name.startswith("__index_level_") else _tidy(name) for name in file.schema_arrow.names]
+        chosen, table = choose(header), file.read()
+    except pa.ArrowException as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}). Write it again.") from error
+    cells = {}
+    for name, position in chosen.items():
+        try:
+            cells[name] = pd.Series(table[position].cast(pa.string()), dtype=_TEXT)
+        except pa.ArrowException as error:
+            raise UserError(f"{path}, column {name!r} holds {table[position].type}. Add it to data.ignore.") from error
+    tidy = {name: column.fillna("").str.strip().str.normalize("NFC") for name, column in cells.items()}
+    return Sheet(path, pd.DataFrame(tidy).set_axis(range(1, len(table) + 1)))
+
+
+def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]]) -> Sheet:
+    text = _text(path)
+    separator, above = _find_header(text, needed)
+    if above:
+        log.info(f"           {path}: the header is in row {above + 1}, and what is above it is left out")
+    records = _records(path, text, separator, above)
+    header = [_tidy(name) for name in next(records, (0, []))[1]]
+    chosen = choose(header)
+    if not header[0]:
+        log.info(f"           {path}: the first column has no name, as an index has none, and is left out")
+    rows = _rows(path, header, records)
+    frames = [pd.DataFrame()]
+    while chunk := dict(itertools.islice(rows, _CHUNK_CELLS // len(header))):  # Python's strings are bulky
+        columns = list(zip(*chunk.values(), strict=False))
+        cells = {name: pd.Series(columns[position], dtype=_TEXT).str.strip() for name, position in chosen.items()}
+        frames.append(pd.DataFrame(cells).set_axis(list(chunk)))
+    return Sheet(path, pd.concat(frames[1:] or frames), separator)
+
+
+def _text(path: Path) -> str:
+    content = path.read_bytes()
+    try:
+        if b"\0" not in content:
+            return unicodedata.normalize("NFC", content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        pass
+    guess = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    if guess is None or "\0" in str(guess):
+        raise UserError(f"{path} is neither Parquet nor text in a known encoding. Save it as CSV in UTF-8.")
+    if not guess.bom:
+        log.warning(f"{path} is not UTF-8, and is read as {guess.encoding}. If names look wrong, save it as UTF-8.")
+    return unicodedata.normalize("NFC", str(guess))
+
+
+def _tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def _find_header(text: str, needed: Sequence[str]) -> tuple[str, int]:
+    """The separator, and the lines above the first that has the needed names. A title has a single cell."""
+
+    def promise(separator: str, above: int) -> tuple[int, bool, int, int]:
+        try:
+            names = {*map(_tidy, next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True)))} - {""}
+        except csv.Error:
+            names = set()
+        found = len(sought.intersection(map(str.casefold, names)))
+        return found, len(names) > 1, -above if found else 0, len(names)
+
+    sought, lines = set(map(str.casefold, needed)), list(itertools.islice(_lines(text), _TITLE_LINES))
+    candidates = [(separator, above) for above in range(len(lines)) for separator in _SEPARATORS]
+    return max(candidates, key=lambda candidate: promise(*candidate), default=(",", 0))
+
+
+def _lines(text: str) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text.encode()), encoding="utf-8")  # StringIO takes four bytes a character
+
+
+def _records(path: Path, text: str, separator: str, above: int) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the line on which it starts. Quoting is strict, since a stray quote can swallow rows."""
+    text = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)
+    lines = itertools.islice(_lines(text), above, None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    row = above + 1
+    try:
+        for record in reader:
+            yield row, record
+            row = above + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f'{path}, row {row}: {error}. Close the quote, and write one inside a cell as "".') from error
+
+
+def _rows(path: Path, header: list[str], records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not empty, each checked to have its cells under the header's names."""
+    width = max(position for position, name in enumerate(header) if name) + 1
+    unnamed = [position for position in range(1, width) if not header[position]]
+    for row, record in records:
+        if not "".join(record).strip():
+            continue
+        if len(record) < width:
+            raise UserError(
+                f"{path}, row {row} ends before column {header[len(record)]!r}. "
+                "Give it a cell, even an empty one, for each column, or remove it."
+            )
+        for position in (*unnamed, *range(width, len(record))):
+            if record[position].strip():
+                raise UserError(
+                    f"{path}, row {row}, column {position + 1}: {record[position][:60]!r} is under no name. "
+                    "Name the column, or put quotes around the cell that holds a separator."
+                )
+        if record[0].strip() == header[0] and [cell.strip() for cell in record[:width]] == header[:width]:
+            raise UserError(f"{path}, row {row} repeats the header. Remove it.")
+        yield row, record
