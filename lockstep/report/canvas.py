@@ -25,6 +25,7 @@ Legend = Sequence[tuple[str, str]]  # labels and their colours
 BLUE, ORANGE, GREEN, RED, VIOLET = "#2f6fde", "#ee8a2b", "#1f9d78", "#d6404e", "#8a5cd6"
 PALETTE = (BLUE, ORANGE, GREEN, VIOLET, "#d8589f", "#35b2cf", "#b5a018", "#8c6247", RED, "#566274")
 INK, GREY, FAINT = "#1c2430", "#8b95a5", "#e9ecf1"
+HALF, FLAT, SQUARE = (5.2, 3.0), (5.2, 1.9), (5.2, 4.7)  # sizes that give text one height all over a page
 
 _STYLE = {
     "svg.fonttype": "none",  # the browser sets the text, so it may be in any script
@@ -71,7 +72,7 @@ def chart(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P
                 box = _LEFT / width, _BOTTOM / height, 1 - (_LEFT + _EDGE) / width, 1 - (_BOTTOM + _EDGE / 2) / height
                 axes = figure.add_axes(box)
                 for axis in axes.xaxis, axes.yaxis:
-                    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+                    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
                     axis.set_major_formatter(_NUMBERS)
                 legend = draw(axes, *args, **kwargs)
                 figure.savefig(text := io.StringIO(), format="svg", transparent=True, metadata=_NO_METADATA)
@@ -89,7 +90,7 @@ def in_percent(axis: Axis) -> None:
 
 
 def in_whole_numbers(axis: Axis) -> None:
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def logarithmic_if_wide(axes: Axes, direction: str, values: ArrayLike, ratio: float = 30) -> None:

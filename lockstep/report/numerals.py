@@ -10,7 +10,7 @@ _SHARES = ("accuracy", "calibration_error")
 def number(value: Any, digits: int = 4) -> str:
     if not isinstance(value, int | float) or not math.isfinite(value):
         return _DASH
-    if isinstance(value, int) or 10**digits <= abs(value) < 1e9:
+    if isinstance(value, int) or 10**digits <= abs(value) < 1e6:
         return f"{value:,.0f}"
     mantissa, _, exponent = f"{value:,.{digits}g}".partition("e")
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa

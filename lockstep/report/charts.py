@@ -1,0 +1,142 @@
+"""The charts of a run."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
+
+from lockstep.report.canvas import (
+    BLUE,
+    FLAT,
+    GREEN,
+    GREY,
+    HALF,
+    INK,
+    ORANGE,
+    PALETTE,
+    SQUARE,
+    Array,
+    Legend,
+    chart,
+    in_percent,
+    in_whole_numbers,
+    label,
+    logarithmic_if_wide,
+)
+from lockstep.report.history import Curve
+
+_SPLITS = {"train": BLUE, "val": GREEN, "test": ORANGE}
+_BUCKETS = 300
+_DISAGREEMENT = LinearSegmentedColormap.from_list("disagreement", ["#ffffff", "#d9c8f5", "#9a6fe0", "#4d2596"])
+
+
+def _curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
+    for split, (steps, values) in splits.items():
+        if len(steps) > _BUCKETS:  # the mean of each stretch, inside a band from its least to its greatest
+            starts = np.unique(np.geomspace(1, len(steps), 20, dtype=int) - 1)
+            starts = np.union1d(starts, np.linspace(0, len(steps), _BUCKETS, endpoint=False, dtype=int))
+            band = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+            steps, values = (np.add.reduceat(a, starts) / np.diff(starts, append=len(a)) for a in (steps, values))
+            axes.fill_between(steps, *band, color=_SPLITS[split], alpha=0.2, linewidth=0)
+        axes.plot(steps, values, color=_SPLITS[split], marker="o" if len(steps) <= 25 else "")
+    if metric == "accuracy":
+        in_percent(axes.yaxis)
+    elif metric == "lr":
+        axes.set_ylim(0, 1.15 * splits["train"].values.max() or 1)
+    else:
+        logarithmic_if_wide(axes, "y", np.concatenate([curve.values for curve in splits.values()]))
+    in_whole_numbers(axes.xaxis)
+    axes.set_xlabel("step")
+    axes.set_xlim(0, 1.03 * max(1, *(curve.steps[-1] for curve in splits.values())))
+    return [(split, _SPLITS[split]) for split in splits] if metric in ("loss", "accuracy", "rmse") else []
+
+
+curves, small_curves = chart(*HALF)(_curves), chart(*FLAT)(_curves)
+
+
+@chart(*HALF)
+def reliability(axes: Axes, bins: Array) -> Legend:
+    count, confidence, hits = bins[bins[:, 0] > 0].T
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=1, linestyle=(0, (4, 3)))
+    axes.plot(confidence / count, hits / count, color=BLUE, alpha=0.4)
+    axes.scatter(confidence / count, hits / count, 12 + 110 * np.sqrt(count / count.sum()), BLUE, lw=0, clip_on=False)
+    axes.set(xlim=(0, 1.01), ylim=(0, 1.02), xlabel="confidence", ylabel="accuracy")
+    in_percent(axes.xaxis)
+    in_percent(axes.yaxis)
+    return [("observed", BLUE), ("perfectly calibrated", GREY)]
+
+
+@chart(*HALF)
+def confidence(axes: Axes, bins: Array) -> Legend:
+    count, _, hits = bins.T
+    edges = np.linspace(0, 1, len(bins) + 1)
+    axes.stairs(count, edges, fill=True, color=ORANGE, linewidth=0)
+    axes.stairs(hits, edges, fill=True, color=BLUE, linewidth=0)
+    axes.set(xlim=(0, 1.01), xlabel="confidence", ylabel="samples")
+    in_percent(axes.xaxis)
+    in_whole_numbers(axes.yaxis)
+    return [("right", BLUE), ("wrong", ORANGE)]
+
+
+@chart(*HALF)
+def histogram(axes: Axes, values: Sequence[float] | Array, mark: tuple[str, float], of: str, counted: str) -> Legend:
+    """How a quantity is spread, with a line at the value that `mark` names."""
+    counts, edges = np.histogram(values, np.clip(2 * int(len(values) ** 0.5), 8, 50))
+    axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.75, linewidth=0)
+    axes.axvline(mark[1], color=ORANGE)
+    axes.set(xlabel=of, ylabel=counted)
+    in_whole_numbers(axes.yaxis)
+    if of.endswith("accuracy"):
+        in_percent(axes.xaxis)
+    return [(counted, BLUE), (mark[0], ORANGE)]
+
+
+@chart(*HALF)
+def predicted_against_true(axes: Axes, true: Array, predicted: Array, target: str) -> Legend:
+    axes.plot(*[[true.min(), true.max()]] * 2, color=ORANGE, linewidth=1.2, zorder=3)
+    axes.plot(true, predicted, "o", color=BLUE, alpha=0.45)
+    axes.set(xlabel=f"true {label(target, 40)}", ylabel="predicted")
+    return [("samples", BLUE), ("no error", ORANGE)]
+
+
+@chart(*SQUARE)
+def boundary(axes: Axes, exhibits: Mapping[str, Array], classes: Sequence[str]) -> Legend:
+    probabilities, labels = exhibits["boundary/probabilities"].astype(float), exhibits["sample/label"]
+    colours = to_rgba_array([PALETTE[k % len(PALETTE)] for k in range(len(classes))])[:, :3]
+    # White where the classes tie, and deepest where one is certain.
+    second, first = np.moveaxis(np.sort(np.pad(probabilities, [(0, 0), (0, 0), (1, 0)]))[..., -2:], -1, 0)
+    _paint(
+        axes, 1 - 0.36 * np.nan_to_num(first - second)[..., None] * (1 - colours[probabilities.argmax(-1)]), exhibits
+    )
+    _outline(axes, exhibits)
+    x, y = exhibits["sample/inputs"].T
+    axes.scatter(x, y, 15, colours[labels], edgecolors="white", linewidths=0.4)
+    return list(zip(classes, PALETTE, strict=False)) if len(classes) <= len(PALETTE) else []
+
+
+@chart(*SQUARE)
+def disagreement(axes: Axes, exhibits: Mapping[str, Array]) -> Legend:
+    shares = exhibits["boundary/disagreement"].astype(float)
+    most = max(shares.max(), 0.5)
+    _paint(axes, _DISAGREEMENT(shares / most), exhibits)
+    axes.plot(*exhibits["sample/inputs"].T, "o", color=GREY, markersize=2.4, alpha=0.7)
+    return [(f"{most / 3:.0%}", "#d9c8f5"), (f"{2 * most / 3:.0%}", "#9a6fe0"), (f"{most:.0%} of pairs", "#4d2596")]
+
+
+def _paint(axes: Axes, pixels: Array, exhibits: Mapping[str, Array]) -> None:
+    """A pixel's centre is a point of the grid."""
+    x, y = extent = exhibits["boundary/extent"]
+    edges = extent + np.diff(extent) * [-0.5, 0.5] / (len(pixels) - 1)
+    axes.imshow(pixels, extent=tuple(edges.flat), origin="lower", aspect="auto", interpolation="bicubic")
+    axes.set(xlim=x, ylim=y, xlabel="first input", ylabel="second input")
+    axes.grid(False)
+    axes.spines[:].set_visible(True)
+
+
+def _outline(axes: Axes, exhibits: Mapping[str, Array]) -> None:
+    probabilities = exhibits["boundary/probabilities"].astype(float)
+    x, y = (np.linspace(start, end, len(probabilities)) for start, end in exhibits["boundary/extent"])
+    for k in np.unique(probabilities.argmax(-1))[1:]:  # the first class's border is among those of the others
+        lead = probabilities[..., k] - np.delete(probabilities, k, -1).max(-1)
+        axes.contour(x, y, lead, [0], colors=INK, linewidths=0.8)

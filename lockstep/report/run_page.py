@@ -1,0 +1,116 @@
+"""What the page of a run shows. A part whose file is absent, as after a divergence, is left out."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from lockstep.errors import UserError
+from lockstep.report import charts, layers, pictures
+from lockstep.report.canvas import Array, Chart
+from lockstep.report.history import Curve, read_curves
+from lockstep.runs.folder import RunFolder
+
+_SPLITS = ("test", "val", "out_of_bag", "out_of_fold")
+_SCORES = {
+    "accuracy": "accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "loss": "loss",
+    "calibration_error": "calibration error",
+    "disagreement": "disagreement",
+}
+_CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "RMSE"}
+_SMALL_CURVES = {"lr": "Learning rate", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
+_TABLE_CLASSES = 16  # with more, the confusion matrix is a picture
+_CONFUSIONS = 10
+
+
+def contents(folder: Path) -> dict[str, Any]:
+    run = RunFolder(folder)
+    config, summary, curves = run.config(), run.summary(), read_curves(folder / "metrics.jsonl")
+    if not config or not summary:
+        raise UserError(f"{folder} has no summary.json to report on. Run the training command again.")
+    card = json.loads((folder / "data.json").read_bytes()) if (folder / "data.json").exists() else {}
+    # The exhibits of an earlier end do not describe a run that has since gone on.
+    shown = card and "test" in summary and (folder / "exhibits.safetensors").exists()
+    exhibits = load_file(folder / "exhibits.safetensors") if shown else {}
+    return {
+        "config": config,
+        "config_text": (folder / "config.yaml").read_text(encoding="utf-8-sig").partition("\n")[2],
+        "summary": summary,
+        "splits": {name.replace("_", " "): summary[name] for name in _SPLITS if summary.get(name, {}).get("count")},
+        "scores": {key: title for key, title in _SCORES.items() if key in summary.get("test", {})},
+        "curves": {title: charts.curves(key, of) for key, title in _CURVES.items() if (of := _by_split(curves, key))},
+        "small_curves": {
+            title: charts.small_curves(key, of)
+            for key, title in _SMALL_CURVES.items()
+            if (of := _by_split(curves, key))
+        },
+        "members": _members(summary),
+        "trust_ratios": layers.trust_ratios(curves),
+        "fp8": layers.fp8_health(curves),
+        **(_classification(exhibits, card) if "confusion" in exhibits else {}),
+        **(_regression(exhibits, card["target"]) if exhibits and card["target"] else {}),
+    }
+
+
+def _by_split(curves: Mapping[str, Curve], metric: str) -> dict[str, Curve]:
+    return {split: curves[f"{split}/{metric}"] for split in ("train", "val", "test") if f"{split}/{metric}" in curves}
+
+
+def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:
+    """How each score is spread over the members, beside the ensemble's."""
+    found = {}
+    for key, title in _CURVES.items():
+        values = [value for m in summary.get("members", []) if (value := m.get("test", {}).get(key)) is not None]
+        if values and (together := summary["test"].get(key)) is not None:
+            found[title] = charts.histogram(values, ("the ensemble", together), f"test {_SCORES[key]}", "members")
+    return found
+
+
+def _classification(exhibits: Mapping[str, Array], card: Mapping[str, Any]) -> dict[str, Any]:
+    parts = {
+        **_classes(exhibits["confusion"], card["classes"]),
+        "sample": pictures.gallery(exhibits, "sample", card),
+        "worst": pictures.gallery(exhibits, "worst", card),
+        "reliability": charts.reliability(exhibits["calibration"]),
+        "confidence": charts.confidence(exhibits["calibration"]),
+    }
+    if "boundary/probabilities" in exhibits:
+        parts["boundary"] = charts.boundary(exhibits, card["classes"])
+    if "boundary/disagreement" in exhibits:
+        parts["disagreement"] = charts.disagreement(exhibits)
+    return parts
+
+
+def _classes(confusion: Array, names: Sequence[str]) -> dict[str, Any]:
+    true, predicted, count = confusion.T
+    totals, hits = (np.bincount(true, n, len(names)).astype(int).tolist() for n in (count, count * (true == predicted)))
+    rows: list[dict[str, Any]] = [
+        {"name": name, "count": total, "accuracy": hit / total if total else None}
+        for name, total, hit in zip(names, totals, hits, strict=True)
+    ]
+    if len(names) <= _TABLE_CLASSES:
+        matrix = np.zeros((len(names), len(names)), int)
+        matrix[true, predicted] = count
+        return {"classes": rows, "matrix": matrix.tolist()}
+    mistakes = sorted(confusion[true != predicted].tolist(), key=lambda pair: -pair[2])[:_CONFUSIONS]
+    return {
+        "classes": sorted(rows, key=lambda row: row["accuracy"] if row["count"] else 2),
+        "heat_map": pictures.heat_map(confusion, len(names)),
+        "confusions": [(names[row], names[column], n, n / totals[row]) for row, column, n in mistakes],
+    }
+
+
+def _regression(exhibits: Mapping[str, Array], target: Mapping[str, Any]) -> dict[str, Chart]:
+    pairs = np.stack([exhibits["sample/label"], exhibits["sample/prediction"]]).astype(float)
+    true, predicted = pairs * target["std"] + target["mean"]
+    return {
+        "predicted": charts.predicted_against_true(true, predicted, target["name"]),
+        "errors": charts.histogram(predicted - true, ("no error", 0), "predicted less true", "samples"),
+    }

@@ -1,0 +1,111 @@
+"""TensorBoard and wandb, which get a copy of what metrics.jsonl gets."""
+
+import logging
+import math
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from lockstep.runs.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+
+class Logger(Protocol):
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Steps never go back, and one may come several times, with other names."""
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        """The run has ended, as its summary says."""
+
+
+class Guarded:
+    """A logger whose first failure is a warning, after which it gets no more metrics."""
+
+    def __init__(self, name: str, start: Callable[[], Logger]) -> None:
+        self._name, self._failed = name, False
+        self._logger: Logger | None = None
+        with self._guard():
+            self._logger = start()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        if self._logger and not self._failed:
+            with self._guard():
+                self._logger.log(step, values)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        logger, self._logger = self._logger, None
+        if logger:
+            with suppress(Exception) if self._failed else self._guard():
+                logger.close(summary)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed = True
+            cause = f"{type(error).__name__}: {error}"
+            log.warning(f"logger={self._name} failed and is now off; metrics.jsonl still gets everything. {cause}")
+            log.debug("The logger failed", exc_info=True)
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, resumed_at: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # What a killed run logged after its last checkpoint is hidden, since those steps will be taken again.
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=resumed_at and resumed_at + 1, flush_secs=10)
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        over_layers: dict[str, list[float]] = {}
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+            if name.startswith("lamb/") and math.isfinite(value):
+                over_layers.setdefault(name.rpartition("/")[2], []).append(value)
+        for statistic, layers in over_layers.items():
+            self._writer.add_histogram(f"lamb/{statistic}", np.array(layers), step)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        self._writer.close()
+
+
+class WandB:
+    """The id is kept in the run's folder, so that a resumed run is the same run there too."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], project: str | None, offline: bool, swept: bool) -> None:
+        import wandb
+
+        folder = folder.resolve()
+        id_file = folder / "wandb" / "id"
+        if not id_file.exists():
+            id_file.parent.mkdir(exist_ok=True)
+            write_atomically(id_file, secrets.token_hex(6))
+        self._run = wandb.init(
+            id=id_file.read_text().strip(),
+            resume="allow",
+            reinit="create_new",  # the jobs of a fused sweep are all open at once
+            name=f"{folder.parent.name}/{folder.name}" if swept else folder.name,
+            group=folder.parent.name if swept else None,
+            project=project,
+            mode="offline" if offline else None,
+            dir=folder,
+            config=config,
+            allow_val_change=True,
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+        self._first_step = self._run.starting_step  # the server has those before it, and would refuse them
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        if step >= self._first_step:
+            self._run.log(dict(values), step=step)
+
+    def close(self, summary: Mapping[str, Any]) -> None:
+        self._run.summary.update({key: value for key, value in summary.items() if key != "members"})
+        if summary["status"] == "interrupted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(summary["status"] != "finished"))
