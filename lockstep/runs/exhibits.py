@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.objective import CALIBRATION_BINS
+CALIBRATION_BINS = 15
 
 _IMAGES, _POINTS = 16, 600  # in a sample
 _THUMBNAIL = 64  # pixels
