@@ -6,6 +6,8 @@ defaults:
   - precision: fp32
   - accelerator: auto
   - launcher: local
+  - engine: auto
+  - logger: none
   - model: mlp # after data and optimizer, since a model chooses its own
   - optional recipe: ${model}_${data} # length, batch, schedule and ensemble size
   - optional rates: ${model}_${data}_${optimizer} # so that no rate leaks into another optimizer
@@ -20,7 +22,7 @@ defaults:
 
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
-metric: accuracy # accuracy or loss: chooses the best weights and ranks jobs; on val if there is one, else on test
+metric: auto # accuracy or loss, to choose the best weights and rank jobs; auto is accuracy wherever there are classes
 
 data:
   root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
@@ -31,6 +33,10 @@ data:
   flip: false # mirror half of the images left to right
   mixup: 0.0 # mixup's alpha; 0 is off
 
+loss: # further keys, added with +loss.KEY=VALUE, are its arguments
+  _target_: null # a class or function of (outputs, targets) to train on; null is cross-entropy, or the squared error
+  file: null # the path of its module, where the module's name collides with one of ours
+
 schedule:
   name: constant # constant, cosine or linear; the last two fall to zero over the run
   warmup_steps: 0 # steps over which the rate first rises to optimizer.lr
@@ -39,8 +45,8 @@ schedule:
 train:
   epochs: 10 # the length, which the schedule spans
   max_steps: null # stop after this step, without changing the schedule; 0 saves the initial weights
-  batch_size: 64 # samples per update, over all micro-batches
-  accumulate: 1 # micro-batches per update
+  batch_size: 64 # samples per update, over all ranks and micro-batches
+  accumulate: 1 # micro-batches per update, on each rank or replica
   clip_norm: null # clip the norm of all gradients together to this
   label_smoothing: 0.0 # the share of each label that is spread over all classes
   ema: null # decay of a moving average of the weights, which is then what is scored and saved
@@ -55,6 +61,17 @@ ensemble:
   size: 1 # models trained at once
   sampling: shuffle # shared, shuffle, bootstrap or kfold
   member: null # train only this member, alone
+
+layout:
+  replicas: 1 # over all ranks; those of one rank are vectorised
+  inputs:
+    kind: none # which replicas see the same samples: all, consecutive, orthogonal or none
+    size: null # replicas in each such group, for consecutive and orthogonal
+  weights: [] # groups that share a shard of a weight, each as {name, kind, size}; all replicas share the other weights
+  reduction: mean # mean or sum, of the gradients over all replicas and micro-batches
+  iterations: 1 # updates in a step, each on train.batch_size samples
+  outputs: final # the iterations whose losses are logged: all, final, their sum, or every Nth for a number N
+  read_back: group # weights are saved one per group; replica also saves every replica's copy
 
 sweep:
   max_jobs: 10000 # a larger sweep is refused

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,19 +12,29 @@ from torch import Tensor
 from data.augment import Augmentation
 from data.dataset import DataSet, Split
 from data.sampling import Indices, Sampler, Stream
-from lockstep.batch import Batch
+from lockstep.batch import Batch, Share
 from lockstep.evaluation import EvalBatch, EvalSplit
 from lockstep.randomness import Purpose, integers, permutation
+from lockstep.world import ALONE, World
 
 
 class Feed:
-    """Gives each stream its batches from a data set on the device. The last batch of an epoch may be short."""
+    """Gives each stream its batches, of which a rank loads only its share. The last batch of an epoch may be short."""
 
     def __init__(
-        self, data: DataSet, sampler: Sampler, streams: Sequence[Stream], batch_size: int, augmentation: Augmentation
+        self,
+        data: DataSet,
+        sampler: Sampler,
+        streams: Sequence[Stream],
+        batch_size: int,
+        augmentation: Augmentation,
+        world: World = ALONE,
+        whole_batches: bool = False,
     ) -> None:
+        """`whole_batches` is for an engine that deals out the training samples itself."""
+        self._sharing = ALONE if whole_batches else world
         self._data, self._sampler, self._augmentation = data, sampler, augmentation
-        self._device = data.train.labels.device
+        self._device, self._world = data.train.labels.device, world
         self.batch_size = min(batch_size, sampler.slots)
         self.steps_per_epoch = math.ceil(sampler.slots / self.batch_size)
         self._rows = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
@@ -39,7 +50,9 @@ class Feed:
         if self._constant:
             return self._constant
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        window = slice(index * self.batch_size, (index + 1) * self.batch_size)
+        first = index * self.batch_size
+        share = Share(min(self.batch_size, self._sampler.slots - first), self._sharing)
+        window = slice(first + share.samples.start, first + share.samples.stop)
         order, samples = self._order(epoch)
         slots = order[:, window]
         inputs, targets = self._load(samples[:, window], epoch, slots)
@@ -52,7 +65,7 @@ class Feed:
             targets = targets.lerp(other_targets, shares[..., None])
         if self._smoothing is not None:
             targets = targets * (1 - self._smoothing) + self._smoothing / len(self._data.classes)
-        batch = Batch(inputs, targets)
+        batch = Batch(inputs, targets, share)
         if self.steps_per_epoch == 1 and not self._augmentation:
             self._constant = batch
         return batch
@@ -71,32 +84,30 @@ class Feed:
         return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds)).to(self._device)
 
     def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Tensor, Tensor]:
-        inputs, labels = (t.index_select(0, samples.flatten()).unflatten(0, samples.shape) for t in self._data.train)
+        inputs, labels = (t.unflatten(0, samples.shape) for t in self._data.train.take(samples.flatten()))
         inputs = self._augmentation.move(inputs, self._seeds, epoch, slots)
-        return self._data.normalize(inputs), F.one_hot(labels, len(self._data.classes)).float()
+        classes = len(self._data.classes)
+        return self._data.normalize(inputs), F.one_hot(labels, classes).float() if classes else labels[..., None]
 
     def splits(self, batch_size: int) -> dict[str, EvalSplit]:
         """What there is to score: the validation and test splits, and the training samples that members never see."""
-        splits = {"test": lambda: eval_batches(self._data, self._data.test, batch_size)}
-        if val := self._data.val:
-            splits = {"val": lambda: eval_batches(self._data, val, batch_size), **splits}
+        held_out = {"val": self._data.val, "test": self._data.test}
+        splits = {name: partial(self._scored, split, batch_size) for name, split in held_out.items() if split}
         if self._sampler.resamples:
-            splits["out_of_bag" if self._sampler.bootstrap else "out_of_fold"] = lambda: self._unseen(batch_size)
+            name = "out_of_bag" if self._sampler.bootstrap else "out_of_fold"
+            splits[name] = partial(self._scored, self._data.train, batch_size, only_unseen=True)
         return dict(splits)
 
-    def _unseen(self, batch_size: int) -> Iterator[EvalBatch]:
-        masks = torch.from_numpy(self._sampler.unseen(self._seeds, self._folds)).split(batch_size, dim=1)
-        for batch, mask in zip(eval_batches(self._data, self._data.train, batch_size), masks, strict=True):
-            yield batch._replace(unseen=mask)
-
-
-def eval_batches(data: DataSet, split: Split, batch_size: int) -> Iterator[EvalBatch]:
-    for inputs, labels in zip(split.inputs.split(batch_size), split.labels.split(batch_size), strict=True):
-        yield EvalBatch(data.normalize(inputs), labels)
+    def _scored(self, split: Split, batch_size: int, only_unseen: bool = False) -> Iterator[EvalBatch]:
+        unseen = torch.from_numpy(self._sampler.unseen(self._seeds, self._folds)) if only_unseen else None
+        for start in range(self._world.rank * batch_size, split.size, self._world.size * batch_size):
+            stop = min(start + batch_size, split.size)
+            inputs, labels = split.take(torch.arange(start, stop, device=self._device))
+            yield EvalBatch(self._data.normalize(inputs), labels, None if unseen is None else unseen[:, start:stop])
 
 
 def bytes_per_member(data: DataSet, batch_size: int, eval_batch_size: int) -> int:
     """What a feed and an evaluation hold for each member: an epoch's order, a batch and its copies, and the scores."""
-    classes = len(data.classes)
+    classes = max(1, len(data.classes))
     batch = min(batch_size, data.train.size) * (math.prod(data.input_shape) + classes)
     return 8 * 4 * data.train.size + 4 * 3 * batch + 4 * 4 * classes * min(eval_batch_size, data.test.size)

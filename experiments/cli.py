@@ -13,18 +13,27 @@ from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
 from experiments.composition import explain
-from lockstep.errors import UserError, nearest
+from lockstep.errors import RankFailed, UserError, nearest
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
-_COMMANDS = {"train": "train a model, an ensemble or a sweep", "evaluate": "score a trained model, in any precision"}
+_COMMANDS = {
+    "train": "train a model, an ensemble or a sweep",
+    "parity": "check a way of training against plain fp32 PyTorch",
+    "report": "show how a run or a sweep stands, and write its page",
+    "evaluate": "score a trained model, in any precision",
+    "predict": "apply a trained model to an image, a folder or a table",
+    "export": "write a trained model as torch.export or ONNX",
+    "doctor": "list what this machine can run, and what it lacks",
+}
 
 
 class Unfinished(Exception):
     """A run or a sweep did not end well. Its arguments are the message and the exit status."""
 
 
-def run(command: Callable[[], object]) -> None:
-    _put_current_folder_last()
+def run(command: Callable[[], object], own_code: Path | None = None) -> None:
+    """The user's modules are imported from `own_code`, by default the current folder."""
+    _put_last(own_code or Path.cwd())
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a character that the terminal lacks must not end a run
@@ -41,6 +50,8 @@ def exit_statuses() -> Iterator[None]:
         _exit(*ending.args)
     except KeyboardInterrupt:
         _exit("Interrupted.", INTERRUPTED)
+    except RankFailed as error:
+        _exit(str(error), FAILED)
     except UserError as error:
         _exit(f"Error: {error}", MISTAKE)
     except (HydraException, OmegaConfBaseException) as error:
@@ -52,9 +63,8 @@ def _exit(message: str, status: int) -> None:
     raise SystemExit(status)
 
 
-def _put_current_folder_last() -> None:
+def _put_last(here: Path) -> None:
     """A user's own modules must be importable, but their `data` or `models` must not hide ours."""
-    here = Path.cwd()
     if here != Path(__file__).resolve().parents[1]:
         sys.path[:] = [*(entry for entry in sys.path if Path(entry).resolve() != here), str(here)]
 

@@ -16,7 +16,19 @@ from lockstep.errors import UserError, nearest
 from lockstep.trees import named_leaves
 
 CONF = Path(__file__).parents[1] / "conf"
-GROUPS = ("experiment", "model", "data", "optimizer", "schedule", "precision", "accelerator", "launcher", "search")
+GROUPS = (
+    "experiment",
+    "model",
+    "data",
+    "optimizer",
+    "schedule",
+    "precision",
+    "accelerator",
+    "launcher",
+    "engine",
+    "logger",
+    "search",
+)
 
 
 def choices(group: str) -> list[str]:
@@ -30,11 +42,11 @@ OmegaConf.register_new_resolver(
 )
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
-    """The config that `experiments.train` would get, from outside a Hydra command."""
+def compose(overrides: Sequence[str], command: str = "train") -> DictConfig:
+    """The config that a command would get, from outside a Hydra command."""
     GlobalHydra.instance().clear()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose("train", list(overrides))
+        return hydra.compose(command, list(overrides))
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -67,7 +79,7 @@ def defer_to_jobs(arguments: Sequence[str]) -> list[str]:
 
     def deferred(text: str) -> str:
         if (
-            re.match(r"(model|data|optimizer|precision|accelerator)\.[\w.]+=.", text)
+            re.match(r"(model|data|optimizer|precision|accelerator|logger)\.[\w.]+=.", text)
             and not keyed[text].is_sweep_override()
         ):
             return "{}=choice({})".format(*text.split("=", 1))
@@ -82,8 +94,8 @@ def unknown_key(key: str, values: dict[str, Any]) -> str:
     under = (
         f" with {key.partition('.')[0]}={section['name']}" if isinstance(section, dict) and "name" in section else ""
     )
-    if isinstance(section, dict) and section.get("name") == "custom":
-        return f"There is no key {key}. To pass it to your class, write +{key}=VALUE."
+    if isinstance(section, dict) and ("_target_" in section or "library" in section):
+        return f"There is no key {key}. To pass it to the constructor, write +{key}=VALUE."
     keys = [*named_leaves(values, "."), *GROUPS]
     same_leaf = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     return f"There is no key {key}{under}. Nearest: {nearest(key, same_leaf or keys)}"
@@ -101,7 +113,7 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
             for key, _, value in pairs
             if key in GROUPS and (first := value.split(",")[0]) in choices(key)
         ]
-        return unknown_key(found[1], resolved(compose(groups)))
+        return unknown_key(found[1], resolved(compose(groups, "parity" if found[1].startswith("par") else "train")))
     lines = str(error).split("\n\nConfig search path")[0].strip().splitlines()
     if error.__cause__ and "Error merging" in lines[0]:
         lines.append(str(error.__cause__).splitlines()[0])

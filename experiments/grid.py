@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from experiments.composition import explain, resolved
 from experiments.schema import Config
+from experiments.tabulation import label
 from experiments.validation import validate
 from lockstep.errors import UserError
 
@@ -28,10 +29,6 @@ class Job:
     number: int
     point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
     config: Config
-
-    @property
-    def label(self) -> str:
-        return _label(self.point)
 
 
 class Grid:
@@ -98,7 +95,7 @@ class Grid:
             return Job(number, point, validate(values))
         except (UserError, HydraException) as error:
             cause = str(error) if isinstance(error, UserError) else explain(error, self.overrides(point))
-            raise UserError(f"In job {number} ({_label(point)}): {cause}" if point else cause) from None
+            raise UserError(f"In job {number} ({label(point)}): {cause}" if point else cause) from None
 
     def _compose(self, point: dict[str, str]) -> DictConfig:
         """Valid until the next call."""
@@ -112,10 +109,6 @@ class Grid:
                 self._values[point[key]] = self._parser.parse_override(f"key={point[key]}").value()
             OmegaConf.update(self._composed[choice], key, self._values[point[key]])
         return self._composed[choice]
-
-
-def _label(point: Mapping[str, str]) -> str:
-    return " ".join(f"{key}={value}" for key, value in point.items())
 
 
 def check_size(jobs: float, limit: int) -> None:

@@ -1,23 +1,30 @@
-"""Running jobs in this process: claim their folders, build, resume, train."""
+"""Running jobs in this process, and in the ranks that follow it: claim their folders, build, resume, train."""
 
 import logging
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from experiments.crew import together
 from experiments.interruption import deferred_signals
-from experiments.resuming import is_done
+from experiments.resuming import check_data, is_done
 from experiments.schema import Config
-from lockstep.errors import UserError
+from experiments.zero_settings import zero_settings
+from lockstep.errors import UserError, describe
 from lockstep.report.console import print_messages, progress
 from lockstep.runs.folder import RunFolder, locked
 from lockstep.runs.journal import Journal, journal
 
 if TYPE_CHECKING:
+    from experiments.builders import Training
     from lockstep.runs.checkpoints import Checkpoint
+    from lockstep.runs.run import Run
+    from lockstep.world import World
 
 log = logging.getLogger("lockstep.jobs")
 
@@ -36,34 +43,35 @@ def run_together(configs: Sequence[Config]) -> bool:
                 log.info(f"{config.output_dir} has finished; there is nothing to do.")
             else:
                 waiting.append(config)
-        if not waiting:
-            return True
+        return not waiting or together(_resume_and_train, waiting)
 
-        from lockstep.runs.checkpoints import load_checkpoint
 
-        # A kill in the middle of saving a stack leaves its jobs at two steps, and each set goes on from its own.
-        jobs = [(config, load_checkpoint(Path(config.output_dir))) for config in waiting]
-        jobs.sort(key=_step_of)
-        for done, group in groupby(jobs, _step_of):
-            with journal() as book:
-                if not _train(list(group), max(done, 0), book):
-                    return False
-    return True
+def _resume_and_train(world: "World", configs: Sequence[Config]) -> bool:
+    from lockstep.runs.checkpoints import load_checkpoint
+
+    # A kill in the middle of saving a stack leaves its jobs at two steps, and each set goes on from its own.
+    with journal() as book:
+        jobs = sorted(((config, load_checkpoint(Path(config.output_dir))) for config in configs), key=_step_of)
+        if any(steps != list(map(_step_of, jobs)) for steps in world.gather(list(map(_step_of, jobs)))):
+            raise UserError(
+                f"The ranks find different checkpoints in {configs[0].output_dir}. Use a shared file system."
+            )
+        return all(_train(list(group), max(done, 0), book, world) for done, group in groupby(jobs, _step_of))
 
 
 def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
     return job[1].step if job[1] else -1
 
 
-def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: Journal) -> bool:
+def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: Journal, world: "World") -> bool:
     from experiments.builders import build
     from lockstep.loop import Plan, train
     from lockstep.runs.checkpoints import joined
     from lockstep.runs.recorder import Recorder
-    from lockstep.runs.run import Goal, Run
 
     configs, settings = [config for config, _ in jobs], jobs[0][0].train
-    training = build(configs)
+    book.write_to([])
+    training = build(configs, world)
     engine, feed = training.engine, training.feed
     last = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
     if done > last:
@@ -72,24 +80,22 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
             "Raise train.epochs or train.max_steps, or choose another output_dir."
         )
     if checkpoints := [checkpoint for _, checkpoint in jobs if checkpoint]:
+        check_data(RunFolder(Path(configs[0].output_dir)), training.card)
         engine.load(joined(checkpoints, engine.state()))
         log.info(f"Resuming after step {done}")
 
-    runs = []
-    for (config, checkpoint), seeds in zip(jobs, training.seeds, strict=True):
-        folder = RunFolder(Path(config.output_dir))
-        folder.freeze(config.plain())
-        runs.append(Run(folder, seeds, Goal(config.metric, settings.min_accuracy), training.facts, checkpoint))
-    book.write_to([run.folder.path for run in runs])
-    log.info(f"Training to step {last} in {runs[0].folder.path}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
+    runs = [_open(*job, seeds, training, world) for job, seeds in zip(jobs, training.seeds, strict=True)]
+    book.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
+    log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
     epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / feed.steps_per_epoch)
     eval_every = settings.eval_every or epochs_apart * feed.steps_per_epoch
     plan = Plan(done, last, settings.log_every, eval_every, settings.checkpoint_every)
-    with deferred_signals() as interrupted, progress(done, last) as advance:
+    with deferred_signals() as interrupted, progress(done, last, shown=not world.rank) as advance:
         try:
-            recorder = Recorder(engine, training.objective, runs, feed.splits(settings.eval_batch_size), advance)
-            train(engine, feed.batch, plan, recorder, interrupted)
+            splits = feed.splits(settings.eval_batch_size)
+            recorder = Recorder(engine, training.learner.objective, runs, splits, advance, world)
+            train(engine, feed.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
             stopped = interrupted() or isinstance(error, KeyboardInterrupt)
@@ -97,10 +103,28 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
             for run in runs:
                 if not run.ended:
                     run.fail("interrupted" if stopped else "failed", describe(error))
-            if not stopped:
+            if not stopped or world.size > 1:
                 raise
-        return not interrupted()
+            return False
+        return not world.any(interrupted())
 
 
-def describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+def _open(
+    config: Config, resumed: "Checkpoint | None", seeds: list[int], training: "Training", world: "World"
+) -> "Run":
+    """Freeze a job's config into its folder, and begin its books."""
+    from experiments.builders.unsharded import distance_from_unsharded
+    from lockstep.runs.archive import Archive, FolderArchive
+    from lockstep.runs.run import Goal, Run
+
+    archive, goal = Archive(), Goal(training.facts["metric"], config.train.min_accuracy)
+    if world.rank == 0:
+        folder = RunFolder(Path(config.output_dir))
+        folder.freeze(config.plain())
+        folder.keep("data", training.card)
+        if settings := zero_settings(config, world.size):
+            folder.keep("deepspeed", settings)
+        archive = FolderArchive(folder, resumed.step if resumed else 0)
+        if config.model.name == "gemm" and config.layout.used:
+            goal = replace(goal, review=partial(distance_from_unsharded, config))
+    return Run(config.output_dir, archive, seeds, goal, training.facts, resumed)

@@ -1,50 +1,91 @@
-"""How a job ended, as its folder tells it."""
+"""How a job stands, as its folder tells it and, for one that was sent to SLURM, as the queue does."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from experiments.cli import FAILED, INTERRUPTED, Unfinished
+from launch import slurm
+from launch.mailbox import Mailbox
+from lockstep.errors import describe
 from lockstep.report.console import console
-from lockstep.report.tables import print_scores
+from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
+
+MAILBOX = "slurm"  # within a run's folder; in a sweep's it holds the logs and the code
+_OPEN = ("queued", "running", "interrupted")
 
 
 @dataclass(frozen=True)
 class Outcome:
     folder: Path
     summary: dict[str, Any]
-    metric: str
 
     @classmethod
-    def read(cls, folder: Path, metric: str) -> "Outcome":
-        return cls(folder, RunFolder(folder).summary(), metric)
+    def read(cls, folder: Path) -> "Outcome":
+        return cls.read_all([folder])[0]
+
+    @classmethod
+    def read_all(cls, folders: Sequence[Path], queue: dict[str, str] | None = None) -> list["Outcome"]:
+        """The queue is asked before the folders are read, or a job that ends in between would look lost."""
+        if queue is None and any((folder / MAILBOX).is_dir() for folder in folders):
+            queue = slurm.queue()
+        return [cls(folder, _with_queue(folder, RunFolder(folder).summary(), queue)) for folder in folders]
 
     @property
     def status(self) -> str:
         return self.summary.get("status", "waiting")
 
     @property
+    def metric(self) -> str:
+        return self.summary.get("metric", "loss")
+
+    @property
     def value(self) -> float | None:
         """The metric on the validation split or, where there is none, on the test split."""
         return (self.summary.get("val") or self.summary.get("test") or {}).get(self.metric)
 
-    def announce(self) -> float:
-        """Print the closing lines of a single run, and return its metric if it finished."""
+    @property
+    def cost(self) -> float:
+        """The value, turned so that less is better. Without one it is infinite."""
+        return math.inf if self.value is None else -self.value if self.metric == "accuracy" else self.value
+
+    def tell(self) -> None:
+        """Print the closing lines of a single run."""
         summary = self.summary
         if "test" in summary:
             print_scores(summary)
         if lost := [member for member in summary.get("members", []) if member["status"] == "diverged"]:
             console.print(f"{len(lost)} of {len(summary['members'])} members diverged and are left out of the vote.")
         if best := summary.get("best"):
-            console.print(
-                f"Best on val: step {best['step']}, where the test accuracy was {best['test']['accuracy']:.2%}"
-            )
+            score = show(self.metric, best["test"][self.metric])
+            console.print(f"Best on val: step {best['step']}, where the test {self.metric} was {score}")
+        if "max_error" in summary:
+            console.print(f"Largest difference in W from the unsharded run: {show('error', summary['max_error'])}")
         speed = f", {summary['samples_per_second']:,.0f} samples/s" if summary.get("samples_per_second") else ""
-        console.print(f"{self.status.capitalize()} at step {summary['steps']}{speed}")
+        console.print(f"{self.status.capitalize()} at step {summary.get('steps', 0)}{speed}")
         console.print(f"Run folder: {self.folder}", soft_wrap=True)
+
+    def announce(self) -> float:
+        """Tell how the run ended, and return its metric if it finished."""
+        self.tell()
         if self.status == "interrupted":
             raise Unfinished(f"To resume, run the same command with output_dir={self.folder}", INTERRUPTED)
         if self.status != "finished" or self.value is None:
-            raise Unfinished(summary.get("error", f"The {self.metric} is not finite."), FAILED)
+            raise Unfinished(self.summary.get("error", f"The {self.metric} is not finite."), FAILED)
         return self.value
+
+
+def _with_queue(folder: Path, summary: dict[str, Any], queue: dict[str, str] | None) -> dict[str, Any]:
+    if queue is None or "slurm_job" not in summary:
+        return summary
+    job, status, failure = summary["slurm_job"], summary["status"], Mailbox(folder / MAILBOX).first_failure()
+    if job in queue and status in _OPEN:
+        return summary | {"status": "queued" if queue[job] == "queued" else "running"}
+    if failure and status in (*_OPEN, "failed"):
+        return summary | {"status": "failed", "error": describe(failure.error())}
+    if status in ("queued", "running"):
+        return summary | {"status": "failed", "error": f"Job {job} was cancelled or killed. Run the command again."}
+    return summary

@@ -1,16 +1,18 @@
 """What it means to run a command again in a folder that it has used."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from experiments.schema import Config
 from lockstep.errors import UserError
+from lockstep.runs.files import to_json
 from lockstep.runs.folder import RunFolder
 from lockstep.trees import named_leaves
 
 # Where and how loudly a job runs. A name without a dot covers its whole section.
 _FREE = {
-    *("output_dir", "accelerator", "launcher", "sweep", "search", "data.root", "data.download"),
+    *("output_dir", "accelerator", "launcher", "engine", "logger", "sweep", "search", "data.root", "data.download"),
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.checkpoint_every", "train.log_every"),
 }
 # When it ends, and how it is judged then.
@@ -39,6 +41,16 @@ def is_done(config: Config) -> bool:
                 "change the steps already taken. Restore it, or choose another output_dir."
             )
     return not changes and folder.summary().get("status") == "finished"
+
+
+def check_data(folder: RunFolder, card: dict[str, Any]) -> None:
+    """Refuse to go on with data that is not what the run began with."""
+    before = folder.card()
+    if before and (changed := _changes(before, json.loads(to_json(card)))):
+        raise UserError(
+            f"The data has changed since {folder.path} began, in its {next(iter(changed))}. "
+            "Restore it, or choose another output_dir."
+        )
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

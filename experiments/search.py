@@ -1,17 +1,16 @@
 """search=optuna: a sweep whose next points follow from the results so far."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from experiments.grid import Grid, Job
+from experiments.outcome import Outcome
 from experiments.schema import Search
 from lockstep.errors import UserError
 
-# Runs jobs, and gives each one's metric, or None where it has none.
-RunJobs = Callable[[Sequence[Job]], list[float | None]]
+RunJobs = Callable[[Sequence[Job]], list[Outcome]]
 
 
 class OptunaSearch:
@@ -19,7 +18,7 @@ class OptunaSearch:
     results in their folders.
     """
 
-    def __init__(self, grid: Grid, settings: Search, metric: str) -> None:
+    def __init__(self, grid: Grid, settings: Search) -> None:
         try:
             import optuna
         except ImportError as error:
@@ -28,12 +27,8 @@ class OptunaSearch:
             raise UserError("search=optuna has nothing to search. Add a range such as 'optimizer.lr=interval(0.01,1)'.")
         self._grid, self._settings = grid, settings
         self._space = {key: _distribution(optuna.distributions, override) for key, override in grid.swept.items()}
-        self._worst = 0.0 if metric == "accuracy" else math.inf
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(seed=settings.seed, constant_liar=True),
-            direction="maximize" if metric == "accuracy" else "minimize",
-        )
+        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=settings.seed, constant_liar=True))
 
     def extremes(self) -> list[Job]:
         """Jobs at every bound and choice of the space, by which it is validated before the first trial."""
@@ -46,9 +41,9 @@ class OptunaSearch:
         for done in range(0, total, batch):
             trials = [self._study.ask(self._space) for _ in range(min(batch, total - done))]
             jobs = [self._grid.job(t.number, {key: str(t.params[key]) for key in self._space}) for t in trials]
-            for trial, value in zip(trials, run_jobs(jobs), strict=True):
+            for trial, outcome in zip(trials, run_jobs(jobs), strict=True):
                 # Told as a failure, a diverged trial would not keep the sampler away from its neighbours.
-                self._study.tell(trial, self._worst if value is None else value)
+                self._study.tell(trial, outcome.cost)
 
 
 def _distribution(distributions: Any, override: Override) -> Any:

@@ -10,23 +10,22 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from experiments import schema
+from experiments import crew
 from experiments.cli import FAILED, INTERRUPTED, Unfinished
+from experiments.dispatch import run_job
 from experiments.grid import Grid, Job, check_size
-from experiments.jobs import describe, run_together
 from experiments.outcome import Outcome
+from experiments.queueing import enqueue
 from experiments.resuming import is_done
+from experiments.schema.data import Described, Spirals, Synthetic
 from experiments.search import OptunaSearch
-from experiments.tabulation import print_sweep, write_results
+from experiments.tabulation import MARKER, keep_roster, label, print_sweep, tabulate
 from launch import stacks
-from lockstep.errors import UserError
+from lockstep.errors import RankFailed, UserError, describe
 from lockstep.report.console import console, print_messages
-from lockstep.runs.files import to_json, write_atomically
-from lockstep.runs.folder import FORMAT_VERSION, is_vacant, locked
+from lockstep.runs.folder import is_vacant, locked
 
 log = logging.getLogger("lockstep.sweep")
-
-_MARKER = "sweep.json"
 
 
 def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, task: TaskFunction) -> list[float | None]:
@@ -37,10 +36,14 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
     limit, search = settings.sweep.max_jobs, None
     if settings.search:
         check_size(settings.search.trials, limit)
-        search = OptunaSearch(grid, settings.search, settings.metric)
+        search = OptunaSearch(grid, settings.search)
     jobs = search.extremes() if search else [grid.job(*numbered) for numbered in enumerate(grid.points(limit))]
-    if not is_vacant(grid.folder) and not (grid.folder / _MARKER).is_file():
+    if not is_vacant(grid.folder) and not (grid.folder / MARKER).is_file():
         raise UserError(f"{grid.folder} holds something other than a Lockstep sweep. Choose another output_dir.")
+
+    if getattr(settings.launcher, "dry_run", False):
+        enqueue([job.config for job in jobs], grid.folder)
+        return []
 
     with locked(grid.folder):
         runner = _Runner(grid, arguments, base, context, task)
@@ -53,16 +56,15 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
                 runner.run(jobs)
         except KeyboardInterrupt:
             interrupted = True
-        results = runner.results()
-        if results:
-            write_results(grid.folder / "results.csv", results)
-            print_sweep(results)
+        results = tabulate(grid.folder) if runner.jobs else []
+    if results:
+        print_sweep(results)
     console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)
     if interrupted:
         raise Unfinished(f"Interrupted. To resume, run the same command with output_dir={grid.folder}", INTERRUPTED)
-    if failures := sum(outcome.status != "finished" for _, outcome in results):
+    if failures := sum(result.outcome.status not in ("finished", *runner.pending) for result in results):
         raise Unfinished(f"{failures} of {len(results)} jobs did not finish.", FAILED)
-    return [outcome.value for _, outcome in results]
+    return [result.outcome.value for result in results]
 
 
 class _Runner:
@@ -70,25 +72,33 @@ class _Runner:
         self, grid: Grid, arguments: Sequence[str], base: DictConfig, context: HydraContext, task: TaskFunction
     ) -> None:
         self._grid, self._arguments = grid, list(arguments)
-        self._jobs: list[Job] = []
+        self.jobs: list[Job] = []
+        self.pending: tuple[str, ...] = ()  # the statuses of jobs that are left to a queue
         self._errors: dict[int, str] = {}
         self._hydra_launcher = None
         if not base.hydra.launcher._target_.endswith(".BasicLauncher"):
             self._hydra_launcher = Plugins.instance().instantiate_launcher(context, task, base)
 
-    def run(self, jobs: Sequence[Job]) -> list[float | None]:
+    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         waiting = [job for job in jobs if not is_done(job.config)]
         _check_data(waiting)
-        marker = {"format_version": FORMAT_VERSION, "overrides": self._arguments}
-        write_atomically(self._grid.folder / _MARKER, to_json(marker, indent=2))
-        self._jobs += jobs
+        self.jobs += jobs
+        self._keep_roster()
         if len(waiting) < len(jobs):
             log.info(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have finished already.")
-        if self._hydra_launcher:
-            self._launch_through_hydra(jobs)
-        else:
-            self._launch(waiting)
-        return [self._outcome(job).value for job in jobs]
+        try:
+            if self._hydra_launcher:
+                self._launch_through_hydra(jobs)
+            elif jobs[0].config.launcher.name != "slurm":
+                self._launch(waiting)
+            elif not enqueue([job.config for job in jobs], self._grid.folder):
+                self.pending = ("queued", "running")
+        finally:
+            self._keep_roster()
+        return Outcome.read_all([Path(job.config.output_dir) for job in jobs])
+
+    def _keep_roster(self) -> None:
+        keep_roster(self._grid.folder, self._arguments, [job.point for job in self.jobs], self._errors)
 
     def _launch(self, jobs: Sequence[Job]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
@@ -99,17 +109,21 @@ class _Runner:
         for index, (stack, title) in enumerate(zip(plan, titles, strict=True), 1):
             log.info(f"\n[{index}/{len(plan)}] {title}")
             try:
-                if not run_together([job.config for job in stack]):
+                if not run_job([job.config for job in stack]):
                     raise KeyboardInterrupt
             except Exception as error:
-                log.warning(str(error) if isinstance(error, UserError) else traceback.format_exc())
+                if not crew.in_step():
+                    raise
+                log.warning(str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc())
                 self._errors |= {job.number: describe(error) for job in stack}
 
     def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
         """Such a launcher numbers the jobs itself, so it gets them all. A finished one returns at once."""
         assert self._hydra_launcher
-        if jobs[0].config.launcher.name == "fused":
-            raise UserError("launcher=fused runs the jobs itself. Drop either it or hydra/launcher.")
+        if jobs[0].config.launcher.name in ("fused", "slurm"):
+            raise UserError(
+                f"launcher={jobs[0].config.launcher.name} runs the jobs itself. Drop either it or hydra/launcher."
+            )
         returns = self._hydra_launcher.launch([self._grid.overrides(job.point) for job in jobs], jobs[0].number)
         for job, returned in zip(jobs, returns, strict=True):
             try:
@@ -118,21 +132,15 @@ class _Runner:
             except Exception as error:
                 self._errors[job.number] = describe(error)
 
-    def _outcome(self, job: Job) -> Outcome:
-        outcome = Outcome.read(Path(job.config.output_dir), job.config.metric)
-        if job.number in self._errors and outcome.status not in ("finished", "diverged"):
-            return Outcome(outcome.folder, {"status": "failed", "error": self._errors[job.number]}, outcome.metric)
-        return outcome
-
-    def results(self) -> list[tuple[Job, Outcome]]:
-        return [(job, self._outcome(job)) for job in self._jobs]
-
 
 def _check_data(jobs: Sequence[Job]) -> None:
     """A data set that is missing stops the sweep before its first job, and not at its hundredth."""
-    stored = {(job.config.data.name, job.config.data.root): job.config.data for job in jobs}
+    sources = ("name", "root", "path", "_target_")
+    stored = {
+        repr([job.config.data.model_dump(by_alias=True).get(k) for k in sources]): job.config.data for job in jobs
+    }
     for data in stored.values():
-        if isinstance(data, schema.Images):
+        if not isinstance(data, Spirals | Synthetic | Described):
             from experiments.builders.datasets import build_data
 
             build_data(data)
@@ -142,7 +150,7 @@ def _title(stack: Sequence[Job]) -> str:
     first = stack[0]
     if len(stack) == 1:
         obstacle = first.config.launcher.name == "fused" and stacks.obstacle(first.config.plain())
-        return f"job {first.number}: {first.label}{f' (alone: {obstacle})' if obstacle else ''}"
+        return f"job {first.number}: {label(first.point)}{f' (alone: {obstacle})' if obstacle else ''}"
     varying = [key for key in first.point if any(job.point[key] != first.point[key] for job in stack)]
     fixed = "".join(f" {key}={value}" for key, value in first.point.items() if key not in varying)
     members = len(stack) * len(first.config.ensemble.members)

@@ -1,90 +1,116 @@
-"""A sweep's results: results.csv, and the table that is printed."""
+"""A sweep's results, from its folder alone: results.csv, and the table that is printed."""
 
-import csv
-import io
+import json
 import math
 import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from experiments.grid import Job
+from filelock import FileLock
+
 from experiments.outcome import Outcome
+from lockstep.errors import UserError
 from lockstep.report.console import console
-from lockstep.report.tables import percent, print_table
-from lockstep.runs.files import write_atomically
+from lockstep.report.spreadsheet import write_csv
+from lockstep.report.tables import print_table, show
+from lockstep.runs.files import to_json, write_atomically
+from lockstep.runs.folder import FORMAT_VERSION
 
-Results = Sequence[tuple[Job, Outcome]]
-
+MARKER = "sweep.json"
 _ROWS = 40  # that are printed; results.csv has them all
-_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
-def write_results(path: Path, results: Results) -> None:
-    splits = _splits(results)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    scores = [(split, key) for split in splits for key in ("loss", "accuracy")]
-    writer.writerow(map(_inert, ["job", *results[0][0].point, "status", "steps", *map("/".join, scores), "error"]))
-    for job, outcome in results:
-        summary = outcome.summary
-        values = [summary.get(split, {}).get(key) for split, key in scores]
-        row = [job.number, *job.point.values(), outcome.status, summary.get("steps"), *values, summary.get("error")]
-        writer.writerow(map(_inert, row))
-    write_atomically(path, text.getvalue())
+class Result(NamedTuple):
+    number: int
+    point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
+    outcome: Outcome
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-    formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if formula else cell
+def keep_roster(
+    folder: Path, overrides: Sequence[str], points: Sequence[dict[str, str]], errors: dict[int, str]
+) -> None:
+    """`errors` are those of jobs that failed before they had a folder to say so in."""
+    jobs = [{"point": point, "error": errors.get(number)} for number, point in enumerate(points)]
+    write_atomically(folder / MARKER, to_json({"format_version": FORMAT_VERSION, "overrides": overrides, "jobs": jobs}))
 
 
-def print_sweep(results: Results) -> None:
+def read_results(folder: Path) -> list[Result]:
+    try:
+        jobs = json.loads((folder / MARKER).read_bytes())["jobs"]
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it.") from error
+    results = []
+    for number, outcome in enumerate(Outcome.read_all([folder / str(number) for number in range(len(jobs))])):
+        if jobs[number]["error"] and outcome.status not in ("finished", "diverged"):
+            outcome = Outcome(outcome.folder, {"status": "failed", "error": jobs[number]["error"]})
+        results.append(Result(number, jobs[number]["point"], outcome))
+    return results
+
+
+def tabulate(folder: Path) -> list[Result]:
+    """Write results.csv. Under SLURM every job does so as it ends."""
+    with FileLock(folder / ".results.lock"):
+        results = read_results(folder)
+        scores = _scores(results)
+        rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *map("/".join, scores), "error"]]
+        for number, point, outcome in results:
+            summary = outcome.summary
+            values = [summary.get(split, {}).get(key) for split, key in scores]
+            rows.append([number, *point.values(), outcome.status, summary.get("steps"), *values, summary.get("error")])
+        write_csv(folder / "results.csv", rows)
+    return results
+
+
+def print_sweep(results: Sequence[Result]) -> None:
     """A row for each setting, the best first, with the mean and standard deviation over its seeds."""
-    keys = [key for key in results[0][0].point if key != "seed"]
+    keys = [key for key in results[0].point if key != "seed"]
     settings: dict[tuple[str, ...], list[Outcome]] = {}
-    for job, outcome in results:
-        settings.setdefault(tuple(job.point[key] for key in keys), []).append(outcome)
-    scores = [(split, key) for split in _splits(results) for key in ("accuracy", "loss")]
+    for _, point, outcome in results:
+        settings.setdefault(tuple(point[key] for key in keys), []).append(outcome)
+    scores = _scores(results)
     ranked = sorted(settings.items(), key=lambda setting: _badness(setting[1]))
     rows = [
-        [*map(_short, values), _roll(outcomes), *(_spread(outcomes, *score) for score in scores)]
+        [*map(_short, values), roll(outcomes), *(_spread(outcomes, *score) for score in scores)]
         for values, outcomes in ranked[:_ROWS]
     ]
     print_table([*keys, "jobs", *map(" ".join, scores)], rows, labels=len(keys) + 1)
     if len(ranked) > _ROWS:
         console.print(f"{len(ranked) - _ROWS} more settings are in results.csv.")
-    failures = [(job, outcome) for job, outcome in results if outcome.status in ("failed", "diverged")]
-    for job, outcome in failures[:_ROWS]:
-        console.print(f"job {job.number} ({job.label}) {outcome.status}: {outcome.summary['error']}", soft_wrap=True)
+    failures = [result for result in results if result.outcome.status in ("failed", "diverged")]
+    for number, point, outcome in failures[:_ROWS]:
+        console.print(f"job {number} ({label(point)}) {outcome.status}: {outcome.summary['error']}", soft_wrap=True)
     if len(failures) > _ROWS:
         console.print(f"{len(failures) - _ROWS} more failures are in results.csv.")
 
 
-def _splits(results: Results) -> list[str]:
-    return [split for split in ("val", "test") if split == "test" or any(split in o.summary for _, o in results)]
+def label(point: dict[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())
+
+
+def roll(outcomes: Sequence[Outcome]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in Counter(o.status for o in outcomes).items())
+
+
+def _scores(results: Sequence[Result]) -> list[tuple[str, str]]:
+    """The splits and scores that any job has."""
+    pairs = [(split, key) for split in ("val", "test") for key in ("accuracy", "rmse", "loss")]
+    return [(split, key) for split, key in pairs if any(key in r.outcome.summary.get(split, {}) for r in results)]
 
 
 def _badness(outcomes: Sequence[Outcome]) -> tuple[float, float]:
     """A setting that failed for some seeds ranks below every one that did not."""
-    values = [outcome.value for outcome in outcomes if outcome.value is not None]
-    sign = -1 if outcomes[0].metric == "accuracy" else 1
-    return 1 - len(values) / len(outcomes), sign * statistics.fmean(values) if values else math.inf
-
-
-def _roll(outcomes: Sequence[Outcome]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(o.status for o in outcomes).items())
+    values = [outcome.cost for outcome in outcomes if outcome.value is not None]
+    return 1 - len(values) / len(outcomes), statistics.fmean(values) if values else math.inf
 
 
 def _spread(outcomes: Sequence[Outcome], split: str, key: str) -> str:
     values = [value for o in outcomes if (value := o.summary.get(split, {}).get(key)) is not None]
-    show = percent if key == "accuracy" else "{:.4g}".format
     if len(values) < 2:
-        return show(values[0]) if values else "-"
-    return f"{show(statistics.fmean(values))} ± {show(statistics.stdev(values))}"
+        return show(key, values[0] if values else None)
+    return show(key, {"mean": statistics.fmean(values), "std": statistics.stdev(values)})
 
 
 def _short(value: str) -> str:

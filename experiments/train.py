@@ -9,21 +9,21 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import cli
+from experiments import cli, crew
 from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
-def main(composed: DictConfig) -> float:
-    """Run one job, and return its metric. Our own sweeper runs its jobs directly; any other calls this."""
+def main(composed: DictConfig) -> float | None:
+    """Run one job, and return its metric if it has ended. Any sweeper but our own calls this."""
     if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
         return _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir}, swept=True)
     with cli.exit_statuses():  # here, before Hydra puts a line of its own above the message
         return _job(resolved(composed), swept=False)
 
 
-def _job(values: dict[str, Any], swept: bool) -> float:
+def _job(values: dict[str, Any], swept: bool) -> float | None:
     from experiments.validation import validate
 
     config = validate(values)
@@ -34,14 +34,22 @@ def _job(values: dict[str, Any], swept: bool) -> float:
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
         )
 
-    from experiments.jobs import run_together
+    from experiments.dispatch import run_job
     from experiments.outcome import Outcome
+    from experiments.queueing import enqueue
 
-    run_together([config])
-    return Outcome.read(Path(config.output_dir), config.metric).announce()
+    if config.launcher.name != "slurm":
+        run_job([config])
+    elif not enqueue([config], Path(config.output_dir)):
+        return None
+    return Outcome.read(Path(config.output_dir)).announce()
 
 
 def command() -> None:
+    crew.under_any_launcher(_command)
+
+
+def _command() -> None:
     check_choices(sys.argv[1:])
     if {"-m", "--multirun"} & set(sys.argv):
         sys.argv[1:] = defer_to_jobs(sys.argv[1:])

@@ -1,1 +1,1 @@
-"""Where a sweep's jobs run, and which of them run together."""
+"""Where a job runs: on which ranks, in which queue, and together with which others."""

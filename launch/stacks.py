@@ -29,6 +29,8 @@ def obstacle(job: dict[str, Any]) -> str | None:
     """What keeps a job from sharing a stack."""
     if job["model"]["name"] == "vit" and job["model"]["checkpointing"]:
         return "vmap cannot recompute activations"
+    if job["optimizer"]["name"] == "custom":
+        return "an optimizer of your own takes no rates by member"
     if job["precision"]["backend"] == "torch" and "fp8" in job["precision"]["name"]:
         return "vmap cannot batch the scaled matmul"
     return None

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.engines.engine import Engine
-from lockstep.objective import Classification, Scores
+from lockstep.engines.engine import Predict
+from lockstep.objectives.objective import Objective, Scores
+from lockstep.world import ALONE, World
 
 
 class EvalBatch(NamedTuple):
@@ -16,19 +17,28 @@ class EvalBatch(NamedTuple):
     unseen: Tensor | None = None  # [members, samples]: who never trained on a sample, if these are training samples
 
 
+# This rank's batches. They are dealt out whole, so that no score depends on the number of ranks.
 EvalSplit = Callable[[], Iterable[EvalBatch]]
 
 
 def evaluate(
-    engine: Engine, objective: Classification, split: EvalSplit, groups: Sequence[slice], voting: Tensor
+    predict: Predict,
+    objective: Objective,
+    split: EvalSplit,
+    groups: Sequence[slice],
+    voting: Tensor,
+    world: World = ALONE,
 ) -> list[Scores]:
     """The scores of each group of members. Only those marked in `voting` count."""
     tallies = [objective.tally(group.stop - group.start) for group in groups]
     for batch in split():
-        logits, labels = engine.predict(batch.inputs).cpu(), batch.labels.cpu()
+        outputs, labels = predict(batch.inputs).cpu(), batch.labels.cpu()
         counted = voting[:, None] & (
             torch.ones_like(labels, dtype=torch.bool) if batch.unseen is None else batch.unseen
         )
         for tally, group in zip(tallies, groups, strict=True):
-            tally.add(logits[group], labels, counted[group])
+            tally.add(outputs[group], labels, counted[group])
+    totals = iter(world.sum_all([total for tally in tallies for total in tally.totals.values()]))
+    for tally in tallies:
+        tally.totals = {name: next(totals) for name in tally.totals}
     return [tally.scores() for tally in tallies]

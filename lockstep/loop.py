@@ -32,7 +32,7 @@ def train(
         log = last or step % plan.log_every == 0
         batch = batch_of(step)
         seen = engine.step(batch, step, observe=log)
-        recorder.count(batch.size)
+        recorder.count(batch.share.total)
 
         stop = interrupted() and not last
         evaluate = step % plan.eval_every == 0

@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from experiments.builders import build
+from experiments.builders.datasets import build_data
+from experiments.builders.modules import blueprint
 from experiments.composition import compose, resolved
 from experiments.jobs import run_together
 from experiments.validation import validate
@@ -35,6 +37,10 @@ def custom(name):
 def training(*overrides):
     """One engine for one job or, given several, for their stack."""
     return build([config(each) for each in overrides])
+
+
+def plain_model(overrides, seed=0):
+    return blueprint(config(overrides), build_data(config(overrides).data).card()).create(seed)
 
 
 def advance(built, steps, first=1):

@@ -1,2 +1,2 @@
 name: cuda
-index: 0 # which of the visible devices
+index: 0 # which of the visible devices; further ranks on a node take the next ones

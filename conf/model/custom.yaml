@@ -2,3 +2,4 @@
 name: custom
 _target_: null # module.Class, importable from the current folder
 file: null # the module's path, where its name collides with data, models, launch or experiments
+output: null # the index or key of the output that counts, where there are several; null is the last

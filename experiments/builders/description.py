@@ -8,17 +8,23 @@ from typing import Any
 from torch import nn
 
 from data.dataset import DataSet
+from experiments.builders.engines import engine_name
 from experiments.builders.precisions import around
 from experiments.schema import Config
+from launch.slurm import own_job
 from lockstep.engines.learner import Learner
+from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
+from lockstep.world import World
 
 log = logging.getLogger("lockstep.build")
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def introduce(config: Config, data: DataSet, learner: Learner, members: int, compile: bool) -> dict[str, Any]:
+def introduce(
+    config: Config, data: DataSet, learner: Learner, members: int, compile: bool, world: World
+) -> dict[str, Any]:
     precision, network, name = learner.precision, learner.network, config.precision.name
     sizes = {"train": data.train, "val": data.val, "test": data.test}
     counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
@@ -26,7 +32,17 @@ def introduce(config: Config, data: DataSet, learner: Learner, members: int, com
     stack = f", {members:,} members in one vmapped step" if members > 1 else ""
     log.info(f"model      {config.model.name}: {learner.survey.parameters:,} parameters{stack}")
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
-    log.info(f"device     {learner.device}, {mode}")
+    engine = engine_name(config, members, world)
+    ranks = f", {engine} on {world.size} rank{'s' * (world.size > 1)}" if engine not in ("single", "stacked") else ""
+    log.info(f"device     {learner.device}{ranks}, {mode}")
+    metric = config.metric if config.metric != "auto" else "accuracy" if data.classes else "loss"
+    whole: dict[str, Any] = {"metric": metric, "engine": engine, "world_size": world.size}
+    if job := own_job():
+        whole["slurm_job"] = job
+    if config.layout.used:
+        header, *rows = table(layout := config.layout.built(config.train.accumulate))
+        whole["layout"] = {"header": header, "rows": rows}
+        log.info("layout     " + str(layout).replace("\n", "\n           "))
 
     why = f" ({precision.reason})" if precision.emulated and precision.reason else ""
     level = f" at level {config.precision.level}" if precision.level else ""
@@ -42,7 +58,7 @@ def introduce(config: Config, data: DataSet, learner: Learner, members: int, com
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _PRODUCTS)]
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other product"
         log.info(f"           converted {_folded(facts['layers'])} and {rest}")
-    return {"world_size": 1, "device": str(learner.device), "compiled": compile, "precision": facts, **provenance()}
+    return whole | {"device": str(learner.device), "compiled": compile, "precision": facts, **provenance()}
 
 
 def _folded(names: Iterable[str]) -> str:

@@ -5,20 +5,27 @@ import platform
 
 import torch
 
-from experiments import schema
+from experiments.schema.machine import AnyAccelerator, Cuda
+from launch.place import place
 from lockstep.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def build_device(accelerator: schema.Accelerator | schema.Cuda) -> torch.device:
+def build_device(accelerator: AnyAccelerator) -> torch.device:
     if accelerator.name == "cpu" or (accelerator.name == "auto" and not torch.cuda.is_available()):
         keep_freed_memory()
         return torch.device("cpu")
-    index, count = accelerator.index if isinstance(accelerator, schema.Cuda) else 0, torch.cuda.device_count()
-    if index >= count:
+    first, count, own = accelerator.index if isinstance(accelerator, Cuda) else 0, torch.cuda.device_count(), place()
+    if first >= count:
         fix = "Lower accelerator.index" if count else "Check the driver and torch's build, or use accelerator=cpu"
-        raise UserError(f"accelerator=cuda asks for device {index}, and torch sees {count} CUDA devices. {fix}.")
+        raise UserError(f"accelerator=cuda asks for device {first}, and torch sees {count} CUDA devices. {fix}.")
+    if own and first + own.local_size > count:
+        raise UserError(
+            f"{own.local_size} ranks on this node need a device each, and torch sees {count - first}. "
+            "Lower launcher.nproc, or use accelerator=cpu."
+        )
+    index = first + (own.local_rank if own else 0)
     torch.cuda.set_device(index)
     torch.backends.cudnn.allow_tf32 = False  # fp32 must mean fp32
     torch.backends.cudnn.deterministic = True

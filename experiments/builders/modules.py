@@ -1,77 +1,54 @@
 """The `model` group."""
 
-import importlib
-import importlib.util
-import inspect
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import torch
-from torch import nn
-
-from experiments import schema
+from experiments.builders.datasets import described_inputs
+from experiments.builders.targets import arguments_for, import_target
+from experiments.schema import Config
+from experiments.schema.model import CustomModel, Gemm, Timm
+from lockstep.blueprint import Blueprint
 from lockstep.errors import UserError, nearest
-from models.lenet import LeNet
-from models.mlp import MLP
-from models.vit import ViT
+from lockstep.replicas.layout import is_sharded, shards_of
+from lockstep.signature import Signature
 
-_BUILT_IN: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "lenet": LeNet, "vit": ViT}
-
-
-def model_factory(config: schema.Config) -> Callable[[int], nn.Module]:
-    """A function from a seed to a new model on the CPU, as `torch.manual_seed` and the constructor would give it."""
-    model = config.model
-    offered = {"input_shape": tuple(config.data.shape), "num_classes": config.data.classes}
-    if isinstance(model, schema.CustomModel):
-        constructor = _import_target(model.target or "", model.file)
-        arguments = _arguments(constructor, offered, model.model_extra or {})
-    else:
-        constructor, arguments = _BUILT_IN[model.name], offered | model.model_dump(exclude={"name"})
-
-    def create(seed: int) -> nn.Module:
-        torch.default_generator.manual_seed(seed)
-        if not isinstance(module := constructor(**arguments), nn.Module):
-            raise UserError(f"model._target_ gave a {type(module).__name__}. It must give a torch.nn.Module.")
-        return module
-
-    return create
+_BUILT_IN = {"mlp": "models.mlp.MLP", "lenet": "models.lenet.LeNet", "vit": "models.vit.ViT"}
 
 
-def _import_target(target: str, file: str | None) -> Callable[..., Any]:
-    module_name, _, name = target.rpartition(".")
-    if not module_name and not file:
-        raise UserError(f"model._target_={target} names no module. Write module.{target}, or add model.file=PATH.")
+def blueprint(config: Config, card: dict[str, Any]) -> Blueprint:
+    """The plain model for the data that `card` describes. Without classes it has one output."""
+    model, shape, outputs = config.model, tuple(card["input_shape"]), len(card["classes"]) or 1
+    offered = {"input_shape": shape, "num_classes": outputs}
+    if isinstance(model, CustomModel):
+        arguments = arguments_for("model", import_target("model", model), model, offered)
+        return Blueprint(model.target or "", arguments, model.file)
+    if isinstance(model, Timm):
+        return _timm(model, shape, outputs)
+    if isinstance(model, Gemm):
+        layout = config.layout.built(config.train.accumulate)
+        shards = max(shards_of(layout, "W")) + 1 if is_sharded(layout, "W") else None
+        if model.columns % (shards or 1):
+            raise UserError(f"model.columns={model.columns} does not divide into {shards} shards. Change one of them.")
+        return Blueprint("models.gemm.Gemm", {"input_shape": shape, "columns": model.columns, "shards": shards})
+    return Blueprint(_BUILT_IN[model.name], offered | model.model_dump(exclude={"name"}))
+
+
+def signature(config: Config) -> Signature:
+    arguments = tuple((tuple(each.shape), str(each.dtype)) for each in described_inputs(config.data))
+    return Signature(arguments, config.model.output if isinstance(config.model, CustomModel) else None)
+
+
+def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> Blueprint:
     try:
-        module = _import_file(Path(file)) if file else importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
+        import timm
+    except ImportError as error:
+        raise UserError("model=timm needs timm: pip install 'lockstep-lab[timm]'") from error
+    if not timm.is_model(model.name):
         raise UserError(
-            f"Cannot import model._target_={target}: {error}. Run from its folder, or add model.file=PATH."
-        ) from error
-    if not callable(getattr(module, name, None)):
-        raise UserError(
-            f"{module.__file__} has no class {name}. Nearest: {nearest(name, vars(module))}. "
-            "If you meant another file, add model.file=PATH."
+            f"timm has no model {model.name}. Nearest: model.name={nearest(model.name, timm.list_models())}"
         )
-    return getattr(module, name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_lockstep_custom_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"model.file={path} is not a Python file. Give the path of a .py file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _arguments(constructor: Callable[..., Any], offered: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(constructor)
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | given
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise UserError(f"model._target_ takes {signature}: {error}. Pass arguments as +model.KEY=VALUE.") from error
-    return arguments
+    if model.pretrained and not timm.models.is_model_pretrained(model.name.partition(".")[0]):
+        raise UserError(f"timm has no weights for {model.name}. Choose another model, or set model.pretrained=false.")
+    arguments = {"model_name": model.name, "pretrained": model.pretrained, "in_chans": shape[0], "num_classes": outputs}
+    if getattr(timm.models.get_pretrained_cfg(model.name.partition(".")[0]), "fixed_input_size", False):
+        arguments["img_size"] = shape[1:]
+    return Blueprint("models.zoo.from_timm", arguments | (model.model_extra or {}))

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from experiments import schema
+from experiments.schema import Config
+from experiments.schema.precision import Delayed, LossScaled, Quantized
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.half import Half
 from lockstep.precision.loss_scale import LossScaling
@@ -23,17 +24,17 @@ _RECIPES = {
 }
 
 
-def build_precision(config: schema.Config, device: torch.device, stacked: bool) -> Precision:
+def build_precision(config: Config, device: torch.device, stacked: bool) -> Precision:
     chosen = config.precision
     precision = Precision(_HALVES.get(around(config, device)))
-    if isinstance(chosen, schema.LossScaled):
+    if isinstance(chosen, LossScaled):
         precision = replace(precision, loss_scaling=_loss_scaling(chosen))
-    if isinstance(chosen, schema.Quantized):
+    if isinstance(chosen, Quantized):
         forward, backward = _FORMATS[chosen.format]
         recipe = replace(
             _RECIPES[chosen.name], forward=forward, backward=backward, stochastic=chosen.stochastic_rounding
         )
-        if isinstance(chosen, schema.Delayed):
+        if isinstance(chosen, Delayed):
             recipe = replace(recipe, margin=chosen.margin, history=chosen.history, most_recent=chosen.amax != "max")
         default = ["blocks.*" if config.model.name == "vit" else "*"]
         include, exclude = tuple(default if chosen.include is None else chosen.include), tuple(chosen.exclude)
@@ -43,17 +44,17 @@ def build_precision(config: schema.Config, device: torch.device, stacked: bool) 
     return precision.on(device, chosen.backend, stacked)
 
 
-def around(config: schema.Config, device: torch.device) -> str:
+def around(config: Config, device: torch.device) -> str:
     """The precision of everything but the quantised products."""
     chosen = config.precision
-    if not isinstance(chosen, schema.Quantized):
+    if not isinstance(chosen, Quantized):
         return chosen.name
     if chosen.around != "auto":
         return chosen.around
     return "bf16" if device.type == "cuda" else "fp32"
 
 
-def _loss_scaling(chosen: schema.LossScaled) -> LossScaling:
+def _loss_scaling(chosen: LossScaled) -> LossScaling:
     if chosen.dynamic:
         return LossScaling(
             chosen.initial_scale or 2.0**16, True, chosen.growth_interval or 2000, chosen.hysteresis or 1

@@ -5,90 +5,135 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from data.dataset import DataSet
 from data.feed import Feed, bytes_per_member
 from experiments.builders.datasets import build_data, build_feed, build_sampler
 from experiments.builders.description import introduce
+from experiments.builders.engines import build_engine, can_compile
 from experiments.builders.machine import build_device
-from experiments.builders.modules import model_factory
+from experiments.builders.modules import blueprint, signature
+from experiments.builders.objectives import build_objective
 from experiments.builders.optimizers import build_knobs, build_optimizer
 from experiments.builders.precisions import build_precision
+from experiments.conflicts import check
 from experiments.schema import Config
+from lockstep.batch import Share
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner
 from lockstep.engines.memory import check_memory
-from lockstep.engines.single import SingleEngine
-from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State
 from lockstep.engines.survey import Survey, named_tensors
 from lockstep.errors import UserError
-from lockstep.objective import Classification
+from lockstep.objectives.objective import Objective
+from lockstep.precision.policy import Precision
 from lockstep.randomness import member_seed
+from lockstep.replicas import layout as layouts
+from lockstep.replicas.local import as_one_replica
+from lockstep.world import ALONE, World
 
 
 @dataclass(frozen=True)
 class Training:
     engine: Engine
     feed: Feed
-    objective: Classification
+    learner: Learner
+    card: dict[str, Any]  # of the data
     steps: int  # that the schedule spans
     seeds: list[list[int]]  # of each job's members
     facts: dict[str, Any]  # for the summary
 
 
-def build(configs: Sequence[Config], prepare: Callable[[int, nn.Module], None] = lambda *_: None) -> Training:
+def build(
+    configs: Sequence[Config],
+    world: World = ALONE,
+    prepare: Callable[[int, nn.Module], None] = lambda *_: None,
+    watched: bool = False,
+) -> Training:
     """One engine for all members of `configs`, which differ only where a stack allows.
 
-    `prepare(k, model)` may change member k's initial weights.
+    `prepare(k, model)` may change member k's initial weights. An engine that is `watched` shows what parity needs.
     """
     config, train = configs[0], configs[0].train
-    members = len(configs) * len(config.ensemble.members)
-    device = build_device(config.accelerator)
-    precision = build_precision(config, device, stacked=members > 1)
-    create = model_factory(config)
-    data = build_data(config.data).to(device)
-    sampler = build_sampler(config, data)
-
-    batch_size = min(train.batch_size, sampler.slots)
-    micro_batch = min(train.batch_size // train.accumulate, batch_size)
-    smallest = min(size % micro_batch or micro_batch for size in (batch_size, sampler.slots % batch_size))
-    model, objective = create(config.seed).to(device), Classification(data.classes)
-    survey = _survey(model, data, min(2, smallest))
-    learner = Learner.of(model, survey, precision, build_optimizer(configs), objective, micro_batch, device)
-    if members > 1:
-        state = learner.start(named_tensors(create(config.seed)))
-        check_memory(learner, state, members, bytes_per_member(data, batch_size, train.eval_batch_size))
-
-    feed = build_feed(configs, data, sampler)
-    steps = train.epochs * feed.steps_per_epoch
-    values = batch_size * math.prod(data.input_shape)
-    compile = should_compile(train.compile, learner, members=members, steps=steps, batch_values=values)
-    facts = introduce(config, data, learner, members, compile)
-
     seeds = [[member_seed(job.seed, k) for k in job.ensemble.members] for job in configs]
     all_seeds = [seed for own in seeds for seed in own]
+    members, layout = len(all_seeds), config.layout.built(train.accumulate)
+    stack = layouts.per_rank(layout, world.size) if config.layout.used else members
+
+    device = build_device(config.accelerator)
+    precision = build_precision(config, device, stacked=members > 1 or config.layout.used)
+    data = build_data(config.data).to(device)
+    check(config, (list(data.input_shape), len(data.classes)))
+    soft = bool(config.data.mixup) or any(job.train.label_smoothing for job in configs)
+    objective, sampler = build_objective(config, data, device, soft), build_sampler(config, data)
+    plan = blueprint(config, card := data.card())
+
+    def create(member: int, replica: int = 0) -> nn.Module:
+        prepare(member, model := plan.create(all_seeds[member]))
+        return as_one_replica(model, layout, replica)
+
+    batch_size = min(train.batch_size * layout.iterations, sampler.slots)
+    micro_batch, smallest = _micro_batches(config, {batch_size, sampler.slots % batch_size or batch_size}, world)
+    model = create(0).to(device)
+    survey = _survey(config, model, data, objective, min(2, smallest))
+    optimizer = build_optimizer(configs, {name: model.get_parameter(name) for name in survey.trained})
+
+    def learner_of(model: nn.Module, precision: Precision) -> Learner:
+        return Learner.of(model.to(device), survey, precision, optimizer, objective, micro_batch, device, watched)
+
+    learner = learner_of(model, precision)
+
+    def start(row: int) -> State:
+        return learner.start(named_tensors(create(0, row) if config.layout.used else create(row)))
+
+    if stack > 1:
+        check_memory(learner, start(0), stack, bytes_per_member(data, batch_size, train.eval_batch_size))
+    feed = build_feed(configs, data, sampler, world)
+    steps, values = train.epochs * feed.steps_per_epoch, batch_size * math.prod(data.input_shape)
+    compile = can_compile(config) and should_compile(
+        train.compile, learner, members=stack, steps=steps, batch_values=values
+    )
+    facts = introduce(config, data, learner, members, compile, world)
+
     knobs = [each for job in configs for each in [build_knobs(job, steps)] * len(job.ensemble.members)]
+    engine = build_engine(
+        config,
+        learner,
+        lambda precision: learner_of(create(0), precision),
+        start,
+        knobs,
+        StepSeeds(all_seeds[0], device, world.rank),
+        batch_size if compile else None,
+        world,
+    )
+    return Training(engine, feed, learner, card, steps, seeds, facts)
 
-    def start(member: int) -> State:
-        prepare(member, fresh := create(all_seeds[member]))
-        return learner.start(named_tensors(fresh))
 
-    engine: Engine
-    if members == 1:
-        engine = SingleEngine(learner, start(0), knobs[0], all_seeds[0], compile)
-    else:
-        engine = StackedEngine(learner, start, knobs, all_seeds[0], batch_size, compile)
-    return Training(engine, feed, objective, steps, seeds, facts)
+def _micro_batches(config: Config, batch_sizes: set[int], world: World) -> tuple[int, int]:
+    """The most and the fewest samples that the model will get in one pass."""
+    if config.layout.used:
+        sizes = [layouts.micro_batch(config.layout.built(config.train.accumulate), size) for size in batch_sizes]
+        if len(sizes) > 1 and config.train.accumulate > 1:
+            raise UserError(
+                f"A layout that accumulates needs equal batches, and the last of an epoch has {min(batch_sizes)} "
+                f"samples, not {max(batch_sizes)}. Choose a train.batch_size that divides the data."
+            )
+        return max(sizes), min(sizes)
+    most = math.ceil(min(config.train.batch_size // config.train.accumulate, max(batch_sizes)) / world.size)
+    shares = (Share(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
+    return most, min(cut.stop - cut.start for share in shares for cut, _ in share.cuts(most))
 
 
-def _survey(model: nn.Module, data: DataSet, samples: int) -> Survey:
+def _survey(config: Config, model: nn.Module, data: DataSet, objective: Objective, samples: int) -> Survey:
     """Try the model on as few samples as it will ever get, so that it fails now and not at the end of an epoch."""
+    inputs, _ = data.train.take(torch.arange(samples, device=data.train.labels.device))
     try:
-        survey = Survey.of(model, data.normalize(data.train.inputs[:samples]))
-    except (RuntimeError, ValueError) as error:
+        survey = Survey.of(model, data.normalize(inputs), signature(config))
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         if "more than 1 value per channel" in str(error):
             raise UserError(
                 f"BatchNorm cannot train on one sample, and {data.train.size} samples leave a micro-batch of one. "
@@ -96,9 +141,10 @@ def _survey(model: nn.Module, data: DataSet, samples: int) -> Survey:
             ) from error
         shape = ", ".join(map(str, data.input_shape))
         raise UserError(f"The model fails on inputs shaped [batch, {shape}]: {error}") from error
-    if survey.output_shape != (len(data.classes),):
+    if objective.output_shape not in (None, survey.output_shape):
+        meaning = "a score for each class" if data.classes else "the predicted value"
         raise UserError(
-            f"The model gives {list(survey.output_shape)} for a sample, and the data needs [{len(data.classes)}], a "
-            "score for each class. Let its constructor take num_classes."
+            f"The model gives {list(survey.output_shape)} for a sample, and the data needs "
+            f"{list(objective.output_shape or ())}, {meaning}. Let its constructor take num_classes."
         )
     return survey

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.batch import Share
 from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.learner import Differentiate, Learner
 from lockstep.engines.state import State, commit
@@ -16,11 +17,11 @@ from lockstep.trees import tree_map
 
 
 def health(
-    learner: Learner, differentiate: Differentiate, state: State, inputs: Tensor, targets: Tensor
+    learner: Learner, differentiate: Differentiate, share: Share, state: State, inputs: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
-    """What quantisation does to each converted layer's input, weight and gradient on this batch."""
+    """What quantisation does to each converted layer's input, weight and gradient on this rank's samples."""
     buffers = tree_map(torch.clone, state.buffers)
-    readings = learner.gradients(state, inputs, targets, differentiate, len(READINGS)).readings
+    readings = learner.gradients(state, inputs, targets, share, differentiate, len(READINGS)).readings
     commit(state.buffers, buffers, True)
     largest, mean = learner.by_layer(readings, torch.amax), learner.by_layer(readings, torch.mean)
     values = torch.cat([largest[..., :1], mean[..., 1:]], -1).flatten()
@@ -30,7 +31,7 @@ def health(
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def first_fault(learner: Learner, state: State, inputs: Tensor, targets: Tensor) -> str:
+def first_fault(learner: Learner, share: Share, state: State, inputs: Tensor, targets: Tensor) -> str | None:
     """Where one member's step first leaves the finite numbers: in a weight, going forward, or coming back."""
     faults = [f"the weight {name}" for name, weight in state.weights.items() if not _finite(unpack(weight))]
 
@@ -47,14 +48,14 @@ def first_fault(learner: Learner, state: State, inputs: Tensor, targets: Tensor)
     modules = learner.network.model.named_modules()
     hooks = [module.register_forward_hook(partial(watch, name or "the model")) for name, module in modules]
     try:
-        gradients = learner.gradients(bind(learner, state), inputs, targets, Live(learner))
+        gradients = learner.gradients(bind(learner, state), inputs, targets, share, Live(learner))
     finally:
         for hook in hooks:
             hook.remove()
     check("the loss", gradients.loss)
     for name in reversed(state.weights):
         check(f"the norm of the gradient of {name}", unpack(gradients.weights[name]).square().sum())
-    return f"{faults[0]} is not finite" if faults else "a replay of the step found no layer at fault"
+    return f"{faults[0]} is not finite" if faults else None
 
 
 def _finite(values: Tensor) -> bool:

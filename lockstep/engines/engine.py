@@ -1,32 +1,47 @@
 """The seam between the loop and whatever executes a step."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
 from lockstep.batch import Batch
 
+Predict = Callable[[Tensor], Tensor]  # every member's outputs for the same inputs
+BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
+
 
 class Engine(Protocol):
-    """Trains one or more members. Every tensor that it gives or takes has the member axis first, even for one."""
+    """Trains one or more members. Every tensor that it gives or takes has the member axis first, even for one.
+
+    With several ranks, all call the same methods in the same order, and get the same state.
+    """
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        """Make update number `step`, counting from 1. With `observe`, return what it saw, by metric name."""
+        """Make update number `step`, counting from 1. With `observe`, return what it saw, by metric name.
 
-    def predict(self, inputs: Tensor) -> Tensor:
-        """Every member's outputs for the same inputs. It changes nothing."""
+        An engine that was built to be watched adds each `gradient/<weight>`, unscaled and not yet clipped, and this
+        rank's `output/<micro-batch>/<layer>`.
+        """
+
+    def predictor(self) -> Predict:
+        """Valid until the next step. Calling it changes nothing, and needs no other rank."""
 
     def diverged_at(self) -> Tensor:
         """The step at which each member diverged and was frozen, or 0."""
 
-    def blame(self, member: int, batch: Batch, step: int) -> str:
-        """Replay the step at which a member diverged, and say where it first went wrong."""
+    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+        """Replay the step at which a member diverged, and say where it first went wrong, if it did on this rank."""
 
     def weights(self) -> dict[str, Tensor]:
-        """The weights that `predict` uses, in fp32, under the plain model's names."""
+        """The weights that predictions use, in fp32, under the plain model's names."""
 
     def state(self) -> dict[str, Tensor]:
-        """All that a resume needs. The tensors may be the live ones."""
+        """All that a resume needs, in a form that does not depend on the ranks. The tensors may be the live ones."""
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Take back what `state` gave."""
+
+
+def one_member(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach()[None] for name, tensor in tensors.items()}

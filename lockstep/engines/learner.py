@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from lockstep.batch import Share
 from lockstep.engines.state import State
 from lockstep.engines.survey import Survey
-from lockstep.objective import Classification
+from lockstep.objectives.objective import Objective
+from lockstep.optim.foreign import MEMORY, ForeignRule
 from lockstep.optim.optimizer import Optimizer
 from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
@@ -31,14 +33,22 @@ class Leaves(NamedTuple):
         return {**self.weights, **self.sinks}
 
 
+class Pass(NamedTuple):
+    """One micro-batch, forward and back."""
+
+    loss: Tensor
+    grads: Leaves  # of the loss times a factor
+    outputs: dict[str, Tensor]  # of the layers, if the network is watched
+
+
 class Gradients(NamedTuple):
     loss: Tensor
     weights: dict[str, Stored]  # still multiplied by the loss scale
-    readings: list[Tensor]  # for each micro-batch, [calls, roles, readings]
+    readings: dict[str, Tensor]  # for each micro-batch, [calls, roles, readings]
+    outputs: dict[str, Tensor]  # by micro-batch and layer
 
 
-# (state, leaves, inputs, targets, factor) -> the loss, and the gradients of factor * loss
-Differentiate = Callable[[State, Leaves, Tensor, Tensor, Tensor], tuple[Tensor, Leaves]]
+Differentiate = Callable[[State, Leaves, Tensor, Tensor, Tensor], Pass]  # state, leaves, inputs, targets, factor
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Learner:
     survey: Survey
     precision: Precision
     optimizer: Optimizer
-    objective: Classification
+    objective: Objective
     micro_batch: int
     device: torch.device
 
@@ -58,14 +68,15 @@ class Learner:
         survey: Survey,
         precision: Precision,
         optimizer: Optimizer,
-        objective: Classification,
+        objective: Objective,
         micro_batch: int,
         device: torch.device,
+        watched: bool = False,
     ) -> "Learner":
         """Take over `model` as the pattern of all members."""
         for name, weight in model.named_parameters():
             weight.requires_grad_(name in survey.trained)
-        network = Network(model, precision, survey.calls, device)
+        network = Network(model, survey.signature, precision, survey.calls, device, watched)
         return cls(network, survey, precision, optimizer, objective, micro_batch, device)
 
     @cached_property
@@ -79,16 +90,11 @@ class Learner:
         tensors = {name: tensor.detach().to(self.device) for name, tensor in tensors.items()}
         trained = {name: tensors.pop(name) for name in self.survey.trained}
         weights = {name: store(w, level.master if level and name in packed else None) for name, w in trained.items()}
-        moment_types = level.moments if level else {}
-        moments = {
-            moment: {name: store(torch.zeros_like(w), moment_types.get(moment)) for name, w in trained.items()}
-            for moment in self.optimizer.rule.moments
-        }
         return State(
             weights=weights,
             working=self._working(weights),
             buffers=tensors,
-            moments=moments,
+            moments=self._moments(trained),
             average={name: unpack(w).clone() for name, w in weights.items()} if self.optimizer.ema else {},
             history=History.start(
                 len(self.network.layers), recipe.history if recipe and self.delayed else 0, self.device
@@ -98,6 +104,15 @@ class Learner:
             updates=torch.zeros((), dtype=torch.int64, device=self.device),
             alive=torch.ones((), dtype=torch.bool, device=self.device),
         )
+
+    def _moments(self, weights: dict[str, Tensor]) -> dict[str, dict[str, Stored]]:
+        rule, types = self.optimizer.rule, self.precision.level.moments if self.precision.level else {}
+        if isinstance(rule, ForeignRule):
+            return {MEMORY: {**rule.blank(self.device)}}
+        return {
+            moment: {name: store(torch.zeros_like(weight), types.get(moment)) for name, weight in weights.items()}
+            for moment in rule.moments
+        }
 
     def _working(self, weights: dict[str, Stored]) -> dict[str, Packed]:
         dtype = self.precision.level and self.precision.level.working
@@ -127,39 +142,48 @@ class Learner:
         return functional_call(self.network, tensors, (inputs, self.operands(state, leaves)))
 
     def gradients(
-        self, state: State, inputs: Tensor, targets: Tensor, differentiate: Differentiate, readings: int | None = None
+        self,
+        state: State,
+        inputs: Tensor,
+        targets: Tensor,
+        share: Share,
+        differentiate: Differentiate,
+        readings: int | None = None,
     ) -> Gradients:
-        """Of the mean loss over the batch, however unevenly it falls into micro-batches."""
+        """This rank's term of the gradients of the mean loss, however unevenly the batch falls into micro-batches."""
         leaves = self.leaves(state, int(self.delayed) if readings is None else readings)
-        if len(inputs) <= self.micro_batch:
-            loss, grads = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
-            return Gradients(loss, grads.by_weight(), list(grads.probes.values()))
-        losses = []
-        seen: list[Tensor] = []
-        total: dict[str, Stored] = {}
-        for x, y in zip(inputs.split(self.micro_batch), targets.split(self.micro_batch), strict=True):
-            share = len(x) / len(inputs)
-            loss, grads = differentiate(state, leaves, x, y, state.loss_scale.value * share)
-            losses.append(loss * share)
-            seen.extend(grads.probes.values())
+        total = Gradients(state.loss_scale.value, {}, {}, {})
+        for index, (samples, weight) in enumerate(share.cuts(self.micro_batch)):
+            if weight == 1:
+                loss, grads, outputs = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
+            else:
+                factor = state.loss_scale.value * weight
+                loss, grads, outputs = differentiate(state, leaves, inputs[samples], targets[samples], factor)
+                loss = loss * weight + total.loss if index else loss * weight
+            total = total._replace(loss=loss)
             for name, grad in grads.by_weight().items():
-                total[name] = store_like(unpack(total[name]) + unpack(grad), grad) if name in total else grad
-        return Gradients(torch.stack(losses).sum(), total, seen)
+                total.weights[name] = store_like(unpack(total.weights[name]) + unpack(grad), grad) if index else grad
+            total.readings.update((str(index), probe) for probe in grads.probes.values())
+            total.outputs.update((f"{index}/{name}", output) for name, output in outputs.items())
+        return total
 
-    def by_layer(self, readings: list[Tensor], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    def by_layer(self, readings: dict[str, Tensor], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
         """[layers, roles, readings], reduced over the micro-batches and over each layer's calls."""
-        calls, layers = reduce(torch.stack(readings), 0), self.network.layers.values()
+        calls, layers = reduce(torch.stack(list(readings.values())), 0), self.network.layers.values()
         if len(calls) == len(layers):
             return calls
         return torch.stack([reduce(calls[layer.rows.start : layer.rows.stop], 0) for layer in layers])
 
     @torch.no_grad()
     def predict(self, state: State, inputs: Tensor) -> Tensor:
-        """With the averaged weights, where there are any. The network must be in evaluation mode."""
+        """With the averaged weights, where there are any."""
         if state.average:
             weights = {name: store_like(state.average[name], weight) for name, weight in state.weights.items()}
             state = state._replace(weights=weights, working=self._working(weights))
-        return self.outputs(state, self.leaves(state, 0), inputs)
+        self.network.eval()
+        outputs = self.outputs(state, self.leaves(state, 0), inputs)
+        self.network.train()
+        return outputs
 
     @torch.no_grad()
     def export(self, state: State) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Dropout and stochastic rounding draw from torch's generator, which is reseeded for every step."""
+"""Dropout and stochastic rounding draw from torch's generator, which is reseeded for every step and every rank."""
 
 import torch
 
@@ -6,12 +6,10 @@ from lockstep.randomness import Purpose, integers
 
 
 class StepSeeds:
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._first = int(integers(2**62, seed, Purpose.STEP)[0])
-        self._generator = torch.default_generator
-        if device.type == "cuda":
-            torch.cuda.init()
-            self._generator = torch.cuda.default_generators[device.index or 0]
+    def __init__(self, seed: int, device: torch.device, rank: int = 0) -> None:
+        self._first = int(integers(2**62, seed, Purpose.STEP, *([rank] if rank else []))[0])
+        on_cpu = device.type == "cpu"
+        self._reseed = torch.default_generator.manual_seed if on_cpu else torch.get_device_module(device).manual_seed
 
     def enter(self, step: int) -> None:
-        self._generator.manual_seed(self._first + step)
+        self._reseed(self._first + step)

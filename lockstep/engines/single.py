@@ -1,4 +1,4 @@
-"""One model on one device."""
+"""One model, whole on every rank."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,8 @@ from lockstep.batch import Batch
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.diagnosis import first_fault, health
+from lockstep.engines.engine import Predict, one_member
+from lockstep.engines.exchange import exchange
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
@@ -16,14 +18,13 @@ from lockstep.trees import named_leaves, tree_map
 
 
 class SingleEngine:
-    def __init__(self, learner: Learner, state: State, knobs: Knobs, seed: int, compile: bool = False) -> None:
-        self._learner, self._state = learner, bind(learner, state)
+    def __init__(self, learner: Learner, state: State, knobs: Knobs, seeds: StepSeeds, compile: bool = False) -> None:
+        self._learner, self._state, self._seeds = learner, bind(learner, state), seeds
         self._knobs = tree_map(lambda knob: knob.to(learner.device), knobs)
-        self._seeds = StepSeeds(seed, learner.device)
         self._differentiate = Live(learner, compiled if compile else None)
-        self._on_cpu = learner.device.type == "cpu"
+        self._peek = learner.device.type == "cpu" or learner.optimizer.foreign
         # On a CPU the update is a few percent of a step that is worth compiling, and would double the wait.
-        self._update = compiled(update) if compile and not self._on_cpu else update
+        self._update = compiled(update) if compile and not self._peek else update
         if compile:
             torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
         learner.network.train()
@@ -33,34 +34,29 @@ class SingleEngine:
         seen = {}
         if observe and learner.network.layers:
             self._seeds.enter(step)
-            seen = health(learner, Live(learner), self._state, inputs, targets)
+            seen = health(learner, Live(learner), batch.share, self._state, inputs, targets)
         self._seeds.enter(step)
-        gradients = learner.gradients(self._state, inputs, targets, self._differentiate)
-        seen = self._update(learner, self._state, self._knobs, gradients, self._on_cpu) | seen
-        return _with_member_axis(seen) if observe else {}
+        gradients = learner.gradients(self._state, inputs, targets, batch.share, self._differentiate)
+        if batch.share.world.size > 1:
+            gradients = exchange(learner, self._state, gradients, batch.share)
+        seen = self._update(learner, self._state, self._knobs, gradients, peek=self._peek) | seen
+        return one_member(seen) if observe else {}
 
-    def predict(self, inputs: Tensor) -> Tensor:
-        self._learner.network.eval()
-        outputs = self._learner.predict(self._state, inputs)
-        self._learner.network.train()
-        return outputs[None]
+    def predictor(self) -> Predict:
+        return lambda inputs: self._learner.predict(self._state, inputs)[None]
 
     def diverged_at(self) -> Tensor:
         return self._state.diverged_at()[None]
 
-    def blame(self, member: int, batch: Batch, step: int) -> str:
+    def blame(self, member: int, batch: Batch, step: int) -> str | None:
         self._seeds.enter(step)
-        return first_fault(self._learner, self._state, batch.inputs[0], batch.targets[0])
+        return first_fault(self._learner, batch.share, self._state, batch.inputs[0], batch.targets[0])
 
     def weights(self) -> dict[str, Tensor]:
-        return _with_member_axis(self._learner.export(self._state))
+        return one_member(self._learner.export(self._state))
 
     def state(self) -> dict[str, Tensor]:
-        return _with_member_axis(named_leaves(self._state))
+        return one_member(named_leaves(self._state))
 
     def load(self, state: dict[str, Tensor]) -> None:
         restore(self._state, state, 0)
-
-
-def _with_member_axis(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach()[None] for name, tensor in tensors.items()}

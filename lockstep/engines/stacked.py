@@ -1,33 +1,33 @@
-"""Many members on one device: one member's step, vmapped."""
+"""Many members, all on every rank: one member's step, vmapped."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lockstep.batch import Batch
+from lockstep.batch import Batch, Share
 from lockstep.engines import narrow
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import Functional
 from lockstep.engines.diagnosis import first_fault, health
-from lockstep.engines.learner import Learner
+from lockstep.engines.engine import Predict, one_member
+from lockstep.engines.exchange import exchange
+from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.memory import block_size
 from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.stacking import over_members, vmap_errors
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.errors import UserError
 from lockstep.optim.optimizer import Knobs
 from lockstep.trees import Tree, named_leaves, tree_map
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     members: slice
     state: State
     knobs: Knobs
@@ -41,24 +41,23 @@ class StackedEngine:
         learner: Learner,
         start: Callable[[int], State],
         knobs: Sequence[Knobs],
-        seed: int,
-        batch_size: int,
-        compile: bool = False,
+        seeds: StepSeeds,
+        compiled_size: int | None = None,
+        one_block: bool = False,
     ) -> None:
-        """`start(k)` gives member k's first state. Only batches of `batch_size` run compiled."""
-        self._learner, self._differentiate = learner, Functional(learner)
-        self._seeds = StepSeeds(seed, learner.device)
-        self._compiled_size = batch_size if compile else None
-        self._compiled_steps: dict[int, Callable[..., dict[str, Tensor]]] = {}
-        self._narrow = compile and narrow.is_narrow(learner)
-        self._last_batch: tuple[Batch, list[Batch]] | None = None
+        """`start(k)` gives member k's first state. Updates of `compiled_size` samples run compiled."""
+        self._learner, self._differentiate, self._seeds = learner, Functional(learner), seeds
+        self._compiled_size = compiled_size
+        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._narrow = compiled_size is not None and narrow.is_narrow(learner)
+        self._last_batch: tuple[Batch, list[tuple[Tensor, ...]]] | None = None
         self._checked = False
-        size = block_size(learner, start(0), len(knobs), in_cache=self._narrow)
+        size = len(knobs) if one_block else block_size(learner, start(0), len(knobs), in_cache=self._narrow)
         self._blocks = []
         for first in range(0, len(knobs), size):
             members = slice(first, min(first + size, len(knobs)))
             states = [start(member) for member in range(members.start, members.stop)]
-            self._blocks.append(_Block(members, self._stack(states), self._stack(knobs[members])))
+            self._blocks.append(Block(members, self._stack(states), self._stack(knobs[members])))
         learner.network.train()
 
     def _stack(self, trees: Sequence[Tree]) -> Tree:
@@ -69,73 +68,77 @@ class StackedEngine:
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         parts = list(zip(self._blocks, self._parts(batch), strict=True))
-        if not self._checked:
-            self._check_vmap(*parts[0])
+        if not self._checked:  # on a copy of one member
+            state = tree_map(lambda t: t[:1].clone(), self._blocks[0].state)
+            with vmap_errors():
+                over_members(partial(self._gradients, batch.share))(state, *batch.of(slice(0, 1)))
+            self._checked = True
         seen = {}
         if observe and self._learner.network.layers:
             self._seeds.enter(step)
-            look = _vmap(partial(health, self._learner, self._differentiate))
+            look = over_members(partial(health, self._learner, self._differentiate, batch.share))
             seen = _joined([look(block.state, *part) for block, part in parts])
         self._seeds.enter(step)
-        results = [self._step_for(block, part)(block.state, block.knobs, *part) for block, part in parts]
+        results = [self._step_block(block, batch.share, *part) for block, part in parts]
         return _joined(results) | seen if observe else {}
 
-    def _parts(self, batch: Batch) -> list[Batch]:
-        """Each block's share of a batch. Full-batch training brings the same batch every step."""
+    def _parts(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+        """Each block's rows of a batch. Full-batch training brings the same batch every step."""
         if self._last_batch is None or self._last_batch[0] is not batch:
-            self._last_batch = batch, [tree_map(self._laid_out, batch.of(block.members)) for block in self._blocks]
+            self._last_batch = batch, [tuple(map(self._laid_out, batch.of(block.members))) for block in self._blocks]
         return self._last_batch[1]
 
-    def _member_step(self, state: State, knobs: Knobs, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        gradients = self._learner.gradients(state, inputs, targets, self._differentiate)
-        return update(self._learner, state, knobs, gradients)
+    def _step_block(self, block: Block, share: Share, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        if share.world.size == 1 and not self._learner.optimizer.foreign:
+            return self._mapped(self._whole_step, share, block.state, block.knobs, inputs, targets)
+        gradients = self._mapped(self._gradients, share, block.state, inputs, targets)
+        return self._update(block, exchange(self._learner, block.state, gradients, share))
 
-    def _step_for(self, block: _Block, part: Batch) -> Callable[..., dict[str, Tensor]]:
-        if part.size != self._compiled_size:
-            return _vmap(self._member_step)
-        members = len(part.inputs)
-        if members not in self._compiled_steps:
+    def _gradients(self, share: Share, state: State, inputs: Tensor, targets: Tensor) -> Gradients:
+        return self._learner.gradients(state, inputs, targets, share, self._differentiate)
+
+    def _whole_step(self, share: Share, state: State, knobs: Knobs, *samples: Tensor) -> dict[str, Tensor]:
+        return update(self._learner, state, knobs, self._gradients(share, state, *samples))
+
+    def _update(self, block: Block, *arguments: Any) -> dict[str, Tensor]:
+        trees = (block.state, block.knobs, *arguments)
+        if not self._learner.optimizer.foreign:
+            return over_members(partial(update, self._learner))(*trees)
+        members = ([tree_map(itemgetter(k), tree) for tree in trees] for k in range(len(block.state.alive)))
+        return _joined([one_member(update(self._learner, *own, peek=True)) for own in members])  # type: ignore[misc]
+
+    def _mapped(self, function: Callable[..., Any], share: Share, state: State, *arguments: Any) -> Any:
+        """Call `function` for each member of a block."""
+        eager, members = over_members(partial(function, share)), len(state.alive)
+        if share.total != self._compiled_size:
+            return eager(state, *arguments)
+        if members not in self._compiled:
             from torch.fx.experimental.proxy_tensor import make_fx
 
             # Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole.
-            trace = make_fx(_vmap(self._member_step), tracing_mode="fake", _allow_non_fake_inputs=True)
-            graph = trace(block.state, block.knobs, *part)
+            graph = make_fx(eager, tracing_mode="fake", _allow_non_fake_inputs=True)(state, *arguments)
             if self._narrow:
                 narrow.keep_members_last(graph)
-            self._compiled_steps[members] = compiled(graph)
-        return self._compiled_steps[members]
+            self._compiled[members] = compiled(graph)
+        return self._compiled[members](state, *arguments)
 
-    def _check_vmap(self, block: _Block, part: Batch) -> None:
-        """Step a copy of one member, so that a model that vmap cannot take is told as the user's to fix."""
-        state, knobs, one = (tree_map(lambda t: t[:1].clone(), tree) for tree in (block.state, block.knobs, part))
-        try:
-            _vmap(self._member_step)(state, knobs, *one)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise UserError(
-                f"vmap cannot take this model{_place(error)}\n  {str(error).splitlines()[0]}\n"
-                "Rewrite that operation, or train one model at a time: ensemble.size=1 launcher=local."
-            ) from error
-        self._checked = True
+    def predictor(self) -> Predict:
+        def predict(inputs: Tensor) -> Tensor:
+            # Nothing is kept for a backward pass, so four times a step's samples fit in the same room.
+            chunk = max(1, 4 * len(self._blocks[0].state.alive) * self._learner.micro_batch // len(inputs))
+            mapped = over_members(self._learner.predict, in_dims=(0, None), chunk_size=chunk)
+            return torch.cat([mapped(tree_map(Tensor.contiguous, block.state), inputs) for block in self._blocks])
 
-    def predict(self, inputs: Tensor) -> Tensor:
-        # Nothing is kept for a backward pass, so four times a step's samples fit in the same room.
-        chunk = max(1, 4 * len(self._blocks[0].state.alive) * self._learner.micro_batch // len(inputs))
-        predict = _vmap(self._learner.predict, in_dims=(0, None), chunk_size=chunk)
-        self._learner.network.eval()
-        outputs = torch.cat([predict(tree_map(Tensor.contiguous, block.state), inputs) for block in self._blocks])
-        self._learner.network.train()
-        return outputs
+        return predict
 
     def diverged_at(self) -> Tensor:
         return torch.cat([block.state.diverged_at() for block in self._blocks])
 
-    def blame(self, member: int, batch: Batch, step: int) -> str:
+    def blame(self, member: int, batch: Batch, step: int) -> str | None:
         block = next(block for block in self._blocks if member < block.members.stop)
         state = tree_map(lambda t: t[member - block.members.start].contiguous().clone(), block.state)
         inputs, targets = batch.of(slice(member, member + 1))
-        return first_fault(self._learner, state, inputs[0], targets[0])
+        return first_fault(self._learner, batch.share, state, inputs[0], targets[0])
 
     def weights(self) -> dict[str, Tensor]:
         return _joined([torch.vmap(self._learner.export)(block.state) for block in self._blocks])
@@ -148,22 +151,5 @@ class StackedEngine:
             restore(block.state, state, block.members)
 
 
-def _vmap(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    def over_members(*args: Any) -> Any:
-        with sdpa_kernel(SDPBackend.MATH):  # vmap would run fused attention member by member
-            return torch.vmap(function, randomness="different", **options)(*args)
-
-    return over_members
-
-
 def _joined(blocks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
-
-
-def _place(error: Exception) -> str:
-    """The innermost line of the model's own code on the way to an error."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(Path(frame.filename).is_relative_to(library) for library in libraries):
-            return f", at {frame.filename}:{frame.lineno}: {frame.line}"
-    return ":"

@@ -1,29 +1,43 @@
 """The second half of a step: unscale, check, clip, apply the rule, average, and move the scales."""
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State, commit
+from lockstep.optim.foreign import MEMORY, ForeignRule
 from lockstep.optim.optimizer import Knobs
-from lockstep.optim.rules import norm
+from lockstep.optim.rules import Rates, Update, squared_norm
 from lockstep.precision.storage import store_like, unpack
 
 
 @torch.no_grad()
-def update(learner: Learner, state: State, knobs: Knobs, gradients: Gradients, peek: bool = False) -> dict[str, Tensor]:
+def update(
+    learner: Learner,
+    state: State,
+    knobs: Knobs,
+    gradients: Gradients,
+    grad_norm: Tensor | None = None,
+    peek: bool = False,
+) -> dict[str, Tensor]:
     """Apply the gradients in place, unless the step is skipped or the member has diverged. Return what was seen.
 
     With `peek` the host reads that decision, which is free on a CPU and saves a pass over every tensor.
     """
     scaling, optimizer = learner.precision.loss_scaling, learner.optimizer
-    grad_norm = torch.stack([norm(unpack(grad)) for grad in gradients.weights.values()]).square().sum().sqrt()
+    if grad_norm is None:
+        squares = torch.stack([squared_norm(unpack(grad)) for grad in gradients.weights.values()])
+        grad_norm = optimizer.holders.sum(squares.sum()).sqrt()
     finite = grad_norm < math.inf
     alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
     applied = alive & finite
     seen = {"train/loss": gradients.loss}
+    if learner.network.tap:
+        seen |= {f"output/{name}": output for name, output in gradients.outputs.items()}
+        seen |= {f"gradient/{name}": unpack(g) / state.loss_scale.value for name, g in gradients.weights.items()}
 
     factor = None
     if scaling.enabled:
@@ -33,8 +47,15 @@ def update(learner: Learner, state: State, knobs: Knobs, gradients: Gradients, p
     if optimizer.clips:
         clip = (knobs.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
         factor = clip if factor is None else factor * clip
-    condition = bool(applied) if peek else applied
-    seen |= {"train/grad_norm": grad_norm} | _step_weights(learner, state, knobs, gradients, factor, condition)
+
+    def grad_of(name: str) -> Tensor:
+        return unpack(gradients.weights[name]) if factor is None else unpack(gradients.weights[name]) * factor
+
+    condition, rates = bool(applied) if peek else applied, optimizer.rates(knobs, state.updates)
+    seen |= {"train/grad_norm": grad_norm, "train/lr": rates.lr}
+    for name, new in _proposals(learner, state, grad_of, rates, condition):
+        _take(learner, state, name, new.weight, condition)
+        seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
 
     if learner.delayed and learner.precision.recipe:
         amax = learner.by_layer(gradients.readings, torch.amax)[..., 0]
@@ -48,24 +69,34 @@ def update(learner: Learner, state: State, knobs: Knobs, gradients: Gradients, p
     return seen
 
 
-def _step_weights(
-    learner: Learner, state: State, knobs: Knobs, gradients: Gradients, factor: Tensor | None, condition: Tensor | bool
-) -> dict[str, Tensor]:
-    """One tensor at a time, so that a storage level never holds more than one in fp32."""
-    rates = learner.optimizer.rates(knobs, state.updates)
-    seen = {"train/lr": rates.lr}
-    for name, weight in state.weights.items():
-        grad = unpack(gradients.weights[name])
-        moments = [moment[name] for moment in state.moments.values()]
-        new = learner.optimizer.update(
-            unpack(weight), grad if factor is None else grad * factor, tuple(map(unpack, moments)), rates
-        )
-        for old, values in zip((weight, *moments), (new.weight, *new.moments), strict=True):
-            commit(old, store_like(values, old), condition)
-        if name in state.working:
-            commit(state.working[name], store_like(unpack(weight), state.working[name]), condition)
-        if learner.optimizer.ema:
-            average = state.average[name]
-            commit(average, average.lerp(unpack(weight), 1 - learner.optimizer.ema), condition)
-        seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
-    return seen
+def _proposals(
+    learner: Learner, state: State, grad_of: Callable[[str], Tensor], rates: Rates, condition: Tensor | bool
+) -> Iterator[tuple[str, Update]]:
+    """Move the moments, and give the new weights: one at a time, so that a storage level holds only one in fp32."""
+    optimizer = learner.optimizer
+    if not isinstance(optimizer.rule, ForeignRule):
+        for name, weight in state.weights.items():
+            moments = [moment[name] for moment in state.moments.values()]
+            vector = len(learner.survey.trained[name]) <= 1
+            new = optimizer.update(unpack(weight), grad_of(name), tuple(map(unpack, moments)), rates, vector)
+            for old, values in zip(moments, new.moments, strict=True):
+                commit(old, store_like(values, old, optimizer.holders), condition)
+            yield name, new
+    elif condition:
+        weights = {name: unpack(weight) for name, weight in state.weights.items()}
+        memory = {path: unpack(held) for path, held in state.moments[MEMORY].items()}
+        grads, remembered = {name: grad_of(name) for name in weights}, memory if state.updates else None
+        weights, new_memory = optimizer.rule(weights, grads, remembered, float(rates.lr))
+        commit(memory, new_memory, True)
+        yield from ((name, Update(weight, (), {})) for name, weight in weights.items())
+
+
+def _take(learner: Learner, state: State, name: str, values: Tensor, condition: Tensor | bool) -> None:
+    """Store a new weight, and bring its copies along."""
+    weight, holders = state.weights[name], learner.optimizer.holders
+    commit(weight, store_like(values, weight, holders), condition)
+    if name in state.working:
+        commit(state.working[name], store_like(unpack(weight), state.working[name], holders), condition)
+    if learner.optimizer.ema:
+        average = state.average[name]
+        commit(average, average.lerp(unpack(weight), 1 - learner.optimizer.ema), condition)

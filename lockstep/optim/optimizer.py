@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.optim.foreign import ForeignRule
 from lockstep.optim.rules import LambRule, Rates, Rule, Update
 from lockstep.optim.schedule import Schedule
+from lockstep.world import ALONE, World
 
 
 class Knobs(NamedTuple):
@@ -44,25 +46,32 @@ class Knobs(NamedTuple):
 class Optimizer:
     """The terms of an update. A term that no member uses is switched off, and then costs nothing."""
 
-    rule: Rule
+    rule: Rule | ForeignRule
     schedule: Schedule = field(default_factory=Schedule)
     decays: bool = False
     clips: bool = False
     exclude_bias_and_norm: bool = False
     ema: float | None = None
+    holders: World = ALONE  # the ranks that each update a piece of every tensor
+
+    @property
+    def foreign(self) -> bool:
+        """Whether another library steps the weights, which can be neither vmapped nor compiled."""
+        return isinstance(self.rule, ForeignRule)
 
     def rates(self, knobs: Knobs, done: Tensor) -> Rates:
         """The numbers of the update that follows `done` others."""
         lr = self.schedule.rate(knobs.lr, done, knobs.warmup_steps, knobs.total_steps)
         filled1 = filled2 = None
-        if "square" in self.rule.moments:
+        if not isinstance(self.rule, ForeignRule) and "square" in self.rule.moments:
             filled1, filled2 = (-((done + 1) * (-gain).log1p()).expm1() for gain in (knobs.gain1, knobs.gain2))
         decay = knobs.weight_decay if self.decays else None
         return Rates(lr, decay, knobs.momentum, knobs.gain1, knobs.gain2, filled1, filled2)
 
-    def update(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update:
-        rule = self.rule
-        if self.exclude_bias_and_norm and weight.ndim <= 1:
-            rates = rates._replace(weight_decay=None)
-            rule = replace(rule, pin_ratio=True) if isinstance(rule, LambRule) else rule
-        return rule(weight, grad, moments, rates)
+    def update(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates, vector: bool) -> Update:
+        """`vector` is whether the whole tensor has at most one dimension, as biases and norms do."""
+        rule, spared = self.rule, self.exclude_bias_and_norm and vector
+        assert not isinstance(rule, ForeignRule)
+        if isinstance(rule, LambRule) and (spared or self.holders.size > 1):
+            rule = replace(rule, pin_ratio=rule.pin_ratio or spared, holders=self.holders)
+        return rule(weight, grad, moments, rates._replace(weight_decay=None) if spared else rates)

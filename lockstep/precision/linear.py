@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lockstep.precision import products
 from lockstep.precision.formats import E4M3
 from lockstep.precision.scaling import GRADIENT, INPUT, WEIGHT, Quantized, Recipe
-from lockstep.precision.storage import FP8, Packed, Stored, pack, unpack
+from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 
 # The probe's last axis. A training step asks for the amax under delayed scaling, and otherwise for nothing.
 READINGS = ("amax", "scale", "saturated", "flushed", "snr_db")
@@ -27,6 +27,7 @@ class Arithmetic:
 
     recipe: Recipe
     emulated: bool
+    wide_level: Level | None = None  # a storage level whose weights and gradients are held in fp32
 
     def forward(self, x: Tensor, w: Stored, scales: Tensor) -> Tensor:
         return self._multiply(self.recipe.quantize(x, INPUT, scales), self._weight(w, scales), x.dtype)
@@ -40,7 +41,8 @@ class Arithmetic:
         else:
             g_columns, x_columns = quantize(g.T, GRADIENT, scales), quantize(x.T, INPUT, scales)
             w_columns = quantize(unpack(w).T, WEIGHT, scales)
-        return self._multiply(g_rows, w_columns, x.dtype), self._multiply(g_columns, x_columns, x.dtype)
+        dx, dw = self._multiply(g_rows, w_columns, x.dtype), self._multiply(g_columns, x_columns, x.dtype)
+        return dx, unpack(pack(dw.float(), FP8)) if self.wide_level else dw
 
     def readings(self, operands: tuple[Tensor, Stored, Tensor], scales: Tensor, count: int) -> Tensor:
         """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
@@ -54,6 +56,8 @@ class Arithmetic:
         return (products.emulated if self.emulated else products.scaled_mm)(a, b, dtype)
 
     def _weight(self, w: Stored, scales: Tensor) -> Quantized:
+        if self.wide_level and self.wide_level.working:
+            w = pack(unpack(w).float(), self.wide_level.working)
         if isinstance(w, Packed) and w.data.dtype == FP8:  # already an operand: a second scale would round it twice
             return Quantized(w.data.float(), w.step, E4M3)
         return self.recipe.quantize(unpack(w), WEIGHT, scales)

@@ -11,31 +11,56 @@ from lockstep.errors import UserError, nearest
 from lockstep.precision.half import HalfScope
 from lockstep.precision.linear import Arithmetic, Operands, QuantizedLinear, Tape
 from lockstep.precision.policy import Precision
+from lockstep.signature import Signature
+from lockstep.tap import Tap, train_without_noise
 
 
 class Network(nn.Module):
     """Takes over `model`, whose parameters keep their names, and gives its outputs in fp32.
 
     `calls` says how often a forward pass calls each module. A linear layer that is never called, because its owner
-    reads the weight directly, cannot be converted.
+    reads the weight directly, cannot be converted. A network that is `watched` keeps its layers' outputs, and has no
+    dropout.
     """
 
-    def __init__(self, model: nn.Module, precision: Precision, calls: Mapping[str, int], device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        signature: Signature,
+        precision: Precision,
+        calls: Mapping[str, int],
+        device: torch.device,
+        watched: bool = False,
+    ) -> None:
         super().__init__()
-        self.model, self.tape = model, Tape()
+        self.model, self.signature, self.tape = model, signature, Tape()
         self.layers: dict[str, QuantizedLinear] = {}
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level took out of the model
         if precision.recipe:
-            self._quantize(precision, Arithmetic(precision.recipe, precision.emulated), calls)
-        if precision.level:
+            wide = precision.level if precision.stays_wide else None
+            self._quantize(precision, Arithmetic(precision.recipe, precision.emulated, wide), calls)
+        if precision.level and not precision.stays_wide:
             self._give_up_weights()
         if precision.half:
             HalfScope(self.model, precision.half, device.type)
+        self.tap = Tap(self.model) if watched else None
 
     def forward(self, inputs: Tensor, operands: Operands) -> Tensor:
         self.tape.load(operands)
-        return self.model(inputs).float()
+        if self.tap:
+            self.tap.take()  # what evaluation or a recomputed block has left
+        return self.signature.call(self.model, inputs).float()
+
+    def heard(self) -> dict[str, Tensor]:
+        """The layers' outputs in the last forward pass."""
+        return self.tap.take() if self.tap else {}
+
+    def train(self, mode: bool = True) -> "Network":
+        super().train(mode)
+        if mode and self.tap:
+            train_without_noise(self.model)
+        return self
 
     def _quantize(self, precision: Precision, arithmetic: Arithmetic, calls: Mapping[str, int]) -> None:
         linears = {name: module for name, module in self.model.named_modules() if isinstance(module, nn.Linear)}

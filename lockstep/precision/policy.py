@@ -21,6 +21,7 @@ class Precision:
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
     level: Level | None = None
+    stays_wide: bool = False  # the level rounds weights and gradients, which a sharding library keeps in fp32
     loss_scaling: LossScaling = field(default_factory=LossScaling)
     emulated: bool = False  # of the quantised products if there are any, else of the 16-bit ones
     reason: str = ""  # why `auto` emulates

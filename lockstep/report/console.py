@@ -31,9 +31,9 @@ def print_messages() -> None:
 
 
 @contextmanager
-def progress(done: int, last: int) -> Iterator[Callable[[int, float], None]]:
+def progress(done: int, last: int, shown: bool = True) -> Iterator[Callable[[int, float], None]]:
     """A function that takes the step and the loss: a bar on a terminal, and elsewhere a line now and then."""
-    if not console.is_terminal:
+    if not console.is_terminal or not shown:
         yield _Lines(last)
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn

@@ -22,29 +22,40 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: in
     console.print(table)
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}"
+def show(key: str, value: Any) -> str:
+    """A score as it is printed, or the mean and standard deviation of one."""
+    if isinstance(value, dict):
+        return f"{show(key, value['mean'])} ± {show(key, value['std'])}"
+    if value is None:
+        return "-"
+    return format(value, {"count": ",", "accuracy": ".2%"}.get(key, "#.4g"))
 
 
 def print_scores(summary: dict[str, Any]) -> None:
     """The scores by split, then the test accuracy by class."""
     splits = {name: summary[name] for name in _SPLITS if summary.get(name, {}).get("count")}
-    formats = {
-        "count": ("samples", "{:,}".format),
-        "loss": ("loss", lambda loss: "-" if loss is None else f"{loss:.4f}"),
-        "accuracy": ("accuracy", percent),
-        "member_accuracy": ("  of one member", lambda of: f"{percent(of['mean'])} ± {percent(of['std'])}"),
-        "calibration_error": ("calibration error", percent),
-        "disagreement": ("disagreement", percent),
-    }
+    classifies = "accuracy" in splits["test"]
     rows = [
-        [label, *(show(scores[key]) for scores in splits.values())]
-        for key, (label, show) in formats.items()
+        [label, *(show(style, scores[key]) for scores in splits.values())]
+        for key, label, style in (
+            ("count", "samples", "count"),
+            ("loss", "loss", "loss"),
+            ("accuracy", "accuracy", "accuracy"),
+            ("member_accuracy", "  of one member", "accuracy"),
+            ("calibration_error", "calibration error", "accuracy"),
+            ("rmse", "root mean square error", "rmse"),
+            ("member_rmse", "  of one member", "rmse"),
+            ("mae", "mean absolute error", "rmse"),
+            ("r2", "variance explained", "accuracy"),
+            ("disagreement", "disagreement", "accuracy" if classifies else "rmse"),
+        )
         if key in splits["test"]
     ]
     print_table(["", *(name.replace("_", " ") for name in splits)], rows)
+    if not classifies:
+        return
 
-    cells = [(name, percent(accuracy)) for name, accuracy in splits["test"]["per_class"].items()]
+    cells = [(name, show("accuracy", accuracy)) for name, accuracy in splits["test"]["per_class"].items()]
     across = min(4, -(-len(cells) // _CLASS_ROWS))
     down = -(-len(cells) // across)
     grid = [[text for cell in cells[row::down] for text in cell] for row in range(down)]

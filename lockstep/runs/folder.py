@@ -73,6 +73,19 @@ class RunFolder:
         text = yaml.dump(config, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", f"{_HEADER}{FORMAT_VERSION}\n{text}")
 
+    def card(self) -> dict[str, Any] | None:
+        """What the run knows of its data, or None before it has met it."""
+        file = self.path / "data.json"
+        try:
+            return json.loads(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise UserError(f"{file} is damaged. Restore it, or delete it and train again.") from error
+
+    def keep(self, name: str, content: dict[str, Any]) -> None:
+        write_atomically(self.path / f"{name}.json", to_json(content, indent=2))
+
     def summary(self) -> dict[str, Any]:
         """Empty if there is none. A damaged one counts as none: running again rebuilds it from the checkpoint."""
         try:
@@ -81,4 +94,4 @@ class RunFolder:
             return {}
 
     def summarize(self, summary: dict[str, Any]) -> None:
-        write_atomically(self.path / "summary.json", to_json({"format_version": FORMAT_VERSION, **summary}, indent=2))
+        self.keep("summary", {"format_version": FORMAT_VERSION, **summary})

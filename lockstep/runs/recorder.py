@@ -12,10 +12,12 @@ from torch import Tensor
 from lockstep.batch import Batch
 from lockstep.engines.engine import Engine
 from lockstep.evaluation import EvalSplit, evaluate
-from lockstep.objective import Classification, Scores
+from lockstep.objectives.objective import Objective, Scores
+from lockstep.report.tables import show
 from lockstep.runs import results
 from lockstep.runs.clock import Clock
 from lockstep.runs.run import Run
+from lockstep.world import ALONE, World
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +29,18 @@ class Recorder:
     def __init__(
         self,
         engine: Engine,
-        objective: Classification,
+        objective: Objective,
         runs: Sequence[Run],
         splits: Mapping[str, EvalSplit],
         progress: Callable[[int, float], None],
+        world: World = ALONE,
     ) -> None:
         """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
 
         Splits other than `val` and `test` are scored at the end only.
         """
         self._engine, self._objective, self._runs = engine, objective, runs
-        self._splits, self._progress = splits, progress
+        self._splits, self._progress, self._world = splits, progress, world
         self._size = runs[0].size
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
@@ -54,7 +57,8 @@ class Recorder:
         diverged_at = self._engine.diverged_at().cpu()
         for member in (self._alive & (diverged_at > 0)).nonzero().flatten().tolist():
             step = int(diverged_at[member])
-            self._lose(member, step, self._engine.blame(member, batch_of(step), step))
+            causes = self._world.gather(self._engine.blame(member, batch_of(step), step))
+            self._lose(member, step, next(filter(None, causes), "a replay of the step found no layer at fault"))
         return bool(self._alive.any())
 
     def _lose(self, member: int, step: int, cause: str) -> None:
@@ -62,7 +66,7 @@ class Recorder:
         self._alive[member] = False
         run.faults[k] = f"Diverged at step {step}: {cause}."
         if len(self._alive) > 1 and (~self._alive).sum() <= _WARNINGS:
-            log.warning(f"Member {k} of {run.folder.path} is frozen and left out. {run.faults[k]}")
+            log.warning(f"Member {k} of {run.name} is frozen and left out. {run.faults[k]}")
         if len(run.faults) == run.size:
             run.diverge(step, self._clock.samples_per_second())
 
@@ -71,13 +75,13 @@ class Recorder:
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flushed = time.monotonic()
             for run in self._runs:
-                run.metrics.flush()
+                run.archive.flush()
         alive = self._alive.view(-1, self._size)
         values = torch.stack([value.float() for value in seen.values()]).cpu().double().view(-1, *alive.shape)
         means = (values.where(alive, 0).sum(-1) / alive.sum(-1)).T.tolist()
         rows = [(run, dict(zip(seen, means[index], strict=True))) for index, run, _ in self._going()]
         for run, row in rows:
-            run.metrics.add(step, row)
+            run.archive.record(step, row)
         self._progress(step, fmean(row["train/loss"] for _, row in rows))
 
     def _score(self, step: int, splits: Sequence[str]) -> list[dict[str, Scores]]:
@@ -86,7 +90,8 @@ class Recorder:
         groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         for split in splits:
             if split not in known:
-                known[split] = evaluate(self._engine, self._objective, self._splits[split], groups, self._alive)
+                predict, batches = self._engine.predictor(), self._splits[split]
+                known[split] = evaluate(predict, self._objective, batches, groups, self._alive, self._world)
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
 
@@ -96,15 +101,11 @@ class Recorder:
             scores = self._score(step, splits)
             weights = self._engine.weights() if "val" in splits else None
             for index, run, members in self._going():
-                run.metrics.add(step, results.brief(scores[index]))
+                run.archive.record(step, results.brief(scores[index]))
                 if weights:
                     run.consider(step, scores[index], _of(weights, members))
             going = [scores[index] for index, _, _ in self._going()]
-            lines = [
-                f"{split} loss {fmean(s[split].loss for s in going):.4f}, "
-                f"accuracy {fmean(s[split].accuracy for s in going):.2%}"
-                for split in splits
-            ]
+            lines = [f"{split} {_mean_headline([of[split] for of in going])}" for split in splits]
             log.info(f"step {step}: {'; '.join(lines)}{f' (mean of {len(going)} jobs)' if len(going) > 1 else ''}")
 
     def save(self, step: int) -> None:
@@ -124,18 +125,22 @@ class Recorder:
     def finish(self, step: int) -> None:
         speed = self._clock.samples_per_second()
         # No later loss would show what the last update did.
-        losses = [loss for scores in self._score(step, ["test"]) for loss in scores["test"].member_loss]
+        losses = [loss for scores in self._score(step, ["test"]) for loss in scores["test"].members["loss"]]
         for member, loss in enumerate(losses):
             if self._alive[member] and not math.isfinite(loss):
                 self._lose(member, step, "the test loss is not finite")
                 self._scored = (-1, {})
         scores = self._score(step, list(self._splits))
         for index, run, _ in self._going():
-            run.metrics.add(step, results.brief(scores[index]))
+            run.archive.record(step, results.brief(scores[index]))
         self.save(step)
         weights = self._engine.weights()
         for index, run, members in self._going():
             run.finish(step, speed, scores[index], _of(weights, members))
+
+
+def _mean_headline(scores: Sequence[Scores]) -> str:
+    return ", ".join(f"{key} {show(key, fmean(of.vote[key] for of in scores))}" for key in scores[0].headline)
 
 
 def _of(tensors: dict[str, Tensor], members: slice) -> dict[str, Tensor]:

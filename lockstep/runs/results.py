@@ -6,27 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.objective import Scores
+from lockstep.objectives.objective import Scores
 
 
 def brief(scores: Mapping[str, Scores]) -> dict[str, float]:
-    return {f"{split}/{key}": getattr(of, key) for split, of in scores.items() for key in ("loss", "accuracy")}
+    return {f"{split}/{key}": value for split, of in scores.items() for key, value in of.headline.items()}
 
 
 def in_full(scores: Scores) -> dict[str, Any]:
-    keys = ("count", "loss", "accuracy", "calibration_error", "per_class")
-    result = {key: getattr(scores, key) for key in keys}
-    if len(scores.member_loss) > 1:
-        result["disagreement"] = scores.disagreement
-        result["member_loss"], result["member_accuracy"] = _spread(scores.member_loss), _spread(scores.member_accuracy)
-    return result
+    return scores.vote | {f"member_{key}": _spread(each) for key, each in scores.members.items() if len(each) > 1}
 
 
 def members(seeds: Sequence[int], faults: Mapping[int, str], scores: Mapping[str, Scores]) -> list[dict[str, Any]]:
     def one(k: int) -> dict[str, Any]:
         if k in faults:
             return {"status": "diverged", "error": faults[k]}
-        own = {split: {"loss": of.member_loss[k], "accuracy": of.member_accuracy[k]} for split, of in scores.items()}
+        own = {split: {key: each[k] for key, each in of.members.items()} for split, of in scores.items()}
         return {"status": "finished", **own}
 
     return [{"seed": seed, **one(k)} for k, seed in enumerate(seeds)]

@@ -61,7 +61,7 @@ def test_a_custom_class_is_built_only_when_allowed(command):
         ("run=run precision=fp9", "Nearest: precision=fp8"),
         ("run=run precision.margin=1", "no key precision.margin with precision=fp32"),
         ("run=run precision=fp8,fp16", "one value"),
-        ("run=run data=digits", "does not fit a model for data=digits"),
+        ("run=run data=digits", "does not fit the model"),
     ],
 )
 def test_mistakes(command, arguments, message):

@@ -9,15 +9,14 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from experiments.builders.modules import model_factory
 from tests.support import (
     LENET,
     MLP,
     PLAIN_SGD,
     VIT,
-    config,
     custom,
     distance,
+    plain_model,
     rows,
     run,
     same_bits,
@@ -47,7 +46,7 @@ OPTIMIZERS = {
 def plain_loop(overrides, make_optimizer, steps, factor=lambda _: 1, clip=None, smoothing=0.0, ema=None):
     """Returns the initial weights, the final ones and each step's loss. Only the batches are ours."""
     feed = training(overrides).feed
-    model = model_factory(config(overrides))(0)
+    model = plain_model(overrides)
     before, losses = snapshot({name: t[None] for name, t in model.state_dict().items()}, 0), []
     optimizer = make_optimizer(model.parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -146,7 +145,7 @@ def test_the_gate_judges_the_final_test_accuracy():
 
 def test_no_steps_save_the_initial_weights():
     assert run(f"{MLP} train.max_steps=0 seed=3")["steps"] == 0
-    assert same_bits(weights("run"), model_factory(config(MLP))(3).state_dict())
+    assert same_bits(weights("run"), plain_model(MLP, 3).state_dict())
 
 
 def test_the_best_weights_are_chosen_on_validation_data():

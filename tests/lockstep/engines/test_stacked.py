@@ -151,7 +151,7 @@ def test_no_operation_of_the_vit_falls_back_to_a_loop(capfd):
         warnings.simplefilter("error")
         built = training(f"{VIT} model.attention_dropout=0.1 model.drop_path=0.1 precision=fp8 ensemble.size=2")
         advance(built, 1)
-        built.engine.predict(built.feed.batch(1).inputs[0])
+        built.engine.predictor()(built.feed.batch(1).inputs[0])
     assert "batching rule" not in capfd.readouterr().err
 
 
@@ -171,7 +171,7 @@ def test_the_compiled_fast_path_equals_the_eager_stack(model, monkeypatch):
     assert distance(updates(fast, 20), updates(eager, 20)) < 1e-5
     assert len(rewritten) == 1
     inputs = eager.feed.batch(1).inputs[0]
-    torch.testing.assert_close(fast.engine.predict(inputs), eager.engine.predict(inputs))
+    torch.testing.assert_close(fast.engine.predictor()(inputs), eager.engine.predictor()(inputs))
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from lockstep.precision.linear import READINGS, Operands
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import Recipe
+from lockstep.signature import Signature
 from tests.support import distance
 
 DELAYED, CURRENT = Recipe("delayed"), Recipe("current")
@@ -27,7 +28,7 @@ class Result(NamedTuple):
 def through(recipe, x, w, g, scales=None, emulated=True):
     linear = nn.Linear(w.shape[1], w.shape[0], bias=False, device=x.device)
     linear.weight.data = w.clone()
-    network = Network(linear, Precision(recipe=recipe, emulated=emulated), {"": 1}, x.device)
+    network = Network(linear, Signature(), Precision(recipe=recipe, emulated=emulated), {"": 1}, x.device)
     x, probe = x.clone().requires_grad_(), torch.zeros(1, 3, len(READINGS), device=x.device, requires_grad=True)
     scales = torch.ones(3, device=x.device) if scales is None else scales
     y = network(x, Operands(scales[None], probe, {}, {}))

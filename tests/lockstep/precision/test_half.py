@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from experiments.builders.modules import model_factory
 from lockstep.precision.loss_scale import LossScaling
 from tests.support import (
     LENET,
@@ -12,8 +11,8 @@ from tests.support import (
     PLAIN_SGD,
     VIT,
     advance,
-    config,
     distance,
+    plain_model,
     run,
     same_bits,
     snapshot,
@@ -24,7 +23,7 @@ from tests.support import (
 
 def native_update(overrides, precision):
     """One step of torch's own autocast, or of a real fp16 model, under a loss scale of 1024."""
-    model = model_factory(config(overrides))(0)
+    model = plain_model(overrides)
     inputs, targets = (t[0] for t in training(overrides).feed.batch(1))
     if precision == "fp16_o2":
         logits = model.half()(inputs.half())

@@ -1,0 +1,4 @@
+defaults:
+  - auto
+
+name: ddp # every rank holds the whole model, or the whole ensemble

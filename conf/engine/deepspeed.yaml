@@ -1,0 +1,4 @@
+defaults:
+  - auto
+
+name: deepspeed # ZeRO, under any launcher

@@ -1,0 +1,4 @@
+defaults:
+  - torchrun
+
+name: deepspeed # the same, started by DeepSpeed

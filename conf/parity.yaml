@@ -1,0 +1,27 @@
+defaults:
+  - train
+  - _self_
+
+parity:
+  steps: 5 # that are compared
+  tolerance: null # of every relative error; null follows from the precision
+  output_tolerance: null # of the loss and the layers' outputs alone
+  gradient_tolerance: null # of the gradients alone
+  update_tolerance: null # of the updates alone
+
+hydra:
+  help:
+    template: |
+      Train a configuration beside plain fp32 PyTorch on the CPU, and name the first layer that departs.
+
+      Usage: python -m experiments.parity [GROUP=CHOICE ...] [KEY=VALUE ...]
+
+      Groups
+      ${groups:}
+
+      Examples
+        python -m experiments.parity model=vit data=digits precision=fp8
+        python -m experiments.parity model=lenet data=digits launcher=deepspeed
+        python -m experiments.parity experiment=ipu_replication parity.tolerance=1e-5
+
+      Add --cfg job to see every key of a command.

@@ -1,0 +1,4 @@
+# @package _global_
+optimizer:
+  lr: 0.01
+  momentum: 0.0

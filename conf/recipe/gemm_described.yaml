@@ -1,0 +1,5 @@
+# @package _global_
+train:
+  epochs: 4
+  batch_size: 24
+  log_every: 1

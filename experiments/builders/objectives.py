@@ -1,0 +1,50 @@
+"""The objective, which follows from the data, and the `loss` section."""
+
+import inspect
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from data.dataset import DataSet
+from experiments.builders.targets import arguments_for, import_target
+from experiments.schema import Config
+from lockstep.errors import UserError
+from lockstep.objectives.classification import Classification
+from lockstep.objectives.objective import Criterion, Objective
+from lockstep.objectives.own_loss import OwnLoss
+from lockstep.objectives.regression import Regression
+
+
+def build_objective(config: Config, data: DataSet, device: torch.device, soft: bool) -> Objective:
+    """`soft` is whether some targets are mixed or smoothed."""
+    if data.classes:
+        return Classification(data.classes, _criterion(config, device, len(data.classes), numbered=not soft))
+    return Regression(data.target.std, _criterion(config, device, 1, numbered=False)) if data.target else OwnLoss()
+
+
+def _criterion(config: Config, device: torch.device, outputs: int, numbered: bool) -> Criterion | None:
+    """It gets class numbers, as torch's losses do, wherever the targets are `numbered` classes."""
+    if config.loss.target is None:
+        return None
+    target = import_target("loss", config.loss)
+    if inspect.isclass(target):
+        function = target(**arguments_for("loss", target, config.loss, {"num_classes": outputs}))
+    else:
+        function = partial(target, **arguments_for("loss", target, config.loss, positional=2))
+    if isinstance(function, nn.Module):
+        if any(True for _ in function.parameters()):
+            raise UserError(f"{config.loss.target} has parameters, which nothing would train. Move them to the model.")
+        function.to(device)
+
+    def criterion(scores: Tensor, targets: Tensor) -> Tensor:
+        return function(scores, targets.argmax(-1) if numbered else targets)
+
+    given = "class numbers" if numbered else f"floats shaped [batch, {outputs}]"
+    try:
+        trial = criterion(*torch.full((2, 2, outputs), 1 / outputs, device=device))
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise UserError(f"{config.loss.target} fails on outputs and targets that are {given}: {error}") from error
+    if not isinstance(trial, Tensor) or trial.ndim:
+        raise UserError(f"{config.loss.target} must give one number: the mean loss over the batch.")
+    return criterion

@@ -1,0 +1,52 @@
+"""A user's own class or function, named by `_target_`."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from experiments.schema.base import Target
+from lockstep.blueprint import COPIES, locate
+from lockstep.errors import UserError, nearest
+
+
+def import_target(group: str, section: Target) -> Callable[..., Any]:
+    """`group` is the section's name in the config."""
+    target, file = section.target or "", section.file
+    module_name, _, name = target.rpartition(".")
+    if not module_name and not file:
+        raise UserError(f"{group}._target_={target} names no module. Write module.{target}, or add {group}.file=PATH.")
+    if file and not (Path(COPIES.get(file, file)).is_file() and file.endswith(".py")):
+        raise UserError(f"{group}.file={file} is not a Python file. Give the path of a .py file.")
+    try:
+        module = locate(module_name, file)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"Cannot import {group}._target_={target}: {error}. Run from its folder, or add {group}.file=PATH."
+        ) from error
+    if not callable(getattr(module, name, None)):
+        raise UserError(
+            f"{module.__file__} has no class {name}. Nearest: {nearest(name, vars(module))}. "
+            f"If you meant another file, add {group}.file=PATH."
+        )
+    return getattr(module, name)
+
+
+def arguments_for(
+    group: str,
+    function: Callable[..., Any],
+    section: Target,
+    offered: dict[str, Any] | None = None,
+    positional: int = 0,
+) -> dict[str, Any]:
+    """The section's further keys, and what is `offered` if the function names it. They follow `positional` others."""
+    signature = inspect.signature(function)
+    arguments = {name: value for name, value in (offered or {}).items() if name in signature.parameters}
+    arguments |= section.model_extra or {}
+    try:
+        signature.bind(*[None] * positional, **arguments)
+    except TypeError as error:
+        raise UserError(
+            f"{group}._target_ takes {signature}: {error}. Pass arguments as +{group}.KEY=VALUE."
+        ) from error
+    return arguments

@@ -1,0 +1,29 @@
+"""The run that a sharded product must equal."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from experiments.builders.training import build
+from experiments.composition import compose, resolved
+from experiments.schema import Config
+from experiments.validation import validate
+
+
+def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Train `model=gemm` again, whole, in fp32 on the CPU, and give the largest difference in W as `max_error`."""
+    plain = resolved(compose(["accelerator=cpu"]))
+    values = config.plain() | {key: plain[key] for key in ("layout", "precision", "accelerator", "launcher", "engine")}
+    values["train"] |= {"compile": False}
+    values["schedule"]["warmup_steps"] *= config.layout.iterations
+    logging.disable(logging.INFO)
+    try:
+        whole = build([validate(values)])
+    finally:
+        logging.disable(logging.NOTSET)
+    for step in range(1, steps * config.layout.iterations + 1):
+        whole.engine.step(whole.feed.batch(step), step)
+    expected, shards = whole.engine.weights()["W"][0], weights["W"][0].cpu()
+    return {"max_error": (torch.cat(list(shards.reshape(-1, *shards.shape[-2:])), 1) - expected).abs().max().item()}

@@ -1,0 +1,165 @@
+"""Settings that are each valid and cannot be right together: all refused here, with the nearest thing that works."""
+
+import math
+from collections.abc import Iterator
+
+from experiments.schema import Config
+from experiments.schema.data import Outline
+from experiments.schema.machine import Slurm
+from experiments.schema.model import Gemm, LeNet, Timm, ViT
+from experiments.schema.optimizer import Sgd
+from experiments.schema.precision import LossScaled, Quantized
+from lockstep.errors import UserError
+from lockstep.replicas.layout import per_rank
+
+
+def check(config: Config, outline: Outline | None) -> None:
+    """Data that must be read to be known has no outline at first, and is checked again when it has."""
+    found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
+    found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
+    if found := found + (list(_data_conflicts(config, *outline)) if outline else []):
+        raise UserError("\n".join(found))
+
+
+def _nearest_divisor(number: int, wanted: int) -> int:
+    return min((d for d in range(1, min(number, 2 * wanted) + 1) if number % d == 0), key=lambda d: abs(d - wanted))
+
+
+def _model_conflicts(config: Config) -> Iterator[str]:
+    model = config.model
+    for group in ("model", "data", "optimizer"):
+        if (section := getattr(config, group)).name == "custom" and section.target is None:
+            yield f"{group}=custom needs a class: add {group}._target_=my_module.MyClass."
+    if config.loss.target is None and (config.loss.file or config.loss.model_extra):
+        yield "The keys under loss need a loss of your own: add loss._target_=my_module.MyLoss."
+    if isinstance(model, Gemm) and config.data.name != "described":
+        yield "model=gemm computes its own loss, and has no use for targets. Use data=described."
+    if config.data.name == "described" and config.loss.target:
+        yield "data=described has no targets to give to loss._target_. Let the model return its loss."
+    if not isinstance(model, ViT):
+        return
+    if model.width % model.heads:
+        yield (
+            f"model.heads={model.heads} does not divide model.width={model.width}. "
+            f"Nearest: model.heads={_nearest_divisor(model.width, model.heads)}"
+        )
+    if model.width * model.mlp_ratio < 1:
+        yield f"model.mlp_ratio={model.mlp_ratio} leaves the MLP no units. Use at least {1 / model.width:g}."
+    if model.checkpointing and len(config.ensemble.members) > 1:
+        yield "vmap cannot recompute activations, so an ensemble needs model.checkpointing=false."
+
+
+def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[str]:
+    model, data, sides = config.model, config.data, shape[1:] if len(shape) == 3 else []
+    if isinstance(model, LeNet | ViT | Timm) and not sides:
+        yield f"model={model.name} needs images, and data={data.name} has none. Use data=digits or model=mlp."
+    elif isinstance(model, LeNet) and min(sides) < 4:
+        yield f"model=lenet pools twice, so it needs images with sides of at least 4, not {sides}."
+    elif isinstance(model, ViT):
+        seen = [math.ceil(side / 2 ** len(model.backbone)) for side in sides]
+        if any(side % model.patch for side in seen):
+            yield (
+                f"model.patch={model.patch} does not divide the {seen[0]}x{seen[1]} input. "
+                f"Nearest: model.patch={_nearest_divisor(math.gcd(*seen), model.patch)}"
+            )
+        if not model.head and model.width != classes:
+            yield f"model.head=false makes the class token the class scores, so it needs model.width={classes}."
+    if not sides and (data.crop or data.flip):
+        yield f"data.crop and data.flip need images, and data={data.name} has none. Use data.mixup."
+    elif data.crop and data.crop >= min(sides):
+        yield f"data.crop={data.crop} can move the whole image out of sight. Use less than {min(sides)}."
+    if not classes and (config.metric == "accuracy" or config.train.min_accuracy or config.train.label_smoothing):
+        yield "metric=accuracy, train.min_accuracy and train.label_smoothing need data with classes. Drop them."
+
+
+def _training_conflicts(config: Config) -> Iterator[str]:
+    data, train, ensemble = config.data, config.train, config.ensemble
+    if data.name == "described" and data.mixup:
+        yield "data.mixup would blend the tokens, lengths and masks of data=described. Set it to 0."
+    if train.batch_size % train.accumulate:
+        yield (
+            f"train.accumulate={train.accumulate} does not divide train.batch_size={train.batch_size}, which counts "
+            f"all micro-batches. Nearest: train.accumulate={_nearest_divisor(train.batch_size, train.accumulate)}"
+        )
+    if isinstance(config.optimizer, Sgd) and config.optimizer.nesterov and not config.optimizer.momentum:
+        yield "optimizer.nesterov=true needs momentum: add optimizer.momentum=0.9."
+    if ensemble.sampling == "kfold" and ensemble.size < 2:
+        yield "ensemble.sampling=kfold has a fold for each member, so it needs at least two: add ensemble.size=5."
+    if ensemble.member is not None and ensemble.member >= ensemble.size:
+        yield f"ensemble.member={ensemble.member} is not in the ensemble. The last is {ensemble.size - 1}."
+    if config.search and not data.val_fraction:
+        yield "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
+
+
+def _precision_conflicts(config: Config) -> Iterator[str]:
+    precision = config.precision
+    if precision.name == "fp32" and precision.backend == "emulated":
+        yield "precision.backend=emulated has nothing to emulate in fp32. Name a precision, such as precision=fp8."
+    if precision.level and precision.name not in ("fp8", "fp8_current"):
+        yield f"precision.level needs one scale a tensor, unlike {precision.name}. Use precision=fp8 or fp8_current."
+    if precision.level in ("O2", "O3") and config.optimizer.name in ("sgd", "custom"):
+        lack = "SGD has none" if config.optimizer.name == "sgd" else "your optimizer keeps its own"
+        yield f"precision.level={precision.level} shrinks Adam's moments, and {lack}. Use O1 or optimizer=adamw."
+    if isinstance(precision, LossScaled) and not precision.dynamic:
+        for key in ("initial_scale", "growth_interval", "hysteresis"):
+            if getattr(precision, key) is not None:
+                yield f"precision.{key} needs precision.loss_scale=dynamic. Add that, or set precision.{key}=null."
+    if not isinstance(precision, Quantized):
+        return
+    if (precision.format == "e2m1") != (precision.name == "mxfp4"):
+        fits = "e2m1" if precision.name == "mxfp4" else "e4m3"
+        yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
+    if precision.backend == "torch" and (precision.name == "mxfp4" or len(config.ensemble.members) > 1):
+        yield "precision.backend=torch has no four-bit products, and none for an ensemble. Set it to emulated."
+
+
+def _engine_conflicts(config: Config) -> Iterator[str]:
+    engine, precision = config.engine, config.precision
+    if config.zero_stage is None and (engine.zero_stage is not None or engine.config):
+        yield "engine.zero_stage and engine.config are DeepSpeed's, which does not run here. Add engine=deepspeed."
+    if engine.name != "fsdp" and config.zero_stage is None:
+        return
+    name = "engine=fsdp" if engine.name == "fsdp" else f"ZeRO-{config.zero_stage}"
+    if len(config.ensemble.members) > 1 or config.launcher.name == "fused" or config.layout.used:
+        yield f"{name} divides one model, not a stack of them. Use engine=ddp, or ensemble.size=1 without a layout."
+    if config.optimizer.name == "custom":
+        yield f"{name} gives an optimizer pieces of tensors, which yours may take for whole ones. Use engine=ddp."
+    if engine.name == "fsdp" or config.zero_stage == 3:
+        other = "engine=ddp or engine=deepspeed engine.zero_stage=2"
+        if "fp16_o2" in (precision.name, getattr(precision, "around", None)):
+            yield f"fp16_o2 casts all weights at once, and {name} never holds them all. Use fp16, or {other}."
+        if config.train.compile is True:
+            yield f"{name} gathers weights in hooks, which cannot be compiled. Drop train.compile, or use {other}."
+
+
+def _launch_conflicts(config: Config) -> Iterator[str]:
+    launcher = config.launcher
+    if not isinstance(launcher, Slurm):
+        return
+    if 0 < launcher.gpus < launcher.nproc:
+        yield f"launcher.nproc={launcher.nproc} ranks need a GPU each, and launcher.gpus={launcher.gpus}. Raise it."
+    if launcher.grace >= 60 * launcher.minutes:
+        yield f"launcher.grace={launcher.grace} seconds leave nothing of launcher.minutes={launcher.minutes}. Lower it."
+    if config.search and (launcher.dry_run or not launcher.wait):
+        yield "A search draws its trials from the results so far. Add launcher.wait=true, without a dry run."
+
+
+def _layout_conflicts(config: Config) -> Iterator[str]:
+    layout = config.layout
+    if not layout.used:
+        if (layout.inputs.kind, layout.reduction, layout.outputs, layout.read_back) != (
+            "none",
+            "mean",
+            "final",
+            "group",
+        ):
+            yield "The keys under layout need replicas to lay out. Add layout.replicas=2 or more."
+        return
+    if len(config.ensemble.members) > 1 or config.launcher.name == "fused":
+        yield "A stack holds replicas or members, not both. With a layout, use ensemble.size=1 launcher=local."
+    if isinstance(config.model, ViT) and config.model.checkpointing:
+        yield "vmap cannot recompute activations, so a layout needs model.checkpointing=false."
+    try:
+        per_rank(layout.built(config.train.accumulate), config.launcher.ranks or 1)
+    except UserError as error:
+        yield str(error)

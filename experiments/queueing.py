@@ -1,0 +1,144 @@
+"""launcher=slurm: check the jobs, snapshot the code, queue them, and follow them if asked to."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from experiments import rank
+from experiments.dispatch import Work, starts_ranks
+from experiments.jobs import run_together
+from experiments.outcome import MAILBOX, Outcome
+from experiments.resuming import is_done
+from experiments.schema import Config
+from experiments.schema.machine import Slurm
+from experiments.tabulation import roll
+from launch import slurm
+from launch.mailbox import Mailbox
+from launch.snapshot import OURS, YOURS, snapshot
+from lockstep.errors import UserError
+from lockstep.report.console import console, print_messages
+from lockstep.runs.folder import RunFolder, locked
+
+log = logging.getLogger("lockstep.slurm")
+
+_LONGEST_PAUSE = 30.0  # seconds between two questions to SLURM
+
+
+def enqueue(configs: Sequence[Config], top: Path) -> bool:
+    """Submit the jobs that are neither done nor queued, from the run or the sweep in `top`. True if all have ended."""
+    print_messages()
+    launcher = configs[0].launcher
+    assert isinstance(launcher, Slurm)
+    queue = None if launcher.dry_run else slurm.queue()
+    live = {c.output_dir: job for c in configs if (job := _job_of(c)) in (queue or {})}
+    waiting = [config for config in configs if starts_ranks(config) and not is_done(config)]
+    waiting = [config for config in waiting if config.output_dir not in live]
+    for folder, job in live.items():
+        log.info(f"{folder} is in the queue already, as job {job}.")
+    if launcher.dry_run:
+        console.print(_submission(launcher, top)[0].script(len(waiting)), soft_wrap=True)
+        return False
+    if waiting:
+        submit(run_together, waiting, top, _mark_queued)
+    if launcher.wait:
+        follow(configs)
+    elif waiting or live:
+        log.info(f"To see how it stands: python -m experiments.report run={top}")
+    return launcher.wait or not (waiting or live)
+
+
+def _job_of(config: Config) -> str:
+    return RunFolder(Path(config.output_dir)).summary().get("slurm_job", "")
+
+
+def _submission(launcher: Slurm, top: Path) -> tuple[slurm.Submission, Path]:
+    """Each submission has a snapshot of its own, since jobs of an earlier one may still be waiting."""
+    code = top / MAILBOX / f"code-{len(list((top / MAILBOX).glob('code-*'))) + 1}"
+    return slurm.Submission(launcher.model_dump(), top / MAILBOX, code / OURS), code
+
+
+def submit(
+    work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Config, str], None] | None = None
+) -> list[str]:
+    """Queue `work` for each config, and give the jobs' ids. `mark(config, id)` is called before a job can start."""
+    launcher, folders = configs[0].launcher, [Path(config.output_dir) for config in configs]
+    assert isinstance(launcher, Slurm)
+    submission, code = _submission(launcher, top)
+    check_before_queueing(configs)
+    for folder in folders:
+        with locked(folder):  # a live run refuses
+            pass
+    new = not (top / MAILBOX).exists()
+    try:
+        snapshot(code, own_code=any(_targets(config.plain()) for config in configs))
+        with submission.held(rank.under_slurm, [str((folder / MAILBOX).absolute()) for folder in folders]) as ids:
+            for config, folder, job in zip(configs, folders, ids, strict=True):
+                with locked(folder):
+                    if mark:
+                        mark(config, job)
+                    Mailbox(folder / MAILBOX).post(_order(work, config, code, top if folder != top else None))
+    except UserError:
+        shutil.rmtree(top / MAILBOX if new else code, ignore_errors=True)
+        with suppress(OSError):
+            top.rmdir()
+        raise
+    log.info(f"Submitted job{'s' * (len(ids) > 1)} {' '.join(ids)}. Their output goes to {top / MAILBOX}.")
+    return ids
+
+
+def check_before_queueing(configs: Sequence[Config]) -> None:
+    """Read each data set and build each model here, so that no job waits for hours only to find a mistake."""
+    from experiments.builders.datasets import build_data
+    from experiments.builders.modules import blueprint
+    from experiments.conflicts import check
+
+    for config in {repr((config.data, config.model)): config for config in configs}.values():
+        data = build_data(config.data)
+        check(config, (list(data.input_shape), len(data.classes)))
+        blueprint(config, data.card()).create(0)
+
+
+def _mark_queued(config: Config, job: str) -> None:
+    folder = RunFolder(Path(config.output_dir))
+    steps = folder.summary().get("steps", 0)
+    folder.freeze(config.plain())
+    folder.summarize({"status": "queued", "steps": steps, "slurm_job": job})
+
+
+def _targets(values: dict[str, Any]) -> list[str]:
+    return [key for key, section in values.items() if isinstance(section, dict) and section.get("_target_")]
+
+
+def _order(work: Work, config: Config, code: Path, sweep: Path | None) -> dict[str, Any]:
+    files = {}
+    for key in _targets(values := config.plain()):
+        if file := values[key]["file"]:
+            files[file] = str(shutil.copy(file, code.absolute() / f"{key}-{Path(file).name}"))
+    return {
+        "function": f"{work.__module__}.{work.__name__}",
+        "config": values,
+        "own_code": str((code / YOURS).absolute()),
+        "files": files,
+        "sweep": sweep and str(sweep),
+    }
+
+
+def follow(configs: Sequence[Config]) -> None:
+    """Say how the jobs stand whenever that changes, until none is in the queue."""
+    pause, said = 1.0, ""
+    try:
+        while True:
+            queue = slurm.queue()
+            outcomes = Outcome.read_all([Path(config.output_dir) for config in configs], queue)
+            if roll(outcomes) != said:
+                log.info(said := roll(outcomes))
+            if queue is not None and not any(_job_of(config) in queue for config in configs):
+                return
+            time.sleep(pause := min(pause * 1.05, _LONGEST_PAUSE))
+    except KeyboardInterrupt:
+        log.info("The jobs go on. To end them, use scancel.")
+        raise

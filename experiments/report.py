@@ -1,0 +1,34 @@
+"""python -m experiments.report: show how a run or a sweep stands.
+
+Usage: python -m experiments.report run=DIR
+"""
+
+from pathlib import Path
+
+from experiments import cli
+from experiments.outcome import Outcome
+from experiments.stored import arguments
+from experiments.tabulation import MARKER, print_sweep, roll, tabulate
+from lockstep.errors import UserError
+from lockstep.report.console import console
+from lockstep.runs.folder import RunFolder
+
+
+def command() -> None:
+    given = arguments(__doc__, ["run"])
+    if not given.get("run"):
+        raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
+    folder = Path(given["run"])
+    if (folder / MARKER).is_file():
+        print_sweep(results := tabulate(folder))
+        console.print(f"{len(results)} jobs: {roll([result.outcome for result in results])}")
+    elif RunFolder(folder).config():
+        (outcome := Outcome.read(folder)).tell()
+        if error := outcome.summary.get("error"):
+            console.print(error, soft_wrap=True)
+    else:
+        raise UserError(f"There is no run in {folder}. Give the folder that training printed.")
+
+
+if __name__ == "__main__":
+    cli.run(command)

@@ -1,0 +1,95 @@
+"""The type and the range of every config key. The defaults, and what each key means, are in conf/."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from experiments.schema.base import Count, Fraction, Positive, Section, Seed, Target, Text, Whole
+from experiments.schema.data import AnyData
+from experiments.schema.logging import AnyLogger
+from experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
+from experiments.schema.model import AnyModel
+from experiments.schema.optimizer import AnyOptimizer, Schedule
+from experiments.schema.precision import AnyPrecision
+
+
+class Train(Section):
+    epochs: Count
+    max_steps: Whole | None
+    batch_size: Count
+    accumulate: Count
+    clip_norm: Positive | None
+    label_smoothing: Fraction
+    ema: Annotated[Fraction, Field(gt=0)] | None
+    min_accuracy: Annotated[float, Field(ge=0, le=1)] | None
+    eval_batch_size: Count
+    eval_every: Count | None
+    checkpoint_every: Count
+    log_every: Count
+    compile: Literal["auto"] | bool
+
+
+class Ensemble(Section):
+    size: Count
+    sampling: Literal["shared", "shuffle", "bootstrap", "kfold"]
+    member: Whole | None
+
+    @property
+    def members(self) -> range:
+        """Those that this run trains."""
+        return range(self.size) if self.member is None else range(self.member, self.member + 1)
+
+
+class Sweep(Section):
+    max_jobs: Count
+
+
+class Search(Section):
+    name: Literal["optuna"]
+    trials: Count
+    batch: Count
+    seed: Whole
+
+
+class Parity(Section):
+    steps: Count
+    tolerance: Positive | None
+    output_tolerance: Positive | None
+    gradient_tolerance: Positive | None
+    update_tolerance: Positive | None
+
+
+class Config(Section):
+    seed: Seed
+    output_dir: Text
+    metric: Literal["auto", "accuracy", "loss"]
+    model: AnyModel
+    data: AnyData
+    loss: Target
+    optimizer: AnyOptimizer
+    schedule: Schedule
+    precision: AnyPrecision
+    train: Train
+    ensemble: Ensemble
+    layout: Layout
+    accelerator: AnyAccelerator
+    launcher: AnyLauncher
+    engine: Engine
+    logger: AnyLogger
+    sweep: Sweep
+    search: Search | None = None
+    parity: Parity | None = None
+
+    def plain(self) -> dict[str, Any]:
+        """As it stands in config.yaml."""
+        return self.model_dump(by_alias=True, exclude=None if self.parity else {"parity"})
+
+    @property
+    def zero_stage(self) -> int | None:
+        """DeepSpeed's, or None if it is not the engine. `auto` takes it under its own launcher, where it can."""
+        shardable = len(self.ensemble.members) == 1 and not self.layout.used and self.optimizer.name != "custom"
+        if self.engine.name == "deepspeed" or (
+            self.engine.name == "auto" and self.launcher.name == "deepspeed" and shardable
+        ):
+            return 2 if self.engine.zero_stage is None else self.engine.zero_stage
+        return None

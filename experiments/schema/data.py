@@ -1,0 +1,70 @@
+"""The `data` group."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from experiments.schema.base import BY_NAME, Count, Fraction, NonNegative, Positive, Section, Seed, Text, Whole
+
+Outline = tuple[list[int], int]  # the shape of a sample, and the number of classes
+
+
+class Data(Section):
+    root: Text | None
+    download: bool
+    seed: Seed
+    val_fraction: Fraction
+    crop: Whole
+    flip: bool
+    mixup: NonNegative
+
+    def outline(self) -> Outline | None:
+        """None where only reading the data can tell."""
+        return None
+
+
+class Spirals(Data):
+    name: Literal["spirals"]
+    size: Count
+    test_size: Count
+    rotations: Positive
+    noise: NonNegative
+
+    def outline(self) -> Outline:
+        return [2], 2
+
+
+class Synthetic(Data):
+    name: Literal["synthetic"]
+    size: Count
+    test_size: Count
+    shape: Annotated[list[Count], Field(min_length=3, max_length=3)]
+    classes: Annotated[Count, Field(ge=2)]
+
+    def outline(self) -> Outline:
+        return self.shape, self.classes
+
+
+class Images(Data):
+    name: Literal["digits", "mnist", "fashion_mnist", "cifar10", "cifar100"]
+
+    def outline(self) -> Outline:
+        shapes = {"digits": [1, 8, 8], "mnist": [1, 28, 28], "fashion_mnist": [1, 28, 28]}
+        return shapes.get(self.name, [3, 32, 32]), 100 if self.name == "cifar100" else 10
+
+
+class Argument(Section):
+    kind: Literal["feature", "token", "length", "mask"]
+    shape: list[Count] = Field(default_factory=list)
+    dtype: Literal["float32", "int64", "int32", "bool"] | None = None
+    limit: Annotated[Count, Field(le=2**24)] | None = None  # arguments travel as fp32
+
+
+class Described(Data):
+    name: Literal["described"]
+    size: Count
+    test_size: Count
+    inputs: Annotated[list[Argument], Field(min_length=1)]
+
+
+AnyData = Annotated[Spirals | Synthetic | Images | Described, BY_NAME]

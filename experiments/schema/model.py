@@ -1,0 +1,76 @@
+"""The `model` group."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Discriminator, Field, Tag
+
+from experiments.schema.base import Count, Fraction, Positive, Section, Target, Text
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
+
+
+class Mlp(Section):
+    name: Literal["mlp"]
+    hidden: list[Count]
+    activation: Activation
+    batch_norm: bool
+    dropout: Fraction
+
+
+class LeNet(Section):
+    name: Literal["lenet"]
+    channels: Annotated[list[Count], Field(min_length=2, max_length=2)]
+    hidden: Count
+
+
+class ViT(Section):
+    name: Literal["vit"]
+    patch: Count
+    width: Count
+    depth: Count
+    heads: Count
+    mlp_ratio: Positive
+    qkv_bias: bool
+    attention_scale: Positive | None
+    dropout: Fraction
+    attention_dropout: Fraction
+    drop_path: Fraction
+    activation: Activation
+    norm: Literal["layer", "rms"]
+    backbone: list[Count]
+    checkpointing: bool
+    head: bool
+
+
+class Gemm(Section):
+    name: Literal["gemm"]
+    columns: Count
+
+
+class Timm(Section):
+    model_config = ConfigDict(extra="allow")
+    library: Literal["timm"]
+    name: Text
+    pretrained: bool
+
+
+class CustomModel(Target):
+    name: Literal["custom"]
+    output: int | Text | None
+
+
+def _choice(model: Any) -> Any:
+    """With timm, `name` is that of a model in its zoo."""
+    values = model if isinstance(model, dict) else vars(model)
+    return "timm" if values.get("library") == "timm" else values.get("name")
+
+
+AnyModel = Annotated[
+    Annotated[Mlp, Tag("mlp")]
+    | Annotated[LeNet, Tag("lenet")]
+    | Annotated[ViT, Tag("vit")]
+    | Annotated[Gemm, Tag("gemm")]
+    | Annotated[Timm, Tag("timm")]
+    | Annotated[CustomModel, Tag("custom")],
+    Discriminator(_choice),
+]

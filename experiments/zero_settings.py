@@ -1,0 +1,67 @@
+"""DeepSpeed's JSON: generated from the config, with the user's own merged in. Nothing here imports torch."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from experiments.schema import Config
+from lockstep.errors import UserError
+from lockstep.trees import named_leaves
+
+# Lockstep owns the arithmetic, so these parts of DeepSpeed stay off. Each has the key that does the same here.
+_OURS = {
+    **dict.fromkeys(("fp16", "bf16", "bfloat16", "amp", "torch_autocast", "data_types"), "precision"),
+    **dict.fromkeys(("communication_data_type", "msamp"), "precision.level"),
+    "optimizer": "optimizer",
+    "scheduler": "schedule",
+    "gradient_clipping": "train.clip_norm",
+    "train_batch_size": "train.batch_size",
+    "train_micro_batch_size_per_gpu": "train.batch_size",
+    "gradient_accumulation_steps": "train.accumulate",
+    "zero_optimization.stage": "engine.zero_stage",
+}
+# These move or cut up the flat buffer in which the update finds each tensor.
+_UNSUPPORTED = ("offload", "sub_group_size", "zenflow", "mics_", "zero_hpz", "zero_quantized", "tensor_parallel")
+
+
+def zero_settings(config: Config, ranks: int) -> dict[str, Any] | None:
+    if config.zero_stage is None:
+        return None
+    accumulate = config.train.accumulate
+    micro_batch = math.ceil(config.train.batch_size / (accumulate * ranks))
+    settings: dict[str, Any] = {
+        "train_batch_size": micro_batch * accumulate * ranks,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulate,
+        "gradient_clipping": 0.0,  # left out, it would clip at 1
+        "fp16": {"enabled": False},
+        "bf16": {"enabled": False},
+        "zero_optimization": {"stage": config.zero_stage, "sub_group_size": 10**12},
+        "zero_allow_untested_optimizer": True,
+    }
+    fixed = named_leaves(settings, ".")
+    settings["zero_optimization"] |= {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
+    for key, value in named_leaves(_read(config.engine.config), ".").items():
+        if value == "auto" or value == fixed.get(key, ...):
+            continue
+        ours = _OURS.get(key) or _OURS.get(key.partition(".")[0])
+        if ours or key in fixed or (any(word in key for word in _UNSUPPORTED) and value not in (False, "none")):
+            fix = f"Remove it, and set {ours} in its place" if ours else "Lockstep's update cannot follow it. Remove it"
+            raise UserError(f"{config.engine.config} sets {key} to {json.dumps(value)}, which conflicts. {fix}.")
+        *sections, name = key.split(".")
+        place = settings
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return settings
+
+
+def _read(file: str | None) -> dict[str, Any]:
+    try:
+        settings = json.loads(Path(file).read_bytes()) if file else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read engine.config={file}: {error}. Give a JSON file.") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"engine.config={file} must hold one JSON object.")
+    return settings

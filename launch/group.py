@@ -1,0 +1,47 @@
+"""Joining the other ranks. Tensors on the host travel by gloo, and those on a device by its own library."""
+
+import atexit
+import os
+import socket
+
+import torch
+import torch.distributed as dist
+
+from launch.place import cores, meeting_point, place
+from lockstep.world import World
+
+
+def join() -> World:
+    """The ranks that a launcher started together with this process, or this process alone."""
+    own, env = place(), os.environ
+    if own and own.size > 1 and not dist.is_initialized():
+        address, port = meeting_point()
+        if "OMP_NUM_THREADS" not in env:
+            torch.set_num_threads(int(env.get("SLURM_CPUS_PER_TASK", 0)) or max(1, cores() // own.local_size))
+        if address in ("127.0.0.1", "localhost"):
+            _stay_on_loopback()
+        # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
+        hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        store = dist.TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
+        _start(dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), own.rank, own.size)
+    return World.current()
+
+
+def ensure_group() -> None:
+    """FSDP2 and DeepSpeed need a process group even for one process."""
+    if not dist.is_initialized():
+        _stay_on_loopback()
+        _start(dist.HashStore(), 0, 1)
+
+
+def _start(store: dist.Store, rank: int, size: int) -> None:
+    backend, device = "gloo", torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if device and device.type != "mps":  # nccl, or hccl; it starts only when a tensor on the device is first sent
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _stay_on_loopback() -> None:
+    """gloo would otherwise listen wherever the host's name points."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name[:2] == "lo"))

@@ -1,0 +1,38 @@
+"""A copy of the code as it is now, so that a job that waits in a queue runs what was submitted."""
+
+import os
+import shutil
+from pathlib import Path
+
+from lockstep.errors import UserError
+
+OURS, YOURS = "lockstep", "yours"  # the two folders of a snapshot
+_PACKAGES = ("conf", "data", "experiments", "launch", "lockstep", "models")
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")  # mark environments and results
+_MOST_FILES = 10_000
+
+
+def snapshot(target: Path, own_code: bool) -> None:
+    """With `own_code`, also every Python file under the current folder."""
+    root = Path(__file__).parents[1]
+    for package in _PACKAGES:
+        shutil.copytree(root / package, target / OURS / package, ignore=shutil.ignore_patterns("__pycache__"))
+    (target / YOURS).mkdir()
+    for file in _python_files(target) if own_code else ():
+        (target / YOURS / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target / YOURS / file)
+
+
+def _python_files(target: Path) -> list[Path]:
+    found: list[Path] = []
+    for folder, subfolders, files in os.walk("."):
+        if (folder != "." and any(mark in files + subfolders for mark in _NOT_CODE)) or target.samefile(folder):
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if name.isidentifier()]
+        found += [Path(folder, name) for name in files if name.endswith(".py") and Path(folder, name).is_file()]
+        if len(found) > _MOST_FILES:
+            raise UserError(
+                f"There are over {_MOST_FILES:,} Python files to copy here. Submit from your project's folder."
+            )
+    return found

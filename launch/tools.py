@@ -1,0 +1,85 @@
+"""Ranks on this machine, started by the real `torchrun` or `deepspeed` and watched until the last is gone."""
+
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+from filelock import FileLock
+
+from launch.mailbox import Failure, Mailbox
+from launch.place import cores
+from lockstep.errors import UserError
+
+LIFELINE = "lifeline.lock"  # held for as long as the ranks are wanted
+
+
+def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Callable[[], bool]) -> Failure | None:
+    """Run `python -m module MAILBOX` as each rank. Once `stopping()`, they are asked to save and end."""
+    env = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
+    command = [sys.executable, "-m", *_arguments(tool, count), module, str(mailbox.path)]
+    with FileLock(mailbox.path / LIFELINE), (mailbox.path / "tool.log").open("w+") as log:
+        # In a session of its own, because on Ctrl-C the tools would kill the ranks before they have saved.
+        process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
+        family, asked = {process}, set()
+        try:
+            while True:
+                ended, failure = process.poll() is not None, mailbox.first_failure()
+                if failure or ended:
+                    break
+                with suppress(psutil.Error):
+                    family.update(process.children(recursive=True) if len(family) < count + 2 else ())
+                for pid in set(mailbox.present().values()) - asked if stopping() else ():
+                    asked.add(pid)
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGTERM)
+                time.sleep(0.1)
+            failure = _killed(mailbox) or failure
+        finally:
+            _kill(family)
+        if failure or not process.returncode:
+            return failure
+        log.seek(0)
+        return Failure(0, 0, False, f"{tool} ended with status {process.returncode}:\n{log.read()[-3000:]}")
+
+
+def _arguments(tool: str, count: int) -> list[str]:
+    if tool == "torchrun":
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return ["torch.distributed.run", f"--nproc-per-node={count}", *meeting, "--module"]
+    if not importlib.util.find_spec("deepspeed"):
+        raise UserError("launcher=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # Told a number of devices, it would take the first ones of the machine and not the first visible ones.
+    visible = [index for index in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if index][:count]
+    devices = f"--include=localhost:{','.join(visible)}" if len(visible) == count else f"--num_gpus={count}"
+    meeting = ["--master_addr=127.0.0.1", f"--master_port={port}", f"--hostfile={os.devnull}"]
+    return ["deepspeed.launcher.runner", devices, *meeting, "--quiet", "--no_local_rank", "--module"]
+
+
+def _killed(mailbox: Mailbox) -> Failure | None:
+    """A rank that is gone without a word is the cause of whatever the others report."""
+    for rank, pid in sorted(mailbox.present().items()):
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                continue
+        if rank in mailbox.present():
+            return Failure(0, rank, False, "It was killed, by a signal or for lack of memory.")
+    return None
+
+
+def _kill(family: set[psutil.Process]) -> None:
+    for member in list(family):
+        with suppress(psutil.Error):
+            family.update(member.children(recursive=True))
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    psutil.wait_procs(list(family), timeout=1)

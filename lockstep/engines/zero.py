@@ -1,0 +1,100 @@
+"""DeepSpeed's ZeRO, stages 0 to 3. It sees an fp32 model, and an optimizer that hands each step back to us."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.engines.learner import Learner
+from lockstep.errors import UserError
+from lockstep.precision.linear import Operands
+from lockstep.world import ALONE, World
+
+
+class _Callback(torch.optim.Optimizer):
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self.on_step: Callable[[list[Tensor]], None] | None = None
+
+    def step(self, closure: Any = None) -> Any:
+        if self.on_step:  # ZeRO-3 takes a trial step while it starts
+            on_step, self.on_step = self.on_step, None
+            on_step(self.param_groups[0]["params"])
+
+
+class ZeroShards:
+    """Under ZeRO 1 to 3 the optimizer gets one flat buffer, and this knows where each tensor lies in it."""
+
+    def __init__(self, learner: Learner, settings: dict[str, Any]) -> None:
+        deepspeed, world = _deepspeed(learner.device), World.current()
+        self._stage = settings["zero_optimization"]["stage"]
+        self.holders = world if self._stage else ALONE
+        parameters: dict[str, Any] = dict(learner.network.model.named_parameters())
+        self._parameters = {name: parameters[name] for name in learner.survey.trained}
+        self._optimizer = _Callback(list(self._parameters.values()))
+        try:
+            self._engine, *_ = deepspeed.initialize(model=learner.network, optimizer=self._optimizer, config=settings)
+        except (ValueError, AssertionError) as error:
+            raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error
+        self.pieces: dict[str, Tensor] = {}
+        self.starts: dict[str, int] = {}
+        for name, weight in self._parameters.items():
+            piece, start = weight.new_zeros(0), 0
+            if self._stage == 0:
+                piece = weight.view(-1)
+            elif self._stage == 3:  # the last ranks' pieces are padded
+                piece = deepspeed.utils.safe_get_local_fp32_param(weight)
+                start = min(weight.ds_numel, world.rank * len(piece))
+                piece = piece[: weight.ds_numel - start]
+            elif fragment := weight._hp_mapping:
+                piece, start = fragment.hp_fragment, fragment.lp_fragment_address.start
+            self.pieces[name], self.starts[name] = piece.detach(), start
+
+    def forward(self, inputs: Tensor, operands: Operands) -> Tensor:
+        return self._engine(inputs, operands)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self._engine.step()  # which only counts the micro-batch
+
+    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
+        self._optimizer.on_step = lambda buffers: apply(self._gradients(buffers))
+        self._engine.step()
+        if self._optimizer.on_step:  # ZeRO met an overflow and dropped the gradients; the loss scale must hear of it
+            self._optimizer.on_step = None
+            apply({name: torch.full_like(piece, torch.nan) for name, piece in self.pieces.items()})
+
+    def _gradients(self, buffers: list[Any]) -> dict[str, Tensor]:
+        if self._stage == 0:
+            return {name: weight.grad.reshape(-1) for name, weight in self._parameters.items()}
+        (flat,) = buffers
+        return {
+            name: flat.grad.narrow(0, piece.storage_offset() - flat.storage_offset(), len(piece))
+            if len(piece)
+            else piece
+            for name, piece in self.pieces.items()
+        }
+
+    def publish(self) -> None:
+        if self._stage == 3:
+            self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(0)
+        elif self._stage:
+            self._engine.optimizer.update_lp_params()
+
+
+def _deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise UserError("engine=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'") from error
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # On a CPU it would first spend a minute building a shared-memory all-reduce, whose buffers outlive the run.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed

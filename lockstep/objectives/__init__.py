@@ -1,0 +1,3 @@
+"""The loss that is trained, and the scores that are reported."""
+
+__all__: list[str] = []

@@ -1,0 +1,38 @@
+"""Listening to a model's layers, for a comparison with another copy of it."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+
+class Tap:
+    """Keeps every layer's output, in the order of execution. A layer's later calls are numbered: `layer#2`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._heard: dict[str, Tensor] = {}
+        self.hooks = [
+            layer.register_forward_hook(partial(self._hear, name)) for name, layer in model.named_modules() if name
+        ]
+
+    def _hear(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple | list) and output else output
+        if isinstance(first, Tensor) and first.is_floating_point():
+            key, calls = name, 1
+            while key in self._heard:
+                calls += 1
+                key = f"{name}#{calls}"
+            self._heard[key] = first.detach().clone()  # the next layer may work in place
+
+    def take(self) -> dict[str, Tensor]:
+        heard, self._heard = self._heard, {}
+        return heard
+
+
+def train_without_noise(model: nn.Module) -> None:
+    """Training mode without dropout of any kind, whose masks no two devices or compilers would draw alike."""
+    for layer in model.modules():
+        layer.training = isinstance(layer, _NormBase | nn.RNNBase)  # cuDNN differentiates an RNN only while it trains
+        if isinstance(layer, nn.RNNBase):
+            layer.dropout = 0.0

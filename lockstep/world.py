@@ -1,0 +1,77 @@
+"""The processes that train together, and what they say to each other. Alone, every exchange is free."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    """Every rank must make the same calls in the same order, and each gets the same bits back."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls) -> "World":
+        """The default process group, if there is one."""
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """NaN counts as infinite, since back ends differ on whether it wins."""
+        if self.size > 1:
+            dist.all_reduce(tensor := tensor.nan_to_num(torch.inf, torch.inf).contiguous(), dist.ReduceOp.MAX)
+        return tensor
+
+    def sum_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """`sum` of each, in one message."""
+        if self.size == 1 or not tensors:
+            return list(tensors)
+        dist.all_reduce(flat := flatten(tensors))
+        return unflatten(flat, tensors)
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        """The ranks' tensors, of one shape, along their first axis. They travel as bytes, as FP8 must."""
+        if self.size == 1 or not tensor.numel():
+            return torch.cat([tensor] * self.size)
+        own = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+        dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.size)], own)
+        return torch.cat(parts).view(tensor.dtype).view(-1, *tensor.shape[1:])
+
+    def transpose(self, rows: Tensor) -> Tensor:
+        """Send row r to rank r, and get a row from each."""
+        dist.all_to_all_single(received := torch.empty_like(rows, dtype=torch.uint8), rows.view(torch.uint8))
+        return received.view(rows.dtype)
+
+    def any(self, flag: bool) -> bool:
+        """Between the hosts, so that it waits for no device."""
+        return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+ALONE = World()
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
