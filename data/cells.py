@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from data.sheet import Sheet
 from lockstep.errors import UserError
@@ -27,38 +29,49 @@ _QUANTITY = f"{_AMOUNT}|[0-9]+[-/][0-9]+[-/][0-9]+([ T].*)?"
 
 def is_numeric(cells: pd.Series) -> bool:
     """Whether most of the cells that are filled in look like quantities."""
-    filled = cells[~cells.str.lower().isin(_NO_NUMBER)]
-    return 2 * int(filled.str.fullmatch(_QUANTITY).sum()) >= len(filled)
+    filled = _filled(cells).drop_null()
+    return 2 * _unlike(filled, _QUANTITY).true_count <= len(filled)
 
 
 def numbers(sheet: Sheet, names: Iterable[str], advice: str) -> dict[str, np.ndarray]:
     """Columns as float64, with NaN where a value is missing. One such as 1,234 follows the file's other numbers."""
-    filled = {name: sheet.cells[name][~sheet.cells[name].str.lower().isin(_NO_NUMBER)] for name in names}
+    filled = {name: _filled(sheet.cells[name]) for name in names}
     possible = {name: _decimal_marks(sheet, name, cells, advice) for name, cells in filled.items()}
     shown = {marks for marks in possible.values() if len(marks) == 1}
+    unmarked = "[^.,]*" if shown or sheet.separator == ";" else "[^,]*"  # elsewhere a point is a decimal point
     columns = {}
     for name, cells in filled.items():
         marks = possible[name]
         if len(marks) > 1 and len(shown) == 1:
             (marks,) = shown
-        elif len(marks) > 1 and (doubt := cells.str.contains("[.,]" if shown or sheet.separator == ";" else ",")).any():
+        elif len(marks) > 1 and (doubtful := _unlike(cells, unmarked)).true_count:
             problem = "may have a decimal mark or a thousands separator. Write no separator, or add a fourth decimal."
-            raise sheet.fault(name, doubt, problem)
-        plain = cells.str.replace(_THOUSANDS[marks[0]], "", regex=True).str.replace(",", ".").str.replace(_MINUS, "-")
-        values = plain.str.lstrip("+").astype("float64[pyarrow]").astype("float64")
-        if (huge := values.abs() > 1e100).any():
+            raise sheet.fault(name, doubtful, problem)
+        plain = pc.replace_substring_regex(cells, f"^[+]|{_THOUSANDS[marks[0]]}", "")
+        plain = pc.replace_substring(pc.replace_substring(plain, ",", "."), _MINUS, "-")
+        columns[name] = np.array(plain.cast(pa.float64()))
+        if (huge := abs(columns[name]) > 1e100).any():
             raise sheet.fault(name, huge, "is too large to compute with. Correct it, or leave the cell empty.")
-        columns[name] = values.reindex(sheet.cells.index).to_numpy(copy=True)
     return columns
 
 
-def _decimal_marks(sheet: Sheet, name: str, cells: pd.Series, advice: str) -> str:
+def _decimal_marks(sheet: Sheet, name: str, cells: pa.Array, advice: str) -> str:
     """Those with which every cell of a column is a number."""
-    wrong = {mark: ~cells.str.fullmatch(pattern) for mark, pattern in _NUMBER.items()}
-    if marks := "".join(mark for mark in wrong if not wrong[mark].any()):
+    wrong = {mark: _unlike(cells, pattern) for mark, pattern in _NUMBER.items()}
+    if marks := "".join(mark for mark in wrong if not wrong[mark].true_count):
         return marks
-    fewest = min(wrong.values(), key=lambda marked: marked.sum())
+    fewest = min(wrong.values(), key=lambda marked: marked.true_count)
     raise sheet.fault(name, fewest, f"is not a plain number like the rest of a numeric column. {advice}")
+
+
+def _filled(cells: pd.Series) -> pa.Array:
+    """With null for a missing number. Arrow is called directly, since pandas adds milliseconds to every column."""
+    text = pa.table({"cells": cells})[0].combine_chunks()
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_NO_NUMBER)), None, text)
+
+
+def _unlike(cells: pa.Array, pattern: str) -> pa.BooleanArray:
+    return pc.invert(pc.match_substring_regex(cells, f"^({pattern})$")).fill_null(False)
 
 
 def categories(cells: pd.Series, name: str, limit: int) -> list[str]:

@@ -16,13 +16,21 @@ _FILES = {10: ["batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(
 _HALF_RANGE = (127.5,)  # pixels go to [-1, 1]
 
 
+def location(classes: int, root: Path) -> Path | None:
+    """Where the data set is, if it needs no download: torchvision's folder, else the images, else the archive."""
+    folder, images, archive = _places(classes, root)
+    if all((folder / file).is_file() for file in _FILES[classes]):
+        return folder
+    return images if (images / "train").is_dir() else archive if archive.is_file() else None
+
+
+def _places(classes: int, root: Path) -> tuple[Path, Path, Path]:
+    return root / _FOLDERS[classes], root / f"cifar{classes}", root / f"cifar-{classes}-python.tar.gz"
+
+
 def cifar(classes: int, root: Path, download: bool) -> DataSet:
-    folder, images = root / _FOLDERS[classes], root / f"cifar{classes}"
-
-    def unpacked() -> bool:
-        return all((folder / file).is_file() for file in _FILES[classes])
-
-    if not unpacked() and (images / "train").is_dir():
+    folder, images, archive = _places(classes, root)
+    if location(classes, root) == images:
         data = image_folder(images, (3, 32, 32), root, Holdout())
         if len(data.classes) != classes or data.val or not (images / "test").is_dir():
             raise UserError(f"{images} should have train/ and test/ alone, with {classes} classes. Use data=folder.")
@@ -30,8 +38,7 @@ def cifar(classes: int, root: Path, download: bool) -> DataSet:
 
     name = f"CIFAR{classes}"
     layout = f"the unpacked {folder.name}/, or images as {images.name}/{{train,test}}/<class>/*.png,"
-    archive = root / f"cifar-{classes}-python.tar.gz"
-    ensure(Source(name, folder.name, layout, archive.name), root, download, unpacked)
+    ensure(Source(name, folder.name, layout, archive.name), root, download, lambda: location(classes, root) == folder)
 
     import torchvision
 

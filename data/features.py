@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,10 +52,6 @@ def fit(name: str, values: np.ndarray | pd.Series) -> Column:
     return column
 
 
-def stored_columns(card: Mapping[str, Any]) -> list[Column]:
-    return [(Categorical if "categories" in column else Numeric)(**column) for column in card["columns"]]
-
-
 def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> Features:
     """The features of each row, column after column. `numbers` has the sheet's numeric columns."""
     entries: list[tuple[np.ndarray, np.ndarray | int]] = []
@@ -78,14 +73,10 @@ def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.nda
         if unseen.any():
             taken = "the mean" if isinstance(column, Numeric) else "none of the categories"
             problem = f"was not seen in training, and is taken as {taken}. Such cells in the column: {unseen.sum():,}."
-            log.warning(str(sheet.fault(column.name, pd.Series(unseen, sheet.cells.index), problem)))
+            log.warning(str(sheet.fault(column.name, unseen, problem)))
 
     shape = len(sheet.cells), len(entries)
     values, positions = np.empty(shape, np.float32), np.empty(shape, np.int32)
     for entry, (value, position) in enumerate(entries):
         values[:, entry], positions[:, entry] = value, position
     return Features(torch.from_numpy(values), torch.from_numpy(positions), width)
-
-
-def numeric_names(columns: Sequence[Column]) -> list[str]:
-    return [column.name for column in columns if isinstance(column, Numeric)]

@@ -25,16 +25,21 @@ def fashion_mnist(root: Path, download: bool) -> DataSet:
     return DataSet(*_splits("FashionMNIST", root, download), _CLOTHES, (0.2860 * 255,), (0.3530 * 255,), white=255)
 
 
-def _splits(name: str, root: Path, download: bool) -> tuple[Split, Split]:
+def location(name: str, root: Path) -> Path | None:
+    """Where the data set is, if it needs no download."""
+    return root / name if len(_found(name, root)) == len(_FILES) else None
+
+
+def _found(name: str, root: Path) -> list[Path]:
     folder = root / name / "raw"
+    forms = ([path for path in (folder / file, folder / f"{file}.gz") if path.is_file()] for file in _FILES)
+    return [paths[0] for paths in forms if paths]
 
-    def found() -> list[Path]:
-        forms = ([path for path in (folder / file, folder / f"{file}.gz") if path.is_file()] for file in _FILES)
-        return [paths[0] for paths in forms if paths]
 
+def _splits(name: str, root: Path, download: bool) -> tuple[Split, Split]:
     source = Source(name, f"{name}/raw", f"its four IDX files, gzipped or not, as {name}/raw/{_FILES[0]} and so on")
-    ensure(source, root, download, lambda: len(found()) == len(_FILES))
-    paths = found()
+    ensure(source, root, download, lambda: bool(location(name, root)))
+    paths = _found(name, root)
     return _split(*paths[:2]), _split(*paths[2:])
 
 

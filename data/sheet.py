@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
 
 from lockstep.errors import UserError, nearest
 
@@ -35,9 +38,9 @@ class Sheet:
     cells: pd.DataFrame  # without spaces around them, and indexed by their row in the file, from 1
     separator: str = ","
 
-    def fault(self, column: str, wrong: pd.Series, problem: str) -> UserError:
+    def fault(self, column: str, wrong: ArrayLike, problem: str) -> UserError:
         """An error that names the first cell that is marked as `wrong`."""
-        row = wrong.idxmax()
+        row = self.cells.index[np.asarray(wrong, bool).argmax()]
         return UserError(f"{self.path}, row {row}, column {column!r}: {self.cells[column][row][:60]!r} {problem}")
 
 
@@ -102,13 +105,16 @@ def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], 
     chosen = choose(header)
     if not header[0]:
         log.info(f"           {path}: the first column has no name, as an index has none, and is left out")
-    rows = _rows(path, header, records)
-    frames = [pd.DataFrame()]
+    width, rows = max(chosen.values()) + 1, _rows(path, header, records)
+    numbers: list[int] = []
+    chunks = []
     while chunk := dict(itertools.islice(rows, _CHUNK_CELLS // len(header))):  # Python's strings are bulky
-        columns = list(zip(*chunk.values(), strict=False))
-        cells = {name: pd.Series(columns[position], dtype=_TEXT).str.strip() for name, position in chosen.items()}
-        frames.append(pd.DataFrame(cells).set_axis(list(chunk)))
-    return Sheet(path, pd.concat(frames[1:] or frames), separator)
+        numbers.extend(chunk)
+        flat = pa.array(itertools.chain.from_iterable(record[:width] for record in chunk.values()), pa.large_string())
+        chunks.append(pc.utf8_trim_whitespace(flat))
+    every, index = pa.chunked_array(chunks, pa.large_string()).combine_chunks(), np.arange(len(numbers)) * width
+    cells = {name: pd.array(every.take(index + position), dtype=_TEXT) for name, position in chosen.items()}
+    return Sheet(path, pd.DataFrame(cells, index=numbers), separator)
 
 
 def _text(path: Path) -> str:

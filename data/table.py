@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -110,7 +109,7 @@ def _labels(sheet: Sheet, target: str, classes: Sequence[str], numbers: Mapping[
     labels = cells.codes(sheet.cells[target], classes) if classes else numbers[target]
     if (wrong := labels < 0 if classes else np.isnan(labels)).any():
         problem = "is not a class of the training file" if classes else "is no label"
-        raise sheet.fault(target, pd.Series(wrong, sheet.cells.index), f"{problem}. Correct it or remove the row.")
+        raise sheet.fault(target, wrong, f"{problem}. Correct it or remove the row.")
     return torch.from_numpy(labels)
 
 

@@ -1,0 +1,66 @@
+"""New inputs for a trained model, prepared as its card says that the training data was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data import images
+from data.dataset import Categorical, Numeric
+from lockstep.errors import UserError
+
+Named = tuple[Sequence[str | int], Iterator[Tensor]]  # a name for each input, and the inputs in batches
+
+
+def read_inputs(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
+    """From an image, a folder of images, a table or a NumPy array. They are not yet normalised."""
+    if not path.exists():
+        raise UserError(f"There is no {path}. Check input=.")
+    if path.suffix.lower() == ".npy":
+        return _array(path, card["input_shape"], batch_size)
+    is_image = path.is_dir() or path.name.lower().endswith(images.SUFFIXES)
+    if card["white"] and is_image:
+        return _images(path, card["input_shape"], card["white"], batch_size)
+    if card["columns"] and not is_image:
+        return _table(path, card, batch_size)
+    kind = "an image, a folder of images or " if card["white"] else "a table or " if card["columns"] else ""
+    raise UserError(f"This run cannot take {path}. Give it {kind}a .npy array of inputs shaped {card['input_shape']}.")
+
+
+def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Named:
+    folder, files = (path, images.find(path)) if path.is_dir() else (path.parent, [path.name])
+    if not files:
+        raise UserError(f"{path} holds no images. Their names must end in one of {', '.join(images.SUFFIXES)}.")
+    if shape[0] not in (1, 3):
+        raise UserError(f"This run takes {shape[0]} channels, and an image gives 1 or 3. Give it a .npy array.")
+    chunks = (torch.from_numpy(chunk) * (white / 255) for chunk in images.decode_all(folder, files, shape))
+    return [str(folder / file) for file in files], (batch for chunk in chunks for batch in chunk.split(batch_size))
+
+
+def _table(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
+    from data import cells, features
+    from data.sheet import read_sheet
+
+    columns = [(Categorical if "categories" in column else Numeric)(**column) for column in card["columns"]]
+    names = [column.name for column in columns]
+    sheet = read_sheet(path, names, set(names).__contains__)
+    numeric = [column.name for column in columns if isinstance(column, Numeric)]
+    rows = features.encode(columns, sheet, cells.numbers(sheet, numeric, "Correct it, or leave the cell empty."))
+    count = len(sheet.cells)
+    return range(1, count + 1), (rows.index_select(0, index) for index in torch.arange(count).split(batch_size))
+
+
+def _array(path: Path, shape: Sequence[int], batch_size: int) -> Named:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is not an array of numbers ({error}). Write it with numpy.save.") from error
+    if array.dtype.kind not in "buif" or list(array.shape[1:]) != list(shape) or not array.size:
+        raise UserError(
+            f"{path} is {array.dtype} {list(array.shape)}. Give numbers shaped [samples, {', '.join(map(str, shape))}]."
+        )
+    batches = (array[start : start + batch_size].astype(np.float32) for start in range(0, len(array), batch_size))
+    return range(1, len(array) + 1), map(torch.from_numpy, batches)
