@@ -76,7 +76,7 @@ def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np
 
     if file := whole():
         return file
-    if not _writable(folder):
+    if not writable(folder):
         log.warning(f"{folder} is read-only, so every run decodes its images again. Choose another data.root.")
         return spooled(root, chunks)
     partial = path.with_suffix(PARTIAL)
@@ -98,7 +98,7 @@ def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np
 
 def spooled(root: Path, chunks: Iterable[np.ndarray]) -> FileIO:
     """A file of `chunks` that lasts as long as this process."""
-    folder = root / "decoded" if _writable(root / "decoded") else Path(tempfile.gettempdir())
+    folder = root if writable(root) else Path(tempfile.gettempdir())
     try:
         with tempfile.TemporaryFile(dir=folder) as output:
             _write(cast(BinaryIO, output), chunks)
@@ -116,7 +116,7 @@ def _write(output: BinaryIO, chunks: Iterable[np.ndarray]) -> None:
     output.flush()
 
 
-def _writable(folder: Path) -> bool:
+def writable(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return os.access(folder, os.W_OK)

@@ -78,5 +78,6 @@ def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.nda
     shape = len(sheet.cells), len(entries)
     values, positions = np.empty(shape, np.float32), np.empty(shape, np.int32)
     for entry, (value, position) in enumerate(entries):
-        values[:, entry], positions[:, entry] = value, position
+        with np.errstate(over="ignore"):  # the answer for such a row is not finite, and is refused then
+            values[:, entry], positions[:, entry] = value, position
     return Features(torch.from_numpy(values), torch.from_numpy(positions), width)

@@ -26,6 +26,8 @@ _Listing = dict[str, list[str]]  # the images of each class
 
 
 def image_folder(path: Path, shape: Sequence[int], root: Path, holdout: Holdout) -> DataSet:
+    if shape[0] not in (1, 3):
+        raise UserError(f"data.shape starts with the channels: 1 for grey or 3 for colour, not {shape[0]}.")
     listings = _listings(path)
     classes = tuple(sorted(listings["train"]))
     if len(classes) < 2:

@@ -1,8 +1,9 @@
 """New inputs for a trained model, prepared as its card says that the training data was."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,14 @@ from data import images
 from data.dataset import Categorical, Numeric
 from lockstep.errors import UserError
 
-Named = tuple[Sequence[str | int], Iterator[Tensor]]  # a name for each input, and the inputs in batches
+
+class Named(NamedTuple):
+    names: Sequence[str | int]
+    batches: Iterator[Tensor]
 
 
 def read_inputs(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
     """From an image, a folder of images, a table or a NumPy array. They are not yet normalised."""
-    if not path.exists():
-        raise UserError(f"There is no {path}. Check input=.")
     if path.suffix.lower() == ".npy":
         return _array(path, card["input_shape"], batch_size)
     is_image = path.is_dir() or path.name.lower().endswith(images.SUFFIXES)
@@ -37,7 +39,8 @@ def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Na
     if shape[0] not in (1, 3):
         raise UserError(f"This run takes {shape[0]} channels, and an image gives 1 or 3. Give it a .npy array.")
     chunks = (torch.from_numpy(chunk) * (white / 255) for chunk in images.decode_all(folder, files, shape))
-    return [str(folder / file) for file in files], (batch for chunk in chunks for batch in chunk.split(batch_size))
+    names = [os.fsencode(folder / file).decode(errors="backslashreplace") for file in files]
+    return Named(names, (batch for chunk in chunks for batch in chunk.split(batch_size)))
 
 
 def _table(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
@@ -50,7 +53,7 @@ def _table(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
     numeric = [column.name for column in columns if isinstance(column, Numeric)]
     rows = features.encode(columns, sheet, cells.numbers(sheet, numeric, "Correct it, or leave the cell empty."))
     count = len(sheet.cells)
-    return range(1, count + 1), (rows.index_select(0, index) for index in torch.arange(count).split(batch_size))
+    return Named(range(1, count + 1), (rows.index_select(0, of) for of in torch.arange(count).split(batch_size)))
 
 
 def _array(path: Path, shape: Sequence[int], batch_size: int) -> Named:
@@ -63,4 +66,4 @@ def _array(path: Path, shape: Sequence[int], batch_size: int) -> Named:
             f"{path} is {array.dtype} {list(array.shape)}. Give numbers shaped [samples, {', '.join(map(str, shape))}]."
         )
     batches = (array[start : start + batch_size].astype(np.float32) for start in range(0, len(array), batch_size))
-    return range(1, len(array) + 1), map(torch.from_numpy, batches)
+    return Named(range(1, len(array) + 1), map(torch.from_numpy, batches))

@@ -1,24 +1,40 @@
 """The `data` group, and which of its samples each member gets."""
 
+import inspect
 import os
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
 
 from data import cifar, mnist, offline
 from data.augment import Augmentation
+from data.cache import writable
+from data.custom import from_datasets
 from data.dataset import DataSet
 from data.described import described
 from data.feed import Feed
+from data.folder import image_folder
 from data.sampling import Sampler, Stream
+from data.splitting import Holdout
+from experiments.builders.targets import arguments_for, import_target
 from experiments.schema import Config
-from experiments.schema.data import AnyData, Described, Spirals, Synthetic
+from experiments.schema.data import AnyData, Csv, CustomData, Described, Folder, Spirals, Synthetic
+from lockstep.errors import UserError
 from lockstep.parity.inputs import Input
 from lockstep.randomness import member_seed
 from lockstep.world import World
 
 
 def build_data(config: AnyData) -> DataSet:
+    if isinstance(config, Folder | Csv | CustomData):
+        return _own(config, Holdout(config.seed, config.val_fraction, config.test_fraction))
     if isinstance(config, Spirals):
         data = offline.spirals(config.seed, config.size, config.test_size, config.rotations, config.noise)
     elif isinstance(config, Synthetic):
@@ -28,9 +44,56 @@ def build_data(config: AnyData) -> DataSet:
     elif config.name == "digits":
         data = offline.digits(config.seed)
     else:
-        root = Path(config.root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
-        data = _stored(config.name, root, config.download)
+        data = _stored(config.name, data_root(config.root), config.download)
     return data.with_validation(config.val_fraction, config.seed)
+
+
+def data_root(root: str | None) -> Path:
+    return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
+
+
+def _own(config: Folder | Csv | CustomData, holdout: Holdout) -> DataSet:
+    root = data_root(config.root)
+    if isinstance(config, Folder):
+        return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
+    if isinstance(config, CustomData):
+        with _seeded(config.seed):
+            return from_datasets(_datasets(config, root), root, holdout)
+
+    from data.table import Roles, table  # pandas takes a while to import
+
+    roles = Roles(config.target, config.task, config.ignore, config.categorical, config.group)
+    test_path = Path(config.test_path).expanduser() if config.test_path else None
+    return table(Path(config.path).expanduser(), test_path, roles, holdout)
+
+
+def _datasets(config: CustomData, root: Path) -> dict[str, Any]:
+    """The user's training set and, if its constructor can tell them apart as torchvision's do, the test set."""
+    constructor = import_target("data", config)
+    named = inspect.signature(constructor).parameters
+    offered: dict[str, Any] = {"download": config.download, "seed": config.seed}
+    if config.root or ("root" in named and named["root"].default is inspect.Parameter.empty):
+        offered["root"] = root
+    splits = ("train", "test") if "train" in named and "train" not in (config.model_extra or {}) else ("train",)
+    may_fetch = config.download and "download" in named and writable(root)
+    try:
+        with FileLock(root / ".custom.lock") if may_fetch else nullcontext():
+            return {
+                split: constructor(**arguments_for("data", constructor, config, offered | {"train": split == "train"}))
+                for split in splits
+            }
+    except OSError as error:
+        raise UserError(f"data._target_={config.target} cannot read its data: {error}") from error
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """So that every rank, and a resumed run, draws the same samples. Training seeds torch for itself."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def described_inputs(config: AnyData) -> list[Input]:

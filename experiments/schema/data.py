@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from experiments.schema.base import BY_NAME, Count, Fraction, NonNegative, Positive, Section, Seed, Text, Whole
+from experiments.schema.base import BY_NAME, Count, Fraction, NonNegative, Positive, Section, Seed, Target, Text, Whole
 
 Outline = tuple[list[int], int]  # the shape of a sample, and the number of classes
+Side = Annotated[Count, Field(le=4096)]
+Column = Annotated[Text, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
 
 
 class Data(Section):
@@ -53,6 +55,31 @@ class Images(Data):
         return shapes.get(self.name, [3, 32, 32]), 100 if self.name == "cifar100" else 10
 
 
+class Own(Data):
+    test_fraction: Annotated[Fraction, Field(gt=0)] | None
+
+
+class Folder(Own):
+    name: Literal["folder"]
+    path: Text
+    shape: Annotated[list[Side], Field(min_length=3, max_length=3)]
+
+
+class Csv(Own):
+    name: Literal["csv"]
+    path: Text
+    target: Column
+    task: Literal["auto", "classification", "regression"]
+    ignore: list[Column]
+    categorical: list[Column]
+    group: Column | None
+    test_path: Text | None
+
+
+class CustomData(Own, Target):
+    name: Literal["custom"]
+
+
 class Argument(Section):
     kind: Literal["feature", "token", "length", "mask"]
     shape: list[Count] = Field(default_factory=list)
@@ -67,4 +94,4 @@ class Described(Data):
     inputs: Annotated[list[Argument], Field(min_length=1)]
 
 
-AnyData = Annotated[Spirals | Synthetic | Images | Described, BY_NAME]
+AnyData = Annotated[Spirals | Synthetic | Images | Folder | Csv | CustomData | Described, BY_NAME]

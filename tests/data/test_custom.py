@@ -35,7 +35,7 @@ def test_samples_keep_their_values_and_labels(resident, monkeypatch):
     assert torch.equal(data.normalize(inputs), POINTS[[9, 0]].float())
     assert (labels.tolist(), data.classes, data.white) == ([1, 0], ("even", "odd"), None)
     assert torch.equal(data.test.take(torch.arange(2))[0], -POINTS[:2].float())
-    assert list(Path("root/decoded").iterdir()) == []
+    assert list(Path("root").iterdir()) == []
 
 
 def test_images_with_named_classes():

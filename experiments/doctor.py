@@ -1,0 +1,132 @@
+"""python -m experiments.doctor: list what this machine can run, and what to do about the rest.
+
+Usage: python -m experiments.doctor [data.root=DIR]
+
+It lists devices, back ends, extras and data sets. It downloads nothing, and changes nothing.
+"""
+
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import lockstep
+from experiments import cli
+from experiments.stored import arguments
+
+EXTRAS = {
+    "deepspeed": ("launcher=deepspeed", ["deepspeed"]),
+    "onnx": ("export to ONNX", ["onnx", "onnxruntime", "onnxscript"]),
+    "search": ("search=optuna", ["optuna"]),
+    "slurm": ("launcher=slurm", ["submitit"]),
+    "te": ("precision.backend=te", ["transformer-engine"]),
+    "tensorboard": ("logger=tensorboard", ["tensorboard"]),
+    "timm": ("model=timm", ["timm"]),
+    "wandb": ("logger=wandb", ["wandb"]),
+    "bench": ("make bench", ["jax", "lightning", "timm", "torchao"]),
+    "dev": ("make test and make lint", ["import-linter", "mypy", "pytest", "ruff"]),
+}
+_HARDWARE = "see docs/hardware.md"
+
+
+class Finding(NamedTuple):
+    name: str
+    found: str | None
+    remedy: str = ""
+
+
+def command() -> None:
+    root = arguments(__doc__, ["data.root"]).get("data.root")
+
+    import torch
+
+    from experiments.builders.datasets import data_root
+
+    root = data_root(root and str(root))
+    print(f"Lockstep {lockstep.__version__}, Python {platform.python_version()}, torch {torch.__version__}")
+    sections = {"Devices": _devices(), "Back ends": _back_ends(), "Extras": _extras(), "Data sets": _data_sets(root)}
+    for title, findings in sections.items():
+        print(f"\n{title}")
+        for name, found, remedy in findings:
+            print(f"  {name:<18} {'ok' if found else 'missing':<8} {found or remedy}")
+
+
+def _devices() -> Iterator[Finding]:
+    import torch
+
+    yield Finding("cpu", f"{platform.machine()}, {os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}")
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    yield Finding(
+        "cuda",
+        "; ".join(
+            f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}" for gpu in gpus
+        ),
+        "torch sees no GPU: check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
+        if torch.backends.cuda.is_built()
+        else "this torch was built without CUDA: install another from pytorch.org",
+    )
+    yield Finding("mps", "Apple GPU" if torch.backends.mps.is_available() else None, "needs macOS on Apple silicon")
+    npus = npu.device_count() if (npu := getattr(torch, "npu", None)) and npu.is_available() else 0
+    yield Finding("npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_HARDWARE}")
+    ipu = "through PopTorch, which looks for one when a run starts" if find_spec("poptorch") else None
+    yield Finding("ipu", ipu, f"needs a Graphcore IPU and PopTorch; {_HARDWARE}")
+
+
+def _back_ends() -> Iterator[Finding]:
+    import torch.distributed as dist
+
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    yield Finding(
+        "compiler",
+        shutil.which(compiler) if headers else None,
+        f"torch.compile needs {compiler} and Python's headers (python3-dev): install both, or set train.compile=false",
+    )
+    for name, ranks in (("gloo", "CPUs"), ("nccl", "NVIDIA GPUs")):
+        built = dist.is_available() and getattr(dist, f"is_{name}_available")()
+        yield Finding(name, f"for ranks on {ranks}" if built else None, f"install a build of torch that has {name}")
+    yield Finding("SLURM", shutil.which("sbatch"), "sbatch is not on the PATH: run launcher=slurm from a login node")
+    vendors = {
+        "TransformerEngine": ("transformer_engine", "pip install --no-build-isolation 'lockstep-lab[te]'"),
+        "apex": ("apex", "NVIDIA's is not on PyPI: build it from source"),
+        "MS-AMP": ("msamp", "not on PyPI: build it from source"),
+        "PopTorch": ("poptorch", "not on PyPI: it comes with the Poplar SDK"),
+    }
+    for name, (module, remedy) in vendors.items():
+        yield Finding(name, "installed" if find_spec(module) else None, f"{remedy}; {_HARDWARE}")
+
+
+def _extras() -> Iterator[Finding]:
+    for extra, (purpose, packages) in EXTRAS.items():
+        try:
+            found = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
+        except metadata.PackageNotFoundError:
+            found = None
+        yield Finding(extra, found, f"for {purpose}: pip install 'lockstep-lab[{extra}]'")
+
+
+def _data_sets(root: Path) -> Iterator[Finding]:
+    from data import cifar, mnist
+
+    for name in ("spirals", "digits", "synthetic"):
+        yield Finding(name, "needs no download")
+    places = {
+        "mnist": mnist.location("MNIST", root),
+        "fashion_mnist": mnist.location("FashionMNIST", root),
+        "cifar10": cifar.location(10, root),
+        "cifar100": cifar.location(100, root),
+    }
+    for name, place in places.items():
+        yield Finding(
+            name, str(place) if place else None, f"the first run downloads it to {root}; offline, see docs/data.md"
+        )
+
+
+if __name__ == "__main__":
+    cli.run(command)

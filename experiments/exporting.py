@@ -1,0 +1,101 @@
+"""Writing a predictor as a file that needs none of this project, and checking that file against it."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stderr
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+
+from experiments.cli import FAILED, Unfinished
+from experiments.predictor import Predictor
+from lockstep.errors import UserError
+from lockstep.runs.files import to_json, write_atomically
+
+TOLERANCE = 1e-4
+_DESCRIBED = ("input_shape", "classes", "target", "white", "columns")
+
+
+def export(predictor: Predictor, card: Mapping[str, Any], output: Path) -> float:
+    """Write the model and its description, unless it differs from `predictor`. Gives the relative error."""
+    generator = torch.Generator().manual_seed(0)
+
+    def batch(size: int) -> Tensor:
+        noise = torch.randn(size, *card["input_shape"], generator=generator)
+        mean, std = (torch.tensor(card[key]).view(-1, *[1] * (noise.ndim - 2)) for key in ("mean", "std"))
+        return noise * std + mean
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.ERROR)
+    for weight in predictor.parameters():
+        weight.data = weight.contiguous()  # torch.export.save takes channels_last for a view of something else
+    program = _traced(predictor, batch(2))
+    try:
+        with TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
+            write = _write_onnx if output.suffix == ".onnx" else _write_pt2
+            loaded = write(program, Path(scratch, output.name))
+            error = max(_distance(loaded(inputs), predictor(inputs)) for inputs in (batch(1), batch(5)))
+            if error > TOLERANCE:
+                raise Unfinished(
+                    f"The exported model differs from the original by {error:.1e}, so {output} was not written. "
+                    "Does the model draw random numbers, or keep a state, outside training?",
+                    FAILED,
+                )
+            for file in Path(scratch).iterdir():  # past 2 GiB, ONNX puts the weights in a second file
+                file.replace(output.with_name(file.name))
+    except OSError as fault:
+        raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
+    write_atomically(description(output), to_json({key: card[key] for key in _DESCRIBED}, indent=2))
+    return error
+
+
+def description(output: Path) -> Path:
+    return output.with_name(f"{output.name}.json")
+
+
+def _traced(predictor: Predictor, example: Tensor) -> ExportedProgram:
+    """Tracing by running is fast, but `len(x)` fixes its batch size. Tracing the bytecode can follow that."""
+    causes = []
+    for strict in (False, True):
+        try:
+            with redirect_stderr(io.StringIO()):  # where torch prints the graph so far
+                return torch.export.export(predictor, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=strict)
+        except Exception as error:  # tracing raises whatever the model's own code does
+            causes.append(_first_line(error))
+    raise UserError(
+        f"torch.export cannot trace this model for batches of any size: {causes[0]}\n"
+        "It must not branch on a tensor's values. predict has no such limit."
+    )
+
+
+def _write_pt2(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+    torch.export.save(program, path)
+    return torch.export.load(path).module()
+
+
+def _write_onnx(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+    import onnxruntime
+
+    names: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": ({0: "batch"},)}
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)
+    except torch.onnx.OnnxExporterError as error:
+        cause = _first_line(error.__cause__ or error)
+        raise UserError(f"ONNX cannot express this model: {cause}\nExport it to a .pt2 file.") from error
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(session.run(None, {"input": inputs.numpy()})[0])
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf))
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or repr(error)

@@ -1,0 +1,42 @@
+"""A predictor's answers as the rows of a table."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data.unlabelled import Named
+from experiments.predictor import Predictor
+from lockstep.errors import UserError
+
+
+def prediction_rows(predictor: Predictor, classes: Sequence[str], inputs: Named, device: torch.device) -> Iterator[Any]:
+    """The header, and then a row for each input."""
+    is_ensemble, names = len(predictor.members) > 1, iter(inputs.names)
+    yield ["input", "prediction", *(f"p_{name}" for name in classes), *["disagreement"] * is_ensemble]
+    for batch in inputs.batches:
+        answers = predictor.in_units(predictor.answers(batch.to(device)).cpu().double())
+        vote, named = answers.mean(0), list(itertools.islice(names, len(batch)))
+        if (lost := ~vote.isfinite().all(-1)).any():
+            raise UserError(f"The model's answer for input {named[lost.nonzero()[0]]} is not finite. Check that input.")
+        columns = [named]
+        if classes:
+            columns += [[classes[choice] for choice in vote.argmax(-1).tolist()], *map(_digits, vote.T)]
+        else:
+            columns.append(_digits(vote[:, 0], 10))  # a large mean leaves fp32's digits to the differences
+        if is_ensemble:
+            columns.append(_digits(_unlike_pairs(answers) if classes else answers[..., 0].std(0)))
+        yield from zip(*columns, strict=True)
+
+
+def _unlike_pairs(probabilities: Tensor) -> Tensor:
+    """For each sample, the share of pairs of members that choose different classes."""
+    members, choices = len(probabilities), probabilities.argmax(-1).T
+    ballots = torch.zeros_like(probabilities[0]).scatter_add(1, choices, torch.ones_like(choices).double())
+    return (members**2 - ballots.square().sum(-1)) / (members * (members - 1))
+
+
+def _digits(values: Tensor, count: int = 7) -> list[Any]:
+    return [float(f"{value:.{count}g}") for value in values.tolist()]
