@@ -119,7 +119,7 @@ def _write(output: BinaryIO, chunks: Iterable[np.ndarray]) -> None:
 def writable(folder: Path) -> bool:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def _no_room(folder: Path, error: OSError) -> UserError:
