@@ -1,6 +1,7 @@
 defaults:
   - train
   - _self_
+  - override hydra/sweeper: basic
 
 parity:
   steps: 5 # that are compared

@@ -1,5 +1,6 @@
 """Batches as a function of the step."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -69,6 +70,12 @@ class Feed:
         if self.steps_per_epoch == 1 and not self._augmentation:
             self._constant = batch
         return batch
+
+    def unshared(self) -> "Feed":
+        """The same batches, whole."""
+        whole = copy.copy(self)
+        whole._sharing, whole._constant = ALONE, None
+        return whole
 
     def _order(self, epoch: int) -> tuple[Indices, Tensor]:
         """The slots of an epoch in order, and their samples. Within a full batch there is no order to shuffle."""

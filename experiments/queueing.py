@@ -1,9 +1,10 @@
 """launcher=slurm: check the jobs, snapshot the code, queue them, and follow them if asked to."""
 
+import itertools
 import logging
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from experiments.tabulation import roll
 from launch import slurm
 from launch.mailbox import Mailbox
 from launch.snapshot import OURS, YOURS, snapshot
-from lockstep.errors import UserError
+from lockstep.errors import RankFailed, UserError
 from lockstep.report.console import console, print_messages
 from lockstep.runs.folder import RunFolder, locked
 
@@ -129,16 +130,39 @@ def _order(work: Work, config: Config, code: Path, sweep: Path | None) -> dict[s
 
 def follow(configs: Sequence[Config]) -> None:
     """Say how the jobs stand whenever that changes, until none is in the queue."""
-    pause, said = 1.0, ""
+    said = ""
     try:
-        while True:
+        for pause in _pauses():
             queue = slurm.queue()
             outcomes = Outcome.read_all([Path(config.output_dir) for config in configs], queue)
             if roll(outcomes) != said:
                 log.info(said := roll(outcomes))
             if queue is not None and not any(_job_of(config) in queue for config in configs):
                 return
-            time.sleep(pause := min(pause * 1.05, _LONGEST_PAUSE))
+            time.sleep(pause)
     except KeyboardInterrupt:
         log.info("The jobs go on. To end them, use scancel.")
         raise
+
+
+def call_in_queue(work: Work, config: Config, result: Path) -> bool:
+    """Queue work that is no training, and wait until it has written `result`. False for a dry run."""
+    print_messages()
+    launcher, folder = config.launcher, Path(config.output_dir)
+    assert isinstance(launcher, Slurm)
+    if launcher.dry_run:
+        console.print(_submission(launcher, folder)[0].script(1), soft_wrap=True)
+        return False
+    (job,) = submit(work, [config], folder, lambda *_: result.unlink(missing_ok=True))
+    for pause in _pauses():
+        if (queue := slurm.queue()) is not None and job not in queue:
+            break
+        time.sleep(pause)
+    if not result.exists():
+        failure = Mailbox(folder / MAILBOX).first_failure()
+        raise failure.error() if failure else RankFailed(f"Job {job} was cancelled or killed.")
+    return True
+
+
+def _pauses() -> Iterator[float]:
+    return (min(1 + asked / 20, _LONGEST_PAUSE) for asked in itertools.count())

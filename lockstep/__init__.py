@@ -1,7 +1,30 @@
 """The library under Lockstep's commands. Only the names in an ``__all__`` are public.
 
-Importing this package must not import torch: help and config errors pass through it.
+Importing this package must not import torch: help and config errors pass through it. So its names load when used.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lockstep.errors import UserError
+    from lockstep.parity.modules import compare
+    from lockstep.replicas.layout import Group, Layout
+    from lockstep.replicas.trainer import replicate
+
 __version__ = "0.1.0"
-__all__: list[str] = []
+__all__ = ["Group", "Layout", "UserError", "compare", "replicate"]
+
+_HOMES = {
+    "Group": "replicas.layout",
+    "Layout": "replicas.layout",
+    "UserError": "errors",
+    "compare": "parity.modules",
+    "replicate": "replicas.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)

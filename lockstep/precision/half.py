@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 _PRODUCTS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
@@ -46,6 +47,10 @@ class _ExplicitCasts(TorchFunctionMode):
         kwargs, dtype = kwargs or {}, self.half.dtype
         if func is F.batch_norm:
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        if func is F.layer_norm and self.half.emulated and args[0].dtype == dtype:
+            # The CPU's kernel would add up the weight's gradient in 16 bits, and lose a quarter of it.
+            wide, named = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+            return func(*wide, **named).to(dtype)
         if func not in _PRODUCTS or not self._in_half(args):
             return func(*args, **kwargs)
         working = torch.float32 if self.half.emulated else dtype

@@ -17,7 +17,7 @@ NUMBERED = DataSet(*[Split(torch.arange(SIZE)[:, None].float(), torch.arange(SIZ
 
 def epoch(feed, number=0):
     steps = range(number * feed.steps_per_epoch + 1, (number + 1) * feed.steps_per_epoch + 1)
-    return [torch.cat(parts, dim=1) for parts in zip(*map(feed.batch, steps), strict=True)]
+    return [torch.cat(parts, dim=1) for parts in zip(*(feed.batch(step)[:2] for step in steps), strict=True)]
 
 
 def samples(sampler, streams, number=0):

@@ -25,7 +25,7 @@ class NoReading(TorchDispatchMode):
 
 def test_a_step_can_do_without_reading_a_value_and_gives_the_same_bits():
     peeking, blind = (training(f"{VIT} {OPTIONS} precision.backend=torch") for _ in range(2))
-    blind.engine._on_cpu = False
+    blind.engine._peek = False
     assert 0 < advance(peeking, 10)["train/skipped_steps"] < 10
     advance(blind, 10)
     assert same_bits(blind.engine.state(), peeking.engine.state())
@@ -42,7 +42,7 @@ def test_the_update_and_the_scaled_matmul_compile(level):
     base = f"{MLP} optimizer=lamb precision=fp8 precision.backend=torch train.clip_norm=1 train.ema=0.5"
     base += f" precision.level={level}"
     built = training(f"{base} train.compile=true")
-    built.engine._on_cpu, built.engine._update = False, compiled(update)
+    built.engine._peek, built.engine._update = False, compiled(update)
     with torch._dynamo.error_on_graph_break(True):
         ours = updates(built, 2)
     assert distance(ours, updates(training(base), 2)) < 1e-4

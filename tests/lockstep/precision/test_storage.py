@@ -77,7 +77,7 @@ def test_steps_equal_a_numpy_statement_of_the_level(level):
         return (values.astype(np.float32) * scale).astype(dtype).astype(np.float64) / scale
 
     for t in range(1, 4):
-        inputs, targets = (tensor[0].flatten(1).double().numpy() for tensor in built.feed.batch(t))
+        inputs, targets = (tensor[0].flatten(1).double().numpy() for tensor in built.feed.batch(t)[:2])
         x = current(inputs)
         logits = x @ (scaled(w["weight"], E4M3) if level == "O3" else current(w["weight"])).T + w["bias"]
         g = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - targets) / len(x)

@@ -1,0 +1,95 @@
+"""python -m experiments.parity: is this way of training still the same training?"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from experiments import cli, crew
+from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
+from lockstep.errors import UserError
+
+if TYPE_CHECKING:
+    from experiments.schema import Config
+
+_RESULT = "parity.json"
+_OWN_FILES = {_RESULT, "report.html", "slurm", ".lock"}
+
+
+@hydra.main(str(CONF), "parity", version_base="1.3")
+def main(composed: DictConfig) -> None:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir})
+        return
+    with cli.exit_statuses():
+        _job(resolved(composed))
+
+
+def _job(values: dict[str, Any]) -> None:
+    from experiments.validation import validate
+
+    config, folder = validate(values), Path(values["output_dir"])
+    if config.search or config.logger.name != "none" or config.launcher.name == "fused":
+        raise UserError(
+            "A parity check has no use for search, logger or launcher=fused. For a stack, set ensemble.size."
+        )
+    if folder.is_file() or (folder.exists() and {entry.name for entry in folder.iterdir()} - _OWN_FILES):
+        raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
+
+    from experiments.dispatch import on_ranks, starts_ranks
+    from experiments.parity import check_into_folder  # under this name the ranks find it, which `__main__` is not
+    from experiments.queueing import call_in_queue
+    from lockstep.report.console import console
+    from lockstep.report.verdict import verdict_lines
+
+    if not starts_ranks(config):
+        check_into_folder([config])
+    elif config.launcher.name != "slurm":
+        on_ranks(check_into_folder, config)
+    elif not call_in_queue(check_into_folder, config, folder / _RESULT):
+        return
+    check = json.loads((folder / _RESULT).read_bytes())
+    *table, verdict = verdict_lines(check)
+    console.print(
+        "\n".join(["", *table, f"Every tensor is in {folder / _RESULT}, and in report.html."]), soft_wrap=True
+    )
+    if not check["passed"]:
+        raise cli.Unfinished(verdict, cli.FAILED)
+    console.print(verdict)
+
+
+def check_into_folder(configs: Sequence["Config"]) -> None:
+    from experiments.checking import check_parity
+    from lockstep.parity.findings import as_json
+    from lockstep.report.console import print_messages
+    from lockstep.report.pages import write_parity_page
+    from lockstep.runs.files import to_json, write_atomically
+    from lockstep.runs.folder import FORMAT_VERSION, locked
+
+    (config,), folder = configs, Path(configs[0].output_dir)
+    print_messages()
+    with locked(folder):
+        title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"
+        check = {"format_version": FORMAT_VERSION, "title": title, **as_json(crew.together(check_parity, config))}
+        write_atomically(folder / _RESULT, to_json(check | {"config": config.plain()}, indent=2))
+        write_parity_page(folder)
+
+
+def command() -> None:
+    def lead() -> None:
+        check_choices(sys.argv[1:])
+        if {"-m", "--multirun"} & set(sys.argv):
+            sys.argv[1:] = defer_to_jobs(sys.argv[1:])
+        main()
+
+    crew.under_any_launcher(lead)
+
+
+if __name__ == "__main__":
+    cli.run(command)

@@ -1,0 +1,99 @@
+"""What one step computes, and the comparison of two such."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.parity.findings import Finding, Tolerances, measure
+from lockstep.tap import Tap
+
+
+class Trace(NamedTuple):
+    loss: Tensor
+    outputs: dict[str, Tensor]  # as `<micro-batch>/<layer>`, in the order of execution
+    gradients: dict[str, Tensor]
+    loss_size: float = 0.0  # of the terms of a loss in which they may cancel
+
+
+def trace(model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], key: str = "0") -> Trace:
+    """A plain forward and backward pass. `loss_of` gives the loss and the size of its terms."""
+    tap = Tap(model)
+    try:
+        loss, size = loss_of(model)
+    finally:
+        for hook in tap.hooks:
+            hook.remove()
+    model.zero_grad()
+    loss.backward()
+    gradients = {name: weight.grad.to_dense() for name, weight in model.named_parameters() if weight.grad is not None}
+    return Trace(loss.detach(), {f"{key}/{name}": output for name, output in tap.take().items()}, gradients, size)
+
+
+def differences(
+    step: int, actual: Trace, expected: Trace, in_fp64: Callable[[], Trace], tolerances: Tolerances
+) -> Iterator[Finding]:
+    """In the order of execution. Only the outputs that both have are compared."""
+    for key, output in expected.outputs.items():
+        if key in actual.outputs:
+            errors = measure(actual.outputs[key], output)
+            yield Finding("output", key.partition("/")[2], step, *errors, tolerances.output)
+    yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
+
+    whole = sum(grad.double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
+    vanishing = _zero_in_theory(expected, in_fp64)
+    for name in _backward_order(expected, actual):
+        ours, theirs = actual.gradients.get(name), expected.gradients.get(name)
+        zero = torch.zeros_like(expected.gradients[name] if ours is None else ours)
+        scale = whole if theirs is None or name in vanishing else 0.0
+        if tolerances.by_layer and zero.ndim <= 1:
+            scale = max(scale, _typical(name, expected) * zero.numel() ** 0.5)
+        errors = measure(zero if ours is None else ours, zero if theirs is None else theirs, scale)
+        yield Finding("gradient", name, step, *errors, tolerances.gradient)
+
+
+def _typical(name: str, expected: Trace) -> float:
+    """The root mean square of the largest gradient in a parameter's layer.
+
+    A bias's gradient is a sum over the samples that nearly cancels once the bias fits, while the rounding errors of
+    its terms do not.
+    """
+    layer = name.rpartition(".")[0]
+    grads = [grad for other, grad in expected.gradients.items() if other.rpartition(".")[0] == layer]
+    return max((grad.square().mean().sqrt().item() for grad in grads), default=0.0)
+
+
+def _backward_order(expected: Trace, actual: Trace) -> list[str]:
+    ran = {key.partition("/")[2]: index for index, key in reversed(list(enumerate(expected.outputs)))}
+    names = list(expected.gradients | actual.gradients)
+    return sorted(names, key=lambda name: -ran.get(name.rpartition(".")[0], -1))
+
+
+def _zero_in_theory(expected: Trace, in_fp64: Callable[[], Trace]) -> set[str]:
+    """Gradients that are nothing but rounding noise, as that of a bias before BatchNorm: in fp64 they shrink with it.
+
+    A true gradient stays as it is, however small, and is still held to its own size.
+    """
+    try:
+        exact = in_fp64().gradients
+    except (RuntimeError, TypeError):  # a model that names its own types
+        exact = {}
+    noise = {name for name, grad in exact.items() if grad.norm() <= 1e-3 * expected.gradients[name].norm().double()}
+    return noise | {name for name, grad in expected.gradients.items() if not grad.any()}
+
+
+def update_differences(
+    step: int,
+    before: dict[str, Tensor],
+    actual: dict[str, Tensor],
+    expected: dict[str, Tensor],
+    spacing: dict[str, float],
+    tolerance: float,
+) -> Iterator[Finding]:
+    """Of the change in each weight. No weight can be closer than the `spacing` of the type that holds it."""
+    for name, wanted in expected.items():
+        start, end = before[name].cpu().double(), wanted.detach().double()
+        slack = spacing[name] * torch.maximum(start.abs(), end.abs())
+        errors = measure(actual[name].detach().cpu().double() - start, end - start, slack=slack)
+        yield Finding("update", name, step, *errors, tolerance)

@@ -1,0 +1,99 @@
+"""A layout for a model and an optimizer in anyone's script."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_map
+
+from lockstep.engines.stacking import over_members
+from lockstep.errors import UserError
+from lockstep.optim.grouped import rule_of, step_by_shard
+from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
+from lockstep.replicas.local import LocalReplicas
+from lockstep.world import World
+
+
+def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout) -> "Trainer":
+    """Train `model`, whose `forward` returns its loss last, as the replicas of `layout`.
+
+    If `torch.distributed` is initialised, the replicas are divided among its ranks, which start from the first one's
+    weights. Every rank then passes the same whole batch, and gets the outputs of its own replicas.
+    """
+    return Trainer(model, optimizer, layout)
+
+
+class Trainer:
+    """Call it with a batch to train. The model holds the new weights, and the optimizer its state."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
+        self._model, self._optimizer, self._layout = model, optimizer, layout
+        self._weights = dict(model.named_parameters())
+        check_shapes(layout, {name: weight.shape for name, weight in self._weights.items()})
+        for group in optimizer.param_groups:
+            rule_of(optimizer, group)
+        self._replicas = LocalReplicas(layout, world := World.current())
+        for tensor in (*model.parameters(), *model.buffers()) if world.size > 1 else ():
+            tensor.detach().copy_(world.concatenate(tensor.detach()[None])[0])
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Make `layout.iterations` updates, and give the model's outputs, joined along their first axis.
+
+        The first axis of a tensor input runs over iterations, micro-batches, data slices and samples, the last
+        fastest. So does that of an output, with this rank's replicas in place of the slices. Other inputs go to
+        every replica as they are.
+        """
+        layout, replicas = self._layout, self._replicas
+        dealt = {i: replicas.deal(value) for i, value in enumerate(inputs) if isinstance(value, Tensor) and value.ndim}
+        results = []
+        for iteration in range(layout.iterations):
+            results += self._backward(inputs, {index: values[iteration] for index, values in dealt.items()})
+            step_by_shard(self._optimizer, {self._weights[name] for name in layout.weights if is_sharded(layout, name)})
+
+        def joined(*passes: Tensor) -> Tensor:
+            chosen = replicas.returned(torch.stack(passes).unflatten(0, (layout.iterations, -1))).flatten(0, 1)
+            return chosen.flatten(0, 1) if chosen.ndim > 1 else chosen.squeeze(0)
+
+        return tree_map(joined, *results)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the parameters: as the model holds them or, with `read_back="replica"`, a row for each replica."""
+        layout, weights = self._layout, {name: weight.detach().clone() for name, weight in self._weights.items()}
+        if layout.read_back == "group":
+            return weights
+        shards = {name: weight if is_sharded(layout, name) else weight[None] for name, weight in weights.items()}
+        return {name: each[shards_of(layout, name)] for name, each in shards.items()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Those of the last update, after the reduction, for the parameters that have one."""
+        return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
+
+    def _backward(self, inputs: Sequence[Any], dealt: dict[int, Tensor]) -> list[Any]:
+        """Leave one update's gradients in `.grad`, and give the outputs of each micro-batch."""
+        replicas, world = self._replicas, self._replicas.world
+        buffers = {name: replicas.spread(name, buffer).clone() for name, buffer in self._model.named_buffers()}
+
+        def forward(tensors: dict[str, Tensor], own: dict[int, Tensor]) -> Any:
+            return functional_call(self._model, tensors, tuple(own.get(i, value) for i, value in enumerate(inputs)))
+
+        self._model.zero_grad()
+        results = []
+        for micro_batch in range(self._layout.accumulate):
+            weights = {name: replicas.spread(name, weight) for name, weight in self._weights.items()}
+            outputs = over_members(forward)(weights | buffers, {i: values[micro_batch] for i, values in dealt.items()})
+            loss = outputs[-1] if isinstance(outputs, tuple | list) else outputs
+            if not isinstance(loss, Tensor) or loss.numel() != replicas.count:
+                raise UserError("A replicated model must return its loss, one number, as its last output.")
+            (loss.sum() / replicas.divisor).backward()
+            results.append(tree_map(Tensor.detach, outputs))
+
+        grads = list(self.gradients().values())
+        for grad, total in zip(grads, world.sum_all(grads), strict=True):
+            grad.copy_(total)
+        for name, buffer in self._model.named_buffers():  # BatchNorm's statistics become their mean over the replicas
+            rows = buffers[name]
+            moved = world.sum((rows - buffer).sum(0)) / self._layout.replicas if rows.is_floating_point() else None
+            buffer.copy_(rows[0] if moved is None else buffer + moved.nan_to_num())
+        return results
