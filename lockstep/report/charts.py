@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
 
 from lockstep.report.canvas import (
     BLUE,
@@ -12,10 +11,7 @@ from lockstep.report.canvas import (
     GREEN,
     GREY,
     HALF,
-    INK,
     ORANGE,
-    PALETTE,
-    SQUARE,
     Array,
     Legend,
     chart,
@@ -28,7 +24,6 @@ from lockstep.report.history import Curve
 
 _SPLITS = {"train": BLUE, "val": GREEN, "test": ORANGE}
 _BUCKETS = 300
-_DISAGREEMENT = LinearSegmentedColormap.from_list("disagreement", ["#ffffff", "#d9c8f5", "#9a6fe0", "#4d2596"])
 
 
 def _curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
@@ -98,45 +93,3 @@ def predicted_against_true(axes: Axes, true: Array, predicted: Array, target: st
     axes.plot(true, predicted, "o", color=BLUE, alpha=0.45)
     axes.set(xlabel=f"true {label(target, 40)}", ylabel="predicted")
     return [("samples", BLUE), ("no error", ORANGE)]
-
-
-@chart(*SQUARE)
-def boundary(axes: Axes, exhibits: Mapping[str, Array], classes: Sequence[str]) -> Legend:
-    probabilities, labels = exhibits["boundary/probabilities"].astype(float), exhibits["sample/label"]
-    colours = to_rgba_array([PALETTE[k % len(PALETTE)] for k in range(len(classes))])[:, :3]
-    # White where the classes tie, and deepest where one is certain.
-    second, first = np.moveaxis(np.sort(np.pad(probabilities, [(0, 0), (0, 0), (1, 0)]))[..., -2:], -1, 0)
-    _paint(
-        axes, 1 - 0.36 * np.nan_to_num(first - second)[..., None] * (1 - colours[probabilities.argmax(-1)]), exhibits
-    )
-    _outline(axes, exhibits)
-    x, y = exhibits["sample/inputs"].T
-    axes.scatter(x, y, 15, colours[labels], edgecolors="white", linewidths=0.4)
-    return list(zip(classes, PALETTE, strict=False)) if len(classes) <= len(PALETTE) else []
-
-
-@chart(*SQUARE)
-def disagreement(axes: Axes, exhibits: Mapping[str, Array]) -> Legend:
-    shares = exhibits["boundary/disagreement"].astype(float)
-    most = max(shares.max(), 0.5)
-    _paint(axes, _DISAGREEMENT(shares / most), exhibits)
-    axes.plot(*exhibits["sample/inputs"].T, "o", color=GREY, markersize=2.4, alpha=0.7)
-    return [(f"{most / 3:.0%}", "#d9c8f5"), (f"{2 * most / 3:.0%}", "#9a6fe0"), (f"{most:.0%} of pairs", "#4d2596")]
-
-
-def _paint(axes: Axes, pixels: Array, exhibits: Mapping[str, Array]) -> None:
-    """A pixel's centre is a point of the grid."""
-    x, y = extent = exhibits["boundary/extent"]
-    edges = extent + np.diff(extent) * [-0.5, 0.5] / (len(pixels) - 1)
-    axes.imshow(pixels, extent=tuple(edges.flat), origin="lower", aspect="auto", interpolation="bicubic")
-    axes.set(xlim=x, ylim=y, xlabel="first input", ylabel="second input")
-    axes.grid(False)
-    axes.spines[:].set_visible(True)
-
-
-def _outline(axes: Axes, exhibits: Mapping[str, Array]) -> None:
-    probabilities = exhibits["boundary/probabilities"].astype(float)
-    x, y = (np.linspace(start, end, len(probabilities)) for start, end in exhibits["boundary/extent"])
-    for k in np.unique(probabilities.argmax(-1))[1:]:  # the first class's border is among those of the others
-        lead = probabilities[..., k] - np.delete(probabilities, k, -1).max(-1)
-        axes.contour(x, y, lead, [0], colors=INK, linewidths=0.8)

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from lockstep.errors import UserError
-from lockstep.report import charts, layers, pictures
+from lockstep.report import boundary, charts, layers, pictures
 from lockstep.report.canvas import Array, Chart
 from lockstep.report.history import Curve, read_curves
 from lockstep.runs.folder import RunFolder
@@ -74,18 +74,14 @@ def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:
 
 
 def _classification(exhibits: Mapping[str, Array], card: Mapping[str, Any]) -> dict[str, Any]:
-    parts = {
+    return {
         **_classes(exhibits["confusion"], card["classes"]),
+        **boundary.maps(exhibits, card),
         "sample": pictures.gallery(exhibits, "sample", card),
         "worst": pictures.gallery(exhibits, "worst", card),
         "reliability": charts.reliability(exhibits["calibration"]),
         "confidence": charts.confidence(exhibits["calibration"]),
     }
-    if "boundary/probabilities" in exhibits:
-        parts["boundary"] = charts.boundary(exhibits, card["classes"])
-    if "boundary/disagreement" in exhibits:
-        parts["disagreement"] = charts.disagreement(exhibits)
-    return parts
 
 
 def _classes(confusion: Array, names: Sequence[str]) -> dict[str, Any]:
