@@ -98,7 +98,7 @@ class WandB:
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
-        self._first_step = self._run.starting_step  # the server has those before it, and would refuse them
+        self._first_step = self._run.step  # the server has those before it, and would refuse them
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         if step >= self._first_step:
