@@ -14,26 +14,32 @@ from experiments.crew import together
 from experiments.interruption import deferred_signals
 from experiments.resuming import check_data, is_done
 from experiments.schema import Config
+from experiments.tabulation import sweep_size
 from experiments.zero_settings import zero_settings
 from lockstep.errors import UserError, describe
 from lockstep.report.console import print_messages, progress
+from lockstep.report.pages import PAGE, write_run_page
 from lockstep.runs.folder import RunFolder, locked
 from lockstep.runs.journal import Journal, journal
 
 if TYPE_CHECKING:
     from experiments.builders import Training
     from lockstep.runs.checkpoints import Checkpoint
+    from lockstep.runs.loggers import Logger
     from lockstep.runs.run import Run
     from lockstep.world import World
 
 log = logging.getLogger("lockstep.jobs")
 
 _FEWEST_STEPS_BETWEEN_EVALUATIONS = 500
+_MOST_JOBS_WITH_PAGES = 16
+_ENDED = ("finished", "interrupted", "diverged", "failed")
 
 
 def run_together(configs: Sequence[Config]) -> bool:
     """Train one job, or several that can share a stack. Their folders tell how they ended; False if interrupted."""
     print_messages()
+    configs[0].logger.require()
     with ExitStack() as locks:
         waiting = []
         for config in configs:
@@ -43,7 +49,19 @@ def run_together(configs: Sequence[Config]) -> bool:
                 log.info(f"{config.output_dir} has finished; there is nothing to do.")
             else:
                 waiting.append(config)
-        return not waiting or together(_resume_and_train, waiting)
+        try:
+            return not waiting or together(_resume_and_train, waiting)
+        finally:
+            leave_pages(configs)
+
+
+def leave_pages(configs: Sequence[Config]) -> None:
+    """For the jobs that have ended, however they did, unless they are of a large sweep."""
+    search = configs[0].search
+    if (search.trials if search else sweep_size(Path(configs[0].output_dir))) <= _MOST_JOBS_WITH_PAGES:
+        for folder in (Path(config.output_dir) for config in configs):
+            if RunFolder(folder).summary().get("status") in _ENDED and not (folder / PAGE).exists():
+                write_run_page(folder)
 
 
 def _resume_and_train(world: "World", configs: Sequence[Config]) -> bool:
@@ -94,7 +112,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
     with deferred_signals() as interrupted, progress(done, last, shown=not world.rank) as advance:
         try:
             splits = feed.splits(settings.eval_batch_size)
-            recorder = Recorder(engine, training.learner.objective, runs, splits, advance, world)
+            recorder = Recorder(engine, training.learner.objective, runs, splits, advance, last, world)
             train(engine, feed.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
@@ -124,7 +142,20 @@ def _open(
         folder.keep("data", training.card)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
-        archive = FolderArchive(folder, resumed.step if resumed else 0)
+        done = resumed.step if resumed else 0
+        archive = FolderArchive(folder, done, _start_logger(config, done))
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
     return Run(config.output_dir, archive, seeds, goal, training.facts, resumed)
+
+
+def _start_logger(config: Config, done: int) -> "Logger | None":
+    from lockstep.runs.loggers import Guarded, TensorBoard, WandB
+
+    folder, logger = Path(config.output_dir), config.logger
+    if logger.name == "tensorboard":
+        return Guarded(logger.name, partial(TensorBoard, folder, done))
+    if logger.name == "wandb":
+        swept = sweep_size(folder) > 0 or (folder.parent / "multirun.yaml").exists()  # as Hydra's own sweepers leave
+        return Guarded(logger.name, partial(WandB, folder, config.plain(), logger.project, logger.offline, swept))
+    return None

@@ -1,6 +1,8 @@
-"""python -m experiments.report: show how a run or a sweep stands.
+"""python -m experiments.report: show how a run or a sweep stands, and write its report.html.
 
 Usage: python -m experiments.report run=DIR
+
+DIR is the folder of a run, a sweep, one of its jobs, or a parity check.
 """
 
 from pathlib import Path
@@ -10,7 +12,8 @@ from experiments.outcome import Outcome
 from experiments.stored import arguments
 from experiments.tabulation import MARKER, print_sweep, roll, tabulate
 from lockstep.errors import UserError
-from lockstep.report.console import console
+from lockstep.report.console import console, print_messages
+from lockstep.report.pages import PAGE, write_parity_page, write_run_page
 from lockstep.runs.folder import RunFolder
 
 
@@ -18,16 +21,23 @@ def command() -> None:
     given = arguments(__doc__, ["run"])
     if not given.get("run"):
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
+    print_messages()
     folder = Path(given["run"])
-    if (folder / MARKER).is_file():
+    if (folder / "parity.json").is_file():
+        write_parity_page(folder)
+    elif (folder / MARKER).is_file():
         print_sweep(results := tabulate(folder))
         console.print(f"{len(results)} jobs: {roll([result.outcome for result in results])}")
     elif RunFolder(folder).config():
         (outcome := Outcome.read(folder)).tell()
         if error := outcome.summary.get("error"):
             console.print(error, soft_wrap=True)
+        write_run_page(folder)
     else:
         raise UserError(f"There is no run in {folder}. Give the folder that training printed.")
+    if not (folder / PAGE).exists():
+        raise cli.Unfinished("There is no page.", cli.FAILED)
+    console.print(f"Page: {folder / PAGE}", soft_wrap=True)
 
 
 if __name__ == "__main__":

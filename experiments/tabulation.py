@@ -1,11 +1,9 @@
-"""A sweep's results, from its folder alone: results.csv, and the table that is printed."""
+"""A sweep's results, from its folder alone: results.csv, its page, and the table that is printed."""
 
 import json
-import math
-import re
-import statistics
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +12,10 @@ from filelock import FileLock
 from experiments.outcome import Outcome
 from lockstep.errors import UserError
 from lockstep.report.console import console
+from lockstep.report.pages import write_sweep_page
+from lockstep.report.ranking import SCORES, Entry, ranked, score_names, short
 from lockstep.report.spreadsheet import write_csv
-from lockstep.report.tables import print_table, show
+from lockstep.report.tables import print_table
 from lockstep.runs.files import to_json, write_atomically
 from lockstep.runs.folder import FORMAT_VERSION
 
@@ -28,6 +28,12 @@ class Result(NamedTuple):
     point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
     outcome: Outcome
 
+    def entry(self) -> Entry:
+        outcome, summary = self.outcome, self.outcome.summary
+        found = {f"{split}/{key}": summary.get(split, {}).get(key) for split, key in (n.split("/") for n in SCORES)}
+        scores = {name: value for name, value in found.items() if value is not None}
+        return Entry(self.number, self.point, outcome.status, summary.get("error"), scores, outcome.value, outcome.cost)
+
 
 def keep_roster(
     folder: Path, overrides: Sequence[str], points: Sequence[dict[str, str]], errors: dict[int, str]
@@ -37,12 +43,20 @@ def keep_roster(
     write_atomically(folder / MARKER, to_json({"format_version": FORMAT_VERSION, "overrides": overrides, "jobs": jobs}))
 
 
+def _roster(folder: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if "jobs" in (roster := json.loads((folder / MARKER).read_bytes())):
+            return roster
+    raise UserError(f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it.")
+
+
+def sweep_size(run: Path) -> int:
+    """The number of jobs in the sweep that a run is a job of, or 0."""
+    return len(_roster(run.parent)["jobs"]) if run.name.isdecimal() and (run.parent / MARKER).is_file() else 0
+
+
 def read_results(folder: Path) -> list[Result]:
-    try:
-        jobs = json.loads((folder / MARKER).read_bytes())["jobs"]
-    except (ValueError, KeyError) as error:
-        raise UserError(f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it.") from error
-    results = []
+    jobs, results = _roster(folder)["jobs"], []
     for number, outcome in enumerate(Outcome.read_all([folder / str(number) for number in range(len(jobs))])):
         if jobs[number]["error"] and outcome.status not in ("finished", "diverged"):
             outcome = Outcome(outcome.folder, {"status": "failed", "error": jobs[number]["error"]})
@@ -51,37 +65,36 @@ def read_results(folder: Path) -> list[Result]:
 
 
 def tabulate(folder: Path) -> list[Result]:
-    """Write results.csv. Under SLURM every job does so as it ends."""
+    """Write results.csv and the page. Under SLURM every job does so as it ends."""
     with FileLock(folder / ".results.lock"):
         results = read_results(folder)
-        scores = _scores(results)
-        rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *map("/".join, scores), "error"]]
-        for number, point, outcome in results:
-            summary = outcome.summary
-            values = [summary.get(split, {}).get(key) for split, key in scores]
-            rows.append([number, *point.values(), outcome.status, summary.get("steps"), *values, summary.get("error")])
+        entries = [result.entry() for result in results]
+        names = score_names(entries)
+        rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *names, "error"]]
+        for (number, point, outcome), entry in zip(results, entries, strict=True):
+            steps, scores = outcome.summary.get("steps"), map(entry.scores.get, names)
+            rows.append([number, *point.values(), outcome.status, steps, *scores, entry.error])
         write_csv(folder / "results.csv", rows)
+        metric = min((result.outcome for result in results), key=lambda outcome: outcome.cost).metric
+        write_sweep_page(folder, entries, metric, _roster(folder)["overrides"])
     return results
 
 
 def print_sweep(results: Sequence[Result]) -> None:
     """A row for each setting, the best first, with the mean and standard deviation over its seeds."""
-    keys = [key for key in results[0].point if key != "seed"]
-    settings: dict[tuple[str, ...], list[Outcome]] = {}
-    for _, point, outcome in results:
-        settings.setdefault(tuple(point[key] for key in keys), []).append(outcome)
-    scores = _scores(results)
-    ranked = sorted(settings.items(), key=lambda setting: _badness(setting[1]))
+    entries = [result.entry() for result in results]
+    settings, names = ranked(entries), score_names(entries)
     rows = [
-        [*map(_short, values), roll(outcomes), *(_spread(outcomes, *score) for score in scores)]
-        for values, outcomes in ranked[:_ROWS]
+        [*map(short, setting.point.values()), roll(setting.entries), *map(setting.spread, names)]
+        for setting in settings[:_ROWS]
     ]
-    print_table([*keys, "jobs", *map(" ".join, scores)], rows, labels=len(keys) + 1)
-    if len(ranked) > _ROWS:
-        console.print(f"{len(ranked) - _ROWS} more settings are in results.csv.")
-    failures = [result for result in results if result.outcome.status in ("failed", "diverged")]
-    for number, point, outcome in failures[:_ROWS]:
-        console.print(f"job {number} ({label(point)}) {outcome.status}: {outcome.summary['error']}", soft_wrap=True)
+    keys = [*settings[0].point, "jobs"]
+    print_table([*keys, *(name.replace("/", " ") for name in names)], rows, labels=len(keys))
+    if len(settings) > _ROWS:
+        console.print(f"{len(settings) - _ROWS} more settings are in results.csv.")
+    failures = [entry for entry in entries if entry.status in ("failed", "diverged")]
+    for entry in failures[:_ROWS]:
+        console.print(f"job {entry.job} ({label(entry.point)}) {entry.status}: {entry.error}", soft_wrap=True)
     if len(failures) > _ROWS:
         console.print(f"{len(failures) - _ROWS} more failures are in results.csv.")
 
@@ -90,29 +103,5 @@ def label(point: dict[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 
-def roll(outcomes: Sequence[Outcome]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(o.status for o in outcomes).items())
-
-
-def _scores(results: Sequence[Result]) -> list[tuple[str, str]]:
-    """The splits and scores that any job has."""
-    pairs = [(split, key) for split in ("val", "test") for key in ("accuracy", "rmse", "loss")]
-    return [(split, key) for split, key in pairs if any(key in r.outcome.summary.get(split, {}) for r in results)]
-
-
-def _badness(outcomes: Sequence[Outcome]) -> tuple[float, float]:
-    """A setting that failed for some seeds ranks below every one that did not."""
-    values = [outcome.cost for outcome in outcomes if outcome.value is not None]
-    return 1 - len(values) / len(outcomes), statistics.fmean(values) if values else math.inf
-
-
-def _spread(outcomes: Sequence[Outcome], split: str, key: str) -> str:
-    values = [value for o in outcomes if (value := o.summary.get(split, {}).get(key)) is not None]
-    if len(values) < 2:
-        return show(key, values[0] if values else None)
-    return show(key, {"mean": statistics.fmean(values), "std": statistics.stdev(values)})
-
-
-def _short(value: str) -> str:
-    """A search draws floats of seventeen digits."""
-    return f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{9,}(e-?\d+)?", value) else value
+def roll(jobs: Sequence[Outcome | Entry]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in jobs).items())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.engines.engine import Predict
 from lockstep.objectives.objective import Objective, Scores
+from lockstep.runs.exhibits import Exhibits
 from lockstep.world import ALONE, World
 
 
@@ -28,8 +29,9 @@ def evaluate(
     groups: Sequence[slice],
     voting: Tensor,
     world: World = ALONE,
+    exhibits: Exhibits | None = None,
 ) -> list[Scores]:
-    """The scores of each group of members. Only those marked in `voting` count."""
+    """The scores of each group of members. Only those marked in `voting` count. `exhibits` sees each batch."""
     tallies = [objective.tally(group.stop - group.start) for group in groups]
     for batch in split():
         outputs, labels = predict(batch.inputs).cpu(), batch.labels.cpu()
@@ -38,6 +40,8 @@ def evaluate(
         )
         for tally, group in zip(tallies, groups, strict=True):
             tally.add(outputs[group], labels, counted[group])
+        if exhibits:
+            exhibits.add(batch.inputs, labels, outputs)
     totals = iter(world.sum_all([total for tally in tallies for total in tally.totals.values()]))
     for tally in tallies:
         tally.totals = {name: next(totals) for name in tally.totals}

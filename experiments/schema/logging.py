@@ -1,12 +1,33 @@
 """The `logger` group."""
 
-from typing import Literal
+from importlib.util import find_spec
+from typing import Annotated, Literal
 
-from experiments.schema.base import Section
+from experiments.schema.base import BY_NAME, Section, Text
+from lockstep.errors import UserError
 
 
-class NoLogger(Section):
+class _Logger(Section):
+    name: str
+
+    def require(self) -> None:
+        """Not part of validation, since using a stored run does not need its logger."""
+        if self.name != "none" and not find_spec(self.name):
+            raise UserError(f"logger={self.name} needs {self.name}: pip install 'lockstep-lab[{self.name}]'")
+
+
+class NoLogger(_Logger):
     name: Literal["none"]
 
 
-AnyLogger = NoLogger
+class TensorBoard(_Logger):
+    name: Literal["tensorboard"]
+
+
+class WandB(_Logger):
+    name: Literal["wandb"]
+    project: Text | None
+    offline: bool
+
+
+AnyLogger = Annotated[NoLogger | TensorBoard | WandB, BY_NAME]

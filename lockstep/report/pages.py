@@ -4,14 +4,15 @@ A page that cannot be made is a warning and never an error, since the work that 
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.errors import UserError
+from lockstep.errors import describe
 from lockstep.report import numerals
+from lockstep.report.ranking import Entry
 from lockstep.runs.files import write_atomically
 
 if TYPE_CHECKING:
@@ -22,30 +23,28 @@ log = logging.getLogger(__name__)
 PAGE = "report.html"
 
 
-def write_run_page(folder: Path) -> bool:
-    return _write(folder, "run")
+def write_run_page(folder: Path) -> None:
+    _write(folder, "run")
 
 
-def write_sweep_page(folder: Path) -> bool:
-    return _write(folder, "sweep")
+def write_sweep_page(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> None:
+    _write(folder, "sweep", entries, metric, overrides)
 
 
-def write_parity_page(folder: Path) -> bool:
-    return _write(folder, "parity")
+def write_parity_page(folder: Path) -> None:
+    _write(folder, "parity")
 
 
-def _write(folder: Path, kind: str) -> bool:
+def _write(folder: Path, kind: str, *given: Any) -> None:
     try:
+        (folder / PAGE).unlink(missing_ok=True)  # an old page must not pass for the new one
         # Imported late, because matplotlib takes half a second.
-        contents: Callable[[Path], dict[str, Any]] = import_module(f"lockstep.report.{kind}_page").contents
-        html = _templates().get_template(f"{kind}.html").render(contents(folder), folder=folder.resolve().name)
+        contents = import_module(f"lockstep.report.{kind}_page").contents(folder, *given)
+        html = _templates().get_template(f"{kind}.html").render(contents, folder=folder.resolve().name)
         write_atomically(folder / PAGE, html.encode(errors="replace"))
     except Exception as error:
-        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        log.warning(f"{folder / PAGE} was not written. {cause}")
+        log.warning(f"{folder / PAGE} was not written. {describe(error)}")
         log.debug("The page failed", exc_info=True)
-        return False
-    return True
 
 
 @cache

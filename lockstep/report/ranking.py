@@ -1,29 +1,25 @@
-"""A sweep's jobs as results.csv lists them, and their settings in order of merit."""
+"""A sweep's settings in order of merit, for its printed table and its page."""
 
-import csv
-import io
 import math
 import re
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from lockstep.report.numerals import number, score
+from lockstep.report.tables import show
+
+SCORES = [f"{split}/{key}" for split in ("val", "test") for key in ("accuracy", "rmse", "loss")]
 
 
 @dataclass(frozen=True)
 class Entry:
     job: int
-    point: dict[str, str]  # the swept keys and their values
+    point: dict[str, str]  # the swept keys and their values here
     status: str
-    scores: dict[str, float]  # the finite ones, by names such as `test/loss`
-    error: str
-
-    def value(self, metric: str) -> float | None:
-        """On the validation split or, where there is none, on the test split."""
-        return self.scores.get(f"val/{metric}", self.scores.get(f"test/{metric}"))
+    error: str | None
+    scores: dict[str, float]  # those of SCORES that it has
+    value: float | None  # the score that decides
+    cost: float  # the value, turned so that less is better
 
 
 @dataclass(frozen=True)
@@ -33,58 +29,35 @@ class Setting:
     point: dict[str, str]
     entries: list[Entry]
 
-    def values(self, metric: str) -> list[float]:
-        return [value for entry in self.entries if (value := entry.value(metric)) is not None]
+    @property
+    def values(self) -> list[float]:
+        return [entry.value for entry in self.entries if entry.value is not None]
+
+    @property
+    def badness(self) -> tuple[float, float]:
+        """A setting that failed for some seeds ranks below every one that did not."""
+        costs = [entry.cost for entry in self.entries if entry.value is not None]
+        return 1 - len(costs) / len(self.entries), statistics.fmean(costs) if costs else math.inf
 
     def spread(self, name: str) -> str:
         """The mean and standard deviation of a score."""
-        values = [entry.scores[name] for entry in self.entries if name in entry.scores]
-        mean = score(statistics.fmean(values) if values else None, name)
+        key, values = name.partition("/")[2], [entry.scores[name] for entry in self.entries if name in entry.scores]
         if len(values) < 2:
-            return mean
-        deviation = statistics.stdev(values)
-        return f"{mean} ± {score(deviation, name) if name.endswith('accuracy') else number(deviation, 2)}"
-
-    def statuses(self) -> Counter[str]:
-        return Counter(entry.status for entry in self.entries)
+            return show(key, values[0] if values else None)
+        return show(key, {"mean": statistics.fmean(values), "std": statistics.stdev(values)})
 
 
-def ranked(entries: Iterable[Entry], metric: str) -> list[Setting]:
-    """The best first. A setting that failed for some seeds ranks below every one that did not."""
+def ranked(entries: Iterable[Entry]) -> list[Setting]:
     settings: dict[tuple[str, ...], Setting] = {}
     for entry in entries:
         point = {key: value for key, value in entry.point.items() if key != "seed"}
         settings.setdefault(tuple(point.values()), Setting(point, [])).entries.append(entry)
-
-    def badness(setting: Setting) -> tuple[float, float]:
-        values, sign = setting.values(metric), -1 if metric == "accuracy" else 1
-        return 1 - len(values) / len(setting.entries), sign * statistics.fmean(values) if values else math.inf
-
-    return sorted(settings.values(), key=badness)
+    return sorted(settings.values(), key=lambda setting: setting.badness)
 
 
 def score_names(entries: Sequence[Entry]) -> list[str]:
-    return list({name: None for entry in entries for name in entry.scores})
-
-
-def read_entries(path: Path) -> list[Entry]:
-    header, *rows = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")))
-    header, status = list(map(_as_typed, header)), header.index("status")
-    return [
-        Entry(
-            job=int(row[0]),
-            point={key: _as_typed(cell) for key, cell in zip(header[1:status], row[1:status], strict=True)},
-            status=row[status],
-            scores={name: float(cell) for name, cell in list(zip(header, row, strict=True))[status + 2 : -1] if cell},
-            error=_as_typed(row[-1]),
-        )
-        for row in rows
-    ]
-
-
-def _as_typed(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running it. A pair of them is Hydra's quoting."""
-    return re.sub(r"^'(?=[-=+@\t\r])(?!.*'$)", "", cell)
+    """The scores that any job has."""
+    return [name for name in SCORES if any(name in entry.scores for entry in entries)]
 
 
 def short(value: str) -> str:

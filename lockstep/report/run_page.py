@@ -1,6 +1,5 @@
 """What the page of a run shows. A part whose file is absent, as after a divergence, is left out."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,10 +34,8 @@ def contents(folder: Path) -> dict[str, Any]:
     config, summary, curves = run.config(), run.summary(), read_curves(folder / "metrics.jsonl")
     if not config or not summary:
         raise UserError(f"{folder} has no summary.json to report on. Run the training command again.")
-    card = json.loads((folder / "data.json").read_bytes()) if (folder / "data.json").exists() else {}
-    # The exhibits of an earlier end do not describe a run that has since gone on.
-    shown = card and "test" in summary and (folder / "exhibits.safetensors").exists()
-    exhibits = load_file(folder / "exhibits.safetensors") if shown else {}
+    card, file = run.card() or {}, folder / "exhibits.safetensors"
+    exhibits = load_file(file) if card and "test" in summary and file.exists() else {}
     return {
         "config": config,
         "config_text": (folder / "config.yaml").read_text(encoding="utf-8-sig").partition("\n")[2],

@@ -1,8 +1,6 @@
 """What the page of a sweep shows."""
 
-import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,51 +10,37 @@ from matplotlib.axes import Axes
 
 from lockstep.report.canvas import BLUE, GREY, HALF, PALETTE, Legend, chart, in_percent, label, logarithmic_if_wide
 from lockstep.report.pages import PAGE
-from lockstep.report.ranking import Entry, Setting, ranked, read_entries, score_names, short
-from lockstep.runs.folder import RunFolder
+from lockstep.report.ranking import Entry, Setting, ranked, score_names, short
 
 _LINES = 8  # with more settings of the other keys, only the best at each value is drawn as a line
 _TICKS = 8
 _DOTS = 1000  # with more, they are pixels and not shapes
 
 
-def contents(folder: Path) -> dict[str, Any]:
-    entries = read_entries(folder / "results.csv")
-    names = score_names(entries)
-    summaries = (RunFolder(folder / str(entry.job)).summary() for entry in entries)
-    metric = next((summary["metric"] for summary in summaries if "metric" in summary), "accuracy")
-    decisive = f"val/{metric}" if f"val/{metric}" in names else f"test/{metric}"
-    settings = ranked(entries, metric)
-    scored = [setting for setting in settings if setting.values(metric)]
-    keys = list(settings[0].point) or list(entries[0].point)
+def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> dict[str, Any]:
+    settings, names = ranked(entries), score_names(entries)
+    scored = [setting for setting in settings if setting.values]
+    decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
     return {
-        "arguments": json.loads((folder / "sweep.json").read_bytes())["overrides"],
+        "arguments": overrides,
         "entries": entries,
-        "statuses": Counter(entry.status for entry in entries),
         "settings": settings,
         "best": scored[0] if scored else None,
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
-        "jobs": sorted(entries, key=lambda entry: _badness(entry, metric)),
-        "charts": {key: _against(key, scored, decisive) for key in keys if scored},
+        "charts": {key: _against(key, scored, decisive) for key in settings[0].point or entries[0].point if scored},
         "pages": {entry.job for entry in entries if (folder / str(entry.job) / PAGE).exists()},
         "short": short,
     }
 
 
-def _badness(entry: Entry, metric: str) -> float:
-    value = entry.value(metric)
-    return math.inf if value is None else -value if metric == "accuracy" else value
-
-
 @chart(*HALF)
 def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -> Legend:
     """A dot for each job and, through the means over seeds, a line for each setting of the other keys."""
-    metric = decisive.partition("/")[2]
     entries = sorted((entry for setting in settings for entry in setting.entries), key=lambda entry: entry.job)
     places, ordered = _lay_out(axes, list(dict.fromkeys(entry.point[key] for entry in entries)))
-    dots = np.array([(places[e.point[key]], value) for e in entries if (value := e.value(metric)) is not None])
-    if metric == "accuracy":
+    dots = np.array([(places[e.point[key]], e.value) for e in entries if e.value is not None])
+    if decisive.endswith("accuracy"):
         in_percent(axes.yaxis)
     else:
         logarithmic_if_wide(axes, "y", dots[:, 1])
@@ -65,7 +49,7 @@ def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -
     lines = _lines(key, settings) if key != "seed" else {}
     axes.plot(*dots.T, "o", color=GREY if lines else BLUE, alpha=0.6, rasterized=len(dots) > _DOTS)
     for index, line in enumerate(lines.values()):
-        x, values = zip(*sorted((places[s.point[key]], s.values(metric)) for s in line), strict=True)
+        x, values = zip(*sorted((places[s.point[key]], s.values) for s in line), strict=True)
         nudge = 0 if ordered else 0.5 * (index - (len(lines) - 1) / 2) / len(lines)
         means, deviations = [np.mean(v) for v in values], [np.std(v, ddof=1) if v[1:] else np.nan for v in values]
         style = "o-" if ordered else "o"

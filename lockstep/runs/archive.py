@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.report.pages import PAGE
 from lockstep.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
 from lockstep.runs.folder import RunFolder
+from lockstep.runs.loggers import Logger
 from lockstep.runs.metrics import Metrics
 
 
@@ -22,19 +24,29 @@ class Archive:
 
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None: ...
 
-    def summarize(self, summary: dict[str, Any]) -> None: ...
+    def save_exhibits(self, exhibits: dict[str, Tensor]) -> None: ...
+
+    def summarize(self, summary: dict[str, Any]) -> None:
+        """Any status but `running` is the run's last word."""
 
 
 class FolderArchive(Archive):
-    def __init__(self, folder: RunFolder, resumed_at: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, resumed_at: int, logger: Logger | None = None) -> None:
+        self._folder, self._logger = folder, logger
         self._metrics = Metrics(folder.path / "metrics.jsonl", resumed_at)
+        self._unsent: dict[int, dict[str, float]] = {}
+        self._first_unsent = resumed_at and resumed_at + 1
+        for outdated in (PAGE, "exhibits.safetensors"):
+            (folder.path / outdated).unlink(missing_ok=True)
 
     def record(self, step: int, values: dict[str, float]) -> None:
         self._metrics.add(step, values)
+        if self._logger and step >= self._first_unsent:
+            self._unsent.setdefault(step, {}).update(values)
 
     def flush(self) -> None:
         self._metrics.flush()
+        self._send()
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.flush()
@@ -43,5 +55,17 @@ class FolderArchive(Archive):
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
         save_weights(self._folder.path / f"{stem}.safetensors", weights)
 
+    def save_exhibits(self, exhibits: dict[str, Tensor]) -> None:
+        self.save_weights("exhibits", exhibits)
+
     def summarize(self, summary: dict[str, Any]) -> None:
         self._folder.summarize(summary)
+        if self._logger and summary["status"] != "running":
+            self._send()
+            self._logger.close(summary)
+
+    def _send(self) -> None:
+        rows, self._unsent = self._unsent, {}
+        if self._logger:
+            for step, row in rows.items():
+                self._logger.log(step, row)

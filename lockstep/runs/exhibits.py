@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CALIBRATION_BINS = 15
+from lockstep.objectives.classification import CALIBRATION_BINS
 
 _IMAGES, _POINTS = 16, 600  # in a sample
 _THUMBNAIL = 64  # pixels
@@ -53,11 +53,12 @@ class Exhibits:
         self._pairs = self._counts = torch.zeros(0, dtype=torch.int64)  # a sparse [runs, classes, classes]
         self._calibration = torch.zeros(len(voting), CALIBRATION_BINS, 3, dtype=torch.float64)
         self._picks: dict[str, _Picks] = {}
-        self._batch_size = 0
+        self._batch_size, self._device = 0, torch.device("cpu")
 
     def add(self, inputs: Tensor, labels: Tensor, outputs: Tensor) -> None:
         """`outputs` are shaped [members, samples, outputs]. They and the labels are on the CPU."""
-        runs, self._batch_size = len(self._voting), max(self._batch_size, len(labels))
+        runs = len(self._voting)
+        self._batch_size, self._device = max(self._batch_size, len(labels)), inputs.device
         lots = _lots(inputs).expand(runs, -1)
         if not self._classes:
             voting = self._voting[..., None]
@@ -91,7 +92,7 @@ class Exhibits:
             self._pick(name, picks.room, picks.priority, picks.fields)
 
     def tensors(self, predict: Callable[[Tensor], Tensor]) -> list[dict[str, Tensor]]:
-        """Each run's file. `predict` gives all members' outputs for some inputs, both on the CPU."""
+        """Each run's file. `predict` gives all members' outputs for some inputs."""
         boundary = self._boundary(predict)
         runs, true, predicted = torch.unravel_index(self._pairs, (len(self._voting), *[self._classes or 1] * 2))
         sizes = runs.bincount(minlength=len(self._voting)).tolist()
@@ -135,7 +136,8 @@ class Exhibits:
         side = min(max(math.isqrt(_GRID_OUTPUTS // (self._voting.numel() * self._classes)), _COARSEST), _FINEST)
         axes = [torch.linspace(start, end, side) for start, end in extent.tolist()]
         grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)
-        parts = [(self._vote(y).exp(), self._disagreement(y)) for y in map(predict, grid.split(self._batch_size))]
+        outputs = (predict(inputs.to(self._device)).cpu() for inputs in grid.split(self._batch_size))
+        parts = [(self._vote(logits).exp(), self._disagreement(logits)) for logits in outputs]
         probabilities, disagreement = (torch.cat(t, 1).unflatten(1, (side, side)) for t in zip(*parts, strict=True))
         maps = {"probabilities": probabilities.half(), "extent": extent.expand(len(self._voting), 2, 2)}
         return maps | {"disagreement": disagreement.half()} if self._voting.shape[1] > 1 else maps

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 class Logger(Protocol):
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """Steps never go back, and one may come several times, with other names."""
+        """A step's whole row. Steps only rise."""
 
     def close(self, summary: Mapping[str, Any]) -> None:
         """The run has ended, as its summary says."""

@@ -11,11 +11,15 @@ from torch import Tensor
 
 from lockstep.batch import Batch
 from lockstep.engines.engine import Engine
+from lockstep.errors import describe
 from lockstep.evaluation import EvalSplit, evaluate
+from lockstep.objectives.classification import Classification
 from lockstep.objectives.objective import Objective, Scores
+from lockstep.objectives.regression import Regression
 from lockstep.report.tables import show
 from lockstep.runs import results
 from lockstep.runs.clock import Clock
+from lockstep.runs.exhibits import Exhibits
 from lockstep.runs.run import Run
 from lockstep.world import ALONE, World
 
@@ -33,17 +37,19 @@ class Recorder:
         runs: Sequence[Run],
         splits: Mapping[str, EvalSplit],
         progress: Callable[[int, float], None],
+        last: int,
         world: World = ALONE,
     ) -> None:
         """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
 
-        Splits other than `val` and `test` are scored at the end only.
+        Splits other than `val` and `test` are scored at the `last` step only.
         """
         self._engine, self._objective, self._runs = engine, objective, runs
-        self._splits, self._progress, self._world = splits, progress, world
+        self._splits, self._progress, self._last, self._world = splits, progress, last, world
         self._size = runs[0].size
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
+        self._exhibits: Exhibits | None = None
         self._clock, self._flushed = Clock(), time.monotonic()
         self.count = self._clock.count
 
@@ -91,9 +97,29 @@ class Recorder:
         for split in splits:
             if split not in known:
                 predict, batches = self._engine.predictor(), self._splits[split]
-                known[split] = evaluate(predict, self._objective, batches, groups, self._alive, self._world)
+                exhibits = self._begin_exhibits() if (step, split) == (self._last, "test") else None
+                known[split] = evaluate(predict, self._objective, batches, groups, self._alive, self._world, exhibits)
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
+
+    def _begin_exhibits(self) -> Exhibits | None:
+        if isinstance(objective := self._objective, Classification | Regression):
+            classes = len(objective.classes) if isinstance(objective, Classification) else 0
+            self._exhibits = Exhibits(self._alive.view(-1, self._size).clone(), classes)
+        return self._exhibits
+
+    def _save_exhibits(self, own: Exhibits) -> None:
+        (exhibits, *others), predict = self._world.gather(own), self._engine.predictor()
+        if self._world.rank:
+            return
+        try:
+            for other in others:
+                exhibits.merge(other)
+            files = exhibits.tensors(predict)
+            for index, run, _ in self._going():
+                run.archive.save_exhibits(files[index])
+        except Exception as error:  # a boundary shows the model inputs that it has never seen
+            log.warning(f"The page will not show the predictions. {describe(error)}")
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
@@ -134,6 +160,8 @@ class Recorder:
         for index, run, _ in self._going():
             run.archive.record(step, results.brief(scores[index]))
         self.save(step)
+        if self._exhibits:
+            self._save_exhibits(self._exhibits)
         weights = self._engine.weights()
         for index, run, members in self._going():
             run.finish(step, speed, scores[index], _of(weights, members))

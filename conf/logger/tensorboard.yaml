@@ -1,0 +1,1 @@
+name: tensorboard # writes events to tensorboard/ in the run folder
