@@ -62,6 +62,25 @@ def test_an_ensemble_on_two_inputs_shows_its_boundary_and_its_members(visit):
     assert texts(page, "#members h3") == ["Loss", "Accuracy"]
 
 
+def test_a_tables_pages_use_its_own_names_and_units(visit):
+    with Path("t.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerow([HOSTILE[3], "kind", "$price$"])
+        csv.writer(file).writerows([k % 7, HOSTILE[k % 2], 5_000 + 10 * k] for k in range(100))
+    short = "data=csv data.path=t.csv train.max_steps=4"
+
+    run(f"{short} data.target=kind", "kinds")
+    page = visit("kinds")
+    assert texts(page, ".matrix tbody th") == HOSTILE[:2]
+    assert {HOSTILE[3], "$price$", "5,400"} <= set(texts(page, "#decision-boundary text"))
+
+    test = run(f"{short} data.target='$price$' data.task=regression ensemble.size=2", "prices")["test"]
+    page = visit("prices")
+    assert texts(page, "h2") == ["Curves", "Predictions", "Members", "Setup"]
+    tiles = dict(zip(texts(page, ".tile span"), texts(page, ".tile b"), strict=True))
+    assert (tiles["Test RMSE"], tiles["Disagreement"]) == (f"{test['rmse']:.4g}", f"{test['disagreement']:.4g}")
+    assert {"true $price$", "5,400"} <= set(texts(page, "#predictions text"))
+
+
 def test_a_replica_layout_shows_its_table(visit):
     layout = run("experiment=ipu_replication train.max_steps=2")["layout"]
     page = visit("run")
