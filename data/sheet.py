@@ -4,12 +4,15 @@ import csv
 import io
 import itertools
 import logging
+import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -25,7 +28,6 @@ log = logging.getLogger("lockstep.data")
 
 MAX_COLUMNS = 20_000
 _SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # among more, a guess is too often wrong
 _TITLE_LINES = 100
 _TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
 _CHUNK_CELLS = 500_000
@@ -96,7 +98,7 @@ def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet
 
 
 def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]]) -> Sheet:
-    text = _text(path)
+    text = unicodedata.normalize("NFC", _text(path))
     separator, above = _find_header(text, needed)
     if above:
         log.info(f"           {path}: the header is in row {above + 1}, and what is above it is left out")
@@ -119,17 +121,17 @@ def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], 
 
 def _text(path: Path) -> str:
     content = path.read_bytes()
-    try:
-        if b"\0" not in content:
-            return unicodedata.normalize("NFC", content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        pass
-    guess = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    if b"\0" not in content:
+        with suppress(UnicodeDecodeError):
+            return content.decode("utf-8-sig")
+    western = not re.search(rb"\0|[\x80-\xff]{4}", content)  # a few accents are too little to guess from
+    hints: dict[str, Any] = {"cp_isolation": ["cp1252"], "threshold": math.inf} if western else {}
+    guess = charset_normalizer.from_bytes(content, **hints).best()
     if guess is None or "\0" in str(guess):
         raise UserError(f"{path} is neither Parquet nor text in a known encoding. Save it as CSV in UTF-8.")
     if not guess.bom:
         log.warning(f"{path} is not UTF-8, and is read as {guess.encoding}. If names look wrong, save it as UTF-8.")
-    return unicodedata.normalize("NFC", str(guess))
+    return str(guess)
 
 
 def _tidy(name: str) -> str:

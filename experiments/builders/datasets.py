@@ -82,7 +82,7 @@ def _datasets(config: CustomData, root: Path) -> dict[str, Any]:
                 split: constructor(**arguments_for("data", constructor, config, offered | {"train": split == "train"}))
                 for split in splits
             }
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # torchvision raises the second for missing files
         raise UserError(f"data._target_={config.target} cannot read its data: {error}") from error
 
 

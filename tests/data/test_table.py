@@ -95,6 +95,19 @@ def test_a_table_is_the_same_however_it_was_saved(form):
     assert torch.equal(inputs(other.train), inputs(clean.train))
 
 
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1252", ("süß", "Öl €")),
+        ("cp1251", ("не подходит", "подходит")),
+        ("shift_jis", ("いいえ", "はい")),
+        ("utf-32", ("a", "é")),
+    ],
+)
+def test_names_survive_other_encodings(encoding, classes):
+    assert load(("x,y\n" + "1,{}\n2,{}\n".format(*classes) * 20).encode(encoding), "y").classes == classes
+
+
 def test_features_are_scikit_learns_fitted_on_the_training_rows_and_matched_by_name():
     train, test = FRAME[:34], FRAME[34:].assign(town=["Rome", *FRAME.town[35:]], extra=1)
     data = load(train.to_csv(index=False), test=test[test.columns[::-1]].to_csv(index=False))
