@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -121,12 +120,15 @@ def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], 
 
 def _text(path: Path) -> str:
     content = path.read_bytes()
-    if b"\0" not in content:
+    is_wide = b"\0" in content
+    if not is_wide:
         with suppress(UnicodeDecodeError):
             return content.decode("utf-8-sig")
-    western = not re.search(rb"\0|[\x80-\xff]{4}", content)  # a few accents are too little to guess from
-    hints: dict[str, Any] = {"cp_isolation": ["cp1252"], "threshold": math.inf} if western else {}
-    guess = charset_normalizer.from_bytes(content, **hints).best()
+        if script := re.search(rb"[\x80-\xff]{4}", content):  # another script, which a guess often garbles
+            row = content.count(b"\n", 0, script.start()) + 1
+            raise UserError(f"{path}, row {row} is in an encoding that cannot be told for sure. Save it as UTF-8.")
+    encodings = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
+    guess = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=math.inf).best()
     if guess is None or "\0" in str(guess):
         raise UserError(f"{path} is neither Parquet nor text in a known encoding. Save it as CSV in UTF-8.")
     if not guess.bom:

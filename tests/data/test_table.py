@@ -95,17 +95,9 @@ def test_a_table_is_the_same_however_it_was_saved(form):
     assert torch.equal(inputs(other.train), inputs(clean.train))
 
 
-@pytest.mark.parametrize(
-    ("encoding", "classes"),
-    [
-        ("cp1252", ("süß", "Öl €")),
-        ("cp1251", ("не подходит", "подходит")),
-        ("shift_jis", ("いいえ", "はい")),
-        ("utf-32", ("a", "é")),
-    ],
-)
-def test_names_survive_other_encodings(encoding, classes):
-    assert load(("x,y\n" + "1,{}\n2,{}\n".format(*classes) * 20).encode(encoding), "y").classes == classes
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_names_survive_other_encodings(encoding):
+    assert load(("x,y\n" + "1,süß\n2,Öl €\n" * 20).encode(encoding), "y").classes == ("süß", "Öl €")
 
 
 def test_features_are_scikit_learns_fitted_on_the_training_rows_and_matched_by_name():
@@ -213,6 +205,7 @@ def test_one_changed_cell_changes_the_fingerprint():
         ("x,y\n", "no rows"),
         ("", "no column 'y'"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x9d\x00", "Save it as CSV in UTF-8"),
+        ("x,y\n1,a\n2,Москва\n".encode("cp1251"), "row 3 is in an encoding .* Save it as UTF-8"),
         (b"PAR1 cut short", "not a whole Parquet file"),
         pytest.param(pd.DataFrame({"x": [[1]], "y": ["a"]}).to_parquet(), "column 'x' holds list", id="nested"),
         pytest.param("y," + ",".join(f"c{n}" for n in range(20_000)), "limit is 20,000", id="columns"),
