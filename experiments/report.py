@@ -23,6 +23,7 @@ def command() -> None:
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
     print_messages()
     folder = Path(given["run"])
+    before = _written_at(folder / PAGE)
     if (folder / "parity.json").is_file():
         write_parity_page(folder)
     elif (folder / MARKER).is_file():
@@ -35,9 +36,14 @@ def command() -> None:
         write_run_page(folder)
     else:
         raise UserError(f"There is no run in {folder}. Give the folder that training printed.")
-    if not (folder / PAGE).exists():
-        raise cli.Unfinished("There is no page.", cli.FAILED)
+    if _written_at(folder / PAGE) == before:  # a warning has said why
+        raise cli.Unfinished("There is no new page.", cli.FAILED)
     console.print(f"Page: {folder / PAGE}", soft_wrap=True)
+
+
+def _written_at(page: Path) -> tuple[int, int] | None:
+    """A page is replaced by another file, which tells them apart where the clock is too coarse to."""
+    return (page.stat().st_mtime_ns, page.stat().st_ino) if page.exists() else None
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ Legend = Sequence[tuple[str, str]]  # labels and their colours
 BLUE, ORANGE, GREEN, RED, VIOLET = "#2f6fde", "#ee8a2b", "#1f9d78", "#d6404e", "#8a5cd6"
 PALETTE = (BLUE, ORANGE, GREEN, VIOLET, "#d8589f", "#35b2cf", "#b5a018", "#8c6247", RED, "#566274")
 INK, GREY, FAINT = "#1c2430", "#8b95a5", "#e9ecf1"
-HALF, FLAT, SQUARE = (5.2, 3.0), (5.2, 1.9), (5.2, 4.7)  # sizes that give text one height all over a page
+# Sizes that give text one height all over a page.
+WIDE, HALF, FLAT, SQUARE = (10.9, 3.0), (5.2, 3.0), (5.2, 1.9), (5.2, 4.7)
 
 _STYLE = {
     "svg.fonttype": "none",  # the browser sets the text, so it may be in any script
@@ -99,7 +100,7 @@ def logarithmic_if_wide(axes: Axes, direction: str, values: ArrayLike, ratio: fl
     if len(finite) and 0 < ratio * finite.min() < finite.max():
         axes.set(**{f"{direction}scale": "log"})
         axis: Axis = getattr(axes, f"{direction}axis")
-        axis.set_major_locator(LogLocator(subs=(1, 3) if finite.max() < 300 * finite.min() else (1,), numticks=7))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if finite.max() < 100 * finite.min() else (1,), numticks=7))
         axis.set_major_formatter(_NUMBERS)
         axis.set_minor_locator(NullLocator())
 

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 
 from lockstep.report.canvas import (
     BLUE,
-    FLAT,
     GREEN,
     GREY,
     HALF,
@@ -26,10 +25,11 @@ _SPLITS = {"train": BLUE, "val": GREEN, "test": ORANGE}
 _BUCKETS = 300
 
 
-def _curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
+def curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
+    """Its size is left to the caller, who knows what stands beside it."""
     for split, (steps, values) in splits.items():
         if len(steps) > _BUCKETS:  # the mean of each stretch, inside a band from its least to its greatest
-            starts = np.unique(np.geomspace(1, len(steps), 20, dtype=int) - 1)
+            starts = np.unique(np.geomspace(1, len(steps), 20, endpoint=False, dtype=int) - 1)
             starts = np.union1d(starts, np.linspace(0, len(steps), _BUCKETS, endpoint=False, dtype=int))
             band = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
             steps, values = (np.add.reduceat(a, starts) / np.diff(starts, append=len(a)) for a in (steps, values))
@@ -45,9 +45,6 @@ def _curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
     axes.set_xlabel("step")
     axes.set_xlim(0, 1.03 * max(1, *(curve.steps[-1] for curve in splits.values())))
     return [(split, _SPLITS[split]) for split in splits] if metric in ("loss", "accuracy", "rmse") else []
-
-
-curves, small_curves = chart(*HALF)(_curves), chart(*FLAT)(_curves)
 
 
 @chart(*HALF)

@@ -1,4 +1,4 @@
-"""report.html: one self-contained page, made from what a folder holds. Nothing here imports torch.
+"""report.html: one self-contained page, made without data or a model. Nothing here imports torch.
 
 A page that cannot be made is a warning and never an error, since the work that it describes is done and saved.
 """
@@ -37,7 +37,6 @@ def write_parity_page(folder: Path) -> None:
 
 def _write(folder: Path, kind: str, *given: Any) -> None:
     try:
-        (folder / PAGE).unlink(missing_ok=True)  # an old page must not pass for the new one
         # Imported late, because matplotlib takes half a second.
         contents = import_module(f"lockstep.report.{kind}_page").contents(folder, *given)
         html = _templates().get_template(f"{kind}.html").render(contents, folder=folder.resolve().name)

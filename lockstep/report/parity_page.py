@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from lockstep.report.canvas import BLUE, GREEN, GREY, ORANGE, RED, VIOLET, Legend, chart, in_whole_numbers
+from lockstep.report.canvas import BLUE, GREEN, GREY, ORANGE, RED, VIOLET, WIDE, Legend, chart, in_whole_numbers
 
 _KINDS = {"output": BLUE, "loss": ORANGE, "gradient": GREEN, "update": VIOLET}
 _EXACT_DB = 200.0
@@ -29,7 +29,7 @@ def _decibels(relative: float) -> float:
     return min(-20 * math.log10(relative), _EXACT_DB) if relative > 0 else _EXACT_DB
 
 
-@chart(10.6, 2.9)
+@chart(*WIDE)
 def _overview(axes: Axes, rows: list[dict[str, Any]]) -> Legend:
     axes.stairs([row["needed_db"] for row in rows], [k + 0.5 for k in range(len(rows) + 1)], baseline=None, color=GREY)
     legend = []

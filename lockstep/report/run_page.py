@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from lockstep.errors import UserError
 from lockstep.report import boundary, charts, layers, pictures
-from lockstep.report.canvas import Array, Chart
+from lockstep.report.canvas import FLAT, HALF, WIDE, Array, Chart, chart
 from lockstep.report.history import Curve, read_curves
 from lockstep.runs.folder import RunFolder
 
@@ -42,12 +42,8 @@ def contents(folder: Path) -> dict[str, Any]:
         "summary": summary,
         "splits": {name.replace("_", " "): summary[name] for name in _SPLITS if summary.get(name, {}).get("count")},
         "scores": {key: title for key, title in _SCORES.items() if key in summary.get("test", {})},
-        "curves": {title: charts.curves(key, of) for key, title in _CURVES.items() if (of := _by_split(curves, key))},
-        "small_curves": {
-            title: charts.small_curves(key, of)
-            for key, title in _SMALL_CURVES.items()
-            if (of := _by_split(curves, key))
-        },
+        "curves": _curves(curves, _CURVES, HALF),
+        "small_curves": _curves(curves, _SMALL_CURVES, FLAT),
         "members": _members(summary),
         "trust_ratios": layers.trust_ratios(curves),
         "fp8": layers.fp8_health(curves),
@@ -56,8 +52,15 @@ def contents(folder: Path) -> dict[str, Any]:
     }
 
 
-def _by_split(curves: Mapping[str, Curve], metric: str) -> dict[str, Curve]:
-    return {split: curves[f"{split}/{metric}"] for split in ("train", "val", "test") if f"{split}/{metric}" in curves}
+def _curves(curves: Mapping[str, Curve], titles: Mapping[str, str], size: tuple[float, float]) -> dict[str, Chart]:
+    """A chart for each metric that was measured more than once."""
+    shown = {}
+    for metric in titles:
+        splits = {split: curve for split in ("train", "val", "test") if (curve := curves.get(f"{split}/{metric}"))}
+        if any(len(curve.steps) > 1 for curve in splits.values()):
+            shown[metric] = splits
+    draw = chart(*(size if len(shown) > 1 else WIDE))(charts.curves)
+    return {titles[metric]: draw(metric, splits) for metric, splits in shown.items()}
 
 
 def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:

@@ -2,18 +2,31 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from lockstep.report.canvas import BLUE, GREY, HALF, PALETTE, Legend, chart, in_percent, label, logarithmic_if_wide
+from lockstep.report.canvas import (
+    BLUE,
+    GREY,
+    HALF,
+    PALETTE,
+    WIDE,
+    Legend,
+    chart,
+    in_percent,
+    label,
+    logarithmic_if_wide,
+)
 from lockstep.report.pages import PAGE
 from lockstep.report.ranking import Entry, Setting, ranked, score_names, short
 
 _LINES = 8  # with more settings of the other keys, only the best at each value is drawn as a line
 _TICKS = 8
+_LETTERS = 54  # that fit under an axis in one row
 _DOTS = 1000  # with more, they are pixels and not shapes
 
 
@@ -21,6 +34,8 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
     settings, names = ranked(entries), score_names(entries)
     scored = [setting for setting in settings if setting.values]
     decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
+    keys = settings[0].point or entries[0].point
+    draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
     return {
         "arguments": overrides,
         "entries": entries,
@@ -28,32 +43,33 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
         "best": scored[0] if scored else None,
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
-        "charts": {key: _against(key, scored, decisive) for key in settings[0].point or entries[0].point if scored},
+        "charts": {key: draw(key, scored, decisive) for key in keys if scored},
         "pages": {entry.job for entry in entries if (folder / str(entry.job) / PAGE).exists()},
         "short": short,
     }
 
 
-@chart(*HALF)
 def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -> Legend:
     """A dot for each job and, through the means over seeds, a line for each setting of the other keys."""
     entries = sorted((entry for setting in settings for entry in setting.entries), key=lambda entry: entry.job)
     places, ordered = _lay_out(axes, list(dict.fromkeys(entry.point[key] for entry in entries)))
-    dots = np.array([(places[e.point[key]], e.value) for e in entries if e.value is not None])
+    lines = _lines(key, settings) if key != "seed" else {}
+    nudges: dict[int, float] = {}  # by job: categories have room for the lines side by side
+    for index, line in enumerate(lines.values()):
+        nudge = 0 if ordered else 0.6 * (index - (len(lines) - 1) / 2) / len(lines)
+        nudges |= {entry.job: nudge for setting in line for entry in setting.entries}
+        x, values = zip(*sorted((places[s.point[key]] + nudge, s.values) for s in line), strict=True)
+        means, deviations = [np.mean(v) for v in values], [np.std(v, ddof=1) if v[1:] else np.nan for v in values]
+        axes.plot(x, means, "o-" if ordered else "o", color=PALETTE[index], markersize=6)
+        axes.errorbar(x, means, deviations, fmt="none", color=PALETTE[index], capsize=4, mew=1.1, lw=1.1)
+
+    dots = np.array([(places[e.point[key]] + nudges.get(e.job, 0), e.value) for e in entries if e.value is not None])
+    axes.plot(*dots.T, "o", color=GREY if lines else BLUE, alpha=0.55, zorder=1, rasterized=len(dots) > _DOTS)
+    axes.set_ylabel(decisive.replace("/", " "))
     if decisive.endswith("accuracy"):
         in_percent(axes.yaxis)
     else:
         logarithmic_if_wide(axes, "y", dots[:, 1])
-    axes.set(xlabel=label(key, 50), ylabel=decisive.replace("/", " "))
-
-    lines = _lines(key, settings) if key != "seed" else {}
-    axes.plot(*dots.T, "o", color=GREY if lines else BLUE, alpha=0.6, rasterized=len(dots) > _DOTS)
-    for index, line in enumerate(lines.values()):
-        x, values = zip(*sorted((places[s.point[key]], s.values) for s in line), strict=True)
-        nudge = 0 if ordered else 0.5 * (index - (len(lines) - 1) / 2) / len(lines)
-        means, deviations = [np.mean(v) for v in values], [np.std(v, ddof=1) if v[1:] else np.nan for v in values]
-        style = "o-" if ordered else "o"
-        axes.errorbar(np.add(x, nudge), means, deviations, fmt=style, color=PALETTE[index], ms=5, elinewidth=1.1)
     return list(zip(lines, PALETTE, strict=False))
 
 
@@ -71,19 +87,17 @@ def _lines(key: str, settings: Sequence[Setting]) -> Mapping[str, Iterable[Setti
 
 def _lay_out(axes: Axes, values: Sequence[str]) -> tuple[dict[str, float], bool]:
     """Where each value stands on the x axis, and whether they are numbers."""
-    try:
-        places = {value: float(value) for value in values}
-    except ValueError:
-        places = {}
-    numeric = bool(places) and all(map(math.isfinite, places.values()))
-    if numeric:
-        logarithmic_if_wide(axes, "x", list(places.values()), ratio=12)
-        gaps = np.diff(np.sort(axes.xaxis.get_transform().transform(list(places.values()))))
+    with suppress(ValueError):
+        numbers = np.asarray_chkfinite([float(value) for value in values])
+        if np.median(numbers) < 0.4 * numbers.max():  # they crowd at the low end
+            logarithmic_if_wide(axes, "x", numbers, ratio=5)
+        gaps = np.diff(np.sort(axes.xaxis.get_transform().transform(numbers)))
         if len(values) <= _TICKS and all(gaps > gaps.sum() / 10):
-            axes.set_xticks(list(places.values()), [label(short(value)) for value in values])
-        return places, True
-    named = values[:: math.ceil(len(values) / (2 * _TICKS))]
-    places = {value: float(place) for place, value in enumerate(values)}
-    axes.set_xticks([places[value] for value in named], [label(value, 64 // len(named)) for value in named])
+            axes.set_xticks(numbers, [label(short(value)) for value in values])
+        return dict(zip(values, numbers.tolist(), strict=True)), True
+    named = range(0, len(values), math.ceil(len(values) / (2 * _TICKS)))
+    rows = 1 if len(named) * max(map(len, values)) <= _LETTERS else 2
+    labels = ["\n" * (k % rows) + label(values[place], rows * _LETTERS // len(named)) for k, place in enumerate(named)]
+    axes.set_xticks(named, labels)
     axes.set_xlim(-0.5, len(values) - 0.5)
-    return places, False
+    return {value: place for place, value in enumerate(values)}, False

@@ -66,7 +66,7 @@ def test_a_tables_pages_use_its_own_names_and_units(visit):
     with Path("t.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerow([HOSTILE[3], "kind", "$price$"])
         csv.writer(file).writerows([k % 7, HOSTILE[k % 2], 5_000 + 10 * k] for k in range(100))
-    short = "data=csv data.path=t.csv train.max_steps=4"
+    short = "data=csv data.path=t.csv train.max_steps=4 train.log_every=2"
 
     run(f"{short} data.target=kind", "kinds")
     page = visit("kinds")
@@ -85,7 +85,7 @@ def test_a_replica_layout_shows_its_table(visit):
     layout = run("experiment=ipu_replication train.max_steps=2")["layout"]
     page = visit("run")
     assert table(page, "#replicas") == layout["rows"]
-    assert "Largest error" in texts(page, ".tile span")
+    assert "Largest difference" in texts(page, ".tile span")
 
 
 def test_a_moved_run_gets_its_page_again_and_any_class_name_stays_text(visit, command):
@@ -145,6 +145,15 @@ def test_a_page_that_fails_is_a_warning_to_a_training_and_an_error_to_the_comman
         status, output = command(arguments)
         assert status == expected
         assert "report.html was not written. ZeroDivisionError" in output
+
+
+def test_a_damaged_folder_keeps_the_page_that_it_had(command):
+    run(SHORT)
+    page = Path("run/report.html").read_text()
+    Path("run/data.json").write_text("{")
+    status, output = command("report run=run")
+    assert (status, Path("run/report.html").read_text()) == (1, page)
+    assert "data.json is damaged" in output
 
 
 def test_a_sweeps_page_ranks_its_jobs_shows_failures_and_links_to_their_pages(visit, command):
