@@ -55,13 +55,16 @@ def _arguments(tool: str, count: int) -> list[str]:
         return ["torch.distributed.run", f"--nproc-per-node={count}", *meeting, "--module"]
     if not importlib.util.find_spec("deepspeed"):
         raise UserError("launcher=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     # Told a number of devices, it would take the first ones of the machine and not the first visible ones.
     visible = [index for index in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if index][:count]
     devices = f"--include=localhost:{','.join(visible)}" if len(visible) == count else f"--num_gpus={count}"
-    meeting = ["--master_addr=127.0.0.1", f"--master_port={port}", f"--hostfile={os.devnull}"]
+    meeting = ["--master_addr=127.0.0.1", f"--master_port={free_port()}", f"--hostfile={os.devnull}"]
     return ["deepspeed.launcher.runner", devices, *meeting, "--quiet", "--no_local_rank", "--module"]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _killed(mailbox: Mailbox) -> Failure | None:

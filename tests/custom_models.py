@@ -86,3 +86,71 @@ class Signalling(Small):
         if Signalling.passes == 12 and "SIGNAL" in os.environ:
             os.kill(os.getpid(), int(os.environ.pop("SIGNAL")))
         return super().forward(x)
+
+
+class OnOneRank(Small):
+    """Misbehaves once, as $FAULT says, on rank $FAULTY_RANK at its twelfth pass. The file `struck` remembers that."""
+
+    passes = 0
+
+    def forward(self, x):
+        OnOneRank.passes += torch.is_grad_enabled()
+        own = os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == os.environ.get("FAULTY_RANK", "1")
+        if own and OnOneRank.passes == 12 and (fault := os.environ.get("FAULT")):
+            try:
+                Path("struck").touch(exist_ok=False)
+            except FileExistsError:
+                return super().forward(x)
+            if fault == "error":
+                raise OSError("planted crash")
+            os.kill(os.getpid(), int(fault))
+        return super().forward(x)
+
+
+class Attending(nn.Module):
+    """Takes tokens, lengths and a mask, and returns several things."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(30, 16), nn.Linear(16, 3)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.3, batch_first=True)
+
+    def forward(self, tokens, lengths, mask):
+        x = self.layer(self.embed(tokens), src_key_padding_mask=~mask)
+        pooled = (x * mask[..., None]).sum(1) / lengths[:, None]
+        return {"scores": self.head(pooled), "pooled": pooled, "count": len(tokens)}
+
+
+class Demo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear1, self.linear2 = nn.Linear(3, 4), nn.Linear(4, 5)
+
+    def forward(self, x):
+        return self.linear2(self.linear1(x))
+
+
+class Heads(nn.Module):
+    """A shared trunk, and a nested weight with two shards."""
+
+    def __init__(self, input_shape, num_classes):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(input_shape), 6), nn.BatchNorm1d(6), nn.Tanh())
+        self.head = nn.Linear(6, num_classes)
+        self.head.weight = nn.Parameter(torch.randn(2, num_classes, 6) / 3)
+
+    def forward(self, x):
+        return self.head(self.trunk(x))
+
+
+def focal(outputs, targets, gamma):
+    losses = nn.functional.cross_entropy(outputs, targets, reduction="none")
+    return ((1 - (-losses).exp()) ** gamma * losses).mean()
+
+
+class Forgetful(torch.optim.SGD):
+    taken = 0
+
+    def step(self):
+        self.taken += 1
+        super().step()

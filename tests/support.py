@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from experiments.builders import build
 from experiments.builders.datasets import build_data
 from experiments.builders.modules import blueprint
+from experiments.checking import check_parity
 from experiments.composition import compose, resolved
 from experiments.jobs import run_together
 from experiments.validation import validate
@@ -28,6 +29,10 @@ PLAIN_SGD = "optimizer=sgd optimizer.momentum=0 optimizer.lr=0.1"
 @cache
 def config(overrides):
     return validate(resolved(compose(["accelerator=cpu", *overrides.split()])))
+
+
+def parity(world, overrides):
+    return check_parity(world, validate(resolved(compose(["accelerator=cpu", *overrides.split()], "parity"))))
 
 
 def custom(name):

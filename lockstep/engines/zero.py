@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,7 @@ def _deepspeed(device: torch.device) -> Any:
     except ImportError as error:
         raise UserError("engine=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'") from error
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its own calls
     # On a CPU it would first spend a minute building a shared-memory all-reduce, whose buffers outlive the run.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

@@ -1,0 +1,227 @@
+"""The same training on real ranks, under every engine."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from experiments.builders import build
+from lockstep.errors import UserError
+from lockstep.world import ALONE
+from tests.ranks import lead, on_each
+from tests.support import (
+    LENET,
+    MLP,
+    PLAIN_SGD,
+    ROOT,
+    VIT,
+    advance,
+    config,
+    custom,
+    distance,
+    parity,
+    rows,
+    run,
+    same_bits,
+    snapshot,
+    training,
+    updates,
+    weights,
+)
+
+ENGINES = {
+    "DDP": "engine=ddp",
+    "FSDP2": "engine=fsdp",
+    **{f"ZeRO-{stage}": f"engine=deepspeed engine.zero_stage={stage}" for stage in range(4)},
+}
+engines = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+slow = pytest.mark.slow
+
+
+def updates_of(world, overrides, steps):
+    return updates(build([config(overrides)], world), steps)
+
+
+def state_of(world, overrides, steps):
+    advance(built := build([config(overrides)], world), steps)
+    return snapshot(built.engine.state())
+
+
+def assert_same_update(ranks, base, engine, steps=3, tolerance=1e-5):
+    first, *others = on_each(ranks, updates_of, f"{base} {engine}", steps)
+    assert distance(first, updates_of(ALONE, f"{base} train.accumulate=1", steps)) < tolerance
+    assert all(same_bits(first, other) for other in others)
+
+
+@engines
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("size", [23, 13], ids=["eleven-left", "one-left"])
+def test_the_same_sgd_update_from_the_same_global_batch(engine, ranks, size):
+    base = f"{MLP} {PLAIN_SGD} data.size={size} train.batch_size=12 train.accumulate=2"
+    assert_same_update(ranks, base, engine)
+
+
+@engines
+def test_lamb_clipping_decay_and_the_average_are_exact(engine):
+    extras = "optimizer.exclude_bias_and_norm=true train.clip_norm=0.05 train.ema=0.5 optimizer.eps=1e-4"
+    assert_same_update(2, f"{LENET} optimizer=lamb {extras}", engine)
+
+
+@slow
+@engines
+@pytest.mark.parametrize("clip", ["null", "0.05"])
+def test_clipping_off_and_on(engine, clip):
+    base = f"{MLP} {PLAIN_SGD} train.clip_norm={clip}"
+    assert advance(training(base), 1)["train/grad_norm"] > 1, "DeepSpeed's default would not bite"
+    assert_same_update(2, base, engine)
+
+
+@slow
+@engines
+@pytest.mark.parametrize("model", [custom("Awkward"), f"{VIT} model.checkpointing=true"], ids=["awkward", "vit"])
+def test_tied_frozen_unused_and_recomputed_layers(engine, model):
+    assert_same_update(2, f"{model} {PLAIN_SGD}", engine)
+
+
+def test_an_ensemble_under_ddp():
+    assert_same_update(2, f"{MLP} {PLAIN_SGD} ensemble.size=3 data.size=21 data.flip=true data.mixup=0.3", "")
+
+
+def test_batch_norm_and_dropout_leave_the_ranks_with_one_state():
+    states = on_each(2, state_of, f"{MLP} model.batch_norm=true model.dropout=0.3 data.size=45", 6)
+    assert same_bits(*states)
+    assert states[0]["buffers/hidden.0.norm.running_mean"].any()
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("engine", ["engine=ddp", "engine=fsdp"])
+@pytest.mark.parametrize("samples", [1, 23])
+def test_evaluation_counts_each_sample_once(ranks, engine, samples):
+    base = f"{MLP} data.test_size={samples} train.eval_batch_size=3 train.max_steps=0 data.val_fraction=0.2"
+    alone, shared = run(base, "alone"), lead(ranks, run, f"{base} {engine}")
+    assert (shared["world_size"], shared["test"]["count"], shared["val"]["count"]) == (ranks, samples, 8)
+    assert shared["test"]["per_class"] == alone["test"]["per_class"]
+    assert shared["test"]["loss"] == pytest.approx(alone["test"]["loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed"])
+def test_fp8_scales_follow_the_largest_value_on_any_rank(engine):
+    base = f"{MLP} {PLAIN_SGD} precision=fp8"
+    alone = state_of(ALONE, base, 1)["history/amaxes"][0, :, :2, -1]
+    for state in on_each(2, state_of, f"{base} {engine}", 1):
+        torch.testing.assert_close(state["history/amaxes"][0, :, :2, -1], alone)
+
+
+def overflow_on_the_last_rank(world, overrides):
+    built = build([config(overrides)], world)
+    advance(built, 1)
+    before, batch = snapshot(built.engine.state()), built.feed.batch(2)
+    built.engine.step(batch._replace(targets=batch.targets * (1e6 if world.rank else 1)), 2)
+    return before, snapshot(built.engine.state())
+
+
+@engines
+def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
+    overrides = f"{MLP} optimizer=adamw precision=fp16 precision.initial_scale=256 train.ema=0.5 {engine}"
+    for before, after in on_each(2, overflow_on_the_last_rank, overrides):
+        moved = {name for name in before if not torch.equal(before[name], after[name])}
+        assert moved == {"steps", "loss_scale/value", "loss_scale/clean_steps", "loss_scale/overflows"}
+        assert after["loss_scale/value"] == 128
+
+
+def bytes_sent(world, overrides):
+    built, sent = build([config(overrides)], world), {}
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduced,
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scattered,
+    ):
+        built.engine.step(built.feed.batch(1), 1)
+    for tensor in [call.args[0] for call in (*reduced.call_args_list, *scattered.call_args_list)]:
+        sent[tensor.dtype] = sent.get(tensor.dtype, 0) + tensor.numel()
+    return sent
+
+
+def test_a_storage_level_sends_weight_gradients_as_bytes():
+    sent, _ = on_each(2, bytes_sent, f"{MLP} precision=fp8 precision.level=O1")
+    assert sent[torch.uint8] == 128 * 24 + 24 * 4
+    assert sent[torch.float32] < 50
+
+
+def test_zero_rounds_each_tensor_as_one_process_would_and_says_so():
+    base = f"{MLP} optimizer=adamw precision=fp8 precision.level=O3 train.max_steps=4"
+    run(base, "alone")
+    lead(2, run, f"{base} engine=deepspeed")
+    alone, shared = (load_file(f"{name}/checkpoints/step-000000004.safetensors") for name in ("alone", "run"))
+    assert {name: (t.dtype, t.shape) for name, t in shared.items()} == {n: (t.dtype, t.shape) for n, t in alone.items()}
+    for name, data in shared.items():
+        if name.endswith("/data"):  # scaled by the whole tensor's amax, to the top binade of its type
+            assert 0.49 < data.float().abs().max() / torch.finfo(data.dtype).max <= 1, name
+    assert "stay in this engine's fp32 buffers" in Path("run/train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((2, "ZeRO-2"), (1, "DDP")),
+        pytest.param((2, "ZeRO-2"), (3, "DDP"), marks=slow),
+        *(pytest.param((1, "DDP"), (3, engine), marks=slow) for engine in ENGINES),
+        pytest.param((3, "ZeRO-3"), (2, "FSDP2"), marks=slow),
+        pytest.param((3, "FSDP2"), (2, "ZeRO-1"), marks=slow),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_resumes_under_any_engine_and_world_size(first, second):
+    base = f"{MLP} optimizer=adamw train.epochs=4 train.ema=0.5 train.log_every=1 schedule=cosine"
+    run(base, "whole")
+    lead(first[0], run, f"{base} {ENGINES[first[1]]} train.max_steps=7")
+    assert lead(second[0], run, f"{base} {ENGINES[second[1]]}")["world_size"] == second[0]
+    initial = snapshot(training(base).engine.weights(), 0)
+    resumed, whole = ({name: t - initial[name] for name, t in weights(folder).items()} for folder in ("run", "whole"))
+    assert distance(resumed, whole) < 1e-4
+    assert [row["step"] for row in rows("run")] == list(range(1, 21))
+
+
+@slow
+@engines
+def test_twenty_steps_equal_seven_and_thirteen_bit_for_bit(engine):
+    noisy = "model.dropout=0.2 model.batch_norm=true data.flip=true train.ema=0.9 precision=fp8 precision.level=O3"
+    base = f"{MLP} optimizer=adamw train.epochs=4 {noisy} {engine}"
+    for overrides, folder in ((base, "whole"), (f"{base} train.max_steps=7", "run"), (base, "run")):
+        lead(2, run, overrides, folder)
+    assert same_bits(*(load_file(f"{name}/checkpoints/step-000000020.safetensors") for name in ("run", "whole")))
+
+
+@pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed"])
+def test_a_divergence_ends_all_ranks_and_names_the_layer(engine):
+    found = lead(2, run, f"{custom('BadBackward')} {engine}")
+    assert found["status"] == "diverged"
+    assert "the gradient that reaches first is not finite" in found["error"]
+
+
+def cells():
+    """Each cell of the manual's table, as its overrides and whether it is said to run."""
+    table = (ROOT / "docs/distributed.md").read_text().partition("## What runs where")[2].split("\n\n")[1]
+    header, _, *lines = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
+    assert header[1:] == list(ENGINES)
+    for label, *marks in lines:
+        for choice in re.findall(r"`(.*?)`", label):
+            for engine, mark in zip(ENGINES, marks, strict=True):
+                yield pytest.param(choice, ENGINES[engine], mark == "yes", id=f"{choice}-{engine}")
+
+
+@slow
+@pytest.mark.parametrize(("choice", "engine", "runs"), list(cells()))
+def test_each_cell_of_the_table_has_parity_or_is_refused(choice, engine, runs):
+    needs = {"precision.level": "precision=fp8", "optimizer=custom": "optimizer._target_=torch.optim.RMSprop"}
+    extra = " ".join(value for key, value in needs.items() if key in choice)
+    overrides = f"{MLP} optimizer=adamw train.batch_size=20 {extra} {choice} {engine} parity.steps=2"
+    if runs:
+        report, _ = on_each(2, parity, overrides)
+        assert report.passed, report
+    else:
+        with pytest.raises(UserError, match="engine=ddp"):
+            parity(ALONE, overrides)

@@ -1,0 +1,96 @@
+"""`compare`, as a user's own test would call it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from lockstep import UserError, compare
+from lockstep.parity import Input, generate
+from tests.custom_models import Attending, Awkward, Demo
+from tests.support import same_bits
+
+TEXT = [Input("token", [7], limit=30), Input("length", limit=7), Input("mask", [7])]
+
+
+def pair():
+    model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+    return model, copy.deepcopy(model), [(torch.randn(16, 6),) for _ in range(2)]
+
+
+def test_graphcores_demo_against_another_arithmetic():
+    model = Demo()
+    report = compare(
+        model, copy.deepcopy(model).double(), [generate([Input("feature", [3])], 2)], tolerance=1e-5, loss_scale=64
+    )
+    assert report.passed, report
+    assert max(finding.relative for finding in report.findings) > 0
+    assert {finding.kind for finding in report.findings} == {"output", "loss", "gradient", "update"}
+
+
+def test_attention_with_tokens_lengths_masks_and_dropout():
+    model, batches = Attending(), [generate(TEXT, 5, seed) for seed in range(5)]
+    report = compare(model, copy.deepcopy(model).double(), batches, loss=lambda out: out["scores"], tolerance=1e-5)
+    assert report.passed, report
+
+
+def test_masks_follow_the_lengths_and_the_seed_fixes_all():
+    tokens, lengths, mask = generate(TEXT, 200)
+    assert (tokens.min(), tokens.max(), lengths.min(), lengths.max()) == (0, 29, 1, 7)
+    assert torch.equal(mask.long().cumprod(1).sum(1), lengths) and torch.equal(mask.sum(1), lengths)  # noqa: PT018
+    assert torch.equal(generate(TEXT, 200)[0], tokens)
+    assert not torch.equal(generate(TEXT, 200, seed=1)[0], tokens)
+
+
+@pytest.mark.parametrize(
+    "create",
+    [lambda: Awkward([6], 3), lambda: nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))],
+    ids=["frozen-tied-unused", "zero-in-theory"],
+)
+def test_correct_models_pass_and_are_left_as_they_were(create):
+    model = create()
+    candidate, before = copy.deepcopy(model).double(), copy.deepcopy(model.state_dict())
+    report = compare(model, candidate, [(torch.randn(16, 6),)], loss=torch.square, optimizer=torch.optim.Adam)
+    assert report.passed, report
+    assert same_bits(model.state_dict(), before)
+    assert all(layer.training for layer in candidate.modules())
+
+
+def last_sample(_layer, _inputs, output):
+    return torch.cat([output[:-1], output[-1:] * 1.01])
+
+
+FAULTS = {
+    "one percent": (lambda m: m[2].weight.register_hook(lambda g: g * 1.01), "gradient", "2.weight"),
+    "transposed": (lambda m: setattr(m[2].weight, "data", m[2].weight.data.T.clone()), "output", "2"),
+    "last sample": (lambda m: m[1].register_forward_hook(last_sample), "output", "1"),
+    "nan": (lambda m: m[0].bias.register_hook(lambda g: g * torch.nan), "gradient", "0.bias"),
+    "frozen": (lambda m: m[0].bias.requires_grad_(False), "gradient", "0.bias"),
+    "backward": (lambda m: m[3].register_full_backward_hook(lambda _, g, __: (g[0] * 2,)), "gradient", "2.weight"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named(fault):
+    (plant, kind, name), (reference, candidate, batches) = FAULTS[fault], pair()
+    plant(candidate)
+    report = compare(reference, candidate, batches)
+    assert (report.passed, report.first.kind, report.first.name, report.first.step) == (False, kind, name, 1)
+    assert f"the {kind} of {name}" in str(report)
+
+
+def test_a_tiny_true_gradient_does_not_match_a_zero():
+    reference, candidate, batches = pair()
+    for model in (reference, candidate):
+        model[2].weight.data *= 1e-9
+    candidate[0].weight.register_hook(torch.zeros_like)
+    assert compare(reference, candidate, batches).first.name == "0.weight"
+
+
+def test_nothing_to_compare_and_other_parameters_are_errors():
+    reference, candidate, batches = pair()
+    with pytest.raises(UserError, match="nothing to compare"):
+        compare(reference, candidate, [])
+    with pytest.raises(UserError, match="Only one of the modules"):
+        compare(reference, Demo(), batches)
