@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from experiments.interruption import deferred_signals
-from experiments.jobs import run_together
+from experiments.jobs import leave_pages, run_together
 from experiments.resuming import is_done
 from experiments.schema import Config
 from experiments.schema.machine import Tool
@@ -17,6 +17,7 @@ from launch.place import place
 from launch.tools import run_ranks
 from lockstep.errors import RankFailed, UserError, describe
 from lockstep.report.console import print_messages
+from lockstep.report.pages import PAGE
 from lockstep.runs.files import append
 from lockstep.runs.folder import RunFolder, locked
 
@@ -50,6 +51,8 @@ def run_job(configs: Sequence[Config]) -> bool:
             if summary.get("status") == "running" or (isinstance(error, RankFailed) and summary.get("error")):
                 append(folder.path / "train.log", f"{error}\n")
                 folder.summarize(summary | {"status": "failed", "error": describe(error)})
+                (folder.path / PAGE).unlink(missing_ok=True)
+                leave_pages([config])
         raise
 
 

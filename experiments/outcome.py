@@ -67,6 +67,8 @@ class Outcome:
         speed = f", {summary['samples_per_second']:,.0f} samples/s" if summary.get("samples_per_second") else ""
         console.print(f"{self.status.capitalize()} at step {summary.get('steps', 0)}{speed}")
         console.print(f"Run folder: {self.folder}", soft_wrap=True)
+        if (page := self.folder / "report.html").exists():
+            console.print(f"Report: {page}", soft_wrap=True)
 
     def announce(self) -> float:
         """Tell how the run ended, and return its metric if it finished."""

@@ -97,6 +97,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     from experiments.builders.modules import blueprint
     from experiments.conflicts import check
 
+    configs[0].logger.require()
     for config in {repr((config.data, config.model)): config for config in configs}.values():
         data = build_data(config.data)
         check(config, (list(data.input_shape), len(data.classes)))

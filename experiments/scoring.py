@@ -35,6 +35,11 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
             raise UserError(
                 f"data={config.data.name} has other classes than the run's: {', '.join(run.card['classes'])}."
             )
+        if config.data.name in ("folder", "csv", "custom"):
+            raise UserError(
+                f"This data would be prepared in another way than the run's was, in its {differing[0]}. "
+                "To apply the model to new data, use experiments.predict."
+            )
         log.warning(f"This data is prepared in another way than the run's was: in its {', '.join(differing)}.")
     if config.precision.name == "fp8":
         checkpoint = load_checkpoint(run.folder.path) if as_trained and ended else None

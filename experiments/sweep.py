@@ -81,6 +81,7 @@ class _Runner:
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         waiting = [job for job in jobs if not is_done(job.config)]
+        jobs[0].config.logger.require()
         _check_data(waiting)
         self.jobs += jobs
         self._keep_roster()

@@ -55,6 +55,9 @@ def first_fault(learner: Learner, share: Share, state: State, inputs: Tensor, ta
     check("the loss", gradients.loss)
     for name in reversed(state.weights):
         check(f"the norm of the gradient of {name}", unpack(gradients.weights[name]).square().sum())
+    check(
+        "the norm of all gradients", torch.stack([unpack(g).square().sum() for g in gradients.weights.values()]).sum()
+    )
     return f"{faults[0]} is not finite" if faults else None
 
 

@@ -63,7 +63,7 @@ class EngineCheck:
                     findings += found if judged else []
             if dead.any():
                 break
-        if updates.min() < warm_up + steps:  # and so it fails, even where the reference does the same
+        if updates.min() < warm_up + steps and all(finding.passed for finding in findings):  # the reference fails too
             findings.append(Finding("loss", "loss", step, math.inf, math.inf, self.tolerances.output))
         if skipped.any():
             notes = [*notes, f"The loss scale skipped {int(skipped.max())} steps, which are not compared."]

@@ -64,7 +64,7 @@ def compare(
 
     make = optimizer or partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
     optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
-    spacing = {name: torch.finfo(weight.dtype).eps for name, weight in ours.items()}
+    spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
     with _borrowed(reference), _borrowed(candidate), _without_tf32():
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):

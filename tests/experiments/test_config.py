@@ -127,7 +127,7 @@ def test_refusals_name_the_key_and_the_fix(overrides, message):
         (f"{custom('WrongClasses')} data.shape=[1,3,3]", r"fails on inputs shaped \[batch, 1, 3, 3\]"),
         ("model=custom model._target_=nowhere.Net", "No module named 'nowhere'"),
         (f"{MLP} model.batch_norm=true data.size=41", "a micro-batch of one"),
-        (f"{MLP} data.val_fraction=0.001", "0 to validate on"),
+        (f"{MLP} data.val_fraction=0.001", "0 to hold out"),
         (f"{MLP} ensemble.sampling=kfold ensemble.size=41", "40 samples into 41 folds"),
         ("accelerator=cuda accelerator.index=99", "asks for device 99"),
     ],

@@ -1,7 +1,7 @@
 """A user's own loss and optimizer, and timm's models."""
 
 import pytest
-import timm
+import timm.optim
 import torch
 
 from lockstep.errors import UserError

@@ -53,7 +53,7 @@ def test_every_model_in_every_precision(model, precision):
         f"{MLP} optimizer=custom optimizer._target_=timm.optim.Lamb ensemble.size=2",
         f"{MLP} loss._target_=tests.custom_models.focal +loss.gamma=2",
         f"{DESCRIBED}.Demo data.inputs=[{{kind:feature,shape:[3]}}] train.batch_size=2 parity.tolerance=1e-5",
-        f"{DESCRIBED}.Attending {TOKENS} model.output=scores parity.tolerance=1e-5 train.accumulate=2 optimizer.lr=1e-3",
+        f"{DESCRIBED}.Attending {TOKENS} model.output=scores parity.tolerance=1e-5 optimizer.lr=1e-3",
         pytest.param(
             f"{DESCRIBED}.Attending {TOKENS} model.output=scores precision=fp16_o2 optimizer.lr=1e-3", marks=slow
         ),

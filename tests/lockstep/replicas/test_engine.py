@@ -27,7 +27,8 @@ from tests.support import (
 
 GEMM = "experiment=ipu_replication"
 OTHER_WAY = "layout.inputs.kind=orthogonal layout.weights=[{name:W,kind:consecutive,size:2}]"
-HEADS = f"{custom('Heads')} train.batch_size=20 layout.replicas=4 layout.weights=[{{name:head.weight,kind:orthogonal,size:2}}]"
+HEADS = f"{custom('Heads')} train.batch_size=20 layout.replicas=4"
+HEADS += " layout.weights=[{name:head.weight,kind:orthogonal,size:2}]"
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
