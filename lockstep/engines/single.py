@@ -9,6 +9,7 @@ from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.diagnosis import first_fault, health
 from lockstep.engines.engine import Predict, one_member
 from lockstep.engines.exchange import exchange
+from lockstep.engines.host import HostUpdate, suits_the_host
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
@@ -25,6 +26,7 @@ class SingleEngine:
         self._peek = learner.device.type == "cpu" or learner.optimizer.foreign
         # On a CPU the update is a few percent of a step that is worth compiling, and would double the wait.
         self._update = compiled(update) if compile and not self._peek else update
+        self._on_host = HostUpdate(learner, self._state, self._knobs) if suits_the_host(learner) else None
         if compile:
             torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
         learner.network.train()
@@ -39,7 +41,10 @@ class SingleEngine:
         gradients = learner.gradients(self._state, inputs, targets, batch.share, self._differentiate)
         if batch.share.world.size > 1:
             gradients = exchange(learner, self._state, gradients, batch.share)
-        seen = self._update(learner, self._state, self._knobs, gradients, peek=self._peek) | seen
+        if self._on_host:
+            seen = self._on_host(gradients, observe) | seen
+        else:
+            seen = self._update(learner, self._state, self._knobs, gradients, peek=self._peek) | seen
         return one_member(seen) if observe else {}
 
     def predictor(self) -> Predict:

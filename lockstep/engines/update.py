@@ -34,16 +34,12 @@ def update(
     finite = grad_norm < math.inf
     alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
     applied = alive & finite
-    seen = {"train/loss": gradients.loss}
-    if learner.network.tap:
-        seen |= {f"output/{name}": output for name, output in gradients.outputs.items()}
-        seen |= {f"gradient/{name}": unpack(g) / state.loss_scale.value for name, g in gradients.weights.items()}
+    seen = revealed(learner, state, gradients)
 
     factor = None
     if scaling.enabled:
         factor = 1 / state.loss_scale.value
         grad_norm = grad_norm * factor
-        seen["train/loss_scale"] = state.loss_scale.value.clone()
     if optimizer.clips:
         clip = (knobs.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
         factor = clip if factor is None else factor * clip
@@ -66,6 +62,17 @@ def update(
     if scaling.dynamic:
         commit(state.loss_scale, scaling.after(state.loss_scale, finite), alive)
         seen["train/skipped_steps"] = state.steps - state.updates
+    return seen
+
+
+def revealed(learner: Learner, state: State, gradients: Gradients) -> dict[str, Tensor]:
+    """What the passes have shown, before the update."""
+    seen = {"train/loss": gradients.loss}
+    if learner.precision.loss_scaling.enabled:
+        seen["train/loss_scale"] = state.loss_scale.value.clone()
+    if learner.network.tap:
+        seen |= {f"output/{name}": output for name, output in gradients.outputs.items()}
+        seen |= {f"gradient/{name}": unpack(g) / state.loss_scale.value for name, g in gradients.weights.items()}
     return seen
 
 

@@ -55,7 +55,7 @@ def partition(state):
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(command):
     keys = "launcher.partition='a;b' launcher.account=lab launcher.minutes=90 launcher.gpus=2 launcher.memory=16G"
-    status, script = command(f"train -m {SLURM} launcher.dry_run=true {keys} launcher.setup=[true] seed=0,1,2")
+    status, script = command(f"train -m {SLURM} launcher.dry_run=true {keys} launcher.setup=[pwd] seed=0,1,2")
     assert (status, list(Path().iterdir())) == (0, [])
     flags = [
         "partition='a;b'",
@@ -67,7 +67,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(command):
         "signal=USR2@120",
     ]
     assert [flag for flag in flags if f"#SBATCH --{flag}\n" not in script] == []
-    assert "\ntrue\n" in script
+    assert "\npwd\n" in script
 
 
 @pytest.mark.parametrize(

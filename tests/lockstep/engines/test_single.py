@@ -36,13 +36,33 @@ def test_a_step_can_do_without_reading_a_value_and_gives_the_same_bits():
         peeking.engine.step(batch, 11)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "sgd optimizer.nesterov=true",
+        "sgd optimizer.momentum=0 precision=fp16 precision.initial_scale=4194304",
+        "adam optimizer.exclude_bias_and_norm=true",
+        "adamw schedule=cosine",
+        "lamb optimizer.bias_correction=true optimizer.exclude_bias_and_norm=true",
+        "lamb optimizer.max_weight_norm=1",
+    ],
+)
+def test_the_update_in_place_equals_the_pure_one(optimizer):
+    overrides = f"{MLP} optimizer={optimizer} optimizer.weight_decay=0.1 train.clip_norm=1 train.ema=0.5"
+    in_place, pure = training(overrides), training(overrides)
+    pure.engine._on_host = None
+    assert distance(updates(in_place, 9), updates(pure, 9)) < (1e-3 if "fp16" in optimizer else 1e-5)
+    ours, theirs = ({key: float(value) for key, value in advance(each, 1, 10).items()} for each in (in_place, pure))
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["null", "O3"])
 def test_the_update_and_the_scaled_matmul_compile(level):
     base = f"{MLP} optimizer=lamb precision=fp8 precision.backend=torch train.clip_norm=1 train.ema=0.5"
     base += f" precision.level={level}"
     built = training(f"{base} train.compile=true")
-    built.engine._peek, built.engine._update = False, compiled(update)
+    built.engine._peek, built.engine._on_host, built.engine._update = False, None, compiled(update)
     with torch._dynamo.error_on_graph_break(True):
         ours = updates(built, 2)
     assert distance(ours, updates(training(base), 2)) < 1e-4

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from experiments.composition import choices
-from lockstep.engines import single, update
+from lockstep.engines import single
 from lockstep.engines.learner import Learner
 from lockstep.world import ALONE
 from tests.ranks import on_each
@@ -87,8 +87,15 @@ def altered_layer(name, hook):
 
 
 def not_applied(skipped):
-    real = update._take
-    return mock.patch.object(update, "_take", lambda *args: None if args[2] == skipped else real(*args))
+    real = single.SingleEngine.step
+
+    def step(engine, *arguments, **options):
+        before = engine.state()[f"weights/{skipped}"].clone()
+        seen = real(engine, *arguments, **options)
+        engine.state()[f"weights/{skipped}"].copy_(before)
+        return seen
+
+    return mock.patch.object(single.SingleEngine, "step", step)
 
 
 def summed_loss():
