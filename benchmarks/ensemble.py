@@ -8,31 +8,31 @@ import time
 import psutil
 
 from benchmarks.peers import spirals, spirals_jax
-from benchmarks.timing import Contender, ours, per_step, race
+from benchmarks.timing import Contender, Ratio, ours, per_step, race
 
 _COMPILED = "ensemble.sampling=shared train.compile=true"
 
 
-def compare(rounds: int) -> None:
+def compare(rounds: int) -> list[Ratio]:
     contenders = {
-        "plain loop": per_step(spirals.stepper(seed=0, lr=0.2), 2000),
+        "a bare PyTorch loop": per_step(spirals.stepper(seed=0, lr=0.2), 4000),
+        "One small model": ours("ensemble.size=1 train.epochs=4000", 4000),
         # JAX gets the best of several block sizes, as we step in blocks too.
         "JAX": spirals_jax.fastest(members=1024, blocks=(64, 256, 1024), steps=100),
         "1,024 members": ours(f"{_COMPILED} ensemble.size=1024", 400),
-        "10,240 members": ours(f"{_COMPILED} ensemble.size=10240", 100),
+        "10,240 members": ours(f"{_COMPILED} ensemble.size=10240", 60),
         "16 members, eager": ours("", 1000),
-        "one model": ours("ensemble.size=1", 2000),
     }
-    ratios = [
-        ("plain loop", "1,024 members"),
-        ("JAX", "1,024 members"),
-        ("10,240 members", "1,024 members"),
-        ("plain loop", "16 members, eager"),
-        ("plain loop", "one model"),
+    results = race("Spirals MLP, microseconds per member and step", contenders, rounds, unit=1e6)
+    race("Peak MiB of the whole process", {f"{size:,} members": _peak_memory(size) for size in (1024, 10240)}, rounds=1)
+    comparisons = [
+        ("1,024 members", "a bare PyTorch loop", 40),
+        ("1,024 members", "JAX", 2),
+        ("10,240 members", "1,024 members", 1 / 1.25),
+        ("16 members, eager", "a bare PyTorch loop", None),
+        ("One small model", "a bare PyTorch loop", 1),
     ]
-    race("Spirals MLP, microseconds per member and step", contenders, ratios, rounds, unit=1e6)
-    sizes = {f"{size:,} members": _peak_memory(size) for size in (1024, 10240)}
-    race("Spirals MLP, peak MiB of the whole process", sizes, [("10,240 members", "1,024 members")], rounds=1)
+    return [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
 
 
 def _peak_memory(members: int) -> Contender:

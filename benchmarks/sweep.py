@@ -1,37 +1,23 @@
 """A sweep of 256 spirals models, whole process: fused, against a plain script under Hydra's default launcher."""
 
-import subprocess
-import sys
-import tempfile
-import time
-
-from benchmarks.timing import Contender, race
+from benchmarks.timing import Ratio, race, whole_process
 
 _RATES = "0.05,0.1,0.2,0.4"
-_FUSED = f"experiments.train -m launcher=fused accelerator=cpu ensemble.size=1 optimizer.lr={_RATES} seed=range(64)"
+_FUSED = f"-m experiments.train -m launcher=fused accelerator=cpu ensemble.size=1 optimizer.lr={_RATES} seed=range(64)"
+_PLAIN = f"-m benchmarks.peers.spirals -m +lr={_RATES} +seed=range(64) hydra.sweep.dir={{}}"
 
 
-def compare(rounds: int) -> None:
+def compare(rounds: int) -> list[Ratio]:
     """One round, since the peer takes minutes."""
-    compiled = _whole_process(f"{_FUSED} train.compile=true output_dir={{}}")
+    compiled = whole_process(f"{_FUSED} train.compile=true output_dir={{}}".split())
     compiled()  # warms the compile cache
     contenders = {
-        "plain script": _whole_process(
-            f"benchmarks.peers.spirals -m +lr={_RATES} +seed=range(64) hydra.sweep.dir={{}}"
-        ),
-        "fused, compiled": compiled,
-        "fused, eager": _whole_process(f"{_FUSED} train.compile=false output_dir={{}}"),
+        "a plain script under Hydra": whole_process(_PLAIN.split()),
+        "compiled": compiled,
+        "eager": whole_process(f"{_FUSED} train.compile=false output_dir={{}}".split()),
     }
-    ratios = [("plain script", "fused, compiled"), ("plain script", "fused, eager")]
-    race("A sweep of 256 spirals models, seconds for the whole process", contenders, ratios, rounds=1)
-
-
-def _whole_process(arguments: str) -> Contender:
-    def measure() -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", *(word.format(folder) for word in arguments.split())]
-            start = time.perf_counter()
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            return time.perf_counter() - start
-
-    return measure
+    results = race("A sweep of 256 spirals models, seconds for the whole process", contenders, rounds=1)
+    return [
+        Ratio.of(f"A fused sweep of 256, {mode}", results, mode, "a plain script under Hydra", target=target)
+        for mode, target in (("compiled", 10), ("eager", None))
+    ]

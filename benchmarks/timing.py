@@ -1,10 +1,14 @@
 """Timing contenders in turn, so that a change in the machine's mood falls on all alike."""
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 from experiments.composition import compose, resolved
 from experiments.jobs import run_together
@@ -14,18 +18,38 @@ from lockstep.report.tables import print_table
 from lockstep.runs.folder import RunFolder
 
 Contender = Callable[[], float]  # one measurement, of which less is better
+Results = dict[str, list[float]]  # each contender's, round by round
+
+
+class Ratio(NamedTuple):
+    """How many times better Lockstep does than something else, round by round."""
+
+    work: str
+    against: str
+    values: list[float]
+    target: float | None = None
+
+    @classmethod
+    def of(cls, work: str, results: Results, ours: str, *peers: str, target: float | None = None) -> "Ratio":
+        """Of several peers, the one with the best median counts."""
+        peer = min(peers, key=lambda name: median(results[name]))
+        return cls(work, peer, [theirs / own for theirs, own in zip(results[peer], results[ours], strict=True)], target)
+
+
+def summary_of(overrides: str) -> dict[str, Any]:
+    """Of a real run in this process."""
+    with tempfile.TemporaryDirectory() as folder, console.capture():
+        config = validate(resolved(compose([*overrides.split(), f"output_dir={folder}"])))
+        run_together([config])
+        return RunFolder(Path(folder)).summary() | {"config": config}
 
 
 def ours(overrides: str, steps: int, accelerator: str = "cpu") -> Contender:
     """Seconds per member and step in a real run, logging included, as its summary reports them."""
 
     def measure() -> float:
-        with tempfile.TemporaryDirectory() as folder, console.capture():
-            fixed = [f"accelerator={accelerator}", f"train.max_steps={steps}", f"output_dir={folder}"]
-            config = validate(resolved(compose([*overrides.split(), *fixed])))
-            run_together([config])
-            speed = RunFolder(Path(folder)).summary()["samples_per_second"]
-        return config.train.batch_size / speed / config.ensemble.size
+        found = summary_of(f"{overrides} accelerator={accelerator} train.max_steps={steps}")
+        return found["config"].train.batch_size / found["samples_per_second"] / found["config"].ensemble.size
 
     return measure
 
@@ -43,16 +67,37 @@ def per_step(step: Callable[[], object], steps: int) -> Contender:
     return measure
 
 
-def race(
-    title: str, contenders: Mapping[str, Contender], ratios: Sequence[tuple[str, str]], rounds: int, unit: float = 1
-) -> None:
-    """Print each contender's median and range, times `unit`, and the same for some ratios taken round by round."""
+def python(arguments: list[str], folder: str, status: int = 0, **environment: str) -> None:
+    """Run Python with these arguments. In them and in the environment, {} stands for `folder`."""
+    command = [sys.executable, *(word.format(folder) for word in arguments)]
+    env = os.environ | {name: value.format(folder) for name, value in environment.items()}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    if result.returncode != status:
+        raise RuntimeError(f"{command} ended with status {result.returncode}:\n{result.stderr}")
+
+
+def whole_process(arguments: list[str], status: int = 0, **environment: str) -> Contender:
+    """Seconds from its start to its end. It gets a new folder for {}."""
+
+    def measure() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            python(arguments, folder, status, **environment)
+            return time.perf_counter() - start
+
+    return measure
+
+
+def race(title: str, contenders: Mapping[str, Contender], rounds: int, unit: float = 1) -> Results:
+    """Print each contender's median and range, times `unit`."""
     console.print(f"\n{title}")
-    results: dict[str, list[float]] = {name: [] for name in contenders}
+    results: Results = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
             results[name].append(measure() * unit)
-    for first, second in ratios:
-        results[f"{first} / {second}"] = [a / b for a, b in zip(results[first], results[second], strict=True)]
-    rows = [[name, f"{median(of):.2f}", f"{min(of):.2f} to {max(of):.2f}"] for name, of in results.items()]
-    print_table(["", "median", "range"], rows)
+    print_table(["", "median", "range"], [[name, *spread(values)] for name, values in results.items()])
+    return results
+
+
+def spread(values: list[float]) -> tuple[str, str]:
+    return f"{median(values):.2f}", f"{min(values):.2f} to {max(values):.2f}"

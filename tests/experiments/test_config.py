@@ -1,13 +1,18 @@
 """Presets, refusals, and that no option is idle."""
 
 import re
+import typing
+from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
-from experiments.composition import GROUPS, choices, compose, resolved
+from experiments.composition import GROUPS, choices
+from experiments.schema import Config
 from lockstep.errors import UserError
 from lockstep.trees import named_leaves
-from tests.support import LENET, MLP, ROOT, VIT, advance, cli, config, custom, same_bits, training
+from scripts.reference import reference
+from tests.support import LENET, MLP, ROOT, VIT, advance, cli, config, custom, same_bits, summary, training
 
 RECIPES = {
     "experiment=spirals_ensemble": {
@@ -111,6 +116,10 @@ def test_help_lists_groups_and_examples_without_torch():
         ("precision=mxfp4 precision.format=e4m3", "Nearest: precision.format=e2m1"),
         ("precision=fp16 precision.loss_scale=8 precision.hysteresis=2", "needs precision.loss_scale=dynamic"),
         ("search=optuna", "data.val_fraction"),
+        ("engine=fsdp", "Use engine=ddp, or ensemble.size=1"),
+        ("engine.zero_stage=1", "Add engine=deepspeed"),
+        ("model=vit engine=fsdp train.compile=true", "Drop train.compile"),
+        ("model=gemm data=digits", "Use data=described"),
     ],
 )
 def test_refusals_name_the_key_and_the_fix(overrides, message):
@@ -168,9 +177,31 @@ def test_each_option_changes_the_weights(base):
     assert [option for option in OPTIONS[base].split() if same_bits(trained(option), usual)] == []
 
 
-def test_the_manual_names_every_key_and_choice():
+def fields(annotation, path=""):
+    """Every key that the schema knows, with any choice of groups."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        inner = annotation.model_fields.items()
+        return {key for name, f in inner for key in fields(f.annotation, f"{path}.{f.alias or name}".lstrip("."))}
+    branches = [] if typing.get_origin(annotation) is list else typing.get_args(annotation)
+    return set().union(*(fields(branch, path) for branch in branches)) - {path} or {path}
+
+
+def test_the_reference_is_current_and_has_exactly_the_schemas_keys():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert page == reference(), "run make docs"
+    listed = set(re.findall(r"^\| `([\w.]+)` ", page, re.MULTILINE))
+    assert {key for key in listed ^ fields(Config) if not key.endswith(".name")} == set()
+
+
+def test_the_manual_names_every_choice():
     manual = (ROOT / "docs/configuration.md").read_text()
-    for group, choice in [(name, each) for name in GROUPS for each in choices(name)]:
-        assert f"`{choice}`" in manual
-        for key in named_leaves(resolved(compose([f"{group}={choice}"])), "."):
-            assert key.endswith(".name") or f"`{key}`" in manual, key
+    assert [each for group in GROUPS for each in choices(group) if f"`{each}`" not in manual] == []
+
+
+def test_a_users_own_configs_come_by_config_dir():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/short.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /optimizer: adam\ntrain:\n  max_steps: 3\n"
+    )
+    assert cli("--config-dir mine -m experiment=short seed=0,1 output_dir=sweep").returncode == 0
+    assert summary("sweep/1")["steps"] == 3

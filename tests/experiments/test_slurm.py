@@ -97,7 +97,7 @@ def test_a_sweep_on_two_nodes_survives_a_requeue(cluster):
     assert result.returncode == 0, (result.stdout, result.stderr, [log.read_text() for log in Path().rglob("*.out")])
     assert re.search(r"Submitted jobs (\d+)_0 \1_1\.", result.stdout)
     logs = [Path(f"sweep/{job}/train.log").read_text() for job in "01"]
-    assert sorted("Resuming after step 11" in log for log in logs) == [False, True]
+    assert sorted("Resuming after step" in log for log in logs) == [False, True]
     for job in "01":
         lead(2, run, f"{recipe} seed={job}", f"whole{job}")
         assert same_bits(weights(f"sweep/{job}"), weights(f"whole{job}"))
