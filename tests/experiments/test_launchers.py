@@ -59,7 +59,7 @@ def test_a_launcher_gives_one_folder_and_one_log(tool, engine):
     assert (summary(folder)["world_size"], summary(folder)["engine"]) == (2, engine)
     assert [row["step"] for row in rows(folder)] == [1, 2, 3, 4, 5]
     assert result.stdout.count("Training to step") == (folder / "train.log").read_text().count("Training to step") == 1
-    assert result.stdout.startswith("data ")
+    assert result.stdout.count("data       synthetic") == 1
     if tool == "deepspeed":
         assert json.loads((folder / "deepspeed.json").read_text())["zero_optimization"]["stage"] == 2
     assert left_behind() == []
