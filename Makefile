@@ -1,12 +1,13 @@
 PYTHON ?= python3
+CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba) conda)
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-all test-gpu lint bench bench-gpu
+.PHONY: help setup train test test-all test-gpu test-vendor test-workers lint bench bench-gpu
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 setup: .venv/.has-dev ## Create .venv, with Lockstep and the tools to test it
 
@@ -22,6 +23,12 @@ test-all: setup ## Run every test that this machine can
 test-gpu: setup ## Run the tests that need a CUDA device
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
+
+test-vendor: setup ## Run one vendor's tests on its hardware: VENDOR=te, apex, msamp, npu, ipu or mps
+	$(BIN)/pytest tests/lockstep/vendors/test_hardware.py -k "test_$(VENDOR)_" --vendor "$(VENDOR)" $(if $(WORKER_PYTHON),--worker-python "$(WORKER_PYTHON)")
+
+test-workers: setup .venv-old/.has-torch ## Run the vendors' workers under Python 3.8 and torch 2.0; needs micromamba or conda
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/vendors/workers --worker-python "$(CURDIR)/.venv-old/bin/python"
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -41,4 +48,9 @@ $(BIN)/pip:
 
 .venv/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".$(if $(filter base,$*),,[$*])"
+	@touch $@
+
+.venv-old/.has-torch:
+	$(CONDA) create --yes --quiet --prefix ./.venv-old --override-channels --channel conda-forge \
+		python=3.8 "pytorch=2.0.*=cpu*" "numpy<2"
 	@touch $@

@@ -9,6 +9,7 @@ from experiments.schema.machine import Slurm
 from experiments.schema.model import Gemm, LeNet, Timm, ViT
 from experiments.schema.optimizer import Sgd
 from experiments.schema.precision import LossScaled, Quantized
+from experiments.vendor_conflicts import vendor_conflicts
 from lockstep.errors import UserError
 from lockstep.replicas.layout import per_rank
 
@@ -17,6 +18,7 @@ def check(config: Config, outline: Outline | None) -> None:
     """Data that must be read to be known has no outline at first, and is checked again when it has."""
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
+    found += vendor_conflicts(config)
     if found := found + (list(_data_conflicts(config, *outline)) if outline else []):
         raise UserError("\n".join(found))
 

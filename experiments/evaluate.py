@@ -50,6 +50,8 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
     values = {key: dict(value) if isinstance(value, dict) else value for key, value in frozen.items()}
     plain = resolved(compose(["optimizer=adam", "optimizer.lr=0"]))
     values |= {key: plain[key] for key in ("accelerator", "launcher", "engine", "logger", "loss")} | {"search": None}
+    if values["precision"]["backend"] in ("te", "msamp"):  # which this machine may lack
+        values["precision"]["backend"] = "auto"
     for group in _GROUPS:
         if group in given:
             values[group] = resolved(compose([f"{group}={given.pop(group)}"]))[group]
@@ -63,6 +65,8 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
         if name not in values[section]:
             raise UserError(unknown_key(key, values))
         values[section][name] = value
+    if values["accelerator"]["name"] == "ipu" or values["precision"]["backend"] == "msamp":
+        raise UserError("PopTorch and MS-AMP only train. Evaluate without accelerator=ipu or precision.backend=msamp.")
     # The steps that calibrate delayed scales must apply in any precision, and move nothing.
     values["optimizer"] = plain["optimizer"]
     values["train"] |= {"compile": False, "ema": None}

@@ -31,6 +31,10 @@ def obstacle(job: dict[str, Any]) -> str | None:
         return "vmap cannot recompute activations"
     if job["optimizer"]["name"] == "custom":
         return "an optimizer of your own takes no rates by member"
+    if job["optimizer"]["backend"] == "apex":
+        return "apex takes no rates by member"
+    if job["precision"]["backend"] in ("te", "msamp") or job["accelerator"]["name"] == "ipu":
+        return "a vendor's stack trains one model at a time"
     if job["precision"]["backend"] == "torch" and "fp8" in job["precision"]["name"]:
         return "vmap cannot batch the scaled matmul"
     return None

@@ -1,5 +1,7 @@
 """The layers that a config chooses by name."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 
@@ -14,5 +16,5 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 NORMS: dict[str, Callable[[int], nn.Module]] = {
     "layer": partial(nn.LayerNorm, eps=1e-5),
-    "rms": partial(nn.RMSNorm, eps=1e-5),
+    "rms": lambda width: nn.RMSNorm(width, eps=1e-5),  # looked up late: a vendor's older torch has none
 }

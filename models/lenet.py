@@ -1,5 +1,7 @@
 """LeNet, in the sizes of Caffe's MNIST example."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch

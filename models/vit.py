@@ -1,7 +1,11 @@
 """The vision transformer (Dosovitskiy et al., 2021), with pre-norm blocks. Its weights have timm's names."""
 
+from __future__ import annotations
+
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +43,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, wanted: int | None = None) -> Tensor:
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
         dropout = self.dropout if self.training else 0.0
-        x = F.scaled_dot_product_attention(q[:, :, :wanted], k, v, dropout_p=dropout, scale=self.scale)
+        scaling: dict[str, Any] = {} if self.scale is None else {"scale": self.scale}  # torch 2.0 has no such argument
+        x = F.scaled_dot_product_attention(q[:, :, :wanted], k, v, dropout_p=dropout, **scaling)
         return self.proj(x.transpose(1, 2).flatten(2))
 
 
@@ -88,6 +93,7 @@ class ViT(nn.Module):
     ) -> None:
         super().__init__()
         self.dropout, self.checkpointing = dropout, checkpointing
+        self.recompute = partial(checkpoint, use_reentrant=False)  # TransformerEngine puts its own here
         self.patch_embed = PatchEmbedding(input_shape, patch, width, backbone)
         self.cls_token = nn.Parameter(torch.empty(1, 1, width))
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + self.patch_embed.tokens, width))
@@ -121,5 +127,5 @@ class ViT(nn.Module):
         recompute = self.checkpointing and torch.is_grad_enabled()
         for number, block in enumerate(self.blocks, 1):
             wanted = 1 if number == len(self.blocks) else None  # the head reads only the class token
-            x = checkpoint(block, x, wanted, use_reentrant=False) if recompute else block(x, wanted)
+            x = self.recompute(block, x, wanted) if recompute else block(x, wanted)
         return self.head(self.norm(x[:, 0]))

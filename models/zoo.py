@@ -1,5 +1,7 @@
 """timm's models."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch import nn

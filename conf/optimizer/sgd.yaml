@@ -4,3 +4,4 @@ weight_decay: 0.0 # L2 penalty, added to the gradient
 exclude_bias_and_norm: false # spare tensors of one dimension the decay
 momentum: 0.9 # 0 is plain SGD
 nesterov: false # Nesterov's form of momentum
+backend: native # native, or apex for its Adam, AdamW and LAMB

@@ -1,3 +1,3 @@
 name: fp32
-backend: auto # auto, emulated or torch
+backend: auto # auto, emulated, torch, te (TransformerEngine) or msamp (MS-AMP)
 level: null # null, O1, O2 or O3: MS-AMP's storage levels, for fp8 and fp8_current

@@ -34,7 +34,8 @@ def introduce(
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
     engine = engine_name(config, members, world)
     ranks = f", {engine} on {world.size} rank{'s' * (world.size > 1)}" if engine not in ("single", "stacked") else ""
-    log.info(f"device     {learner.device}{ranks}, {mode}")
+    device = _in_worker(config) if config.worker else str(learner.device)
+    log.info(f"device     {device}{ranks}, {'scored on the cpu' if config.worker else mode}")
     metric = config.metric if config.metric != "auto" else "accuracy" if data.classes else "loss"
     whole: dict[str, Any] = {"metric": metric, "engine": engine, "world_size": world.size}
     if job := own_job():
@@ -50,7 +51,7 @@ def introduce(
     facts: dict[str, Any] = {"name": name, "backend": precision.backend}
     if precision.recipe:
         facts |= {"around": around(config, learner.device), "layers": list(network.layers)}
-        emulated = "emulated " if precision.half and precision.half.emulated else ""
+        emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         log.info(f"           converted {_folded(network.layers)}")
         others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
         log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
@@ -58,7 +59,11 @@ def introduce(
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _PRODUCTS)]
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other product"
         log.info(f"           converted {_folded(facts['layers'])} and {rest}")
-    return whole | {"device": str(learner.device), "compiled": compile, "precision": facts, **provenance()}
+    return whole | {"device": device, "compiled": compile, "precision": facts, **provenance()}
+
+
+def _in_worker(config: Config) -> str:
+    return "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
 
 
 def _folded(names: Iterable[str]) -> str:

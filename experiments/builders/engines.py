@@ -25,6 +25,8 @@ log = logging.getLogger("lockstep.build")
 
 
 def engine_name(config: Config, members: int, world: World) -> str:
+    if config.worker:
+        return "worker"
     if config.zero_stage is not None:
         return f"zero{config.zero_stage}"
     if config.layout.used:
@@ -55,6 +57,8 @@ def build_engine(
         return ReplicaEngine(learner, start, knobs[0], seeds, replicas, compile)
     if len(knobs) > 1:
         return StackedEngine(learner, start, knobs, seeds, compiled_size)
+    if config.worker:  # whose own engine divides the model, if any does
+        return SingleEngine(learner, start(0), knobs[0], seeds)
     shard: Callable[[Learner], Shards]
     if settings := zero_settings(config, world.size):
         from lockstep.engines.zero import ZeroShards

@@ -5,31 +5,47 @@ import platform
 
 import torch
 
-from experiments.schema.machine import AnyAccelerator, Cuda
+from experiments.schema.machine import AnyAccelerator, Cuda, Npu
 from launch.place import place
 from lockstep.errors import UserError
+from lockstep.vendors import npu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def build_device(accelerator: AnyAccelerator) -> torch.device:
-    if accelerator.name == "cpu" or (accelerator.name == "auto" and not torch.cuda.is_available()):
+    """Where this process computes. That is the CPU if a worker under `accelerator.python` has the device."""
+    in_worker = getattr(accelerator, "python", None)
+    if accelerator.name == "cpu" or in_worker or (accelerator.name == "auto" and not torch.cuda.is_available()):
         keep_freed_memory()
         return torch.device("cpu")
-    first, count, own = accelerator.index if isinstance(accelerator, Cuda) else 0, torch.cuda.device_count(), place()
+    if accelerator.name == "mps":
+        if not torch.backends.mps.is_available():
+            raise UserError("accelerator=mps needs macOS on Apple silicon. Use accelerator=cpu.")
+        return torch.device("mps")
+    if isinstance(accelerator, Npu):
+        return npu.select_npu(_index("npu", accelerator.index, npu.npu_count()))
+    index = _index("cuda", accelerator.index if isinstance(accelerator, Cuda) else 0, torch.cuda.device_count())
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.allow_tf32 = False  # fp32 must mean fp32
+    torch.backends.cudnn.deterministic = True
+    return torch.device("cuda", index)
+
+
+def _index(kind: str, first: int, count: int) -> int:
+    """This rank's device, of `count`."""
+    own = place()
     if first >= count:
         fix = "Lower accelerator.index" if count else "Check the driver and torch's build, or use accelerator=cpu"
-        raise UserError(f"accelerator=cuda asks for device {first}, and torch sees {count} CUDA devices. {fix}.")
+        raise UserError(
+            f"accelerator={kind} asks for device {first}, and torch sees {count} {kind.upper()} devices. {fix}."
+        )
     if own and first + own.local_size > count:
         raise UserError(
             f"{own.local_size} ranks on this node need a device each, and torch sees {count - first}. "
             "Lower launcher.nproc, or use accelerator=cpu."
         )
-    index = first + (own.local_rank if own else 0)
-    torch.cuda.set_device(index)
-    torch.backends.cudnn.allow_tf32 = False  # fp32 must mean fp32
-    torch.backends.cudnn.deterministic = True
-    return torch.device("cuda", index)
+    return first + (own.local_rank if own else 0)
 
 
 def keep_freed_memory() -> None:

@@ -13,6 +13,7 @@ from lockstep.optim.foreign import Create, ForeignRule
 from lockstep.optim.optimizer import Knobs, Optimizer
 from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
 from lockstep.optim.schedule import Schedule
+from lockstep.vendors.apex import apex_rule
 
 
 def build_optimizer(configs: Sequence[Config], weights: dict[str, Tensor]) -> Optimizer:
@@ -30,6 +31,10 @@ def build_optimizer(configs: Sequence[Config], weights: dict[str, Tensor]) -> Op
         rule = AdamRule(chosen.eps, decoupled=chosen.name == "adamw")
     else:
         rule = LambRule(chosen.eps, chosen.bias_correction, chosen.max_weight_norm, chosen.pin_ratio)
+    if first.uses_apex and isinstance(rule, AdamRule | LambRule) and not isinstance(chosen, Sgd):
+        betas = (chosen.beta1, chosen.beta2)
+        theirs = apex_rule(rule, betas, chosen.weight_decay, chosen.exclude_bias_and_norm, weights)
+        return Optimizer(theirs, schedule, clips=clips, ema=first.train.ema)
     decays = any(getattr(config.optimizer, "weight_decay", 0) for config in configs)
     return Optimizer(rule, schedule, decays, clips, chosen.exclude_bias_and_norm, first.train.ema)
 

@@ -5,13 +5,17 @@ from dataclasses import replace
 import torch
 
 from experiments.schema import Config
+from experiments.schema.model import ViT
 from experiments.schema.precision import Delayed, LossScaled, Quantized
+from lockstep.errors import UserError
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.half import Half
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import Recipe
 from lockstep.precision.storage import LEVELS
+from lockstep.vendors import npu, te
+from models.vit import Block
 
 _HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
 _FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}
@@ -41,7 +45,25 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
         precision = replace(
             precision, recipe=recipe, include=include, exclude=exclude, level=LEVELS.get(chosen.level or "")
         )
-    return precision.on(device, chosen.backend, stacked)
+    return _with_vendor(config, precision.on(device, chosen.backend, stacked), device, stacked)
+
+
+def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:
+    """Where a vendor takes the steps, the passes that are left to this process are emulated."""
+    model, backend = config.model, config.precision.backend
+    if config.worker:
+        return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch", emulated=True)
+    if backend == "te" and precision.recipe:
+        blocks = te.Blocks(Block, model.activation, model.norm) if isinstance(model, ViT) else None
+        return replace(precision, vendor="te", emulated=True, takeover=te.take_over(precision.recipe, device, blocks))
+    if config.accelerator.name == "npu" and precision.loss_scaling.enabled and (flag := npu.overflow_flag()):
+        if stacked or config.engine.name == "fsdp" or config.zero_stage is not None:
+            raise UserError(
+                "This NPU has one overflow flag, which a loss scale can use only for one whole model. "
+                "Use ensemble.size=1 engine=ddp without a layout, or precision=fp32."
+            )
+        return replace(precision, overflowed=flag)
+    return precision
 
 
 def around(config: Config, device: torch.device) -> str:
@@ -51,7 +73,7 @@ def around(config: Config, device: torch.device) -> str:
         return chosen.name
     if chosen.around != "auto":
         return chosen.around
-    return "bf16" if device.type == "cuda" else "fp32"
+    return "bf16" if device.type == "cuda" or chosen.backend == "msamp" else "fp32"
 
 
 def _loss_scaling(chosen: LossScaled) -> LossScaling:

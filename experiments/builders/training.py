@@ -18,6 +18,7 @@ from experiments.builders.modules import blueprint, signature
 from experiments.builders.objectives import build_objective
 from experiments.builders.optimizers import build_knobs, build_optimizer
 from experiments.builders.precisions import build_precision
+from experiments.builders.vendors import in_worker
 from experiments.conflicts import check
 from experiments.schema import Config
 from lockstep.batch import Share
@@ -100,16 +101,19 @@ def build(
     facts = introduce(config, data, learner, members, compile, world)
 
     knobs = [each for job in configs for each in [build_knobs(job, steps)] * len(job.ensemble.members)]
+    step_seeds = StepSeeds(all_seeds[0], device, world.rank)
     engine = build_engine(
         config,
         learner,
         lambda precision: learner_of(create(0), precision),
         start,
         knobs,
-        StepSeeds(all_seeds[0], device, world.rank),
+        step_seeds,
         batch_size if compile else None,
         world,
     )
+    if config.worker:
+        engine = in_worker(config, engine, learner, plan, feed, knobs[0], step_seeds, world)
     return Training(engine, feed, learner, card, steps, seeds, facts)
 
 

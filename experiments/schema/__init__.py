@@ -85,9 +85,19 @@ class Config(Section):
         return self.model_dump(by_alias=True, exclude=None if self.parity else {"parity"})
 
     @property
+    def uses_apex(self) -> bool:
+        return self.optimizer.name != "custom" and self.optimizer.backend == "apex"
+
+    @property
+    def worker(self) -> str | None:
+        """The vendor's stack that takes the steps under an interpreter of its own, if one does."""
+        return "PopTorch" if self.accelerator.name == "ipu" else "MS-AMP" if self.precision.backend == "msamp" else None
+
+    @property
     def zero_stage(self) -> int | None:
         """DeepSpeed's, or None if it is not the engine. `auto` takes it under its own launcher, where it can."""
-        shardable = len(self.ensemble.members) == 1 and not self.layout.used and self.optimizer.name != "custom"
+        foreign = self.optimizer.name == "custom" or self.uses_apex
+        shardable = len(self.ensemble.members) == 1 and not self.layout.used and not foreign
         if self.engine.name == "deepspeed" or (
             self.engine.name == "auto" and self.launcher.name == "deepspeed" and shardable
         ):

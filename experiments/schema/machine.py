@@ -13,15 +13,27 @@ SlurmWord = Annotated[str, Field(pattern=r"^[^\s'\"\\#]+$")]
 
 
 class Accelerator(Section):
-    name: Literal["auto", "cpu"]
+    name: Literal["auto", "cpu", "mps"]
 
 
 class Cuda(Section):
     name: Literal["cuda"]
     index: Whole
+    python: Text | None
 
 
-AnyAccelerator = Annotated[Accelerator | Cuda, BY_NAME]
+class Npu(Section):
+    name: Literal["npu"]
+    index: Whole
+
+
+class Ipu(Section):
+    name: Literal["ipu"]
+    python: Text | None
+    simulator: bool
+
+
+AnyAccelerator = Annotated[Accelerator | Cuda | Npu | Ipu, BY_NAME]
 
 
 class Launcher(Section):

@@ -9,6 +9,7 @@ class Optimizer(Section):
     lr: NonNegative
     weight_decay: NonNegative
     exclude_bias_and_norm: bool
+    backend: Literal["native", "apex"]
 
 
 class Sgd(Optimizer):

@@ -8,7 +8,7 @@ from experiments.schema.base import BY_NAME, Count, Positive, Section, Text
 
 
 class Precision(Section):
-    backend: Literal["auto", "emulated", "torch"]
+    backend: Literal["auto", "emulated", "torch", "te", "msamp"]
     level: Literal["O1", "O2", "O3"] | None
 
 

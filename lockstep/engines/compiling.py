@@ -31,6 +31,8 @@ def should_compile(
     """Decided from the sizes alone, never from a timing, so that a resumed run computes as it did before."""
     if choice != "auto":
         wanted = choice
+    elif learner.precision.vendor or learner.device.type not in ("cpu", "cuda"):
+        wanted = False
     elif learner.device.type == "cuda":
         wanted = steps >= _GPU_STEPS
     else:

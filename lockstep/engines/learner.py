@@ -153,6 +153,8 @@ class Learner:
         """This rank's term of the gradients of the mean loss, however unevenly the batch falls into micro-batches."""
         leaves = self.leaves(state, int(self.delayed) if readings is None else readings)
         total = Gradients(state.loss_scale.value, {}, {}, {})
+        if overflowed := self.precision.overflowed:
+            overflowed()  # what evaluation or the last update has left
         for index, (samples, weight) in enumerate(share.cuts(self.micro_batch)):
             if weight == 1:
                 loss, grads, outputs = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
@@ -165,6 +167,8 @@ class Learner:
                 total.weights[name] = store_like(unpack(total.weights[name]) + unpack(grad), grad) if index else grad
             total.readings.update((str(index), probe) for probe in grads.probes.values())
             total.outputs.update((f"{index}/{name}", output) for name, output in outputs.items())
+        if overflowed and overflowed():  # from here on it is an overflow like any other, on every rank
+            total.weights.update({name: unpack(grad) + torch.inf for name, grad in total.weights.items()})
         return total
 
     def by_layer(self, readings: dict[str, Tensor], reduce: Callable[[Tensor, int], Tensor]) -> Tensor:

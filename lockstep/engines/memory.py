@@ -15,6 +15,7 @@ _CACHE_BYTES = 14 * 2**20  # about a last-level cache
 _CPU_BLOCK_BYTES = 2**28
 _GPU_BLOCK_SHARE = 1 / 8
 _CACHE_LINE = 16  # in fp32 values
+_OWN_MEMORY = ("cuda", "npu")
 
 
 def block_size(learner: Learner, state: State, members: int, in_cache: bool = False) -> int:
@@ -24,8 +25,8 @@ def block_size(learner: Learner, state: State, members: int, in_cache: bool = Fa
     """
     device = learner.device
     budget = _CACHE_BYTES if in_cache else _CPU_BLOCK_BYTES
-    if device.type == "cuda":
-        budget = int(torch.cuda.get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
+    if device.type in _OWN_MEMORY:
+        budget = int(torch.get_device_module(device).get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
     most = max(1, budget // _step_bytes(learner, state))
     if most >= _CACHE_LINE:
         # An odd number of cache lines: with a power of two, the rows of a block would evict each other.
@@ -56,8 +57,8 @@ def _step_bytes(learner: Learner, state: State) -> int:
 
 
 def _free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+    if device.type in _OWN_MEMORY:
+        return torch.get_device_module(device).mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no container, or one without a limit
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 
 import torch
@@ -42,6 +43,7 @@ class Network(nn.Module):
             self._quantize(precision, Arithmetic(precision.recipe, precision.emulated, wide), calls)
         if precision.level and not precision.stays_wide:
             self._give_up_weights()
+        self._vendor = precision.takeover(self.model, self.layers, watched) if precision.takeover else None
         if precision.half:
             HalfScope(self.model, precision.half, device.type)
         self.tap = Tap(self.model) if watched else None
@@ -50,7 +52,8 @@ class Network(nn.Module):
         self.tape.load(operands)
         if self.tap:
             self.tap.take()  # what evaluation or a recomputed block has left
-        return self.signature.call(self.model, inputs).float()
+        with self._vendor(operands) if self._vendor else nullcontext():
+            return self.signature.call(self.model, inputs).float()
 
     def heard(self) -> dict[str, Tensor]:
         """The layers' outputs in the last forward pass."""

@@ -1,17 +1,25 @@
 """A precision as it was asked for, and the back end that a device gives it."""
 
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import nn
 
 from lockstep.errors import UserError
 from lockstep.precision.half import Half
+from lockstep.precision.linear import Operands, QuantizedLinear
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.scaling import Recipe
 from lockstep.precision.storage import Level
 
 _CAPABILITIES = {"delayed": (8, 9), "current": (8, 9), "rowwise": (9, 0), "mx": (10, 0)}
 CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
+
+Scope = Callable[[Operands], AbstractContextManager[None]]  # around one forward pass
+# Hands a model's converted layers to a vendor. The last argument is whether the model is watched.
+Takeover = Callable[[nn.Module, Mapping[str, QuantizedLinear], bool], Scope]
 
 
 @dataclass(frozen=True)
@@ -25,10 +33,13 @@ class Precision:
     loss_scaling: LossScaling = field(default_factory=LossScaling)
     emulated: bool = False  # of the quantised products if there are any, else of the 16-bit ones
     reason: str = ""  # why `auto` emulates
+    vendor: str = ""  # the back end that takes the training steps, if it is none of ours
+    takeover: Takeover | None = None
+    overflowed: Callable[[], bool] | None = None  # since it was last asked, on a device that has no infinity
 
     @property
     def backend(self) -> str:
-        return "emulated" if self.emulated else "torch"
+        return self.vendor or ("emulated" if self.emulated else "torch")
 
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
@@ -68,6 +79,10 @@ def has_half_products(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the hardware multiplies in `dtype`. torch's fallback on other CPUs is 20 times slower than fp32."""
     if device.type == "cuda":
         return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "npu":
+        return dtype == torch.float16 or torch.get_device_module(device).is_bf16_supported()
+    if device.type == "mps":
+        return True
     probe = "_is_avx512_bf16_supported" if dtype == torch.bfloat16 else "_is_amx_fp16_supported"
     return getattr(torch.cpu, probe, bool)()  # private, so a torch without it gets the emulation, which is always right
 

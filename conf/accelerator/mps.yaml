@@ -1,0 +1,1 @@
+name: mps # Apple's GPU

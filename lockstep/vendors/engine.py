@@ -1,0 +1,123 @@
+"""Steps that a worker takes, on a stack that cannot be imported beside our torch."""
+
+import torch
+from torch import Tensor
+
+from lockstep.batch import Batch
+from lockstep.engines.engine import Engine, Predict, one_member
+from lockstep.engines.learner import Learner
+from lockstep.engines.seeding import StepSeeds
+from lockstep.optim.optimizer import Knobs
+from lockstep.replicas.layout import Layout, is_sharded, shards_of
+from lockstep.replicas.local import LocalReplicas
+from lockstep.trees import named_leaves
+from lockstep.vendors.process import Worker
+from lockstep.world import ALONE, World
+
+_SCALES = "history/scales"
+_MIRRORED = ("weights/", "working/", "buffers/", _SCALES)
+
+
+class WorkerEngine:
+    """`mirror` is the engine that would train this model here. It takes no step: it gets the weights, and predicts.
+
+    `layout` is None without replicas. What the vendor's optimizer remembers is in the state under the vendor's own
+    names, rank by rank.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        mirror: Engine,
+        learner: Learner,
+        knobs: Knobs,
+        seeds: StepSeeds,
+        layout: Layout | None,
+        world: World,
+    ) -> None:
+        self._worker, self._mirror, self._learner, self._knobs, self._seeds = worker, mirror, learner, knobs, seeds
+        self._replicas, self._laid_out, self._world = LocalReplicas(layout or Layout(), ALONE), bool(layout), world
+        self._prefix = f"vendor/{world.rank}of{world.size}/"
+        self._updates, self._diverged_at, self._stale = 0, 0, False
+
+    def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
+        lr = self._learner.optimizer.rates(self._knobs, torch.tensor(self._updates)).lr
+        if self._diverged_at:
+            return one_member({"train/loss": torch.tensor(torch.nan), "train/lr": lr})
+        self._seeds.enter(step)
+        reply = self._worker.call(
+            "step",
+            inputs=batch.inputs[0],
+            targets=batch.targets[0],
+            cuts=[(cut.start, cut.stop, weight) for cut, weight in batch.share.cuts(self._learner.micro_batch)],
+            lr=float(lr),
+            seed=torch.initial_seed(),
+        )
+        losses, self._stale = self._world.sum(reply["losses"]), True
+        if losses.isfinite().all():
+            self._updates += len(losses)
+        else:
+            self._diverged_at = step
+        return one_member(self._seen(losses, reply["gradients"]) | {"train/lr": lr}) if observe else {}
+
+    def _seen(self, losses: Tensor, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From losses [iterations, replicas] and gradients [replicas, ...], each a mean over micro-batches."""
+        replicas, layout = self._replicas, self._replicas.layout
+        returned = replicas.returned(losses[:, None]).T
+        seen = {"train/loss": returned.mean()}
+        for replica, own in enumerate(returned if self._laid_out else ()):
+            seen |= {f"replica/{replica}/loss{f'/{i}' if len(own) > 1 else ''}": loss for i, loss in enumerate(own)}
+        for name, sums in replicas.group_sums(gradients).items():
+            whole = sums if is_sharded(layout, name) else sums[0]
+            seen[f"gradient/{name}"] = whole * (layout.accumulate / replicas.divisor)
+        return seen
+
+    def _current(self) -> Engine:
+        """The mirror, with the worker's weights. A rank gives only those of which it holds the master copy."""
+        if self._stale:
+            replies = self._world.gather(self._worker.call("read"))
+            tensors = {name: tensor for reply in reversed(replies) for name, tensor in reply["tensors"].items()}
+            rows = [self._row(tensors, replica) for replica in range(self._replicas.count)]
+            state = {
+                name: torch.stack([row[name] for row in rows]) if self._laid_out else rows[0][name] for name in rows[0]
+            }
+            if scales := replies[0]["scales"]:
+                state[_SCALES] = torch.stack([scales[layer] for layer in self._learner.network.layers])
+            self._mirror.load(one_member(state))
+            self._stale = False
+        return self._mirror
+
+    def _row(self, tensors: dict[str, Tensor], replica: int) -> dict[str, Tensor]:
+        layout = self._replicas.layout
+        shards = {n: t[shards_of(layout, n)[replica]] for n, t in tensors.items() if is_sharded(layout, n)}
+        return named_leaves(self._learner.start(tensors | shards))
+
+    def predictor(self) -> Predict:
+        return self._current().predictor()
+
+    def diverged_at(self) -> Tensor:
+        return torch.tensor([self._diverged_at])
+
+    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+        return "the worker's loss is not finite"
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._current().weights()
+
+    def state(self) -> dict[str, Tensor]:
+        mirrored = self._current().state()
+        state = {name: tensor for name, tensor in mirrored.items() if name.startswith(_MIRRORED)}
+        state |= {name: torch.full_like(mirrored[name], self._updates) for name in ("steps", "updates")}
+        for memory in self._world.gather({self._prefix + n: t for n, t in self._worker.call("memory").items()}):
+            state |= one_member(memory)
+        return state
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self._mirror.load(self._mirror.state() | state)
+        self._updates, self._diverged_at, self._stale = int(state["updates"].max()), 0, False
+        memory = {name.removeprefix(self._prefix): t[0] for name, t in state.items() if name.startswith(self._prefix)}
+        self._worker.call("load", weights=plain_weights(self._mirror), memory=memory)
+
+
+def plain_weights(engine: Engine) -> dict[str, Tensor]:
+    return {name: tensor[0] for name, tensor in engine.weights().items()}

@@ -1,0 +1,46 @@
+"""What to tell someone whose vendor stack is missing or half installed. Workers import this under Python 3.8."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lockstep.errors import UserError
+
+REMEDIES = {
+    "TransformerEngine": (
+        "It needs an NVIDIA GPU and: pip install --no-build-isolation 'lockstep-lab[te]'. "
+        "precision.backend=auto does the same arithmetic without it."
+    ),
+    "apex": (
+        "It is not on PyPI: build github.com/NVIDIA/apex with its CUDA extensions, or Ascend's fork. "
+        "optimizer.backend=native does the same arithmetic without it."
+    ),
+    "torch_npu": (
+        "It needs an Ascend chip, CANN with set_env.sh sourced, torch's CPU build and the torch-npu of that version. "
+        "accelerator=cpu does the same arithmetic without it."
+    ),
+    "MS-AMP": (
+        "It is not on PyPI: build github.com/Azure/MS-AMP beside torch 2.1, and name that interpreter in "
+        "accelerator.python. precision.backend=auto has the same storage levels without it."
+    ),
+    "PopTorch": (
+        "It is not on PyPI: install the Poplar SDK's wheel under Python 3.8, source the SDK's enable scripts, and name "
+        "that interpreter in accelerator.python. accelerator=cpu runs the same layout without it."
+    ),
+}
+
+
+def unavailable(stack: str, cause: object) -> UserError:
+    return UserError(f"{stack} cannot run: {str(cause).strip().rstrip('.')}.\n{REMEDIES[stack]} See docs/hardware.md.")
+
+
+@contextmanager
+def starting(stack: str) -> Iterator[None]:
+    """Around a stack's imports and first calls. One that lacks a library or a driver may raise anything."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise unavailable(stack, f"{type(error).__name__}: {error}") from error

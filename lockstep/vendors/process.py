@@ -1,0 +1,99 @@
+"""A worker under another interpreter, seen from this one."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import lockstep
+from lockstep.errors import RankFailed, UserError
+from lockstep.vendors.installation import unavailable
+from lockstep.vendors.workers import wire
+
+_START = "import sys; sys.path[0] = sys.argv[1]; from lockstep.vendors.workers.serving import serve; serve()"
+_LAST_WORDS = 4000  # characters
+_SECONDS_TO_END = 10
+
+
+class Worker:
+    """Ends with this object, or with this process."""
+
+    def __init__(self, stack: str, python: str, environment: Mapping[str, str]) -> None:
+        """`environment` is added to this process's."""
+        self._stack, self._python, self._greeted = stack, python, False
+        folder = tempfile.TemporaryDirectory(prefix="lockstep-worker-")
+        self._output = Path(folder.name, "output")
+        # Links, because these packages may lie among others, such as torch, of which the worker needs its own.
+        for package in ("lockstep", "models"):
+            Path(folder.name, package).symlink_to(Path(lockstep.__file__).parents[1] / package)
+        ours, theirs = socket.socketpair()
+        with theirs, self._output.open("wb") as output:
+            try:
+                self._process = subprocess.Popen(
+                    [Path(python).expanduser(), "-u", "-c", _START, folder.name, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    env={**os.environ, **environment},
+                )
+            except OSError as error:
+                ours.close()
+                folder.cleanup()
+                raise unavailable(stack, f"accelerator.python={python} does not start ({error.strerror})") from error
+        self._connection = ours
+        threading.Thread(target=_hang_up_after, args=(self._process, ours), daemon=True).start()
+        self.close = weakref.finalize(self, _end, self._process, ours, folder)
+        self.versions: dict[str, str] = self.call("greet", stack=stack, paths=_own_code())
+        self._greeted = True
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        try:
+            wire.send(self._connection, {"method": method, "arguments": arguments})
+            reply = wire.receive(self._connection)
+        except (EOFError, OSError):
+            raise self._death() from None
+        if "mistake" in reply:
+            raise UserError(reply["mistake"])
+        if "failure" in reply:
+            raise RankFailed(f"The {self._stack} worker failed.\n{reply['failure']}")
+        return reply["result"]
+
+    def _death(self) -> Exception:
+        status, said = self._process.wait(), self._output.read_text(errors="replace")[-_LAST_WORDS:].strip()
+        ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        if self._greeted:
+            return RankFailed(f"The {self._stack} worker {ending}.\n{said or 'It said nothing.'}")
+        return unavailable(self._stack, f"{self._python} {ending}: {(said.splitlines() or ['it said nothing'])[-1]}")
+
+
+def _own_code() -> list[str]:
+    """Where a user's modules may be: this interpreter's path, without what belongs to the interpreter."""
+    folders = (Path(entry).resolve() for entry in sys.path)
+    homes = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
+    return [
+        str(f) for f in folders if f.name != "site-packages" and not any(f.is_relative_to(h / "lib") for h in homes)
+    ]
+
+
+def _hang_up_after(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    """A child that outlives the worker would keep the connection open, and a call waiting."""
+    process.wait()
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _end(process: subprocess.Popen[bytes], connection: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
+    connection.close()
+    try:
+        process.wait(_SECONDS_TO_END)
+    except subprocess.TimeoutExpired:
+        process.kill()
+    folder.cleanup()

@@ -1,0 +1,26 @@
+"""What the tests of all vendors ask."""
+
+from experiments.checking import check_parity
+from experiments.composition import compose, resolved
+from experiments.validation import validate
+from lockstep.runs.checkpoints import Checkpoint, joined
+from lockstep.world import ALONE
+from tests.support import ROOT, advance, same_bits, snapshot, training
+
+STAND_INS = ROOT / "tests" / "stand_ins"
+
+
+def parity(overrides):
+    words = ["accelerator=cpu", "parity.steps=3", *overrides.split()]
+    return check_parity(ALONE, validate(resolved(compose(words, "parity"))))
+
+
+def resumes_exactly(overrides, steps=2):
+    """Whether a new engine, given another's state as a checkpoint would give it, goes on to the same bits."""
+    first, second = training(overrides), training(overrides)
+    advance(first, steps)
+    saved = Checkpoint(step=steps, tensors=snapshot(first.engine.state()), notes={})
+    second.engine.load(joined([saved], second.engine.state()))
+    for built in (first, second):
+        advance(built, 2, first=steps + 1)
+    return same_bits(first.engine.state(), second.engine.state())

@@ -1,0 +1,3 @@
+from torch_npu import npu
+
+__all__ = ["npu"]
