@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from lockstep.errors import UserError
+from lockstep.runs.provenance import COMMIT_FILE, provenance
 
 OURS, YOURS = "lockstep", "yours"  # the two folders of a snapshot
 _PACKAGES = ("conf", "data", "experiments", "launch", "lockstep", "models")
@@ -17,6 +18,8 @@ def snapshot(target: Path, own_code: bool) -> None:
     root = Path(__file__).parents[1]
     for package in _PACKAGES:
         shutil.copytree(root / package, target / OURS / package, ignore=shutil.ignore_patterns("__pycache__"))
+    if commit := provenance()["git_commit"]:
+        (target / OURS / COMMIT_FILE).write_text(commit)
     (target / YOURS).mkdir()
     for file in _python_files(target) if own_code else ():
         (target / YOURS / file).parent.mkdir(parents=True, exist_ok=True)

@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 
 from experiments.builders.training import build
-from experiments.composition import compose, resolved
 from experiments.schema import Config
 from experiments.validation import validate
+
+_PLAIN = {
+    "precision": {"name": "fp32", "backend": "auto", "level": None},
+    "accelerator": {"name": "cpu"},
+    "launcher": {"name": "local"},
+}
+_NO_LAYOUT = {"replicas": 1, "inputs": {"kind": "none"}, "weights": [], "iterations": 1}
+_NO_LAYOUT |= {"reduction": "mean", "outputs": "final", "read_back": "group"}
 
 
 def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tensor]) -> dict[str, Any]:
     """Train `model=gemm` again, whole, in fp32 on the CPU, and give the largest difference in W as `max_error`."""
-    plain = resolved(compose(["accelerator=cpu"]))
-    values = config.plain() | {key: plain[key] for key in ("layout", "precision", "accelerator", "launcher", "engine")}
+    values = config.plain() | _PLAIN
+    values["layout"] |= _NO_LAYOUT
     values["train"] |= {"compile": False}
     values["schedule"]["warmup_steps"] *= config.layout.iterations
     logging.disable(logging.INFO)

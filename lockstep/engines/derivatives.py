@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from lockstep.engines.learner import Learner, Leaves, Pass
 from lockstep.engines.state import State, commit
 from lockstep.engines.survey import named_tensors
 from lockstep.precision.linear import Operands
-from lockstep.trees import named_leaves, tree_map
+from lockstep.precision.storage import Packed
+from lockstep.trees import tree_map
 
 
 def bind(learner: Learner, state: State) -> State:
@@ -32,15 +34,29 @@ class Live:
             return learner.objective.loss(learner.network(inputs, operands), targets)
 
         self._learner, self._eager, self._full = learner, loss, compile(loss) if compile else loss
+        self._plain_operands: Operands | None = None  # where no layer is converted, they never change
 
     def __call__(self, state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor) -> Pass:
-        flat = [leaf.requires_grad_() for leaf in named_leaves(leaves).values()]
+        learner = self._learner
+        sinks = [tensor for sink in leaves.sinks.values() for tensor in sink]
+        flat = [*leaves.weights.values(), *(leaf.requires_grad_() for leaf in (*sinks, *leaves.probes.values()))]
+        operands = self._plain_operands or learner.operands(state, leaves)
+        self._plain_operands = None if learner.network.layers else operands
         # A short last batch runs eagerly, which costs less than compiling for its shape.
-        run = self._full if len(inputs) == self._learner.micro_batch else self._eager
-        loss = run(inputs, targets, self._learner.operands(state, leaves))
-        outputs = self._learner.network.heard()
-        grads = iter(torch.autograd.grad(loss, flat, factor, materialize_grads=True))
-        return Pass(loss.detach(), tree_map(lambda _: next(grads), leaves), outputs)
+        loss = (self._full if inputs.shape[0] == learner.micro_batch else self._eager)(inputs, targets, operands)
+        outputs = learner.network.heard()
+        # What `torch.autograd.grad` calls, without the checks that are a tenth of a small model's step.
+        found = _engine_run_backward((loss,), (factor,), False, False, tuple(flat), True, accumulate_grad=False)
+        grads = (torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(flat, found, strict=True))
+        return Pass(
+            loss.detach(),
+            Leaves(
+                {name: next(grads) for name in leaves.weights},
+                {name: Packed(next(grads), next(grads)) for name in leaves.sinks},
+                {name: next(grads) for name in leaves.probes},
+            ),
+            outputs,
+        )
 
 
 class Functional:

@@ -156,7 +156,8 @@ class ShardedEngine:
         return one_member(self._whole.export(self._gathered()))
 
     def state(self) -> dict[str, Tensor]:
-        return one_member(named_leaves(_by_weight(self._state, lambda name, piece: self._gather(name, piece).cpu())))
+        whole = _by_weight(self._state, lambda name, piece: self._gather(name, piece).cpu())
+        return one_member(named_leaves(tree_map(Tensor.cpu, whole)))
 
     def load(self, state: dict[str, Tensor]) -> None:
         owners = named_leaves(_by_weight(self._state, lambda name, _: name))

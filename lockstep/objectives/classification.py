@@ -23,7 +23,7 @@ class Classification:
         """Mean cross-entropy against class probabilities, which covers hard labels, smoothing and mixup alike."""
         if self.criterion:
             return self.criterion(outputs, targets)
-        return (outputs.log_softmax(-1) * targets).sum() / -len(targets)
+        return (outputs.log_softmax(-1) * targets).sum() / -targets.shape[0]
 
     def tally(self, members: int) -> Tally:
         return _Tally(self.classes, members)

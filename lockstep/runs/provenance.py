@@ -9,6 +9,8 @@ from typing import Any
 
 import lockstep
 
+COMMIT_FILE = "COMMIT"  # in a snapshot, which has no repository to ask
+
 
 @cache
 def provenance() -> dict[str, Any]:
@@ -20,7 +22,7 @@ def _commit() -> str | None:
     """Of the checkout that this code runs from, with `-dirty` if it was edited. An installed copy has none."""
     root = Path(lockstep.__file__).parents[1]
     if not (root / ".git").exists():
-        return None
+        return (root / COMMIT_FILE).read_text() if (root / COMMIT_FILE).is_file() else None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
