@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-all test-gpu test-vendor test-workers lint bench bench-gpu
+.PHONY: help setup train test test-all test-gpu test-vendor test-workers docs lint bench bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -29,6 +29,9 @@ test-vendor: setup ## Run one vendor's tests on its hardware: VENDOR=te, apex, m
 
 test-workers: setup .venv-old/.has-torch ## Run the vendors' workers under Python 3.8 and torch 2.0; needs micromamba or conda
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/vendors/workers --worker-python "$(CURDIR)/.venv-old/bin/python"
+
+docs: setup ## Rewrite docs/reference.md from conf/
+	$(BIN)/python -m scripts.reference
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -60,7 +60,9 @@ def _tolerances(config: Config) -> Tolerances:
     given, usual = config.parity, TOLERANCES[config.precision.name]
     if config.precision.level in ("O2", "O3"):
         usual = usual._replace(update=SMALL_MOMENTS_TOLERANCE)
-    chosen = {kind: getattr(given, f"{kind}_tolerance") or given.tolerance for kind in ("output", "gradient", "update")}
+    chosen: dict[str, Any] = {
+        kind: getattr(given, f"{kind}_tolerance") or given.tolerance for kind in ("output", "gradient", "update")
+    }
     return usual._replace(**{kind: tolerance for kind, tolerance in chosen.items() if tolerance})
 
 

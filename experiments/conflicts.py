@@ -13,6 +13,8 @@ from experiments.vendor_conflicts import vendor_conflicts
 from lockstep.errors import UserError
 from lockstep.replicas.layout import per_rank
 
+NO_VALIDATION = "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
+
 
 def check(config: Config, outline: Outline | None) -> None:
     """Data that must be read to be known has no outline at first, and is checked again when it has."""
@@ -89,8 +91,8 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "ensemble.sampling=kfold has a fold for each member, so it needs at least two: add ensemble.size=5."
     if ensemble.member is not None and ensemble.member >= ensemble.size:
         yield f"ensemble.member={ensemble.member} is not in the ensemble. The last is {ensemble.size - 1}."
-    if config.search and not data.val_fraction:
-        yield "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
+    if config.search and not data.val_fraction and data.name != "folder":  # which may have a val/ of its own
+        yield NO_VALIDATION
 
 
 def _precision_conflicts(config: Config) -> Iterator[str]:

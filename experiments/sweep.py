@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from experiments import crew
 from experiments.cli import FAILED, INTERRUPTED, Unfinished
+from experiments.conflicts import NO_VALIDATION
 from experiments.dispatch import run_job
 from experiments.grid import Grid, Job, check_size
 from experiments.outcome import Outcome
@@ -144,7 +145,8 @@ def _check_data(jobs: Sequence[Job]) -> None:
         if not isinstance(data, Spirals | Synthetic | Described):
             from experiments.builders.datasets import build_data
 
-            build_data(data)
+            if build_data(data).val is None and jobs[0].config.search:
+                raise UserError(NO_VALIDATION)
 
 
 def _title(stack: Sequence[Job]) -> str:

@@ -6,6 +6,7 @@ import socket
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from launch.place import cores, meeting_point, place
 from lockstep.world import World
@@ -22,8 +23,8 @@ def join() -> World:
             _stay_on_loopback()
         # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
         hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        store = dist.TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
-        _start(dist.PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), own.rank, own.size)
+        store = TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
+        _start(PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), own.rank, own.size)
     return World.current()
 
 
@@ -31,15 +32,15 @@ def ensure_group() -> None:
     """FSDP2 and DeepSpeed need a process group even for one process."""
     if not dist.is_initialized():
         _stay_on_loopback()
-        _start(dist.HashStore(), 0, 1)
+        _start(HashStore(), 0, 1)
 
 
-def _start(store: dist.Store, rank: int, size: int) -> None:
+def _start(store: Store, rank: int, size: int) -> None:
     backend, device = "gloo", torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if device and device.type != "mps":  # nccl, or hccl; it starts only when a tensor on the device is first sent
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def _stay_on_loopback() -> None:

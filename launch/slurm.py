@@ -52,9 +52,10 @@ class Submission:
 
     def script(self, jobs: int) -> str:
         """What `sbatch` would be given. It needs no SLURM."""
+        from submitit.slurm.slurm import _make_sbatch_string
+
         command = f"{self._python} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
-        write = self._submitit.slurm.slurm._make_sbatch_string
-        return write(command, self._folder, map_count=jobs if jobs > 1 else None, **self._parameters)
+        return _make_sbatch_string(command, self._folder, map_count=jobs if jobs > 1 else None, **self._parameters)
 
     @contextmanager
     def held(self, function: Callable[[str], None], arguments: Sequence[str]) -> Iterator[list[str]]:

@@ -27,7 +27,8 @@ def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Ca
     with FileLock(mailbox.path / LIFELINE), (mailbox.path / "tool.log").open("w+") as log:
         # In a session of its own, because on Ctrl-C the tools would kill the ranks before they have saved.
         process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
-        family, asked = {process}, set()
+        family: set[psutil.Process] = {process}
+        asked: set[int] = set()
         try:
             while True:
                 ended, failure = process.poll() is not None, mailbox.first_failure()

@@ -19,22 +19,22 @@ class Share(NamedTuple):
         return rank * even + min(rank, left_over)
 
     @property
-    def count(self) -> int:
+    def own(self) -> int:
         return self._start(self.world.rank + 1) - self._start(self.world.rank)
 
     @property
     def samples(self) -> slice:
         """Those that the rank loads. A rank without any borrows one, to have something to pass through the model."""
-        return slice(self._start(self.world.rank), self._start(self.world.rank + 1)) if self.count else slice(0, 1)
+        return slice(self._start(self.world.rank), self._start(self.world.rank + 1)) if self.own else slice(0, 1)
 
     def cuts(self, micro_batch: int) -> list[tuple[slice, float]]:
         """The micro-batches within those samples, each with its weight in the mean over all ranks.
 
         Ranks that shard a model must make equally many passes, so one that runs out makes a pass that weighs nothing.
         """
-        count, cuts = self.count, []
+        own, cuts = self.own, []
         for start in range(0, math.ceil(self.total / self.world.size), micro_batch):
-            stop = min(start + micro_batch, count)
+            stop = min(start + micro_batch, own)
             cuts.append((slice(start, stop), (stop - start) / self.total) if stop > start else (slice(0, 1), 0.0))
         return cuts
 

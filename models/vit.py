@@ -122,7 +122,7 @@ class ViT(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.patch_embed(images)
-        x = torch.cat([self.cls_token.expand(len(x), -1, -1), x], dim=1) + self.pos_embed
+        x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1) + self.pos_embed
         x = F.dropout(x, self.dropout, self.training)
         recompute = self.checkpointing and torch.is_grad_enabled()
         for number, block in enumerate(self.blocks, 1):

@@ -1,4 +1,9 @@
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +15,24 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_DATA", str(tmp_path / "data-root"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip("needs SLURM: apt-get install slurmctld slurmd slurm-client munge")
+    script = Path(__file__).parents[1] / "scripts/slurm-cluster"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        subprocess.run([script, "start", folder], check=True)
+        yield f"{folder}/slurm.conf"
+        subprocess.run([script, "stop", folder], check=True)
+
+
+@pytest.fixture
+def cluster(daemons, monkeypatch):
+    """A real SLURM of two nodes."""
+    monkeypatch.setenv("SLURM_CONF", daemons)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

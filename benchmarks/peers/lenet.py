@@ -68,7 +68,7 @@ class Lamb(torch.optim.Optimizer):
 
 
 def stepper(batches: Batches, channels_last: bool) -> Callable[[], None]:
-    network = model().to(memory_format=torch.channels_last) if channels_last else model()  # type: ignore[call-overload]
+    network = model().to(memory_format=torch.channels_last) if channels_last else model()
     optimizer = Lamb(network.parameters())
 
     def step() -> None:

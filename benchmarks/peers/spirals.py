@@ -10,7 +10,7 @@ from torch import nn
 
 from data.offline import spirals
 
-POINTS, LABELS = spirals(seed=0, size=100, test_size=1, rotations=1, noise=0.05).train
+POINTS, LABELS = spirals(seed=0, size=100, test_size=1, rotations=1, noise=0.05).train.take(torch.arange(100))
 
 
 def stepper(seed: int, lr: float) -> Callable[[], None]:

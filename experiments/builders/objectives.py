@@ -28,6 +28,7 @@ def _criterion(config: Config, device: torch.device, outputs: int, numbered: boo
     if config.loss.target is None:
         return None
     target = import_target("loss", config.loss)
+    function: Criterion
     if inspect.isclass(target):
         function = target(**arguments_for("loss", target, config.loss, {"num_classes": outputs}))
     else:

@@ -10,7 +10,7 @@ from experiments.builders.training import build
 from experiments.schema import Config
 from experiments.validation import validate
 
-_PLAIN = {
+_PLAIN: dict[str, Any] = {
     "precision": {"name": "fp32", "backend": "auto", "level": None},
     "accelerator": {"name": "cpu"},
     "launcher": {"name": "local"},
@@ -21,7 +21,7 @@ _NO_LAYOUT |= {"reduction": "mean", "outputs": "final", "read_back": "group"}
 
 def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tensor]) -> dict[str, Any]:
     """Train `model=gemm` again, whole, in fp32 on the CPU, and give the largest difference in W as `max_error`."""
-    values = config.plain() | _PLAIN
+    values: dict[str, Any] = config.plain() | _PLAIN
     values["layout"] |= _NO_LAYOUT
     values["train"] |= {"compile": False}
     values["schedule"]["warmup_steps"] *= config.layout.iterations

@@ -25,7 +25,7 @@ def exchange(learner: Learner, state: State, gradients: Gradients, share: Share)
     plain = {name: grad for name, grad in gradients.weights.items() if isinstance(grad, Tensor)}
     packed = {name: grad for name, grad in gradients.weights.items() if isinstance(grad, Packed)}
     moving = [state.buffers[name] for name in learner.survey.moving]
-    weighted = [buffer * (share.count / share.total) for buffer in moving]
+    weighted = [buffer * (share.own / share.total) for buffer in moving]
     loss, *sums = world.sum_all([gradients.loss, *plain.values(), *weighted])
     for buffer, mean in zip(moving, sums[len(plain) :], strict=True):
         buffer.copy_(mean)

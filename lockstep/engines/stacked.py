@@ -101,11 +101,11 @@ class StackedEngine:
         return update(self._learner, state, knobs, self._gradients(share, state, *samples))
 
     def _update(self, block: Block, *arguments: Any) -> dict[str, Tensor]:
-        trees = (block.state, block.knobs, *arguments)
+        trees: tuple[Any, ...] = (block.state, block.knobs, *arguments)
         if not self._learner.optimizer.foreign:
             return over_members(partial(update, self._learner))(*trees)
         members = ([tree_map(itemgetter(k), tree) for tree in trees] for k in range(len(block.state.alive)))
-        return _joined([one_member(update(self._learner, *own, peek=True)) for own in members])  # type: ignore[misc]
+        return _joined([one_member(update(self._learner, *own, peek=True)) for own in members])
 
     def _mapped(self, function: Callable[..., Any], share: Share, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""

@@ -66,7 +66,7 @@ class ZeroShards:
     def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
         self._optimizer.on_step = lambda buffers: apply(self._gradients(buffers))
         self._engine.step()
-        if self._optimizer.on_step:  # ZeRO met an overflow and dropped the gradients; the loss scale must hear of it
+        if self._optimizer.on_step is not None:  # ZeRO met an overflow, of which the loss scale must hear
             self._optimizer.on_step = None
             apply({name: torch.full_like(piece, torch.nan) for name, piece in self.pieces.items()})
 

@@ -135,7 +135,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     allowed = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:

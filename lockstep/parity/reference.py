@@ -53,7 +53,9 @@ class Reference:
     def trace(self, tensors: list[dict[str, Tensor]], inputs: Tensor, targets: Tensor, pieces: list[Piece]) -> Trace:
         """`tensors` has each replica's. A sharded weight's gradient has a row for each shard."""
         layout, own = self.layout, named_tensors(self.model)
-        loss, size, outputs, gradients = torch.zeros(()), 0.0, {}, {}
+        loss, size = torch.zeros(()), 0.0
+        outputs: dict[str, Tensor] = {}
+        gradients: dict[str, Tensor] = {}
         for piece in pieces:
             for name, tensor in own.items():
                 tensor.detach().copy_(tensors[piece.replica].get(name, tensor))

@@ -1,7 +1,6 @@
 """One model under a layout: a stack whose members are this rank's replicas, and share their gradients by group."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,8 +21,19 @@ from lockstep.trees import tree_map
 
 
 class _Stack(StackedEngine):
-    replicas: LocalReplicas
-    losses: Tensor  # of the local replicas, in the last update
+    def __init__(
+        self,
+        learner: Learner,
+        start: Callable[[int], State],
+        knobs: Knobs,
+        seeds: StepSeeds,
+        replicas: LocalReplicas,
+        compile: bool,
+    ) -> None:
+        size, first = learner.micro_batch * replicas.layout.accumulate if compile else None, replicas.own.start
+        super().__init__(learner, lambda k: start(first + k), [knobs] * replicas.count, seeds, size, one_block=True)
+        self.replicas, self.rows = replicas, self._blocks[0].state
+        self.losses = torch.zeros(replicas.count)  # in the last update
 
     def _step_block(self, block: Block, share: Share, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         replicas, world, layout = self.replicas, self.replicas.world, self.replicas.layout
@@ -60,11 +70,8 @@ class ReplicaEngine:
         compile: bool = False,
     ) -> None:
         """`start(r)` gives replica r's first state."""
-        size = learner.micro_batch * replicas.layout.accumulate if compile else None
-        local = partial(lambda first, k: start(first + k), replicas.own.start)
-        self._stack = _Stack(learner, local, [knobs] * replicas.count, seeds, size, one_block=True)
-        self._replicas = self._stack.replicas = replicas
-        self._aliases, self._iterations = learner.survey.aliases, replicas.layout.iterations
+        self._stack = _Stack(learner, start, knobs, seeds, replicas, compile)
+        self._learner, self._replicas, self._iterations = learner, replicas, replicas.layout.iterations
 
     def _updates(self, batch: Batch, step: int) -> Iterator[tuple[Batch, int]]:
         inputs, targets = (self._replicas.deal(t[0]).transpose(1, 2).flatten(2, 3) for t in batch[:2])
@@ -100,10 +107,10 @@ class ReplicaEngine:
 
     def predictor(self) -> Predict:
         """The mean output over the combinations of shards that the replicas hold."""
-        layout, learner = self._replicas.layout, self._stack._learner
+        layout, learner = self._replicas.layout, self._learner
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]
         distinct = [holdings.index(holding) for holding in dict.fromkeys(holdings)]
-        state = self._stack._blocks[0].state._replace(moments={})
+        state = self._stack.rows._replace(moments={})
         state = tree_map(
             lambda rows: torch.stack([self._all(rows)[r] for r in distinct]) if distinct[1:] else rows[:1], state
         )
@@ -119,7 +126,9 @@ class ReplicaEngine:
 
     def weights(self) -> dict[str, Tensor]:
         rows = {name: self._all(own) for name, own in self._stack.weights().items()}
-        weights = {name: self._replicas.by_group(self._aliases[name], each) for name, each in rows.items()}
+        weights = {
+            name: self._replicas.by_group(self._learner.survey.aliases[name], each) for name, each in rows.items()
+        }
         if self._replicas.layout.read_back == "replica":
             weights |= {BY_REPLICA + name: each for name, each in rows.items()}
         return one_member(weights)

@@ -3,11 +3,9 @@
 import csv
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -24,22 +22,6 @@ from torch import nn
 def Net(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(128, {}), nn.Linear({}, num_classes))
 """
-
-
-@pytest.fixture(scope="module")
-def daemons():
-    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
-        pytest.skip("needs SLURM: apt-get install slurmctld slurmd slurm-client munge")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        subprocess.run([ROOT / "scripts/slurm-cluster", "start", folder], check=True)
-        yield f"{folder}/slurm.conf"
-        subprocess.run([ROOT / "scripts/slurm-cluster", "stop", folder], check=True)
-
-
-@pytest.fixture
-def cluster(daemons, monkeypatch):
-    monkeypatch.setenv("SLURM_CONF", daemons)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 def until(condition):
