@@ -1,5 +1,5 @@
 PYTHON ?= python3
-CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba) conda)
+CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 

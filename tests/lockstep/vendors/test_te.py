@@ -57,8 +57,11 @@ def test_delayed_scales_equal_the_emulations(all_tokens):
     assert theirs.facts["precision"]["backend"] == "te"
 
 
-def test_parity_passes():
-    assert parity(f"{WIDE} precision=fp8 model.drop_path=0.5 model.attention_dropout=0.5 {TE}").passed
+@pytest.mark.parametrize(
+    "overrides", ["model.drop_path=0.5 model.attention_dropout=0.5", "precision.around=bf16 model.checkpointing=true"]
+)
+def test_parity_passes(overrides):
+    assert parity(f"{WIDE} precision=fp8 {overrides} {TE}").passed
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ def test_parity_finds_the_wrong_decay(msamp, plant):
     assert parity(f"{msamp} {MLP} precision.level=O1 optimizer.weight_decay=0.5").first.kind == "update"
 
 
-@pytest.mark.parametrize("level", ["precision.level=O1", pytest.param(ZERO, marks=slow)])
+@slow
+@pytest.mark.parametrize("level", ["precision.level=O1", ZERO])
 def test_resume_is_exact(msamp, level):
     assert resumes_exactly(f"{msamp} {MLP} model.dropout=0.3 schedule=cosine {level}", steps=17)
 
@@ -49,6 +50,12 @@ def test_a_run_scores_alike_without_it(msamp):
     scores = score(_changed(stored.frozen, {"accelerator": "cpu"}), stored, as_trained=True)
     assert (trained["precision"]["backend"], scores["precision"]["backend"]) == ("msamp", "emulated")
     assert scores["test"]["loss"] == pytest.approx(trained["test"]["loss"], rel=1e-5)
+
+
+@slow
+def test_bf16_is_around_the_products_by_default(msamp):
+    trained = run(f"{msamp} {MLP} precision.level=O1 precision.around=auto train.max_steps=2")
+    assert (trained["status"], trained["precision"]["around"], trained["device"]) == ("finished", "bf16", "cuda")
 
 
 @slow

@@ -47,6 +47,7 @@ def test_a_death_is_told_although_a_child_holds_the_connection(python, plant):
         advance(ipu(python), 1)
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_a_signal_and_not_its_engine(python):
     built = ipu(python)
     process = built.engine._worker._process
