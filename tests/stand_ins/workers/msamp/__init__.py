@@ -10,6 +10,7 @@ from msamp.nn import FP8Linear
 
 torch.cuda.set_device = lambda device: None
 torch.Tensor.cuda = torch.nn.Module.cuda = lambda self: self
+torch.autocast = lambda device_type, dtype: torch.amp.autocast({"cuda": "cpu"}[device_type], dtype)
 
 
 def initialize(model, optimizer=None, opt_level="O1", use_te=False):
