@@ -15,12 +15,13 @@ from experiments.schema import Config
 from experiments.schema.optimizer import Adam, AnyOptimizer, CustomOptimizer, Sgd
 from lockstep.optim import Lamb
 from lockstep.parity.engines import EngineCheck
-from lockstep.parity.findings import SMALL_MOMENTS_TOLERANCE, TOLERANCES, Report, Tolerances
+from lockstep.parity.findings import TOLERANCES, Report, Tolerances
 from lockstep.parity.reference import Reference
 from lockstep.replicas.local import as_one_replica
 from lockstep.tap import train_without_noise
 from lockstep.world import World
 
+_MSAMP_UPDATES = 0.25  # its rounded moments stay in the worker, so the reference cannot restart from them
 _WARM_UP = 4  # updates in which delayed FP8 scales find the sizes of their tensors
 
 
@@ -58,8 +59,8 @@ def check_parity(world: World, config: Config) -> Report:
 def _tolerances(config: Config) -> Tolerances:
     assert config.parity
     given, usual = config.parity, TOLERANCES[config.precision.name]
-    if config.precision.level in ("O2", "O3"):
-        usual = usual._replace(update=SMALL_MOMENTS_TOLERANCE)
+    if config.precision.level in ("O2", "O3") and config.precision.backend == "msamp":
+        usual = usual._replace(update=_MSAMP_UPDATES)
     chosen: dict[str, Any] = {
         kind: getattr(given, f"{kind}_tolerance") or given.tolerance for kind in ("output", "gradient", "update")
     }

@@ -24,4 +24,5 @@ train:
   epochs: 3
   batch_size: 128
   eval_batch_size: 500
-  compile: false # it would take longer than the run
+  # Compiling would take longer than the run.
+  compile: false

@@ -52,14 +52,11 @@ class EngineCheck:
             for member in range(len(dead)):
                 judged = bool(dead[member] or (applied[member] and warm_up < updates[member] <= warm_up + steps))
                 seen_by = {key: values[member] for key, values in seen.items()}
-                tensors = self._replicas(before, member), self._replicas(after, member)
                 if judged:
-                    findings += self._passes(step, seen_by, tensors[0], whole.of(slice(member, member + 1)))
+                    samples = whole.of(slice(member, member + 1))
+                    findings += self._passes(step, seen_by, self._replicas(before, member), samples)
                 if applied[member]:
-                    spacing = {
-                        name: 2.0**-10 if f"weights/{name}/data" in before else 2.0**-22 for name in tensors[0][0]
-                    }
-                    found = list(self._updates(step, member, seen_by, *tensors, spacing))
+                    found = list(self._updates(step, member, seen_by, before, after))
                     findings += found if judged else []
             if dead.any():
                 break
@@ -72,19 +69,23 @@ class EngineCheck:
         return report((finding for found in self.world.gather(findings) for finding in found), steps, notes)
 
     def _state(self) -> dict[str, Tensor]:
-        state = self.engine.state()
-        return {path: t.to("cpu", copy=True) for path, t in state.items() if path.startswith(("weights/", "buffers/"))}
+        return {path: tensor.to("cpu", copy=True) for path, tensor in self.engine.state().items()}
 
-    def _replicas(self, state: dict[str, Tensor], member: int) -> list[dict[str, Tensor]]:
-        """The parameters and buffers of each of a member's replicas, in the plain model's types."""
+    def _replicas(
+        self, state: dict[str, Tensor], member: int, parts: tuple[str, ...] = ("weights/", "buffers/")
+    ) -> list[dict[str, Tensor]]:
+        """Some parts of the state for each of a member's replicas, by the plain model's names and in its types."""
         tensors = {}
-        for path, values in state.items():
-            name, _, part = path.partition("/")[2].partition("/")
-            if part == "data":
-                step = state[f"weights/{name}/step"][member]
-                tensors[name] = values[member].float() * step.view(*step.shape, *[1] * (values.ndim - 1 - step.ndim))
-            elif not part:
-                tensors[name] = values[member]
+        for part in parts:
+            for path, values in _under(part, state).items():
+                name, _, leaf = path.partition("/")
+                if leaf == "data":
+                    step = state[f"{part}{name}/step"][member]
+                    tensors[name] = values[member].float() * step.view(
+                        *step.shape, *[1] * (values.ndim - 1 - step.ndim)
+                    )
+                elif not leaf:
+                    tensors[name] = values[member]
         layout = self.reference.layout
         return [self._of_replica(tensors, replica) for replica in range(layout.replicas if layout else 1)]
 
@@ -116,18 +117,20 @@ class EngineCheck:
         )
 
     def _updates(
-        self,
-        step: int,
-        member: int,
-        seen: dict[str, Tensor],
-        before: list[dict[str, Tensor]],
-        after: list[dict[str, Tensor]],
-        spacing: dict[str, float],
+        self, step: int, member: int, seen: dict[str, Tensor], before: dict[str, Tensor], after: dict[str, Tensor]
     ) -> Iterator[Finding]:
         gradients = _under("gradient/", seen)
         norm = torch.nn.utils.get_total_norm([grad.double() for grad in gradients.values()]).item()
         factor = min(1.0, self.clip_norm / (norm + 1e-6)) if self.clip_norm else 1.0
-        for replica, start in enumerate(before):
+        spacing = {name: 2.0**-10 if f"weights/{name}/data" in before else 2.0**-22 for name in gradients}
+        # Moments that a storage level has rounded drift as the weights do, so those restart too.
+        rounded = {
+            key: self._replicas(before, member, (part,))
+            for key, part in (("exp_avg", "moments/mean/"), ("exp_avg_sq", "moments/square/"))
+            if any(path.endswith("/data") for path in _under(part, before))
+        }
+        ends = self._replicas(after, member)
+        for replica, start in enumerate(self._replicas(before, member)):
             if (member, replica) not in self._optimizers:
                 fresh: dict[str, Any] = {name: torch.nn.Parameter(start[name].clone()) for name in gradients}
                 self._optimizers[member, replica] = fresh, self.optimizer(list(fresh.values()))
@@ -135,10 +138,12 @@ class EngineCheck:
             for name, grad in self._of_replica(gradients, replica).items():
                 weights[name].detach().copy_(start[name])
                 weights[name].grad = torch.empty_like(weights[name]).copy_(grad * factor)
+                for key in rounded.keys() & optimizer.state[weights[name]].keys():
+                    optimizer.state[weights[name]][key].copy_(rounded[key][replica][name])
             for group in optimizer.param_groups:
                 group["lr"] = seen["train/lr"].item()
             optimizer.step()
-            yield from update_differences(step, start, after[replica], weights, spacing, self.tolerances.update)
+            yield from update_differences(step, start, ends[replica], weights, spacing, self.tolerances.update)
 
 
 def _under(prefix: str, seen: dict[str, Tensor]) -> dict[str, Tensor]:

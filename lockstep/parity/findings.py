@@ -18,7 +18,7 @@ class Tolerances(NamedTuple):
 
     output: float
     gradient: float
-    update: float = 1e-4  # an update is fp32 in every precision, unless its moments are stored in fewer bits
+    update: float = 1e-4  # an update is fp32 in every precision
     by_layer: bool = True  # whether a vector's gradient may be judged by the size of its layer's
 
 
@@ -29,7 +29,6 @@ TOLERANCES = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise", "mxfp8"), Tolerances(0.2, 0.5)),
     "mxfp4": Tolerances(0.7, 0.95),
 }
-SMALL_MOMENTS_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)
