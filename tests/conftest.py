@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -7,6 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+
+from experiments import cli
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +20,27 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_DATA", str(tmp_path / "data-root"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `lockstep ...` in this process, which has torch imported already. Gives the exit status and the output."""
+
+    def run(arguments):
+        GlobalHydra.instance().clear()
+        monkeypatch.setattr(sys, "argv", ["lockstep", *arguments.split()])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        handler, status = signal.getsignal(signal.SIGTERM), 0
+        try:
+            cli.main()
+        except SystemExit as ending:
+            status = ending.code
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            HydraConfig.instance().cfg = None
+        return status, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,11 @@ from lockstep.objectives.own_loss import OwnLoss
 from lockstep.objectives.regression import Regression
 
 
-def build_objective(config: Config, data: DataSet, device: torch.device, soft: bool) -> Objective:
+def build_objective(config: Config, data: DataSet, device: torch.device, soft: bool, stacked: bool = True) -> Objective:
     """`soft` is whether some targets are mixed or smoothed."""
     if data.classes:
-        return Classification(data.classes, _criterion(config, device, len(data.classes), numbered=not soft))
+        criterion = _criterion(config, device, len(data.classes), numbered=not soft)
+        return Classification(data.classes, criterion, by_index=not soft and not stacked)
     return Regression(data.target.std, _criterion(config, device, 1, numbered=False)) if data.target else OwnLoss()
 
 

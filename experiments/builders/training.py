@@ -66,11 +66,11 @@ def build(
     stack = layouts.per_rank(layout, world.size) if config.layout.used else members
 
     device = build_device(config.accelerator)
-    precision = build_precision(config, device, stacked=members > 1 or config.layout.used)
+    precision = build_precision(config, device, stacked := members > 1 or config.layout.used)
     data = build_data(config.data).to(device)
     check(config, (list(data.input_shape), len(data.classes)))
     soft = bool(config.data.mixup) or any(job.train.label_smoothing for job in configs)
-    objective, sampler = build_objective(config, data, device, soft), build_sampler(config, data)
+    objective, sampler = build_objective(config, data, device, soft, stacked), build_sampler(config, data)
     plan = blueprint(config, card := data.card())
 
     def create(member: int, replica: int = 0) -> nn.Module:

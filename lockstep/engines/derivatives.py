@@ -31,7 +31,7 @@ class Live:
 
     def __init__(self, learner: Learner, compile: Callable[..., Callable[..., Tensor]] | None = None) -> None:
         def loss(inputs: Tensor, targets: Tensor, operands: Operands) -> Tensor:
-            return learner.objective.loss(learner.network(inputs, operands), targets)
+            return learner.objective.loss(learner.network.forward(inputs, operands), targets)
 
         self._learner, self._eager, self._full = learner, loss, compile(loss) if compile else loss
         self._plain_operands: Operands | None = None  # where no layer is converted, they never change

@@ -14,6 +14,7 @@ CALIBRATION_BINS = 15
 class Classification:
     classes: tuple[str, ...]
     criterion: Criterion | None = None  # trained in place of the cross-entropy, which is still what is scored
+    by_index: bool = False  # for one model with hard labels, where picking the true class is quicker than a product
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -23,6 +24,8 @@ class Classification:
         """Mean cross-entropy against class probabilities, which covers hard labels, smoothing and mixup alike."""
         if self.criterion:
             return self.criterion(outputs, targets)
+        if self.by_index:
+            return torch.nn.functional.nll_loss(outputs.log_softmax(-1), targets.argmax(-1))
         return (outputs.log_softmax(-1) * targets).sum() / -targets.shape[0]
 
     def tally(self, members: int) -> Tally:

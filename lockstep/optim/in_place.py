@@ -10,9 +10,11 @@ from lockstep.optim.rules import AdamRule, LambRule, Rates, SgdRule
 
 Tensors = list[Tensor]
 
+_LATE = torch.tensor(1e30)  # a step count at which the kernel corrects no bias: the rates carry that
+
 
 def norm(tensor: Tensor) -> float:
-    flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+    flat = tensor if tensor.ndim == 1 else tensor.ravel()
     return math.sqrt(flat.dot(flat).item())
 
 
@@ -21,6 +23,9 @@ def apply_in_place(
 ) -> list[dict[str, float]]:
     """The rates are floats. Gives LAMB's statistics for each tensor."""
     rule = optimizer.rule
+    if isinstance(rule, SgdRule) and not rates.weight_decay:
+        _sgd(rule, rates, weights, grads, *moments)
+        return []
     spared = [optimizer.exclude_bias_and_norm and weight.ndim <= 1 for weight in weights]
     decays = [0.0 if spare else rates.weight_decay or 0.0 for spare in spared]
     if isinstance(rule, LambRule):
@@ -33,7 +38,8 @@ def apply_in_place(
     if isinstance(rule, SgdRule):
         _sgd(rule, rates, weights, grads, *moments)
     elif isinstance(rule, AdamRule):
-        _adam(rule, rates, weights, grads, *moments)
+        root = math.sqrt(rates.filled2)
+        _adam(rates, rule.eps * root, rates.lr * root / rates.filled1, weights, grads, *moments)
     return []
 
 
@@ -45,26 +51,25 @@ def _sgd(rule: SgdRule, rates: Rates, weights: Tensors, grads: Tensors, velociti
     torch._foreach_add_(weights, grads, alpha=-rates.lr)
 
 
-def _adam(rule: AdamRule, rates: Rates, weights: Tensors, grads: Tensors, means: Tensors, squares: Tensors) -> None:
-    torch._foreach_lerp_(means, grads, rates.gain1)
-    torch._foreach_lerp_(squares, torch._foreach_mul(grads, grads), rates.gain2)
-    roots, correction = torch._foreach_sqrt(squares), math.sqrt(rates.filled2)
-    torch._foreach_add_(roots, rule.eps * correction)
-    torch._foreach_addcdiv_(weights, means, roots, -rates.lr * correction / rates.filled1)
+def _adam(
+    rates: Rates, eps: float, lr: float, weights: Tensors, grads: Tensors, means: Tensors, squares: Tensors
+) -> None:
+    """weights -= lr * m / (sqrt(v) + eps), in the one pass of torch's fused kernel, which needs all laid out alike."""
+    grads = [
+        g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for w, g in zip(weights, grads, strict=True)
+    ]
+    numbers = {"lr": lr, "beta1": 1 - rates.gain1, "beta2": 1 - rates.gain2, "weight_decay": 0.0, "eps": eps}
+    steps = [_LATE] * len(weights)
+    torch._fused_adam_(weights, grads, means, squares, [], steps, **numbers, amsgrad=False, maximize=False)
 
 
 def _lamb(
     rule: LambRule, rates: Rates, weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, decay: float, spared: bool
 ) -> dict[str, float]:
     """One tensor from start to end, while it is in the cache."""
-    correction, filled = (math.sqrt(rates.filled2), rates.filled1) if rule.bias_correction else (1.0, 1.0)
-    mean.lerp_(grad, rates.gain1)
-    square.lerp_(scratch := grad * grad, rates.gain2)
-    direction = torch.div(mean, torch.sqrt(square, out=scratch).add_(rule.eps * correction), out=scratch)
-    if rule.bias_correction:
-        direction.mul_(correction / filled)
-    if decay:
-        direction.add_(weight, alpha=decay)
+    root, filled = (math.sqrt(rates.filled2), rates.filled1) if rule.bias_correction else (1.0, 1.0)
+    direction = weight * decay
+    _adam(rates, rule.eps * root, -root / filled, [direction], [grad], [mean], [square])
     weight_norm, update_norm = norm(weight), norm(direction)
     capped = min(weight_norm, rule.max_weight_norm or math.inf)
     ratio = capped / update_norm if capped > 0 and update_norm > 0 else 1.0

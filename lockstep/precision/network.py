@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import nullcontext
 from fnmatch import fnmatchcase
 
 import torch
@@ -52,7 +51,9 @@ class Network(nn.Module):
         self.tape.load(operands)
         if self.tap:
             self.tap.take()  # what evaluation or a recomputed block has left
-        with self._vendor(operands) if self._vendor else nullcontext():
+        if not self._vendor:
+            return self.signature.call(self.model, inputs).float()
+        with self._vendor(operands):
             return self.signature.call(self.model, inputs).float()
 
     def heard(self) -> dict[str, Tensor]:

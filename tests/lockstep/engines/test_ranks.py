@@ -127,6 +127,7 @@ def overflow_on_the_last_rank(world, overrides):
 @engines
 def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
     overrides = f"{MLP} optimizer=adamw precision=fp16 precision.initial_scale=256 train.ema=0.5 {engine}"
+    overrides += " train.label_smoothing=0.1"  # so that the loss grows with the targets
     for before, after in on_each(2, overflow_on_the_last_rank, overrides):
         moved = {name for name in before if not torch.equal(before[name], after[name])}
         assert moved == {"steps", "loss_scale/value", "loss_scale/clean_steps", "loss_scale/overflows"}
