@@ -74,8 +74,7 @@ def _devices() -> Iterator[Finding]:
     yield Finding("mps", "Apple GPU" if torch.backends.mps.is_available() else None, "needs macOS on Apple silicon")
     npus = npu.device_count() if (npu := getattr(torch, "npu", None)) and npu.is_available() else 0
     yield Finding("npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_HARDWARE}")
-    ipu = "through PopTorch, which looks for one when a run starts" if find_spec("poptorch") else None
-    yield Finding("ipu", ipu, f"needs a Graphcore IPU and PopTorch; {_HARDWARE}")
+    yield Finding("ipu", None, f"is looked for when a run starts, by PopTorch under accelerator.python; {_HARDWARE}")
 
 
 def _back_ends() -> Iterator[Finding]:
@@ -95,8 +94,8 @@ def _back_ends() -> Iterator[Finding]:
     vendors = {
         "TransformerEngine": ("transformer_engine", "pip install --no-build-isolation 'lockstep-lab[te]'"),
         "apex": ("apex", "NVIDIA's is not on PyPI: build it from source"),
-        "MS-AMP": ("msamp", "not on PyPI: build it from source"),
-        "PopTorch": ("poptorch", "not on PyPI: it comes with the Poplar SDK"),
+        "MS-AMP": ("msamp", "not on PyPI: build it in its own environment, for accelerator.python"),
+        "PopTorch": ("poptorch", "not on PyPI: the Poplar SDK has it, for accelerator.python"),
     }
     for name, (module, remedy) in vendors.items():
         yield Finding(name, "installed" if find_spec(module) else None, f"{remedy}; {_HARDWARE}")

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import cli, crew
+from experiments import cli
 from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
@@ -65,6 +65,7 @@ def _job(values: dict[str, Any]) -> None:
 
 
 def check_into_folder(configs: Sequence["Config"]) -> None:
+    from experiments import crew
     from experiments.checking import check_parity
     from lockstep.parity.findings import as_json
     from lockstep.report.console import print_messages
@@ -82,6 +83,8 @@ def check_into_folder(configs: Sequence["Config"]) -> None:
 
 
 def command() -> None:
+    from experiments import crew
+
     def lead() -> None:
         check_choices(sys.argv[1:])
         if {"-m", "--multirun"} & set(sys.argv):

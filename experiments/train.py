@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import cli, crew
+from experiments import cli
 from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
@@ -46,6 +46,8 @@ def _job(values: dict[str, Any], swept: bool) -> float | None:
 
 
 def command() -> None:
+    from experiments import crew  # only now has `cli.run` kept a `launch` of the user's from hiding ours
+
     crew.under_any_launcher(_command)
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 from filelock import FileLock
@@ -23,6 +24,8 @@ LIFELINE = "lifeline.lock"  # held for as long as the ranks are wanted
 def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Callable[[], bool]) -> Failure | None:
     """Run `python -m module MAILBOX` as each rank. Once `stopping()`, they are asked to save and end."""
     env = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
+    if Path.cwd() != Path(__file__).resolve().parents[1]:  # where a user's `launch` or `data` could hide ours
+        env["PYTHONSAFEPATH"] = "1"
     command = [sys.executable, "-m", *_arguments(tool, count), module, str(mailbox.path)]
     with FileLock(mailbox.path / LIFELINE), (mailbox.path / "tool.log").open("w+") as log:
         # In a session of its own, because on Ctrl-C the tools would kill the ranks before they have saved.

@@ -60,9 +60,8 @@ def build(
     `prepare(k, model)` may change member k's initial weights. An engine that is `watched` shows what parity needs.
     """
     config, train = configs[0], configs[0].train
-    seeds = [[member_seed(job.seed, k) for k in job.ensemble.members] for job in configs]
-    all_seeds = [seed for own in seeds for seed in own]
-    members, layout = len(all_seeds), config.layout.built(train.accumulate)
+    size = len(config.ensemble.members)
+    members, layout = len(configs) * size, config.layout.built(train.accumulate)
     stack = layouts.per_rank(layout, world.size) if config.layout.used else members
 
     device = build_device(config.accelerator)
@@ -73,8 +72,11 @@ def build(
     objective, sampler = build_objective(config, data, device, soft, stacked), build_sampler(config, data)
     plan = blueprint(config, card := data.card())
 
+    def seed_of(member: int) -> int:
+        return member_seed(configs[member // size].seed, config.ensemble.members[member % size])
+
     def create(member: int, replica: int = 0) -> nn.Module:
-        prepare(member, model := plan.create(all_seeds[member]))
+        prepare(member, model := plan.create(seed_of(member)))
         return as_one_replica(model, layout, replica)
 
     batch_size = min(train.batch_size * layout.iterations, sampler.slots)
@@ -100,8 +102,8 @@ def build(
     )
     facts = introduce(config, data, learner, members, compile, world)
 
-    knobs = [each for job in configs for each in [build_knobs(job, steps)] * len(job.ensemble.members)]
-    step_seeds = StepSeeds(all_seeds[0], device, world.rank)
+    knobs = [each for job in configs for each in [build_knobs(job, steps)] * size]
+    step_seeds = StepSeeds(seed_of(0), device, world.rank)
     engine = build_engine(
         config,
         learner,
@@ -114,6 +116,7 @@ def build(
     )
     if config.worker:
         engine = in_worker(config, engine, learner, plan, feed, knobs[0], step_seeds, world)
+    seeds = [[seed_of(first + k) for k in range(size)] for first in range(0, members, size)]
     return Training(engine, feed, learner, card, steps, seeds, facts)
 
 

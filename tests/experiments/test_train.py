@@ -27,7 +27,7 @@ def test_no_overrides_train_the_spirals_ensemble():
     assert f"Run folder: {folder}" in result.stdout
     assert "\x1b" not in result.stdout
     files = {"config.yaml", "metrics.jsonl", "summary.json", "model.safetensors", "checkpoints", "train.log"}
-    files |= {"data.json"}
+    files |= {"data.json", "exhibits.safetensors", "report.html"}
     assert {path.name for path in folder.iterdir()} - {".lock"} == files
 
     found = summary(folder)
@@ -84,6 +84,20 @@ def test_a_users_own_data_models_and_launch_do_not_hide_ours():
     assert weights("run")["1.weight"].shape == (5, 128)
 
 
+@pytest.mark.parametrize("command", ["train", "parity", "report", "evaluate", "predict", "export", "doctor"])
+def test_no_command_imports_such_a_package_before_it_has_put_it_last(command):
+    for package in ("data", "launch", "models"):
+        Path(f"{package}.py").write_text("raise SystemExit('the wrong package')")
+    assert cli("--help", command).returncode == 0
+
+
+@pytest.mark.slow
+def test_nor_do_the_ranks():
+    Path("launch.py").write_text("raise SystemExit('the wrong package')")
+    Path("mine.py").write_text(OWN_MODEL)
+    assert cli(f"{TINY_DATA} model=custom +model.width=5 model._target_=mine.Net launcher=torchrun").returncode == 0
+
+
 @pytest.mark.slow
 def test_the_wheel_holds_the_configs_and_runs_from_any_folder(tmp_path):
     site = tmp_path / "site"
@@ -92,4 +106,5 @@ def test_the_wheel_holds_the_configs_and_runs_from_any_folder(tmp_path):
     command = [sys.executable, site / "bin/lockstep", "train", "-m", *MLP.split(), "output_dir=sweep"]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": str(site)}, check=True, capture_output=True)
     assert summary("sweep/0")["status"] == "finished"
+    assert Path("sweep/0/report.html").exists(), "the templates are missing"
     assert summary("sweep/0")["git_commit"] is None, "it ran from the checkout"
