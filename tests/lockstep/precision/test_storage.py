@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.engines.update import update
+from lockstep.engines.learner import Learner
 from lockstep.precision.storage import FP8, pack, unpack
 from tests.support import MLP, advance, distance, training, updates
 
@@ -46,8 +46,8 @@ def bytes_alive():
 )
 def test_bytes_a_parameter_between_backward_and_update(level, least, most, monkeypatch):
     """Counts every tensor in the process, so that a hidden fp32 copy would show."""
-    measured = []
-    monkeypatch.setattr("lockstep.engines.single.update", lambda *args: measured.append(bytes_alive()) or update(*args))
+    measured, real = [], Learner.gradients
+    monkeypatch.setattr(Learner, "gradients", lambda *args: (real(*args), measured.append(bytes_alive()))[0])
     before = bytes_alive()
     built = training(f"{WIDE} precision=fp8 precision.level={level}")
     assert built.engine.weights()["head.weight"].shape == (1, 1024, 1024)

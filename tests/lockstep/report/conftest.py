@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.experiments.conftest import command  # noqa: F401 (a fixture)
-
 FLAGS = "--disable-background-networking --disable-quic --no-first-run --disable-component-update --disable-sync"
 
 
