@@ -1,6 +1,7 @@
 """Running a job where its launcher says: in this process, or on ranks that a tool starts on this machine."""
 
 import logging
+import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from lockstep.errors import RankFailed, UserError, describe
 from lockstep.report.console import print_messages
 from lockstep.report.pages import PAGE
 from lockstep.runs.files import append
-from lockstep.runs.folder import RunFolder, locked
+from lockstep.runs.folder import RunFolder, is_vacant, locked
 
 log = logging.getLogger("lockstep.launch")
 
@@ -43,6 +44,7 @@ def run_job(configs: Sequence[Config]) -> bool:
     config, folder = configs[0], RunFolder(Path(configs[0].output_dir))
     if not starts_ranks(config) or is_done(config):
         return run_together(configs)
+    existed = folder.path.exists()
     try:
         return on_ranks(run_together, config) and folder.summary().get("status") != "interrupted"
     except (RankFailed, UserError) as error:
@@ -53,6 +55,8 @@ def run_job(configs: Sequence[Config]) -> bool:
                 folder.summarize(summary | {"status": "failed", "error": describe(error)})
                 (folder.path / PAGE).unlink(missing_ok=True)
                 leave_pages([config])
+            elif not existed and is_vacant(folder.path):  # the first rank was ended before it could clear up
+                shutil.rmtree(folder.path)
         raise
 
 

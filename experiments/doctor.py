@@ -8,8 +8,6 @@ It lists devices, back ends, extras and data sets. It downloads nothing, and cha
 import os
 import platform
 import shutil
-import sys
-import sysconfig
 from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import find_spec
@@ -80,12 +78,11 @@ def _devices() -> Iterator[Finding]:
 def _back_ends() -> Iterator[Finding]:
     import torch.distributed as dist
 
-    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    from lockstep.engines.compiling import missing_build_tool
+
+    missing = missing_build_tool()
     yield Finding(
-        "compiler",
-        shutil.which(compiler) if headers else None,
-        f"torch.compile needs {compiler} and Python's headers (python3-dev): install both, or set train.compile=false",
+        "compiler", None if missing else "for torch.compile", f"install {missing}, or set train.compile=false"
     )
     for name, ranks in (("gloo", "CPUs"), ("nccl", "NVIDIA GPUs")):
         built = dist.is_available() and getattr(dist, f"is_{name}_available")()

@@ -62,9 +62,7 @@ def _submission(launcher: Slurm, top: Path) -> tuple[slurm.Submission, Path]:
     return slurm.Submission(launcher.model_dump(), top / MAILBOX, code / OURS), code
 
 
-def submit(
-    work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Config, str], None] | None = None
-) -> list[str]:
+def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Config, str], None]) -> list[str]:
     """Queue `work` for each config, and give the jobs' ids. `mark(config, id)` is called before a job can start."""
     launcher, folders = configs[0].launcher, [Path(config.output_dir) for config in configs]
     assert isinstance(launcher, Slurm)
@@ -79,8 +77,7 @@ def submit(
         with submission.held(rank.under_slurm, [str((folder / MAILBOX).absolute()) for folder in folders]) as ids:
             for config, folder, job in zip(configs, folders, ids, strict=True):
                 with locked(folder):
-                    if mark:
-                        mark(config, job)
+                    mark(config, job)
                     Mailbox(folder / MAILBOX).post(_order(work, config, code, top if folder != top else None))
     except UserError:
         shutil.rmtree(top / MAILBOX if new else code, ignore_errors=True)

@@ -36,6 +36,7 @@ class Mailbox:
         return json.loads((self.path / "order.json").read_bytes())
 
     def arrive(self, rank: int) -> None:
+        (self.path / f"rank-{rank}.error").unlink(missing_ok=True)  # from before a requeue
         write_atomically(self.path / f"rank-{rank}.pid", str(os.getpid()))
 
     def leave(self, rank: int) -> None:

@@ -66,8 +66,8 @@ def _arguments(tool: str, count: int) -> list[str]:
     return ["deepspeed.launcher.runner", devices, *meeting, "--quiet", "--no_local_rank", "--module"]
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def free_port(address: str = "127.0.0.1") -> int:
+    with socket.create_server((address, 0)) as probe:
         return probe.getsockname()[1]
 
 

@@ -1,5 +1,6 @@
 """Listening to a model's layers, for a comparison with another copy of it."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,19 @@ from torch.nn.modules.batchnorm import _NormBase
 
 
 class Tap:
-    """Keeps every layer's output, in the order of execution. A layer's later calls are numbered: `layer#2`."""
+    """Keeps every layer's output, in the order of execution. A layer's later calls are numbered: `layer#2`.
 
-    def __init__(self, model: nn.Module) -> None:
+    The values of the outputs that are in `replacing` go on to the next layer in place of the model's own.
+    """
+
+    def __init__(self, model: nn.Module, replacing: Mapping[str, Tensor] | None = None) -> None:
         self._heard: dict[str, Tensor] = {}
+        self._replacing = replacing or {}
         self.hooks = [
             layer.register_forward_hook(partial(self._hear, name)) for name, layer in model.named_modules() if name
         ]
 
-    def _hear(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    def _hear(self, name: str, _layer: nn.Module, _inputs: Any, output: Any) -> Tensor | None:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if isinstance(first, Tensor) and first.is_floating_point():
             key, calls = name, 1
@@ -24,6 +29,9 @@ class Tap:
                 calls += 1
                 key = f"{name}#{calls}"
             self._heard[key] = first.detach().clone()  # the next layer may work in place
+            if first is output and key in self._replacing and self._replacing[key].shape == output.shape:
+                return output + (self._replacing[key].to(output) - output).detach().nan_to_num(0, 0, 0)
+        return None
 
     def take(self) -> dict[str, Tensor]:
         heard, self._heard = self._heard, {}

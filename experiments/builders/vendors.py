@@ -1,7 +1,6 @@
 """A vendor's stack under another interpreter: PopTorch for `accelerator=ipu`, MS-AMP for `precision.backend=msamp`."""
 
 import logging
-import socket
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from experiments.schema.machine import Cuda, Ipu
 from experiments.schema.optimizer import AnyOptimizer, CustomOptimizer, Lamb, Sgd
 from experiments.zero_settings import zero_settings
 from launch.place import meeting_point, place
+from launch.tools import free_port
 from lockstep.blueprint import COPIES, Blueprint
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner
@@ -123,10 +123,8 @@ def _ipu_settings(config: Config, accelerator: Ipu, feed: Feed) -> dict[str, Any
 
 def _rendezvous(world: World, device: int) -> dict[str, str]:
     """The workers make a process group of their own, on a free port of the first rank's host."""
-    address, port = meeting_point()[0] if world.size > 1 else "127.0.0.1", 0
-    if world.rank == 0:
-        with socket.create_server((address, 0)) as probe:
-            port = probe.getsockname()[1]
+    address = meeting_point()[0] if world.size > 1 else "127.0.0.1"
+    port = None if world.rank else free_port(address)
     values = {"RANK": world.rank, "WORLD_SIZE": world.size, "LOCAL_RANK": device, "MASTER_ADDR": address}
     values |= {"MASTER_PORT": world.gather(port)[0], "TORCHELASTIC_USE_AGENT_STORE": False}
     return {name: str(value) for name, value in values.items()}

@@ -49,6 +49,10 @@ def should_compile(
 def _missing_tool(learner: Learner) -> str | None:
     if learner.precision.half and learner.precision.half.emulated and not KEEPS_CASTS:
         return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
+    return missing_build_tool()
+
+
+def missing_build_tool() -> str | None:
     compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if not shutil.which(compiler):
         return f"a C++ compiler ({compiler} was not found)"

@@ -18,7 +18,7 @@ from lockstep.engines.engine import Engine
 from lockstep.optim.foreign import Create
 from lockstep.parity.findings import Finding, Report, Tolerances, report
 from lockstep.parity.reference import Piece, Reference, pieces_by_rank, pieces_by_replica
-from lockstep.parity.traces import Trace, differences, update_differences
+from lockstep.parity.traces import Trace, differences, under, update_differences
 from lockstep.replicas.layout import shards_of
 from lockstep.world import World
 
@@ -77,7 +77,7 @@ class EngineCheck:
         """Some parts of the state for each of a member's replicas, by the plain model's names and in its types."""
         tensors = {}
         for part in parts:
-            for path, values in _under(part, state).items():
+            for path, values in under(part, state).items():
                 name, _, leaf = path.partition("/")
                 if leaf == "data":
                     step = state[f"{part}{name}/step"][member]
@@ -110,16 +110,25 @@ class EngineCheck:
             if layout
             else pieces_by_rank(len(inputs), self.micro_batch, self.world)
         )
-        actual = Trace(seen["train/loss"], _under("output/", seen), _under("gradient/", seen))
+        outputs = {
+            key if layout else f"{rank}.{key}": output
+            for rank, own in enumerate(self.world.gather(under("output/", seen)))
+            for key, output in own.items()
+        }
+        actual = Trace(seen["train/loss"], outputs, under("gradient/", seen))
         given = (tensors, inputs, targets, pieces)
         return differences(
-            step, actual, self.reference.trace(*given), partial(self.reference.in_fp64, *given), self.tolerances
+            step,
+            actual,
+            partial(self.reference.trace, *given),
+            partial(self.reference.in_fp64, *given),
+            self.tolerances,
         )
 
     def _updates(
         self, step: int, member: int, seen: dict[str, Tensor], before: dict[str, Tensor], after: dict[str, Tensor]
     ) -> Iterator[Finding]:
-        gradients = _under("gradient/", seen)
+        gradients = under("gradient/", seen)
         norm = torch.nn.utils.get_total_norm([grad.double() for grad in gradients.values()]).item()
         factor = min(1.0, self.clip_norm / (norm + 1e-6)) if self.clip_norm else 1.0
         spacing = {name: 2.0**-10 if f"weights/{name}/data" in before else 2.0**-22 for name in gradients}
@@ -127,7 +136,7 @@ class EngineCheck:
         rounded = {
             key: self._replicas(before, member, (part,))
             for key, part in (("exp_avg", "moments/mean/"), ("exp_avg_sq", "moments/square/"))
-            if any(path.endswith("/data") for path in _under(part, before))
+            if any(path.endswith("/data") for path in under(part, before))
         }
         ends = self._replicas(after, member)
         for replica, start in enumerate(self._replicas(before, member)):
@@ -144,7 +153,3 @@ class EngineCheck:
                 group["lr"] = seen["train/lr"].item()
             optimizer.step()
             yield from update_differences(step, start, ends[replica], weights, spacing, self.tolerances.update)
-
-
-def _under(prefix: str, seen: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): value for key, value in seen.items() if key.startswith(prefix)}

@@ -69,7 +69,7 @@ def compare(
     with _borrowed(reference), _borrowed(candidate), _without_tf32():
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
             run = partial(_trace, batch=batch, loss=loss)
-            actual, expected = run(candidate, scale=loss_scale), run(reference)
+            actual, expected = run(candidate, {}, scale=loss_scale), partial(run, reference)
             findings += differences(step, actual, expected, partial(_in_fp64, run, reference), tolerances)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
             _assign(theirs, before)
@@ -82,7 +82,13 @@ def compare(
     return report(findings, steps, notes)
 
 
-def _trace(model: nn.Module, batch: Sequence[Any], loss: Callable[[Any], Tensor] | None, scale: float = 1.0) -> Trace:
+def _trace(
+    model: nn.Module,
+    along: dict[str, Tensor],
+    batch: Sequence[Any],
+    loss: Callable[[Any], Tensor] | None,
+    scale: float = 1.0,
+) -> Trace:
     weight = next(model.parameters())
 
     def loss_of(model: nn.Module) -> tuple[Tensor, float]:
@@ -93,15 +99,15 @@ def _trace(model: nn.Module, batch: Sequence[Any], loss: Callable[[Any], Tensor]
         terms = loss(output) if loss else pick(output, None)
         return terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale, terms.abs().sum().item()
 
-    total, outputs, gradients, size = trace(model, loss_of)
+    total, outputs, gradients, size = trace(model, loss_of, along)
     gradients = {
         name: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale for name, grad in gradients.items()
     }
     return Trace(total / scale, _plainly_named(outputs), _plainly_named(gradients), size)
 
 
-def _in_fp64(run: Callable[[nn.Module], Trace], model: nn.Module) -> Trace:
-    return run(copy.deepcopy(model).double())
+def _in_fp64(run: Callable[..., Trace], model: nn.Module) -> Trace:
+    return run(copy.deepcopy(model).double(), {})
 
 
 def _plainly_named(named: dict[str, Any]) -> dict[str, Any]:

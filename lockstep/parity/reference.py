@@ -21,7 +21,7 @@ from lockstep.world import World
 class Piece(NamedTuple):
     """Samples that go through the model together, and so share BatchNorm's statistics."""
 
-    key: str  # under which an engine shows the layers' outputs for them
+    key: str  # the rank or the replica, and the micro-batch
     samples: slice
     replica: int = 0
 
@@ -32,7 +32,7 @@ def pieces_by_rank(total: int, most: int, world: World) -> Iterator[Piece]:
         for index, (cut, weight) in enumerate(share.cuts(most)):
             if weight:
                 samples = slice(share.samples.start + cut.start, share.samples.start + cut.stop)
-                yield Piece(str(index) if rank == world.rank else f"elsewhere{rank}.{index}", samples)
+                yield Piece(f"{rank}.{index}", samples)
 
 
 def pieces_by_replica(total: int, layout: Layout) -> Iterator[Piece]:
@@ -50,7 +50,14 @@ class Reference:
     objective: Objective
     layout: Layout | None = None
 
-    def trace(self, tensors: list[dict[str, Tensor]], inputs: Tensor, targets: Tensor, pieces: list[Piece]) -> Trace:
+    def trace(
+        self,
+        tensors: list[dict[str, Tensor]],
+        inputs: Tensor,
+        targets: Tensor,
+        pieces: list[Piece],
+        along: dict[str, Tensor],
+    ) -> Trace:
         """`tensors` has each replica's. A sharded weight's gradient has a row for each shard."""
         layout, own = self.layout, named_tensors(self.model)
         loss, size = torch.zeros(()), 0.0
@@ -60,7 +67,7 @@ class Reference:
             for name, tensor in own.items():
                 tensor.detach().copy_(tensors[piece.replica].get(name, tensor))
             x, y = inputs[piece.samples], targets[piece.samples]
-            part = trace(self.model, partial(self._loss, x, y), piece.key)
+            part = trace(self.model, partial(self._loss, x, y), along, piece.key)
             share = 1 / len(pieces) if layout else len(x) / len(inputs)
             loss, size, outputs = loss + share * part.loss, size + share * part.loss_size, outputs | part.outputs
             for name, grad in part.gradients.items():
@@ -74,7 +81,7 @@ class Reference:
         arguments = tuple((shape, dtype.replace("float32", "float64")) for shape, dtype in self.signature.arguments)
         signature = Signature(arguments, self.signature.output)
         twin = Reference(copy.deepcopy(self.model).double(), signature, self.objective, self.layout)
-        return twin.trace(tensors, inputs.double(), targets.double(), pieces)
+        return twin.trace(tensors, inputs.double(), targets.double(), pieces, {})
 
     def _loss(self, inputs: Tensor, targets: Tensor, model: nn.Module) -> tuple[Tensor, float]:
         outputs = self.signature.call(model, inputs.clone())

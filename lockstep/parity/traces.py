@@ -17,9 +17,11 @@ class Trace(NamedTuple):
     loss_size: float = 0.0  # of the terms of a loss in which they may cancel
 
 
-def trace(model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], key: str = "0") -> Trace:
-    """A plain forward and backward pass. `loss_of` gives the loss and the size of its terms."""
-    tap = Tap(model)
+def trace(
+    model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], along: dict[str, Tensor], key: str = "0"
+) -> Trace:
+    """A plain forward and backward pass, `along` another's outputs. `loss_of` gives the loss and the size of its terms."""
+    tap = Tap(model, under(f"{key}/", along))
     try:
         loss, size = loss_of(model)
     finally:
@@ -32,9 +34,18 @@ def trace(model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]]
 
 
 def differences(
-    step: int, actual: Trace, expected: Trace, in_fp64: Callable[[], Trace], tolerances: Tolerances
+    step: int,
+    actual: Trace,
+    reference: Callable[[dict[str, Tensor]], Trace],
+    in_fp64: Callable[[], Trace],
+    tolerances: Tolerances,
 ) -> Iterator[Finding]:
-    """In the order of execution. Only the outputs that both have are compared."""
+    """In the order of execution. Only the outputs that both have are compared.
+
+    A rounding that flips a ReLU or a max-pool changes gradients by whole terms, in any precision. So for those the
+    reference makes a second pass, in which each layer is handed the candidate's values.
+    """
+    expected = reference({})
     for key, output in expected.outputs.items():
         if key in actual.outputs:
             errors = measure(actual.outputs[key], output)
@@ -43,6 +54,7 @@ def differences(
 
     whole = sum(grad.double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
     vanishing = _zero_in_theory(expected, in_fp64)
+    expected = reference(actual.outputs) if actual.outputs else expected
     for name in _backward_order(expected, actual):
         ours, theirs = actual.gradients.get(name), expected.gradients.get(name)
         zero = torch.zeros_like(expected.gradients[name] if ours is None else ours)
@@ -51,6 +63,10 @@ def differences(
             scale = max(scale, _typical(name, expected) * zero.numel() ** 0.5)
         errors = measure(zero if ours is None else ours, zero if theirs is None else theirs, scale)
         yield Finding("gradient", name, step, *errors, tolerances.gradient)
+
+
+def under(prefix: str, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in named.items() if key.startswith(prefix)}
 
 
 def _typical(name: str, expected: Trace) -> float:

@@ -16,7 +16,7 @@ from lockstep.optim.optimizer import Knobs
 from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack
 from lockstep.replicas.layout import shards_of
-from lockstep.replicas.local import LocalReplicas
+from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.trees import tree_map
 
 
@@ -88,10 +88,7 @@ class ReplicaEngine:
             losses.append(self._stack.losses)
         if not observe:
             return {}
-        returned = self._all(replicas.returned(torch.stack(losses)[:, None]).T)
-        seen = {"train/loss": returned.mean()}
-        for replica, own in enumerate(returned):
-            seen |= {f"replica/{replica}/loss{f'/{i}' if len(own) > 1 else ''}": loss for i, loss in enumerate(own)}
+        seen = loss_metrics(self._all(replicas.returned(torch.stack(losses)[:, None]).T))
         for key, values in rows.items():
             kind, _, name = key.partition("/")
             if kind == "output":

@@ -48,6 +48,14 @@ class LocalReplicas:
         return every if mode == "all" else every[-1:] if mode == "final" else every.sum(0, keepdim=True)
 
 
+def loss_metrics(returned: Tensor) -> dict[str, Tensor]:
+    """From the losses that a call returns, as [replicas, iterations]."""
+    metrics = {"train/loss": returned.mean()}
+    for replica, own in enumerate(returned):
+        metrics |= {f"replica/{replica}/loss{f'/{i}' if len(own) > 1 else ''}": loss for i, loss in enumerate(own)}
+    return metrics
+
+
 def as_one_replica(model: nn.Module, layout: Layout, replica: int) -> nn.Module:
     """Leave each sharded parameter of `model` with the shard of this replica."""
     check_shapes(layout, {name: weight.shape for name, weight in model.named_parameters()})

@@ -9,7 +9,7 @@ from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.optim.optimizer import Knobs
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
-from lockstep.replicas.local import LocalReplicas
+from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.trees import named_leaves
 from lockstep.vendors.process import Worker
 from lockstep.world import ALONE, World
@@ -64,9 +64,7 @@ class WorkerEngine:
         """From losses [iterations, replicas] and gradients [replicas, ...], each a mean over micro-batches."""
         replicas, layout = self._replicas, self._replicas.layout
         returned = replicas.returned(losses[:, None]).T
-        seen = {"train/loss": returned.mean()}
-        for replica, own in enumerate(returned if self._laid_out else ()):
-            seen |= {f"replica/{replica}/loss{f'/{i}' if len(own) > 1 else ''}": loss for i, loss in enumerate(own)}
+        seen = loss_metrics(returned) if self._laid_out else {"train/loss": returned.mean()}
         for name, sums in replicas.group_sums(gradients).items():
             whole = sums if is_sharded(layout, name) else sums[0]
             seen[f"gradient/{name}"] = whole * (layout.accumulate / replicas.divisor)

@@ -80,6 +80,15 @@ def test_a_planted_fault_is_named(fault):
     assert f"the {kind} of {name}" in str(report)
 
 
+def test_a_rounding_that_flips_a_relu_is_no_fault():
+    reference = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
+    reference[0].weight.data, reference[0].bias.data = torch.eye(2), torch.zeros(2)
+    candidate = copy.deepcopy(reference)
+    candidate[0].bias.data -= 2e-7
+    report = compare(reference, candidate, [(torch.tensor([[1e-7, 1.0], [1.0, 1.0]]),)], steps=1)
+    assert report.passed, report
+
+
 def test_a_tiny_true_gradient_does_not_match_a_zero():
     reference, candidate, batches = pair()
     for model in (reference, candidate):

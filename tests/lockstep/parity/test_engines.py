@@ -50,6 +50,7 @@ def test_every_model_in_every_precision(model, precision):
         f"{LENET} optimizer.exclude_bias_and_norm=true train.ema=0.5 data.mixup=0.3 schedule=cosine data.size=21",
         f"{MLP} precision=fp16 precision.initial_scale=16777216 ensemble.size=2",
         f"{custom('Awkward')} optimizer=adam",
+        f"{MLP} optimizer=lamb precision=fp16_o2",  # a ReLU flips
         f"{MLP} optimizer=custom optimizer._target_=timm.optim.Lamb ensemble.size=2",
         f"{MLP} loss._target_=tests.custom_models.focal +loss.gamma=2",
         f"{DESCRIBED}.Demo data.inputs=[{{kind:feature,shape:[3]}}] train.batch_size=2 parity.tolerance=1e-5",
