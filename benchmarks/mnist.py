@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.peers import lenet, lightning_lenet
 from benchmarks.timing import Ratio, ours, per_step, race
 from experiments.builders.datasets import build_data
-from experiments.composition import compose, resolved
-from experiments.validation import validate
+from experiments.config.composition import compose, resolved
+from experiments.config.validation import validate
 from lockstep.report.console import console
 
 _STEPS = 150

@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from experiments.composition import compose, resolved
-from experiments.jobs import run_together
-from experiments.validation import validate
+from experiments.config.composition import compose, resolved
+from experiments.config.validation import validate
+from experiments.running.jobs import run_together
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
 from lockstep.runs.folder import RunFolder

@@ -12,7 +12,7 @@ from pathlib import Path
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from experiments.composition import explain
+from experiments.config.composition import explain
 from lockstep.errors import RankFailed, UserError, nearest
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75

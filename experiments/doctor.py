@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import lockstep
 from experiments import cli
-from experiments.stored import arguments
+from experiments.using.stored import arguments
 
 EXTRAS = {
     "deepspeed": ("launcher=deepspeed", ["deepspeed"]),

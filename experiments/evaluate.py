@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from experiments import cli
-from experiments.composition import check_choices, compose, resolved, unknown_key
+from experiments.config.composition import check_choices, compose, resolved, unknown_key
+from experiments.config.validation import validate
 from experiments.schema import Config
-from experiments.stored import StoredRun, arguments
-from experiments.validation import validate
+from experiments.using.stored import StoredRun, arguments
 from lockstep.errors import UserError, nearest
 from lockstep.runs.files import to_json, write_atomically
 
@@ -35,7 +35,7 @@ def command() -> None:
         run.permit("data")
     config = _changed(run.frozen, given)
 
-    from experiments.scoring import score
+    from experiments.using.scoring import score
     from lockstep.report.console import print_messages
     from lockstep.report.tables import print_scores
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from experiments import cli
-from experiments.stored import StoredRun, arguments
+from experiments.using.stored import StoredRun, arguments
 from lockstep.errors import UserError
 
 
@@ -27,8 +27,8 @@ def command() -> None:
     if output.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Exporting to ONNX needs an extra: pip install 'lockstep-lab[onnx]'")
 
-    from experiments.exporting import description, export
-    from experiments.predictor import Predictor
+    from experiments.using.exporting import description, export
+    from experiments.using.predictor import Predictor
 
     error = export(Predictor(run, given.get("member")), run.card, output)
     print(f"Wrote {output} and {description(output)}. Its relative error against the original is {error:.1e}.")

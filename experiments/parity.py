@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from experiments import cli
-from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
+from experiments.config.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def main(composed: DictConfig) -> None:
 
 
 def _job(values: dict[str, Any]) -> None:
-    from experiments.validation import validate
+    from experiments.config.validation import validate
 
     config, folder = validate(values), Path(values["output_dir"])
     if config.search or config.logger.name != "none" or config.launcher.name == "fused":
@@ -42,9 +42,9 @@ def _job(values: dict[str, Any]) -> None:
     if folder.is_file() or (folder.exists() and {entry.name for entry in folder.iterdir()} - _OWN_FILES):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
-    from experiments.dispatch import on_ranks, starts_ranks
     from experiments.parity import check_into_folder  # under this name the ranks find it, which `__main__` is not
-    from experiments.queueing import call_in_queue
+    from experiments.running.dispatch import on_ranks, starts_ranks
+    from experiments.running.queueing import call_in_queue
     from lockstep.report.console import console
     from lockstep.report.verdict import verdict_lines
 
@@ -65,8 +65,8 @@ def _job(values: dict[str, Any]) -> None:
 
 
 def check_into_folder(configs: Sequence["Config"]) -> None:
-    from experiments import crew
-    from experiments.checking import check_parity
+    from experiments.running import crew
+    from experiments.running.checking import check_parity
     from lockstep.parity.findings import as_json
     from lockstep.report.console import print_messages
     from lockstep.report.pages import write_parity_page
@@ -83,7 +83,7 @@ def check_into_folder(configs: Sequence["Config"]) -> None:
 
 
 def command() -> None:
-    from experiments import crew
+    from experiments.running import crew
 
     def lead() -> None:
         check_choices(sys.argv[1:])

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from experiments import cli
 from experiments.schema.machine import Accelerator
-from experiments.stored import StoredRun, arguments
+from experiments.using.stored import StoredRun, arguments
 from lockstep.errors import UserError
 
 
@@ -33,8 +33,8 @@ def command() -> None:
 
     from data.unlabelled import read_inputs
     from experiments.builders.machine import build_device
-    from experiments.predictions import prediction_rows
-    from experiments.predictor import Predictor
+    from experiments.using.predictions import prediction_rows
+    from experiments.using.predictor import Predictor
     from lockstep.report.console import print_messages
     from lockstep.report.spreadsheet import write_csv
 

@@ -8,7 +8,7 @@ DIR is the folder of a run, a sweep, one of its jobs, or a parity check.
 from pathlib import Path
 
 from experiments import cli
-from experiments.stored import arguments
+from experiments.using.stored import arguments
 from lockstep.errors import UserError
 from lockstep.report.console import console, print_messages
 from lockstep.report.pages import PAGE, write_parity_page, write_run_page
@@ -20,8 +20,8 @@ def command() -> None:
     if not given.get("run"):
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
 
-    from experiments.outcome import Outcome
-    from experiments.tabulation import MARKER, print_sweep, roll, tabulate
+    from experiments.running.outcome import Outcome
+    from experiments.sweeps.tabulation import MARKER, print_sweep, roll, tabulate
 
     print_messages()
     folder = Path(given["run"])

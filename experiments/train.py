@@ -10,7 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from experiments import cli
-from experiments.composition import CONF, check_choices, defer_to_jobs, resolved
+from experiments.config.composition import CONF, check_choices, defer_to_jobs, resolved
 from lockstep.errors import UserError
 
 
@@ -24,7 +24,7 @@ def main(composed: DictConfig) -> float | None:
 
 
 def _job(values: dict[str, Any], swept: bool) -> float | None:
-    from experiments.validation import validate
+    from experiments.config.validation import validate
 
     config = validate(values)
     if config.search and not swept:
@@ -34,9 +34,9 @@ def _job(values: dict[str, Any], swept: bool) -> float | None:
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
         )
 
-    from experiments.dispatch import run_job
-    from experiments.outcome import Outcome
-    from experiments.queueing import enqueue
+    from experiments.running.dispatch import run_job
+    from experiments.running.outcome import Outcome
+    from experiments.running.queueing import enqueue
 
     if config.launcher.name != "slurm":
         run_job([config])
@@ -46,7 +46,7 @@ def _job(values: dict[str, Any], swept: bool) -> float | None:
 
 
 def command() -> None:
-    from experiments import crew  # only now has `cli.run` kept a `launch` of the user's from hiding ours
+    from experiments.running import crew  # only now has `cli.run` kept a `launch` of the user's from hiding ours
 
     crew.under_any_launcher(_command)
 

@@ -10,7 +10,7 @@ import traceback
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
-from experiments import crew
+from experiments.running import crew
 from lockstep.world import ALONE
 from tests.support import ROOT
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from experiments.builders import build
 from experiments.builders.datasets import build_data
 from experiments.builders.modules import blueprint
-from experiments.checking import check_parity
-from experiments.composition import compose, resolved
-from experiments.jobs import run_together
-from experiments.validation import validate
+from experiments.config.composition import compose, resolved
+from experiments.config.validation import validate
+from experiments.running.checking import check_parity
+from experiments.running.jobs import run_together
 
 ROOT = Path(__file__).parents[1]
 TINY_DATA = "data=synthetic data.size=40 data.test_size=20 data.shape=[2,8,8] data.classes=4 train.batch_size=8"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from experiments.config.zero_settings import zero_settings
 from experiments.schema import Config
-from experiments.zero_settings import zero_settings
 from launch.group import ensure_group
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner

@@ -19,7 +19,7 @@ from experiments.builders.objectives import build_objective
 from experiments.builders.optimizers import build_knobs, build_optimizer
 from experiments.builders.precisions import build_precision
 from experiments.builders.vendors import in_worker
-from experiments.conflicts import check
+from experiments.config.conflicts import check
 from experiments.schema import Config
 from lockstep.batch import Share
 from lockstep.engines.compiling import should_compile

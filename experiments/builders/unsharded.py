@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from experiments.builders.training import build
+from experiments.config.validation import validate
 from experiments.schema import Config
-from experiments.validation import validate
 
 _PLAIN: dict[str, Any] = {
     "precision": {"name": "fp32", "backend": "auto", "level": None},

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from data.feed import Feed
+from experiments.config.zero_settings import zero_settings
 from experiments.schema import Config
 from experiments.schema.machine import Cuda, Ipu
 from experiments.schema.optimizer import AnyOptimizer, CustomOptimizer, Lamb, Sgd
-from experiments.zero_settings import zero_settings
 from launch.place import meeting_point, place
 from launch.tools import free_port
 from lockstep.blueprint import COPIES, Blueprint

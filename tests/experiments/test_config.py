@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from experiments.composition import GROUPS, choices
+from experiments.config.composition import GROUPS, choices
 from experiments.schema import Config
 from lockstep.errors import UserError
 from lockstep.trees import named_leaves

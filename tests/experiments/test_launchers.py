@@ -15,7 +15,7 @@ import pytest
 from safetensors.torch import load_file
 
 from experiments.builders.machine import build_device
-from experiments.zero_settings import zero_settings
+from experiments.config.zero_settings import zero_settings
 from launch.tools import free_port
 from lockstep.errors import UserError
 from lockstep.runs.folder import RunFolder

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from experiments import train
-from experiments.composition import compose
+from experiments.config.composition import compose
 from tests.support import MLP, ROOT, TINY_DATA, cli, rows, summary, weights
 
 OWN_MODEL = """

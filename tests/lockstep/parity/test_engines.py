@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from experiments.composition import choices
+from experiments.config.composition import choices
 from lockstep.engines import single
 from lockstep.engines.learner import Learner
 from lockstep.world import ALONE

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from data.feed import Feed
-from experiments.tabulation import keep_roster
+from experiments.sweeps.tabulation import keep_roster
 from lockstep.report.pages import write_parity_page, write_run_page
 from lockstep.runs.files import to_json
 from lockstep.runs.folder import RunFolder

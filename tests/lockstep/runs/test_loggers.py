@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from experiments.jobs import run_together
-from experiments.tabulation import keep_roster
+from experiments.running.jobs import run_together
+from experiments.sweeps.tabulation import keep_roster
 from lockstep.errors import UserError
 from lockstep.runs.recorder import Recorder
 from tests.support import MLP, cli, job, rows, run, summary

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from experiments.jobs import run_together
+from experiments.running.jobs import run_together
 from lockstep.errors import UserError
 from lockstep.runs.folder import locked
 from tests.support import MLP, VIT, cli, custom, job, rows, run, same_bits, summary, weights

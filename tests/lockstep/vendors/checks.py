@@ -1,8 +1,8 @@
 """What the tests of all vendors ask."""
 
-from experiments.checking import check_parity
-from experiments.composition import compose, resolved
-from experiments.validation import validate
+from experiments.config.composition import compose, resolved
+from experiments.config.validation import validate
+from experiments.running.checking import check_parity
 from lockstep.runs.checkpoints import Checkpoint, joined
 from lockstep.world import ALONE
 from tests.support import ROOT, advance, same_bits, snapshot, training

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from experiments.evaluate import _changed
-from experiments.scoring import score
-from experiments.stored import StoredRun
+from experiments.using.scoring import score
+from experiments.using.stored import StoredRun
 from launch.stacks import obstacle
 from lockstep.errors import UserError
 from lockstep.vendors import te

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from experiments.evaluate import _changed
-from experiments.scoring import score
-from experiments.stored import StoredRun
+from experiments.using.scoring import score
+from experiments.using.stored import StoredRun
 from tests.lockstep.vendors.checks import parity, resumes_exactly
 from tests.support import LENET, MLP, ROOT, VIT, cli, distance, run, summary, training, updates, weights
 

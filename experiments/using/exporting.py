@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from experiments.cli import FAILED, Unfinished
-from experiments.predictor import Predictor
+from experiments.using.predictor import Predictor
 from lockstep.errors import UserError
 from lockstep.runs.files import to_json, write_atomically
 

@@ -10,12 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from experiments.crew import together
-from experiments.interruption import deferred_signals
-from experiments.resuming import check_data, is_done
+from experiments.config.zero_settings import zero_settings
+from experiments.running.crew import together
+from experiments.running.interruption import deferred_signals
+from experiments.running.resuming import check_data, is_done
 from experiments.schema import Config
-from experiments.tabulation import sweep_size
-from experiments.zero_settings import zero_settings
+from experiments.sweeps.tabulation import sweep_size
 from lockstep.errors import UserError, describe
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import PAGE, write_run_page

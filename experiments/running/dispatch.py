@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from experiments.interruption import deferred_signals
-from experiments.jobs import leave_pages, run_together
-from experiments.resuming import is_done
+from experiments.config.zero_settings import zero_settings
+from experiments.running.interruption import deferred_signals
+from experiments.running.jobs import leave_pages, run_together
+from experiments.running.resuming import is_done
 from experiments.schema import Config
 from experiments.schema.machine import Tool
-from experiments.zero_settings import zero_settings
 from launch.mailbox import Mailbox
 from launch.place import place
 from launch.tools import run_ranks
@@ -69,7 +69,7 @@ def on_ranks(work: Work, config: Config) -> bool:
         mailbox = Mailbox(Path(scratch))
         for restarts_left in reversed(range(launcher.max_restarts + 1)):
             mailbox.post({"function": f"{work.__module__}.{work.__name__}", "config": config.plain()})
-            failure = run_ranks(launcher.name, launcher.nproc, "experiments.rank", mailbox, stopping)
+            failure = run_ranks(launcher.name, launcher.nproc, "experiments.running.rank", mailbox, stopping)
             if failure is None:
                 break
             if failure.mistake or stopping() or not restarts_left:

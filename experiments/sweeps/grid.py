@@ -14,10 +14,10 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from experiments.composition import explain, resolved
+from experiments.config.composition import explain, resolved
+from experiments.config.validation import validate
 from experiments.schema import Config
-from experiments.tabulation import label
-from experiments.validation import validate
+from experiments.sweeps.tabulation import label
 from lockstep.errors import UserError
 
 # What is one thing for the whole sweep.

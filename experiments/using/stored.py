@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from experiments.config.validation import validate
 from experiments.schema import Config
-from experiments.validation import validate
 from lockstep.errors import UserError, nearest
 from lockstep.runs.folder import RunFolder
 

@@ -10,17 +10,17 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from experiments import crew
 from experiments.cli import FAILED, INTERRUPTED, Unfinished
-from experiments.conflicts import NO_VALIDATION
-from experiments.dispatch import run_job
-from experiments.grid import Grid, Job, check_size
-from experiments.outcome import Outcome
-from experiments.queueing import enqueue
-from experiments.resuming import is_done
+from experiments.config.conflicts import NO_VALIDATION
+from experiments.running import crew
+from experiments.running.dispatch import run_job
+from experiments.running.outcome import Outcome
+from experiments.running.queueing import enqueue
+from experiments.running.resuming import is_done
 from experiments.schema.data import Described, Spirals, Synthetic
-from experiments.search import OptunaSearch
-from experiments.tabulation import MARKER, keep_roster, label, print_sweep, tabulate
+from experiments.sweeps.grid import Grid, Job, check_size
+from experiments.sweeps.search import OptunaSearch
+from experiments.sweeps.tabulation import MARKER, keep_roster, label, print_sweep, tabulate
 from launch import stacks
 from lockstep.errors import RankFailed, UserError, describe
 from lockstep.report.console import console, print_messages

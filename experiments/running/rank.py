@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from experiments import cli, crew
-from experiments.interruption import deferred_signals
+from experiments import cli
+from experiments.running import crew
+from experiments.running.interruption import deferred_signals
 from experiments.schema import Config
 from launch import slurm
 from launch.mailbox import Mailbox
@@ -67,7 +68,7 @@ def under_slurm(path: str) -> None:
             if RunFolder(Path(order["config"]["output_dir"])).summary().get("status") == "interrupted":
                 slurm.requeue()
             elif order["sweep"]:
-                from experiments.tabulation import tabulate
+                from experiments.sweeps.tabulation import tabulate
 
                 tabulate(Path(order["sweep"]))
 

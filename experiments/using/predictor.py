@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from data.dataset import normalize
 from experiments.builders.modules import blueprint, signature
-from experiments.stored import StoredRun
+from experiments.using.stored import StoredRun
 from lockstep.errors import UserError
 from lockstep.signature import pick
 

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from lockstep.errors import UserError, nearest
 from lockstep.trees import named_leaves
 
-CONF = Path(__file__).parents[1] / "conf"
+CONF = Path(__file__).parents[2] / "conf"
 GROUPS = (
     "experiment",
     "model",

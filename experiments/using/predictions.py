@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data.unlabelled import Named
-from experiments.predictor import Predictor
+from experiments.using.predictor import Predictor
 from lockstep.errors import UserError
 
 

@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from experiments import rank
-from experiments.dispatch import Work, starts_ranks
-from experiments.jobs import run_together
-from experiments.outcome import MAILBOX, Outcome
-from experiments.resuming import is_done
+from experiments.running import rank
+from experiments.running.dispatch import Work, starts_ranks
+from experiments.running.jobs import run_together
+from experiments.running.outcome import MAILBOX, Outcome
+from experiments.running.resuming import is_done
 from experiments.schema import Config
 from experiments.schema.machine import Slurm
-from experiments.tabulation import roll
+from experiments.sweeps.tabulation import roll
 from launch import slurm
 from launch.mailbox import Mailbox
 from launch.snapshot import OURS, YOURS, snapshot
@@ -92,7 +92,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     """Read each data set and build each model here, so that no job waits for hours only to find a mistake."""
     from experiments.builders.datasets import build_data
     from experiments.builders.modules import blueprint
-    from experiments.conflicts import check
+    from experiments.config.conflicts import check
 
     configs[0].logger.require()
     for config in {repr((config.data, config.model)): config for config in configs}.values():

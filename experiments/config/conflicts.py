@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from experiments.config.vendor_conflicts import vendor_conflicts
 from experiments.schema import Config
 from experiments.schema.data import Outline
 from experiments.schema.machine import Slurm
 from experiments.schema.model import Gemm, LeNet, Timm, ViT
 from experiments.schema.optimizer import Sgd
 from experiments.schema.precision import LossScaled, Quantized
-from experiments.vendor_conflicts import vendor_conflicts
 from lockstep.errors import UserError
 from lockstep.replicas.layout import per_rank
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from experiments.grid import Grid, Job
-from experiments.outcome import Outcome
+from experiments.running.outcome import Outcome
 from experiments.schema import Search
+from experiments.sweeps.grid import Grid, Job
 from lockstep.errors import UserError
 
 RunJobs = Callable[[Sequence[Job]], list[Outcome]]

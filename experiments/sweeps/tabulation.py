@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from experiments.outcome import Outcome
+from experiments.running.outcome import Outcome
 from lockstep.errors import UserError
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from experiments.builders import Training, build
 from experiments.schema import Config
-from experiments.stored import StoredRun
+from experiments.using.stored import StoredRun
 from lockstep.errors import UserError
 from lockstep.evaluation import evaluate
 from lockstep.runs import results

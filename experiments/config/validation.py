@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from experiments.conflicts import check
+from experiments.config.conflicts import check
 from experiments.schema import Config
 from lockstep.errors import UserError, nearest
 from lockstep.trees import named_leaves

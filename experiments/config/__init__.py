@@ -1,0 +1,1 @@
+"""From a command line to a config that can be right. Nothing here imports torch."""

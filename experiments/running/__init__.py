@@ -1,0 +1,1 @@
+"""Running a job: in this process, on ranks, or in a queue."""
