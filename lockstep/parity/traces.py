@@ -20,7 +20,7 @@ class Trace(NamedTuple):
 def trace(
     model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], along: dict[str, Tensor], key: str = "0"
 ) -> Trace:
-    """A plain forward and backward pass, `along` another's outputs. `loss_of` gives the loss and the size of its terms."""
+    """A forward and backward pass, `along` another's outputs. `loss_of` gives the loss and the size of its terms."""
     tap = Tap(model, under(f"{key}/", along))
     try:
         loss, size = loss_of(model)

@@ -34,5 +34,5 @@ def test_what_is_missing_comes_with_its_remedy(findings, monkeypatch):
     found = findings("data.root=elsewhere")
     assert found["onnx"] == ["missing", "for export: pip install 'lockstep-lab[onnx]'"]
     assert found["cifar10"] == ["ok", str(Path("elsewhere/cifar10"))]
-    for name, remedy in (("compiler", "needs no-such-compiler"), ("cifar100", "downloads it to elsewhere")):
+    for name, remedy in (("compiler", "no-such-compiler was not found"), ("cifar100", "downloads it to elsewhere")):
         assert (found[name][0], remedy in found[name][1]) == ("missing", True)

@@ -87,6 +87,13 @@ def test_tied_frozen_unused_and_recomputed_layers(engine, model):
     assert_same_update(2, f"{model} {PLAIN_SGD}", engine)
 
 
+@slow
+@pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed", "ensemble.size=2", "layout.replicas=2"])
+def test_compiled(engine):
+    report, _ = on_each(2, parity, f"{MLP} train.compile=true {engine} parity.steps=2")
+    assert report.passed, report
+
+
 def test_an_ensemble_under_ddp():
     assert_same_update(2, f"{MLP} {PLAIN_SGD} ensemble.size=3 data.size=21 data.flip=true data.mixup=0.3", "")
 
