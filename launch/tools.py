@@ -29,24 +29,21 @@ def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Ca
     command = [sys.executable, "-m", *_arguments(tool, count), module, str(mailbox.path)]
     with FileLock(mailbox.path / LIFELINE), (mailbox.path / "tool.log").open("w+") as log:
         # In a session of its own, because on Ctrl-C the tools would kill the ranks before they have saved.
-        process = psutil.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
-        family: set[psutil.Process] = {process}
+        process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
         asked: set[int] = set()
         try:
             while True:
                 ended, failure = process.poll() is not None, mailbox.first_failure()
                 if failure or ended:
                     break
-                with suppress(psutil.Error):
-                    family.update(process.children(recursive=True) if len(family) < count + 2 else ())
                 for pid in set(mailbox.present().values()) - asked if stopping() else ():
                     asked.add(pid)
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGTERM)
-                time.sleep(0.1)
+                time.sleep(0.2)
             failure = _killed(mailbox) or failure
         finally:
-            _kill(family)
+            _kill([process.pid] * (process.poll() is None) + list(mailbox.present().values()))
         if failure or not process.returncode:
             return failure
         log.seek(0)
@@ -56,7 +53,7 @@ def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Ca
 def _arguments(tool: str, count: int) -> list[str]:
     if tool == "torchrun":
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        return ["torch.distributed.run", f"--nproc-per-node={count}", *meeting, "--module"]
+        return ["torch.distributed.run", f"--nproc-per-node={count}", *meeting, "--monitor-interval=0.5", "--module"]
     if not importlib.util.find_spec("deepspeed"):
         raise UserError("launcher=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'")
     # Told a number of devices, it would take the first ones of the machine and not the first visible ones.
@@ -82,11 +79,13 @@ def _killed(mailbox: Mailbox) -> Failure | None:
     return None
 
 
-def _kill(family: set[psutil.Process]) -> None:
-    for member in list(family):
+def _kill(pids: list[int]) -> None:
+    """With all their descendants."""
+    family = []
+    for pid in pids:
         with suppress(psutil.Error):
-            family.update(member.children(recursive=True))
+            family += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     for member in family:
         with suppress(psutil.Error):
             member.kill()
-    psutil.wait_procs(list(family), timeout=1)
+    psutil.wait_procs(family, timeout=1)

@@ -41,7 +41,7 @@ def under_tool() -> None:
     mailbox = Mailbox(Path(sys.argv[1]))
 
     def end_with_the_command() -> None:
-        FileLock(mailbox.path / LIFELINE).acquire()
+        FileLock(mailbox.path / LIFELINE).acquire(poll_interval=0.25)
         os._exit(cli.FAILED)
 
     threading.Thread(target=end_with_the_command, daemon=True).start()
