@@ -21,7 +21,7 @@ class MLP(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.hidden = nn.Sequential()
+        self.hidden = nn.ModuleList()
         features = math.prod(input_shape)
         for width in hidden:
             layer = nn.Sequential()
@@ -36,4 +36,7 @@ class MLP(nn.Module):
         self.head = nn.Linear(features, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.hidden(x.flatten(1)))
+        x = x.flatten(1)
+        for stage in self.hidden:
+            x = stage(x)
+        return self.head(x)

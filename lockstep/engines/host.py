@@ -4,6 +4,7 @@ It decides in Python and works in place. Whatever is not ordinary, such as an ov
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class HostUpdate:
     def __call__(self, gradients: Gradients, observe: bool) -> dict[str, Tensor]:
         learner, state, scale = self._learner, self._state, self._scale.item()
         optimizer, scaling = learner.optimizer, learner.precision.loss_scaling
-        grads = [unpack(gradients.weights[name]) for name in self._names]
+        grads: list[Any] = [gradients.weights[name] for name in self._names]  # without a level, none is packed
         scaled_norm = math.hypot(*map(norm, grads))
         if not (self._alive and scaled_norm < 1e19 and math.isfinite(gradients.loss.item())):  # its square fits fp32
             return update(learner, state, self._knobs, gradients, peek=True)

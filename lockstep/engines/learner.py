@@ -152,14 +152,14 @@ class Learner:
     ) -> Gradients:
         """This rank's term of the gradients of the mean loss, however unevenly the batch falls into micro-batches."""
         leaves = self.leaves(state, int(self.delayed) if readings is None else readings)
-        cuts, overflowed = share.cuts(self.micro_batch), self.precision.overflowed
-        if len(cuts) == share.world.size == 1 and not overflowed and not self.network.tap:
+        overflowed = self.precision.overflowed
+        if share.total <= self.micro_batch and share.world.size == 1 and not overflowed and not self.network.tap:
             loss, grads, _ = differentiate(state, leaves, inputs, targets, state.loss_scale.value)
             return Gradients(loss, grads.by_weight(), grads.probes, {})
         total = Gradients(torch.zeros_like(state.loss_scale.value), {}, {}, {})
         if overflowed:
             overflowed()  # what evaluation or the last update has left
-        for index, (samples, weight) in enumerate(cuts):
+        for index, (samples, weight) in enumerate(share.cuts(self.micro_batch)):
             factor = state.loss_scale.value * weight
             loss, grads, outputs = differentiate(state, leaves, inputs[samples], targets[samples], factor)
             total = total._replace(loss=total.loss + loss * weight)
