@@ -15,7 +15,7 @@ from experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
 
-NAMES = ("ensemble", "sweep", "mnist", "vit", "accuracy", "ranks", "startup", "gpu")
+NAMES = ("single", "ensemble", "sweep", "mnist", "vit", "accuracy", "ranks", "startup", "gpu")
 _KEPT = Path("outputs/benchmarks")
 
 

@@ -6,18 +6,16 @@ import tempfile
 import time
 
 import psutil
-import torch
 
 from benchmarks.peers import spirals, spirals_jax
-from benchmarks.timing import Contender, Ratio, ours, per_step, race
+from benchmarks.timing import Contender, Ratio, on_one_thread, ours, per_step, race
 
 _COMPILED = "ensemble.sampling=shared train.compile=true"
 
 
 def compare(rounds: int) -> list[Ratio]:
     contenders = {
-        "a bare PyTorch loop": _on_one_thread(per_step(spirals.stepper(seed=0, lr=0.2), 6000)),
-        "One small model": _on_one_thread(ours("ensemble.size=1 train.epochs=6000", 6000)),
+        "a bare PyTorch loop": on_one_thread(per_step(spirals.stepper(seed=0, lr=0.2), 6000)),
         # JAX gets the best of several block sizes, as we step in blocks too.
         "JAX": spirals_jax.fastest(members=1024, blocks=(64, 256, 1024), steps=100),
         "1,024 members": ours(f"{_COMPILED} ensemble.size=1024", 400),
@@ -31,23 +29,8 @@ def compare(rounds: int) -> list[Ratio]:
         ("1,024 members", "JAX", 2),
         ("10,240 members", "1,024 members", 1 / 1.25),
         ("16 members, eager", "a bare PyTorch loop", None),
-        ("One small model", "a bare PyTorch loop", 1),
     ]
     return [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
-
-
-def _on_one_thread(contender: Contender) -> Contender:
-    """A second thread only slows one model this small, the peer's and ours."""
-
-    def measure() -> float:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            return contender()
-        finally:
-            torch.set_num_threads(threads)
-
-    return measure
 
 
 def _peak_memory(members: int) -> Contender:

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that a change in the machine's mood falls on all alike."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+
+import torch
 
 from experiments.config.composition import compose, resolved
 from experiments.config.validation import validate
@@ -41,7 +44,8 @@ def summary_of(overrides: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, console.capture():
         config = validate(resolved(compose([*overrides.split(), f"output_dir={folder}"])))
         run_together([config])
-        return RunFolder(Path(folder)).summary() | {"config": config}
+        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        return RunFolder(Path(folder)).summary() | {"config": config, "rows": list(rows)}
 
 
 def ours(overrides: str, steps: int, accelerator: str = "cpu") -> Contender:
@@ -63,6 +67,20 @@ def per_step(step: Callable[[], object], steps: int) -> Contender:
         for _ in range(steps):
             step()
         return (time.perf_counter() - start) / steps
+
+    return measure
+
+
+def on_one_thread(contender: Contender) -> Contender:
+    """A second thread only slows one model this small, the peer's and ours."""
+
+    def measure() -> float:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return contender()
+        finally:
+            torch.set_num_threads(threads)
 
     return measure
 

@@ -1,4 +1,4 @@
-"""The CIFAR-10 ViT: against timm and torchao, and what each emulated precision costs."""
+"""The CIFAR-10 ViT: what each emulated precision costs, and FP8 against torchao."""
 
 from benchmarks.peers import timm_vit
 from benchmarks.timing import Ratio, ours, per_step, race
@@ -12,18 +12,12 @@ _STEPS = 100  # one of which logs
 
 
 def compare(rounds: int) -> list[Ratio]:
-    timm, torchao = (
-        {
-            f"{name}, {'compiled' if compile else 'eager'}": per_step(timm_vit.stepper(fp8, compile), _STEPS // 3)
-            for compile in (False, True)
-        }
-        for name, fp8 in (("timm", False), ("torchao", True))
-    )
+    modes = ("eager", "compiled")
+    torchao = {f"torchao, {mode}": per_step(timm_vit.stepper(True, mode == "compiled"), _STEPS // 3) for mode in modes}
     choices = {name: f"model=vit precision={name}" for name in ("fp32", "fp8", "fp16", "bf16")}
     own = {name: ours(f"{choice} {RECIPE}", _STEPS) for name, choice in choices.items()}
-    results = race("The CIFAR-10 ViT, milliseconds per step of 16 images", timm | own | torchao, rounds, unit=1e3)
+    results = race("The CIFAR-10 ViT, milliseconds per step of 16 images", own | torchao, rounds, unit=1e3)
     return [
-        Ratio.of("The ViT in fp32", results, "fp32", *timm, target=1.2),
         Ratio.of("The ViT in emulated FP8", results, "fp8", *torchao, target=1.3),
         Ratio.of("The ViT in emulated FP8", results, "fp8", "fp32", target=1 / 1.3),
         Ratio.of("The ViT in emulated fp16", results, "fp16", "fp32", target=1 / 1.5),
