@@ -24,8 +24,8 @@ class Tolerances(NamedTuple):
 
 TOLERANCES = {
     "fp32": Tolerances(1e-4, 1e-4, by_layer=False),
-    **dict.fromkeys(("fp16", "fp16_o2"), Tolerances(0.005, 0.1)),
-    "bf16": Tolerances(0.03, 0.25),
+    **dict.fromkeys(("fp16", "fp16_o2"), Tolerances(0.005, 0.02)),
+    "bf16": Tolerances(0.03, 0.1),
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise", "mxfp8"), Tolerances(0.2, 0.5)),
     "mxfp4": Tolerances(0.7, 0.95),
 }
