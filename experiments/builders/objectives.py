@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ def _criterion(config: Config, device: torch.device, outputs: int, numbered: boo
     if config.loss.target is None:
         return None
     target = import_target("loss", config.loss)
-    function: Criterion
+    function: Any
     if inspect.isclass(target):
         function = target(**arguments_for("loss", target, config.loss, {"num_classes": outputs}))
     else:

@@ -105,7 +105,7 @@ class StackedEngine:
         if not self._learner.optimizer.foreign:
             return over_members(partial(update, self._learner))(*trees)
         members = ([tree_map(itemgetter(k), tree) for tree in trees] for k in range(len(block.state.alive)))
-        return _joined([one_member(update(self._learner, *own, peek=True)) for own in members])
+        return _joined([one_member(partial(update, self._learner, peek=True)(*own)) for own in members])
 
     def _mapped(self, function: Callable[..., Any], share: Share, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
