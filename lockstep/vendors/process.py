@@ -17,7 +17,10 @@ from lockstep.errors import RankFailed, UserError
 from lockstep.vendors.installation import unavailable
 from lockstep.vendors.workers import wire
 
-_START = "import sys; sys.path[0] = sys.argv[1]; from lockstep.vendors.workers.serving import serve; serve()"
+_START = (
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
+    "from lockstep.vendors.workers.serving import serve; serve()"
+)
 _LAST_WORDS = 4000  # characters
 _SECONDS_TO_END = 10
 
