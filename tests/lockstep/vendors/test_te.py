@@ -102,7 +102,7 @@ def test_a_skipped_step_leaves_the_scales():
 
 def test_torchs_own_recomputation_is_refused():
     built = training(f"{MLP} precision=fp8 {TE}")
-    hidden = built.learner.network.model.hidden
+    hidden = built.learner.network.model.hidden[0]
     hidden.forward = lambda x: checkpoint(nn.Sequential.forward, hidden, x, use_reentrant=False)
     with pytest.raises(UserError, match="torch's checkpoint"):
         built.engine.step(built.feed.batch(1), 1)
