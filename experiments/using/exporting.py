@@ -94,7 +94,7 @@ def _write_onnx(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tens
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
-    return float(((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf))
+    return float(((actual.detach() - expected).norm() / expected.norm()).nan_to_num(torch.inf))
 
 
 def _first_line(error: BaseException) -> str:

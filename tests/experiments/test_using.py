@@ -30,7 +30,7 @@ if file.endswith(".onnx"):
     (output,) = onnxruntime.InferenceSession(file).run(None, {"input": batch})
 else:
     import torch
-    output = torch.export.load(file).module()(torch.from_numpy(batch)).numpy()
+    output = torch.export.load(file).module()(torch.from_numpy(batch)).detach().numpy()
 np.save("output.npy", output)
 """
 
@@ -196,7 +196,8 @@ def test_an_exported_member_takes_raw_pixels(photos, predict, command):
     assert command("export run=run output=one.pt2 member=1")[0] == 0
     image = Image.open("photos/test/a/0.png").resize((6, 4), Image.Resampling.BILINEAR)
     output = torch.export.load("one.pt2").module()(torch.tensor(np.float32(image)).permute(2, 0, 1)[None])
-    assert output.numpy() == pytest.approx(probabilities(predict("run=run input=photos/test/a/0.png member=1")), 1e-5)
+    expected = probabilities(predict("run=run input=photos/test/a/0.png member=1"))
+    assert output.detach().numpy() == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.slow
