@@ -22,7 +22,7 @@ _START = (
     "from lockstep.vendors.workers.serving import serve; serve()"
 )
 _LAST_WORDS = 4000  # characters
-_SECONDS_TO_END = 10
+_SECONDS_TO_END = 30  # torch alone can take ten to unload on a busy machine
 
 
 class Worker:
@@ -99,4 +99,5 @@ def _end(process: subprocess.Popen[bytes], connection: socket.socket, folder: te
         process.wait(_SECONDS_TO_END)
     except subprocess.TimeoutExpired:
         process.kill()
+        process.wait()
     folder.cleanup()
