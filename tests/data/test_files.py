@@ -95,6 +95,7 @@ def test_idx_files_are_read_where_they_lie(tmp_path, files, load, name):
         GZIPPED["train-images-idx3-ubyte.gz"][:99],
         idx(PIXELS[:5]),
     ],
+    ids=range(5),
 )
 def test_a_damaged_idx_file_is_named(tmp_path, content):
     place(tmp_path / "MNIST/raw", IDX | {"train-images-idx3-ubyte": content})
