@@ -12,7 +12,7 @@ from pathlib import Path
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from experiments.config.composition import explain
+from experiments.config.composition import check_choices, defer_to_jobs, explain
 from lockstep.errors import RankFailed, UserError, nearest
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
@@ -40,6 +40,19 @@ def run(command: Callable[[], object], own_code: Path | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with exit_statuses():
         command()
+
+
+def compose_and_call(main: Callable[[], object]) -> None:
+    """Run a Hydra command, on the first rank if a launcher has started several."""
+    from experiments.running import crew  # only now has `run` kept a `launch` of the user's from hiding ours
+
+    def lead() -> None:
+        check_choices(sys.argv[1:])
+        if {"-m", "--multirun"} & set(sys.argv):
+            sys.argv[1:] = defer_to_jobs(sys.argv[1:])
+        main()
+
+    crew.under_any_launcher(lead)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """python -m experiments.parity: is this way of training still the same training?"""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from experiments import cli
-from experiments.config.composition import CONF, check_choices, defer_to_jobs, resolved
+from experiments.config.composition import CONF, resolved
 from lockstep.errors import UserError
 
 if TYPE_CHECKING:
@@ -83,15 +82,7 @@ def check_into_folder(configs: Sequence["Config"]) -> None:
 
 
 def command() -> None:
-    from experiments.running import crew
-
-    def lead() -> None:
-        check_choices(sys.argv[1:])
-        if {"-m", "--multirun"} & set(sys.argv):
-            sys.argv[1:] = defer_to_jobs(sys.argv[1:])
-        main()
-
-    crew.under_any_launcher(lead)
+    cli.compose_and_call(main)
 
 
 if __name__ == "__main__":

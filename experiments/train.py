@@ -1,6 +1,5 @@
 """python -m experiments.train: train a model, an ensemble or, with -m, a sweep."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from experiments import cli
-from experiments.config.composition import CONF, check_choices, defer_to_jobs, resolved
+from experiments.config.composition import CONF, resolved
 from lockstep.errors import UserError
 
 
@@ -46,16 +45,7 @@ def _job(values: dict[str, Any], swept: bool) -> float | None:
 
 
 def command() -> None:
-    from experiments.running import crew  # only now has `cli.run` kept a `launch` of the user's from hiding ours
-
-    crew.under_any_launcher(_command)
-
-
-def _command() -> None:
-    check_choices(sys.argv[1:])
-    if {"-m", "--multirun"} & set(sys.argv):
-        sys.argv[1:] = defer_to_jobs(sys.argv[1:])
-    main()
+    cli.compose_and_call(main)
 
 
 if __name__ == "__main__":

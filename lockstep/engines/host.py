@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State, commit
-from lockstep.engines.update import revealed, update
+from lockstep.engines.update import move_scales, revealed, update
 from lockstep.optim.in_place import apply_in_place, norm
 from lockstep.optim.optimizer import Knobs
 from lockstep.optim.rules import Rates
@@ -54,9 +54,7 @@ class HostUpdate:
         statistics = apply_in_place(optimizer, self._weights, grads, self._moments, rates)
         if optimizer.ema:
             torch._foreach_lerp_(list(state.average.values()), self._weights, 1 - optimizer.ema)
-        if learner.delayed and learner.precision.recipe:
-            amax = learner.by_layer(gradients.readings, torch.amax)[..., 0]
-            commit(state.history, state.history.after(amax, learner.precision.recipe), True)
+        move_scales(learner, state, gradients, True)
         if scaling.dynamic:
             commit(state.loss_scale, scaling.after(state.loss_scale, state.alive), True)
         self._steps += 1

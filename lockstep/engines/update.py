@@ -53,9 +53,7 @@ def update(
         _take(learner, state, name, new.weight, condition)
         seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
 
-    if learner.delayed and learner.precision.recipe:
-        amax = learner.by_layer(gradients.readings, torch.amax)[..., 0]
-        commit(state.history, state.history.after(amax, learner.precision.recipe), condition)
+    move_scales(learner, state, gradients, condition)
     state.alive.copy_(alive)
     state.steps.add_(alive)
     state.updates.add_(applied)
@@ -74,6 +72,13 @@ def revealed(learner: Learner, state: State, gradients: Gradients) -> dict[str, 
         seen |= {f"output/{name}": output for name, output in gradients.outputs.items()}
         seen |= {f"gradient/{name}": unpack(g) / state.loss_scale.value for name, g in gradients.weights.items()}
     return seen
+
+
+def move_scales(learner: Learner, state: State, gradients: Gradients, condition: Tensor | bool) -> None:
+    """Those of delayed FP8 scaling."""
+    if learner.delayed and learner.precision.recipe:
+        amax = learner.by_layer(gradients.readings, torch.amax)[..., 0]
+        commit(state.history, state.history.after(amax, learner.precision.recipe), condition)
 
 
 def _proposals(
