@@ -16,7 +16,7 @@ RECIPE = (
 )
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1/everything"])
 def stored(request):
     """Written by RECIPE with train.max_steps=5."""
     shutil.copytree(ROOT / "tests/fixtures" / request.param, "run")
