@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peers import lenet, lightning_lenet
 from benchmarks.timing import Ratio, ours, per_step, race
-from experiments.builders.datasets import build_data
-from experiments.config.composition import compose, resolved
-from experiments.config.validation import validate
+from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.validation import validate
 from lockstep.report.console import console
 
 _STEPS = 150

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experiments.config.composition import compose, resolved
-from experiments.config.validation import validate
-from experiments.running.jobs import run_together
+from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.jobs import run_together
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
 from lockstep.runs.folder import RunFolder

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lockstep.randomness import Purpose, integers, uniform
+from lockstep.core.randomness import Purpose, integers, uniform
 
 
 @dataclass(frozen=True)

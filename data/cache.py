@@ -17,9 +17,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from data.dataset import Split
-from lockstep.errors import UserError
-from lockstep.runs.files import PARTIAL
+from lockstep.core.errors import UserError
+from lockstep.core.files import PARTIAL
+from lockstep.data.dataset import Split
 
 log = logging.getLogger("lockstep.data")
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data.sheet import Sheet
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data.sheet import Sheet
 
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 _NO_NUMBER = (*_MISSING, "none", "-", "\N{EN DASH}", "\N{EM DASH}", ".")  # among words, these may be categories

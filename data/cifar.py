@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from data.dataset import DataSet, Split
-from data.download import Source, ensure
-from data.folder import image_folder
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import DataSet, Split
+from lockstep.data.download import Source, ensure
+from lockstep.data.folder import image_folder
+from lockstep.data.splitting import Holdout
 
 _FOLDERS = {10: "cifar-10-batches-py", 100: "cifar-100-python"}
 _FILES = {10: ["batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))], 100: ["meta", "test", "train"]}

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from data import images
-from data.cache import OnDisk, spooled
-from data.dataset import DataSet, Target, pixel_moments
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import images
+from lockstep.data.cache import OnDisk, spooled
+from lockstep.data.dataset import DataSet, Target, pixel_moments
+from lockstep.data.splitting import Holdout
 
 MAX_CLASSES = 100_000
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from data.splitting import Holdout, stratified
+from lockstep.data.splitting import Holdout, stratified
 
 
 class Inputs(Protocol):
@@ -86,7 +86,7 @@ class DataSet:
     columns: tuple[Column, ...] = ()  # if a table can
     digest: bytes = b""  # of the inputs, where they are the user's and so may change
 
-    def card(self) -> dict[str, Any]:
+    def data_info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
         labels = (split.labels.cpu().numpy().tobytes() for split in (self.train, self.val, self.test) if split)
         return {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from data.dataset import DataSet, Split
+from lockstep.data.dataset import DataSet, Split
 from lockstep.parity.inputs import Input, generate
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 log = logging.getLogger("lockstep.data")
 

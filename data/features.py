@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from data import cells
-from data.dataset import Categorical, Column, Numeric, moments
-from data.sheet import Sheet
+from lockstep.data import cells
+from lockstep.data.dataset import Categorical, Column, Numeric, moments
+from lockstep.data.sheet import Sheet
 
 log = logging.getLogger("lockstep.data")
 

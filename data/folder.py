@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from data import images
-from data.cache import OnDisk, cached
-from data.dataset import DataSet, pixel_moments
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import images
+from lockstep.data.cache import OnDisk, cached
+from lockstep.data.dataset import DataSet, pixel_moments
+from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
 

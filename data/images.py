@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 log = logging.getLogger("lockstep.data")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from data.dataset import DataSet, Split
-from data.download import Source, ensure
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import DataSet, Split
+from lockstep.data.download import Source, ensure
 
 _FILES = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")

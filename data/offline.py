@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from data.dataset import DataSet, Numeric, Split, hold_out
+from lockstep.data.dataset import DataSet, Numeric, Split, hold_out
 
 
 def spirals(seed: int, size: int, test_size: int, rotations: float, noise: float) -> DataSet:

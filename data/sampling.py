@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.errors import UserError
-from lockstep.randomness import Purpose, integers, permutation
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import Purpose, integers, permutation
 
 Indices = NDArray[np.int64]
 

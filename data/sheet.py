@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
 
 log = logging.getLogger("lockstep.data")
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.errors import UserError
-from lockstep.randomness import Purpose, permutation
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import Purpose, permutation
 
 _TEST_FRACTION = 0.2
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import cells, features
-from data.dataset import Categorical, Column, DataSet, Numeric, Split, Target
-from data.sheet import Sheet, read_sheet
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import cells, features
+from lockstep.data.dataset import Categorical, Column, DataSet, Numeric, Split, Target
+from lockstep.data.sheet import Sheet, read_sheet
+from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
 

@@ -1,4 +1,4 @@
-"""New inputs for a trained model, prepared as its card says that the training data was."""
+"""New inputs for a trained model, prepared as its data.json says that the training data was."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data import images
-from data.dataset import Categorical, Numeric
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import images
+from lockstep.data.dataset import Categorical, Numeric
 
 
 class Named(NamedTuple):
@@ -19,17 +19,19 @@ class Named(NamedTuple):
     batches: Iterator[Tensor]
 
 
-def read_inputs(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
+def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
     """From an image, a folder of images, a table or a NumPy array. They are not yet normalised."""
     if path.suffix.lower() == ".npy":
-        return _array(path, card["input_shape"], batch_size)
+        return _array(path, data_info["input_shape"], batch_size)
     is_image = path.is_dir() or path.name.lower().endswith(images.SUFFIXES)
-    if card["white"] and is_image:
-        return _images(path, card["input_shape"], card["white"], batch_size)
-    if card["columns"] and not is_image:
-        return _table(path, card, batch_size)
-    kind = "an image, a folder of images or " if card["white"] else "a table or " if card["columns"] else ""
-    raise UserError(f"This run cannot take {path}. Give it {kind}a .npy array of inputs shaped {card['input_shape']}.")
+    if data_info["white"] and is_image:
+        return _images(path, data_info["input_shape"], data_info["white"], batch_size)
+    if data_info["columns"] and not is_image:
+        return _table(path, data_info, batch_size)
+    kind = "an image, a folder of images or " if data_info["white"] else "a table or " if data_info["columns"] else ""
+    raise UserError(
+        f"This run cannot take {path}. Give it {kind}a .npy array of inputs shaped {data_info['input_shape']}."
+    )
 
 
 def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Named:
@@ -43,11 +45,11 @@ def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Na
     return Named(names, (batch for chunk in chunks for batch in chunk.split(batch_size)))
 
 
-def _table(path: Path, card: Mapping[str, Any], batch_size: int) -> Named:
-    from data import cells, features
-    from data.sheet import read_sheet
+def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
+    from lockstep.data import cells, features
+    from lockstep.data.sheet import read_sheet
 
-    columns = [(Categorical if "categories" in column else Numeric)(**column) for column in card["columns"]]
+    columns = [(Categorical if "categories" in column else Numeric)(**column) for column in data_info["columns"]]
     names = [column.name for column in columns]
     sheet = read_sheet(path, names, set(names).__contains__)
     numeric = [column.name for column in columns if isinstance(column, Numeric)]

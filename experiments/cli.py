@@ -12,8 +12,8 @@ from pathlib import Path
 from hydra.errors import HydraException
 from omegaconf.errors import OmegaConfBaseException
 
-from experiments.config.composition import check_choices, defer_to_jobs, explain
-from lockstep.errors import RankFailed, UserError, nearest
+from lockstep.core.errors import RankFailed, UserError, nearest
+from lockstep.experiments.config.composition import check_choices, defer_to_jobs, explain
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _COMMANDS = {
@@ -33,7 +33,7 @@ class Unfinished(Exception):
 
 def run(command: Callable[[], object], own_code: Path | None = None) -> None:
     """The user's modules are imported from `own_code`, by default the current folder."""
-    _put_last(own_code or Path.cwd())
+    sys.path.insert(0, str(own_code or Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a character that the terminal lacks must not end a run
@@ -44,7 +44,7 @@ def run(command: Callable[[], object], own_code: Path | None = None) -> None:
 
 def compose_and_call(main: Callable[[], object]) -> None:
     """Run a Hydra command, on the first rank if a launcher has started several."""
-    from experiments.running import crew  # only now has `run` kept a `launch` of the user's from hiding ours
+    from lockstep.experiments.running import ranks
 
     def lead() -> None:
         check_choices(sys.argv[1:])
@@ -52,7 +52,7 @@ def compose_and_call(main: Callable[[], object]) -> None:
             sys.argv[1:] = defer_to_jobs(sys.argv[1:])
         main()
 
-    crew.under_any_launcher(lead)
+    ranks.under_any_launcher(lead)
 
 
 @contextmanager
@@ -76,18 +76,12 @@ def _exit(message: str, status: int) -> None:
     raise SystemExit(status)
 
 
-def _put_last(here: Path) -> None:
-    """A user's own modules must be importable, but their `data` or `models` must not hide ours."""
-    if here != Path(__file__).resolve().parents[1]:
-        sys.path[:] = [*(entry for entry in sys.path if Path(entry).resolve() != here), str(here)]
-
-
 def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         print("Usage: lockstep COMMAND [--help] [KEY=VALUE ...]\n")
         print("\n".join(f"  {command:<10} {purpose}" for command, purpose in _COMMANDS.items()))
     elif name in _COMMANDS:
-        run(importlib.import_module(f"experiments.{name}").command)
+        run(importlib.import_module(f"lockstep.experiments.{name}").command)
     else:
         _exit(f"Error: There is no command {name}. Nearest: lockstep {nearest(name, _COMMANDS)}", MISTAKE)

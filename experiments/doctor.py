@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import lockstep
-from experiments import cli
-from experiments.using.stored import arguments
+from lockstep.experiments import cli
+from lockstep.experiments.using.stored import arguments
 
 EXTRAS = {
     "deepspeed": ("launcher=deepspeed", ["deepspeed"]),
@@ -44,7 +44,7 @@ def command() -> None:
 
     import torch
 
-    from experiments.builders.datasets import data_root
+    from lockstep.experiments.builders.datasets import data_root
 
     root = data_root(root and str(root))
     print(f"Lockstep {lockstep.__version__}, Python {platform.python_version()}, torch {torch.__version__}")
@@ -108,7 +108,7 @@ def _extras() -> Iterator[Finding]:
 
 
 def _data_sets(root: Path) -> Iterator[Finding]:
-    from data import cifar, mnist
+    from lockstep.data import cifar, mnist
 
     for name in ("spirals", "digits", "synthetic"):
         yield Finding(name, "needs no download")

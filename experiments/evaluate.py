@@ -15,13 +15,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from experiments import cli
-from experiments.config.composition import check_choices, compose, resolved, unknown_key
-from experiments.config.validation import validate
-from experiments.schema import Config
-from experiments.using.stored import StoredRun, arguments
-from lockstep.errors import UserError, nearest
-from lockstep.runs.files import to_json, write_atomically
+from lockstep.core.errors import UserError, nearest
+from lockstep.core.files import to_json, write_atomically
+from lockstep.experiments import cli
+from lockstep.experiments.config.composition import check_choices, compose, resolved, unknown_key
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.schema import Config
+from lockstep.experiments.using.stored import StoredRun, arguments
 
 _GROUPS = ("precision", "data", "accelerator")
 _OWN = ("run", "weights", "output", "allow_custom")
@@ -35,7 +35,7 @@ def command() -> None:
         run.permit("data")
     config = _changed(run.frozen, given)
 
-    from experiments.using.scoring import score
+    from lockstep.experiments.using.scoring import score
     from lockstep.report.console import print_messages
     from lockstep.report.tables import print_scores
 

@@ -14,9 +14,9 @@ Example: python -m experiments.export run=outputs/vit output=vit.onnx
 from importlib.util import find_spec
 from pathlib import Path
 
-from experiments import cli
-from experiments.using.stored import StoredRun, arguments
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.using.stored import StoredRun, arguments
 
 
 def command() -> None:
@@ -27,10 +27,10 @@ def command() -> None:
     if output.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Exporting to ONNX needs an extra: pip install 'lockstep-lab[onnx]'")
 
-    from experiments.using.exporting import description, export
-    from experiments.using.predictor import Predictor
+    from lockstep.experiments.using.exporting import description, export
+    from lockstep.experiments.using.predictor import Predictor
 
-    error = export(Predictor(run, given.get("member")), run.card, output)
+    error = export(Predictor(run, given.get("member")), run.data_info, output)
     print(f"Wrote {output} and {description(output)}. Its relative error against the original is {error:.1e}.")
 
 

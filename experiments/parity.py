@@ -10,12 +10,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import cli
-from experiments.config.composition import CONF, resolved
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.config.composition import CONF, resolved
 
 if TYPE_CHECKING:
-    from experiments.schema import Config
+    from lockstep.experiments.schema import Config
 
 _RESULT = "parity.json"
 _OWN_FILES = {_RESULT, "report.html", "slurm", ".lock"}
@@ -31,7 +31,7 @@ def main(composed: DictConfig) -> None:
 
 
 def _job(values: dict[str, Any]) -> None:
-    from experiments.config.validation import validate
+    from lockstep.experiments.config.validation import validate
 
     config, folder = validate(values), Path(values["output_dir"])
     if config.search or config.logger.name != "none" or config.launcher.name == "fused":
@@ -41,9 +41,11 @@ def _job(values: dict[str, Any]) -> None:
     if folder.is_file() or (folder.exists() and {entry.name for entry in folder.iterdir()} - _OWN_FILES):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
-    from experiments.parity import check_into_folder  # under this name the ranks find it, which `__main__` is not
-    from experiments.running.dispatch import on_ranks, starts_ranks
-    from experiments.running.queueing import call_in_queue
+    from lockstep.experiments.parity import (
+        check_into_folder,  # under this name the ranks find it, which `__main__` is not
+    )
+    from lockstep.experiments.running.dispatch import on_ranks, starts_ranks
+    from lockstep.experiments.running.queueing import call_in_queue
     from lockstep.report.console import console
     from lockstep.report.verdict import verdict_lines
 
@@ -64,19 +66,23 @@ def _job(values: dict[str, Any]) -> None:
 
 
 def check_into_folder(configs: Sequence["Config"]) -> None:
-    from experiments.running import crew
-    from experiments.running.checking import check_parity
+    from lockstep.core.files import to_json, write_atomically
+    from lockstep.experiments.running import ranks
+    from lockstep.experiments.running.checking import check_parity
     from lockstep.parity.findings import as_json
     from lockstep.report.console import print_messages
     from lockstep.report.pages import write_parity_page
-    from lockstep.runs.files import to_json, write_atomically
     from lockstep.runs.folder import FORMAT_VERSION, locked
 
     (config,), folder = configs, Path(configs[0].output_dir)
     print_messages()
     with locked(folder):
         title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"
-        check = {"format_version": FORMAT_VERSION, "title": title, **as_json(crew.together(check_parity, config))}
+        check = {
+            "format_version": FORMAT_VERSION,
+            "title": title,
+            **as_json(ranks.run_on_all_ranks(check_parity, config)),
+        }
         write_atomically(folder / _RESULT, to_json(check | {"config": config.plain()}, indent=2))
         write_parity_page(folder)
 

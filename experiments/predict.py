@@ -14,10 +14,10 @@ Example: python -m experiments.predict run=outputs/photos input=new_photos outpu
 
 from pathlib import Path
 
-from experiments import cli
-from experiments.schema.machine import Accelerator
-from experiments.using.stored import StoredRun, arguments
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.schema.machine import Accelerator
+from lockstep.experiments.using.stored import StoredRun, arguments
 
 
 def command() -> None:
@@ -31,18 +31,18 @@ def command() -> None:
     if output.suffix.lower() != ".csv" or not output.parent.is_dir() or output.resolve() == source.resolve():
         raise UserError(f"output must be a .csv file other than the input, in a folder that exists, not {output}.")
 
-    from data.unlabelled import read_inputs
-    from experiments.builders.machine import build_device
-    from experiments.using.predictions import prediction_rows
-    from experiments.using.predictor import Predictor
+    from lockstep.data.unlabelled import read_inputs
+    from lockstep.experiments.builders.machine import build_device
+    from lockstep.experiments.using.predictions import prediction_rows
+    from lockstep.experiments.using.predictor import Predictor
     from lockstep.report.console import print_messages
     from lockstep.report.spreadsheet import write_csv
 
     print_messages()
     device = build_device(Accelerator(name="auto"))
     predictor = Predictor(run, given.get("member")).to(device)
-    inputs = read_inputs(source, run.card, run.config.train.eval_batch_size)
-    write_csv(output, prediction_rows(predictor, run.card["classes"], inputs, device))
+    inputs = read_inputs(source, run.data_info, run.config.train.eval_batch_size)
+    write_csv(output, prediction_rows(predictor, run.data_info["classes"], inputs, device))
     print(f"Wrote {output}, with a row for each of {len(inputs.names):,} inputs.")
 
 

@@ -7,12 +7,12 @@ DIR is the folder of a run, a sweep, one of its jobs, or a parity check.
 
 from pathlib import Path
 
-from experiments import cli
-from experiments.using.stored import arguments
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.using.stored import arguments
 from lockstep.report.console import console, print_messages
-from lockstep.report.pages import PAGE, write_parity_page, write_run_page
-from lockstep.runs.folder import RunFolder
+from lockstep.report.pages import write_parity_page, write_run_page
+from lockstep.runs.folder import PAGE, RunFolder
 
 
 def command() -> None:
@@ -20,8 +20,8 @@ def command() -> None:
     if not given.get("run"):
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
 
-    from experiments.running.outcome import Outcome
-    from experiments.sweeps.tabulation import MARKER, print_sweep, roll, tabulate
+    from lockstep.experiments.running.outcome import Outcome
+    from lockstep.experiments.sweeps.tabulation import MARKER, print_sweep, roll, tabulate
 
     print_messages()
     folder = Path(given["run"])

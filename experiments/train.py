@@ -8,9 +8,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from experiments import cli
-from experiments.config.composition import CONF, resolved
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.config.composition import CONF, resolved
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
@@ -23,7 +23,7 @@ def main(composed: DictConfig) -> float | None:
 
 
 def _job(values: dict[str, Any], swept: bool) -> float | None:
-    from experiments.config.validation import validate
+    from lockstep.experiments.config.validation import validate
 
     config = validate(values)
     if config.search and not swept:
@@ -33,9 +33,9 @@ def _job(values: dict[str, Any], swept: bool) -> float | None:
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
         )
 
-    from experiments.running.dispatch import run_job
-    from experiments.running.outcome import Outcome
-    from experiments.running.queueing import enqueue
+    from lockstep.experiments.running.dispatch import run_job
+    from lockstep.experiments.running.outcome import Outcome
+    from lockstep.experiments.running.queueing import enqueue
 
     if config.launcher.name != "slurm":
         run_job([config])

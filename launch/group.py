@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
-from launch.place import cores, meeting_point, place
-from lockstep.world import World
+from lockstep.core.world import World
+from lockstep.launch.dist_env import cores, dist_env, meeting_point
 
 
 def join() -> World:
     """The ranks that a launcher started together with this process, or this process alone."""
-    own, env = place(), os.environ
+    own, env = dist_env(), os.environ
     if own and own.size > 1 and not dist.is_initialized():
         address, port = meeting_point()
         if "OMP_NUM_THREADS" not in env:

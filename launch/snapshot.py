@@ -4,20 +4,19 @@ import os
 import shutil
 from pathlib import Path
 
-from lockstep.errors import UserError
+import lockstep
+from lockstep.core.errors import UserError
 from lockstep.runs.provenance import COMMIT_FILE, provenance
 
 OURS, YOURS = "lockstep", "yours"  # the two folders of a snapshot
-_PACKAGES = ("conf", "data", "experiments", "launch", "lockstep", "models")
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")  # mark environments and results
 _MOST_FILES = 10_000
 
 
 def snapshot(target: Path, own_code: bool) -> None:
     """With `own_code`, also every Python file under the current folder."""
-    root = Path(__file__).parents[1]
-    for package in _PACKAGES:
-        shutil.copytree(root / package, target / OURS / package, ignore=shutil.ignore_patterns("__pycache__"))
+    package = Path(lockstep.__file__).parent
+    shutil.copytree(package, target / OURS / package.name, ignore=shutil.ignore_patterns("__pycache__"))
     if commit := provenance()["git_commit"]:
         (target / OURS / COMMIT_FILE).write_text(commit)
     (target / YOURS).mkdir()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lockstep.trees import named_leaves
+from lockstep.core.trees import named_leaves
 
 # The keys whose values can be a tensor with an entry for each member.
 PER_MEMBER = (

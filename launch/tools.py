@@ -14,36 +14,36 @@ from pathlib import Path
 import psutil
 from filelock import FileLock
 
-from launch.mailbox import Failure, Mailbox
-from launch.place import cores
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.launch.dist_env import cores
+from lockstep.launch.status import Failure, RankStatusDir
 
 LIFELINE = "lifeline.lock"  # held for as long as the ranks are wanted
 
 
-def run_ranks(tool: str, count: int, module: str, mailbox: Mailbox, stopping: Callable[[], bool]) -> Failure | None:
-    """Run `python -m module MAILBOX` as each rank. Once `stopping()`, they are asked to save and end."""
+def run_ranks(
+    tool: str, count: int, module: str, status_dir: RankStatusDir, stopping: Callable[[], bool]
+) -> Failure | None:
+    """Run `python -m module SLURM_DIR` as each rank. Once `stopping()`, they are asked to save and end."""
     env = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
-    if Path.cwd() != Path(__file__).resolve().parents[1]:  # where a user's `launch` or `data` could hide ours
-        env["PYTHONSAFEPATH"] = "1"
-    command = [sys.executable, "-m", *_arguments(tool, count), module, str(mailbox.path)]
-    with FileLock(mailbox.path / LIFELINE), (mailbox.path / "tool.log").open("w+") as log:
+    command = [sys.executable, "-m", *_arguments(tool, count), module, str(status_dir.path)]
+    with FileLock(status_dir.path / LIFELINE), (status_dir.path / "tool.log").open("w+") as log:
         # In a session of its own, because on Ctrl-C the tools would kill the ranks before they have saved.
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stderr=log, start_new_session=True)
         asked: set[int] = set()
         try:
             while True:
-                ended, failure = process.poll() is not None, mailbox.first_failure()
+                ended, failure = process.poll() is not None, status_dir.first_failure()
                 if failure or ended:
                     break
-                for pid in set(mailbox.present().values()) - asked if stopping() else ():
+                for pid in set(status_dir.present().values()) - asked if stopping() else ():
                     asked.add(pid)
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGTERM)
                 time.sleep(0.2)
-            failure = _killed(mailbox) or failure
+            failure = _killed(status_dir) or failure
         finally:
-            _kill([process.pid] * (process.poll() is None) + list(mailbox.present().values()))
+            _kill([process.pid] * (process.poll() is None) + list(status_dir.present().values()))
         if failure or not process.returncode:
             return failure
         log.seek(0)
@@ -68,13 +68,13 @@ def free_port(address: str = "127.0.0.1") -> int:
         return probe.getsockname()[1]
 
 
-def _killed(mailbox: Mailbox) -> Failure | None:
+def _killed(status_dir: RankStatusDir) -> Failure | None:
     """A rank that is gone without a word is the cause of whatever the others report."""
-    for rank, pid in sorted(mailbox.present().items()):
+    for rank, pid in sorted(status_dir.present().items()):
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                 continue
-        if rank in mailbox.present():
+        if rank in status_dir.present():
             return Failure(0, rank, False, "It was killed, by a signal or for lack of memory.")
     return None
 

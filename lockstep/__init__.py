@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lockstep.errors import UserError
+    from lockstep.core.errors import UserError
     from lockstep.parity.modules import compare
     from lockstep.replicas.layout import Group, Layout
     from lockstep.replicas.trainer import replicate
@@ -18,7 +18,7 @@ __all__ = ["Group", "Layout", "UserError", "compare", "replicate"]
 _HOMES = {
     "Group": "replicas.layout",
     "Layout": "replicas.layout",
-    "UserError": "errors",
+    "UserError": "core.errors",
     "compare": "parity.modules",
     "replicate": "replicas.trainer",
 }

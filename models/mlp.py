@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from models.layers import ACTIVATIONS
+from lockstep.models.layers import ACTIVATIONS
 
 
 class MLP(nn.Module):

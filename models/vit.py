@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from models.layers import ACTIVATIONS, NORMS
+from lockstep.models.layers import ACTIVATIONS, NORMS
 
 
 class PatchEmbedding(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 
 def from_timm(model_name: str, **arguments: Any) -> nn.Module:

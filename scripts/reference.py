@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from experiments.config.composition import CONF, GROUPS, choices
+from lockstep.experiments.config.composition import CONF, GROUPS, choices
 
 _KEY = re.compile(r"(?P<indent> *)(?P<key>\w+):(?: (?P<value>[^#].*?))?(?: # (?P<meaning>.*))?")
 _INTRODUCTION = """# Config reference

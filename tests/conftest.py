@@ -11,7 +11,7 @@ import torch
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 
-from experiments import cli
+from lockstep.experiments import cli
 
 
 @pytest.fixture(autouse=True)

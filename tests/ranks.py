@@ -10,8 +10,8 @@ import traceback
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 
-from experiments.running import crew
-from lockstep.world import ALONE
+from lockstep.core.world import ALONE
+from lockstep.experiments.running import ranks
 from tests.support import ROOT
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -39,7 +39,11 @@ def lead(count, function, *arguments):
 
 def on_each(count, function, *arguments):
     """What `function(world, *arguments)` gives on each rank."""
-    return [function(ALONE, *arguments)] if count == 1 else lead(count, crew.together, _gathered, (function, arguments))
+    return (
+        [function(ALONE, *arguments)]
+        if count == 1
+        else lead(count, ranks.run_on_all_ranks, _gathered, (function, arguments))
+    )
 
 
 def _send(connection, message):
@@ -76,7 +80,7 @@ def _serve():
             except EOFError:
                 return
             try:
-                crew.together(_enter, folder)
+                ranks.run_on_all_ranks(_enter, folder)
                 _send(connection, (None, function(*arguments)))
             except Exception:
                 _send(connection, (traceback.format_exc(), None))
@@ -84,4 +88,4 @@ def _serve():
 
 
 if __name__ == "__main__":
-    crew.lead_or_follow(_serve)
+    ranks.lead_or_follow(_serve)

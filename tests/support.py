@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from experiments.builders import build
-from experiments.builders.datasets import build_data
-from experiments.builders.modules import blueprint
-from experiments.config.composition import compose, resolved
-from experiments.config.validation import validate
-from experiments.running.checking import check_parity
-from experiments.running.jobs import run_together
+from lockstep.experiments.builders import build
+from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.modules import model_spec
+from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.checking import check_parity
+from lockstep.experiments.running.jobs import run_together
 
 ROOT = Path(__file__).parents[1]
 TINY_DATA = "data=synthetic data.size=40 data.test_size=20 data.shape=[2,8,8] data.classes=4 train.batch_size=8"
@@ -45,14 +45,14 @@ def training(*overrides):
 
 
 def plain_model(overrides, seed=0):
-    return blueprint(config(overrides), build_data(config(overrides).data).card()).create(seed)
+    return model_spec(config(overrides), build_data(config(overrides).data).data_info()).create(seed)
 
 
 def advance(built, steps, first=1):
     """Take steps, and return what the last one saw."""
     seen = {}
     for step in range(first, first + steps):
-        seen = built.engine.step(built.feed.batch(step), step, observe=step == first + steps - 1)
+        seen = built.engine.step(built.loader.batch(step), step, observe=step == first + steps - 1)
     return seen
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from omegaconf import DictConfig
 from torch import nn
 
-from data.offline import spirals
+from lockstep.data.offline import spirals
 
 POINTS, LABELS = spirals(seed=0, size=100, test_size=1, rotations=1, noise=0.05).train.take(torch.arange(100))
 

@@ -1,5 +1,5 @@
 """From configs to the objects that train them. Importing this imports torch."""
 
-from experiments.builders.training import Training, build
+from lockstep.experiments.builders.training import Training, build
 
 __all__ = ["Training", "build"]

@@ -13,23 +13,23 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from data import cifar, mnist, offline
-from data.augment import Augmentation
-from data.cache import writable
-from data.custom import from_datasets
-from data.dataset import DataSet
-from data.described import described
-from data.feed import Feed
-from data.folder import image_folder
-from data.sampling import Sampler, Stream
-from data.splitting import Holdout
-from experiments.builders.targets import arguments_for, import_target
-from experiments.schema import Config
-from experiments.schema.data import AnyData, Csv, CustomData, Described, Folder, Spirals, Synthetic
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import member_seed
+from lockstep.core.world import World
+from lockstep.data import cifar, mnist, offline
+from lockstep.data.augment import Augmentation
+from lockstep.data.cache import writable
+from lockstep.data.custom import from_datasets
+from lockstep.data.dataset import DataSet
+from lockstep.data.described import described
+from lockstep.data.folder import image_folder
+from lockstep.data.loader import BatchLoader
+from lockstep.data.sampling import Sampler, Stream
+from lockstep.data.splitting import Holdout
+from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.data import AnyData, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.parity.inputs import Input
-from lockstep.randomness import member_seed
-from lockstep.world import World
 
 
 def build_data(config: AnyData) -> DataSet:
@@ -60,7 +60,7 @@ def _own(config: Folder | Csv | CustomData, holdout: Holdout) -> DataSet:
         with _seeded(config.seed):
             return from_datasets(_datasets(config, root), root, holdout)
 
-    from data.table import Roles, table  # pandas takes a while to import
+    from lockstep.data.table import Roles, table  # pandas takes a while to import
 
     roles = Roles(config.target, config.task, config.ignore, config.categorical, config.group)
     test_path = Path(config.test_path).expanduser() if config.test_path else None
@@ -112,7 +112,7 @@ def build_sampler(config: Config, data: DataSet) -> Sampler:
     return Sampler(data.train.size, config.ensemble.sampling == "bootstrap", folds, config.data.seed)
 
 
-def build_feed(configs: Sequence[Config], data: DataSet, sampler: Sampler, world: World) -> Feed:
+def build_loader(configs: Sequence[Config], data: DataSet, sampler: Sampler, world: World) -> BatchLoader:
     first = configs[0]
     shared = first.ensemble.sampling == "shared"
     streams = [
@@ -122,4 +122,4 @@ def build_feed(configs: Sequence[Config], data: DataSet, sampler: Sampler, world
     ]
     augmentation = Augmentation(first.data.crop, first.data.flip, first.data.mixup)
     batch_size = first.train.batch_size * first.layout.iterations
-    return Feed(data, sampler, streams, batch_size, augmentation, world, whole_batches=first.layout.used)
+    return BatchLoader(data, sampler, streams, batch_size, augmentation, world, whole_batches=first.layout.used)

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from data.dataset import DataSet
-from experiments.builders.engines import engine_name
-from experiments.builders.precisions import around
-from experiments.schema import Config
-from launch.slurm import own_job
+from lockstep.core.world import World
+from lockstep.data.dataset import DataSet
 from lockstep.engines.learner import Learner
+from lockstep.experiments.builders.engines import engine_name
+from lockstep.experiments.builders.precisions import around
+from lockstep.experiments.schema import Config
+from lockstep.launch.slurm import own_job
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
-from lockstep.world import World
 
 log = logging.getLogger("lockstep.build")
 

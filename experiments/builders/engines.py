@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from experiments.config.zero_settings import zero_settings
-from experiments.schema import Config
-from launch.group import ensure_group
+from lockstep.core.world import World
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
@@ -15,11 +13,13 @@ from lockstep.engines.sharded import ShardedEngine, Shards
 from lockstep.engines.single import SingleEngine
 from lockstep.engines.stacked import StackedEngine
 from lockstep.engines.state import State
-from lockstep.optim.optimizer import Knobs
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.schema import Config
+from lockstep.launch.group import ensure_group
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
-from lockstep.world import World
 
 log = logging.getLogger("lockstep.build")
 
@@ -45,7 +45,7 @@ def build_engine(
     learner: Learner,
     another: Callable[[Precision], Learner],
     start: Callable[[int], State],
-    knobs: Sequence[Knobs],
+    hyperparameters: Sequence[Hyperparameters],
     seeds: StepSeeds,
     compiled_size: int | None,
     world: World,
@@ -54,11 +54,11 @@ def build_engine(
     compile = compiled_size is not None
     if config.layout.used:
         replicas = LocalReplicas(config.layout.built(config.train.accumulate), world)
-        return ReplicaEngine(learner, start, knobs[0], seeds, replicas, compile)
-    if len(knobs) > 1:
-        return StackedEngine(learner, start, knobs, seeds, compiled_size)
+        return ReplicaEngine(learner, start, hyperparameters[0], seeds, replicas, compile)
+    if len(hyperparameters) > 1:
+        return StackedEngine(learner, start, hyperparameters, seeds, compiled_size)
     if config.worker:  # whose own engine divides the model, if any does
-        return SingleEngine(learner, start(0), knobs[0], seeds)
+        return SingleEngine(learner, start(0), hyperparameters[0], seeds)
     shard: Callable[[Learner], Shards]
     if settings := zero_settings(config, world.size):
         from lockstep.engines.zero import ZeroShards
@@ -69,7 +69,7 @@ def build_engine(
 
         shard = FsdpShards
     else:
-        return SingleEngine(learner, start(0), knobs[0], seeds, compile)
+        return SingleEngine(learner, start(0), hyperparameters[0], seeds, compile)
 
     ensure_group()
     if config.precision.level:
@@ -77,4 +77,4 @@ def build_engine(
             "           weights and gradients are rounded tensor by tensor, and stay in this engine's fp32 buffers"
         )
     divided = another(replace(learner.precision, stays_wide=True))
-    return ShardedEngine(learner, divided, shard, start(0), knobs[0], seeds, compile)
+    return ShardedEngine(learner, divided, shard, start(0), hyperparameters[0], seeds, compile)

@@ -5,9 +5,9 @@ import platform
 
 import torch
 
-from experiments.schema.machine import AnyAccelerator, Cuda, Npu
-from launch.place import place
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.schema.machine import AnyAccelerator, Cuda, Npu
+from lockstep.launch.dist_env import dist_env
 from lockstep.vendors import npu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -34,7 +34,7 @@ def build_device(accelerator: AnyAccelerator) -> torch.device:
 
 def _index(kind: str, first: int, count: int) -> int:
     """This rank's device, of `count`."""
-    own = place()
+    own = dist_env()
     if first >= count:
         fix = "Lower accelerator.index" if count else "Check the driver and torch's build, or use accelerator=cpu"
         raise UserError(

@@ -2,25 +2,25 @@
 
 from typing import Any
 
-from experiments.builders.datasets import described_inputs
-from experiments.builders.targets import arguments_for, import_target
-from experiments.schema import Config
-from experiments.schema.model import CustomModel, Gemm, Timm
-from lockstep.blueprint import Blueprint
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
+from lockstep.experiments.builders.datasets import described_inputs
+from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.model import CustomModel, Gemm, Timm
+from lockstep.modules.calling import Signature
+from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
-from lockstep.signature import Signature
 
-_BUILT_IN = {"mlp": "models.mlp.MLP", "lenet": "models.lenet.LeNet", "vit": "models.vit.ViT"}
+_BUILT_IN = {"mlp": "lockstep.models.mlp.MLP", "lenet": "lockstep.models.lenet.LeNet", "vit": "lockstep.models.vit.ViT"}
 
 
-def blueprint(config: Config, card: dict[str, Any]) -> Blueprint:
-    """The plain model for the data that `card` describes. Without classes it has one output."""
-    model, shape, outputs = config.model, tuple(card["input_shape"]), len(card["classes"]) or 1
+def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
+    """The plain model for the data that `data_info` describes. Without classes it has one output."""
+    model, shape, outputs = config.model, tuple(data_info["input_shape"]), len(data_info["classes"]) or 1
     offered = {"input_shape": shape, "num_classes": outputs}
     if isinstance(model, CustomModel):
         arguments = arguments_for("model", import_target("model", model), model, offered)
-        return Blueprint(model.target or "", arguments, model.file)
+        return ModelSpec(model.target or "", arguments, model.file)
     if isinstance(model, Timm):
         return _timm(model, shape, outputs)
     if isinstance(model, Gemm):
@@ -28,8 +28,10 @@ def blueprint(config: Config, card: dict[str, Any]) -> Blueprint:
         shards = max(shards_of(layout, "W")) + 1 if is_sharded(layout, "W") else None
         if model.columns % (shards or 1):
             raise UserError(f"model.columns={model.columns} does not divide into {shards} shards. Change one of them.")
-        return Blueprint("models.gemm.Gemm", {"input_shape": shape, "columns": model.columns, "shards": shards})
-    return Blueprint(_BUILT_IN[model.name], offered | model.model_dump(exclude={"name"}))
+        return ModelSpec(
+            "lockstep.models.gemm.Gemm", {"input_shape": shape, "columns": model.columns, "shards": shards}
+        )
+    return ModelSpec(_BUILT_IN[model.name], offered | model.model_dump(exclude={"name"}))
 
 
 def signature(config: Config) -> Signature:
@@ -37,7 +39,7 @@ def signature(config: Config) -> Signature:
     return Signature(arguments, config.model.output if isinstance(config.model, CustomModel) else None)
 
 
-def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> Blueprint:
+def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> ModelSpec:
     try:
         import timm
     except ImportError as error:
@@ -51,4 +53,4 @@ def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> Blueprint:
     arguments = {"model_name": model.name, "pretrained": model.pretrained, "in_chans": shape[0], "num_classes": outputs}
     if getattr(timm.models.get_pretrained_cfg(model.name.partition(".")[0]), "fixed_input_size", False):
         arguments["img_size"] = shape[1:]
-    return Blueprint("models.zoo.from_timm", arguments | (model.model_extra or {}))
+    return ModelSpec("lockstep.models.zoo.from_timm", arguments | (model.model_extra or {}))

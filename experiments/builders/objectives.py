@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from data.dataset import DataSet
-from experiments.builders.targets import arguments_for, import_target
-from experiments.schema import Config
-from lockstep.errors import UserError
-from lockstep.objectives.classification import Classification
-from lockstep.objectives.objective import Criterion, Objective
-from lockstep.objectives.own_loss import OwnLoss
-from lockstep.objectives.regression import Regression
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import DataSet
+from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
+from lockstep.tasks.classification import Classification
+from lockstep.tasks.own_loss import OwnLoss
+from lockstep.tasks.regression import Regression
+from lockstep.tasks.task import Criterion, Objective
 
 
 def build_objective(config: Config, data: DataSet, device: torch.device, soft: bool, stacked: bool = True) -> Objective:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from experiments.builders.targets import arguments_for, import_target
-from experiments.schema import Config
-from experiments.schema.optimizer import Adam, CustomOptimizer, Sgd
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.optimizer import Adam, CustomOptimizer, Sgd
 from lockstep.optim.foreign import Create, ForeignRule
-from lockstep.optim.optimizer import Knobs, Optimizer
+from lockstep.optim.optimizer import Hyperparameters, Optimizer
 from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
 from lockstep.optim.schedule import Schedule
 from lockstep.vendors.apex import apex_rule
@@ -55,10 +55,10 @@ def custom_optimizer(chosen: CustomOptimizer) -> Create:
     return create
 
 
-def build_knobs(config: Config, total_steps: int) -> Knobs:
+def build_knobs(config: Config, total_steps: int) -> Hyperparameters:
     numbers = {"lr", "weight_decay", "momentum", "beta1", "beta2"} & set(type(config.optimizer).model_fields)
     iterations = config.layout.iterations  # the schedule counts updates
-    return Knobs.of(
+    return Hyperparameters.of(
         **config.optimizer.model_dump(include=numbers),
         clip_norm=config.train.clip_norm,
         warmup_steps=config.schedule.warmup_steps * iterations,

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import torch
 
-from experiments.schema import Config
-from experiments.schema.model import ViT
-from experiments.schema.precision import Delayed, LossScaled, Quantized
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.model import ViT
+from lockstep.experiments.schema.precision import Delayed, LossScaled, Quantized
+from lockstep.models.vit import Block
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.half import Half
 from lockstep.precision.loss_scale import LossScaling
@@ -15,7 +16,6 @@ from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import Recipe
 from lockstep.precision.storage import LEVELS
 from lockstep.vendors import npu, te
-from models.vit import Block
 
 _HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
 _FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiments.schema.base import Target
-from lockstep.blueprint import COPIES, locate
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
+from lockstep.experiments.schema.base import Target
+from lockstep.modules.spec import COPIES, locate
 
 
 def import_target(group: str, section: Target) -> Callable[..., Any]:

@@ -8,42 +8,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from data.dataset import DataSet
-from data.feed import Feed, bytes_per_member
-from experiments.builders.datasets import build_data, build_feed, build_sampler
-from experiments.builders.description import introduce
-from experiments.builders.engines import build_engine, can_compile
-from experiments.builders.machine import build_device
-from experiments.builders.modules import blueprint, signature
-from experiments.builders.objectives import build_objective
-from experiments.builders.optimizers import build_knobs, build_optimizer
-from experiments.builders.precisions import build_precision
-from experiments.builders.vendors import in_worker
-from experiments.config.conflicts import check
-from experiments.schema import Config
-from lockstep.batch import Share
+from lockstep.core.batch import BatchShard
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import member_seed
+from lockstep.core.world import ALONE, World
+from lockstep.data.dataset import DataSet
+from lockstep.data.loader import BatchLoader, bytes_per_member
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner
 from lockstep.engines.memory import check_memory
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State
-from lockstep.engines.survey import Survey, named_tensors
-from lockstep.errors import UserError
-from lockstep.objectives.objective import Objective
+from lockstep.experiments.builders.datasets import build_data, build_loader, build_sampler
+from lockstep.experiments.builders.description import introduce
+from lockstep.experiments.builders.engines import build_engine, can_compile
+from lockstep.experiments.builders.machine import build_device
+from lockstep.experiments.builders.modules import model_spec, signature
+from lockstep.experiments.builders.objectives import build_objective
+from lockstep.experiments.builders.optimizers import build_knobs, build_optimizer
+from lockstep.experiments.builders.precisions import build_precision
+from lockstep.experiments.builders.vendors import in_worker
+from lockstep.experiments.config.conflicts import check
+from lockstep.experiments.schema import Config
+from lockstep.modules.info import ModelInfo, named_tensors
 from lockstep.precision.policy import Precision
-from lockstep.randomness import member_seed
 from lockstep.replicas import layout as layouts
 from lockstep.replicas.local import as_one_replica
-from lockstep.world import ALONE, World
+from lockstep.tasks.task import Objective
 
 
 @dataclass(frozen=True)
 class Training:
     engine: Engine
-    feed: Feed
+    loader: BatchLoader
     learner: Learner
-    card: dict[str, Any]  # of the data
+    data_info: dict[str, Any]  # of the data
     steps: int  # that the schedule spans
     seeds: list[list[int]]  # of each job's members
     facts: dict[str, Any]  # for the summary
@@ -70,7 +70,7 @@ def build(
     check(config, (list(data.input_shape), len(data.classes)))
     soft = bool(config.data.mixup) or any(job.train.label_smoothing for job in configs)
     objective, sampler = build_objective(config, data, device, soft, stacked), build_sampler(config, data)
-    plan = blueprint(config, card := data.card())
+    plan = model_spec(config, data_info := data.data_info())
 
     def seed_of(member: int) -> int:
         return member_seed(configs[member // size].seed, config.ensemble.members[member % size])
@@ -95,29 +95,29 @@ def build(
 
     if stack > 1:
         check_memory(learner, start(0), stack, bytes_per_member(data, batch_size, train.eval_batch_size))
-    feed = build_feed(configs, data, sampler, world)
-    steps, values = train.epochs * feed.steps_per_epoch, batch_size * math.prod(data.input_shape)
+    loader = build_loader(configs, data, sampler, world)
+    steps, values = train.epochs * loader.steps_per_epoch, batch_size * math.prod(data.input_shape)
     compile = can_compile(config) and should_compile(
         train.compile, learner, members=stack, steps=steps, batch_values=values
     )
     facts = introduce(config, data, learner, members, compile, world)
 
-    knobs = [each for job in configs for each in [build_knobs(job, steps)] * size]
+    hyperparameters = [each for job in configs for each in [build_knobs(job, steps)] * size]
     step_seeds = StepSeeds(seed_of(0), device, world.rank)
     engine = build_engine(
         config,
         learner,
         lambda precision: learner_of(create(0), precision),
         start,
-        knobs,
+        hyperparameters,
         step_seeds,
         batch_size if compile else None,
         world,
     )
     if config.worker:
-        engine = in_worker(config, engine, learner, plan, feed, knobs[0], step_seeds, world)
+        engine = in_worker(config, engine, learner, plan, loader, hyperparameters[0], step_seeds, world)
     seeds = [[seed_of(first + k) for k in range(size)] for first in range(0, members, size)]
-    return Training(engine, feed, learner, card, steps, seeds, facts)
+    return Training(engine, loader, learner, data_info, steps, seeds, facts)
 
 
 def _micro_batches(config: Config, batch_sizes: set[int], world: World) -> tuple[int, int]:
@@ -131,15 +131,15 @@ def _micro_batches(config: Config, batch_sizes: set[int], world: World) -> tuple
             )
         return max(sizes), min(sizes)
     most = math.ceil(min(config.train.batch_size // config.train.accumulate, max(batch_sizes)) / world.size)
-    shares = (Share(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
+    shares = (BatchShard(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
     return most, min(cut.stop - cut.start for share in shares for cut, _ in share.cuts(most))
 
 
-def _survey(config: Config, model: nn.Module, data: DataSet, objective: Objective, samples: int) -> Survey:
+def _survey(config: Config, model: nn.Module, data: DataSet, objective: Objective, samples: int) -> ModelInfo:
     """Try the model on as few samples as it will ever get, so that it fails now and not at the end of an epoch."""
     inputs, _ = data.train.take(torch.arange(samples, device=data.train.labels.device))
     try:
-        survey = Survey.of(model, data.normalize(inputs), signature(config))
+        survey = ModelInfo.of(model, data.normalize(inputs), signature(config))
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:
         if "more than 1 value per channel" in str(error):
             raise UserError(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experiments.builders.training import build
-from experiments.config.validation import validate
-from experiments.schema import Config
+from lockstep.experiments.builders.training import build
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.schema import Config
 
 _PLAIN: dict[str, Any] = {
     "precision": {"name": "fp32", "backend": "auto", "level": None},
@@ -31,6 +31,6 @@ def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tenso
     finally:
         logging.disable(logging.NOTSET)
     for step in range(1, steps * config.layout.iterations + 1):
-        whole.engine.step(whole.feed.batch(step), step)
+        whole.engine.step(whole.loader.batch(step), step)
     expected, shards = whole.engine.weights()["W"][0], weights["W"][0].cpu()
     return {"max_error": (torch.cat(list(shards.reshape(-1, *shards.shape[-2:])), 1) - expected).abs().max().item()}

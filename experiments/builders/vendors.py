@@ -6,25 +6,25 @@ from typing import Any
 
 import torch
 
-from data.feed import Feed
-from experiments.config.zero_settings import zero_settings
-from experiments.schema import Config
-from experiments.schema.machine import Cuda, Ipu
-from experiments.schema.optimizer import AnyOptimizer, CustomOptimizer, Lamb, Sgd
-from launch.place import meeting_point, place
-from launch.tools import free_port
-from lockstep.blueprint import COPIES, Blueprint
+from lockstep.core.errors import UserError
+from lockstep.core.world import World
+from lockstep.data.loader import BatchLoader
 from lockstep.engines.engine import Engine
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
-from lockstep.errors import UserError
-from lockstep.objectives.classification import Classification
-from lockstep.objectives.regression import Regression
-from lockstep.optim.optimizer import Knobs
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.machine import Cuda, Ipu
+from lockstep.experiments.schema.optimizer import AnyOptimizer, CustomOptimizer, Lamb, Sgd
+from lockstep.launch.dist_env import dist_env, meeting_point
+from lockstep.launch.tools import free_port
+from lockstep.modules.spec import COPIES, ModelSpec
+from lockstep.optim.optimizer import Hyperparameters
+from lockstep.tasks.classification import Classification
+from lockstep.tasks.regression import Regression
 from lockstep.vendors.engine import WorkerEngine, plain_weights
 from lockstep.vendors.process import Worker
 from lockstep.vendors.workers.task import Task
-from lockstep.world import World
 
 log = logging.getLogger("lockstep.build")
 
@@ -35,9 +35,9 @@ def in_worker(
     config: Config,
     mirror: Engine,
     learner: Learner,
-    plan: Blueprint,
-    feed: Feed,
-    knobs: Knobs,
+    plan: ModelSpec,
+    loader: BatchLoader,
+    hyperparameters: Hyperparameters,
     seeds: StepSeeds,
     world: World,
 ) -> Engine:
@@ -55,9 +55,9 @@ def in_worker(
         )
     environment: dict[str, str] = {}
     if isinstance(accelerator, Ipu):
-        settings = _ipu_settings(config, accelerator, feed)
+        settings = _ipu_settings(config, accelerator, loader)
     else:
-        device = accelerator.index + (own.local_rank if (own := place()) else 0)
+        device = accelerator.index + (own.local_rank if (own := dist_env()) else 0)
         settings = {
             "level": config.precision.level,
             "layers": list(learner.network.layers),
@@ -70,14 +70,14 @@ def in_worker(
     worker = Worker(config.worker, accelerator.python, environment)
     log.info(f"worker     {config.worker} under Python {worker.versions['python']}, torch {worker.versions['torch']}")
     worker.call("start", task=vars(_task(config, mirror, learner, plan)), **settings)
-    return WorkerEngine(worker, mirror, learner, knobs, seeds, layout if config.layout.used else None, world)
+    return WorkerEngine(worker, mirror, learner, hyperparameters, seeds, layout if config.layout.used else None, world)
 
 
-def _task(config: Config, mirror: Engine, learner: Learner, plan: Blueprint) -> Task:
+def _task(config: Config, mirror: Engine, learner: Learner, plan: ModelSpec) -> Task:
     survey, spares = learner.survey, learner.optimizer.exclude_bias_and_norm
     spared = [name for name, shape in survey.trained.items() if spares and len(shape) <= 1]
     return Task(
-        blueprint=asdict(replace(plan, file=plan.file and COPIES.get(plan.file, plan.file))),
+        model_spec=asdict(replace(plan, file=plan.file and COPIES.get(plan.file, plan.file))),
         signature=asdict(survey.signature),
         seed=config.seed,
         weights=plain_weights(mirror),
@@ -104,10 +104,10 @@ def _arguments(chosen: AnyOptimizer) -> dict[str, Any]:
     return arguments
 
 
-def _ipu_settings(config: Config, accelerator: Ipu, feed: Feed) -> dict[str, Any]:
-    first, last = feed.batch(1), feed.batch(feed.steps_per_epoch)
+def _ipu_settings(config: Config, accelerator: Ipu, loader: BatchLoader) -> dict[str, Any]:
+    first, last = loader.batch(1), loader.batch(loader.steps_per_epoch)
     if first.share.total != last.share.total or first.share.total % config.train.accumulate:
-        samples = first.share.total * (feed.steps_per_epoch - 1) + last.share.total
+        samples = first.share.total * (loader.steps_per_epoch - 1) + last.share.total
         raise UserError(
             f"An IPU's program has one batch size, and {samples} training samples leave a last batch of "
             f"{last.share.total}. Choose a train.batch_size that divides them."

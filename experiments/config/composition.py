@@ -12,10 +12,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 
-from lockstep.errors import UserError, nearest
-from lockstep.trees import named_leaves
+from lockstep.core.errors import UserError, nearest
+from lockstep.core.trees import named_leaves
 
-CONF = Path(__file__).parents[2] / "conf"
+CONF = (Path(__file__).parents[2] / "conf").resolve()
 GROUPS = (
     "experiment",
     "model",

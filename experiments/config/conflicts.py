@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from experiments.config.vendor_conflicts import vendor_conflicts
-from experiments.schema import Config
-from experiments.schema.data import Outline
-from experiments.schema.machine import Slurm
-from experiments.schema.model import Gemm, LeNet, Timm, ViT
-from experiments.schema.optimizer import Sgd
-from experiments.schema.precision import LossScaled, Quantized
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.data import Outline
+from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.schema.model import Gemm, LeNet, Timm, ViT
+from lockstep.experiments.schema.optimizer import Sgd
+from lockstep.experiments.schema.precision import LossScaled, Quantized
 from lockstep.replicas.layout import per_rank
 
 NO_VALIDATION = "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."

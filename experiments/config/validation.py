@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from experiments.config.conflicts import check
-from experiments.schema import Config
-from lockstep.errors import UserError, nearest
-from lockstep.trees import named_leaves
+from lockstep.core.errors import UserError, nearest
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.config.conflicts import check
+from lockstep.experiments.schema import Config
 
 _PHRASES = {
     "int_type": "an integer",

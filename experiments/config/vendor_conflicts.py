@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from experiments.schema import Config
-from experiments.schema.machine import Cuda, Ipu
-from experiments.schema.model import ViT
-from experiments.schema.optimizer import Lamb
-from experiments.schema.precision import Delayed, Quantized
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.machine import Cuda, Ipu
+from lockstep.experiments.schema.model import ViT
+from lockstep.experiments.schema.optimizer import Lamb
+from lockstep.experiments.schema.precision import Delayed, Quantized
 from lockstep.vendors.installation import REMEDIES
 
 _IPUS_IN_A_PROCESS = 64

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from experiments.schema import Config
-from lockstep.errors import UserError
-from lockstep.trees import named_leaves
+from lockstep.core.errors import UserError
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.schema import Config
 
 # Lockstep owns the arithmetic, so these parts of DeepSpeed stay off. Each has the key that does the same here.
 _OURS = {

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experiments.builders import build
-from experiments.builders.datasets import build_data
-from experiments.builders.modules import blueprint, signature
-from experiments.builders.objectives import build_objective
-from experiments.builders.optimizers import custom_optimizer
-from experiments.schema import Config
-from experiments.schema.optimizer import Adam, AnyOptimizer, CustomOptimizer, Sgd
+from lockstep.core.world import World
+from lockstep.experiments.builders import build
+from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.modules import model_spec, signature
+from lockstep.experiments.builders.objectives import build_objective
+from lockstep.experiments.builders.optimizers import custom_optimizer
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.optimizer import Adam, AnyOptimizer, CustomOptimizer, Sgd
+from lockstep.modules.activations import train_without_noise
 from lockstep.optim import Lamb
 from lockstep.parity.engines import EngineCheck
 from lockstep.parity.findings import TOLERANCES, Report, Tolerances
 from lockstep.parity.reference import Reference
 from lockstep.replicas.local import as_one_replica
-from lockstep.tap import train_without_noise
-from lockstep.world import World
 
 _MSAMP_UPDATES = 0.25  # its rounded moments stay in the worker, so the reference cannot restart from them
 _WARM_UP = 4  # updates in which delayed FP8 scales find the sizes of their tensors
@@ -38,7 +38,10 @@ def check_parity(world: World, config: Config) -> Report:
         notes.append(f"The first {warm_up} updates warm the delayed scales, and are not compared.")
 
     training, layout = build([config], world, watched=True), config.layout.built(config.train.accumulate)
-    model, objective = as_one_replica(blueprint(config, training.card).create(0), layout, 0), training.learner.objective
+    model, objective = (
+        as_one_replica(model_spec(config, training.data_info).create(0), layout, 0),
+        training.learner.objective,
+    )
     train_without_noise(model)
     if config.loss.target:  # which may hold tensors on the device
         soft = bool(config.data.mixup or config.train.label_smoothing)
@@ -52,8 +55,8 @@ def check_parity(world: World, config: Config) -> Report:
         _tolerances(config),
         world,
     )
-    whole = training.feed.unshared()
-    return check.run(lambda step: (training.feed.batch(step), whole.batch(step)), steps, warm_up, notes)
+    whole = training.loader.unshared()
+    return check.run(lambda step: (training.loader.batch(step), whole.batch(step)), steps, warm_up, notes)
 
 
 def _tolerances(config: Config) -> Tolerances:

@@ -7,20 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from experiments.config.zero_settings import zero_settings
-from experiments.running.interruption import deferred_signals
-from experiments.running.jobs import leave_pages, run_together
-from experiments.running.resuming import is_done
-from experiments.schema import Config
-from experiments.schema.machine import Tool
-from launch.mailbox import Mailbox
-from launch.place import place
-from launch.tools import run_ranks
-from lockstep.errors import RankFailed, UserError, describe
+from lockstep.core.errors import RankFailed, UserError, describe
+from lockstep.core.files import append
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.running.jobs import leave_pages, run_together
+from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.machine import Tool
+from lockstep.launch.dist_env import dist_env
+from lockstep.launch.status import RankStatusDir
+from lockstep.launch.tools import run_ranks
 from lockstep.report.console import print_messages
-from lockstep.report.pages import PAGE
-from lockstep.runs.files import append
-from lockstep.runs.folder import RunFolder, is_vacant, locked
+from lockstep.runs.folder import PAGE, RunFolder, is_vacant, locked
 
 log = logging.getLogger("lockstep.launch")
 
@@ -29,7 +28,7 @@ Work = Callable[[Sequence[Config]], object]  # a function at the top of a module
 
 def starts_ranks(config: Config) -> bool:
     """Whether the launcher has anything to do. In a process that is a rank already, it may only agree with that."""
-    own, wanted = place(), config.launcher.ranks
+    own, wanted = dist_env(), config.launcher.ranks
     zero_settings(config, wanted or (own.size if own else 1))  # a conflict in the user's JSON shows before any start
     if own and wanted and (wanted != own.size or config.launcher.name == "slurm"):
         raise UserError(
@@ -66,10 +65,12 @@ def on_ranks(work: Work, config: Config) -> bool:
     assert isinstance(launcher, Tool)
     print_messages()
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, deferred_signals() as stopping:
-        mailbox = Mailbox(Path(scratch))
+        status_dir = RankStatusDir(Path(scratch))
         for restarts_left in reversed(range(launcher.max_restarts + 1)):
-            mailbox.post({"function": f"{work.__module__}.{work.__name__}", "config": config.plain()})
-            failure = run_ranks(launcher.name, launcher.nproc, "experiments.running.rank", mailbox, stopping)
+            status_dir.post({"function": f"{work.__module__}.{work.__name__}", "config": config.plain()})
+            failure = run_ranks(
+                launcher.name, launcher.nproc, "lockstep.experiments.running.rank", status_dir, stopping
+            )
             if failure is None:
                 break
             if failure.mistake or stopping() or not restarts_left:

@@ -10,24 +10,24 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from experiments.config.zero_settings import zero_settings
-from experiments.running.crew import together
-from experiments.running.interruption import deferred_signals
-from experiments.running.resuming import check_data, is_done
-from experiments.schema import Config
-from experiments.sweeps.tabulation import sweep_size
-from lockstep.errors import UserError, describe
+from lockstep.core.errors import UserError, describe
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.running.ranks import run_on_all_ranks
+from lockstep.experiments.running.resuming import check_data, is_done
+from lockstep.experiments.schema import Config
+from lockstep.experiments.sweeps.tabulation import sweep_size
 from lockstep.report.console import print_messages, progress
-from lockstep.report.pages import PAGE, write_run_page
-from lockstep.runs.folder import RunFolder, locked
-from lockstep.runs.journal import Journal, journal
+from lockstep.report.pages import write_run_page
+from lockstep.runs.folder import PAGE, RunFolder, locked
+from lockstep.runs.log import RunLog, run_log
 
 if TYPE_CHECKING:
-    from experiments.builders import Training
+    from lockstep.core.world import World
+    from lockstep.experiments.builders import Training
     from lockstep.runs.checkpoints import Checkpoint
     from lockstep.runs.loggers import Logger
-    from lockstep.runs.run import Run
-    from lockstep.world import World
+    from lockstep.training.run import Run
 
 log = logging.getLogger("lockstep.jobs")
 
@@ -50,7 +50,7 @@ def run_together(configs: Sequence[Config]) -> bool:
             else:
                 waiting.append(config)
         try:
-            return not waiting or together(_resume_and_train, waiting)
+            return not waiting or run_on_all_ranks(_resume_and_train, waiting)
         finally:
             leave_pages(configs)
 
@@ -68,7 +68,7 @@ def _resume_and_train(world: "World", configs: Sequence[Config]) -> bool:
     from lockstep.runs.checkpoints import load_checkpoint
 
     # A kill in the middle of saving a stack leaves its jobs at two steps, and each set goes on from its own.
-    with journal() as book:
+    with run_log() as book:
         jobs = sorted(((config, load_checkpoint(Path(config.output_dir))) for config in configs), key=_step_of)
         if any(steps != list(map(_step_of, jobs)) for steps in world.gather(list(map(_step_of, jobs)))):
             raise UserError(
@@ -81,16 +81,16 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
     return job[1].step if job[1] else -1
 
 
-def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: Journal, world: "World") -> bool:
-    from experiments.builders import build
-    from lockstep.loop import Plan, train
+def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: RunLog, world: "World") -> bool:
+    from lockstep.experiments.builders import build
     from lockstep.runs.checkpoints import joined
-    from lockstep.runs.recorder import Recorder
+    from lockstep.training.loop import Plan, train
+    from lockstep.training.recorder import Recorder
 
     configs, settings = [config for config, _ in jobs], jobs[0][0].train
     book.write_to([])
     training = build(configs, world)
-    engine, feed = training.engine, training.feed
+    engine, loader = training.engine, training.loader
     last = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
     if done > last:
         raise UserError(
@@ -98,7 +98,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
             "Raise train.epochs or train.max_steps, or choose another output_dir."
         )
     if checkpoints := [checkpoint for _, checkpoint in jobs if checkpoint]:
-        check_data(RunFolder(Path(configs[0].output_dir)), training.card)
+        check_data(RunFolder(Path(configs[0].output_dir)), training.data_info)
         engine.load(joined(checkpoints, engine.state()))
         log.info(f"Resuming after step {done}")
 
@@ -106,14 +106,14 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
     book.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
-    epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / feed.steps_per_epoch)
-    eval_every = settings.eval_every or epochs_apart * feed.steps_per_epoch
+    epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
+    eval_every = settings.eval_every or epochs_apart * loader.steps_per_epoch
     plan = Plan(done, last, settings.log_every, eval_every, settings.checkpoint_every)
     with deferred_signals() as interrupted, progress(done, last, shown=not world.rank) as advance:
         try:
-            splits = feed.splits(settings.eval_batch_size)
+            splits = loader.splits(settings.eval_batch_size)
             recorder = Recorder(engine, training.learner.objective, runs, splits, advance, last, world)
-            train(engine, feed.batch, plan, recorder, lambda: world.any(interrupted()))
+            train(engine, loader.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
             stopped = interrupted() or isinstance(error, KeyboardInterrupt)
@@ -131,15 +131,15 @@ def _open(
     config: Config, resumed: "Checkpoint | None", seeds: list[int], training: "Training", world: "World"
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its books."""
-    from experiments.builders.unsharded import distance_from_unsharded
+    from lockstep.experiments.builders.unsharded import distance_from_unsharded
     from lockstep.runs.archive import Archive, FolderArchive
-    from lockstep.runs.run import Goal, Run
+    from lockstep.training.run import Goal, Run
 
     archive, goal = Archive(), Goal(training.facts["metric"], config.train.min_accuracy)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
         folder.freeze(config.plain())
-        folder.keep("data", training.card)
+        folder.keep("data", training.data_info)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
         done = resumed.step if resumed else 0

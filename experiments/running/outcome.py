@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments.cli import FAILED, INTERRUPTED, Unfinished
-from launch import slurm
-from launch.mailbox import Mailbox
-from lockstep.errors import describe
+from lockstep.core.errors import describe
+from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
+from lockstep.launch import slurm
+from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console
 from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
 
-MAILBOX = "slurm"  # within a run's folder; in a sweep's it holds the logs and the code
+SLURM_DIR = "slurm"  # within a run's folder; in a sweep's it holds the logs and the code
 _OPEN = ("queued", "running", "interrupted")
 
 
@@ -30,7 +30,7 @@ class Outcome:
     @classmethod
     def read_all(cls, folders: Sequence[Path], queue: dict[str, str] | None = None) -> list["Outcome"]:
         """The queue is asked before the folders are read, or a job that ends in between would look lost."""
-        if queue is None and any((folder / MAILBOX).is_dir() for folder in folders):
+        if queue is None and any((folder / SLURM_DIR).is_dir() for folder in folders):
             queue = slurm.queue()
         return [cls(folder, _with_queue(folder, RunFolder(folder).summary(), queue)) for folder in folders]
 
@@ -83,7 +83,7 @@ class Outcome:
 def _with_queue(folder: Path, summary: dict[str, Any], queue: dict[str, str] | None) -> dict[str, Any]:
     if queue is None or "slurm_job" not in summary:
         return summary
-    job, status, failure = summary["slurm_job"], summary["status"], Mailbox(folder / MAILBOX).first_failure()
+    job, status, failure = summary["slurm_job"], summary["status"], RankStatusDir(folder / SLURM_DIR).first_failure()
     if job in queue and status in _OPEN:
         return summary | {"status": "queued" if queue[job] == "queued" else "running"}
     if failure and status in (*_OPEN, "failed"):

@@ -9,18 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from experiments.running import rank
-from experiments.running.dispatch import Work, starts_ranks
-from experiments.running.jobs import run_together
-from experiments.running.outcome import MAILBOX, Outcome
-from experiments.running.resuming import is_done
-from experiments.schema import Config
-from experiments.schema.machine import Slurm
-from experiments.sweeps.tabulation import roll
-from launch import slurm
-from launch.mailbox import Mailbox
-from launch.snapshot import OURS, YOURS, snapshot
-from lockstep.errors import RankFailed, UserError
+from lockstep.core.errors import RankFailed, UserError
+from lockstep.experiments.running import rank
+from lockstep.experiments.running.dispatch import Work, starts_ranks
+from lockstep.experiments.running.jobs import run_together
+from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
+from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.sweeps.tabulation import roll
+from lockstep.launch import slurm
+from lockstep.launch.snapshot import OURS, YOURS, snapshot
+from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console, print_messages
 from lockstep.runs.folder import RunFolder, locked
 
@@ -58,8 +58,8 @@ def _job_of(config: Config) -> str:
 
 def _submission(launcher: Slurm, top: Path) -> tuple[slurm.Submission, Path]:
     """Each submission has a snapshot of its own, since jobs of an earlier one may still be waiting."""
-    code = top / MAILBOX / f"code-{len(list((top / MAILBOX).glob('code-*'))) + 1}"
-    return slurm.Submission(launcher.model_dump(), top / MAILBOX, code / OURS), code
+    code = top / SLURM_DIR / f"code-{len(list((top / SLURM_DIR).glob('code-*'))) + 1}"
+    return slurm.Submission(launcher.model_dump(), top / SLURM_DIR, code / OURS), code
 
 
 def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Config, str], None]) -> list[str]:
@@ -71,34 +71,34 @@ def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Con
     for folder in folders:
         with locked(folder):  # a live run refuses
             pass
-    new = not (top / MAILBOX).exists()
+    new = not (top / SLURM_DIR).exists()
     try:
         snapshot(code, own_code=any(_targets(config.plain()) for config in configs))
-        with submission.held(rank.under_slurm, [str((folder / MAILBOX).absolute()) for folder in folders]) as ids:
+        with submission.held(rank.under_slurm, [str((folder / SLURM_DIR).absolute()) for folder in folders]) as ids:
             for config, folder, job in zip(configs, folders, ids, strict=True):
                 with locked(folder):
                     mark(config, job)
-                    Mailbox(folder / MAILBOX).post(_order(work, config, code, top if folder != top else None))
+                    RankStatusDir(folder / SLURM_DIR).post(_order(work, config, code, top if folder != top else None))
     except UserError:
-        shutil.rmtree(top / MAILBOX if new else code, ignore_errors=True)
+        shutil.rmtree(top / SLURM_DIR if new else code, ignore_errors=True)
         with suppress(OSError):
             top.rmdir()
         raise
-    log.info(f"Submitted job{'s' * (len(ids) > 1)} {' '.join(ids)}. Their output goes to {top / MAILBOX}.")
+    log.info(f"Submitted job{'s' * (len(ids) > 1)} {' '.join(ids)}. Their output goes to {top / SLURM_DIR}.")
     return ids
 
 
 def check_before_queueing(configs: Sequence[Config]) -> None:
     """Read each data set and build each model here, so that no job waits for hours only to find a mistake."""
-    from experiments.builders.datasets import build_data
-    from experiments.builders.modules import blueprint
-    from experiments.config.conflicts import check
+    from lockstep.experiments.builders.datasets import build_data
+    from lockstep.experiments.builders.modules import model_spec
+    from lockstep.experiments.config.conflicts import check
 
     configs[0].logger.require()
     for config in {repr((config.data, config.model)): config for config in configs}.values():
         data = build_data(config.data)
         check(config, (list(data.input_shape), len(data.classes)))
-        blueprint(config, data.card()).create(0)
+        model_spec(config, data.data_info()).create(0)
 
 
 def _mark_queued(config: Config, job: str) -> None:
@@ -157,7 +157,7 @@ def call_in_queue(work: Work, config: Config, result: Path) -> bool:
             break
         time.sleep(pause)
     if not result.exists():
-        failure = Mailbox(folder / MAILBOX).first_failure()
+        failure = RankStatusDir(folder / SLURM_DIR).first_failure()
         raise failure.error() if failure else RankFailed(f"Job {job} was cancelled or killed.")
     return True
 

@@ -1,4 +1,4 @@
-"""What each rank runs when Lockstep has started it: the frozen order in a mailbox. It composes nothing."""
+"""What each rank runs when Lockstep has started it: the frozen order in its status folder. It composes nothing."""
 
 import importlib
 import os
@@ -9,39 +9,39 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from experiments import cli
-from experiments.running import crew
-from experiments.running.interruption import deferred_signals
-from experiments.schema import Config
-from launch import slurm
-from launch.mailbox import Mailbox
-from launch.place import place
-from launch.tools import LIFELINE
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.running import ranks
+from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.schema import Config
+from lockstep.launch import slurm
+from lockstep.launch.dist_env import dist_env
+from lockstep.launch.status import RankStatusDir
+from lockstep.launch.tools import LIFELINE
 from lockstep.runs.folder import RunFolder
 
 
-def _work(mailbox: Mailbox) -> None:
+def _work(status_dir: RankStatusDir) -> None:
     """How the job went is in its folder. A rank fails only if it could not see the job through."""
-    order, rank = mailbox.order(), own.rank if (own := place()) else 0
+    order, rank = status_dir.order(), own.rank if (own := dist_env()) else 0
     module, _, name = order["function"].rpartition(".")
-    mailbox.arrive(rank)
+    status_dir.arrive(rank)
     try:
         configs = [Config.model_validate(order["config"])]
-        crew.lead_or_follow(lambda: getattr(importlib.import_module(module), name)(configs))
+        ranks.lead_or_follow(lambda: getattr(importlib.import_module(module), name)(configs))
     except Exception as error:
         mistake = isinstance(error, UserError)
-        mailbox.fail(rank, mistake, str(error) if mistake else traceback.format_exc())
+        status_dir.fail(rank, mistake, str(error) if mistake else traceback.format_exc())
         raise
     finally:
-        mailbox.leave(rank)
+        status_dir.leave(rank)
 
 
 def under_tool() -> None:
-    mailbox = Mailbox(Path(sys.argv[1]))
+    status_dir = RankStatusDir(Path(sys.argv[1]))
 
     def end_with_the_command() -> None:
-        FileLock(mailbox.path / LIFELINE).acquire(poll_interval=0.25)
+        FileLock(status_dir.path / LIFELINE).acquire(poll_interval=0.25)
         os._exit(cli.FAILED)
 
     threading.Thread(target=end_with_the_command, daemon=True).start()
@@ -49,26 +49,26 @@ def under_tool() -> None:
     os.dup2(1, 2)  # past the tool's log, so that a model's warnings are seen
     with deferred_signals():
         try:
-            _work(mailbox)
+            _work(status_dir)
         finally:
             os.dup2(errors, 2)
 
 
 def under_slurm(path: str) -> None:
-    order = Mailbox(Path(path)).order()
+    order = RankStatusDir(Path(path)).order()
 
     def command() -> None:
         with deferred_signals():  # in place of submitit's handlers, which would not wait for a checkpoint
-            from lockstep.blueprint import COPIES
+            from lockstep.modules.spec import COPIES
 
             COPIES.update(order["files"])
-            _work(Mailbox(Path(path)))
-            if (own := place()) and own.rank:
+            _work(RankStatusDir(Path(path)))
+            if (own := dist_env()) and own.rank:
                 return
             if RunFolder(Path(order["config"]["output_dir"])).summary().get("status") == "interrupted":
                 slurm.requeue()
             elif order["sweep"]:
-                from experiments.sweeps.tabulation import tabulate
+                from lockstep.experiments.sweeps.tabulation import tabulate
 
                 tabulate(Path(order["sweep"]))
 

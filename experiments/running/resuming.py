@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from experiments.schema import Config
-from lockstep.errors import UserError
-from lockstep.runs.files import to_json
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
-from lockstep.trees import named_leaves
 
 # Where and how loudly a job runs. A name without a dot covers its whole section.
 _FREE = {
@@ -43,10 +43,10 @@ def is_done(config: Config) -> bool:
     return not changes and folder.summary().get("status") == "finished"
 
 
-def check_data(folder: RunFolder, card: dict[str, Any]) -> None:
+def check_data(folder: RunFolder, data_info: dict[str, Any]) -> None:
     """Refuse to go on with data that is not what the run began with."""
-    before = folder.card()
-    if before and (changed := _changes(before, json.loads(to_json(card)))):
+    before = folder.data_info()
+    if before and (changed := _changes(before, json.loads(to_json(data_info)))):
         raise UserError(
             f"The data has changed since {folder.path} began, in its {next(iter(changed))}. "
             "Restore it, or choose another output_dir."

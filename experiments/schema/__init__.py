@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from experiments.schema.base import Count, Fraction, Positive, Section, Seed, Target, Text, Whole
-from experiments.schema.data import AnyData
-from experiments.schema.logging import AnyLogger
-from experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
-from experiments.schema.model import AnyModel
-from experiments.schema.optimizer import AnyOptimizer, Schedule
-from experiments.schema.precision import AnyPrecision
+from lockstep.experiments.schema.base import Count, Fraction, Positive, Section, Seed, Target, Text, Whole
+from lockstep.experiments.schema.data import AnyData
+from lockstep.experiments.schema.logging import AnyLogger
+from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
+from lockstep.experiments.schema.model import AnyModel
+from lockstep.experiments.schema.optimizer import AnyOptimizer, Schedule
+from lockstep.experiments.schema.precision import AnyPrecision
 
 
 class Train(Section):

@@ -4,7 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from experiments.schema.base import BY_NAME, Count, Fraction, NonNegative, Positive, Section, Seed, Target, Text, Whole
+from lockstep.experiments.schema.base import (
+    BY_NAME,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Seed,
+    Target,
+    Text,
+    Whole,
+)
 
 Outline = tuple[list[int], int]  # the shape of a sample, and the number of classes
 Side = Annotated[Count, Field(le=4096)]

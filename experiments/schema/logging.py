@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import Annotated, Literal
 
-from experiments.schema.base import BY_NAME, Section, Text
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.schema.base import BY_NAME, Section, Text
 
 
 class _Logger(Section):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from experiments.schema.base import BY_NAME, Count, Section, Text, Whole
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.schema.base import BY_NAME, Count, Section, Text, Whole
 from lockstep.replicas import layout as layouts
 
 # sbatch reads its script's header by rules of its own, in which no quoting makes these characters safe.

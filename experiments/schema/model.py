@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from experiments.schema.base import Count, Fraction, Positive, Section, Target, Text
+from lockstep.experiments.schema.base import Count, Fraction, Positive, Section, Target, Text
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from experiments.schema.base import BY_NAME, Fraction, NonNegative, Positive, Section, Target, Whole
+from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Positive, Section, Target, Whole
 
 
 class Optimizer(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from experiments.schema.base import BY_NAME, Count, Positive, Section, Text
+from lockstep.experiments.schema.base import BY_NAME, Count, Positive, Section, Text
 
 
 class Precision(Section):

@@ -14,11 +14,11 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from experiments.config.composition import explain, resolved
-from experiments.config.validation import validate
-from experiments.schema import Config
-from experiments.sweeps.tabulation import label
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.config.composition import explain, resolved
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.schema import Config
+from lockstep.experiments.sweeps.tabulation import label
 
 # What is one thing for the whole sweep.
 _SHARED = ("launcher", "output_dir", "metric", "sweep", "search")

@@ -5,10 +5,10 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from experiments.running.outcome import Outcome
-from experiments.schema import Search
-from experiments.sweeps.grid import Grid, Job
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.schema import Search
+from lockstep.experiments.sweeps.grid import Grid, Job
 
 RunJobs = Callable[[Sequence[Job]], list[Outcome]]
 

@@ -10,19 +10,19 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from experiments.cli import FAILED, INTERRUPTED, Unfinished
-from experiments.config.conflicts import NO_VALIDATION
-from experiments.running import crew
-from experiments.running.dispatch import run_job
-from experiments.running.outcome import Outcome
-from experiments.running.queueing import enqueue
-from experiments.running.resuming import is_done
-from experiments.schema.data import Described, Spirals, Synthetic
-from experiments.sweeps.grid import Grid, Job, check_size
-from experiments.sweeps.search import OptunaSearch
-from experiments.sweeps.tabulation import MARKER, keep_roster, label, print_sweep, tabulate
-from launch import stacks
-from lockstep.errors import RankFailed, UserError, describe
+from lockstep.core.errors import RankFailed, UserError, describe
+from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
+from lockstep.experiments.config.conflicts import NO_VALIDATION
+from lockstep.experiments.running import ranks
+from lockstep.experiments.running.dispatch import run_job
+from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.running.queueing import enqueue
+from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.schema.data import Described, Spirals, Synthetic
+from lockstep.experiments.sweeps.grid import Grid, Job, check_size
+from lockstep.experiments.sweeps.search import OptunaSearch
+from lockstep.experiments.sweeps.tabulation import MARKER, keep_roster, label, print_sweep, tabulate
+from lockstep.launch import stacks
 from lockstep.report.console import console, print_messages
 from lockstep.runs.folder import is_vacant, locked
 
@@ -114,7 +114,7 @@ class _Runner:
                 if not run_job([job.config for job in stack]):
                     raise KeyboardInterrupt
             except Exception as error:
-                if not crew.in_step():
+                if not ranks.in_step():
                     raise
                 log.warning(str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc())
                 self._errors |= {job.number: describe(error) for job in stack}
@@ -143,7 +143,7 @@ def _check_data(jobs: Sequence[Job]) -> None:
     }
     for data in stored.values():
         if not isinstance(data, Spirals | Synthetic | Described):
-            from experiments.builders.datasets import build_data
+            from lockstep.experiments.builders.datasets import build_data
 
             if build_data(data).val is None and jobs[0].config.search:
                 raise UserError(NO_VALIDATION)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from experiments.running.outcome import Outcome
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json, write_atomically
+from lockstep.experiments.running.outcome import Outcome
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page
 from lockstep.report.ranking import SCORES, Entry, ranked, score_names, short
 from lockstep.report.spreadsheet import write_csv
 from lockstep.report.tables import print_table
-from lockstep.runs.files import to_json, write_atomically
 from lockstep.runs.folder import FORMAT_VERSION
 
 MARKER = "sweep.json"

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from experiments.cli import FAILED, Unfinished
-from experiments.using.predictor import Predictor
-from lockstep.errors import UserError
-from lockstep.runs.files import to_json, write_atomically
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json, write_atomically
+from lockstep.experiments.cli import FAILED, Unfinished
+from lockstep.experiments.using.predictor import Predictor
 
 TOLERANCE = 1e-4
 _DESCRIBED = ("input_shape", "classes", "target", "white", "columns")
 
 
-def export(predictor: Predictor, card: Mapping[str, Any], output: Path) -> float:
+def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> float:
     """Write the model and its description, unless it differs from `predictor`. Gives the relative error."""
     generator = torch.Generator().manual_seed(0)
 
     def batch(size: int) -> Tensor:
-        noise = torch.randn(size, *card["input_shape"], generator=generator)
-        mean, std = (torch.tensor(card[key]).view(-1, *[1] * (noise.ndim - 2)) for key in ("mean", "std"))
+        noise = torch.randn(size, *data_info["input_shape"], generator=generator)
+        mean, std = (torch.tensor(data_info[key]).view(-1, *[1] * (noise.ndim - 2)) for key in ("mean", "std"))
         return noise * std + mean
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -51,7 +51,7 @@ def export(predictor: Predictor, card: Mapping[str, Any], output: Path) -> float
                 file.replace(output.with_name(file.name))
     except OSError as fault:
         raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
-    write_atomically(description(output), to_json({key: card[key] for key in _DESCRIBED}, indent=2))
+    write_atomically(description(output), to_json({key: data_info[key] for key in _DESCRIBED}, indent=2))
     return error
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data.unlabelled import Named
-from experiments.using.predictor import Predictor
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data.unlabelled import Named
+from lockstep.experiments.using.predictor import Predictor
 
 
 def prediction_rows(predictor: Predictor, classes: Sequence[str], inputs: Named, device: torch.device) -> Iterator[Any]:

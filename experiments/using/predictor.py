@@ -5,26 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from data.dataset import normalize
-from experiments.builders.modules import blueprint, signature
-from experiments.using.stored import StoredRun
-from lockstep.errors import UserError
-from lockstep.signature import pick
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import normalize
+from lockstep.experiments.builders.modules import model_spec, signature
+from lockstep.experiments.using.stored import StoredRun
+from lockstep.modules.calling import pick
 
 
 class Predictor(nn.Module):
     def __init__(self, run: StoredRun, member: object = None) -> None:
         """Of one member, or of all that did not diverge."""
         super().__init__()
-        config, card = run.config, run.card
-        if not card["classes"] and not card["target"]:
+        config, data_info = run.config, run.data_info
+        if not data_info["classes"] and not data_info["target"]:
             raise UserError(f"This run trained on data={config.data.name}, so its model gives a loss and no answer.")
-        plan, weights = blueprint(config, card), run.weights()
+        plan, weights = model_spec(config, data_info), run.weights()
         self.members = nn.ModuleList()
         for position in _chosen(config.ensemble.members, run.voting, member):
             run.load(weights, position, model := plan.create(config.seed))
             self.members.append(model)
-        self.mean, self.std, self.target = card["mean"], card["std"], card["target"]
+        self.mean, self.std, self.target = data_info["mean"], data_info["std"], data_info["target"]
         self.output = signature(config).output
         self.eval().requires_grad_(False)
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from experiments.builders import Training, build
-from experiments.schema import Config
-from experiments.using.stored import StoredRun
-from lockstep.errors import UserError
-from lockstep.evaluation import evaluate
-from lockstep.runs import results
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json
+from lockstep.experiments.builders import Training, build
+from lockstep.experiments.schema import Config
+from lockstep.experiments.using.stored import StoredRun
 from lockstep.runs.checkpoints import load_checkpoint
-from lockstep.runs.files import to_json
+from lockstep.training import results
+from lockstep.training.evaluation import evaluate
 
 log = logging.getLogger("lockstep.evaluate")
 
@@ -29,11 +29,11 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     if not ended:
         log.warning(f"{run.file} is from an earlier end of this run, which has since gone on without finishing.")
     if differing := [
-        key for key, value in run.card.items() if key != "fingerprint" and _json(training.card, key) != value
+        key for key, value in run.data_info.items() if key != "fingerprint" and _json(training.data_info, key) != value
     ]:
         if "classes" in differing:
             raise UserError(
-                f"data={config.data.name} has other classes than the run's: {', '.join(run.card['classes'])}."
+                f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."
             )
         if config.data.name in ("folder", "csv", "custom"):
             raise UserError(
@@ -46,7 +46,7 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
         training.engine.load(state | {_SCALES: checkpoint.tensors[_SCALES] if checkpoint else _calibrated(training)})
 
-    voting, splits = torch.tensor(run.voting), training.feed.splits(config.train.eval_batch_size)
+    voting, splits = torch.tensor(run.voting), training.loader.splits(config.train.eval_batch_size)
     predict, objective = training.engine.predictor(), training.learner.objective
     scores: dict[str, Any] = {"precision": training.facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
@@ -55,12 +55,12 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     return scores
 
 
-def _json(card: dict[str, Any], key: str) -> Any:
-    return json.loads(to_json(card.get(key)))
+def _json(data_info: dict[str, Any], key: str) -> Any:
+    return json.loads(to_json(data_info.get(key)))
 
 
 def _calibrated(training: Training) -> Tensor:
     log.info(f"           scales calibrated on {_CALIBRATION_STEPS} training batches")
     for step in range(1, _CALIBRATION_STEPS + 1):
-        training.engine.step(training.feed.batch(step), step)
+        training.engine.step(training.loader.batch(step), step)
     return training.engine.state()[_SCALES].clone()

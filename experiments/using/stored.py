@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from experiments.config.validation import validate
-from experiments.schema import Config
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -79,10 +79,10 @@ class StoredRun:
         return validate(self.frozen)
 
     @property
-    def card(self) -> dict[str, Any]:
-        if (card := self.folder.card()) is None:
+    def data_info(self) -> dict[str, Any]:
+        if (data_info := self.folder.data_info()) is None:
             raise UserError(f"{self.folder.path} has lost its data.json. Restore it.")
-        return card
+        return data_info
 
     @property
     def voting(self) -> list[bool]:

@@ -16,7 +16,7 @@ class LockstepSweeper(Sweeper):
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
 
     def sweep(self, arguments: list[str]) -> list[float | None]:
-        from experiments.sweeps.sweep import sweep
+        from lockstep.experiments.sweeps.sweep import sweep
 
         assert self.hydra_context and self.config  # noqa: PT018
         arguments = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]

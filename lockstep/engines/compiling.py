@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import torch
 
+from lockstep.core.errors import UserError
 from lockstep.engines.learner import Learner
-from lockstep.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
+from lockstep.core.trees import tree_map
 from lockstep.engines.learner import Learner, Leaves, Pass
 from lockstep.engines.state import State, commit
-from lockstep.engines.survey import named_tensors
+from lockstep.modules.info import named_tensors
 from lockstep.precision.linear import Operands
 from lockstep.precision.storage import Packed
-from lockstep.trees import tree_map
 
 
 def bind(learner: Learner, state: State) -> State:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.batch import Share
+from lockstep.core.batch import BatchShard
+from lockstep.core.trees import tree_map
 from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.learner import Differentiate, Learner
 from lockstep.engines.state import State, commit
 from lockstep.precision.linear import READINGS
 from lockstep.precision.scaling import ROLES
 from lockstep.precision.storage import unpack
-from lockstep.trees import tree_map
 
 
 def health(
-    learner: Learner, differentiate: Differentiate, share: Share, state: State, inputs: Tensor, targets: Tensor
+    learner: Learner, differentiate: Differentiate, share: BatchShard, state: State, inputs: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
     """What quantisation does to each converted layer's input, weight and gradient on this rank's samples."""
     buffers = tree_map(torch.clone, state.buffers)
@@ -31,7 +31,7 @@ def health(
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def first_fault(learner: Learner, share: Share, state: State, inputs: Tensor, targets: Tensor) -> str | None:
+def first_fault(learner: Learner, share: BatchShard, state: State, inputs: Tensor, targets: Tensor) -> str | None:
     """Where one member's step first leaves the finite numbers: in a weight, going forward, or coming back."""
     faults = [f"the weight {name}" for name, weight in state.weights.items() if not _finite(unpack(weight))]
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lockstep.batch import Batch
+from lockstep.core.batch import Batch
 
 Predict = Callable[[Tensor], Tensor]  # every member's outputs for the same inputs
 BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
@@ -30,7 +30,7 @@ class Engine(Protocol):
     def diverged_at(self) -> Tensor:
         """The step at which each member diverged and was frozen, or 0."""
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         """Replay the step at which a member diverged, and say where it first went wrong, if it did on this rank."""
 
     def weights(self) -> dict[str, Tensor]:

@@ -8,22 +8,23 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from lockstep.core.world import World
 from lockstep.engines.learner import Learner
 from lockstep.precision.linear import Operands
-from lockstep.world import World
 
 
 class FsdpShards:
     def __init__(self, learner: Learner) -> None:
-        self.holders, self._network = World.current(), learner.network
-        mesh = init_device_mesh(learner.device.type, (self.holders.size,))
+        self.shard_group, self._network = World.current(), learner.network
+        mesh = init_device_mesh(learner.device.type, (self.shard_group.size,))
         for unit in (*_units(learner), self._network):
             fully_shard(unit, mesh=mesh)
         parameters: dict[str, Any] = dict(self._network.model.named_parameters())
         self._parameters = {name: parameters[name] for name in learner.survey.trained}
         self.pieces = {name: weight.detach().to_local().view(-1) for name, weight in self._parameters.items()}
         self.starts = {
-            name: min(shape[0], self.holders.rank * math.ceil(shape[0] / self.holders.size)) * math.prod(shape[1:])
+            name: min(shape[0], self.shard_group.rank * math.ceil(shape[0] / self.shard_group.size))
+            * math.prod(shape[1:])
             for name, shape in learner.survey.trained.items()
         }
 

@@ -13,7 +13,7 @@ from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State, commit
 from lockstep.engines.update import move_scales, revealed, update
 from lockstep.optim.in_place import apply_in_place, norm
-from lockstep.optim.optimizer import Knobs
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.optim.rules import Rates
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.storage import unpack
@@ -24,19 +24,19 @@ def suits_the_host(learner: Learner) -> bool:
 
 
 class HostUpdate:
-    def __init__(self, learner: Learner, state: State, knobs: Knobs) -> None:
-        self._learner, self._state, self._knobs = learner, state, knobs
+    def __init__(self, learner: Learner, state: State, hyperparameters: Hyperparameters) -> None:
+        self._learner, self._state, self._hyperparameters = learner, state, hyperparameters
         self._names = list(state.weights)
         self._weights = [unpack(weight).detach() for weight in state.weights.values()]
         self._moments = [[unpack(moment[name]) for name in self._names] for moment in state.moments.values()]
         # Views through which Python reads and writes the state's numbers.
         self._alive, self._steps, self._updates = (t.numpy() for t in (state.alive, state.steps, state.updates))
-        self._scale, self._clip_norm = state.loss_scale.value.numpy(), knobs.clip_norm.item()
+        self._scale, self._clip_norm = state.loss_scale.value.numpy(), hyperparameters.clip_norm.item()
         steady = learner.optimizer.schedule == Schedule() and "square" not in state.moments
         self._steady_rates = self._rates() if steady else None
 
     def _rates(self) -> Rates:
-        rates = self._learner.optimizer.rates(self._knobs, self._state.updates)
+        rates = self._learner.optimizer.rates(self._hyperparameters, self._state.updates)
         return Rates(*(None if rate is None else rate.item() for rate in rates))
 
     def __call__(self, gradients: Gradients, observe: bool) -> dict[str, Tensor]:
@@ -45,7 +45,7 @@ class HostUpdate:
         grads: list[Any] = [gradients.weights[name] for name in self._names]  # without a level, none is packed
         scaled_norm = math.hypot(*map(norm, grads))
         if not (self._alive and scaled_norm < 1e19 and math.isfinite(gradients.loss.item())):  # its square fits fp32
-            return update(learner, state, self._knobs, gradients, peek=True)
+            return update(learner, state, self._hyperparameters, gradients, peek=True)
 
         seen = revealed(learner, state, gradients) if observe else {}
         grad_norm, rates = scaled_norm / scale, self._steady_rates or self._rates()

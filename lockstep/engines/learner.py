@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lockstep.batch import Share
+from lockstep.core.batch import BatchShard
 from lockstep.engines.state import State
-from lockstep.engines.survey import Survey
-from lockstep.objectives.objective import Objective
+from lockstep.modules.info import ModelInfo
 from lockstep.optim.foreign import MEMORY, ForeignRule
 from lockstep.optim.optimizer import Optimizer
 from lockstep.precision.linear import Operands
@@ -20,6 +19,7 @@ from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import ROLES, History
 from lockstep.precision.storage import FP8, Packed, Stored, pack, store, store_like, unpack
+from lockstep.tasks.task import Objective
 
 
 class Leaves(NamedTuple):
@@ -54,7 +54,7 @@ Differentiate = Callable[[State, Leaves, Tensor, Tensor, Tensor], Pass]  # state
 @dataclass(frozen=True)
 class Learner:
     network: Network
-    survey: Survey
+    survey: ModelInfo
     precision: Precision
     optimizer: Optimizer
     objective: Objective
@@ -65,7 +65,7 @@ class Learner:
     def of(
         cls,
         model: nn.Module,
-        survey: Survey,
+        survey: ModelInfo,
         precision: Precision,
         optimizer: Optimizer,
         objective: Objective,
@@ -146,7 +146,7 @@ class Learner:
         state: State,
         inputs: Tensor,
         targets: Tensor,
-        share: Share,
+        share: BatchShard,
         differentiate: Differentiate,
         readings: int | None = None,
     ) -> Gradients:

@@ -6,10 +6,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from lockstep.core.errors import UserError
+from lockstep.core.trees import named_leaves
 from lockstep.engines.learner import Learner
 from lockstep.engines.state import State
-from lockstep.errors import UserError
-from lockstep.trees import named_leaves
 
 _CACHE_BYTES = 14 * 2**20  # about a last-level cache
 _CPU_BLOCK_BYTES = 2**28

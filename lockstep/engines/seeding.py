@@ -2,7 +2,7 @@
 
 import torch
 
-from lockstep.randomness import Purpose, integers
+from lockstep.core.randomness import Purpose, integers
 
 
 class StepSeeds:

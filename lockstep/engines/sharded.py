@@ -12,28 +12,28 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch
+from lockstep.core.batch import Batch
+from lockstep.core.trees import named_leaves, tree_map
+from lockstep.core.world import World
+from lockstep.engines.all_reduce import exchange
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.diagnosis import first_fault, health
 from lockstep.engines.engine import Predict, one_member
-from lockstep.engines.exchange import exchange
 from lockstep.engines.learner import Learner, Leaves, Pass
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
-from lockstep.engines.survey import named_tensors
 from lockstep.engines.update import update
-from lockstep.optim.optimizer import Knobs
+from lockstep.modules.info import named_tensors
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.precision.linear import Operands
 from lockstep.precision.storage import Packed, Stored, unpack
-from lockstep.trees import named_leaves, tree_map
-from lockstep.world import World
 
 
 class Shards(Protocol):
     """A network as a library has divided it."""
 
-    holders: World  # the ranks that each hold a piece of a tensor
+    shard_group: World  # the ranks that each hold a piece of a tensor
     pieces: dict[str, Tensor]  # this rank's run of each flattened weight: the library's own fp32 memory
     starts: dict[str, int]  # where in the flattened weight it begins
 
@@ -56,13 +56,13 @@ class ShardedEngine:
         divided: Learner,
         shard: Callable[[Learner], Shards],
         state: State,
-        knobs: Knobs,
+        hyperparameters: Hyperparameters,
         seeds: StepSeeds,
         compile: bool = False,
     ) -> None:
         """`divided` trains. `whole` has a network of its own, where gathered weights are scored or inspected."""
         self._whole, self._seeds = whole, seeds
-        self._knobs = tree_map(lambda knob: knob.to(whole.device), knobs)
+        self._hyperparameters = tree_map(lambda knob: knob.to(whole.device), hyperparameters)
         model = divided.network.model
         for name, tensor in named_tensors(model).items():
             tensor.data = unpack((state.buffers | state.weights)[name]).clone(memory_format=torch.contiguous_format)
@@ -70,7 +70,7 @@ class ShardedEngine:
             torch.compiler.reset()
             divided.network.forward = compiled(divided.network.forward)  # type: ignore[method-assign]
         self._shards = shards = shard(divided)
-        self._learner = replace(divided, optimizer=replace(divided.optimizer, holders=shards.holders))
+        self._learner = replace(divided, optimizer=replace(divided.optimizer, shard_group=shards.shard_group))
         own = _by_weight(state, lambda name, tensor: self._piece(name, tensor).clone())
         self._state = own._replace(
             weights={name: w if isinstance(w, Packed) else shards.pieces[name] for name, w in own.weights.items()},
@@ -103,7 +103,7 @@ class ShardedEngine:
         gradients = exchange(learner, self._state, learner.gradients(weightless, *samples, share, differentiate), share)
 
         def apply(grads: dict[str, Tensor]) -> None:
-            seen.update(update(learner, self._state, self._knobs, gradients._replace(weights={**grads})))
+            seen.update(update(learner, self._state, self._hyperparameters, gradients._replace(weights={**grads})))
             self._widen()
 
         self._shards.step(apply)
@@ -125,7 +125,7 @@ class ShardedEngine:
         """No two pieces overlap, so adding up their bytes is exact in every type."""
         tensor = piece.new_zeros(self._whole.survey.trained[name])
         self._piece(name, tensor).copy_(piece.detach())
-        return self._shards.holders.sum(tensor.view(-1).view(torch.uint8)).view(piece.dtype).view(tensor.shape)
+        return self._shards.shard_group.sum(tensor.view(-1).view(torch.uint8)).view(piece.dtype).view(tensor.shape)
 
     def _gathered(self) -> State:
         return _by_weight(self._state._replace(moments={}), self._gather)
@@ -148,7 +148,7 @@ class ShardedEngine:
     def diverged_at(self) -> Tensor:
         return self._state.diverged_at()[None]
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         with self._bound(step) as state:
             return first_fault(self._whole, batch.share, state, batch.inputs[0], batch.targets[0])
 

@@ -3,30 +3,32 @@
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch
+from lockstep.core.batch import Batch
+from lockstep.core.trees import named_leaves, tree_map
+from lockstep.engines.all_reduce import exchange
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import Live, bind
 from lockstep.engines.diagnosis import first_fault, health
 from lockstep.engines.engine import Predict, one_member
-from lockstep.engines.exchange import exchange
 from lockstep.engines.host import HostUpdate, suits_the_host
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.optim.optimizer import Knobs
-from lockstep.trees import named_leaves, tree_map
+from lockstep.optim.optimizer import Hyperparameters
 
 
 class SingleEngine:
-    def __init__(self, learner: Learner, state: State, knobs: Knobs, seeds: StepSeeds, compile: bool = False) -> None:
+    def __init__(
+        self, learner: Learner, state: State, hyperparameters: Hyperparameters, seeds: StepSeeds, compile: bool = False
+    ) -> None:
         self._learner, self._state, self._seeds = learner, bind(learner, state), seeds
-        self._knobs = tree_map(lambda knob: knob.to(learner.device), knobs)
+        self._hyperparameters = tree_map(lambda knob: knob.to(learner.device), hyperparameters)
         self._differentiate = Live(learner, compiled if compile else None)
         self._peek = learner.device.type == "cpu" or learner.optimizer.foreign
         # On a CPU the update is a few percent of a step that is worth compiling, and would double the wait.
         self._update = compiled(update) if compile and not self._peek else update
-        self._on_host = HostUpdate(learner, self._state, self._knobs) if suits_the_host(learner) else None
+        self._on_host = HostUpdate(learner, self._state, self._hyperparameters) if suits_the_host(learner) else None
         if compile:
             torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
         learner.network.train()
@@ -44,7 +46,7 @@ class SingleEngine:
         if self._on_host:
             seen = self._on_host(gradients, observe) | seen
         else:
-            seen = self._update(learner, self._state, self._knobs, gradients, peek=self._peek) | seen
+            seen = self._update(learner, self._state, self._hyperparameters, gradients, peek=self._peek) | seen
         return one_member(seen) if observe else {}
 
     def predictor(self) -> Predict:
@@ -53,7 +55,7 @@ class SingleEngine:
     def diverged_at(self) -> Tensor:
         return self._state.diverged_at()[None]
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         self._seeds.enter(step)
         return first_fault(self._learner, batch.share, self._state, batch.inputs[0], batch.targets[0])
 

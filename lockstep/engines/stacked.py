@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch, Share
+from lockstep.core.batch import Batch, BatchShard
+from lockstep.core.trees import Tree, named_leaves, tree_map
 from lockstep.engines import narrow
+from lockstep.engines.all_reduce import exchange
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import Functional
 from lockstep.engines.diagnosis import first_fault, health
 from lockstep.engines.engine import Predict, one_member
-from lockstep.engines.exchange import exchange
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.memory import block_size
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacking import over_members, vmap_errors
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.optim.optimizer import Knobs
-from lockstep.trees import Tree, named_leaves, tree_map
+from lockstep.optim.optimizer import Hyperparameters
 
 
 @dataclass(frozen=True)
 class Block:
     members: slice
     state: State
-    knobs: Knobs
+    hyperparameters: Hyperparameters
 
 
 class StackedEngine:
@@ -40,7 +40,7 @@ class StackedEngine:
         self,
         learner: Learner,
         start: Callable[[int], State],
-        knobs: Sequence[Knobs],
+        hyperparameters: Sequence[Hyperparameters],
         seeds: StepSeeds,
         compiled_size: int | None = None,
         one_block: bool = False,
@@ -52,12 +52,16 @@ class StackedEngine:
         self._narrow = compiled_size is not None and narrow.is_narrow(learner)
         self._last_batch: tuple[Batch, list[tuple[Tensor, ...]]] | None = None
         self._checked = False
-        size = len(knobs) if one_block else block_size(learner, start(0), len(knobs), in_cache=self._narrow)
+        size = (
+            len(hyperparameters)
+            if one_block
+            else block_size(learner, start(0), len(hyperparameters), in_cache=self._narrow)
+        )
         self._blocks = []
-        for first in range(0, len(knobs), size):
-            members = slice(first, min(first + size, len(knobs)))
+        for first in range(0, len(hyperparameters), size):
+            members = slice(first, min(first + size, len(hyperparameters)))
             states = [start(member) for member in range(members.start, members.stop)]
-            self._blocks.append(Block(members, self._stack(states), self._stack(knobs[members])))
+            self._blocks.append(Block(members, self._stack(states), self._stack(hyperparameters[members])))
         learner.network.train()
 
     def _stack(self, trees: Sequence[Tree]) -> Tree:
@@ -88,26 +92,28 @@ class StackedEngine:
             self._last_batch = batch, [tuple(map(self._laid_out, batch.of(block.members))) for block in self._blocks]
         return self._last_batch[1]
 
-    def _step_block(self, block: Block, share: Share, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def _step_block(self, block: Block, share: BatchShard, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if share.world.size == 1 and not self._learner.optimizer.foreign:
-            return self._mapped(self._whole_step, share, block.state, block.knobs, inputs, targets)
+            return self._mapped(self._whole_step, share, block.state, block.hyperparameters, inputs, targets)
         gradients = self._mapped(self._gradients, share, block.state, inputs, targets)
         return self._update(block, exchange(self._learner, block.state, gradients, share))
 
-    def _gradients(self, share: Share, state: State, inputs: Tensor, targets: Tensor) -> Gradients:
+    def _gradients(self, share: BatchShard, state: State, inputs: Tensor, targets: Tensor) -> Gradients:
         return self._learner.gradients(state, inputs, targets, share, self._differentiate)
 
-    def _whole_step(self, share: Share, state: State, knobs: Knobs, *samples: Tensor) -> dict[str, Tensor]:
-        return update(self._learner, state, knobs, self._gradients(share, state, *samples))
+    def _whole_step(
+        self, share: BatchShard, state: State, hyperparameters: Hyperparameters, *samples: Tensor
+    ) -> dict[str, Tensor]:
+        return update(self._learner, state, hyperparameters, self._gradients(share, state, *samples))
 
     def _update(self, block: Block, *arguments: Any) -> dict[str, Tensor]:
-        trees: tuple[Any, ...] = (block.state, block.knobs, *arguments)
+        trees: tuple[Any, ...] = (block.state, block.hyperparameters, *arguments)
         if not self._learner.optimizer.foreign:
             return over_members(partial(update, self._learner))(*trees)
         members = ([tree_map(itemgetter(k), tree) for tree in trees] for k in range(len(block.state.alive)))
         return _joined([one_member(partial(update, self._learner, peek=True)(*own)) for own in members])
 
-    def _mapped(self, function: Callable[..., Any], share: Share, state: State, *arguments: Any) -> Any:
+    def _mapped(self, function: Callable[..., Any], share: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
         eager, members = over_members(partial(function, share)), len(state.alive)
         if share.total != self._compiled_size:
@@ -134,7 +140,7 @@ class StackedEngine:
     def diverged_at(self) -> Tensor:
         return torch.cat([block.state.diverged_at() for block in self._blocks])
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         block = next(block for block in self._blocks if member < block.members.stop)
         state = tree_map(lambda t: t[member - block.members.start].contiguous().clone(), block.state)
         inputs, targets = batch.of(slice(member, member + 1))

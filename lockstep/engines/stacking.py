@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 
 def over_members(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

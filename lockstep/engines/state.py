@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.core.trees import named_leaves, tree_map
 from lockstep.precision.loss_scale import LossScale
 from lockstep.precision.scaling import History
 from lockstep.precision.storage import FP8, Packed, Stored
-from lockstep.trees import named_leaves, tree_map
 
 
 class State(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State, commit
 from lockstep.optim.foreign import MEMORY, ForeignRule
-from lockstep.optim.optimizer import Knobs
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.optim.rules import Rates, Update, squared_norm
 from lockstep.precision.storage import store_like, unpack
 
@@ -18,7 +18,7 @@ from lockstep.precision.storage import store_like, unpack
 def update(
     learner: Learner,
     state: State,
-    knobs: Knobs,
+    hyperparameters: Hyperparameters,
     gradients: Gradients,
     grad_norm: Tensor | None = None,
     peek: bool = False,
@@ -30,7 +30,7 @@ def update(
     scaling, optimizer = learner.precision.loss_scaling, learner.optimizer
     if grad_norm is None:
         squares = torch.stack([squared_norm(unpack(grad)) for grad in gradients.weights.values()])
-        grad_norm = optimizer.holders.sum(squares.sum()).sqrt()
+        grad_norm = optimizer.shard_group.sum(squares.sum()).sqrt()
     finite = grad_norm < math.inf
     alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
     applied = alive & finite
@@ -41,13 +41,13 @@ def update(
         factor = 1 / state.loss_scale.value
         grad_norm = grad_norm * factor
     if optimizer.clips:
-        clip = (knobs.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
+        clip = (hyperparameters.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
         factor = clip if factor is None else factor * clip
 
     def grad_of(name: str) -> Tensor:
         return unpack(gradients.weights[name]) if factor is None else unpack(gradients.weights[name]) * factor
 
-    condition, rates = bool(applied) if peek else applied, optimizer.rates(knobs, state.updates)
+    condition, rates = bool(applied) if peek else applied, optimizer.rates(hyperparameters, state.updates)
     seen |= {"train/grad_norm": grad_norm, "train/lr": rates.lr}
     for name, new in _proposals(learner, state, grad_of, rates, condition):
         _take(learner, state, name, new.weight, condition)
@@ -92,7 +92,7 @@ def _proposals(
             vector = len(learner.survey.trained[name]) <= 1
             new = optimizer.update(unpack(weight), grad_of(name), tuple(map(unpack, moments)), rates, vector)
             for old, values in zip(moments, new.moments, strict=True):
-                commit(old, store_like(values, old, optimizer.holders), condition)
+                commit(old, store_like(values, old, optimizer.shard_group), condition)
             yield name, new
     elif condition:
         weights = {name: unpack(weight) for name, weight in state.weights.items()}
@@ -105,10 +105,10 @@ def _proposals(
 
 def _take(learner: Learner, state: State, name: str, values: Tensor, condition: Tensor | bool) -> None:
     """Store a new weight, and bring its copies along."""
-    weight, holders = state.weights[name], learner.optimizer.holders
-    commit(weight, store_like(values, weight, holders), condition)
+    weight, shard_group = state.weights[name], learner.optimizer.shard_group
+    commit(weight, store_like(values, weight, shard_group), condition)
     if name in state.working:
-        commit(state.working[name], store_like(unpack(weight), state.working[name], holders), condition)
+        commit(state.working[name], store_like(unpack(weight), state.working[name], shard_group), condition)
     if learner.optimizer.ema:
         average = state.average[name]
         commit(average, average.lerp(unpack(weight), 1 - learner.optimizer.ema), condition)

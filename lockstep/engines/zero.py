@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.core.errors import UserError
+from lockstep.core.world import ALONE, World
 from lockstep.engines.learner import Learner
-from lockstep.errors import UserError
 from lockstep.precision.linear import Operands
-from lockstep.world import ALONE, World
 
 
 class _Callback(torch.optim.Optimizer):
@@ -32,7 +32,7 @@ class ZeroShards:
     def __init__(self, learner: Learner, settings: dict[str, Any]) -> None:
         deepspeed, world = _deepspeed(learner.device), World.current()
         self._stage = settings["zero_optimization"]["stage"]
-        self.holders = world if self._stage else ALONE
+        self.shard_group = world if self._stage else ALONE
         parameters: dict[str, Any] = dict(learner.network.model.named_parameters())
         self._parameters = {name: parameters[name] for name in learner.survey.trained}
         self._optimizer = _Callback(list(self._parameters.values()))

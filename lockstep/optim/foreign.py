@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 Create = Callable[[list[Tensor]], torch.optim.Optimizer]
 MEMORY = "own"  # the name under which its state stands among a member's moments

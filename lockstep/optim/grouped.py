@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.rules import AdamRule, LambRule, Rates, Rule, SgdRule, Update
 

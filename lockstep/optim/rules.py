@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lockstep.world import ALONE, World
+from lockstep.core.world import ALONE, World
 
 
 class Rates(NamedTuple):
@@ -104,7 +104,7 @@ class LambRule:
     bias_correction: bool = False
     max_weight_norm: float | None = 10.0
     pin_ratio: bool = False
-    holders: World = ALONE  # the ranks that each have a piece of the tensor
+    shard_group: World = ALONE  # the ranks that each have a piece of the tensor
     moments = ("mean", "square")
 
     def __call__(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update:
@@ -112,7 +112,9 @@ class LambRule:
         if self.bias_correction:
             mean, square = mean / rates.filled1, square / rates.filled2
         direction = _with_decay(mean / (square.sqrt() + self.eps), weight, rates)
-        weight_norm, update_norm = self.holders.sum(torch.stack([squared_norm(weight), squared_norm(direction)])).sqrt()
+        weight_norm, update_norm = self.shard_group.sum(
+            torch.stack([squared_norm(weight), squared_norm(direction)])
+        ).sqrt()
         capped = weight_norm if self.max_weight_norm is None else weight_norm.clamp(max=self.max_weight_norm)
         ratio = torch.where((capped > 0) & (update_norm > 0), capped / update_norm, 1.0)
         lr = rates.lr if self.pin_ratio else rates.lr * ratio

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch
+from lockstep.core.batch import Batch
+from lockstep.core.world import World
 from lockstep.engines.engine import Engine
 from lockstep.optim.foreign import Create
 from lockstep.parity.findings import Finding, Report, Tolerances, report
 from lockstep.parity.reference import Piece, Reference, pieces_by_rank, pieces_by_replica
 from lockstep.parity.traces import Trace, differences, under, update_differences
 from lockstep.replicas.layout import shards_of
-from lockstep.world import World
 
 _MOST_SKIPPED = 60  # enough for a loss scale to fall from 2 ** 24 to 1
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 _DTYPES = {"feature": "float32", "token": "int64", "length": "int64", "mask": "bool"}
 

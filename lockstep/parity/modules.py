@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
+from lockstep.modules.activations import train_without_noise
+from lockstep.modules.calling import pick
 from lockstep.parity.findings import TOLERANCES, Finding, Report, Tolerances, report
 from lockstep.parity.traces import Trace, differences, trace, update_differences
-from lockstep.signature import pick
-from lockstep.tap import train_without_noise
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 

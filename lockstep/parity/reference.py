@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.batch import Share
-from lockstep.engines.survey import named_tensors
-from lockstep.objectives.objective import Objective
+from lockstep.core.batch import BatchShard
+from lockstep.core.world import World
+from lockstep.modules.calling import Signature
+from lockstep.modules.info import named_tensors
 from lockstep.parity.traces import Trace, trace
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
-from lockstep.signature import Signature
-from lockstep.world import World
+from lockstep.tasks.task import Objective
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 def pieces_by_rank(total: int, most: int, world: World) -> Iterator[Piece]:
     for rank in range(world.size):
-        share = Share(total, World(rank, world.size))
+        share = BatchShard(total, World(rank, world.size))
         for index, (cut, weight) in enumerate(share.cuts(most)):
             if weight:
                 samples = slice(share.samples.start + cut.start, share.samples.start + cut.stop)

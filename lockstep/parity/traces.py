@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lockstep.modules.activations import ActivationRecorder
 from lockstep.parity.findings import Finding, Tolerances, measure
-from lockstep.tap import Tap
 
 
 class Trace(NamedTuple):
@@ -21,7 +21,7 @@ def trace(
     model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], along: dict[str, Tensor], key: str = "0"
 ) -> Trace:
     """A forward and backward pass, `along` another's outputs. `loss_of` gives the loss and the size of its terms."""
-    tap = Tap(model, under(f"{key}/", along))
+    tap = ActivationRecorder(model, under(f"{key}/", along))
     try:
         loss, size = loss_of(model)
     finally:

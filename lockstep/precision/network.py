@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
+from lockstep.modules.activations import ActivationRecorder, train_without_noise
+from lockstep.modules.calling import Signature
 from lockstep.precision.half import HalfScope
 from lockstep.precision.linear import Arithmetic, Operands, QuantizedLinear, Tape
 from lockstep.precision.policy import Precision
-from lockstep.signature import Signature
-from lockstep.tap import Tap, train_without_noise
 
 
 class Network(nn.Module):
@@ -45,7 +45,7 @@ class Network(nn.Module):
         self._vendor = precision.takeover(self.model, self.layers, watched) if precision.takeover else None
         if precision.half:
             HalfScope(self.model, precision.half, device.type)
-        self.tap = Tap(self.model) if watched else None
+        self.tap = ActivationRecorder(self.model) if watched else None
 
     def forward(self, inputs: Tensor, operands: Operands) -> Tensor:
         self.tape.load(operands)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.precision.half import Half
 from lockstep.precision.linear import Operands, QuantizedLinear
 from lockstep.precision.loss_scale import LossScaling

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.core.world import ALONE, World
 from lockstep.precision.formats import floor_power_of_two
 from lockstep.precision.scaling import FP32_MAX
-from lockstep.world import ALONE, World
 
 FP8 = torch.float8_e4m3fn
 
@@ -23,12 +23,12 @@ class Packed(NamedTuple):
 Stored = Tensor | Packed
 
 
-def pack(values: Tensor, dtype: torch.dtype, holders: World = ALONE) -> Packed:
+def pack(values: Tensor, dtype: torch.dtype, shard_group: World = ALONE) -> Packed:
     """Scale by 2 ** floor(log2(largest / amax)), and round. A value that is not finite makes the whole tensor NaN.
 
-    Each of the `holders` has a piece of the tensor, which may be empty.
+    Each of the `shard_group` has a piece of the tensor, which may be empty.
     """
-    amax = holders.max(values.abs().amax() if values.numel() else values.new_zeros(()))
+    amax = shard_group.max(values.abs().amax() if values.numel() else values.new_zeros(()))
     scale = floor_power_of_two((torch.finfo(dtype).max / amax).clamp(max=2.0**126))
     return Packed((values * scale).to(dtype), torch.where(amax <= FP32_MAX, 1 / scale, torch.nan))
 
@@ -41,8 +41,8 @@ def store(values: Tensor, dtype: torch.dtype | None) -> Stored:
     return values if dtype is None else pack(values, dtype)
 
 
-def store_like(values: Tensor, model: Stored, holders: World = ALONE) -> Stored:
-    return pack(values, model.data.dtype, holders) if isinstance(model, Packed) else values
+def store_like(values: Tensor, model: Stored, shard_group: World = ALONE) -> Stored:
+    return pack(values, model.data.dtype, shard_group) if isinstance(model, Packed) else values
 
 
 @dataclass(frozen=True)

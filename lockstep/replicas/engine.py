@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch, Share
+from lockstep.core.batch import Batch, BatchShard
+from lockstep.core.trees import tree_map
 from lockstep.engines.engine import BY_REPLICA, Predict, one_member
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacked import Block, StackedEngine
 from lockstep.engines.stacking import over_members
 from lockstep.engines.state import State
-from lockstep.optim.optimizer import Knobs
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack
 from lockstep.replicas.layout import shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
-from lockstep.trees import tree_map
 
 
 class _Stack(StackedEngine):
@@ -25,17 +25,19 @@ class _Stack(StackedEngine):
         self,
         learner: Learner,
         start: Callable[[int], State],
-        knobs: Knobs,
+        hyperparameters: Hyperparameters,
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool,
     ) -> None:
         size, first = learner.micro_batch * replicas.layout.accumulate if compile else None, replicas.own.start
-        super().__init__(learner, lambda k: start(first + k), [knobs] * replicas.count, seeds, size, one_block=True)
+        super().__init__(
+            learner, lambda k: start(first + k), [hyperparameters] * replicas.count, seeds, size, one_block=True
+        )
         self.replicas, self.rows = replicas, self._blocks[0].state
         self.losses = torch.zeros(replicas.count)  # in the last update
 
-    def _step_block(self, block: Block, share: Share, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def _step_block(self, block: Block, share: BatchShard, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         replicas, world, layout = self.replicas, self.replicas.world, self.replicas.layout
         own = self._mapped(self._gradients, share, block.state, inputs, targets)
         self.losses = own.loss
@@ -64,20 +66,20 @@ class ReplicaEngine:
         self,
         learner: Learner,
         start: Callable[[int], State],
-        knobs: Knobs,
+        hyperparameters: Hyperparameters,
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool = False,
     ) -> None:
         """`start(r)` gives replica r's first state."""
-        self._stack = _Stack(learner, start, knobs, seeds, replicas, compile)
+        self._stack = _Stack(learner, start, hyperparameters, seeds, replicas, compile)
         self._learner, self._replicas, self._iterations = learner, replicas, replicas.layout.iterations
 
     def _updates(self, batch: Batch, step: int) -> Iterator[tuple[Batch, int]]:
         inputs, targets = (self._replicas.deal(t[0]).transpose(1, 2).flatten(2, 3) for t in batch[:2])
         for index in range(self._iterations):
             yield (
-                Batch(inputs[index], targets[index], Share(inputs.shape[2])),
+                Batch(inputs[index], targets[index], BatchShard(inputs.shape[2])),
                 (step - 1) * self._iterations + index + 1,
             )
 
@@ -116,9 +118,12 @@ class ReplicaEngine:
     def diverged_at(self) -> Tensor:
         return (self._stack.diverged_at()[:1] + self._iterations - 1) // self._iterations
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         part, update = list(self._updates(batch, step))[(int(self._stack.diverged_at()[0]) - 1) % self._iterations]
-        causes = {self._replicas.own.start + k: self._stack.blame(k, part, update) for k in range(self._replicas.count)}
+        causes = {
+            self._replicas.own.start + k: self._stack.find_nonfinite(k, part, update)
+            for k in range(self._replicas.count)
+        }
         return next((f"on replica {replica}, {cause}" for replica, cause in causes.items() if cause), None)
 
     def weights(self) -> dict[str, Tensor]:

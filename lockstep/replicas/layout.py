@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lockstep.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest
 
 
 @dataclass(frozen=True)

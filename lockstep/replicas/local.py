@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.world import World
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, micro_batch, per_rank, shards_of, slices_of
-from lockstep.world import World
 
 
 class LocalReplicas:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_map
 
+from lockstep.core.errors import UserError
+from lockstep.core.world import World
 from lockstep.engines.stacking import over_members
-from lockstep.errors import UserError
 from lockstep.optim.grouped import rule_of, step_by_shard
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas
-from lockstep.world import World
 
 
 def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout) -> "Trainer":

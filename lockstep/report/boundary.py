@@ -18,17 +18,20 @@ class _Plane(NamedTuple):
     points: Array  # [2, samples]
 
 
-def maps(exhibits: Mapping[str, Array], card: Mapping[str, Any]) -> dict[str, Chart]:
+def maps(exhibits: Mapping[str, Array], data_info: Mapping[str, Any]) -> dict[str, Chart]:
     if "boundary/extent" not in exhibits:
         return {}
-    columns = [column for column in card["columns"] if "mean" in column]
+    columns = [column for column in data_info["columns"] if "mean" in column]
     if len(columns) != 2:
-        columns = [{"name": f"{k} input", "mean": card["mean"][0], "std": card["std"][0]} for k in ("first", "second")]
+        columns = [
+            {"name": f"{k} input", "mean": data_info["mean"][0], "std": data_info["std"][0]}
+            for k in ("first", "second")
+        ]
     mean, std = (np.array([[column[key]] for column in columns]) for key in ("mean", "std"))
     extent, points = (values * std + mean for values in (exhibits["boundary/extent"], exhibits["sample/inputs"].T))
     plane = _Plane([label(column["name"], 40) for column in columns], extent, points)
     probabilities = np.nan_to_num(exhibits["boundary/probabilities"].astype(float))
-    found = {"boundary": _prediction(plane, probabilities, exhibits["sample/label"], card["classes"])}
+    found = {"boundary": _prediction(plane, probabilities, exhibits["sample/label"], data_info["classes"])}
     if "boundary/disagreement" in exhibits:
         found["disagreement"] = _disagreement(plane, exhibits["boundary/disagreement"].astype(float))
     return found

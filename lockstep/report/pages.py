@@ -10,17 +10,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.errors import describe
+from lockstep.core.errors import describe
+from lockstep.core.files import write_atomically
 from lockstep.report import numerals
 from lockstep.report.ranking import Entry
-from lockstep.runs.files import write_atomically
+from lockstep.runs.folder import PAGE
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 log = logging.getLogger(__name__)
-
-PAGE = "report.html"
 
 
 def write_run_page(folder: Path) -> None:

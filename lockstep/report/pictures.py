@@ -14,16 +14,21 @@ _HIT, _MISS = np.array([47, 111, 222]), np.array([214, 64, 78])
 _LARGEST = 500  # pixels a side of the matrix; beyond that, neighbouring classes share one
 
 
-def gallery(exhibits: Mapping[str, Array], name: str, card: Mapping[str, Any]) -> list[dict[str, Any]]:
+def gallery(exhibits: Mapping[str, Array], name: str, data_info: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The images of `sample` or `worst`, with their normalisation undone and stretched from black to white."""
     if f"{name}/inputs" not in exhibits or (inputs := exhibits[f"{name}/inputs"]).ndim != 4 or not len(inputs):
         return []
-    mean, std = (np.array(card[key])[: inputs.shape[1]] for key in ("mean", "std"))
+    mean, std = (np.array(data_info[key])[: inputs.shape[1]] for key in ("mean", "std"))
     images = np.nan_to_num(np.moveaxis(inputs, 1, -1)) * std + mean
     images = 255 * (images - images.min()) / (np.ptp(images) or 1)
     verdicts = (exhibits[f"{name}/{key}"].tolist() for key in ("label", "prediction", "confidence"))
     return [
-        {"url": _url(image), "true": card["classes"][true], "predicted": card["classes"][predicted], "confidence": p}
+        {
+            "url": _url(image),
+            "true": data_info["classes"][true],
+            "predicted": data_info["classes"][predicted],
+            "confidence": p,
+        }
         for image, true, predicted, p in zip(images, *verdicts, strict=True)
     ]
 

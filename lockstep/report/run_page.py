@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.report import boundary, charts, layers, pictures
 from lockstep.report.canvas import FLAT, HALF, WIDE, Array, Chart, chart
 from lockstep.report.history import Curve, read_curves
@@ -34,8 +34,8 @@ def contents(folder: Path) -> dict[str, Any]:
     config, summary, curves = run.config(), run.summary(), read_curves(folder / "metrics.jsonl")
     if not config or not summary:
         raise UserError(f"{folder} has no summary.json to report on. Run the training command again.")
-    card, file = run.card() or {}, folder / "exhibits.safetensors"
-    exhibits = load_file(file) if card and "test" in summary and file.exists() else {}
+    data_info, file = run.data_info() or {}, folder / "exhibits.safetensors"
+    exhibits = load_file(file) if data_info and "test" in summary and file.exists() else {}
     return {
         "config": config,
         "config_text": (folder / "config.yaml").read_text(encoding="utf-8-sig").partition("\n")[2],
@@ -47,8 +47,8 @@ def contents(folder: Path) -> dict[str, Any]:
         "members": _members(summary),
         "trust_ratios": layers.trust_ratios(curves),
         "fp8": layers.fp8_health(curves),
-        **(_classification(exhibits, card) if "confusion" in exhibits else {}),
-        **(_regression(exhibits, card["target"]) if exhibits and card["target"] else {}),
+        **(_classification(exhibits, data_info) if "confusion" in exhibits else {}),
+        **(_regression(exhibits, data_info["target"]) if exhibits and data_info["target"] else {}),
     }
 
 
@@ -73,12 +73,12 @@ def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:
     return found
 
 
-def _classification(exhibits: Mapping[str, Array], card: Mapping[str, Any]) -> dict[str, Any]:
+def _classification(exhibits: Mapping[str, Array], data_info: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        **_classes(exhibits["confusion"], card["classes"]),
-        **boundary.maps(exhibits, card),
-        "sample": pictures.gallery(exhibits, "sample", card),
-        "worst": pictures.gallery(exhibits, "worst", card),
+        **_classes(exhibits["confusion"], data_info["classes"]),
+        **boundary.maps(exhibits, data_info),
+        "sample": pictures.gallery(exhibits, "sample", data_info),
+        "worst": pictures.gallery(exhibits, "worst", data_info),
         "reliability": charts.reliability(exhibits["calibration"]),
         "confidence": charts.confidence(exhibits["calibration"]),
     }

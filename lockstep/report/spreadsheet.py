@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lockstep.runs.files import write_atomically
+from lockstep.core.files import write_atomically
 
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 

@@ -21,8 +21,8 @@ from lockstep.report.canvas import (
     label,
     logarithmic_if_wide,
 )
-from lockstep.report.pages import PAGE
 from lockstep.report.ranking import Entry, Setting, ranked, score_names, short
+from lockstep.runs.folder import PAGE
 
 _LINES = 8  # with more settings of the other keys, only the best at each value is drawn as a line
 _TICKS = 8

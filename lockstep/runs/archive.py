@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lockstep.report.pages import PAGE
 from lockstep.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
-from lockstep.runs.folder import RunFolder
+from lockstep.runs.folder import PAGE, RunFolder
 from lockstep.runs.loggers import Logger
 from lockstep.runs.metrics import Metrics
 
@@ -24,7 +23,7 @@ class Archive:
 
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None: ...
 
-    def save_exhibits(self, exhibits: dict[str, Tensor]) -> None: ...
+    def save_samples(self, exhibits: dict[str, Tensor]) -> None: ...
 
     def summarize(self, summary: dict[str, Any]) -> None:
         """Any status but `running` is the run's last word."""
@@ -55,7 +54,7 @@ class FolderArchive(Archive):
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
         save_weights(self._folder.path / f"{stem}.safetensors", weights)
 
-    def save_exhibits(self, exhibits: dict[str, Tensor]) -> None:
+    def save_samples(self, exhibits: dict[str, Tensor]) -> None:
         self.save_weights("exhibits", exhibits)
 
     def summarize(self, summary: dict[str, Any]) -> None:

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lockstep.errors import UserError
-from lockstep.runs.files import write_atomically
+from lockstep.core.errors import UserError
+from lockstep.core.files import write_atomically
 from lockstep.runs.folder import FORMAT_VERSION
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from lockstep.errors import UserError
-from lockstep.runs.files import PARTIAL, to_json, write_atomically
+from lockstep.core.errors import UserError
+from lockstep.core.files import PARTIAL, to_json, write_atomically
 
 FORMAT_VERSION = 1
+PAGE = "report.html"
 _HEADER = "# A Lockstep run, format "
 _LOCK = ".lock"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -73,7 +74,7 @@ class RunFolder:
         text = yaml.dump(config, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", f"{_HEADER}{FORMAT_VERSION}\n{text}")
 
-    def card(self) -> dict[str, Any] | None:
+    def data_info(self) -> dict[str, Any] | None:
         """What the run knows of its data, or None before it has met it."""
         file = self.path / "data.json"
         try:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lockstep.runs.files import write_atomically
+from lockstep.core.files import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from lockstep.runs.files import append, to_json, write_atomically
+from lockstep.core.files import append, to_json, write_atomically
 
 
 class Metrics:

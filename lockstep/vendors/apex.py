@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.optim.foreign import ForeignRule
 from lockstep.optim.rules import AdamRule, LambRule
 from lockstep.vendors.installation import starting

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from lockstep.batch import Batch
+from lockstep.core.batch import Batch
+from lockstep.core.trees import named_leaves
+from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine, Predict, one_member
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
-from lockstep.optim.optimizer import Knobs
+from lockstep.optim.optimizer import Hyperparameters
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
-from lockstep.trees import named_leaves
 from lockstep.vendors.process import Worker
-from lockstep.world import ALONE, World
 
 _SCALES = "history/scales"
 _MIRRORED = ("weights/", "working/", "buffers/", _SCALES)
@@ -30,18 +30,24 @@ class WorkerEngine:
         worker: Worker,
         mirror: Engine,
         learner: Learner,
-        knobs: Knobs,
+        hyperparameters: Hyperparameters,
         seeds: StepSeeds,
         layout: Layout | None,
         world: World,
     ) -> None:
-        self._worker, self._mirror, self._learner, self._knobs, self._seeds = worker, mirror, learner, knobs, seeds
+        self._worker, self._mirror, self._learner, self._hyperparameters, self._seeds = (
+            worker,
+            mirror,
+            learner,
+            hyperparameters,
+            seeds,
+        )
         self._replicas, self._laid_out, self._world = LocalReplicas(layout or Layout(), ALONE), bool(layout), world
         self._prefix = f"vendor/{world.rank}of{world.size}/"
         self._updates, self._diverged_at, self._stale = 0, 0, False
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        lr = self._learner.optimizer.rates(self._knobs, torch.tensor(self._updates)).lr
+        lr = self._learner.optimizer.rates(self._hyperparameters, torch.tensor(self._updates)).lr
         if self._diverged_at:
             return one_member({"train/loss": torch.tensor(torch.nan), "train/lr": lr})
         self._seeds.enter(step)
@@ -96,7 +102,7 @@ class WorkerEngine:
     def diverged_at(self) -> Tensor:
         return torch.tensor([self._diverged_at])
 
-    def blame(self, member: int, batch: Batch, step: int) -> str | None:
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         return "the worker's loss is not finite"
 
     def weights(self) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 
 REMEDIES = {
     "TransformerEngine": (

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import lockstep
-from lockstep.errors import RankFailed, UserError
+from lockstep.core.errors import RankFailed, UserError
 from lockstep.vendors.installation import unavailable
 from lockstep.vendors.workers import wire
 
@@ -33,9 +33,8 @@ class Worker:
         self._stack, self._python, self._greeted = stack, python, False
         folder = tempfile.TemporaryDirectory(prefix="lockstep-worker-")
         self._output = Path(folder.name, "output")
-        # Links, because these packages may lie among others, such as torch, of which the worker needs its own.
-        for package in ("lockstep", "models"):
-            Path(folder.name, package).symlink_to(Path(lockstep.__file__).parents[1] / package)
+        # A link, because the package may lie among others, such as torch, of which the worker needs its own.
+        Path(folder.name, "lockstep").symlink_to(Path(lockstep.__file__).parent)
         ours, theirs = socket.socketpair()
         with theirs, self._output.open("wb") as output:
             try:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.precision.formats import E5M2
 from lockstep.precision.linear import Operands, QuantizedLinear
 from lockstep.precision.policy import Scope

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
 
-from data import cache
-from data.custom import from_datasets
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import cache
+from lockstep.data.custom import from_datasets
+from lockstep.data.splitting import Holdout
 
 POINTS = torch.arange(30, dtype=torch.float64).view(10, 3)
 

@@ -17,8 +17,8 @@ import torch
 import torchvision
 from PIL import Image
 
-from data import cifar, mnist
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import cifar, mnist
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
 LABELS = np.arange(6, dtype=np.uint8)
@@ -121,7 +121,7 @@ def test_a_broken_download_leaves_nothing_cached(tmp_path, server, spoil):
 
 
 def test_a_silent_server_is_given_up_on(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("data.download._TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr("lockstep.data.download._TIMEOUT_SECONDS", 0.02)
     with pytest.raises(UserError, match="timed out"):
         mnist.mnist(tmp_path, download=True)
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from data import cache, images
-from data.folder import image_folder
-from data.splitting import Holdout
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data import cache, images
+from lockstep.data.folder import image_folder
+from lockstep.data.splitting import Holdout
 
 
 def put(*files, colour=(10, 20, 30), size=(4, 4)):
@@ -113,23 +113,23 @@ def test_an_image_is_turned_as_its_exif_says(name):
 def test_jobs_that_start_together_decode_once_and_write_only_under_the_root(flat, decoded):
     before = set(Path("photos").rglob("*"))
     with ThreadPoolExecutor(4) as pool:
-        cards = list(pool.map(lambda _: load().card(), range(4)))
-    assert cards == [load().card()] * 4
+        cards = list(pool.map(lambda _: load().data_info(), range(4)))
+    assert cards == [load().data_info()] * 4
     assert len(decoded) == 20
     assert set(Path("photos").rglob("*")) == before
 
 
 def test_the_cache_follows_the_files_and_the_fingerprint_their_content(flat):
-    card = load().card()
-    assert load(shutil.copytree("photos", "moved", copy_function=shutil.copy)).card() == card
+    data_info = load().data_info()
+    assert load(shutil.copytree("photos", "moved", copy_function=shutil.copy)).data_info() == data_info
     shutil.rmtree("root")
     put(f"bus/{reds(load().test)[0]:02}.png", colour=(99, 0, 0))
     changed = load()
     assert reds(changed.test)[0] == 99
-    assert [key for key in card if changed.card()[key] != card[key]] == ["fingerprint"]
+    assert [key for key in data_info if changed.data_info()[key] != data_info[key]] == ["fingerprint"]
     (only,) = Path("root/decoded").glob("*-*")
     only.write_bytes(only.read_bytes()[:100])
-    assert load().card() == changed.card()
+    assert load().data_info() == changed.data_info()
 
 
 def test_a_streamed_set_gives_what_a_resident_one_does(flat, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_streamed_set_gives_what_a_resident_one_does(flat, monkeypatch):
     streamed = load(val=0.25).to(torch.device("cpu"))
     shutil.rmtree("root")
     assert not isinstance(streamed.train.inputs, torch.Tensor)
-    assert streamed.card() == resident.card()
+    assert streamed.data_info() == resident.data_info()
     samples = torch.tensor([3, 0, 3, 1])
     for split in ("train", "val", "test"):
         assert all(map(torch.equal, getattr(streamed, split).take(samples), getattr(resident, split).take(samples)))

@@ -11,10 +11,10 @@ import torch
 from sklearn.impute import MissingIndicator
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from data.dataset import Categorical, Numeric
-from data.splitting import Holdout
-from data.table import Roles, table
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import Categorical, Numeric
+from lockstep.data.splitting import Holdout
+from lockstep.data.table import Roles, table
 
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -91,7 +91,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_is_the_same_however_it_was_saved(form):
     clean, other = load(), load(FORMS[form]())
-    assert other.card() == clean.card()
+    assert other.data_info() == clean.data_info()
     assert torch.equal(inputs(other.train), inputs(clean.train))
 
 
@@ -175,7 +175,7 @@ def test_large_numbers_keep_their_differences():
 
 
 def test_one_changed_cell_changes_the_fingerprint():
-    assert load(test=CLEAN).card() != load(test=CLEAN.replace("Zürich", "", 1)).card()
+    assert load(test=CLEAN).data_info() != load(test=CLEAN.replace("Zürich", "", 1)).data_info()
 
 
 @pytest.mark.parametrize(

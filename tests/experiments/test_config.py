@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from experiments.config.composition import GROUPS, choices
-from experiments.schema import Config
-from lockstep.errors import UserError
-from lockstep.trees import named_leaves
+from lockstep.core.errors import UserError
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.config.composition import GROUPS, choices
+from lockstep.experiments.schema import Config
 from scripts.reference import reference
 from tests.support import LENET, MLP, ROOT, VIT, advance, cli, config, custom, same_bits, summary, training
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from experiments import doctor
+from lockstep.experiments import doctor
 from tests.support import ROOT
 
 

@@ -14,10 +14,10 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from experiments.builders.machine import build_device
-from experiments.config.zero_settings import zero_settings
-from launch.tools import free_port
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.builders.machine import build_device
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.launch.tools import free_port
 from lockstep.runs.folder import RunFolder
 from tests.ranks import LOOPBACK, lead
 from tests.support import MLP, ROOT, VIT, cli, config, custom, rows, run, same_bits, start, summary, weights

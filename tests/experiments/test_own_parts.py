@@ -4,8 +4,8 @@ import pytest
 import timm.optim
 import torch
 
-from lockstep.errors import UserError
-from lockstep.world import ALONE
+from lockstep.core.errors import UserError
+from lockstep.core.world import ALONE
 from tests.custom_models import focal
 from tests.support import MLP, TINY_DATA, distance, parity, plain_model, run, same_bits, training, updates, weights
 
@@ -27,7 +27,7 @@ def test_an_own_optimizer_and_loss_follow_a_plain_loop(target, create, members):
     built, model = training(overrides), plain_model(overrides)
     start, optimizer = {n: w.detach().clone() for n, w in model.named_parameters()}, create(model.parameters(), 0.01)
     for step in range(1, 7):
-        inputs, targets, _ = built.feed.batch(step)
+        inputs, targets, _ = built.loader.batch(step)
         optimizer.zero_grad()
         focal(model(inputs[0]), targets[0].argmax(-1), 2).backward()
         optimizer.step()

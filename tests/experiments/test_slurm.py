@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launch import slurm
+from lockstep.launch import slurm
 from tests.ranks import lead
 from tests.support import MLP, ROOT, TINY_DATA, cli, custom, rows, run, same_bits, summary, weights
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from experiments.config.composition import compose, resolved
-from experiments.config.validation import validate
-from experiments.running.jobs import run_together
+from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.jobs import run_together
 from tests.support import MLP, cli, custom, distance, job, rows, run, same_bits, summary, training, weights
 
 SWEEP = "train -m accelerator=cpu output_dir=sweep"
@@ -66,7 +66,7 @@ def test_each_job_of_a_stack_equals_the_job_alone(model, optimizer):
 )
 def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
     seen = []
-    monkeypatch.setattr("experiments.sweeps.sweep._Runner.run", lambda _, jobs: seen.extend(jobs))
+    monkeypatch.setattr("lockstep.experiments.sweeps.sweep._Runner.run", lambda _, jobs: seen.extend(jobs))
     assert command(f"{SWEEP} {arguments}")[0] == 0
     assert len({str(each.point) for each in seen}) == len(seen) >= 8
     for each in seen[:: 1 + len(seen) // 12]:

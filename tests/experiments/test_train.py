@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from experiments import train
-from experiments.config.composition import compose
+from lockstep.experiments import train
+from lockstep.experiments.config.composition import compose
 from tests.support import MLP, ROOT, TINY_DATA, cli, rows, summary, weights
 
 OWN_MODEL = """

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from experiments.using import exporting
+from lockstep.experiments.using import exporting
 from tests.support import MLP, ROOT, TINY_DATA, VIT, run, summary, weights
 
 CLASSES = ["<script>", "=1+1", "plain"]

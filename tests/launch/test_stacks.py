@@ -1,6 +1,6 @@
 import pytest
 
-from launch.stacks import plan
+from lockstep.launch.stacks import plan
 from tests.support import config
 
 

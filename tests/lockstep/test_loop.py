@@ -45,7 +45,7 @@ OPTIMIZERS = {
 
 def plain_loop(overrides, make_optimizer, steps, factor=lambda _: 1, clip=None, smoothing=0.0, ema=None):
     """Returns the initial weights, the final ones and each step's loss. Only the batches are ours."""
-    feed = training(overrides).feed
+    loader = training(overrides).loader
     model = plain_model(overrides)
     before, losses = snapshot({name: t[None] for name, t in model.state_dict().items()}, 0), []
     optimizer = make_optimizer(model.parameters())
@@ -54,7 +54,7 @@ def plain_loop(overrides, make_optimizer, steps, factor=lambda _: 1, clip=None, 
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(ema))
         average.update_parameters(model)
     for step in range(1, steps + 1):
-        inputs, targets, _ = feed.batch(step)
+        inputs, targets, _ = loader.batch(step)
         loss = F.cross_entropy(model(inputs[0]), targets[0].argmax(-1), label_smoothing=smoothing)
         optimizer.zero_grad()
         loss.backward()
@@ -108,7 +108,7 @@ def test_frozen_unused_and_tied_parameters_follow_a_plain_loop():
 @pytest.mark.parametrize("members", [1, 2])
 def test_ten_samples_in_micro_batches_of_four_equal_one_batch_of_ten(members):
     base = f"{MLP} {PLAIN_SGD} data.size=22 train.batch_size=12 ensemble.size={members}"
-    assert training(base).feed.batch(2).share.total == 10
+    assert training(base).loader.batch(2).share.total == 10
     assert distance(updates(training(f"{base} train.accumulate=3"), 2), updates(training(base), 2)) < 1e-6
 
 

@@ -1,6 +1,6 @@
 from scipy import stats
 
-from lockstep.randomness import bits, member_seed, uniform
+from lockstep.core.randomness import bits, member_seed, uniform
 
 
 def test_the_hash_is_splitmix64():

@@ -5,9 +5,9 @@ from timm.layers import HybridEmbed
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from models.lenet import LeNet
-from models.mlp import MLP
-from models.vit import ViT
+from lockstep.models.lenet import LeNet
+from lockstep.models.mlp import MLP
+from lockstep.models.vit import ViT
 from tests.support import distance
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import poptorch
 from torch import Tensor, nn
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.vendors.workers.task import Task, named_tensors
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "LAMB"}

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.vendors.installation import starting
 from lockstep.vendors.workers import wire
 from lockstep.vendors.workers.task import Task

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lockstep.blueprint import Blueprint
-from lockstep.errors import UserError
-from lockstep.signature import Signature
+from lockstep.core.errors import UserError
+from lockstep.modules.calling import Signature
+from lockstep.modules.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Task:
-    blueprint: dict[str, Any]
+    model_spec: dict[str, Any]
     signature: dict[str, Any]
     seed: int
     weights: dict[str, Tensor]  # the first `state_dict`
@@ -33,10 +33,10 @@ class Task:
 
     def model(self) -> nn.Module:
         try:
-            model = Blueprint(**self.blueprint).create(self.seed)
+            model = ModelSpec(**self.model_spec).create(self.seed)
         except (ImportError, SyntaxError, AttributeError, TypeError) as error:
             raise UserError(
-                f"{self.blueprint['target']} cannot be built under accelerator.python: {error}. "
+                f"{self.model_spec['target']} cannot be built under accelerator.python: {error}. "
                 "Use only what that Python and its packages have."
             ) from error
         model.load_state_dict(self.weights)
@@ -58,7 +58,7 @@ class Task:
         return [group for group in groups if group["params"]]
 
     def loss(self, model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
-        """As `lockstep.objectives` has it, which needs a newer Python."""
+        """As `lockstep.tasks` has it, which needs a newer Python."""
         outputs = Signature(**self.signature).call(model, inputs).float()
         if self.objective == "classification":
             return (outputs.log_softmax(-1) * targets).sum() / -len(targets)

@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from tests.support import training
 
 

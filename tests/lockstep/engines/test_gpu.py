@@ -57,7 +57,7 @@ def test_a_step_never_waits_for_the_device(compile, members):
     options = f"precision=fp8 precision.loss_scale=dynamic train.clip_norm=1 train.ema=0.9 train.compile={compile}"
     built = training(f"{VIT} {CUDA} {options} ensemble.size={members}")
     advance(built, 2)
-    batch = built.feed.batch(3)
+    batch = built.loader.batch(3)
     torch.cuda.set_sync_debug_mode("error")
     try:
         built.engine.step(batch, 3)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from experiments.builders import build
-from lockstep.errors import UserError
-from lockstep.world import ALONE
+from lockstep.core.errors import UserError
+from lockstep.core.world import ALONE
+from lockstep.experiments.builders import build
 from tests.ranks import lead, on_each
 from tests.support import (
     LENET,
@@ -126,7 +126,7 @@ def test_fp8_scales_follow_the_largest_value_on_any_rank(engine):
 def overflow_on_the_last_rank(world, overrides):
     built = build([config(overrides)], world)
     advance(built, 1)
-    before, batch = snapshot(built.engine.state()), built.feed.batch(2)
+    before, batch = snapshot(built.engine.state()), built.loader.batch(2)
     built.engine.step(batch._replace(targets=batch.targets * (1e6 if world.rank else 1)), 2)
     return before, snapshot(built.engine.state())
 
@@ -147,7 +147,7 @@ def bytes_sent(world, overrides):
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduced,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scattered,
     ):
-        built.engine.step(built.feed.batch(1), 1)
+        built.engine.step(built.loader.batch(1), 1)
     for tensor in [call.args[0] for call in (*reduced.call_args_list, *scattered.call_args_list)]:
         sent[tensor.dtype] = sent.get(tensor.dtype, 0) + tensor.numel()
     return sent

@@ -29,7 +29,7 @@ def test_a_step_can_do_without_reading_a_value_and_gives_the_same_bits():
     assert 0 < advance(peeking, 10)["train/skipped_steps"] < 10
     advance(blind, 10)
     assert same_bits(blind.engine.state(), peeking.engine.state())
-    batch = blind.feed.batch(11)
+    batch = blind.loader.batch(11)
     with NoReading():
         blind.engine.step(batch, 11)
     with pytest.raises(AssertionError, match="_local_scalar_dense"), NoReading():

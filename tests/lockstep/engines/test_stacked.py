@@ -5,8 +5,8 @@ import warnings
 import pytest
 import torch
 
+from lockstep.core.errors import UserError
 from lockstep.engines import memory, narrow
-from lockstep.errors import UserError
 from tests.support import (
     LENET,
     MLP,
@@ -133,7 +133,7 @@ def test_diverged_members_are_reported_and_left_out_of_the_vote():
     assert result["status"] == "finished"
 
     w = {name: t[[k for k in range(16) if k not in lost]].double() for name, t in weights("run").items()}
-    inputs, labels, _ = next(iter(training("data.test_size=50").feed.splits(50)["test"]()))
+    inputs, labels, _ = next(iter(training("data.test_size=50").loader.splits(50)["test"]()))
     hidden = (inputs.double() @ w["hidden.0.linear.weight"].mT + w["hidden.0.linear.bias"][:, None]).relu()
     vote = (hidden @ w["head.weight"].mT + w["head.bias"][:, None]).softmax(-1).mean(0)
     assert result["test"]["loss"] == pytest.approx(-vote[range(50), labels].log().mean().item(), rel=1e-4)
@@ -151,7 +151,7 @@ def test_no_operation_of_the_vit_falls_back_to_a_loop(capfd):
         warnings.simplefilter("error")
         built = training(f"{VIT} model.attention_dropout=0.1 model.drop_path=0.1 precision=fp8 ensemble.size=2")
         advance(built, 1)
-        built.engine.predictor()(built.feed.batch(1).inputs[0])
+        built.engine.predictor()(built.loader.batch(1).inputs[0])
     assert "batching rule" not in capfd.readouterr().err
 
 
@@ -170,14 +170,14 @@ def test_the_compiled_fast_path_equals_the_eager_stack(model, monkeypatch):
     fast, eager = (training(f"{model} ensemble.size=11 train.compile={choice}") for choice in ("true", "false"))
     assert distance(updates(fast, 20), updates(eager, 20)) < 1e-5
     assert len(rewritten) == 1
-    inputs = eager.feed.batch(1).inputs[0]
+    inputs = eager.loader.batch(1).inputs[0]
     torch.testing.assert_close(fast.engine.predictor()(inputs), eager.engine.predictor()(inputs))
 
 
 @pytest.mark.slow
 def test_a_compiled_stack_draws_new_noise_each_step_and_the_same_after_a_resume():
     built = training(f"{VIT} model.depth=1 model.dropout=0.3 precision=mxfp4 ensemble.size=2 train.compile=true")
-    start, batch = snapshot(built.engine.state()), built.feed.batch(1)
+    start, batch = snapshot(built.engine.state()), built.loader.batch(1)
     ends = []
     for step in (1, 2, 1):
         built.engine.load(start)
@@ -194,6 +194,6 @@ def test_a_model_that_vmap_cannot_take_is_told_where():
 
 
 def test_an_ensemble_too_large_for_memory_is_refused_before_any_member_is_built(monkeypatch):
-    monkeypatch.setattr("experiments.builders.datasets.member_seed", None)
+    monkeypatch.setattr("lockstep.experiments.builders.datasets.member_seed", None)
     with pytest.raises(UserError, match=r"2,000,000,000 members need about [\d,.]+ GiB.*room for about"):
         training("ensemble.size=2000000000")

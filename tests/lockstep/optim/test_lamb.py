@@ -83,7 +83,7 @@ def test_the_engine_equals_float64_arithmetic_with_the_cap_active(variant):
     first, grads = snapshot(built.engine.weights(), 0), []
     for step in range(1, 7):
         w = {name: t.double().requires_grad_() for name, t in snapshot(built.engine.weights(), 0).items()}
-        inputs, targets = (t[0].double() for t in built.feed.batch(step)[:2])
+        inputs, targets = (t[0].double() for t in built.loader.batch(step)[:2])
         hidden = (inputs.flatten(1) @ w["hidden.0.linear.weight"].T + w["hidden.0.linear.bias"]).relu()
         torch.nn.functional.cross_entropy(hidden @ w["head.weight"].T + w["head.bias"], targets).backward()
         grads.append({name: t.grad for name, t in w.items()})

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from experiments.config.composition import choices
+from lockstep.core.world import ALONE
 from lockstep.engines import single
 from lockstep.engines.learner import Learner
-from lockstep.world import ALONE
+from lockstep.experiments.config.composition import choices
 from tests.ranks import on_each
 from tests.support import LENET, MLP, VIT, cli, custom, parity
 

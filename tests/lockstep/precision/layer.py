@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lockstep.modules.calling import Signature
 from lockstep.precision.formats import E2M1, E4M3
 from lockstep.precision.linear import READINGS, Operands
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import Recipe
-from lockstep.signature import Signature
 from tests.support import distance
 
 DELAYED, CURRENT = Recipe("delayed"), Recipe("current")

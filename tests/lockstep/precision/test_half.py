@@ -24,7 +24,7 @@ from tests.support import (
 def native_update(overrides, precision):
     """One step of torch's own autocast, or of a real fp16 model, under a loss scale of 1024."""
     model = plain_model(overrides)
-    inputs, targets = (t[0] for t in training(overrides).feed.batch(1)[:2])
+    inputs, targets = (t[0] for t in training(overrides).loader.batch(1)[:2])
     if precision == "fp16_o2":
         logits = model.half()(inputs.half())
     else:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.precision.formats import E4M3
 from lockstep.precision.half import Half
 from lockstep.precision.policy import Precision
@@ -117,7 +117,10 @@ def test_a_divergence_names_the_first_layer_that_went_wrong(members):
     built.engine.load(state)
     advance(built, 1)
     assert built.engine.diverged_at().tolist() == [0, 1][-members:]
-    assert built.engine.blame(members - 1, built.feed.batch(1), 1) == "the output of blocks.1.mlp.fc1 is not finite"
+    assert (
+        built.engine.find_nonfinite(members - 1, built.loader.batch(1), 1)
+        == "the output of blocks.1.mlp.fc1 is not finite"
+    )
 
 
 @pytest.mark.parametrize(

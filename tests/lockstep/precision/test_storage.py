@@ -58,7 +58,7 @@ def test_bytes_a_parameter_between_backward_and_update(level, least, most, monke
 def test_the_backward_pass_keeps_no_wide_copy_of_a_weight():
     built, saved = training(f"{WIDE} precision=fp8 precision.level=O3"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        built.engine.step(built.feed.batch(1), 1)
+        built.engine.step(built.loader.batch(1), 1)
     assert max(t.untyped_storage().nbytes() for t in saved) == 1024**2
 
 
@@ -77,7 +77,7 @@ def test_steps_equal_a_numpy_statement_of_the_level(level):
         return (values.astype(np.float32) * scale).astype(dtype).astype(np.float64) / scale
 
     for t in range(1, 4):
-        inputs, targets = (tensor[0].flatten(1).double().numpy() for tensor in built.feed.batch(t)[:2])
+        inputs, targets = (tensor[0].flatten(1).double().numpy() for tensor in built.loader.batch(t)[:2])
         x = current(inputs)
         logits = x @ (scaled(w["weight"], E4M3) if level == "O3" else current(w["weight"])).T + w["bias"]
         g = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - targets) / len(x)

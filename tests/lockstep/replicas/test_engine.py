@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from experiments.builders import build
 from lockstep import replicate
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.builders import build
 from tests.ranks import lead, on_each
 from tests.support import (
     MLP,
@@ -61,7 +61,7 @@ def test_the_keys_do_what_the_python_api_does(outputs):
     run(overrides)
     model = plain_model(overrides)
     trainer = replicate(model, torch.optim.SGD(model.parameters(), 0.01), config(overrides).layout.built(1))
-    _, losses = trainer(training(overrides).feed.batch(1).inputs[0])
+    _, losses = trainer(training(overrides).loader.batch(1).inputs[0])
     logged = [value for key, value in rows("run")[0].items() if key.startswith("replica/")]
     assert logged == pytest.approx(losses.view(-1, 8).T.flatten().tolist(), rel=1e-5)
     torch.testing.assert_close(weights("run", "model.replicas"), trainer.weights())

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lockstep import Group, Layout, UserError, replicate
+from lockstep.models.gemm import Gemm
 from lockstep.optim import Lamb
-from models.gemm import Gemm
 from tests.ranks import on_each
 from tests.support import distance
 

@@ -1,7 +1,7 @@
 import math
 
+from lockstep.core.files import to_json
 from lockstep.report.history import read_curves
-from lockstep.runs.files import to_json
 
 
 def test_a_long_history_is_thinned_but_keeps_every_loss_its_rare_evaluations_and_its_end(tmp_path):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from data.feed import Feed
-from experiments.sweeps.tabulation import keep_roster
+from lockstep.core.files import to_json
+from lockstep.data.loader import BatchLoader
+from lockstep.experiments.sweeps.tabulation import keep_roster
 from lockstep.report.pages import write_parity_page, write_run_page
-from lockstep.runs.files import to_json
 from lockstep.runs.folder import RunFolder
-from lockstep.runs.recorder import Recorder
+from lockstep.training.recorder import Recorder
 from tests.support import MLP, cli, rows, run, summary
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -48,8 +48,8 @@ def test_a_runs_page_agrees_with_its_files(visit):
 
 
 def test_the_test_split_is_read_once_for_the_scores_and_the_page(monkeypatch):
-    passes, scored = [], Feed._scored
-    monkeypatch.setattr(Feed, "_scored", lambda *given: passes.append(1) or scored(*given))
+    passes, scored = [], BatchLoader._scored
+    monkeypatch.setattr(BatchLoader, "_scored", lambda *given: passes.append(1) or scored(*given))
     run(f"{SHORT} train.eval_every=6")
     assert len(passes) == 1
     assert "Confusion matrix" in Path("run/report.html").read_text()

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from experiments.running.jobs import run_together
-from experiments.sweeps.tabulation import keep_roster
-from lockstep.errors import UserError
-from lockstep.runs.recorder import Recorder
+from lockstep.core.errors import UserError
+from lockstep.experiments.running.jobs import run_together
+from lockstep.experiments.sweeps.tabulation import keep_roster
+from lockstep.training.recorder import Recorder
 from tests.support import MLP, cli, job, rows, run, summary
 
 SHORT = f"{MLP} train.max_steps=6 train.log_every=1 train.eval_every=3 train.checkpoint_every=2"

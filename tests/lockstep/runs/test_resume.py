@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from experiments.running.jobs import run_together
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.running.jobs import run_together
 from lockstep.runs.folder import locked
 from tests.support import MLP, VIT, cli, custom, job, rows, run, same_bits, summary, weights
 

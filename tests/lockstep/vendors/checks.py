@@ -1,10 +1,10 @@
 """What the tests of all vendors ask."""
 
-from experiments.config.composition import compose, resolved
-from experiments.config.validation import validate
-from experiments.running.checking import check_parity
+from lockstep.core.world import ALONE
+from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.checking import check_parity
 from lockstep.runs.checkpoints import Checkpoint, joined
-from lockstep.world import ALONE
 from tests.support import ROOT, advance, same_bits, snapshot, training
 
 STAND_INS = ROOT / "tests" / "stand_ins"

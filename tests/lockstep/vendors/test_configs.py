@@ -2,11 +2,11 @@ import sys
 
 import pytest
 
-from experiments.evaluate import _changed
-from experiments.using.scoring import score
-from experiments.using.stored import StoredRun
-from launch.stacks import obstacle
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.experiments.evaluate import _changed
+from lockstep.experiments.using.scoring import score
+from lockstep.experiments.using.stored import StoredRun
+from lockstep.launch.stacks import obstacle
 from lockstep.vendors import te
 from tests.support import MLP, VIT, config, run
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from lockstep.vendors import npu
 from tests.lockstep.vendors.checks import parity
 from tests.support import MLP, advance, same_bits, snapshot, training

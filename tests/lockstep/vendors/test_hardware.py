@@ -53,7 +53,7 @@ def test_npu_has_parity(precision):
 @pytest.mark.vendor("npu")
 def test_npu_skips_steps_that_overflow():
     built = training(f"{MLP} accelerator=npu precision=fp16 precision.initial_scale=16000000")
-    assert built.engine.step(built.feed.batch(1), 1, observe=True)["train/skipped_steps"] == 1
+    assert built.engine.step(built.loader.batch(1), 1, observe=True)["train/skipped_steps"] == 1
 
 
 @pytest.mark.vendor("mps")

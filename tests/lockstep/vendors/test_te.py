@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
+from lockstep.models.vit import Block
 from lockstep.vendors import te
-from models.vit import Block
 from tests.lockstep.vendors.checks import parity, resumes_exactly
 from tests.support import LENET, MLP, PLAIN_SGD, VIT, advance, distance, same_bits, snapshot, training, updates
 
@@ -87,7 +87,7 @@ def test_resume_is_exact_and_evaluation_changes_nothing():
     scored, left = training(overrides), training(overrides)
     for built in (scored, left):
         advance(built, 1)
-    scored.engine.predictor()(100 * scored.feed.batch(1).inputs[0])
+    scored.engine.predictor()(100 * scored.loader.batch(1).inputs[0])
     for built in (scored, left):
         advance(built, 1, first=2)
     assert same_bits(scored.engine.state(), left.engine.state())
@@ -105,7 +105,7 @@ def test_torchs_own_recomputation_is_refused():
     hidden = built.learner.network.model.hidden[0]
     hidden.forward = lambda x: checkpoint(nn.Sequential.forward, hidden, x, use_reentrant=False)
     with pytest.raises(UserError, match="torch's checkpoint"):
-        built.engine.step(built.feed.batch(1), 1)
+        built.engine.step(built.loader.batch(1), 1)
 
 
 def test_what_it_cannot_run_is_refused(monkeypatch):

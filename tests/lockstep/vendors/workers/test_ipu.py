@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep.errors import UserError
+from lockstep.core.errors import UserError
 from tests.lockstep.vendors.checks import parity, resumes_exactly
 from tests.support import LENET, MLP, VIT, advance, custom, distance, rows, run, training, updates
 

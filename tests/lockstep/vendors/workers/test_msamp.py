@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from experiments.evaluate import _changed
-from experiments.using.scoring import score
-from experiments.using.stored import StoredRun
+from lockstep.experiments.evaluate import _changed
+from lockstep.experiments.using.scoring import score
+from lockstep.experiments.using.stored import StoredRun
 from tests.lockstep.vendors.checks import parity, resumes_exactly
 from tests.support import LENET, MLP, ROOT, VIT, cli, distance, run, summary, training, updates, weights
 

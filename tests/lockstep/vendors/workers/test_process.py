@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from lockstep.errors import RankFailed, UserError
+from lockstep.core.errors import RankFailed, UserError
 from lockstep.vendors.process import Worker
 from tests.support import MLP, ROOT, advance, cli, training
 

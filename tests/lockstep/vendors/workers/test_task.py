@@ -3,9 +3,9 @@ from dataclasses import fields
 import pytest
 import torch
 
-from lockstep.objectives.classification import Classification
-from lockstep.objectives.own_loss import OwnLoss
-from lockstep.objectives.regression import Regression
+from lockstep.tasks.classification import Classification
+from lockstep.tasks.own_loss import OwnLoss
+from lockstep.tasks.regression import Regression
 from lockstep.vendors.workers.task import Task
 
 

@@ -1,0 +1,120 @@
+"""Batches as a function of the step."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lockstep.core.batch import Batch, BatchShard
+from lockstep.core.randomness import Purpose, integers, permutation
+from lockstep.core.world import ALONE, World
+from lockstep.data.augment import Augmentation
+from lockstep.data.dataset import DataSet, Split
+from lockstep.data.sampling import Indices, Sampler, Stream
+from lockstep.training.evaluation import EvalBatch, EvalSplit
+
+
+class BatchLoader:
+    """Gives each stream its batches, of which a rank loads only its share. The last batch of an epoch may be short."""
+
+    def __init__(
+        self,
+        data: DataSet,
+        sampler: Sampler,
+        streams: Sequence[Stream],
+        batch_size: int,
+        augmentation: Augmentation,
+        world: World = ALONE,
+        whole_batches: bool = False,
+    ) -> None:
+        """`whole_batches` is for an engine that deals out the training samples itself."""
+        self._sharing = ALONE if whole_batches else world
+        self._data, self._sampler, self._augmentation = data, sampler, augmentation
+        self._device, self._world = data.train.labels.device, world
+        self.batch_size = min(batch_size, sampler.slots)
+        self.steps_per_epoch = math.ceil(sampler.slots / self.batch_size)
+        self._rows = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
+        self._seeds = np.array([[stream.seed] for stream in self._rows])
+        self._folds = np.array([[stream.fold] for stream in self._rows])
+        smoothing = [stream.label_smoothing for stream in self._rows]
+        self._smoothing = torch.tensor(smoothing, device=self._device)[:, None, None] if any(smoothing) else None
+        self._epoch: tuple[int, Indices, Tensor] | None = None
+        self._constant: Batch | None = None
+
+    def batch(self, step: int) -> Batch:
+        """The batch of a step, counting from 1."""
+        if self._constant:
+            return self._constant
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        first = index * self.batch_size
+        share = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
+        window = slice(first + share.samples.start, first + share.samples.stop)
+        order, samples = self._order(epoch)
+        slots = order[:, window]
+        inputs, targets = self._load(samples[:, window], epoch, slots)
+        if self._augmentation.mixup:
+            # A partner comes from the whole epoch, so that a sample's mix does not depend on the batch around it.
+            partners = integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)
+            other_inputs, other_targets = self._load(self._samples(partners), epoch, partners)
+            shares = self._augmentation.partner_shares(self._seeds, epoch, slots).to(self._device)
+            inputs = inputs.lerp(other_inputs, shares.view(*shares.shape, *[1] * (inputs.ndim - 2)))
+            targets = targets.lerp(other_targets, shares[..., None])
+        if self._smoothing is not None:
+            targets = targets * (1 - self._smoothing) + self._smoothing / len(self._data.classes)
+        batch = Batch(inputs, targets, share)
+        if self.steps_per_epoch == 1 and not self._augmentation:
+            self._constant = batch
+        return batch
+
+    def unshared(self) -> "BatchLoader":
+        """The same batches, whole."""
+        whole = copy.copy(self)
+        whole._sharing, whole._constant = ALONE, None
+        return whole
+
+    def _order(self, epoch: int) -> tuple[Indices, Tensor]:
+        """The slots of an epoch in order, and their samples. Within a full batch there is no order to shuffle."""
+        if self._epoch is None or self._epoch[0] != epoch:
+            if self.steps_per_epoch == 1:
+                slots = np.tile(np.arange(self._sampler.slots), (len(self._rows), 1))
+            else:
+                slots = permutation(self._sampler.slots, self._seeds, Purpose.ORDER, epoch)
+            self._epoch = epoch, slots, self._samples(slots)
+        return self._epoch[1:]
+
+    def _samples(self, slots: Indices) -> Tensor:
+        return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds)).to(self._device)
+
+    def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Tensor, Tensor]:
+        inputs, labels = (t.unflatten(0, samples.shape) for t in self._data.train.take(samples.flatten()))
+        inputs = self._augmentation.move(inputs, self._seeds, epoch, slots)
+        classes = len(self._data.classes)
+        return self._data.normalize(inputs), F.one_hot(labels, classes).float() if classes else labels[..., None]
+
+    def splits(self, batch_size: int) -> dict[str, EvalSplit]:
+        """What there is to score: the validation and test splits, and the training samples that members never see."""
+        held_out = {"val": self._data.val, "test": self._data.test}
+        splits = {name: partial(self._scored, split, batch_size) for name, split in held_out.items() if split}
+        if self._sampler.resamples:
+            name = "out_of_bag" if self._sampler.bootstrap else "out_of_fold"
+            splits[name] = partial(self._scored, self._data.train, batch_size, only_unseen=True)
+        return dict(splits)
+
+    def _scored(self, split: Split, batch_size: int, only_unseen: bool = False) -> Iterator[EvalBatch]:
+        unseen = torch.from_numpy(self._sampler.unseen(self._seeds, self._folds)) if only_unseen else None
+        for start in range(self._world.rank * batch_size, split.size, self._world.size * batch_size):
+            stop = min(start + batch_size, split.size)
+            inputs, labels = split.take(torch.arange(start, stop, device=self._device))
+            yield EvalBatch(self._data.normalize(inputs), labels, None if unseen is None else unseen[:, start:stop])
+
+
+def bytes_per_member(data: DataSet, batch_size: int, eval_batch_size: int) -> int:
+    """What a loader and an evaluation hold for each member: an epoch's order, a batch and its copies, and the scores."""
+    classes = max(1, len(data.classes))
+    batch = min(batch_size, data.train.size) * (math.prod(data.input_shape) + classes)
+    return 8 * 4 * data.train.size + 4 * 3 * batch + 4 * 4 * classes * min(eval_batch_size, data.test.size)

@@ -1,1 +1,0 @@
-"""The commands, and the way from a config to the objects that train."""

@@ -1,0 +1,60 @@
+"""A folder through which whoever starts ranks gives them their order, and learns how each of them ended."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lockstep.core.errors import RankFailed, UserError
+from lockstep.core.files import to_json, write_atomically
+
+
+class Failure(NamedTuple):
+    time: float
+    rank: int
+    mistake: bool  # the user's, which trying again will not mend
+    text: str
+
+    def error(self) -> Exception:
+        return UserError(self.text) if self.mistake else RankFailed(f"Rank {self.rank} failed.\n{self.text}")
+
+
+@dataclass(frozen=True)
+class RankStatusDir:
+    path: Path
+
+    def post(self, order: dict[str, Any]) -> None:
+        """Also forgets what earlier ranks have left."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for file in self.path.glob("rank-*"):
+            file.unlink()
+        write_atomically(self.path / "order.json", to_json(order))
+
+    def order(self) -> dict[str, Any]:
+        return json.loads((self.path / "order.json").read_bytes())
+
+    def arrive(self, rank: int) -> None:
+        (self.path / f"rank-{rank}.error").unlink(missing_ok=True)  # from before a requeue
+        write_atomically(self.path / f"rank-{rank}.pid", str(os.getpid()))
+
+    def leave(self, rank: int) -> None:
+        (self.path / f"rank-{rank}.pid").unlink(missing_ok=True)
+
+    def present(self) -> dict[int, int]:
+        """The process of each rank that has arrived and not left."""
+        found = {}
+        for file in self.path.glob("rank-*.pid"):
+            try:
+                found[int(file.stem.removeprefix("rank-"))] = int(file.read_text())
+            except FileNotFoundError:
+                continue
+        return found
+
+    def fail(self, rank: int, mistake: bool, text: str) -> None:
+        write_atomically(self.path / f"rank-{rank}.error", json.dumps(Failure(time.time(), rank, mistake, text)))
+
+    def first_failure(self) -> Failure | None:
+        """The later ones are ranks that have lost this one."""
+        return min((Failure(*json.loads(file.read_bytes())) for file in self.path.glob("rank-*.error")), default=None)

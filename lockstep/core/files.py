@@ -1,0 +1,54 @@
+"""Writing files so that a reader, or a kill, never meets half of one."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from lockstep.core.errors import UserError
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: Path, content: bytes | str, durable: bool = False) -> None:
+    """Replace `path` in one move. `durable` also waits for the disk, so that the file outlives a power cut."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise _cannot_write(path, error) from error
+
+
+def append(path: Path, text: str) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+
+
+def _cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror}. What was saved before is intact: make room or grant access, "
+        "then run the same command again."
+    )
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+
+    def strict(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: strict(child) for key, child in node.items()}
+        if isinstance(node, list):
+            return [strict(child) for child in node]
+        return None if isinstance(node, float) and not math.isfinite(node) else node
+
+    return json.dumps(strict(value), indent=indent) + "\n"

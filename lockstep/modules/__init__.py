@@ -1,0 +1,1 @@
+"""Building, calling and inspecting any `nn.Module`."""

@@ -1,0 +1,51 @@
+"""Regression on a standardised target. Members vote by averaging their predictions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lockstep.tasks.task import Criterion, MetricAccumulator, Scores
+
+
+@dataclass(frozen=True)
+class Regression:
+    unit: float  # the target's standard deviation, which brings errors back to its own units
+    criterion: Criterion | None = None  # trained in place of the squared error, which is still what is scored
+    output_shape = (1,)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.criterion(outputs, targets) if self.criterion else (outputs - targets).square().mean()
+
+    def accumulator(self, members: int) -> MetricAccumulator:
+        return _MetricAccumulator(self.unit, members)
+
+
+class _MetricAccumulator(MetricAccumulator):
+    def __init__(self, unit: float, members: int) -> None:
+        super().__init__(members=(2, members), vote=(6,))
+        self._unit = unit
+
+    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        guesses, truth = outputs[..., 0].double(), labels.double()
+        self._add_members(voting, (guesses - truth).square())
+        voters = voting.sum(0)
+        mean = guesses.where(voting, 0).sum(0) / voters
+        spread = ((guesses - mean).where(voting, 0).square().sum(0) / (voters - 1).clamp(min=1)).sqrt()
+        error = (mean - truth).abs()
+        terms = torch.stack([torch.ones_like(truth), error.square(), error, spread, truth, truth.square()])
+        self.totals["vote"] += terms[:, voters > 0].sum(1)
+
+    def scores(self) -> Scores:
+        count, losses = self.totals["vote"][0], self.totals["members"][1] / self.totals["members"][0]
+        loss, error, spread, truth, truth_squared = self.totals["vote"][1:] / count
+        vote = {
+            "count": int(count),
+            "loss": loss.item(),
+            "rmse": loss.sqrt().item() * self._unit,
+            "mae": error.item() * self._unit,
+            "r2": (1 - loss / (truth_squared - truth.square())).item(),
+        }
+        if len(losses) > 1:
+            vote["disagreement"] = spread.item() * self._unit
+        return Scores(vote, {"loss": losses.tolist(), "rmse": (losses.sqrt() * self._unit).tolist()})

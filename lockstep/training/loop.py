@@ -1,0 +1,51 @@
+"""The only training loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lockstep.core.batch import Batch
+from lockstep.engines.engine import Engine
+from lockstep.training.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Plan:
+    """In steps, counted from 1. `done` of them were taken before."""
+
+    done: int
+    last: int
+    log_every: int
+    eval_every: int
+    checkpoint_every: int
+
+
+def train(
+    engine: Engine, batch_of: Callable[[int], Batch], plan: Plan, recorder: Recorder, interrupted: Callable[[], bool]
+) -> None:
+    """Train until the last step, an interruption, or the divergence of every member.
+
+    The host reads from the device only at steps that log, evaluate or save. A member that diverges between them is
+    frozen by the engine, and found here a little later.
+    """
+    for step in range(plan.done + 1, plan.last + 1):
+        last = step == plan.last
+        log = last or step % plan.log_every == 0
+        batch = batch_of(step)
+        seen = engine.step(batch, step, observe=log)
+        recorder.count(batch.share.total)
+
+        stop = interrupted() and not last
+        evaluate = step % plan.eval_every == 0
+        save = stop or (step % plan.checkpoint_every == 0 and not last)
+        if (log or evaluate or save) and not recorder.check_divergence(batch_of):
+            return
+        if log:
+            recorder.log(step, seen)
+        if evaluate:
+            recorder.evaluate(step)
+        if save:
+            recorder.save(step)
+        if stop:
+            recorder.interrupt(step)
+            return
+    recorder.finish(plan.last)

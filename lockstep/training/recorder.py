@@ -1,0 +1,175 @@
+"""Hands what an engine did to the runs that share it. An ordinary training has one run, a fused sweep many."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import Batch
+from lockstep.core.errors import describe
+from lockstep.core.world import ALONE, World
+from lockstep.engines.engine import Engine
+from lockstep.report.tables import show
+from lockstep.tasks.classification import Classification
+from lockstep.tasks.regression import Regression
+from lockstep.tasks.task import Objective, Scores
+from lockstep.training import results
+from lockstep.training.clock import Clock
+from lockstep.training.evaluation import EvalSplit, evaluate
+from lockstep.training.run import Run
+from lockstep.training.samples import EvalSamples
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 2.0
+_WARNINGS = 10  # about diverged members; the summaries name them all
+
+
+class Recorder:
+    def __init__(
+        self,
+        engine: Engine,
+        objective: Objective,
+        runs: Sequence[Run],
+        splits: Mapping[str, EvalSplit],
+        progress: Callable[[int, float], None],
+        last: int,
+        world: World = ALONE,
+    ) -> None:
+        """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
+
+        Splits other than `val` and `test` are scored at the `last` step only.
+        """
+        self._engine, self._objective, self._runs = engine, objective, runs
+        self._splits, self._progress, self._last, self._world = splits, progress, last, world
+        self._size = runs[0].size
+        self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
+        self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
+        self._exhibits: EvalSamples | None = None
+        self._clock, self._flushed = Clock(), time.monotonic()
+        self.count = self._clock.count
+
+    def _going(self) -> Iterator[tuple[int, Run, slice]]:
+        for index, run in enumerate(self._runs):
+            if not run.ended:
+                yield index, run, slice(index * self._size, (index + 1) * self._size)
+
+    def check_divergence(self, batch_of: Callable[[int], Batch]) -> bool:
+        """Note the members that have diverged since the last roll, and say whether any is left."""
+        diverged_at = self._engine.diverged_at().cpu()
+        for member in (self._alive & (diverged_at > 0)).nonzero().flatten().tolist():
+            step = int(diverged_at[member])
+            causes = self._world.gather(self._engine.find_nonfinite(member, batch_of(step), step))
+            self._lose(member, step, next(filter(None, causes), "a replay of the step found no layer at fault"))
+        return bool(self._alive.any())
+
+    def _lose(self, member: int, step: int, cause: str) -> None:
+        run, k = self._runs[member // self._size], member % self._size
+        self._alive[member] = False
+        run.faults[k] = f"Diverged at step {step}: {cause}."
+        if len(self._alive) > 1 and (~self._alive).sum() <= _WARNINGS:
+            log.warning(f"Member {k} of {run.name} is frozen and left out. {run.faults[k]}")
+        if len(run.faults) == run.size:
+            run.diverge(step, self._clock.samples_per_second())
+
+    def log(self, step: int, seen: dict[str, Tensor]) -> None:
+        """A run's row has the mean over its living members."""
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self._flushed = time.monotonic()
+            for run in self._runs:
+                run.archive.flush()
+        alive = self._alive.view(-1, self._size)
+        values = torch.stack([value.float() for value in seen.values()]).cpu().double().view(-1, *alive.shape)
+        means = (values.where(alive, 0).sum(-1) / alive.sum(-1)).T.tolist()
+        rows = [(run, dict(zip(seen, means[index], strict=True))) for index, run, _ in self._going()]
+        for run, row in rows:
+            run.archive.record(step, row)
+        self._progress(step, fmean(row["train/loss"] for _, row in rows))
+
+    def _score(self, step: int, splits: Sequence[str]) -> list[dict[str, Scores]]:
+        """Each run's scores by split. A step's are computed once."""
+        known = self._scored[1] if self._scored[0] == step else {}
+        groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
+        for split in splits:
+            if split not in known:
+                predict, batches = self._engine.predictor(), self._splits[split]
+                exhibits = self._begin_exhibits() if (step, split) == (self._last, "test") else None
+                known[split] = evaluate(predict, self._objective, batches, groups, self._alive, self._world, exhibits)
+        self._scored = step, known
+        return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
+
+    def _begin_exhibits(self) -> EvalSamples | None:
+        if isinstance(objective := self._objective, Classification | Regression):
+            classes = len(objective.classes) if isinstance(objective, Classification) else 0
+            self._exhibits = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
+        return self._exhibits
+
+    def _save_samples(self, own: EvalSamples) -> None:
+        (exhibits, *others), predict = self._world.gather(own), self._engine.predictor()
+        if self._world.rank:
+            return
+        try:
+            for other in others:
+                exhibits.merge(other)
+            files = exhibits.tensors(predict)
+            for index, run, _ in self._going():
+                run.archive.save_samples(files[index])
+        except Exception as error:  # a boundary shows the model inputs that it has never seen
+            log.warning(f"The page will not show the predictions. {describe(error)}")
+
+    def evaluate(self, step: int) -> None:
+        with self._clock.paused():
+            splits = [split for split in ("val", "test") if split in self._splits]
+            scores = self._score(step, splits)
+            weights = self._engine.weights() if "val" in splits else None
+            for index, run, members in self._going():
+                run.archive.record(step, results.brief(scores[index]))
+                if weights:
+                    run.consider(step, scores[index], _of(weights, members))
+            going = [scores[index] for index, _, _ in self._going()]
+            lines = [f"{split} {_mean_headline([of[split] for of in going])}" for split in splits]
+            log.info(f"step {step}: {'; '.join(lines)}{f' (mean of {len(going)} jobs)' if len(going) > 1 else ''}")
+
+    def save(self, step: int) -> None:
+        with self._clock.paused():
+            state = self._engine.state()
+            weights = [tensor for name, tensor in state.items() if name.startswith("weights/") and tensor.itemsize > 1]
+            sound = self._alive & torch.stack([w.reshape(len(w), -1).isfinite().all(1) for w in weights]).all(0).cpu()
+            for _, run, members in self._going():
+                if sound[members].any():  # an update that overflowed shows in the loss only a step later
+                    run.save(step, _of(state, members))
+
+    def interrupt(self, step: int) -> None:
+        speed = self._clock.samples_per_second()
+        for _, run, _ in self._going():
+            run.end("interrupted", step, speed)
+
+    def finish(self, step: int) -> None:
+        speed = self._clock.samples_per_second()
+        # No later loss would show what the last update did.
+        losses = [loss for scores in self._score(step, ["test"]) for loss in scores["test"].members["loss"]]
+        for member, loss in enumerate(losses):
+            if self._alive[member] and not math.isfinite(loss):
+                self._lose(member, step, "the test loss is not finite")
+                self._scored = (-1, {})
+        scores = self._score(step, list(self._splits))
+        for index, run, _ in self._going():
+            run.archive.record(step, results.brief(scores[index]))
+        self.save(step)
+        if self._exhibits:
+            self._save_samples(self._exhibits)
+        weights = self._engine.weights()
+        for index, run, members in self._going():
+            run.finish(step, speed, scores[index], _of(weights, members))
+
+
+def _mean_headline(scores: Sequence[Scores]) -> str:
+    return ", ".join(f"{key} {show(key, fmean(of.vote[key] for of in scores))}" for key in scores[0].headline)
+
+
+def _of(tensors: dict[str, Tensor], members: slice) -> dict[str, Tensor]:
+    return {name: tensor[members] for name, tensor in tensors.items()}

@@ -1,0 +1,113 @@
+"""One job's share of a training: its members, its verdict and its files."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lockstep.engines.engine import BY_REPLICA
+from lockstep.runs.archive import Archive
+from lockstep.runs.checkpoints import Checkpoint
+from lockstep.tasks.task import Scores
+from lockstep.training import results
+
+_BEST = "best/"
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str = "accuracy"  # chooses the best weights, on the validation split
+    min_accuracy: float | None = None  # on the test split, judged once at the end
+    review: Callable[[int, dict[str, Tensor]], dict[str, Any]] | None = None  # final step, weights -> further results
+
+
+@dataclass(frozen=True)
+class _Best:
+    scores: dict[str, Any]
+    weights: dict[str, Tensor]
+
+
+class Run:
+    def __init__(
+        self,
+        name: str,
+        archive: Archive,
+        seeds: Sequence[int],
+        goal: Goal,
+        facts: dict[str, Any],
+        resumed: Checkpoint | None,
+    ) -> None:
+        """`facts` go into the summary as they are."""
+        self.name, self.archive, self._seeds, self._goal, self._facts = name, archive, seeds, goal, facts
+        self.faults: dict[int, str] = {}  # why each diverged member did
+        self.ended = False
+        self._best: _Best | None = None
+        self._saved_at = resumed.step if resumed else 0
+        if resumed:
+            self.faults = {int(member): fault for member, fault in resumed.notes["faults"].items()}
+            if resumed.notes["best"]:
+                weights = {k.removeprefix(_BEST): t for k, t in resumed.tensors.items() if k.startswith(_BEST)}
+                self._best = _Best(resumed.notes["best"], weights)
+        archive.summarize({"status": "running", "steps": self._saved_at, **facts})
+
+    @property
+    def size(self) -> int:
+        return len(self._seeds)
+
+    def consider(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
+        """Keep these weights if they are the best so far on the validation split."""
+        metric = self._goal.metric
+        sign, score = 1 if metric == "accuracy" else -1, scores["val"].vote[metric]
+        better = self._best is None or sign * score > sign * self._best.scores["val"][metric]
+        if better and math.isfinite(scores["val"].vote["loss"]):
+            kept = {split: of.headline for split, of in scores.items()}
+            self._best = _Best({"step": step, **kept}, {name: t.to("cpu", copy=True) for name, t in weights.items()})
+
+    def save(self, step: int, state: dict[str, Tensor]) -> None:
+        best = {_BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
+        notes = {"faults": self.faults, "best": self._best and self._best.scores}
+        self.archive.save(Checkpoint(step, state | best, notes))
+        self._saved_at = step
+
+    def finish(self, step: int, speed: float | None, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
+        outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
+        self._save_weights("model", weights)
+        if "val" in scores:
+            self.consider(step, scores, weights)
+        if self._best:
+            self._save_weights("best", self._best.weights)
+            outcome["best"] = self._best.scores
+        if self.size > 1:
+            outcome["members"] = results.members(self._seeds, self.faults, scores)
+        if self._goal.review:
+            outcome |= self._goal.review(step, weights)
+        gate = self._goal.min_accuracy
+        if gate is not None and (accuracy := scores["test"].vote["accuracy"]) < gate:
+            error = f"The test accuracy of {accuracy:.2%} is below train.min_accuracy, {gate:.2%}."
+            self.end("failed", step, speed, error=error, **outcome)
+        else:
+            self.end("finished", step, speed, **outcome)
+
+    def diverge(self, step: int, speed: float | None) -> None:
+        fault = self.faults[min(self.faults)]
+        error = f"Every member diverged. Member 0: {fault}" if self.size > 1 else fault
+        kept = f" The checkpoint of step {self._saved_at} is kept." if self._saved_at else ""
+        self.end("diverged", step, speed, error=f"{error}{kept} Try a lower optimizer.lr, or train.clip_norm=1.")
+
+    def fail(self, status: str, error: str) -> None:
+        """End for a reason outside the training, at the last step that was saved."""
+        self.ended = True
+        self.archive.summarize({"status": status, "error": error, "steps": self._saved_at, **self._facts})
+
+    def end(self, status: str, step: int, speed: float | None, **outcome: Any) -> None:
+        self.archive.flush()
+        self.archive.summarize({"status": status, "steps": step, "samples_per_second": speed, **self._facts, **outcome})
+        self.ended = True
+
+    def _save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
+        plain = weights if self.size > 1 else {name: tensor[0] for name, tensor in weights.items()}
+        self.archive.save_weights(stem, {name: t for name, t in plain.items() if not name.startswith(BY_REPLICA)})
+        if copies := {name.removeprefix(BY_REPLICA): t for name, t in plain.items() if name.startswith(BY_REPLICA)}:
+            self.archive.save_weights(f"{stem}.replicas", copies)

@@ -1,0 +1,161 @@
+"""exhibits.safetensors: what a run's page shows of the test split, gathered while that is being scored.
+
+confusion                [pairs, 3]: true class, predicted class and count, of the pairs that occur
+calibration              [bins, 3]: count, summed confidence and hits
+sample/*, worst/*        `label`, `prediction`, `confidence` and `inputs`, of a fair sample and of the worst mistakes
+boundary/*               `probabilities` [y, x, classes] and `disagreement` [y, x] over `extent` [2, 2]
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lockstep.tasks.classification import CALIBRATION_BINS
+
+_IMAGES, _POINTS = 16, 600  # in a sample
+_THUMBNAIL = 64  # pixels
+_GRID_OUTPUTS, _COARSEST, _FINEST = 1_000_000, 32, 160  # the boundary's budget, and the bounds of its grid's side
+_PRIME = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class _Picks:
+    """Each run's samples of the highest priority. Tensors are shaped [runs, samples, ...]."""
+
+    room: int
+    priority: Tensor
+    fields: dict[str, Tensor]
+
+    def trimmed(self) -> Self:
+        order = self.priority.argsort(dim=1, descending=True, stable=True)[:, : self.room]
+        kept = torch.arange(len(order))[:, None], order
+        return replace(self, priority=self.priority[kept], fields={name: t[kept] for name, t in self.fields.items()})
+
+    def __add__(self, other: Self) -> Self:
+        fields = {name: torch.cat([tensor, other.fields[name]], 1) for name, tensor in self.fields.items()}
+        return replace(self, priority=torch.cat([self.priority, other.priority], 1), fields=fields).trimmed()
+
+    def of(self, run: int) -> dict[str, Tensor]:
+        return {name: tensor[run, self.priority[run] > -math.inf] for name, tensor in self.fields.items()}
+
+
+class EvalSamples:
+    """Of all the runs that share an engine. The result does not depend on how samples are dealt to batches or ranks."""
+
+    def __init__(self, voting: Tensor, classes: int) -> None:
+        """`voting` [runs, members] marks the members that count. No classes is a regression."""
+        self._voting, self._classes = voting, classes
+        self._pairs = self._counts = torch.zeros(0, dtype=torch.int64)  # a sparse [runs, classes, classes]
+        self._calibration = torch.zeros(len(voting), CALIBRATION_BINS, 3, dtype=torch.float64)
+        self._picks: dict[str, _Picks] = {}
+        self._batch_size, self._device = 0, torch.device("cpu")
+
+    def add(self, inputs: Tensor, labels: Tensor, outputs: Tensor) -> None:
+        """`outputs` are shaped [members, samples, outputs]. They and the labels are on the CPU."""
+        runs = len(self._voting)
+        self._batch_size, self._device = max(self._batch_size, len(labels)), inputs.device
+        lots = _lots(inputs).expand(runs, -1)
+        if not self._classes:
+            voting = self._voting[..., None]
+            mean = outputs.reshape(*self._voting.shape, -1).where(voting, 0).sum(1) / voting.sum(1)
+            self._pick("sample", _POINTS, lots, {"label": labels.reshape(1, -1).expand_as(mean), "prediction": mean})
+            return
+
+        log_p, labels = self._vote(outputs), labels.expand(runs, -1)
+        confidence, choices = log_p.exp().nan_to_num().max(-1)
+        hits = choices == labels
+        pairs = (torch.arange(runs)[:, None] * self._classes + labels) * self._classes + choices
+        self._count(pairs.flatten(), torch.ones_like(pairs).flatten())
+        bins = (confidence * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+        sums = torch.stack([torch.ones_like(confidence), confidence, hits], -1)
+        self._calibration.scatter_add_(1, bins[..., None].expand_as(sums), sums)
+
+        verdicts = {"label": labels, "prediction": choices, "confidence": confidence.float()}
+        if inputs.shape[1:] == (2,):
+            self._pick("sample", _POINTS, lots, verdicts | {"inputs": inputs.float().cpu().expand(runs, -1, -1)})
+        elif inputs.ndim == 4:
+            losses = -log_p.take_along_dim(labels[..., None], -1)[..., 0]
+            verdicts["inputs"] = _thumbnails(inputs).expand(runs, -1, -1, -1, -1)
+            self._pick("sample", _IMAGES, lots, verdicts)
+            self._pick("worst", _IMAGES, losses.where(~hits, -math.inf), verdicts)
+
+    def merge(self, other: Self) -> None:
+        self._count(other._pairs, other._counts)
+        self._calibration += other._calibration
+        self._batch_size = max(self._batch_size, other._batch_size)
+        for name, picks in other._picks.items():
+            self._pick(name, picks.room, picks.priority, picks.fields)
+
+    def tensors(self, predict: Callable[[Tensor], Tensor]) -> list[dict[str, Tensor]]:
+        """Each run's file. `predict` gives all members' outputs for some inputs."""
+        boundary = self._boundary(predict)
+        runs, true, predicted = torch.unravel_index(self._pairs, (len(self._voting), *[self._classes or 1] * 2))
+        sizes = runs.bincount(minlength=len(self._voting)).tolist()
+        files = []
+        for run, confusion in enumerate(torch.stack([true, predicted, self._counts], 1).split(sizes)):
+            file = {f"{name}/{key}": t for name, picks in self._picks.items() for key, t in picks.of(run).items()}
+            if self._classes:
+                file |= {"confusion": confusion, "calibration": self._calibration[run]}
+            files.append(file | {f"boundary/{key}": tensor[run] for key, tensor in boundary.items()})
+        return files
+
+    def _vote(self, logits: Tensor) -> Tensor:
+        """The log of the members' mean probabilities, [runs, samples, classes]."""
+        voting = self._voting[..., None, None]
+        log_p = logits.log_softmax(-1).unflatten(0, self._voting.shape).where(voting, -math.inf)
+        return log_p.logsumexp(1).double() - voting.sum(1).double().log()
+
+    def _disagreement(self, logits: Tensor) -> Tensor:
+        """The share of pairs of members that choose different classes, [runs, samples]."""
+        choices = logits.max(-1).indices.unflatten(0, self._voting.shape).mT
+        ballots = torch.zeros(*choices.shape[:2], self._classes)
+        ballots.scatter_add_(2, choices, self._voting[:, None].float().expand_as(choices))
+        voters = self._voting.sum(1, keepdim=True)
+        return (voters.square() - ballots.square().sum(-1)) / (voters * (voters - 1)).clamp(min=1)
+
+    def _count(self, pairs: Tensor, counts: Tensor) -> None:
+        self._pairs, places = torch.cat([self._pairs, pairs]).unique(return_inverse=True)
+        self._counts = torch.zeros_like(self._pairs).index_add_(0, places, torch.cat([self._counts, counts]))
+
+    def _pick(self, name: str, room: int, priority: Tensor, fields: dict[str, Tensor]) -> None:
+        picks = _Picks(room, priority, fields).trimmed()
+        self._picks[name] = self._picks[name] + picks if name in self._picks else picks
+
+    def _boundary(self, predict: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        points = self._picks["sample"].fields.get("inputs") if "sample" in self._picks else None
+        if points is None or points.ndim != 3:
+            return {}
+        low, high = points[0].aminmax(dim=0)
+        margin = (0.12 * (high - low)).where(high > low, 1)
+        extent = torch.stack([low - margin, high + margin], 1)
+        side = min(max(math.isqrt(_GRID_OUTPUTS // (self._voting.numel() * self._classes)), _COARSEST), _FINEST)
+        axes = [torch.linspace(start, end, side) for start, end in extent.tolist()]
+        grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)
+        outputs = (predict(inputs.to(self._device)).cpu() for inputs in grid.split(self._batch_size))
+        parts = [(self._vote(logits).exp(), self._disagreement(logits)) for logits in outputs]
+        probabilities, disagreement = (torch.cat(t, 1).unflatten(1, (side, side)) for t in zip(*parts, strict=True))
+        maps = {"probabilities": probabilities.half(), "extent": extent.expand(len(self._voting), 2, 2)}
+        return maps | {"disagreement": disagreement.half()} if self._voting.shape[1] > 1 else maps
+
+
+def _lots(inputs: Tensor) -> Tensor:
+    """A hash of each sample's values. The first samples of a split would often be of one class."""
+    values = inputs.reshape(len(inputs), -1)
+    bits = values[:, :: 1 + values.shape[1] // 256].float().cpu().contiguous().view(torch.int32).long()
+    lots = (bits * torch.arange(1, bits.shape[1] + 1) ** 2).sum(1) % _PRIME
+    for _ in range(2):
+        lots = (lots.square() + 1) % _PRIME
+    return lots.double()
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    """In colour if there are three channels, and otherwise of the first."""
+    images = (images if images.shape[1] == 3 else images[:, :1]).float()
+    if (longest := max(images.shape[2:])) > _THUMBNAIL:
+        images = F.interpolate(images, [max(1, side * _THUMBNAIL // longest) for side in images.shape[2:]], mode="area")
+    return images.half().cpu()
