@@ -23,6 +23,7 @@ defaults:
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
 metric: auto # accuracy or loss, to choose the best weights and rank jobs; auto is accuracy wherever there are classes
+task: auto # classification, binary (one logit), regression or custom (labels as they are); auto follows from the labels
 
 data:
   root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
@@ -35,7 +36,7 @@ data:
 
 loss: # further keys, added with +loss.KEY=VALUE, are its arguments
   _target_: null # a class or function of (outputs, targets) to train on; null is cross-entropy, or the squared error
-  file: null # the path of its module, where the module's name collides with one of ours
+  file: null # the path of its module, where its name does not find it
 
 schedule:
   name: constant # constant, cosine or linear; the last two fall to zero over the run

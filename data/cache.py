@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import FileIO
+from operator import methodcaller
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL
+from lockstep.core.trees import leaves, tree_map
 from lockstep.data.dataset import Split
 
 log = logging.getLogger("lockstep.data")
@@ -35,6 +37,8 @@ class OnDisk:
     rows: Tensor
     sample_shape: tuple[int, ...]
     dtype: torch.dtype
+    offset: int = 0  # in bytes, where a row holds several tensors
+    row_bytes: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,8 +46,8 @@ class OnDisk:
 
     def index_select(self, dim: int, index: Tensor, /) -> Tensor:
         batch = torch.empty(len(index), math.prod(self.sample_shape), dtype=self.dtype)
-        for row, sample in zip(self.rows[index.cpu()].tolist(), batch.numpy(), strict=True):
-            self.file.seek(row * sample.nbytes)
+        for row, sample in zip(self.rows[index.cpu()].tolist(), batch.view(torch.uint8).numpy(), strict=True):
+            self.file.seek(row * (self.row_bytes or sample.nbytes) + self.offset)
             if self.file.readinto(sample) != sample.nbytes:
                 raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
         return batch.view(len(index), *self.sample_shape).to(index.device)
@@ -55,12 +59,17 @@ class OnDisk:
         self.file.seek(-_DIGEST_BYTES, os.SEEK_END)
         return self.file.read()
 
-    def splits(self, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
-        size = math.prod(self.shape) * self.dtype.itemsize
-        if size <= RESIDENT_BYTES:
-            return {name: Split(self.index_select(0, of), labels[of]) for name, of in samples.items()}
-        log.info(f"           {size / 2**30:.1f} GiB of samples stay on disk, and are read a batch at a time")
-        return {name: Split(replace(self, rows=self.rows[of]), labels[of]) for name, of in samples.items()}
+    def subset(self, index: Tensor) -> "OnDisk":
+        return replace(self, rows=self.rows[index])
+
+
+def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
+    """`stored` is an `OnDisk`, or tuples and dicts of them."""
+    size = sum(math.prod(each.shape) * each.dtype.itemsize for each in leaves(stored))
+    if size <= RESIDENT_BYTES:
+        return {name: Split(*Split(stored, labels).take(of)) for name, of in samples.items()}
+    log.info(f"           {size / 2**30:.1f} GiB of samples stay on disk, and are read a batch at a time")
+    return {name: Split(tree_map(methodcaller("subset", of), stored), labels[of]) for name, of in samples.items()}
 
 
 def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np.ndarray]) -> FileIO:

@@ -1,5 +1,6 @@
 """A user's torch Dataset, read once from end to end."""
 
+import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,104 +13,159 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data import images
-from lockstep.data.cache import OnDisk, spooled
+from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, Target, pixel_moments
+from lockstep.data.labels import read_label, stack_labels
 from lockstep.data.splitting import Holdout
 
-MAX_CLASSES = 100_000
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
-def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout) -> DataSet:
-    """`datasets` has train, and may have test. Each gives (input, label) pairs."""
+def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, task: str = "auto") -> DataSet:
+    """`datasets` has train, and may have test."""
     given: dict[str, list[Any]] = {split: [] for split in datasets}
-    pairs = ((split, *pair) for split, dataset in datasets.items() for pair in _pairs(dataset, split))
-    head = next(pairs)
-    first = _array(head[1], "Sample 0 of the train set")
+    samples = ((split, sample) for split, dataset in datasets.items() for sample in _samples(dataset, split))
+    head = next(samples)
+    raw_inputs, first_label = _divided(head[1], "Sample 0 of the train set")
+    first = _tensors(raw_inputs, "Sample 0 of the train set")
+    digest = hashlib.sha256()
 
-    def arrays() -> Iterator[np.ndarray]:
-        for split, sample, label in itertools.chain([head], pairs):
+    def rows() -> Iterator[np.ndarray]:
+        for split, sample in itertools.chain([head], samples):
             where = f"Sample {len(given[split])} of the {split} set"
-            array = _array(sample, where)
-            if (array.shape, array.dtype) != (first.shape, first.dtype):
+            raw, label = _divided(sample, where)
+            inputs = _tensors(raw, where)
+            if _form(inputs) != _form(first) or (label is None) != (first_label is None):
                 raise UserError(
-                    f"{where} is {array.dtype} {list(array.shape)}, and the first is {first.dtype} "
-                    f"{list(first.shape)}. Let the Dataset give them all one shape and type."
+                    f"{where} is {_form(inputs)}, and the first is {_form(first)}. "
+                    "Let the Dataset give them all one form, shape and type, and a label to all or to none."
                 )
-            given[split].append(_label(label, where))
-            yield array
+            given[split].append(None if label is None else read_label(label, where))
+            for tensor in leaves(inputs):
+                # Stored runs know their data by its values in float32.
+                hashed = tensor if tensor.dtype == torch.uint8 or tensor.is_complex() else tensor.float()
+                digest.update(_bytes(hashed).data)
+                yield _bytes(tensor)
 
-    file = spooled(root, arrays())
-    labels, classes = _numbered([label for of in given.values() for label in of], datasets["train"])
-    samples = holdout.assign(labels, {split: len(of) for split, of in given.items()})
-    target = None if classes else Target.fit("target", labels[samples["train"]])
-    stored = OnDisk(file, torch.arange(len(labels)), first.shape, torch.tensor(first).dtype)
-    splits = stored.splits(target.labels(labels) if target else labels, samples)
-    is_image = first.dtype == np.uint8 and first.ndim == 3
-    mean, std = pixel_moments(splits["train"]) if is_image else ((0.0,), (1.0,))
-    white = 255 if isinstance(head[1], Image.Image) else None  # of a tensor, we cannot know how a file became it
+    file = spooled(root, rows())
+    labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
+    strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
+    assigned = holdout.assign(strata, {split: len(of) for split, of in given.items()})
+    target = Target.fit("target", labels[assigned["train"]]) if kind == "regression" else None
+
+    offsets = list(itertools.accumulate((tensor.nbytes for tensor in leaves(first)), initial=0))
+    starts = iter(offsets)
+    stored = tree_map(
+        lambda t: OnDisk(file, torch.arange(len(labels)), tuple(t.shape), t.dtype, next(starts), offsets[-1]), first
+    )
+    splits = splits_of(stored, target.labels(labels) if target else labels, assigned)
+    pixels = [tensor.dtype for tensor in leaves(first)] == [torch.uint8]
+    mean, std = pixel_moments(splits["train"]) if pixels and leaves(first)[0].ndim == 3 else ((0.0,), (1.0,))
     return DataSet(
-        splits["train"], splits["test"], classes, mean, std, splits.get("val"), target, white, digest=stored.digest()
+        splits["train"],
+        splits["test"],
+        classes,
+        mean,
+        std,
+        splits.get("val"),
+        target,
+        # Of a tensor, we cannot know how a file became it.
+        white=255 if isinstance(_entries(raw_inputs)[0], Image.Image) else None,
+        digest=digest.digest(),
+        keeps_dtypes=not pixels,
+        custom_labels=kind == "custom",
     )
 
 
-def _pairs(dataset: Any, split: str) -> Iterator[tuple[Any, Any]]:
+def _samples(dataset: Any, split: str) -> Iterator[Any]:
     iterable = isinstance(dataset, IterableDataset)
     if not iterable and not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
         raise UserError(f"data._target_ gave a {type(dataset).__name__}. It must give a torch Dataset with a length.")
-    number = -1
+    count = 0
     try:
-        samples = dataset if iterable else map(dataset.__getitem__, range(len(dataset)))
-        for number, sample in enumerate(samples):
-            if not isinstance(sample, tuple | list) or len(sample) != 2:
-                raise UserError(f"Sample {number} of the {split} set is not a pair. Let it be (input, label).")
-            yield sample[0], sample[1]
+        for sample in dataset if iterable else map(dataset.__getitem__, range(len(dataset))):
+            yield sample
+            count += 1
     except OSError as error:
-        raise UserError(f"Cannot read sample {number + 1} of the {split} set: {error}") from error
-    if number < 0:
+        raise UserError(f"Cannot read sample {count} of the {split} set: {error}") from error
+    if not count:
         raise UserError(f"The {split} set of data._target_ is empty. Check its arguments.")
 
 
-def _array(sample: Any, where: str) -> np.ndarray:
+def _divided(sample: Any, where: str) -> tuple[Any, Any]:
+    """A sample's inputs, and its label or None."""
+    if isinstance(sample, Mapping):
+        keys = [key for key in LABEL_KEYS if key in sample]
+        if len(keys) > 1:
+            raise UserError(f"{where} has both {keys[0]!r} and {keys[1]!r}, and either could be its label. Rename one.")
+        return {key: value for key, value in sample.items() if key not in keys}, sample[keys[0]] if keys else None
+    if not isinstance(sample, tuple | list):
+        return sample, None
+    if len(sample) > 2:
+        return tuple(sample[:-1]), sample[-1]
+    if not sample or sample[-1] is None:
+        raise UserError(f"{where} is empty, or ends with None. Let it be (input, label).")
+    return sample[0], sample[1] if len(sample) == 2 else None
+
+
+def _is_branch(value: Any) -> bool:
+    """A list of numbers is one array, and so is a list of arrays of one shape. A tuple of arrays is several inputs."""
+    if isinstance(value, tuple):
+        return any(isinstance(entry, Tensor | np.ndarray | Mapping | Image.Image) for entry in value)
+    shapes = {tuple(entry.shape) for entry in value if hasattr(entry, "shape")} if isinstance(value, list) else ()
+    return isinstance(value, Mapping) or len(shapes) > 1
+
+
+def _entries(inputs: Any) -> list[Any]:
+    if not _is_branch(inputs):
+        return [inputs]
+    return [leaf for entry in (inputs.values() if isinstance(inputs, Mapping) else inputs) for leaf in _entries(entry)]
+
+
+def _tensors(inputs: Any, where: str) -> Any:
+    entries = _entries(inputs)
+    if not entries or (len(entries) > 1 and any(isinstance(entry, Image.Image) for entry in entries)):
+        raise UserError(f"{where} has no input, or a PIL image among several. Give tensors.")
+
+    def convert(value: Any, place: str) -> Any:
+        if not _is_branch(value):
+            return _tensor(value, place)
+        if isinstance(value, Mapping):
+            return {str(key): convert(entry, f"{place}, at {key!r},") for key, entry in value.items()}
+        return tuple(convert(entry, place) for entry in value)
+
+    tensors = convert(inputs, where)
+    return torch.atleast_1d(tensors) if isinstance(tensors, Tensor) else tensors
+
+
+def _tensor(value: Any, where: str) -> Tensor:
     try:
-        if isinstance(sample, Image.Image):
-            channels = 1 if Image.getmodebase(sample.mode) == "L" else 3
-            return images.pixels(sample, (channels, sample.height, sample.width))
-        tensor = sample.detach().cpu() if isinstance(sample, Tensor) else torch.from_numpy(np.array(sample))
+        if isinstance(value, Image.Image):
+            channels = 1 if Image.getmodebase(value.mode) == "L" else 3
+            value = images.pixels(value, (channels, value.height, value.width))
+        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError) as error:
-        raise UserError(f"{where} has an unusable input ({error}). Give a tensor, an array or a PIL image.") from error
-    array = np.atleast_1d((tensor if tensor.dtype == torch.uint8 else tensor.float()).numpy())
-    if not np.isfinite(array).all():
+        raise UserError(
+            f"{where} has an unusable input ({str(error).partition('.')[0]}). Give a tensor, an array, a number or a "
+            "PIL image, or leave it out."
+        ) from error
+    if not tensor.isfinite().all():
         raise UserError(f"{where} has an input that is not finite. Let the Dataset fill it in or leave it out.")
-    return array
+    return (
+        tensor
+        if isinstance(value, Tensor | np.ndarray | np.generic) or tensor.dtype != torch.float64
+        else tensor.float()
+    )
 
 
-def _label(label: Any, where: str) -> int | float | str:
-    if isinstance(label, Tensor | np.ndarray | np.generic) and len(label.reshape(-1)) == 1:
-        label = label.item()
-    is_class = isinstance(label, str) or (isinstance(label, int) and 0 <= label < MAX_CLASSES)
-    if not is_class and not (isinstance(label, float) and np.isfinite(label)):
-        raise UserError(
-            f"{where} has the label {label!r}. Give a class's name, its number from 0 to {MAX_CLASSES - 1:,}, "
-            "or one finite float to regress on."
-        )
-    return label
+def _form(inputs: Any) -> str:
+    return ", ".join(
+        f"{'.'.join(map(str, path))}{': ' * bool(path)}{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        for path, tensor in leaves_by_path(inputs).items()
+    )
 
 
-def _numbered(labels: list[Any], dataset: Any) -> tuple[Tensor, tuple[str, ...]]:
-    """The labels as a tensor, and the names of the classes, of which a regression has none."""
-    if all(isinstance(label, float) for label in labels):
-        return torch.tensor(labels, dtype=torch.float64), ()
-    if all(isinstance(label, str) for label in labels):
-        names, labels = (found.tolist() for found in np.unique(labels, return_inverse=True))
-    elif not all(isinstance(label, int) for label in labels):
-        raise UserError("The Dataset's labels mix whole numbers, floats or text. Let them all be of one type.")
-    elif not isinstance(names := getattr(dataset, "classes", None), list | tuple):
-        names = range(max(labels) + 1)
-    classes = tuple(map(str, names))
-    if len(set(classes)) < max(len(classes), max(labels) + 1, 2):
-        raise UserError(
-            f"The Dataset has {len(set(classes))} distinct classes, and labels up to {max(labels)}. "
-            "It needs at least two, and in `classes`, if it has that, a name for each."
-        )
-    return torch.tensor(labels, dtype=torch.int64), classes
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()

@@ -1,6 +1,7 @@
 """A data set: its splits, and what a model that was trained on it must remember."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -8,10 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lockstep.core.batch import IGNORED, Inputs
+from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.splitting import Holdout, stratified
 
+_DESCRIBED_SAMPLES = 64
 
-class Inputs(Protocol):
+
+class Rows(Protocol):
     """A tensor, or a stand-in for one that would be too large."""
 
     @property
@@ -19,21 +24,21 @@ class Inputs(Protocol):
 
     def index_select(self, dim: int, index: Tensor, /) -> Tensor: ...
 
-    def to(self, device: torch.device, /) -> "Inputs": ...
+    def to(self, device: torch.device, /) -> "Rows": ...
 
 
 class Split(NamedTuple):
-    inputs: Inputs  # images are uint8, [samples, channels, height, width]
-    labels: Tensor  # class numbers or, for regression, the standardised target
+    inputs: Any  # `Rows`, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
+    labels: Tensor  # class numbers, the standardised target of a regression, or whatever a custom task has
 
     @property
     def size(self) -> int:
         return len(self.labels)
 
-    def take(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, samples: Tensor) -> tuple[Inputs, Tensor]:
         """The inputs and labels of some samples, on the device of the labels."""
         samples = samples.to(self.labels.device)
-        return self.inputs.index_select(0, samples), self.labels.index_select(0, samples)
+        return tree_map(lambda rows: rows.index_select(0, samples), self.inputs), self.labels.index_select(0, samples)
 
 
 @dataclass(frozen=True)
@@ -85,12 +90,28 @@ class DataSet:
     white: int | None = None  # the value of a white pixel, if image files can be made into inputs
     columns: tuple[Column, ...] = ()  # if a table can
     digest: bytes = b""  # of the inputs, where they are the user's and so may change
+    keeps_dtypes: bool = False  # whether inputs reach the model as they are, and not as normalised float32
+    binary: bool = False  # whether the model gives one logit for the two classes
+    custom_labels: bool = False  # whether only the user's loss understands them
 
-    def data_info(self) -> dict[str, Any]:
+    @property
+    def task(self) -> str:
+        if self.classes:
+            return "binary" if self.binary else "classification"
+        return "regression" if self.target else "custom" if self.custom_labels else "unlabelled"
+
+    @property
+    def has_ignored(self) -> bool:
+        return bool(self.classes) and bool((self.train.labels == IGNORED).any())
+
+    def info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
         labels = (split.labels.cpu().numpy().tobytes() for split in (self.train, self.val, self.test) if split)
         return {
             "input_shape": list(self.input_shape),
+            "inputs": self._described_inputs(),
+            "task": self.task,
+            "label_shape": list(self.train.labels.shape[1:]),
             "classes": list(self.classes),
             "mean": list(self.mean),
             "std": list(self.std),
@@ -100,12 +121,33 @@ class DataSet:
             "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
         }
 
+    def _described_inputs(self) -> list[dict[str, Any]]:
+        """Each tensor that the model gets. Whole numbers come with the range that the first samples have."""
+        first, _ = self.train.take(torch.arange(min(self.train.size, _DESCRIBED_SAMPLES if self.keeps_dtypes else 1)))
+        described = []
+        for path, values in leaves_by_path(self.prepare(first)).items():
+            entry = {
+                "path": list(path),
+                "shape": list(values.shape[1:]),
+                "dtype": str(values.dtype).removeprefix("torch."),
+            }
+            whole = not (values.is_floating_point() or values.is_complex())
+            described.append(entry | {"range": [int(values.min()), int(values.max())]} if whole else entry)
+        return described
+
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return tuple(self.train.inputs.shape[1:])
+        """Of one sample. For several inputs, the number of their values."""
+        shapes = [tuple(rows.shape[1:]) for rows in leaves(self.train.inputs)]
+        return shapes[0] if len(shapes) == 1 and shapes[0] else (sum(map(math.prod, shapes)),)
 
-    def normalize(self, inputs: Tensor) -> Tensor:
-        return normalize(inputs, self.mean, self.std)
+    def prepare(self, inputs: Inputs) -> Inputs:
+        """From stored inputs to the model's. Of several, only those that are floats already become float32."""
+        if self.keeps_dtypes:
+            return inputs
+        if len(leaves(inputs)) > 1:
+            return tree_map(lambda values: values.float() if values.is_floating_point() else values, inputs)
+        return tree_map(lambda values: normalize(values, self.mean, self.std), inputs)
 
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
@@ -115,7 +157,7 @@ class DataSet:
 
     def to(self, device: torch.device) -> "DataSet":
         def moved(split: Split) -> Split:
-            return Split(split.inputs.to(device), split.labels.to(device))
+            return Split(tree_map(lambda rows: rows.to(device), split.inputs), split.labels.to(device))
 
         return replace(self, train=moved(self.train), test=moved(self.test), val=self.val and moved(self.val))
 
@@ -137,9 +179,9 @@ def moments(values: Tensor) -> tuple[float, float]:
 
 def pixel_moments(images: Split) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each channel's mean and deviation, over evenly spaced images that have about four million pixels in all."""
-    height, width = images.inputs.shape[2:]
+    height, width = leaves(images.inputs)[0].shape[2:]
     count = min(images.size, max(16, 2**22 // (height * width)))
-    pixels, _ = images.take(torch.arange(count) * images.size // count)
+    (pixels,) = leaves(images.take(torch.arange(count) * images.size // count)[0])
     mean, std = zip(*map(moments, pixels.unbind(1)), strict=True)
     return mean, std
 

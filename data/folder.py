@@ -13,7 +13,7 @@ import torch
 
 from lockstep.core.errors import UserError
 from lockstep.data import images
-from lockstep.data.cache import OnDisk, cached
+from lockstep.data.cache import OnDisk, cached, splits_of
 from lockstep.data.dataset import DataSet, pixel_moments
 from lockstep.data.splitting import Holdout
 
@@ -51,7 +51,7 @@ def image_folder(path: Path, shape: Sequence[int], root: Path, holdout: Holdout)
     source, size = f"{path.resolve()} {list(shape)}", len(files) * math.prod(shape)
     file = cached(root, source, _version(path, files), size, decoded())
     stored = OnDisk(file, torch.arange(len(files)), tuple(shape), torch.uint8)
-    splits = stored.splits(labels, samples)
+    splits = splits_of(stored, labels, samples)
     mean, std = pixel_moments(splits["train"])
     return DataSet(
         splits["train"], splits["test"], classes, mean, std, splits.get("val"), white=255, digest=stored.digest()

@@ -7,20 +7,20 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.core.batch import Batch, BatchShard
+from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, EvalSplit, Inputs
+from lockstep.core.errors import UserError
 from lockstep.core.randomness import Purpose, integers, permutation
+from lockstep.core.trees import tree_map
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.sampling import Indices, Sampler, Stream
-from lockstep.training.evaluation import EvalBatch, EvalSplit
 
 
 class BatchLoader:
-    """Gives each stream its batches, of which a rank loads only its share. The last batch of an epoch may be short."""
+    """Gives each stream its batches, of which a rank loads only its part. The last batch of an epoch may be short."""
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class BatchLoader:
         self._folds = np.array([[stream.fold] for stream in self._rows])
         smoothing = [stream.label_smoothing for stream in self._rows]
         self._smoothing = torch.tensor(smoothing, device=self._device)[:, None, None] if any(smoothing) else None
+        self._soft = bool(augmentation.mixup) or any(smoothing)
         self._epoch: tuple[int, Indices, Tensor] | None = None
         self._constant: Batch | None = None
 
@@ -52,8 +53,8 @@ class BatchLoader:
             return self._constant
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         first = index * self.batch_size
-        share = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
-        window = slice(first + share.samples.start, first + share.samples.stop)
+        shard = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
+        window = slice(first + shard.samples.start, first + shard.samples.stop)
         order, samples = self._order(epoch)
         slots = order[:, window]
         inputs, targets = self._load(samples[:, window], epoch, slots)
@@ -62,11 +63,11 @@ class BatchLoader:
             partners = integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)
             other_inputs, other_targets = self._load(self._samples(partners), epoch, partners)
             shares = self._augmentation.partner_shares(self._seeds, epoch, slots).to(self._device)
-            inputs = inputs.lerp(other_inputs, shares.view(*shares.shape, *[1] * (inputs.ndim - 2)))
-            targets = targets.lerp(other_targets, shares[..., None])
+            inputs, targets = tree_map(partial(_mixed, shares), (inputs, targets), (other_inputs, other_targets))
         if self._smoothing is not None:
-            targets = targets * (1 - self._smoothing) + self._smoothing / len(self._data.classes)
-        batch = Batch(inputs, targets, share)
+            counted = targets.sum(-1, keepdim=True) > 0  # an ignored label has no probability to spread
+            targets = targets * (1 - self._smoothing) + self._smoothing * counted / len(self._data.classes)
+        batch = Batch(inputs, self._for_task(targets), shard)
         if self.steps_per_epoch == 1 and not self._augmentation:
             self._constant = batch
         return batch
@@ -76,6 +77,14 @@ class BatchLoader:
         whole = copy.copy(self)
         whole._sharing, whole._constant = ALONE, None
         return whole
+
+    def first_stream(self) -> "BatchLoader":
+        """The first member's batches alone, whole."""
+        first = self.unshared()
+        first._rows, first._seeds, first._folds = self._rows[:1], self._seeds[:1], self._folds[:1]
+        first._smoothing = None if self._smoothing is None else self._smoothing[:1]
+        first._epoch = None
+        return first
 
     def _order(self, epoch: int) -> tuple[Indices, Tensor]:
         """The slots of an epoch in order, and their samples. Within a full batch there is no order to shuffle."""
@@ -90,11 +99,22 @@ class BatchLoader:
     def _samples(self, slots: Indices) -> Tensor:
         return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds)).to(self._device)
 
-    def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Tensor, Tensor]:
-        inputs, labels = (t.unflatten(0, samples.shape) for t in self._data.train.take(samples.flatten()))
-        inputs = self._augmentation.move(inputs, self._seeds, epoch, slots)
+    def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Inputs, Tensor]:
+        inputs, labels = tree_map(lambda t: t.unflatten(0, samples.shape), self._data.train.take(samples.flatten()))
+        inputs = tree_map(lambda images: self._augmentation.move(images, self._seeds, epoch, slots), inputs)
+        return self._data.prepare(inputs), self._probabilities(labels)
+
+    def _probabilities(self, labels: Tensor) -> Tensor:
+        """Only for classes that are to be mixed or smoothed."""
         classes = len(self._data.classes)
-        return self._data.normalize(inputs), F.one_hot(labels, classes).float() if classes else labels[..., None]
+        return (
+            (labels[..., None] == torch.arange(classes, device=self._device)).float()
+            if classes and self._soft
+            else labels
+        )
+
+    def _for_task(self, targets: Tensor) -> Tensor:
+        return (targets[..., 1] if self._soft else targets.float()) if self._data.binary else targets
 
     def splits(self, batch_size: int) -> dict[str, EvalSplit]:
         """What there is to score: the validation and test splits, and the training samples that members never see."""
@@ -109,12 +129,22 @@ class BatchLoader:
         unseen = torch.from_numpy(self._sampler.unseen(self._seeds, self._folds)) if only_unseen else None
         for start in range(self._world.rank * batch_size, split.size, self._world.size * batch_size):
             stop = min(start + batch_size, split.size)
-            inputs, labels = split.take(torch.arange(start, stop, device=self._device))
-            yield EvalBatch(self._data.normalize(inputs), labels, None if unseen is None else unseen[:, start:stop])
+            samples = torch.arange(start, stop)
+            if self._data.classes:
+                samples = samples[split.labels[start:stop].cpu() != IGNORED]
+            if len(samples):
+                inputs, labels = split.take(samples)
+                yield EvalBatch(self._data.prepare(inputs), labels, None if unseen is None else unseen[:, samples])
+
+
+def _mixed(shares: Tensor, own: Tensor, partner: Tensor) -> Tensor:
+    if not own.is_floating_point():
+        raise UserError(f"data.mixup cannot blend values of {own.dtype}, such as token ids or masks. Set it to 0.")
+    return own.lerp(partner, shares.view(*shares.shape, *[1] * (own.ndim - 2)).to(own))
 
 
 def bytes_per_member(data: DataSet, batch_size: int, eval_batch_size: int) -> int:
-    """What a loader and an evaluation hold for each member: an epoch's order, a batch and its copies, and the scores."""
+    """What loading and scoring hold for each member: an epoch's order, a batch and its copies, and the scores."""
     classes = max(1, len(data.classes))
     batch = min(batch_size, data.train.size) * (math.prod(data.input_shape) + classes)
     return 8 * 4 * data.train.size + 4 * 3 * batch + 4 * 4 * classes * min(eval_batch_size, data.test.size)

@@ -1,6 +1,7 @@
 """New inputs for a trained model, prepared as its data.json says that the training data was."""
 
 import os
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +17,18 @@ from lockstep.data.dataset import Categorical, Numeric
 
 class Named(NamedTuple):
     names: Sequence[str | int]
-    batches: Iterator[Tensor]
+    batches: Iterator[Sequence[Tensor]]  # each with a tensor for every input of the model
 
 
 def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
-    """From an image, a folder of images, a table or a NumPy array. They are not yet normalised."""
-    if path.suffix.lower() == ".npy":
-        return _array(path, data_info["input_shape"], batch_size)
+    """From an image, a folder of images, a table or NumPy arrays. They are not yet normalised."""
+    inputs = data_info["inputs"]
+    if path.suffix.lower() == ".npz" or (path.suffix.lower() == ".npy" and len(inputs) == 1):
+        return _arrays(path, inputs, batch_size)
+    if len(inputs) > 1:
+        raise UserError(
+            f"This run cannot take {path}. Give it a .npz file with the arrays {', '.join(map(input_name, inputs))}."
+        )
     is_image = path.is_dir() or path.name.lower().endswith(images.SUFFIXES)
     if data_info["white"] and is_image:
         return _images(path, data_info["input_shape"], data_info["white"], batch_size)
@@ -42,7 +48,7 @@ def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Na
         raise UserError(f"This run takes {shape[0]} channels, and an image gives 1 or 3. Give it a .npy array.")
     chunks = (torch.from_numpy(chunk) * (white / 255) for chunk in images.decode_all(folder, files, shape))
     names = [os.fsencode(folder / file).decode(errors="backslashreplace") for file in files]
-    return Named(names, (batch for chunk in chunks for batch in chunk.split(batch_size)))
+    return Named(names, ([batch] for chunk in chunks for batch in chunk.split(batch_size)))
 
 
 def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
@@ -55,17 +61,50 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
     numeric = [column.name for column in columns if isinstance(column, Numeric)]
     rows = features.encode(columns, sheet, cells.numbers(sheet, numeric, "Correct it, or leave the cell empty."))
     count = len(sheet.cells)
-    return Named(range(1, count + 1), (rows.index_select(0, of) for of in torch.arange(count).split(batch_size)))
+    return Named(range(1, count + 1), ([rows.index_select(0, of)] for of in torch.arange(count).split(batch_size)))
 
 
-def _array(path: Path, shape: Sequence[int], batch_size: int) -> Named:
+def input_name(described: Mapping[str, Any]) -> str:
+    """For an entry of `inputs` in data.json: its keys joined by dots, `input_0` by position, or just `input`."""
+    path = described["path"]
+    return ".".join(map(str, path)) if path and isinstance(path[0], str) else "_".join(map(str, ["input", *path]))
+
+
+def _arrays(path: Path, inputs: Sequence[Mapping[str, Any]], batch_size: int) -> Named:
+    names = list(map(input_name, inputs))
+    stored: dict[str, np.ndarray]
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not an array of numbers ({error}). Write it with numpy.save.") from error
-    if array.dtype.kind not in "buif" or list(array.shape[1:]) != list(shape) or not array.size:
+        if path.suffix.lower() == ".npy":
+            stored = {names[0]: np.lib.format.open_memmap(path, mode="r")}
+        else:
+            with path.open("rb") as file:
+                stored = dict(np.lib.npyio.NpzFile(file))
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise UserError(f"{path} is not an array of numbers ({error}). Write it with numpy.save or savez.") from error
+    if len(stored) == len(names) == 1:
+        stored = dict(zip(names, stored.values(), strict=True))
+    if missing := [name for name in names if name not in stored]:
         raise UserError(
-            f"{path} is {array.dtype} {list(array.shape)}. Give numbers shaped [samples, {', '.join(map(str, shape))}]."
+            f"{path} has no array {missing[0]}. Write it with numpy.savez, and the names {', '.join(names)}."
         )
-    batches = (array[start : start + batch_size].astype(np.float32) for start in range(0, len(array), batch_size))
-    return Named(range(1, len(array) + 1), map(torch.from_numpy, batches))
+    count = len(np.atleast_1d(stored[names[0]]))
+    for name, described in zip(names, inputs, strict=True):
+        array, shape = stored[name], described["shape"]
+        where = f"{name} in {path}" if len(names) > 1 else path
+        if array.dtype.kind not in "buif" or list(array.shape) != [count, *shape] or not array.size:
+            wanted = ", ".join(map(str, ["samples" if name == names[0] else count, *shape]))
+            raise UserError(f"{where} is {array.dtype} {list(array.shape)}. Give numbers shaped [{wanted}].")
+        if "range" in described and not np.array_equal(array, array.astype(described["dtype"])):
+            raise UserError(
+                f"{where} has values that are not {described['dtype']}, which the model takes. Correct them."
+            )
+
+    def batch(start: int) -> list[Tensor]:
+        parts = (
+            np.array(stored[name][start : start + batch_size], stored[name].dtype.newbyteorder("=")) for name in names
+        )
+        return [
+            torch.from_numpy(part).to(getattr(torch, each["dtype"])) for part, each in zip(parts, inputs, strict=True)
+        ]
+
+    return Named(range(1, count + 1), map(batch, range(0, count, batch_size)))

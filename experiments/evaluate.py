@@ -33,6 +33,10 @@ def command() -> None:
     run, output = StoredRun.open(given), given.pop("output", None)
     if "data" not in given:
         run.permit("data")
+    if run.data_info["task"] == "custom":  # whose only score is the user's loss
+        run.permit("loss")
+    else:
+        run.frozen["loss"] = {"_target_": None, "file": None}
     config = _changed(run.frozen, given)
 
     from lockstep.experiments.using.scoring import score
@@ -49,7 +53,7 @@ def command() -> None:
 def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
     values = {key: dict(value) if isinstance(value, dict) else value for key, value in frozen.items()}
     plain = resolved(compose(["optimizer=adam", "optimizer.lr=0"]))
-    values |= {key: plain[key] for key in ("accelerator", "launcher", "engine", "logger", "loss")} | {"search": None}
+    values |= {key: plain[key] for key in ("accelerator", "launcher", "engine", "logger")} | {"search": None}
     if values["precision"]["backend"] in ("te", "msamp"):  # which this machine may lack
         values["precision"]["backend"] = "auto"
     for group in _GROUPS:

@@ -3,7 +3,7 @@
 Usage: python -m experiments.predict run=DIR input=PATH output=FILE.csv [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read
-  input=PATH           an image, a folder of images, a table or a .npy array
+  input=PATH           an image, a folder of images, a table, a .npy array or, for several inputs, a .npz file
   output=FILE.csv      gets a row for each input: its prediction, the probabilities and an ensemble's disagreement
   member=K             use only this member of an ensemble
   weights=model        or best: those that did best on the validation split

@@ -5,11 +5,20 @@ from typing import Any
 
 from lockstep.core.trees import named_leaves
 
-# The keys whose values can be a tensor with an entry for each member.
-PER_MEMBER = (
-    *("seed", "optimizer.lr", "optimizer.weight_decay", "optimizer.momentum", "optimizer.beta1", "optimizer.beta2"),
-    *("train.clip_norm", "train.label_smoothing", "schedule.warmup_steps"),
-)
+# The keys that may differ within a stack. So may every float under `optimizer`.
+PER_MEMBER = ("seed", "output_dir", "train.clip_norm", "train.label_smoothing", "schedule.warmup_steps")
+
+
+def _shared(job: dict[str, Any]) -> str:
+    """All that the jobs of a stack must have in common."""
+
+    def may_differ(key: str, value: Any) -> bool:
+        numbers = value if isinstance(value, list) and value else [value]
+        return key in PER_MEMBER or (key.startswith("optimizer.") and all(type(each) is float for each in numbers))
+
+    # A user's loss may weigh probabilities otherwise than class numbers, so it gets one kind or the other.
+    smooths = bool(job["loss"]["_target_"] and job["train"]["label_smoothing"])
+    return repr([smooths, *(item for item in named_leaves(job, ".").items() if not may_differ(*item))])
 
 
 def plan(jobs: Sequence[dict[str, Any]]) -> list[list[int]]:
@@ -17,7 +26,7 @@ def plan(jobs: Sequence[dict[str, Any]]) -> list[list[int]]:
     stacks: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     for index, job in enumerate(jobs):
-        form = repr([item for item in named_leaves(job, ".").items() if item[0] not in (*PER_MEMBER, "output_dir")])
+        form = _shared(job)
         if form not in filling or len(filling[form]) >= _capacity(job):
             stacks.append([])
             filling[form] = stacks[-1]
@@ -27,14 +36,8 @@ def plan(jobs: Sequence[dict[str, Any]]) -> list[list[int]]:
 
 def obstacle(job: dict[str, Any]) -> str | None:
     """What keeps a job from sharing a stack."""
-    if job["model"]["name"] == "vit" and job["model"]["checkpointing"]:
-        return "vmap cannot recompute activations"
-    if job["optimizer"]["name"] == "custom":
-        return "an optimizer of your own takes no rates by member"
-    if job["optimizer"]["backend"] == "apex":
-        return "apex takes no rates by member"
     if job["precision"]["backend"] in ("te", "msamp") or job["accelerator"]["name"] == "ipu":
-        return "a vendor's stack trains one model at a time"
+        return "a vendor's software trains one model at a time"
     if job["precision"]["backend"] == "torch" and "fp8" in job["precision"]["name"]:
         return "vmap cannot batch the scaled matmul"
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from lockstep.experiments.builders import build
+from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.modules import model_spec
 from lockstep.experiments.config.composition import compose, resolved
@@ -44,8 +44,14 @@ def training(*overrides):
     return build([config(each) for each in overrides])
 
 
+def facts(overrides):
+    return introduce(config(overrides), training(overrides))
+
+
 def plain_model(overrides, seed=0):
-    return model_spec(config(overrides), build_data(config(overrides).data).data_info()).create(seed)
+    spec = model_spec(config(overrides), build_data(config(overrides).data).info())
+    torch.manual_seed(seed)
+    return spec()
 
 
 def advance(built, steps, first=1):

@@ -1,5 +1,6 @@
-"""From configs to the objects that train them. Importing this imports torch."""
+"""From configs to the arguments of a training. Importing this imports torch."""
 
-from lockstep.experiments.builders.training import Training, build
+from lockstep.experiments.builders.description import introduce
+from lockstep.experiments.builders.training import build
 
-__all__ = ["Training", "build"]
+__all__ = ["build", "introduce"]

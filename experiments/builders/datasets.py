@@ -1,40 +1,47 @@
-"""The `data` group, and which of its samples each member gets."""
+"""The `data` group."""
 
 import inspect
 import os
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from filelock import FileLock
 
 from lockstep.core.errors import UserError
-from lockstep.core.randomness import member_seed
-from lockstep.core.world import World
 from lockstep.data import cifar, mnist, offline
-from lockstep.data.augment import Augmentation
 from lockstep.data.cache import writable
 from lockstep.data.custom import from_datasets
 from lockstep.data.dataset import DataSet
 from lockstep.data.described import described
 from lockstep.data.folder import image_folder
-from lockstep.data.loader import BatchLoader
-from lockstep.data.sampling import Sampler, Stream
+from lockstep.data.generated import Input
 from lockstep.data.splitting import Holdout
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Csv, CustomData, Described, Folder, Spirals, Synthetic
-from lockstep.parity.inputs import Input
+from lockstep.modules.spec import seed_host
 
 
-def build_data(config: AnyData) -> DataSet:
+def build_data(config: AnyData, task: str = "auto") -> DataSet:
+    data = _read(config, task)
+    if task == "binary" and len(data.classes) == 2:
+        return replace(data, binary=True)
+    if task not in ("auto", data.task):
+        has = f"{len(data.classes)} classes" if data.classes else f"labels for task={data.task}"
+        fix = (
+            "Set data.task=classification, or task=auto" if isinstance(config, Csv) and data.target else "Set task=auto"
+        )
+        raise UserError(f"task={task} does not fit data={config.name}, which has {has}. {fix}.")
+    return data
+
+
+def _read(config: AnyData, task: str) -> DataSet:
     if isinstance(config, Folder | Csv | CustomData):
-        return _own(config, Holdout(config.seed, config.val_fraction, config.test_fraction))
+        return _own(config, Holdout(config.seed, config.val_fraction, config.test_fraction), task)
     if isinstance(config, Spirals):
         data = offline.spirals(config.seed, config.size, config.test_size, config.rotations, config.noise)
     elif isinstance(config, Synthetic):
@@ -52,13 +59,13 @@ def data_root(root: str | None) -> Path:
     return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
 
 
-def _own(config: Folder | Csv | CustomData, holdout: Holdout) -> DataSet:
+def _own(config: Folder | Csv | CustomData, holdout: Holdout, task: str) -> DataSet:
     root = data_root(config.root)
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
-            return from_datasets(_datasets(config, root), root, holdout)
+            return from_datasets(_datasets(config, root), root, holdout, task)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
@@ -89,10 +96,8 @@ def _datasets(config: CustomData, root: Path) -> dict[str, Any]:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """So that every rank, and a resumed run, draws the same samples. Training seeds torch for itself."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+        seed_host(seed)
         yield
 
 
@@ -105,21 +110,3 @@ def _stored(name: str, root: Path, download: bool) -> DataSet:
     if name.startswith("cifar"):
         return cifar.cifar(int(name.removeprefix("cifar")), root, download)
     return (mnist.mnist if name == "mnist" else mnist.fashion_mnist)(root, download)
-
-
-def build_sampler(config: Config, data: DataSet) -> Sampler:
-    folds = config.ensemble.size if config.ensemble.sampling == "kfold" else None
-    return Sampler(data.train.size, config.ensemble.sampling == "bootstrap", folds, config.data.seed)
-
-
-def build_loader(configs: Sequence[Config], data: DataSet, sampler: Sampler, world: World) -> BatchLoader:
-    first = configs[0]
-    shared = first.ensemble.sampling == "shared"
-    streams = [
-        Stream(member_seed(job.seed, 0 if shared else k), k if sampler.folds else 0, job.train.label_smoothing)
-        for job in configs
-        for k in job.ensemble.members
-    ]
-    augmentation = Augmentation(first.data.crop, first.data.flip, first.data.mixup)
-    batch_size = first.train.batch_size * first.layout.iterations
-    return BatchLoader(data, sampler, streams, batch_size, augmentation, world, whole_batches=first.layout.used)

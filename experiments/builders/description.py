@@ -7,41 +7,48 @@ from typing import Any
 
 from torch import nn
 
-from lockstep.core.world import World
-from lockstep.data.dataset import DataSet
-from lockstep.engines.learner import Learner
-from lockstep.experiments.builders.engines import engine_name
+from lockstep.core.world import ALONE, World
 from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
+from lockstep.training.assembly import Training
 
 log = logging.getLogger("lockstep.build")
 
 _PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def introduce(
-    config: Config, data: DataSet, learner: Learner, members: int, compile: bool, world: World
-) -> dict[str, Any]:
-    precision, network, name = learner.precision, learner.network, config.precision.name
+def introduce(config: Config, training: Training, world: World = ALONE) -> dict[str, Any]:
+    """Log the opening lines, and give the facts for the summary."""
+    data, execution = training.data, training.execution
+    network, precision = execution.network, execution.network.precision
+    members, compile, name = training.members.models.setup.size, execution.compiled, config.precision.name
     sizes = {"train": data.train, "val": data.val, "test": data.test}
     counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
     log.info(f"data       {config.data.name}: {counts}")
-    stack = f", {members:,} members in one vmapped step" if members > 1 else ""
-    log.info(f"model      {config.model.name}: {learner.survey.parameters:,} parameters{stack}")
+    stack = f", {members:,} members{'' if execution.in_turn else ' in one vmapped step'}" if members > 1 else ""
+    log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
+    if execution.in_turn:
+        log.info(f"           The {'replicas' if config.layout.used else 'members'} take turns: {execution.in_turn}.")
+    for note in training.notes:
+        log.info(f"           {note}")
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
-    engine = engine_name(config, members, world)
-    ranks = f", {engine} on {world.size} rank{'s' * (world.size > 1)}" if engine not in ("single", "stacked") else ""
-    device = _in_worker(config) if config.worker else str(learner.device)
+    engine = _engine_name(config, training, world)
+    ranks = (
+        f", {engine} on {world.size} rank{'s' * (world.size > 1)}"
+        if engine not in ("single", "stacked", "in_turn")
+        else ""
+    )
+    device = _in_worker(config) if config.worker else str(network.device)
     log.info(f"device     {device}{ranks}, {'scored on the cpu' if config.worker else mode}")
     metric = config.metric if config.metric != "auto" else "accuracy" if data.classes else "loss"
     whole: dict[str, Any] = {"metric": metric, "engine": engine, "world_size": world.size}
     if job := own_job():
         whole["slurm_job"] = job
-    if config.layout.used:
-        header, *rows = table(layout := config.layout.built(config.train.accumulate))
+    if layout := training.members.models.setup.layout:
+        header, *rows = table(layout)
         whole["layout"] = {"header": header, "rows": rows}
         log.info("layout     " + str(layout).replace("\n", "\n           "))
 
@@ -50,7 +57,7 @@ def introduce(
     log.info(f"precision  {name}{level} on the {precision.backend} back end{why}")
     facts: dict[str, Any] = {"name": name, "backend": precision.backend}
     if precision.recipe:
-        facts |= {"around": around(config, learner.device), "layers": list(network.layers)}
+        facts |= {"around": around(config, network.device), "layers": list(network.layers)}
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         log.info(f"           converted {_folded(network.layers)}")
         others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
@@ -59,7 +66,29 @@ def introduce(
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _PRODUCTS)]
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other product"
         log.info(f"           converted {_folded(facts['layers'])} and {rest}")
+    if precision.level and training.members.models.setup.shard:
+        log.info(
+            "           weights and gradients are rounded tensor by tensor, and stay in this engine's fp32 buffers"
+        )
+    for warning in training.warnings:
+        log.warning(warning)
     return whole | {"device": device, "compiled": compile, "precision": facts, **provenance()}
+
+
+def _engine_name(config: Config, training: Training, world: World) -> str:
+    if config.worker:
+        return "worker"
+    if config.zero_stage is not None:
+        return f"zero{config.zero_stage}"
+    if config.layout.used:
+        return "replicas"
+    if config.engine.name != "auto":
+        return config.engine.name
+    if world.size > 1:
+        return "ddp"
+    return (
+        "in_turn" if training.execution.in_turn else "stacked" if training.members.models.setup.size > 1 else "single"
+    )
 
 
 def _in_worker(config: Config) -> str:

@@ -3,11 +3,9 @@
 from typing import Any
 
 from lockstep.core.errors import UserError, nearest
-from lockstep.experiments.builders.datasets import described_inputs
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import CustomModel, Gemm, Timm
-from lockstep.modules.calling import Signature
 from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
 
@@ -15,10 +13,14 @@ _BUILT_IN = {"mlp": "lockstep.models.mlp.MLP", "lenet": "lockstep.models.lenet.L
 
 
 def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
-    """The plain model for the data that `data_info` describes. Without classes it has one output."""
-    model, shape, outputs = config.model, tuple(data_info["input_shape"]), len(data_info["classes"]) or 1
+    """The plain model for the data that `data_info` describes."""
+    model = config.model
+    shape = tuple(data_info["input_shape"])
+    outputs = _outputs(data_info)
     offered = {"input_shape": shape, "num_classes": outputs}
     if isinstance(model, CustomModel):
+        if len(data_info["label_shape"]) > 1:  # such labels do not say how many outputs they need
+            del offered["num_classes"]
         arguments = arguments_for("model", import_target("model", model), model, offered)
         return ModelSpec(model.target or "", arguments, model.file)
     if isinstance(model, Timm):
@@ -34,9 +36,15 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
     return ModelSpec(_BUILT_IN[model.name], offered | model.model_dump(exclude={"name"}))
 
 
-def signature(config: Config) -> Signature:
-    arguments = tuple((tuple(each.shape), str(each.dtype)) for each in described_inputs(config.data))
-    return Signature(arguments, config.model.output if isinstance(config.model, CustomModel) else None)
+def _outputs(data_info: dict[str, Any]) -> int:
+    """A custom task's labels of one axis are taken to have an entry for each output."""
+    if data_info["task"] == "classification":
+        return len(data_info["classes"])
+    return data_info["label_shape"][0] if len(data_info["label_shape"]) == 1 else 1
+
+
+def chosen_output(config: Config) -> int | str | None:
+    return config.model.output if isinstance(config.model, CustomModel) else None
 
 
 def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> ModelSpec:

@@ -1,66 +1,72 @@
-"""The `optimizer` and `schedule` groups."""
+"""The `optimizer` group."""
 
-from collections.abc import Sequence
+import inspect
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.optimizer import Adam, CustomOptimizer, Sgd
-from lockstep.optim.foreign import Create, ForeignRule
-from lockstep.optim.optimizer import Hyperparameters, Optimizer
-from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
-from lockstep.optim.schedule import Schedule
-from lockstep.vendors.apex import apex_rule
+from lockstep.experiments.schema.optimizer import AnyOptimizer, CustomOptimizer
+from lockstep.optim import Lamb
+from lockstep.optim.built_in import built_in
+from lockstep.optim.lasting import MakeOptimizer
+from lockstep.vendors.apex import as_apex
+
+log = logging.getLogger("lockstep.build")
+
+_CONSTRUCTORS: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "lamb": Lamb,
+}
+# What a factory gets, by the name of its argument. A first argument of any other name gets the parameters.
+_FROM_THE_MODEL: dict[str, Callable[[nn.Module], Any]] = {
+    "model": lambda model: model,
+    "named_parameters": lambda model: list(model.named_parameters()),
+}
 
 
-def build_optimizer(configs: Sequence[Config], weights: dict[str, Tensor]) -> Optimizer:
-    """The form that the jobs of a stack share. A term is there if any of them needs it."""
-    first, chosen = configs[0], configs[0].optimizer
-    warms_up = any(config.schedule.warmup_steps for config in configs)
-    schedule = Schedule(first.schedule.name, first.schedule.warmup if warms_up else None)
-    clips = any(config.train.clip_norm for config in configs)
+def build_optimizer(chosen: AnyOptimizer, vendors: bool = True) -> MakeOptimizer:
+    """Without `vendors`, torch's own stands in for apex's."""
     if isinstance(chosen, CustomOptimizer):
-        return Optimizer(ForeignRule(custom_optimizer(chosen), weights), schedule, clips=clips, ema=first.train.ema)
-    rule: Rule
-    if isinstance(chosen, Sgd):
-        rule = SgdRule(any(getattr(config.optimizer, "momentum", 0) for config in configs), chosen.nesterov)
-    elif isinstance(chosen, Adam):
-        rule = AdamRule(chosen.eps, decoupled=chosen.name == "adamw")
-    else:
-        rule = LambRule(chosen.eps, chosen.bias_correction, chosen.max_weight_norm, chosen.pin_ratio)
-    if first.uses_apex and isinstance(rule, AdamRule | LambRule) and not isinstance(chosen, Sgd):
-        betas = (chosen.beta1, chosen.beta2)
-        theirs = apex_rule(rule, betas, chosen.weight_decay, chosen.exclude_bias_and_norm, weights)
-        return Optimizer(theirs, schedule, clips=clips, ema=first.train.ema)
-    decays = any(getattr(config.optimizer, "weight_decay", 0) for config in configs)
-    return Optimizer(rule, schedule, decays, clips, chosen.exclude_bias_and_norm, first.train.ema)
+        return _custom(chosen)
+    arguments = chosen.model_dump(exclude={"name", "backend"})
+    if "beta1" in arguments:
+        arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
+    make = partial(built_in, _CONSTRUCTORS[chosen.name], **arguments)
+    return partial(as_apex, make) if chosen.backend == "apex" and vendors else make
 
 
-def custom_optimizer(chosen: CustomOptimizer) -> Create:
-    constructor = import_target("optimizer", chosen)
-    arguments = arguments_for("optimizer", constructor, chosen, {"lr": chosen.lr}, positional=1)
+def _custom(chosen: CustomOptimizer) -> MakeOptimizer:
+    factory = import_target("optimizer", chosen)
+    parameters = inspect.signature(factory).parameters
+    first, *others = list(parameters) or [""]
+    further = [name for name in others if name in _FROM_THE_MODEL and name not in (chosen.model_extra or {})]
+    arguments = arguments_for("optimizer", factory, chosen, {"lr": chosen.lr} | dict.fromkeys(further), positional=1)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        arguments.setdefault("lr", chosen.lr)
+    if "lr" not in arguments:
+        log.warning(
+            f"{chosen.target} has no argument lr, so optimizer.lr is not used: it keeps the rates that it sets."
+        )
 
-    def create(weights: list[Tensor]) -> torch.optim.Optimizer:
+    def make(model: nn.Module) -> torch.optim.Optimizer:
+        subject = _FROM_THE_MODEL[first](model) if first in _FROM_THE_MODEL else list(model.parameters())
         try:
-            optimizer = constructor(weights, **arguments)
-        except ValueError as error:
-            raise UserError(f"{chosen.target} refuses its arguments: {error}") from error
+            optimizer = factory(subject, **arguments | {name: _FROM_THE_MODEL[name](model) for name in further})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{chosen.target} refuses its arguments: {error}\nIts first is the list of parameters, unless that "
+                "argument is called model or named_parameters."
+            ) from error
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UserError(f"{chosen.target} gave a {type(optimizer).__name__}. It must give a torch.optim.Optimizer.")
         return optimizer
 
-    return create
-
-
-def build_knobs(config: Config, total_steps: int) -> Hyperparameters:
-    numbers = {"lr", "weight_decay", "momentum", "beta1", "beta2"} & set(type(config.optimizer).model_fields)
-    iterations = config.layout.iterations  # the schedule counts updates
-    return Hyperparameters.of(
-        **config.optimizer.model_dump(include=numbers),
-        clip_norm=config.train.clip_norm,
-        warmup_steps=config.schedule.warmup_steps * iterations,
-        total_steps=total_steps * iterations,
-    )
+    return make

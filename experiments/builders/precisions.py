@@ -29,6 +29,7 @@ _RECIPES = {
 
 
 def build_precision(config: Config, device: torch.device, stacked: bool) -> Precision:
+    """As it is asked for. Its back end is settled once it is known whether vmap takes the model."""
     chosen = config.precision
     precision = Precision(_HALVES.get(around(config, device)))
     if isinstance(chosen, LossScaled):
@@ -45,17 +46,16 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
         precision = replace(
             precision, recipe=recipe, include=include, exclude=exclude, level=LEVELS.get(chosen.level or "")
         )
-    return _with_vendor(config, precision.on(device, chosen.backend, stacked), device, stacked)
+    return _with_vendor(config, precision, device, stacked)
 
 
 def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:
-    """Where a vendor takes the steps, the passes that are left to this process are emulated."""
     model, backend = config.model, config.precision.backend
     if config.worker:
-        return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch", emulated=True)
+        return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch")
     if backend == "te" and precision.recipe:
         blocks = te.Blocks(Block, model.activation, model.norm) if isinstance(model, ViT) else None
-        return replace(precision, vendor="te", emulated=True, takeover=te.take_over(precision.recipe, device, blocks))
+        return replace(precision, vendor="te", takeover=te.take_over(precision.recipe, device, blocks))
     if config.accelerator.name == "npu" and precision.loss_scaling.enabled and (flag := npu.overflow_flag()):
         if stacked or config.engine.name == "fsdp" or config.zero_stage is not None:
             raise UserError(

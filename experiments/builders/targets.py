@@ -20,7 +20,7 @@ def import_target(group: str, section: Target) -> Callable[..., Any]:
         raise UserError(f"{group}.file={file} is not a Python file. Give the path of a .py file.")
     try:
         module = locate(module_name, file)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise UserError(
             f"Cannot import {group}._target_={target}: {error}. Run from its folder, or add {group}.file=PATH."
         ) from error

@@ -10,58 +10,53 @@ from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.data.loader import BatchLoader
 from lockstep.engines.engine import Engine
-from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Ipu
-from lockstep.experiments.schema.optimizer import AnyOptimizer, CustomOptimizer, Lamb, Sgd
 from lockstep.launch.dist_env import dist_env, meeting_point
 from lockstep.launch.tools import free_port
 from lockstep.modules.spec import COPIES, ModelSpec
-from lockstep.optim.optimizer import Hyperparameters
-from lockstep.tasks.classification import Classification
-from lockstep.tasks.regression import Regression
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.training.assembly import Training
 from lockstep.vendors.engine import WorkerEngine, plain_weights
 from lockstep.vendors.process import Worker
-from lockstep.vendors.workers.task import Task
+from lockstep.vendors.workers.task import WorkerTask
 
 log = logging.getLogger("lockstep.build")
 
-_OBJECTIVES: dict[type, str] = {Classification: "classification", Regression: "regression"}
+_ARGUMENTS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "bias_correction", "max_weight_norm")
 
 
-def in_worker(
-    config: Config,
-    mirror: Engine,
-    learner: Learner,
-    plan: ModelSpec,
-    loader: BatchLoader,
-    hyperparameters: Hyperparameters,
-    seeds: StepSeeds,
-    world: World,
-) -> Engine:
-    """The engine whose worker takes the steps that `mirror` would have taken."""
+def in_worker(config: Config, training: Training, spec: ModelSpec, world: World) -> Engine:
+    """The engine whose worker takes the steps that the training's own engine would have taken."""
     accelerator, layout = config.accelerator, config.layout.built(config.train.accumulate)
+    members, learner = training.members, training.execution.learner
     assert isinstance(accelerator, Ipu | Cuda)
     assert accelerator.python
     assert config.worker
+    assert learner
     if world.size > 1 and config.zero_stage is None:
         raise UserError(f"{config.worker} cannot join these {world.size} ranks. Start one process.")
-    if learner.survey.moving and layout.replicas * world.size > 1:
+    if members.info.moving and layout.replicas * world.size > 1:
         raise UserError(
-            f"{config.worker} would not average {learner.survey.moving[0]} over the copies of the model. "
+            f"{config.worker} would not average {members.info.moving[0]} over the copies of the model. "
             "Train one copy, or a model without BatchNorm."
+        )
+    if training.data.has_ignored:
+        raise UserError(
+            f"{config.worker} cannot weigh micro-batches by their labels. Leave out the samples labelled -100."
         )
     environment: dict[str, str] = {}
     if isinstance(accelerator, Ipu):
-        settings = _ipu_settings(config, accelerator, loader)
+        settings = _ipu_settings(config, accelerator, training.loader)
     else:
-        device = accelerator.index + (own.local_rank if (own := dist_env()) else 0)
+        own = dist_env()
+        device = accelerator.index + (own.local_rank if own else 0)
         settings = {
             "level": config.precision.level,
             "layers": list(learner.network.layers),
-            "bf16": learner.precision.half is not None,
+            "bf16": learner.network.precision.half is not None,
             "device": device,
             "zero": zero_settings(config, world.size),
             "ranks": world.size,
@@ -69,56 +64,52 @@ def in_worker(
         environment = _rendezvous(world, device) if settings["zero"] else {}
     worker = Worker(config.worker, accelerator.python, environment)
     log.info(f"worker     {config.worker} under Python {worker.versions['python']}, torch {worker.versions['torch']}")
-    worker.call("start", task=vars(_task(config, mirror, learner, plan)), **settings)
-    return WorkerEngine(worker, mirror, learner, hyperparameters, seeds, layout if config.layout.used else None, world)
+    optimizer = members.optimizer(0, members.models.create(0))
+    worker.call("start", task=vars(_task(config, training, spec, optimizer)), **settings)
+
+    def rate(done: int) -> float:
+        return config.optimizer.lr * members.settings.schedule.host_factor(done, members.limits(0).warmup_steps)
+
+    seeds = StepSeeds(members.models.seed(0), learner.network.device, world.rank)
+    return WorkerEngine(worker, training.engine, learner, rate, seeds, layout if config.layout.used else None, world)
 
 
-def _task(config: Config, mirror: Engine, learner: Learner, plan: ModelSpec) -> Task:
-    survey, spares = learner.survey, learner.optimizer.exclude_bias_and_norm
-    spared = [name for name, shape in survey.trained.items() if spares and len(shape) <= 1]
-    return Task(
-        model_spec=asdict(replace(plan, file=plan.file and COPIES.get(plan.file, plan.file))),
-        signature=asdict(survey.signature),
+def _task(config: Config, training: Training, spec: ModelSpec, lasting: LastingOptimizer) -> WorkerTask:
+    network, optimizer = training.execution.network, lasting.optimizer
+    arguments = {key: value for key, value in optimizer.defaults.items() if key in _ARGUMENTS}
+    if "max_weight_norm" in arguments:
+        arguments["max_weight_norm"] = arguments["max_weight_norm"] or torch.finfo(torch.float32).max
+    groups = [
+        {"params": [name for name in own.names if name in network.shapes], "weight_decay": group["weight_decay"]}
+        for own, group in zip(lasting.groups or (), optimizer.param_groups, strict=True)
+    ]
+    unreached = training.members.info.unreached
+    return WorkerTask(
+        model_spec=asdict(replace(spec, file=spec.file and COPIES.get(spec.file, spec.file))),
+        signature=asdict(network.signature),
         seed=config.seed,
-        weights=plain_weights(mirror),
-        objective=_OBJECTIVES.get(type(learner.objective), "own"),
+        weights=plain_weights(training.engine),
+        loss_kind=training.data.task,
         optimizer=config.optimizer.name,
-        arguments=_arguments(config.optimizer),
-        decayed=[name for name in survey.trained if name not in spared],
-        spared=spared,
+        arguments=arguments,
+        param_groups=[group for group in groups if group["params"]],
         clip_norm=config.train.clip_norm,
-        resting=[name for name, module in learner.network.model.named_modules() if not module.training],
-        watched=learner.network.tap is not None,
+        in_eval_mode=[name for name, module in network.model.named_modules() if not module.training],
+        captured=[name for name in network.shapes if network.recorder and name not in unreached],
     )
-
-
-def _arguments(chosen: AnyOptimizer) -> dict[str, Any]:
-    assert not isinstance(chosen, CustomOptimizer)
-    shared = {"lr": chosen.lr, "weight_decay": chosen.weight_decay}
-    if isinstance(chosen, Sgd):
-        return shared | {"momentum": chosen.momentum, "nesterov": chosen.nesterov}
-    arguments = shared | {"betas": (chosen.beta1, chosen.beta2), "eps": chosen.eps}
-    if isinstance(chosen, Lamb):
-        cap = chosen.max_weight_norm or torch.finfo(torch.float32).max
-        return arguments | {"bias_correction": chosen.bias_correction, "max_weight_norm": cap}
-    return arguments
 
 
 def _ipu_settings(config: Config, accelerator: Ipu, loader: BatchLoader) -> dict[str, Any]:
     first, last = loader.batch(1), loader.batch(loader.steps_per_epoch)
-    if first.share.total != last.share.total or first.share.total % config.train.accumulate:
-        samples = first.share.total * (loader.steps_per_epoch - 1) + last.share.total
+    if first.shard.total != last.shard.total or first.shard.total % config.train.accumulate:
+        samples = first.shard.total * (loader.steps_per_epoch - 1) + last.shard.total
         raise UserError(
             f"An IPU's program has one batch size, and {samples} training samples leave a last batch of "
-            f"{last.share.total}. Choose a train.batch_size that divides them."
+            f"{last.shard.total}. Choose a train.batch_size that divides them."
         )
+    inputs, targets = first.member(0)
     layout = asdict(config.layout.built(config.train.accumulate))
-    return {
-        "layout": layout,
-        "simulator": accelerator.simulator,
-        "inputs": first.inputs[0],
-        "targets": first.targets[0],
-    }
+    return {"layout": layout, "simulator": accelerator.simulator, "inputs": inputs, "targets": targets}
 
 
 def _rendezvous(world: World, device: int) -> dict[str, str]:

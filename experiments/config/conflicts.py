@@ -49,8 +49,6 @@ def _model_conflicts(config: Config) -> Iterator[str]:
         )
     if model.width * model.mlp_ratio < 1:
         yield f"model.mlp_ratio={model.mlp_ratio} leaves the MLP no units. Use at least {1 / model.width:g}."
-    if model.checkpointing and len(config.ensemble.members) > 1:
-        yield "vmap cannot recompute activations, so an ensemble needs model.checkpointing=false."
 
 
 def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[str]:
@@ -161,8 +159,6 @@ def _layout_conflicts(config: Config) -> Iterator[str]:
         return
     if len(config.ensemble.members) > 1 or config.launcher.name == "fused":
         yield "A stack holds replicas or members, not both. With a layout, use ensemble.size=1 launcher=local."
-    if isinstance(config.model, ViT) and config.model.checkpointing:
-        yield "vmap cannot recompute activations, so a layout needs model.checkpointing=false."
     try:
         per_rank(layout.built(config.train.accumulate), config.launcher.ranks or 1)
     except UserError as error:

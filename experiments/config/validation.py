@@ -1,6 +1,8 @@
 """Checking each key before torch is imported, and telling a mistake with the nearest thing that works."""
 
 import re
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,6 +12,7 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.config.conflicts import check
 from lockstep.experiments.schema import Config
+from lockstep.runs.upgrade import names_a_moved_model
 
 _PHRASES = {
     "int_type": "an integer",
@@ -24,6 +27,8 @@ def validate(values: dict[str, Any]) -> Config:
     for group in ("model", "data", "optimizer", "precision", "accelerator", "launcher", "engine", "logger"):
         if not isinstance(values.get(group), dict):
             raise UserError(f"{group} is missing. Use {group}=CHOICE; --help lists the choices.")
+    if names_a_moved_model(values["model"]) and not _is_the_users(values["model"]["_target_"]):
+        values = values | {"model": values["model"] | {"_target_": f"lockstep.{values['model']['_target_']}"}}
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -33,6 +38,17 @@ def validate(values: dict[str, Any]) -> Config:
         raise UserError("\n".join(_explain(key, details, values) for key, details in by_key.items())) from None
     check(config, config.data.outline())
     return config
+
+
+def _is_the_users(target: str) -> bool:
+    """A command that began a run of format 1 may name one of our models as `models.mlp.MLP`, and must still resume."""
+    module = target.rpartition(".")[0]
+    try:
+        found = find_spec(module)
+    except ImportError:
+        return False
+    ours = find_spec(f"lockstep.{module}")
+    return bool(found and found.origin and ours and ours.origin and not Path(found.origin).samefile(ours.origin))
 
 
 def _key(detail: ErrorDetails, values: Any) -> str:

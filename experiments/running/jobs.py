@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lockstep.core.errors import UserError, describe
 from lockstep.experiments.config.zero_settings import zero_settings
@@ -24,7 +24,6 @@ from lockstep.runs.log import RunLog, run_log
 
 if TYPE_CHECKING:
     from lockstep.core.world import World
-    from lockstep.experiments.builders import Training
     from lockstep.runs.checkpoints import Checkpoint
     from lockstep.runs.loggers import Logger
     from lockstep.training.run import Run
@@ -68,28 +67,30 @@ def _resume_and_train(world: "World", configs: Sequence[Config]) -> bool:
     from lockstep.runs.checkpoints import load_checkpoint
 
     # A kill in the middle of saving a stack leaves its jobs at two steps, and each set goes on from its own.
-    with run_log() as book:
+    with run_log() as train_log:
         jobs = sorted(((config, load_checkpoint(Path(config.output_dir))) for config in configs), key=_step_of)
         if any(steps != list(map(_step_of, jobs)) for steps in world.gather(list(map(_step_of, jobs)))):
             raise UserError(
                 f"The ranks find different checkpoints in {configs[0].output_dir}. Use a shared file system."
             )
-        return all(_train(list(group), max(done, 0), book, world) for done, group in groupby(jobs, _step_of))
+        return all(_train(list(group), max(done, 0), train_log, world) for done, group in groupby(jobs, _step_of))
 
 
 def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
     return job[1].step if job[1] else -1
 
 
-def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: RunLog, world: "World") -> bool:
-    from lockstep.experiments.builders import build
-    from lockstep.runs.checkpoints import joined
+def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
+    from lockstep.experiments.builders import build, introduce
     from lockstep.training.loop import Plan, train
+    from lockstep.training.migration import stored_state
     from lockstep.training.recorder import Recorder
 
     configs, settings = [config for config, _ in jobs], jobs[0][0].train
-    book.write_to([])
+    train_log.write_to([])
     training = build(configs, world)
+    facts = introduce(configs[0], training, world)
+    data_info = training.data.info()
     engine, loader = training.engine, training.loader
     last = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
     if done > last:
@@ -98,12 +99,12 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
             "Raise train.epochs or train.max_steps, or choose another output_dir."
         )
     if checkpoints := [checkpoint for _, checkpoint in jobs if checkpoint]:
-        check_data(RunFolder(Path(configs[0].output_dir)), training.data_info)
-        engine.load(joined(checkpoints, engine.state()))
+        check_data(RunFolder(Path(configs[0].output_dir)), data_info)
+        engine.load(stored_state(checkpoints, training))
         log.info(f"Resuming after step {done}")
 
-    runs = [_open(*job, seeds, training, world) for job, seeds in zip(jobs, training.seeds, strict=True)]
-    book.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
+    runs = [_open(*job, seeds, facts, data_info, world) for job, seeds in zip(jobs, training.seeds, strict=True)]
+    train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
     epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
@@ -112,7 +113,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
     with deferred_signals() as interrupted, progress(done, last, shown=not world.rank) as advance:
         try:
             splits = loader.splits(settings.eval_batch_size)
-            recorder = Recorder(engine, training.learner.objective, runs, splits, advance, last, world)
+            recorder = Recorder(engine, training.task, runs, splits, advance, last, world)
             train(engine, loader.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
@@ -128,25 +129,30 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, book: 
 
 
 def _open(
-    config: Config, resumed: "Checkpoint | None", seeds: list[int], training: "Training", world: "World"
+    config: Config,
+    resumed: "Checkpoint | None",
+    seeds: list[int],
+    facts: dict[str, Any],
+    data_info: dict[str, Any],
+    world: "World",
 ) -> "Run":
-    """Freeze a job's config into its folder, and begin its books."""
+    """Freeze a job's config into its folder, and begin its records."""
     from lockstep.experiments.builders.unsharded import distance_from_unsharded
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 
-    archive, goal = Archive(), Goal(training.facts["metric"], config.train.min_accuracy)
+    archive, goal = Archive(), Goal(facts["metric"], config.train.min_accuracy)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
         folder.freeze(config.plain())
-        folder.keep("data", training.data_info)
+        folder.keep("data", data_info)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
         done = resumed.step if resumed else 0
         archive = FolderArchive(folder, done, _start_logger(config, done))
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
-    return Run(config.output_dir, archive, seeds, goal, training.facts, resumed)
+    return Run(config.output_dir, archive, seeds, goal, facts, resumed)
 
 
 def _start_logger(config: Config, done: int) -> "Logger | None":

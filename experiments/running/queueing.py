@@ -96,9 +96,9 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
 
     configs[0].logger.require()
     for config in {repr((config.data, config.model)): config for config in configs}.values():
-        data = build_data(config.data)
+        data = build_data(config.data, config.task)
         check(config, (list(data.input_shape), len(data.classes)))
-        model_spec(config, data.data_info()).create(0)
+        model_spec(config, data.info())()
 
 
 def _mark_queued(config: Config, job: str) -> None:

@@ -10,12 +10,24 @@ from lockstep.core.trees import named_leaves
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
 
-# Where and how loudly a job runs. A name without a dot covers its whole section.
+# Where and how loudly a job runs, and `task`, whose effect is in data.json.
+# A name without a dot covers its whole section.
 _FREE = {
-    *("output_dir", "accelerator", "launcher", "engine", "logger", "sweep", "search", "data.root", "data.download"),
+    *(
+        "output_dir",
+        "task",
+        "accelerator",
+        "launcher",
+        "engine",
+        "logger",
+        "sweep",
+        "search",
+        "data.root",
+        "data.download",
+    ),
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.checkpoint_every", "train.log_every"),
 }
-# When it ends, and how it is judged then.
+# A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}
 
 
@@ -45,10 +57,11 @@ def is_done(config: Config) -> bool:
 
 def check_data(folder: RunFolder, data_info: dict[str, Any]) -> None:
     """Refuse to go on with data that is not what the run began with."""
-    before = folder.data_info()
-    if before and (changed := _changes(before, json.loads(to_json(data_info)))):
+    before = folder.data_info() or {}  # an earlier format has fewer keys
+    now = json.loads(to_json(data_info))
+    if changed := [key for key, value in before.items() if now[key] != value]:
         raise UserError(
-            f"The data has changed since {folder.path} began, in its {next(iter(changed))}. "
+            f"The data has changed since {folder.path} began, in its {changed[0]}. "
             "Restore it, or choose another output_dir."
         )
 

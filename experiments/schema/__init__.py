@@ -63,6 +63,7 @@ class Config(Section):
     seed: Seed
     output_dir: Text
     metric: Literal["auto", "accuracy", "loss"]
+    task: Literal["auto", "classification", "binary", "regression", "custom"]
     model: AnyModel
     data: AnyData
     loss: Target

@@ -95,7 +95,7 @@ class Argument(Section):
     kind: Literal["feature", "token", "length", "mask"]
     shape: list[Count] = Field(default_factory=list)
     dtype: Literal["float32", "int64", "int32", "bool"] | None = None
-    limit: Annotated[Count, Field(le=2**24)] | None = None  # arguments travel as fp32
+    limit: Count | None = None
 
 
 class Described(Data):

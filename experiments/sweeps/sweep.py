@@ -138,14 +138,12 @@ class _Runner:
 def _check_data(jobs: Sequence[Job]) -> None:
     """A data set that is missing stops the sweep before its first job, and not at its hundredth."""
     sources = ("name", "root", "path", "_target_")
-    stored = {
-        repr([job.config.data.model_dump(by_alias=True).get(k) for k in sources]): job.config.data for job in jobs
-    }
-    for data in stored.values():
-        if not isinstance(data, Spirals | Synthetic | Described):
+    stored = {repr([job.config.data.model_dump(by_alias=True).get(k) for k in sources]): job.config for job in jobs}
+    for config in stored.values():
+        if not isinstance(config.data, Spirals | Synthetic | Described):
             from lockstep.experiments.builders.datasets import build_data
 
-            if build_data(data).val is None and jobs[0].config.search:
+            if build_data(config.data, config.task).val is None and jobs[0].config.search:
                 raise UserError(NO_VALIDATION)
 
 

@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,21 +15,31 @@ from torch.export import Dim, ExportedProgram
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
+from lockstep.data.unlabelled import input_name
 from lockstep.experiments.cli import FAILED, Unfinished
 from lockstep.experiments.using.predictor import Predictor
 
 TOLERANCE = 1e-4
-_DESCRIBED = ("input_shape", "classes", "target", "white", "columns")
+_DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "columns")
 
 
 def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> float:
     """Write the model and its description, unless it differs from `predictor`. Gives the relative error."""
     generator = torch.Generator().manual_seed(0)
 
-    def batch(size: int) -> Tensor:
-        noise = torch.randn(size, *data_info["input_shape"], generator=generator)
-        mean, std = (torch.tensor(data_info[key]).view(-1, *[1] * (noise.ndim - 2)) for key in ("mean", "std"))
-        return noise * std + mean
+    def draw(size: int, described: Mapping[str, Any]) -> Tensor:
+        shape, dtype = (size, *described["shape"]), getattr(torch, described["dtype"])
+        if "range" in described:
+            low, high = described["range"]
+            values = torch.randint(low, high + 1, shape, generator=generator)
+            if high - low == 1 and values.ndim > 1:  # a mask that hides everything would give NaN
+                values[..., 0], values[..., -1] = high, low
+            return values.to(dtype)
+        mean, std = (torch.tensor(data_info[key]).view(-1, *[1] * (len(shape) - 2)) for key in ("mean", "std"))
+        return (torch.randn(shape, generator=generator) * std + mean).to(dtype)
+
+    def batch(size: int) -> tuple[Tensor, ...]:
+        return tuple(draw(size, described) for described in data_info["inputs"])
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.ERROR)
@@ -39,8 +49,8 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
     try:
         with TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
             write = _write_onnx if output.suffix == ".onnx" else _write_pt2
-            loaded = write(program, Path(scratch, output.name))
-            error = max(_distance(loaded(inputs), predictor(inputs)) for inputs in (batch(1), batch(5)))
+            loaded = write(program, Path(scratch, output.name), list(map(input_name, data_info["inputs"])))
+            error = max(_distance(loaded(*inputs), predictor(*inputs)) for inputs in (batch(1), batch(5)))
             if error > TOLERANCE:
                 raise Unfinished(
                     f"The exported model differs from the original by {error:.1e}, so {output} was not written. "
@@ -59,13 +69,15 @@ def description(output: Path) -> Path:
     return output.with_name(f"{output.name}.json")
 
 
-def _traced(predictor: Predictor, example: Tensor) -> ExportedProgram:
+def _traced(predictor: Predictor, example: tuple[Tensor, ...]) -> ExportedProgram:
     """Tracing by running is fast, but `len(x)` fixes its batch size. Tracing the bytecode can follow that."""
     causes = []
     for strict in (False, True):
         try:
             with redirect_stderr(io.StringIO()):  # where torch prints the graph so far
-                return torch.export.export(predictor, (example,), dynamic_shapes=({0: Dim.DYNAMIC},), strict=strict)
+                return torch.export.export(
+                    predictor, example, dynamic_shapes=(({0: Dim.DYNAMIC},) * len(example),), strict=strict
+                )
         except Exception as error:  # tracing raises whatever the model's own code does
             causes.append(_first_line(error))
     raise UserError(
@@ -74,15 +86,16 @@ def _traced(predictor: Predictor, example: Tensor) -> ExportedProgram:
     )
 
 
-def _write_pt2(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+def _write_pt2(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> Callable[..., Tensor]:
     torch.export.save(program, path)
     return torch.export.load(path).module()
 
 
-def _write_onnx(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tensor]:
+def _write_onnx(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> Callable[..., Tensor]:
     import onnxruntime
 
-    names: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"], "dynamic_shapes": ({0: "batch"},)}
+    names: dict[str, Any] = {"input_names": inputs, "output_names": ["output"]}
+    names["dynamic_shapes"] = (({0: "batch"},) * len(inputs),)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)
@@ -90,7 +103,13 @@ def _write_onnx(program: ExportedProgram, path: Path) -> Callable[[Tensor], Tens
         cause = _first_line(error.__cause__ or error)
         raise UserError(f"ONNX cannot express this model: {cause}\nExport it to a .pt2 file.") from error
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda inputs: torch.from_numpy(session.run(None, {"input": inputs.numpy()})[0])
+    used = {each.name for each in session.get_inputs()}
+
+    def run(*tensors: Tensor) -> Tensor:
+        arrays = {name: tensor.numpy() for name, tensor in zip(inputs, tensors, strict=True) if name in used}
+        return torch.from_numpy(session.run(None, arrays)[0])
+
+    return run
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:

@@ -15,19 +15,26 @@ from lockstep.experiments.using.predictor import Predictor
 def prediction_rows(predictor: Predictor, classes: Sequence[str], inputs: Named, device: torch.device) -> Iterator[Any]:
     """The header, and then a row for each input."""
     is_ensemble, names = len(predictor.members) > 1, iter(inputs.names)
-    yield ["input", "prediction", *(f"p_{name}" for name in classes), *["disagreement"] * is_ensemble]
-    for batch in inputs.batches:
-        answers = predictor.in_units(predictor.answers(batch.to(device)).cpu().double())
-        vote, named = answers.mean(0), list(itertools.islice(names, len(batch)))
+    for number, batch in enumerate(inputs.batches):
+        answers = predictor.answers(*(tensor.to(device) for tensor in batch)).cpu().double()
+        answers = predictor.in_units(answers.reshape(*answers.shape[:2], -1))
+        vote = answers.mean(0)
+        named = list(itertools.islice(names, len(vote)))
+        if number == 0:
+            several = [f"prediction_{index}" for index in range(vote.shape[1])] if vote.shape[1] > 1 else []
+            own = ["prediction", *(f"p_{name}" for name in classes)] if classes or not several else several
+            yield ["input", *own, *["disagreement"] * is_ensemble]
         if (lost := ~vote.isfinite().all(-1)).any():
             raise UserError(f"The model's answer for input {named[lost.nonzero()[0]]} is not finite. Check that input.")
         columns = [named]
         if classes:
             columns += [[classes[choice] for choice in vote.argmax(-1).tolist()], *map(_digits, vote.T)]
         else:
-            columns.append(_digits(vote[:, 0], 10))  # a large mean leaves fp32's digits to the differences
+            columns += [
+                _digits(values, 10) for values in vote.T
+            ]  # a large mean leaves fp32's digits to the differences
         if is_ensemble:
-            columns.append(_digits(_unlike_pairs(answers) if classes else answers[..., 0].std(0)))
+            columns.append(_digits(_unlike_pairs(answers) if classes else answers.std(0).mean(-1)))
         yield from zip(*columns, strict=True)
 
 

@@ -1,45 +1,75 @@
 """A stored run as one plain fp32 module, from inputs that are not yet normalised to its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
+from lockstep.core.randomness import member_seed
+from lockstep.core.trees import from_paths
 from lockstep.data.dataset import normalize
-from lockstep.experiments.builders.modules import model_spec, signature
+from lockstep.experiments.builders.modules import chosen_output, model_spec
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.modules.calling import pick
+from lockstep.modules.calling import Signature
+from lockstep.modules.spec import seed_host
+from lockstep.modules.tensors import is_lazy, materialize
 
 
 class Predictor(nn.Module):
+    """Takes the tensors that data.json lists under `inputs`, in that order."""
+
     def __init__(self, run: StoredRun, member: object = None) -> None:
         """Of one member, or of all that did not diverge."""
         super().__init__()
         config, data_info = run.config, run.data_info
-        if not data_info["classes"] and not data_info["target"]:
+        if data_info["task"] == "unlabelled":
             raise UserError(f"This run trained on data={config.data.name}, so its model gives a loss and no answer.")
-        plan, weights = model_spec(config, data_info), run.weights()
+        self.task = data_info["task"]
+        self.target = data_info["target"]
+        self.mean, self.std = data_info["mean"], data_info["std"]
+        self.paths = [described["path"] for described in data_info["inputs"]]
+        example = from_paths(self.paths, [*map(_example, data_info["inputs"])])
+        spec, weights = model_spec(config, data_info), run.weights()
         self.members = nn.ModuleList()
         for position in _chosen(config.ensemble.members, run.voting, member):
-            run.load(weights, position, model := plan.create(config.seed))
+            # With the member's own seed, since a constructor may draw constants that no `state_dict` holds.
+            seed_host(member_seed(config.seed, config.ensemble.members[position]))
+            model = spec()
+            self.signature = Signature.of(model, example, chosen_output(config))
+            if is_lazy(model) or weights.keys() - model.state_dict().keys():
+                materialize(model, partial(self.signature.outputs, model, example))
+            run.load(weights, position, model)
             self.members.append(model)
-        self.mean, self.std, self.target = data_info["mean"], data_info["std"], data_info["target"]
-        self.output = signature(config).output
         self.eval().requires_grad_(False)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Class probabilities [batch, classes], or a regression's value [batch, 1] in the target's own units."""
-        return self.in_units(self.answers(inputs).mean(0))
+    def forward(self, *inputs: Tensor) -> Tensor:
+        """Class probabilities, a regression's value [batch, 1] in the target's own units, or the model's own output."""
+        return self.in_units(self.answers(*inputs).mean(0))
 
-    def answers(self, inputs: Tensor) -> Tensor:
-        """Each member's probabilities or standardised value, along a first axis."""
-        inputs = normalize(inputs, self.mean, self.std)
-        outputs = torch.stack([pick(member(inputs), self.output) for member in self.members])
-        return outputs if self.target else outputs.softmax(-1)
+    def answers(self, *inputs: Tensor) -> Tensor:
+        """Each member's probabilities, standardised value or own output, along a first axis."""
+        if (self.mean, self.std) != ([0.0], [1.0]):
+            inputs = (normalize(inputs[0], self.mean, self.std),)
+        each = [
+            self.signature.call(model, from_paths(self.paths, [*map(torch.clone, inputs)])) for model in self.members
+        ]
+        outputs = torch.stack(each)
+        if self.task in ("binary", "regression"):
+            outputs = outputs.reshape(len(each), -1, 1)
+        if self.task == "binary":
+            outputs = torch.cat([torch.zeros_like(outputs), outputs], -1)
+        return outputs.softmax(-1) if self.task in ("binary", "classification") else outputs
 
     def in_units(self, answers: Tensor) -> Tensor:
         return answers * self.target["std"] + self.target["mean"] if self.target else answers
+
+
+def _example(described: Mapping[str, Any]) -> Tensor:
+    value = described["range"][1] if "range" in described else 0
+    return torch.full((2, *described["shape"]), value, dtype=getattr(torch, described["dtype"]))
 
 
 def _chosen(members: range, voting: Sequence[bool], member: object) -> list[int]:

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json
-from lockstep.experiments.builders import Training, build
+from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.runs.checkpoints import load_checkpoint
 from lockstep.training import results
+from lockstep.training.assembly import Training
 from lockstep.training.evaluation import evaluate
+from lockstep.training.migration import stored_scales
 
 log = logging.getLogger("lockstep.evaluate")
 
@@ -25,12 +27,14 @@ _SCALES = "history/scales"
 
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
-    training, ended = build([config], prepare=partial(run.load, run.weights())), "test" in run.folder.summary()
+    training = build([config], initialize=partial(run.load, run.weights()), trains=False)
+    facts = introduce(config, training)
+    ended = "test" in run.folder.summary()
     if not ended:
         log.warning(f"{run.file} is from an earlier end of this run, which has since gone on without finishing.")
-    if differing := [
-        key for key, value in run.data_info.items() if key != "fingerprint" and _json(training.data_info, key) != value
-    ]:
+    now = json.loads(to_json(training.data.info()))
+    then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
+    if differing := [key for key in then if key not in ("fingerprint", "inputs") and now[key] != then[key]]:
         if "classes" in differing:
             raise UserError(
                 f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."
@@ -44,19 +48,16 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     if config.precision.name == "fp8":
         checkpoint = load_checkpoint(run.folder.path) if as_trained and ended else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
-        training.engine.load(state | {_SCALES: checkpoint.tensors[_SCALES] if checkpoint else _calibrated(training)})
+        scales = stored_scales(checkpoint, training) if checkpoint else _calibrated(training)
+        training.engine.load(state | {_SCALES: scales})
 
     voting, splits = torch.tensor(run.voting), training.loader.splits(config.train.eval_batch_size)
-    predict, objective = training.engine.predictor(), training.learner.objective
-    scores: dict[str, Any] = {"precision": training.facts["precision"]}
+    predict, task = training.engine.predictor(), training.task
+    scores: dict[str, Any] = {"precision": facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
-        (of,) = evaluate(predict, objective, splits[name], [slice(0, len(voting))], voting)
+        (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = results.in_full(of)
     return scores
-
-
-def _json(data_info: dict[str, Any], key: str) -> Any:
-    return json.loads(to_json(data_info.get(key)))
 
 
 def _calibrated(training: Training) -> Tensor:

@@ -12,6 +12,7 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
+from lockstep.runs.upgrade import upgrade_data_info
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -82,7 +83,7 @@ class StoredRun:
     def data_info(self) -> dict[str, Any]:
         if (data_info := self.folder.data_info()) is None:
             raise UserError(f"{self.folder.path} has lost its data.json. Restore it.")
-        return data_info
+        return upgrade_data_info(data_info)
 
     @property
     def voting(self) -> list[bool]:
@@ -104,7 +105,9 @@ class StoredRun:
         return weights if len(self.config.ensemble.members) > 1 else {name: t[None] for name, t in weights.items()}
 
     def load(self, weights: dict[str, "Tensor"], member: int, model: "nn.Module") -> None:
+        from lockstep.modules.tensors import load_stored_state_dict
+
         try:
-            model.load_state_dict({name: tensor[member] for name, tensor in weights.items()})
+            load_stored_state_dict(model, {name: tensor[member] for name, tensor in weights.items()})
         except RuntimeError as error:
             raise UserError(f"{self.file} does not fit the model: {str(error).splitlines()[1].strip()}") from error

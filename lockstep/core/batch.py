@@ -1,11 +1,16 @@
 """What a data loader hands to an engine, and how an update's samples fall to ranks and micro-batches."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from lockstep.core.trees import tree_map
 from lockstep.core.world import ALONE, World
+
+Inputs = Any  # a tensor, or tuples and dicts of tensors, each with a row for every sample
+IGNORED = -100  # the label of a sample that counts for nothing, as in torch's losses
 
 
 class BatchShard(NamedTuple):
@@ -27,27 +32,52 @@ class BatchShard(NamedTuple):
         """Those that the rank loads. A rank without any borrows one, to have something to pass through the model."""
         return slice(self._start(self.world.rank), self._start(self.world.rank + 1)) if self.own else slice(0, 1)
 
-    def cuts(self, micro_batch: int) -> list[tuple[slice, float]]:
-        """The micro-batches within those samples, each with its weight in the mean over all ranks.
+    def micro_batches(self, size: int) -> list[tuple[slice, float]]:
+        """The micro-batches within those samples, each with its share of the samples of all ranks.
 
-        Ranks that shard a model must make equally many passes, so one that runs out makes a pass that weighs nothing.
+        Ranks that shard a model must make equally many passes, so one that runs out makes a pass with a share of 0.
         """
-        own, cuts = self.own, []
-        for start in range(0, math.ceil(self.total / self.world.size), micro_batch):
-            stop = min(start + micro_batch, own)
-            cuts.append((slice(start, stop), (stop - start) / self.total) if stop > start else (slice(0, 1), 0.0))
-        return cuts
+        own = self.own
+        parts = []
+        for start in range(0, math.ceil(self.total / self.world.size), size):
+            stop = min(start + size, own)
+            parts.append((slice(start, stop), (stop - start) / self.total) if stop > start else (slice(0, 1), 0.0))
+        return parts
+
+
+def all_micro_batches(total: int, size: int, ranks: int) -> dict[tuple[int, int], slice]:
+    """Where each micro-batch that has samples lies in the whole batch, by rank and number."""
+    found = {}
+    for rank in range(ranks):
+        shard = BatchShard(total, World(rank, ranks))
+        for number, (samples, share) in enumerate(shard.micro_batches(size)):
+            if share:
+                found[rank, number] = slice(shard.samples.start + samples.start, shard.samples.start + samples.stop)
+    return found
 
 
 class Batch(NamedTuple):
     """A rank's samples of one update, shaped [members, samples, ...]. A first axis of 1 is shared by all members."""
 
-    inputs: Tensor
+    inputs: Inputs
     targets: Tensor
-    share: BatchShard
+    shard: BatchShard
 
-    def of(self, members: slice) -> tuple[Tensor, Tensor]:
+    def of(self, members: slice) -> tuple[Inputs, Tensor]:
         """The inputs and targets that some members train on, with a row for each."""
         count = members.stop - members.start
-        inputs, targets = (t.expand(count, *t.shape[1:]) if len(t) == 1 else t[members] for t in self[:2])
-        return inputs, targets
+        return tree_map(lambda t: t.expand(count, *t.shape[1:]) if len(t) == 1 else t[members], self[:2])
+
+    def member(self, member: int) -> tuple[Inputs, Tensor]:
+        """One member's inputs and targets, without the member axis."""
+        return tree_map(lambda t: t[member if t.shape[0] > 1 else 0], self[:2])
+
+
+class EvalBatch(NamedTuple):
+    inputs: Inputs
+    labels: Tensor
+    unseen: Tensor | None = None  # [members, samples]: who never trained on a sample, if these are training samples
+
+
+# This rank's batches. They are dealt out whole, so that no score depends on the number of ranks.
+EvalSplit = Callable[[], Iterable[EvalBatch]]

@@ -25,20 +25,23 @@ class World:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(tensor)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
         """NaN counts as infinite, since back ends differ on whether it wins."""
         if self.size > 1:
-            dist.all_reduce(tensor := tensor.nan_to_num(torch.inf, torch.inf).contiguous(), dist.ReduceOp.MAX)
+            tensor = tensor.nan_to_num(torch.inf, torch.inf).contiguous()
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
     def sum_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`sum` of each, in one message."""
         if self.size == 1 or not tensors:
             return list(tensors)
-        dist.all_reduce(flat := flatten(tensors))
+        flat = flatten(tensors)
+        dist.all_reduce(flat)
         return unflatten(flat, tensors)
 
     def concatenate(self, tensor: Tensor) -> Tensor:
@@ -46,13 +49,22 @@ class World:
         if self.size == 1 or not tensor.numel():
             return torch.cat([tensor] * self.size)
         own = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-        dist.all_gather(parts := [torch.empty_like(own) for _ in range(self.size)], own)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own)
         return torch.cat(parts).view(tensor.dtype).view(-1, *tensor.shape[1:])
 
-    def transpose(self, rows: Tensor) -> Tensor:
+    def all_to_all(self, rows: Tensor) -> Tensor:
         """Send row r to rank r, and get a row from each."""
-        dist.all_to_all_single(received := torch.empty_like(rows, dtype=torch.uint8), rows.view(torch.uint8))
+        received = torch.empty_like(rows, dtype=torch.uint8)
+        dist.all_to_all_single(received, rows.view(torch.uint8))
         return received.view(rows.dtype)
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """The tensor of rank 0."""
+        if self.size > 1:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            dist.broadcast(tensor, 0)
+        return tensor
 
     def any(self, flag: bool) -> bool:
         """Between the hosts, so that it waits for no device."""
@@ -74,4 +86,4 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.split([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, like, strict=True)]

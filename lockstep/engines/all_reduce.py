@@ -1,39 +1,80 @@
-"""Data parallelism: after the backward pass the ranks add their gradients, and each then makes the same update.
+"""What the ranks add up after the passes of a step. Any tensor here may have the member axis first.
 
-torch's DistributedDataParallel hooks into `.grad`, which neither a vmapped ensemble nor an FP8 gradient has. So the
-exchange is ours: one message a step. Any tensor here may have the member axis first.
+torch's DistributedDataParallel hooks into `.grad`, which neither a stack nor an FP8 gradient has. So the functional
+step sends its gradients itself, in one message.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.core.batch import BatchShard
 from lockstep.core.world import World, flatten, unflatten
-from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.state import State
+from lockstep.engines.backward import Observed
 from lockstep.precision.storage import FP8, Packed, Stored
 
 
+class BufferAverage:
+    """Makes running statistics their mean over the ranks. The ranks add up changes, so constants keep their bits."""
+
+    def __init__(self, buffers: Mapping[str, Tensor]) -> None:
+        """Takes the buffers as they are before the passes."""
+        self._before = {name: b.clone() for name, b in buffers.items() if b.is_floating_point() and not b.is_sparse}
+
+    def changes(self, buffers: Mapping[str, Tensor], share: float) -> list[Tensor]:
+        """This rank's terms. A cache that a pass has resized stays each rank's own."""
+        return [
+            torch.where(buffers[name] == before, 0, (buffers[name] - before) * share)
+            if self._comparable(name, buffers)
+            else torch.zeros_like(before)
+            for name, before in self._before.items()
+        ]
+
+    def apply(self, buffers: Mapping[str, Tensor], sums: Sequence[Tensor]) -> None:
+        for (name, before), change in zip(self._before.items(), sums, strict=True):
+            if self._comparable(name, buffers):
+                # Where a running minimum has left its initial infinity, there is no change to add.
+                buffers[name].copy_(torch.where(change.isfinite(), before + change, buffers[name]))
+
+    def _comparable(self, name: str, buffers: Mapping[str, Tensor]) -> bool:
+        return name in buffers and buffers[name].shape == self._before[name].shape
+
+
+def all_reduce_observed(observed: Observed, others: Sequence[Tensor], world: World) -> tuple[Observed, list[Tensor]]:
+    """The whole batch's loss, count and amaxes, and the sums of the `others`, which travel in the same message."""
+    loss, count, *sums = world.sum_all([observed.loss, torch.zeros_like(observed.loss) + observed.counted, *others])
+    readings = [world.max(torch.cat(observed.readings, -3).amax(-3, keepdim=True))] if observed.readings else []
+    return Observed(loss, count, readings, observed.activations), sums
+
+
 @torch.no_grad()
-def exchange(learner: Learner, state: State, gradients: Gradients, share: BatchShard) -> Gradients:
-    """The gradients of the whole batch, from this rank's. BatchNorm's statistics become their mean over the ranks."""
-    world = share.world
-    plain = {name: grad for name, grad in gradients.weights.items() if isinstance(grad, Tensor)}
-    packed = {name: grad for name, grad in gradients.weights.items() if isinstance(grad, Packed)}
-    moving = [state.buffers[name] for name in learner.survey.moving]
-    weighted = [buffer * (share.own / share.total) for buffer in moving]
-    loss, *sums = world.sum_all([gradients.loss, *plain.values(), *weighted])
-    for buffer, mean in zip(moving, sums[len(plain) :], strict=True):
-        buffer.copy_(mean)
-    weights: dict[str, Stored] = dict(zip(plain, sums, strict=False))
+def all_reduce_gradients(
+    grads: Mapping[str, Stored],
+    observed: Observed,
+    weights: Mapping[str, Stored],
+    others: Sequence[Tensor],
+    world: World,
+) -> tuple[dict[str, Stored], Observed, list[Tensor]]:
+    """The gradients of the whole batch, for those of the `weights` that a pass on some rank has reached."""
+    filled = {name: grads[name] if name in grads else zero_gradient(weight) for name, weight in weights.items()}
+    plain = {name: grad for name, grad in filled.items() if isinstance(grad, Tensor)}
+    packed = {name: grad for name, grad in filled.items() if isinstance(grad, Packed)}
+    reached = torch.tensor([name in grads for name in weights]).to(observed.loss, non_blocking=True)
+    observed, (reached, *sums) = all_reduce_observed(observed, [reached, *plain.values(), *others], world)
+    totals: dict[str, Stored] = dict(zip(plain, sums, strict=False))
     if packed:
-        weights |= zip(packed, _sum_fp8(list(packed.values()), world), strict=True)
-    readings = {key: world.max(amax) for key, amax in gradients.readings.items()}
-    return gradients._replace(loss=loss, weights=weights, readings=readings)
+        totals |= zip(packed, _sum_fp8(list(packed.values()), world), strict=True)
+    if len(grads) < len(weights):
+        totals = {name: totals[name] for name, ranks in zip(weights, reached.tolist(), strict=True) if ranks}
+    return totals, observed, sums[len(plain) :]
+
+
+def zero_gradient(weight: Stored) -> Stored:
+    if isinstance(weight, Tensor):
+        return torch.zeros_like(weight)
+    return Packed(torch.zeros_like(weight.data, dtype=FP8), torch.full_like(weight.step, 2.0**-126))
 
 
 def _sum_fp8(grads: Sequence[Packed], world: World) -> list[Packed]:
@@ -46,7 +87,7 @@ def _sum_fp8(grads: Sequence[Packed], world: World) -> list[Packed]:
     flat = flatten(shared)
     slices = F.pad(flat, (0, -len(flat) % world.size)).view(world.size, -1).view(FP8)
     room = 2 ** math.ceil(math.log2(world.size))  # for the sum of values that are each at the limit
-    total = world.concatenate((world.transpose(slices).float().sum(0) / room).to(FP8))
+    total = world.concatenate((world.all_to_all(slices).float().sum(0) / room).to(FP8))
     parts = unflatten(total[: len(flat)], shared)
     return [Packed(data, step * room) for data, step in zip(parts, steps, strict=True)]
 

@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
+from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
-from lockstep.engines.learner import Learner
+from lockstep.core.trees import leaves
+from lockstep.precision.linear import Operands
+from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +31,25 @@ KEEPS_CASTS = torch.__version__ >= "2.14"
 
 
 def should_compile(
-    choice: bool | Literal["auto"], learner: Learner, *, members: int, steps: int, batch_values: int
+    choice: bool | Literal["auto"],
+    precision: Precision,
+    device: torch.device,
+    *,
+    members: int,
+    steps: int,
+    batch_values: int,
 ) -> bool:
     """Decided from the sizes alone, never from a timing, so that a resumed run computes as it did before."""
     if choice != "auto":
         wanted = choice
-    elif learner.precision.vendor or learner.device.type not in ("cpu", "cuda"):
+    elif precision.vendor or device.type not in ("cpu", "cuda"):
         wanted = False
-    elif learner.device.type == "cuda":
+    elif device.type == "cuda":
         wanted = steps >= _GPU_STEPS
     else:
         long_stack = members > 1 and members * steps >= _MEMBER_STEPS
-        wanted = long_stack or (bool(learner.precision.recipe) and members * steps * batch_values >= _INPUT_VALUES)
-    if wanted and (missing := _missing_tool(learner)):
+        wanted = long_stack or (bool(precision.recipe) and members * steps * batch_values >= _INPUT_VALUES)
+    if wanted and (missing := _missing_tool(precision)):
         if choice != "auto":
             raise UserError(f"train.compile=true needs {missing}. Install that, or set train.compile=false.")
         log.warning(f"Running eagerly: compiling would be faster, but needs {missing}.")
@@ -46,8 +57,8 @@ def should_compile(
     return wanted
 
 
-def _missing_tool(learner: Learner) -> str | None:
-    if learner.precision.half and learner.precision.half.emulated and not KEEPS_CASTS:
+def _missing_tool(precision: Precision) -> str | None:
+    if precision.half and precision.half.emulated and not KEEPS_CASTS:
         return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
     return missing_build_tool()
 
@@ -64,3 +75,16 @@ def missing_build_tool() -> str | None:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` for fixed shapes. Without this option Inductor drops a cast to 16 bits and back."""
     return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})
+
+
+def compile_full_batches(network: Network, size: int) -> None:
+    """Compile the training passes of `size` samples. Others run eagerly, which costs less than compiling for them."""
+    torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
+    eager = network.forward
+    fast = compiled(eager)
+
+    def forward(inputs: Inputs, operands: Operands) -> Tensor:
+        usual = network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
+        return (fast if usual else eager)(inputs, operands)
+
+    network.forward = forward  # type: ignore[method-assign]

@@ -1,77 +1,92 @@
 """Two ways to differentiate a learner's loss: autograd on the live network, and `torch.func` for vmap."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 
+from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import tree_map
-from lockstep.engines.learner import Learner, Leaves, Pass
+from lockstep.engines.backward import Observed, forward_backward
+from lockstep.engines.diagnosis import first_nonfinite, health
+from lockstep.engines.learner import Differentiate, Gradients, Learner, Leaves
 from lockstep.engines.state import State, commit
-from lockstep.modules.info import named_tensors
-from lockstep.precision.linear import Operands
-from lockstep.precision.storage import Packed
+from lockstep.modules.tensors import named_tensors
+from lockstep.precision.linear import READINGS
+from lockstep.precision.storage import Packed, Stored
 
 
 def bind(learner: Learner, state: State) -> State:
-    """Make the network's own tensors those of the state, as `Live` needs. Use the state that this returns."""
+    """Make the network's own tensors those of the state, as `live` needs. Use the state that this returns."""
     own = named_tensors(learner.network.model)
-    for name, tensor in own.items():
-        tensor.data = (state.buffers | state.weights)[name]  # type: ignore[assignment]
+    tensors: dict[str, Any] = state.buffers | state.weights
+    for name in own.keys() & tensors.keys():
+        own[name].data = tensors[name]
     return state._replace(
         weights={name: own.get(name, weight) for name, weight in state.weights.items()},
-        buffers={name: own[name] for name in state.buffers},
+        buffers={name: own.get(name, buffer) for name, buffer in state.buffers.items()},
     )
 
 
-class Live:
+def live(learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor) -> Gradients:
     """Ordinary autograd, with which hooks, activation checkpointing and data-dependent branches all work."""
-
-    def __init__(self, learner: Learner, compile: Callable[..., Callable[..., Tensor]] | None = None) -> None:
-        def loss(inputs: Tensor, targets: Tensor, operands: Operands) -> Tensor:
-            return learner.objective.loss(learner.network.forward(inputs, operands), targets)
-
-        self._learner, self._eager, self._full = learner, loss, compile(loss) if compile else loss
-        self._plain_operands: Operands | None = None  # where no layer is converted, they never change
-
-    def __call__(self, state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor) -> Pass:
-        learner = self._learner
-        sinks = [tensor for sink in leaves.sinks.values() for tensor in sink]
-        flat = [*leaves.weights.values(), *(leaf.requires_grad_() for leaf in (*sinks, *leaves.probes.values()))]
-        operands = self._plain_operands or learner.operands(state, leaves)
-        self._plain_operands = None if learner.network.layers else operands
-        # A short last batch runs eagerly, which costs less than compiling for its shape.
-        loss = (self._full if inputs.shape[0] == learner.micro_batch else self._eager)(inputs, targets, operands)
-        outputs = learner.network.heard()
-        # What `torch.autograd.grad` calls, without the checks that are a tenth of a small model's step.
-        found = _engine_run_backward((loss,), (factor,), False, False, tuple(flat), True, accumulate_grad=False)
-        grads = (torch.zeros_like(leaf) if grad is None else grad for leaf, grad in zip(flat, found, strict=True))
-        return Pass(
-            loss.detach(),
-            Leaves(
-                {name: next(grads) for name in leaves.weights},
-                {name: Packed(next(grads), next(grads)) for name in leaves.sinks},
-                {name: next(grads) for name in leaves.probes},
-            ),
-            outputs,
-        )
+    network = learner.network
+    sinks = tree_map(lambda sink: sink.detach().requires_grad_(), leaves.sinks)
+    operands = learner.operands(state, leaves._replace(sinks=sinks))
+    observed = forward_backward(network, learner.settings.task, inputs, targets, operands, factor)
+    state.buffers.update(network.model.named_buffers())  # the model may have assigned new ones
+    grads: dict[str, Stored] = {name: w.grad.to_dense() for name, w in leaves.weights.items() if w.grad is not None}
+    for name, (data, step) in sinks.items():
+        if data.grad is not None and step.grad is not None:
+            grads[name] = Packed(data.grad, step.grad)
+    network.zero_grad()
+    return Gradients(grads, observed)
 
 
-class Functional:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+def functional(
+    learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor
+) -> Gradients:
+    reached: set[str] = set()  # `torch.func.grad` gives zeros for the others, on which an optimizer would act
+    reads = leaves.probe.shape[-1] > 0
 
-    def __call__(self, state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor) -> Pass:
-        def scaled_loss(leaves: Leaves, buffers: dict[str, Tensor]) -> tuple[Tensor, Any]:
-            outputs = self._learner.outputs(state._replace(buffers=buffers), leaves, inputs)
-            loss = self._learner.objective.loss(outputs, targets)
-            return loss * factor, (loss, self._learner.network.heard())
+    def note(name: str, grad: Tensor | None) -> None:
+        if grad is not None:
+            reached.add(name)
 
-        # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
-        buffers = tree_map(torch.clone, state.buffers)
-        grads, (loss, outputs) = torch.func.grad(scaled_loss, has_aux=True)(leaves, buffers)
-        if buffers:
-            commit(state.buffers, buffers, state.alive & loss.isfinite())
-        return Pass(loss, grads, outputs)
+    def scaled_loss(varied: tuple[Any, ...], buffers: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        own = leaves._replace(**dict(zip(Leaves._fields, varied, strict=False)))
+        for name, leaf in (own.weights | {name: sink.step for name, sink in own.sinks.items()}).items():
+            leaf.register_hook(partial(note, name))
+        outputs, buffers = learner.outputs(state._replace(buffers=buffers), own, inputs)
+        total, count = learner.settings.task.loss(outputs, targets)
+        count = count if isinstance(count, Tensor) else torch.full_like(total, count)
+        return total * factor, (total, count, buffers, learner.network.activations())
+
+    # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
+    copies = tree_map(torch.clone, state.buffers)
+    found, (loss, count, buffers, activations) = torch.func.grad(scaled_loss, has_aux=True)(leaves[: 2 + reads], copies)
+    if buffers:
+        commit(state.buffers, buffers, state.alive & loss.isfinite())
+    grads = {name: grad for name, grad in (found[0] | found[1]).items() if name in reached}
+    return Gradients(grads, Observed(loss, count, list(found[2:]), activations))
+
+
+def health_of(
+    learner: Learner, differentiate: Differentiate, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor
+) -> dict[str, Tensor]:
+    """A live network's buffers change in this pass, so call it inside `preserved`."""
+    state = state._replace(buffers=tree_map(torch.clone, state.buffers))
+    gradients = learner.gradients(differentiate, shard, state, inputs, targets, len(READINGS))
+    return health(learner.network, gradients.observed.readings)
+
+
+def nonfinite_in(learner: Learner, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor) -> str | None:
+    """Replay one member's step on the live network."""
+    bound = bind(learner, state)
+
+    def replay() -> tuple[Tensor, dict[str, Stored]]:
+        gradients = learner.gradients(partial(live, learner), shard, bound, inputs, targets)
+        return gradients.observed.loss, gradients.weights
+
+    return first_nonfinite(learner.network, state.weights, replay)

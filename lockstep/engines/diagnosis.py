@@ -1,65 +1,57 @@
 """Extra eager passes that look inside a step. They leave the training as it was, bit for bit."""
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import BatchShard
-from lockstep.core.trees import tree_map
-from lockstep.engines.derivatives import Live, bind
-from lockstep.engines.learner import Differentiate, Learner
-from lockstep.engines.state import State, commit
+from lockstep.modules.activations import hooked
+from lockstep.modules.tensors import preserved
 from lockstep.precision.linear import READINGS
+from lockstep.precision.network import Network
 from lockstep.precision.scaling import ROLES
-from lockstep.precision.storage import unpack
+from lockstep.precision.storage import Stored, unpack
 
 
-def health(
-    learner: Learner, differentiate: Differentiate, share: BatchShard, state: State, inputs: Tensor, targets: Tensor
-) -> dict[str, Tensor]:
-    """What quantisation does to each converted layer's input, weight and gradient on this rank's samples."""
-    buffers = tree_map(torch.clone, state.buffers)
-    readings = learner.gradients(state, inputs, targets, share, differentiate, len(READINGS)).readings
-    commit(state.buffers, buffers, True)
-    largest, mean = learner.by_layer(readings, torch.amax), learner.by_layer(readings, torch.mean)
-    values = torch.cat([largest[..., :1], mean[..., 1:]], -1).flatten()
-    names = [
-        f"fp8/{layer}/{role}/{reading}" for layer in learner.network.layers for role in ROLES for reading in READINGS
-    ]
+def health(network: Network, readings: Sequence[Tensor]) -> dict[str, Tensor]:
+    """What quantisation does to each converted layer's input, weight and gradient, from a pass's full readings."""
+    calls = torch.cat(list(readings), 1)
+    made = (calls[..., READINGS.index("scale"), None] != 0).sum(1)  # the rows of calls that were not made are zero
+    values = torch.cat([calls[..., :1].amax(1), calls[..., 1:].sum(1) / made], -1).flatten()
+    names = [f"fp8/{layer}/{role}/{reading}" for layer in network.layers for role in ROLES for reading in READINGS]
     return dict(zip(names, values.unbind(), strict=True))
 
 
-def first_fault(learner: Learner, share: BatchShard, state: State, inputs: Tensor, targets: Tensor) -> str | None:
-    """Where one member's step first leaves the finite numbers: in a weight, going forward, or coming back."""
-    faults = [f"the weight {name}" for name, weight in state.weights.items() if not _finite(unpack(weight))]
+def first_nonfinite(
+    network: Network, weights: Mapping[str, Stored], replay: Callable[[], tuple[Tensor, Mapping[str, Stored]]]
+) -> str | None:
+    """Where a step first leaves the finite numbers: in a weight, going forward, or coming back.
 
-    def check(place: str, values: Tensor) -> None:
-        if not _finite(values):
+    `replay` makes the step's passes, and gives the loss and the gradients.
+    """
+    faults = [f"the weight {name}" for name, weight in weights.items() if not _finite(unpack(weight))]
+
+    def check(place: str, values: Tensor | None) -> None:
+        if values is not None and not _finite(values):
             faults.append(place)
 
-    def watch(name: str, _module: Any, _inputs: Any, output: Any) -> None:
+    def watch(name: str, output: Any) -> None:
         if isinstance(output, Tensor):
-            check(f"the output of {name}", output)
+            check(f"the output of {name or 'the model'}", output)
             if output.requires_grad:
-                output.register_hook(partial(check, f"the gradient that reaches {name}"))
+                output.register_hook(partial(check, f"the gradient that reaches {name or 'the model'}"))
 
-    modules = learner.network.model.named_modules()
-    hooks = [module.register_forward_hook(partial(watch, name or "the model")) for name, module in modules]
-    try:
-        gradients = learner.gradients(bind(learner, state), inputs, targets, share, Live(learner))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    check("the loss", gradients.loss)
-    for name in reversed(state.weights):
-        check(f"the norm of the gradient of {name}", unpack(gradients.weights[name]).square().sum())
-    check(
-        "the norm of all gradients", torch.stack([unpack(g).square().sum() for g in gradients.weights.values()]).sum()
-    )
+    with preserved(network.model), hooked(network.model, watch), torch.compiler.set_stance("force_eager"):
+        loss, grads = replay()
+    check("the loss", loss)
+    squares = {name: unpack(grads[name]).to_dense().abs().square().sum() for name in weights if name in grads}
+    for name in reversed(squares):
+        check(f"the norm of the gradient of {name}", squares[name])
+    check("the norm of all gradients", torch.as_tensor(sum(squares.values())))
     return f"{faults[0]} is not finite" if faults else None
 
 
 def _finite(values: Tensor) -> bool:
-    return bool(values.isfinite().all())
+    return bool(values.to_dense().isfinite().all())

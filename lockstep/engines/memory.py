@@ -2,14 +2,12 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from lockstep.core.errors import UserError
-from lockstep.core.trees import named_leaves
-from lockstep.engines.learner import Learner
-from lockstep.engines.state import State
 
 _CACHE_BYTES = 14 * 2**20  # about a last-level cache
 _CPU_BLOCK_BYTES = 2**28
@@ -18,42 +16,45 @@ _CACHE_LINE = 16  # in fp32 values
 _OWN_MEMORY = ("cuda", "npu")
 
 
-def block_size(learner: Learner, state: State, members: int, in_cache: bool = False) -> int:
+class Footprint(NamedTuple):
+    """One member's, in bytes."""
+
+    state: int
+    activations: int  # of a micro-batch
+    data: int
+
+    @property
+    def step(self) -> int:
+        """Its activations, their gradients and the temporaries of both, and the same for its weights."""
+        return 4 * self.activations + 2 * self.state
+
+
+def block_size(footprint: Footprint, device: torch.device, members: int, in_cache: bool = False) -> int:
     """How many members step at once. Stepping in blocks keeps time per member flat and bounds the activations.
 
     A step that costs next to nothing to start does best with blocks that stay `in_cache`.
     """
-    device = learner.device
     budget = _CACHE_BYTES if in_cache else _CPU_BLOCK_BYTES
     if device.type in _OWN_MEMORY:
         budget = int(torch.get_device_module(device).get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
-    most = max(1, budget // _step_bytes(learner, state))
+    most = max(1, budget // footprint.step)
     if most >= _CACHE_LINE:
         # An odd number of cache lines: with a power of two, the rows of a block would evict each other.
         most -= (most - _CACHE_LINE) % (2 * _CACHE_LINE)
     return min(members, most)
 
 
-def check_memory(learner: Learner, state: State, members: int, data_bytes: int) -> None:
-    """Refuse a stack that cannot fit, given one member's state and the bytes of data that each member holds."""
-    member = 3 * _state_bytes(state) + data_bytes  # a checkpoint is gathered and then serialised
-    block = block_size(learner, state, members) * _step_bytes(learner, state)
-    needed, free = members * member + block, _free_bytes(learner.device)
+def check_memory(footprint: Footprint, device: torch.device, members: int) -> None:
+    """Refuse a stack that cannot fit."""
+    member = 3 * footprint.state + footprint.data  # a checkpoint is gathered and then serialised
+    block = block_size(footprint, device, members) * footprint.step
+    needed, free = members * member + block, _free_bytes(device)
     if needed > free:
         raise UserError(
-            f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {learner.device} has "
+            f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {device} has "
             f"{free / 2**30:,.1f} GiB free: room for about {max(0, free - block) // member:,}. "
             "Lower ensemble.size or, in a fused sweep, launcher.max_jobs."
         )
-
-
-def _state_bytes(state: State) -> int:
-    return sum(tensor.nbytes for tensor in named_leaves(state).values())
-
-
-def _step_bytes(learner: Learner, state: State) -> int:
-    """One member's activations, their gradients and the temporaries of both, and the same for its weights."""
-    return 4 * learner.survey.activation_bytes * learner.micro_batch + 2 * _state_bytes(state)
 
 
 def _free_bytes(device: torch.device) -> int:

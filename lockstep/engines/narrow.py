@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from lockstep.engines.learner import Learner
+from lockstep.precision.policy import Precision
 
 _LARGEST_LINEAR = 512  # in weights
 
 
-def is_narrow(learner: Learner) -> bool:
-    largest, precision = learner.survey.largest_linear, learner.precision
-    small = largest is not None and largest <= _LARGEST_LINEAR
-    return small and learner.device.type == "cpu" and not precision.recipe and not precision.half
+def is_narrow(largest_linear: int | None, precision: Precision, device: torch.device) -> bool:
+    small = largest_linear is not None and largest_linear <= _LARGEST_LINEAR
+    return small and device.type == "cpu" and not precision.recipe and not precision.half
 
 
 def members_last(tensor: Tensor) -> Tensor:

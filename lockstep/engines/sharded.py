@@ -6,27 +6,30 @@ amaxes taken over all pieces. So LAMB, clipping, the loss scale and the checkpoi
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lockstep.core.batch import Batch
+from lockstep.core.batch import Batch, Inputs
+from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import named_leaves, tree_map
 from lockstep.core.world import World
-from lockstep.engines.all_reduce import exchange
-from lockstep.engines.compiling import compiled
-from lockstep.engines.derivatives import Live, bind
-from lockstep.engines.diagnosis import first_fault, health
-from lockstep.engines.engine import Predict, one_member
-from lockstep.engines.learner import Learner, Leaves, Pass
+from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
+from lockstep.engines.backward import forward_backward
+from lockstep.engines.call_order import CallOrder
+from lockstep.engines.derivatives import bind, health_of, live, nonfinite_in
+from lockstep.engines.engine import MODEL_STATE, Predict, one_member
+from lockstep.engines.learner import Gradients, Learner, Leaves
+from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.modules.info import named_tensors
-from lockstep.optim.optimizer import Hyperparameters
+from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.modules.tensors import named_tensors
 from lockstep.precision.linear import Operands
+from lockstep.precision.network import Network
 from lockstep.precision.storage import Packed, Stored, unpack
 
 
@@ -36,14 +39,15 @@ class Shards(Protocol):
     shard_group: World  # the ranks that each hold a piece of a tensor
     pieces: dict[str, Tensor]  # this rank's run of each flattened weight: the library's own fp32 memory
     starts: dict[str, int]  # where in the flattened weight it begins
+    gathering: list[nn.Module]  # the modules whose every call is a message between the ranks
 
-    def forward(self, inputs: Tensor, operands: Operands) -> Tensor: ...
+    def forward(self, inputs: Inputs, operands: Operands) -> Tensor: ...
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add to the gradients. `last` is the update's last micro-batch."""
 
     def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        """Call `apply` once, with the pieces of the gradients, averaged over the ranks. It changes `pieces`."""
+        """Call `apply` once, with the pieces of the gradients that there are, averaged over the ranks."""
 
     def publish(self) -> None:
         """Take notice of `pieces` that were changed outside a step."""
@@ -51,65 +55,64 @@ class Shards(Protocol):
 
 class ShardedEngine:
     def __init__(
-        self,
-        whole: Learner,
-        divided: Learner,
-        shard: Callable[[Learner], Shards],
-        state: State,
-        hyperparameters: Hyperparameters,
-        seeds: StepSeeds,
-        compile: bool = False,
+        self, whole: Learner, divided: Learner, shard: Callable[[Network], Shards], member: Member, seeds: StepSeeds
     ) -> None:
         """`divided` trains. `whole` has a network of its own, where gathered weights are scored or inspected."""
-        self._whole, self._seeds = whole, seeds
-        self._hyperparameters = tree_map(lambda knob: knob.to(whole.device), hyperparameters)
-        model = divided.network.model
+        state, device, model = member.state, whole.network.device, divided.network.model
+        self._whole = whole
+        self._learner = divided
+        self._seeds = seeds
+        self._hyperparameters = member.hyperparameters_on(device)
         for name, tensor in named_tensors(model).items():
             tensor.data = unpack((state.buffers | state.weights)[name]).clone(memory_format=torch.contiguous_format)
-        if compile:
-            torch.compiler.reset()
-            divided.network.forward = compiled(divided.network.forward)  # type: ignore[method-assign]
-        self._shards = shards = shard(divided)
-        self._learner = replace(divided, optimizer=replace(divided.optimizer, shard_group=shards.shard_group))
+        self._shards = shards = shard(divided.network)
+        self._call_order = CallOrder(model, shards.gathering, World.current())
+        self._extra_state = ExtraState(model)
         own = _by_weight(state, lambda name, tensor: self._piece(name, tensor).clone())
         self._state = own._replace(
             weights={name: w if isinstance(w, Packed) else shards.pieces[name] for name, w in own.weights.items()},
             buffers=own.buffers | dict(model.named_buffers()),
         )
         self._release()
-        for learner in (whole, divided):
-            learner.network.train()
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        learner, share, samples = self._learner, batch.share, (batch.inputs[0], batch.targets[0])
-        seen = {}
-        if observe and learner.network.layers:
+        learner, network, shard = self._learner, self._learner.network, batch.shard
+        metrics = {}
+        if observe and network.layers:
             with self._bound(step) as state:
-                seen = health(self._whole, Live(self._whole), share, state, *samples)
-        passes_left = len(share.cuts(learner.micro_batch))
+                metrics = health_of(self._whole, partial(live, self._whole), shard, state, *batch.member(0))
+        passes_left = len(shard.micro_batches(learner.settings.micro_batch))
 
-        def differentiate(state: State, leaves: Leaves, inputs: Tensor, targets: Tensor, factor: Tensor) -> Pass:
+        def backward(loss: Tensor) -> None:
             nonlocal passes_left
             passes_left -= 1
-            probes = {key: probe.detach().requires_grad_() for key, probe in leaves.probes.items()}
-            operands = learner.operands(state, leaves._replace(probes=probes))
-            loss = learner.objective.loss(self._shards.forward(inputs, operands), targets)
-            outputs = learner.network.heard()
-            self._shards.backward(loss * (factor * share.world.size), last=not passes_left)
-            return Pass(loss.detach(), Leaves({}, {}, tree_map(lambda probe: probe.grad, probes)), outputs)
+            self._call_order.check()
+            self._shards.backward(loss * shard.world.size, last=not passes_left)
+
+        def differentiate(state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor) -> Gradients:
+            arguments = (inputs, targets, learner.operands(state, leaves), factor, self._shards.forward, backward)
+            return Gradients({}, forward_backward(network, learner.settings.task, *arguments))
 
         self._seeds.enter(step)
+        buffers = BufferAverage(dict(network.model.named_buffers()))
         weightless = self._state._replace(weights={}, working={})
-        gradients = exchange(learner, self._state, learner.gradients(weightless, *samples, share, differentiate), share)
+        observed = learner.gradients(differentiate, shard, weightless, *batch.member(0)).observed
+        self._state.buffers.update(network.model.named_buffers())  # the model may have assigned new ones
+        changes = buffers.changes(self._state.buffers, shard.own / shard.total)
+        observed, sums = all_reduce_observed(observed, changes, shard.world)
+        buffers.apply(self._state.buffers, sums)
 
-        def apply(grads: dict[str, Tensor]) -> None:
-            seen.update(update(learner, self._state, self._hyperparameters, gradients._replace(weights={**grads})))
+        def apply(grads: dict[str, Any]) -> None:
+            gradients = Gradients(grads, observed)
+            group = self._shards.shard_group
+            metrics.update(update(learner, self._state, self._hyperparameters, gradients, shard_group=group))
             self._widen()
 
         self._shards.step(apply)
-        if learner.network.tap:
-            seen |= {f"gradient/{name}": self._gather(name, seen[f"gradient/{name}"]) for name in self._state.weights}
-        return one_member(seen) if observe else {}
+        for name in self._state.weights:
+            if f"gradient/{name}" in metrics:
+                metrics[f"gradient/{name}"] = self._gather(name, metrics[f"gradient/{name}"])
+        return one_member(metrics) if observe else {}
 
     @torch.no_grad()
     def _widen(self) -> None:
@@ -123,11 +126,12 @@ class ShardedEngine:
 
     def _gather(self, name: str, piece: Tensor) -> Tensor:
         """No two pieces overlap, so adding up their bytes is exact in every type."""
-        tensor = piece.new_zeros(self._whole.survey.trained[name])
+        tensor = piece.new_zeros(self._whole.network.shapes[name])
         self._piece(name, tensor).copy_(piece.detach())
         return self._shards.shard_group.sum(tensor.view(-1).view(torch.uint8)).view(piece.dtype).view(tensor.shape)
 
     def _gathered(self) -> State:
+        write_extra_state(self._whole.network.model, self._extra_state.read(), self._whole.network.device)
         return _by_weight(self._state._replace(moments={}), self._gather)
 
     @contextmanager
@@ -150,14 +154,17 @@ class ShardedEngine:
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         with self._bound(step) as state:
-            return first_fault(self._whole, batch.share, state, batch.inputs[0], batch.targets[0])
+            return nonfinite_in(self._whole, batch.shard, state, *batch.member(0))
 
     def weights(self) -> dict[str, Tensor]:
-        return one_member(self._whole.export(self._gathered()))
+        return one_member(self._whole.export(self._gathered()) | self._whole.extra_entries())
 
     def state(self) -> dict[str, Tensor]:
         whole = _by_weight(self._state, lambda name, piece: self._gather(name, piece).cpu())
-        return one_member(named_leaves(tree_map(Tensor.cpu, whole)))
+        state = named_leaves(tree_map(Tensor.cpu, whole))
+        if extra := self._extra_state.read():
+            state[MODEL_STATE] = serialize(extra)
+        return one_member(state)
 
     def load(self, state: dict[str, Tensor]) -> None:
         owners = named_leaves(_by_weight(self._state, lambda name, _: name))
@@ -168,6 +175,10 @@ class ShardedEngine:
         restore(self._state, own, 0)
         self._widen()
         self._shards.publish()
+        if MODEL_STATE in state:
+            write_extra_state(
+                self._learner.network.model, deserialize(state[MODEL_STATE][0]) or {}, self._whole.network.device
+            )
 
 
 def _by_weight(state: State, function: Callable[[str, Tensor], Any]) -> State:

@@ -3,27 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import Batch, BatchShard
-from lockstep.core.trees import Tree, named_leaves, tree_map
+from lockstep.core.batch import Batch, BatchShard, Inputs
+from lockstep.core.trees import Tree, leaves, named_leaves, select, tree_map
 from lockstep.engines import narrow
-from lockstep.engines.all_reduce import exchange
+from lockstep.engines.all_reduce import BufferAverage, all_reduce_gradients
 from lockstep.engines.compiling import compiled
-from lockstep.engines.derivatives import Functional
-from lockstep.engines.diagnosis import first_fault, health
-from lockstep.engines.engine import Predict, one_member
+from lockstep.engines.derivatives import functional, health_of, nonfinite_in
+from lockstep.engines.engine import Predict, concatenate, one_member
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.memory import block_size
+from lockstep.engines.member import Member, scored_weights
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.stacking import over_members, vmap_errors
 from lockstep.engines.state import State, restore
-from lockstep.engines.update import update
-from lockstep.optim.optimizer import Hyperparameters
+from lockstep.engines.update import Hyperparameters, update
+from lockstep.engines.vmapping import over_members
+from lockstep.optim.lasting import LastingOptimizer
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Block:
     members: slice
     state: State
     hyperparameters: Hyperparameters
+    optimizers: list[LastingOptimizer]  # the members' own, where no rules stand in for them
 
 
 class StackedEngine:
@@ -39,101 +38,121 @@ class StackedEngine:
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], State],
-        hyperparameters: Sequence[Hyperparameters],
+        start: Callable[[int], Member],
+        members: int,
+        block_size: int,
         seeds: StepSeeds,
         compiled_size: int | None = None,
-        one_block: bool = False,
+        members_last: bool = False,
     ) -> None:
-        """`start(k)` gives member k's first state. Updates of `compiled_size` samples run compiled."""
-        self._learner, self._differentiate, self._seeds = learner, Functional(learner), seeds
+        """Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`."""
+        self._learner = learner
+        self._differentiate = partial(functional, learner)
+        self._seeds = seeds
         self._compiled_size = compiled_size
         self._compiled: dict[int, Callable[..., Any]] = {}
-        self._narrow = compiled_size is not None and narrow.is_narrow(learner)
-        self._last_batch: tuple[Batch, list[tuple[Tensor, ...]]] | None = None
-        self._checked = False
-        size = (
-            len(hyperparameters)
-            if one_block
-            else block_size(learner, start(0), len(hyperparameters), in_cache=self._narrow)
-        )
+        self._members_last = members_last
+        self._last_batch: tuple[Batch, list[tuple[Inputs, Tensor]]] | None = None
         self._blocks = []
-        for first in range(0, len(hyperparameters), size):
-            members = slice(first, min(first + size, len(hyperparameters)))
-            states = [start(member) for member in range(members.start, members.stop)]
-            self._blocks.append(Block(members, self._stack(states), self._stack(hyperparameters[members])))
-        learner.network.train()
+        for first in range(0, members, block_size):
+            rows = slice(first, min(first + block_size, members))
+            own = [start(member) for member in range(rows.start, rows.stop)]
+            state = self._stack(torch.stack, [member.state for member in own])
+            numbers = self._stack(partial(torch.tensor, dtype=torch.float32), [m.hyperparameters for m in own])
+            self._blocks.append(Block(rows, state, numbers, [m.optimizer for m in own if m.optimizer]))
 
-    def _stack(self, trees: Sequence[Tree]) -> Tree:
-        return tree_map(lambda *leaves: self._laid_out(torch.stack(leaves).to(self._learner.device)), *trees)
+    def _stack(self, join: Callable[[Any], Tensor], trees: Sequence[Tree]) -> Any:
+        return tree_map(lambda *values: self._laid_out(join(values).to(self._learner.network.device)), *trees)
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
-        return narrow.members_last(tensor) if self._narrow else tensor
+        return narrow.members_last(tensor) if self._members_last else tensor
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         parts = list(zip(self._blocks, self._parts(batch), strict=True))
-        if not self._checked:  # on a copy of one member
-            state = tree_map(lambda t: t[:1].clone(), self._blocks[0].state)
-            with vmap_errors():
-                over_members(partial(self._gradients, batch.share))(state, *batch.of(slice(0, 1)))
-            self._checked = True
-        seen = {}
+        metrics = {}
         if observe and self._learner.network.layers:
             self._seeds.enter(step)
-            look = over_members(partial(health, self._learner, self._differentiate, batch.share))
-            seen = _joined([look(block.state, *part) for block, part in parts])
+            metrics = concatenate([self._health(block, batch.shard, *part) for block, part in parts])
         self._seeds.enter(step)
-        results = [self._step_block(block, batch.share, *part) for block, part in parts]
-        return _joined(results) | seen if observe else {}
+        results = [self._step_block(block, batch.shard, *part) for block, part in parts]
+        return concatenate(results) | metrics if observe else {}
 
-    def _parts(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+    def _parts(self, batch: Batch) -> list[tuple[Inputs, Tensor]]:
         """Each block's rows of a batch. Full-batch training brings the same batch every step."""
         if self._last_batch is None or self._last_batch[0] is not batch:
-            self._last_batch = batch, [tuple(map(self._laid_out, batch.of(block.members))) for block in self._blocks]
+            self._last_batch = batch, [tree_map(self._laid_out, batch.of(block.members)) for block in self._blocks]
         return self._last_batch[1]
 
-    def _step_block(self, block: Block, share: BatchShard, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        if share.world.size == 1 and not self._learner.optimizer.foreign:
-            return self._mapped(self._whole_step, share, block.state, block.hyperparameters, inputs, targets)
-        gradients = self._mapped(self._gradients, share, block.state, inputs, targets)
-        return self._update(block, exchange(self._learner, block.state, gradients, share))
+    def _health(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+        return over_members(partial(health_of, self._learner, self._differentiate, shard))(block.state, inputs, targets)
 
-    def _gradients(self, share: BatchShard, state: State, inputs: Tensor, targets: Tensor) -> Gradients:
-        return self._learner.gradients(state, inputs, targets, share, self._differentiate)
+    def _step_block(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+        state, world = block.state, shard.world
+        if world.size == 1 and not block.optimizers:
+            return self._mapped(self._whole_step, shard, state, block.hyperparameters, inputs, targets)
+        buffers = BufferAverage(self._running(state) if world.size > 1 else {})
+        gradients = self._mapped(self._gradients, shard, state, inputs, targets)
+        if world.size > 1:
+            changes = buffers.changes(state.buffers, shard.own / shard.total)
+            grads, observed = gradients
+            # Under vmap, every rank reaches the same weights.
+            grads, observed, sums = all_reduce_gradients(grads, observed, grads, changes, world)
+            buffers.apply(state.buffers, sums)
+            gradients = Gradients(grads, observed)
+        return self._update(block, gradients)
+
+    def _running(self, state: State) -> dict[str, Tensor]:
+        """The buffers, without the frozen parameters."""
+        return {name: state.buffers[name] for name, _ in self._learner.network.model.named_buffers()}
+
+    def _gradients(self, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
+        return self._learner.gradients(self._differentiate, shard, state, inputs, targets)
 
     def _whole_step(
-        self, share: BatchShard, state: State, hyperparameters: Hyperparameters, *samples: Tensor
+        self, shard: BatchShard, state: State, numbers: Hyperparameters, *samples: Any
     ) -> dict[str, Tensor]:
-        return update(self._learner, state, hyperparameters, self._gradients(share, state, *samples))
+        return update(self._learner, state, numbers, self._gradients(shard, state, *samples))
 
     def _update(self, block: Block, *arguments: Any) -> dict[str, Tensor]:
         trees: tuple[Any, ...] = (block.state, block.hyperparameters, *arguments)
-        if not self._learner.optimizer.foreign:
+        if not block.optimizers:
             return over_members(partial(update, self._learner))(*trees)
-        members = ([tree_map(itemgetter(k), tree) for tree in trees] for k in range(len(block.state.alive)))
-        return _joined([one_member(partial(update, self._learner, peek=True)(*own)) for own in members])
+        rows = [
+            (partial(update, self._learner, optimizer=own), select(trees, k)) for k, own in enumerate(block.optimizers)
+        ]
+        return concatenate([one_member(apply(*row)) for apply, row in rows])
 
-    def _mapped(self, function: Callable[..., Any], share: BatchShard, state: State, *arguments: Any) -> Any:
+    def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
-        eager, members = over_members(partial(function, share)), len(state.alive)
-        if share.total != self._compiled_size:
+        eager, members = over_members(partial(function, shard)), len(state.alive)
+        if shard.total != self._compiled_size:
             return eager(state, *arguments)
         if members not in self._compiled:
             from torch.fx.experimental.proxy_tensor import make_fx
 
             # Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole.
             graph = make_fx(eager, tracing_mode="fake", _allow_non_fake_inputs=True)(state, *arguments)
-            if self._narrow:
+            if self._members_last:
                 narrow.keep_members_last(graph)
             self._compiled[members] = compiled(graph)
         return self._compiled[members](state, *arguments)
 
+    def _scored(self, block: Block) -> State:
+        if not block.optimizers:
+            return block.state
+        rows = [scored_weights(select(block.state, k), own) for k, own in enumerate(block.optimizers)]
+        return block.state._replace(average=tree_map(lambda *weights: torch.stack(weights), *rows))
+
     def predictor(self) -> Predict:
-        def predict(inputs: Tensor) -> Tensor:
+        states = [self._scored(block)._replace(moments={}) for block in self._blocks]
+
+        def predict(inputs: Inputs) -> Tensor:
             # Nothing is kept for a backward pass, so four times a step's samples fit in the same room.
-            chunk = max(1, 4 * len(self._blocks[0].state.alive) * self._learner.micro_batch // len(inputs))
-            mapped = over_members(self._learner.predict, in_dims=(0, None), chunk_size=chunk)
-            return torch.cat([mapped(tree_map(Tensor.contiguous, block.state), inputs) for block in self._blocks])
+            room = 4 * len(states[0].alive) * self._learner.settings.micro_batch
+            mapped = over_members(
+                self._learner.predict, in_dims=(0, None), chunk_size=max(1, room // len(leaves(inputs)[0]))
+            )
+            return torch.cat([mapped(tree_map(Tensor.contiguous, state), inputs) for state in states])
 
         return predict
 
@@ -143,19 +162,19 @@ class StackedEngine:
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         block = next(block for block in self._blocks if member < block.members.stop)
         state = tree_map(lambda t: t[member - block.members.start].contiguous().clone(), block.state)
-        inputs, targets = batch.of(slice(member, member + 1))
-        return first_fault(self._learner, batch.share, state, inputs[0], targets[0])
+        return nonfinite_in(self._learner, batch.shard, state, *batch.member(member))
 
     def weights(self) -> dict[str, Tensor]:
-        return _joined([torch.vmap(self._learner.export)(block.state) for block in self._blocks])
+        return concatenate([torch.vmap(self._learner.export)(self._scored(block)) for block in self._blocks])
 
     def state(self) -> dict[str, Tensor]:
-        return _joined([named_leaves(block.state) for block in self._blocks])
+        state = concatenate([named_leaves(block.state) for block in self._blocks])
+        # The counter keeps a member whose optimizer has no state in its place.
+        own = [one_member(o.state() | {"steps": state["steps"][0]}) for block in self._blocks for o in block.optimizers]
+        return concatenate(own) | state if own else state
 
     def load(self, state: dict[str, Tensor]) -> None:
         for block in self._blocks:
             restore(block.state, state, block.members)
-
-
-def _joined(blocks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
+            for member, optimizer in enumerate(block.optimizers, block.members.start):
+                optimizer.load(select(state, member))

@@ -1,5 +1,6 @@
 """Everything that one member's training changes."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ class State(NamedTuple):
 
     weights: dict[str, Stored]
     working: dict[str, Packed]  # level O3's FP8 copies
-    buffers: dict[str, Tensor]  # and the parameters that are not trained
-    moments: dict[str, dict[str, Stored]]
+    buffers: dict[str, Tensor]  # and the frozen parameters
+    moments: dict[str, dict[str, Stored]]  # by torch's name for each, and then by weight
+    parameter_steps: dict[str, Tensor]  # the updates that reached each weight: the clock of its bias correction
     average: dict[str, Tensor]
     history: History
     loss_scale: LossScale
     steps: Tensor  # batches taken
-    updates: Tensor  # those not skipped: the clock of the schedule and of the bias correction
+    updates: Tensor  # those not skipped: the clock of the schedule
     alive: Tensor
 
     def diverged_at(self) -> Tensor:
@@ -43,7 +45,8 @@ def commit(old: Any, new: Any, condition: Tensor | bool) -> None:
 
 
 @torch.no_grad()
-def restore(state: State, stored: dict[str, Tensor], members: slice | int) -> None:
-    """Copy some members of a checkpoint into a state."""
+def restore(state: State, stored: Mapping[str, Tensor], members: slice | int) -> None:
+    """Copy some members of a checkpoint into a state. Sparse buffers are constants, and are left alone."""
     for name, tensor in named_leaves(state).items():
-        tensor.copy_(stored[name][members])
+        if tensor.layout == torch.strided:
+            tensor.copy_(stored[name][members])

@@ -1,17 +1,30 @@
-"""The second half of a step: unscale, check, clip, apply the rule, average, and move the scales."""
+"""The second half of a functional step: unscale, check, clip, apply the rules, average, and move the scales."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from lockstep.core.world import ALONE, World
 from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.settings import Limits
 from lockstep.engines.state import State, commit
-from lockstep.optim.foreign import MEMORY, ForeignRule
-from lockstep.optim.optimizer import Hyperparameters
-from lockstep.optim.rules import Rates, Update, squared_norm
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.rules import LambRule, Update, squared_norm
 from lockstep.precision.storage import store_like, unpack
+from lockstep.tasks.loss import reciprocal
+
+# One member's, as tensors, so that one compiled step serves every value: its limits, and each group's under its number.
+Hyperparameters = dict[str, dict[str, Tensor]]
+
+
+def hyperparameters_of(optimizer: LastingOptimizer, limits: Limits, by_rule: bool) -> dict[str, dict[str, float]]:
+    """As floats, which are quicker to gather for a large stack than tensors."""
+    own = {"clip_norm": limits.clip_norm or math.inf, "warmup_steps": limits.warmup_steps, "lr": optimizer.peak_rate}
+    groups = optimizer.hyperparameters() if by_rule else []
+    return {"member": own, **{str(number): group for number, group in enumerate(groups)}}
 
 
 @torch.no_grad()
@@ -21,94 +34,121 @@ def update(
     hyperparameters: Hyperparameters,
     gradients: Gradients,
     grad_norm: Tensor | None = None,
-    peek: bool = False,
+    optimizer: LastingOptimizer | None = None,
+    host_sync: bool = False,
+    shard_group: World = ALONE,
 ) -> dict[str, Tensor]:
-    """Apply the gradients in place, unless the step is skipped or the member has diverged. Return what was seen.
+    """Apply the gradients in place, unless the step is skipped or the member has diverged. Return the step's metrics.
 
-    With `peek` the host reads that decision, which is free on a CPU and saves a pass over every tensor.
+    With `host_sync` the host reads that decision, which is free on a CPU and saves a pass over every tensor. A
+    member's own `optimizer` needs it. Each rank of the `shard_group` has a piece of every tensor.
     """
-    scaling, optimizer = learner.precision.loss_scaling, learner.optimizer
+    network, settings, member = learner.network, learner.settings, hyperparameters["member"]
+    scaling, observed = network.precision.loss_scaling, gradients.observed
     if grad_norm is None:
-        squares = torch.stack([squared_norm(unpack(grad)) for grad in gradients.weights.values()])
-        grad_norm = optimizer.shard_group.sum(squares.sum()).sqrt()
+        squares = [squared_norm(unpack(grad)) for grad in gradients.weights.values()]
+        grad_norm = shard_group.sum(torch.stack(squares or [torch.zeros_like(observed.loss)]).sum()).sqrt()
     finite = grad_norm < math.inf
-    alive = state.alive & (gradients.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
+    alive = state.alive & (observed.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
     applied = alive & finite
-    seen = revealed(learner, state, gradients)
 
+    metrics = {"train/loss": observed.loss}
     factor = None
+    if settings.task.counts:
+        factor = reciprocal(observed.counted)
+        metrics["train/loss"] = observed.loss * factor
     if scaling.enabled:
-        factor = 1 / state.loss_scale.value
-        grad_norm = grad_norm * factor
-    if optimizer.clips:
-        clip = (hyperparameters.clip_norm / (grad_norm + 1e-6)).clamp(max=1)
-        factor = clip if factor is None else factor * clip
+        factor = (1 if factor is None else factor) / state.loss_scale.value
+        metrics["train/loss_scale"] = state.loss_scale.value.clone()
+    metrics["train/grad_norm"] = grad_norm if factor is None else grad_norm * factor
 
     def grad_of(name: str) -> Tensor:
         return unpack(gradients.weights[name]) if factor is None else unpack(gradients.weights[name]) * factor
 
-    condition, rates = bool(applied) if peek else applied, optimizer.rates(hyperparameters, state.updates)
-    seen |= {"train/grad_norm": grad_norm, "train/lr": rates.lr}
-    for name, new in _proposals(learner, state, grad_of, rates, condition):
-        _take(learner, state, name, new.weight, condition)
-        seen |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
+    if network.recorder:
+        metrics |= {f"output/{name}": output for name, output in observed.activations.items()}
+        metrics |= {f"gradient/{name}": grad_of(name) for name in gradients.weights}
+    if learner.clips:
+        clip = (member["clip_norm"] / (metrics["train/grad_norm"] + 1e-6)).clamp(max=1)
+        factor = clip if factor is None else factor * clip
 
-    move_scales(learner, state, gradients, condition)
+    condition = bool(applied) if host_sync or optimizer else applied
+    schedule = settings.schedule
+    rate_factor = None if schedule.is_constant else schedule.factor(state.updates, member["warmup_steps"])
+    metrics["train/lr"] = member["lr"] if rate_factor is None else member["lr"] * rate_factor
+    if optimizer:
+        proposals = _by_optimizer(optimizer, state, gradients, grad_of, rate_factor) if condition else iter(())
+    else:
+        proposals = _by_rules(learner, state, hyperparameters, gradients, grad_of, rate_factor, condition, shard_group)
+    for name, new in proposals:
+        _take(state, name, new, condition, shard_group)
+        metrics |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
+
+    for name, average in state.average.items():
+        commit(average, average.lerp(unpack(state.weights[name]), 1 - (settings.ema or 0)), condition)
+    if observed.readings and network.precision.recipe:
+        commit(state.history, state.history.after(observed.amaxes(), network.precision.recipe), condition)
     state.alive.copy_(alive)
     state.steps.add_(alive)
     state.updates.add_(applied)
     if scaling.dynamic:
         commit(state.loss_scale, scaling.after(state.loss_scale, finite), alive)
-        seen["train/skipped_steps"] = state.steps - state.updates
-    return seen
+        metrics["train/skipped_steps"] = state.steps - state.updates
+    return metrics
 
 
-def revealed(learner: Learner, state: State, gradients: Gradients) -> dict[str, Tensor]:
-    """What the passes have shown, before the update."""
-    seen = {"train/loss": gradients.loss}
-    if learner.precision.loss_scaling.enabled:
-        seen["train/loss_scale"] = state.loss_scale.value.clone()
-    if learner.network.tap:
-        seen |= {f"output/{name}": output for name, output in gradients.outputs.items()}
-        seen |= {f"gradient/{name}": unpack(g) / state.loss_scale.value for name, g in gradients.weights.items()}
-    return seen
-
-
-def move_scales(learner: Learner, state: State, gradients: Gradients, condition: Tensor | bool) -> None:
-    """Those of delayed FP8 scaling."""
-    if learner.delayed and learner.precision.recipe:
-        amax = learner.by_layer(gradients.readings, torch.amax)[..., 0]
-        commit(state.history, state.history.after(amax, learner.precision.recipe), condition)
-
-
-def _proposals(
-    learner: Learner, state: State, grad_of: Callable[[str], Tensor], rates: Rates, condition: Tensor | bool
+def _by_rules(
+    learner: Learner,
+    state: State,
+    hyperparameters: Hyperparameters,
+    gradients: Gradients,
+    grad_of: Callable[[str], Tensor],
+    rate_factor: Tensor | None,
+    condition: Tensor | bool,
+    shard_group: World,
 ) -> Iterator[tuple[str, Update]]:
-    """Move the moments, and give the new weights: one at a time, so that a storage level holds only one in fp32."""
-    optimizer = learner.optimizer
-    if not isinstance(optimizer.rule, ForeignRule):
-        for name, weight in state.weights.items():
-            moments = [moment[name] for moment in state.moments.values()]
-            vector = len(learner.survey.trained[name]) <= 1
-            new = optimizer.update(unpack(weight), grad_of(name), tuple(map(unpack, moments)), rates, vector)
-            for old, values in zip(moments, new.moments, strict=True):
-                commit(old, store_like(values, old, optimizer.shard_group), condition)
-            yield name, new
-    elif condition:
-        weights = {name: unpack(weight) for name, weight in state.weights.items()}
-        memory = {path: unpack(held) for path, held in state.moments[MEMORY].items()}
-        grads, remembered = {name: grad_of(name) for name in weights}, memory if state.updates else None
-        weights, new_memory = optimizer.rule(weights, grads, remembered, float(rates.lr))
-        commit(memory, new_memory, True)
-        yield from ((name, Update(weight, (), {})) for name, weight in weights.items())
+    """The new weights and moments: one at a time, so that a storage level holds only one in fp32."""
+    for number, (rule, names) in enumerate(learner.groups or ()):
+        reached = [name for name in names if name in gradients.weights]
+        shared = dict(hyperparameters[str(number)])
+        if rate_factor is not None:
+            shared["lr"] = shared["lr"] * rate_factor
+        if isinstance(rule, LambRule):
+            rule = replace(rule, shard_group=shard_group)
+        corrections = _bias_corrections(state, reached, shared, condition) if rule.counts_steps and reached else {}
+        for index, name in enumerate(reached):
+            own = shared | {key: values[index] for key, values in corrections.items()}
+            moments = {moment: unpack(state.moments[moment][name]) for moment in rule.moments}
+            yield name, rule(unpack(state.weights[name]), grad_of(name), moments, own)
 
 
-def _take(learner: Learner, state: State, name: str, values: Tensor, condition: Tensor | bool) -> None:
-    """Store a new weight, and bring its copies along."""
-    weight, shard_group = state.weights[name], learner.optimizer.shard_group
-    commit(weight, store_like(values, weight, shard_group), condition)
+def _bias_corrections(
+    state: State, names: list[str], group: Mapping[str, Tensor], condition: Tensor | bool
+) -> dict[str, tuple[Tensor, ...]]:
+    """Count an update of these weights, and give 1 - beta ** t for each."""
+    steps = torch.stack([state.parameter_steps[name] for name in names]) + 1
+    for name in names:
+        state.parameter_steps[name].add_(condition)
+    return {f"bias_correction{k}": (-(steps * (-group[f"one_minus_beta{k}"]).log1p()).expm1()).unbind() for k in (1, 2)}
+
+
+def _by_optimizer(
+    optimizer: LastingOptimizer,
+    state: State,
+    gradients: Gradients,
+    grad_of: Callable[[str], Tensor],
+    rate_factor: Tensor | None,
+) -> Iterator[tuple[str, Update]]:
+    weights = {name: unpack(weight) for name, weight in state.weights.items()}
+    grads = {name: grad_of(name) for name in gradients.weights}
+    for name, weight in optimizer.step_on(weights, grads, 1.0 if rate_factor is None else rate_factor.item()).items():
+        yield name, Update(weight, {}, {})
+
+
+def _take(state: State, name: str, new: Update, condition: Tensor | bool, shard_group: World) -> None:
+    weight = state.weights[name]
+    commit(weight, store_like(new.weight, weight, shard_group), condition)
     if name in state.working:
         commit(state.working[name], store_like(unpack(weight), state.working[name], shard_group), condition)
-    if learner.optimizer.ema:
-        average = state.average[name]
-        commit(average, average.lerp(unpack(weight), 1 - learner.optimizer.ema), condition)
+    for moment, values in new.moments.items():
+        commit(state.moments[moment][name], store_like(values, state.moments[moment][name], shard_group), condition)

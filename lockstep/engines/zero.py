@@ -4,15 +4,17 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.engines.learner import Learner
 from lockstep.precision.linear import Operands
+from lockstep.precision.network import Network
 
 
 class _Callback(torch.optim.Optimizer):
@@ -29,15 +31,20 @@ class _Callback(torch.optim.Optimizer):
 class ZeroShards:
     """Under ZeRO 1 to 3 the optimizer gets one flat buffer, and this knows where each tensor lies in it."""
 
-    def __init__(self, learner: Learner, settings: dict[str, Any]) -> None:
-        deepspeed, world = _deepspeed(learner.device), World.current()
+    def __init__(self, network: Network, settings: dict[str, Any]) -> None:
+        deepspeed, world = _deepspeed(network.device), World.current()
         self._stage = settings["zero_optimization"]["stage"]
         self.shard_group = world if self._stage else ALONE
-        parameters: dict[str, Any] = dict(learner.network.model.named_parameters())
-        self._parameters = {name: parameters[name] for name in learner.survey.trained}
+        parameters: dict[str, Any] = dict(network.model.named_parameters())
+        self._parameters = {name: parameters[name] for name in network.shapes}
+        self._reached: set[str] = set()  # the flat buffer has zeros for the others, on which the update would act
+        for name, weight in self._parameters.items():
+            weight.register_post_accumulate_grad_hook(partial(self._note, name))
+        owners = [module for module in network.model.modules() if any(True for _ in module.parameters(recurse=False))]
+        self.gathering = owners if self._stage == 3 else []
         self._optimizer = _Callback(list(self._parameters.values()))
         try:
-            self._engine, *_ = deepspeed.initialize(model=learner.network, optimizer=self._optimizer, config=settings)
+            self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error
         self.pieces: dict[str, Tensor] = {}
@@ -54,7 +61,10 @@ class ZeroShards:
                 piece, start = fragment.hp_fragment, fragment.lp_fragment_address.start
             self.pieces[name], self.starts[name] = piece.detach(), start
 
-    def forward(self, inputs: Tensor, operands: Operands) -> Tensor:
+    def _note(self, name: str, _weight: Tensor) -> None:
+        self._reached.add(name)
+
+    def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
         return self._engine(inputs, operands)
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -69,16 +79,18 @@ class ZeroShards:
         if self._optimizer.on_step is not None:  # ZeRO met an overflow, of which the loss scale must hear
             self._optimizer.on_step = None
             apply({name: torch.full_like(piece, torch.nan) for name, piece in self.pieces.items()})
+        self._reached.clear()
 
     def _gradients(self, buffers: list[Any]) -> dict[str, Tensor]:
         if self._stage == 0:
-            return {name: weight.grad.reshape(-1) for name, weight in self._parameters.items()}
+            return {name: weight.grad.reshape(-1) for name, weight in self._parameters.items() if name in self._reached}
         (flat,) = buffers
         return {
             name: flat.grad.narrow(0, piece.storage_offset() - flat.storage_offset(), len(piece))
             if len(piece)
             else piece
             for name, piece in self.pieces.items()
+            if name in self._reached
         }
 
     def publish(self) -> None:

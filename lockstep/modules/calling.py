@@ -1,52 +1,88 @@
-"""How a model is called: the arguments that one row of inputs holds, and the output that counts.
+"""How a model is given a batch's inputs, and which of its outputs counts.
 
 Workers import this under Python 3.8 and torch 2.0.
 """
 
 from __future__ import annotations
 
-import math
+import dataclasses
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Signature:
-    """A model of several arguments gets them side by side in one float tensor, which every engine can carry."""
+    passing: str = "whole"  # the inputs as one argument, or their entries `by_position` or `by_name`
+    output: int | str | None = None  # the user's choice among several outputs
+    usual_output: str = "logits"  # the name that counts without a choice
 
-    arguments: tuple[tuple[tuple[int, ...], str], ...] = ()  # each one's shape for a sample, and its dtype
-    output: int | str | None = None  # None is the only output, or the last of several
+    @classmethod
+    def of(
+        cls, model: nn.Module, inputs: Any, output: int | str | None = None, usual_output: str = "logits"
+    ) -> Signature:
+        """Unpack a dict or a tuple if `forward` has arguments for its entries."""
+        passing = "whole"
+        if isinstance(inputs, dict) and _accepts(model, **inputs):
+            passing = "by_name"
+        elif isinstance(inputs, dict):
+            passing = "by_position" if len(inputs) == 1 and not _accepts(model, batch=None) else "whole"
+        elif isinstance(inputs, (tuple, list)) and _accepts(model, *inputs):
+            passing = "by_position"
+        return cls(passing, output, usual_output)
 
-    def call(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        return pick(model(*self._unpack(inputs)), self.output)
+    def outputs(self, model: Any, inputs: Any) -> Any:
+        if self.passing == "by_name":
+            return model(**inputs)
+        if self.passing == "by_position":
+            return model(*(inputs.values() if isinstance(inputs, dict) else inputs))
+        return model(inputs)
 
-    def _unpack(self, inputs: Tensor) -> list[Tensor]:
-        if not self.arguments:
-            return [inputs]
-        parts = inputs.flatten(1).split([math.prod(shape) for shape, _ in self.arguments], 1)
-        return [
-            parts[index].reshape(len(inputs), *shape).to(getattr(torch, dtype))
-            for index, (shape, dtype) in enumerate(self.arguments)
-        ]
+    def call(self, model: Any, inputs: Any) -> Tensor:
+        return self.pick(self.outputs(model, inputs))
+
+    def pick(self, outputs: Any) -> Tensor:
+        """A lone tensor always counts: many models give further outputs only while they train."""
+        if isinstance(outputs, Tensor):
+            return outputs
+        offered = entries(outputs)
+        choice = self.choice(outputs)
+        if isinstance(offered.get(choice), Tensor):
+            return offered[choice]
+        tensors = [key for key, value in offered.items() if isinstance(value, Tensor)]
+        fix = f"Choose one of {tensors} with model.output" if tensors else "It must return a tensor"
+        raise UserError(f"The model returns a {type(outputs).__name__}, which has no tensor at {choice!r}. {fix}.")
+
+    def choice(self, outputs: Any) -> int | str | None:
+        """Without the user's choice, the output of the usual name counts, or else the last of a tuple."""
+        if self.output is None and self.usual_output in entries(outputs):
+            return self.usual_output
+        if self.output in (None, -1) and isinstance(outputs, (tuple, list)):
+            return len(outputs) - 1
+        return self.output
 
 
-def pick(outputs: Any, choice: int | str | None) -> Tensor:
-    if isinstance(outputs, Tensor) and choice is None:
-        return outputs
-    offered: dict[Any, Any] = {}
+def entries(outputs: Any) -> dict[Any, Any]:
+    """Several outputs by position, by name or, for a named tuple, by both."""
     if isinstance(outputs, Mapping):
-        offered = dict(outputs)
-    elif isinstance(outputs, (tuple, list)):
-        offered = dict(enumerate(outputs))
-        choice = len(outputs) - 1 if choice in (None, -1) else choice
-    if isinstance(offered.get(choice), Tensor):
-        return offered[choice]
-    tensors = [key for key, value in offered.items() if isinstance(value, Tensor)]
-    has = f"Choose one of {tensors} with model.output" if tensors else "It must return a tensor, with model.output=null"
-    raise UserError(f"The model returns a {type(outputs).__name__}, which has no tensor at {choice!r}. {has}.")
+        return dict(outputs)
+    if isinstance(outputs, (tuple, list)):
+        return {
+            **dict(enumerate(outputs)),
+            **{name: getattr(outputs, name) for name in getattr(outputs, "_fields", ())},
+        }
+    return dict(vars(outputs)) if dataclasses.is_dataclass(outputs) else {}
+
+
+def _accepts(model: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    except ValueError:  # TorchScript shows no signature
+        pass
+    return True

@@ -1,64 +1,114 @@
-"""What one trial pass shows about a model."""
+"""What a trial pass shows about a model. It serves estimates, messages and early refusals, and never the arithmetic."""
 
-import copy
+import random
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
+from lockstep.core.trees import tree_map
+from lockstep.modules.activations import hooked
+from lockstep.modules.attributes import fingerprints, first_difference
 from lockstep.modules.calling import Signature
+from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.tensors import named_tensors
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    signature: Signature
     parameters: int
-    calls: dict[str, int]  # how often a forward pass calls each module
-    trained: dict[str, tuple[int, ...]]  # the shapes of the parameters that get a gradient
-    moving: tuple[str, ...]  # the buffers of floats that a pass changes
-    aliases: dict[str, str]  # each name in `state_dict`, and the first name of its tensor
-    output_shape: tuple[int, ...]  # of one sample
+    frozen: list[str]  # the modules that stay in evaluation mode
+    calls: dict[str, int]  # how often the pass called each module
+    unreached: list[str]  # the trainable parameters that got no gradient from it
+    moving: list[str]  # the buffers that it changed
+    draws: bool  # whether it drew from torch's generator
     activation_bytes: int  # kept for the backward pass, per sample
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
+    vmap_obstacle: str | None  # what vmap would get wrong without raising an error
 
     @classmethod
-    def of(cls, model: nn.Module, inputs: Tensor, signature: Signature) -> "ModelInfo":
-        before, model = dict(model.named_buffers()), copy.deepcopy(model).train()
+    def of(cls, model: nn.Module, inputs: Inputs, samples: int, signature: Signature) -> "ModelInfo":
+        """Use up `model`, which is left with the gradients of the pass."""
+        frozen = frozen_modules(model)
+        start_training(model, frozen)
+        buffers = {name: buffer.to_dense().clone() for name, buffer in model.named_buffers()}
+        attributes = fingerprints(model)
+        generators = _generators(next(model.parameters()).device)
         calls: Counter[str] = Counter()
-        for name, module in model.named_modules():
-            module.register_forward_hook(partial(lambda name, *_: calls.update([name]), name))
-        first_names = {id(tensor): name for name, tensor in named_tensors(model).items()}
         own = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
         saved: dict[int, int] = {}
 
         def measure(tensor: Tensor) -> Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            if tensor.layout == torch.strided:
+                saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
-            outputs = signature.call(model, inputs.clone())
-        if not outputs.requires_grad:
+        with (
+            hooked(model, lambda name, _: calls.update([name])),
+            torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor),
+        ):
+            outputs = signature.call(model, tree_map(torch.clone, inputs))
+        if outputs.requires_grad:
+            outputs.sum().backward()
+        elif not any(weight.requires_grad for weight in model.parameters()):
+            raise UserError("The model has no parameter to train. Check requires_grad.")
+        elif generators == _generators(outputs.device):
             raise UserError("The model's output depends on no parameter that is trained. Check requires_grad.")
-        forward_calls = dict(calls)  # a checkpointed block runs again in the backward pass
-        outputs.sum().backward()
-        linears = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+        drawn = [name for name, state in _generators(outputs.device).items() if state != generators[name]]
+
+        changed = first_difference(attributes, fingerprints(model))
+        model.eval()
+        changed = changed or first_difference(attributes, fingerprints(model))
+        linears = {id(weight) for m in model.modules() if isinstance(m, nn.Linear) for weight in m.parameters()}
         matrices = [weight for weight in model.parameters() if weight.ndim > 1]
+        only_linear = linears.issuperset(map(id, matrices))
         return cls(
-            signature=signature,
             parameters=sum(weight.numel() for weight in model.parameters()),
-            calls=forward_calls,
-            trained={name: tuple(w.shape) for name, w in model.named_parameters() if w.grad is not None},
-            moving=tuple(n for n, b in model.named_buffers() if b.is_floating_point() and not b.equal(before[n])),
-            aliases={name: first_names[id(tensor)] for name, tensor in model.state_dict(keep_vars=True).items()},
-            output_shape=tuple(outputs.shape[1:]),
-            activation_bytes=sum(size for address, size in saved.items() if address not in own) // len(inputs),
-            largest_linear=max(map(torch.numel, matrices), default=0) if linears.issuperset(matrices) else None,
+            frozen=frozen,
+            calls=dict(calls),
+            unreached=[name for name, w in model.named_parameters() if w.requires_grad and w.grad is None],
+            moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
+            draws="torch" in drawn,
+            activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
+            largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
+            vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, drawn),
         )
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers, each once."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+def _generators(device: torch.device) -> dict[str, object]:
+    module = torch if device.type == "cpu" else torch.get_device_module(device)
+    numpy_state: tuple[object, ...] = tuple(np.random.get_state())
+    return {
+        "torch": (torch.get_rng_state().tolist(), module.get_rng_state().tolist()),
+        "Python": random.getstate(),
+        "NumPy": (np.asarray(numpy_state[1]).tobytes(), numpy_state[2:]),
+    }
+
+
+def _shared_state(changed: str | None, drawn: list[str]) -> str | None:
+    """vmap runs the model's Python once for all members."""
+    if changed:
+        return f"the model changes its attribute {changed} as it runs"
+    return next((f"the model draws random numbers from {name}" for name in drawn if name != "torch"), None)
+
+
+def static_vmap_obstacle(model: nn.Module) -> str | None:
+    for name, module in model.named_modules():
+        # vmap joins the members' tables into one, in which only the first member's padding row is spared.
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
+            return f"vmap ignores the padding_idx of {name}"
+    tensors = named_tensors(model)
+    for name, tensor in tensors.items():
+        if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
+            return f"{name} has a gradient hook"
+        if tensor.layout != torch.strided or tensor.is_complex():
+            return f"{name} is sparse or complex"
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            return f"{name} has a sparse gradient"
+    own = set(map(id, tensors.values()))
+    extra = [key for key, value in model.state_dict(keep_vars=True).items() if id(value) not in own]
+    return f"its state_dict has {extra[0]}, which is neither a parameter nor a buffer" if extra else None

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -27,21 +29,34 @@ class ModelSpec:
     arguments: dict[str, Any]
     file: str | None = None  # of the module, if its name does not find it
 
-    def create(self, seed: int) -> nn.Module:
-        """A new model on the CPU, as `torch.manual_seed` and the constructor would give it."""
+    def __call__(self) -> nn.Module:
         module, _, name = self.target.rpartition(".")
-        constructor = getattr(locate(module, self.file), name)
-        torch.default_generator.manual_seed(seed)
-        if not isinstance(model := constructor(**self.arguments), nn.Module):
+        model = getattr(locate(module, self.file), name)(**self.arguments)
+        if not isinstance(model, nn.Module):
             raise UserError(f"{self.target} gave a {type(model).__name__}. It must give a torch.nn.Module.")
         return model
 
 
+def seed_host(seed: int) -> None:
+    """Seed the three generators that a model may draw from on the host: torch's, Python's and NumPy's."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 def locate(module: str, file: str | None) -> ModuleType:
+    """Import a module by its name or from its file, which can then import its neighbours too."""
     if file is None:
         return importlib.import_module(module)
+    original = Path(file).resolve()
+    packages = module.split(".")[:-1]
+    if not packages or list(original.parent.parts[-len(packages) :]) != packages:
+        packages = []
+    root = str(original.parents[len(packages)])
+    if root not in sys.path:
+        sys.path.append(root)
     path = Path(COPIES.get(file, file)).resolve()
-    name = f"_lockstep_custom_{path.stem}"
+    name = ".".join([*packages, f"_lockstep_custom_{path.stem}"])
     if getattr(sys.modules.get(name), "__file__", None) != str(path):
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader  # noqa: PT018

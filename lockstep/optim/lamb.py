@@ -1,12 +1,14 @@
 """LAMB as an ordinary `torch.optim.Optimizer`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lockstep.optim.rules import LambRule, Rates
+from lockstep.optim.rules import trust_ratio
 
 
 class Lamb(torch.optim.Optimizer):
@@ -49,21 +51,31 @@ class Lamb(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            rule = LambRule(group["eps"], group["bias_correction"], group["max_weight_norm"], group["pin_ratio"])
-            beta1, beta2 = group["betas"]
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if weight.grad.is_sparse:
-                    raise RuntimeError("Lamb needs dense gradients; build the embedding with sparse=False")
-                state = self.state[weight]
-                if not state:
-                    state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-                t = state["step"] = state["step"] + 1
-                rates = Rates(
-                    group["lr"], group["weight_decay"], None, 1 - beta1, 1 - beta2, 1 - beta1**t, 1 - beta2**t
-                )
-                update = rule(weight, weight.grad, (state["exp_avg"], state["exp_avg_sq"]), rates)
-                weight.copy_(update.weight)
-                state.update(update.statistics, exp_avg=update.moments[0], exp_avg_sq=update.moments[1])
+                if weight.grad is not None:
+                    _step(weight, weight.grad, self.state[weight], group)
         return loss
+
+
+def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    """`LambRule` in place, in few passes over the tensor."""
+    if grad.is_sparse:
+        raise RuntimeError("Lamb needs dense gradients; build the embedding with sparse=False")
+    if not state:
+        state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+    state["step"] = state["step"] + 1
+    beta1, beta2 = group["betas"]
+    mean = state["exp_avg"].lerp_(grad, 1 - beta1)
+    square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    correction1, root_correction2 = 1.0, 1.0
+    if group["bias_correction"]:
+        steps = int(state["step"])
+        correction1, root_correction2 = 1 - beta1**steps, math.sqrt(1 - beta2**steps)
+    denominator = square.sqrt().add_(group["eps"] * root_correction2)
+    direction = (weight * group["weight_decay"]).addcdiv_(mean, denominator, value=root_correction2 / correction1)
+    squares = torch.stack([flat.dot(flat) for flat in (weight.ravel(), direction.ravel())])
+    state.update(trust_ratio(squares, group["max_weight_norm"] or math.inf))
+    if group["pin_ratio"]:
+        weight.add_(direction, alpha=-group["lr"])
+    else:
+        weight.addcmul_(direction, state["trust_ratio"], value=-group["lr"])

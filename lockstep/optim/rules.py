@@ -1,49 +1,25 @@
-"""Update rules: pure functions of one tensor of one model, which an ensemble vmaps.
+"""Update rules: pure functions of one tensor of one model, which a stack vmaps.
 
-A rule's fields fix its form. Its numbers arrive in `Rates`, where they can differ from member to member.
+A rule's fields fix its form. Its hyperparameters arrive as tensors, and so can differ from member to member. Its
+moments have the names that `torch.optim` gives them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.core.world import ALONE, World
 
-
-class Rates(NamedTuple):
-    """The numbers of one update, each a float or a scalar tensor. None stands for a term that is left out."""
-
-    lr: Any
-    weight_decay: Any
-    momentum: Any
-    gain1: Any  # 1 - beta1. Held as the complement, because fp32 knows 1 - 0.999 to five digits only.
-    gain2: Any  # 1 - beta2
-    filled1: Any  # 1 - beta1 ** t, Adam's bias correction
-    filled2: Any  # 1 - beta2 ** t
+Tensors = Mapping[str, Tensor]
 
 
 class Update(NamedTuple):
     weight: Tensor
-    moments: tuple[Tensor, ...]
+    moments: dict[str, Tensor]
     statistics: dict[str, Tensor]
-
-
-class Rule(Protocol):
-    @property
-    def moments(self) -> tuple[str, ...]:
-        """The names of the tensors, zero at first, that the rule keeps for each weight."""
-
-    def __call__(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update: ...
-
-
-def _with_decay(direction: Tensor, weight: Tensor, rates: Rates) -> Tensor:
-    return direction if rates.weight_decay is None else direction + rates.weight_decay * weight
-
-
-def _adam_moments(grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> tuple[Tensor, Tensor]:
-    return moments[0].lerp(grad, rates.gain1), moments[1].lerp(grad * grad, rates.gain2)
 
 
 @dataclass(frozen=True)
@@ -53,24 +29,54 @@ class SgdRule:
     g = grad + decay * w;  v = momentum * v + g;  w -= lr * (g + momentum * v if nesterov else v)
     """
 
+    decays: bool = False
     momentum: bool = False
     nesterov: bool = False
+    counts_steps = False
 
     @property
     def moments(self) -> tuple[str, ...]:
-        return ("velocity",) if self.momentum else ()
+        return ("momentum_buffer",) if self.momentum else ()
 
-    def __call__(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update:
-        direction = _with_decay(grad, weight, rates)
-        if self.momentum:
-            velocity = rates.momentum * moments[0] + direction
-            direction = direction + rates.momentum * velocity if self.nesterov else velocity
-            moments = (velocity,)
-        return Update(weight - rates.lr * direction, moments, {})
+    def hyperparameters(self, group: Mapping[str, Any]) -> dict[str, float]:
+        return {key: float(group[key]) for key in ("lr", "weight_decay", "momentum")}
+
+    def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
+        direction = grad + h["weight_decay"] * weight if self.decays else grad
+        if not self.momentum:
+            return Update(weight - h["lr"] * direction, {}, {})
+        velocity = h["momentum"] * moments["momentum_buffer"] + direction
+        direction = direction + h["momentum"] * velocity if self.nesterov else velocity
+        return Update(weight - h["lr"] * direction, {"momentum_buffer": velocity}, {})
 
 
 @dataclass(frozen=True)
-class AdamRule:
+class _WithAdamMoments:
+    decays: bool = False
+    moments = ("exp_avg", "exp_avg_sq")
+    counts_steps = True  # and so gets `bias_correction1` and `bias_correction2` among its hyperparameters
+
+    def hyperparameters(self, group: Mapping[str, Any]) -> dict[str, float]:
+        """The betas are held as their complements, because fp32 knows 1 - 0.999 to five digits only."""
+        beta1, beta2 = map(float, group["betas"])
+        numbers = {key: float(group[key]) for key in ("lr", "weight_decay", "eps")}
+        return numbers | {"one_minus_beta1": 1 - beta1, "one_minus_beta2": 1 - beta2}
+
+    def _moved(self, grad: Tensor, moments: Tensors, h: Tensors) -> dict[str, Tensor]:
+        return {
+            "exp_avg": moments["exp_avg"].lerp(grad, h["one_minus_beta1"].to(grad.dtype)),
+            "exp_avg_sq": moments["exp_avg_sq"].lerp(grad * grad, h["one_minus_beta2"].to(grad.dtype)),
+        }
+
+    def _direction(self, moments: Tensors, h: Tensors, corrected: bool) -> Tensor:
+        mean, square = moments["exp_avg"], moments["exp_avg_sq"]
+        if corrected:
+            mean, square = mean / h["bias_correction1"], square / h["bias_correction2"]
+        return mean / (square.sqrt() + h["eps"])
+
+
+@dataclass(frozen=True)
+class AdamRule(_WithAdamMoments):
     """Adam (Kingma and Ba, 2015) or, with `decoupled`, AdamW (Loshchilov and Hutter, 2019).
 
     u = (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps);  w -= lr * u
@@ -78,48 +84,58 @@ class AdamRule:
     Adam adds decay * w to the gradient, AdamW to u.
     """
 
-    eps: float = 1e-8
     decoupled: bool = False
-    moments = ("mean", "square")
 
-    def __call__(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update:
-        mean, square = _adam_moments(grad if self.decoupled else _with_decay(grad, weight, rates), moments, rates)
-        direction = mean / rates.filled1 / ((square / rates.filled2).sqrt() + self.eps)
-        if self.decoupled:
-            direction = _with_decay(direction, weight, rates)
-        return Update(weight - rates.lr * direction, (mean, square), {})
+    def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
+        if self.decays and not self.decoupled:
+            grad = grad + h["weight_decay"] * weight
+        moved = self._moved(grad, moments, h)
+        direction = self._direction(moved, h, corrected=True)
+        if self.decays and self.decoupled:
+            direction = direction + h["weight_decay"] * weight
+        return Update(weight - h["lr"] * direction, moved, {})
 
 
 @dataclass(frozen=True)
-class LambRule:
+class LambRule(_WithAdamMoments):
     """LAMB (You et al., 2020).
 
     u = m / (sqrt(v) + eps) + decay * w;  ratio = min(|w|, max_weight_norm) / |u|;  w -= lr * ratio * u
 
-    The ratio is 1 where either norm is 0, so that a tensor that starts at zero can move. With `pin_ratio` it is
-    reported but not applied.
+    With `pin_ratio` the ratio is reported but not applied.
     """
 
-    eps: float = 1e-6
     bias_correction: bool = False
-    max_weight_norm: float | None = 10.0
     pin_ratio: bool = False
     shard_group: World = ALONE  # the ranks that each have a piece of the tensor
-    moments = ("mean", "square")
 
-    def __call__(self, weight: Tensor, grad: Tensor, moments: tuple[Tensor, ...], rates: Rates) -> Update:
-        mean, square = moments = _adam_moments(grad, moments, rates)
-        if self.bias_correction:
-            mean, square = mean / rates.filled1, square / rates.filled2
-        direction = _with_decay(mean / (square.sqrt() + self.eps), weight, rates)
-        weight_norm, update_norm = self.shard_group.sum(
-            torch.stack([squared_norm(weight), squared_norm(direction)])
-        ).sqrt()
-        capped = weight_norm if self.max_weight_norm is None else weight_norm.clamp(max=self.max_weight_norm)
-        ratio = torch.where((capped > 0) & (update_norm > 0), capped / update_norm, 1.0)
-        lr = rates.lr if self.pin_ratio else rates.lr * ratio
-        statistics = {"weight_norm": weight_norm, "update_norm": update_norm, "trust_ratio": ratio}
-        return Update(weight - lr * direction, moments, statistics)
+    def hyperparameters(self, group: Mapping[str, Any]) -> dict[str, float]:
+        return super().hyperparameters(group) | {"max_weight_norm": float(group["max_weight_norm"] or torch.inf)}
+
+    def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
+        moved = self._moved(grad, moments, h)
+        direction = self._direction(moved, h, self.bias_correction)
+        if self.decays:
+            direction = direction + h["weight_decay"] * weight
+        squares = self.shard_group.sum(torch.stack([squared_norm(weight), squared_norm(direction)]))
+        statistics = trust_ratio(squares, h["max_weight_norm"])
+        lr = h["lr"] if self.pin_ratio else h["lr"] * statistics["trust_ratio"]
+        return Update(weight - lr * direction, moved, statistics)
+
+
+Rule = SgdRule | AdamRule | LambRule
+LAMB_STATISTICS = ("weight_norm", "update_norm", "trust_ratio")
+
+
+def trust_ratio(squares: Tensor, max_weight_norm: Any) -> dict[str, Tensor]:
+    """LAMB's statistics, from the squared norms of a weight and of its direction.
+
+    The ratio is 1 where either norm is 0, so that a tensor that starts at zero can move.
+    """
+    weight_norm, update_norm = squares.sqrt()
+    capped = weight_norm.clamp(max=max_weight_norm)
+    ratio = torch.where((capped > 0) & (update_norm > 0), capped / update_norm, 1.0)
+    return dict(zip(LAMB_STATISTICS, (weight_norm, update_norm, ratio), strict=True))
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

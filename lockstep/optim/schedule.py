@@ -12,17 +12,30 @@ from torch import Tensor
 class Schedule:
     decay: Literal["constant", "cosine", "linear"] = "constant"
     warmup: Literal["linear", "log"] | None = None
+    updates: int = 1  # that the decay spans, the warm-up included
 
-    def rate(self, peak: Tensor, done: Tensor, warmup_steps: Tensor, total_steps: Tensor) -> Tensor:
-        """The rate of the update that follows `done` others. A decay would reach zero one update after the last."""
-        rate = peak
+    @property
+    def is_constant(self) -> bool:
+        return self.decay == "constant" and self.warmup is None
+
+    def factor(self, done: Tensor, warmup_steps: Tensor) -> Tensor:
+        """What multiplies each group's rate in the update that follows `done` others.
+
+        A decay would reach zero one update after the last.
+        """
+        factor = torch.ones_like(warmup_steps)
         if self.decay != "constant":
-            progress = (done - warmup_steps) / (total_steps - warmup_steps).clamp(min=1)
-            rate = peak * (1 - progress if self.decay == "linear" else (progress * (math.pi / 2)).cos().square())
+            progress = (done - warmup_steps) / (self.updates - warmup_steps).clamp(min=1)
+            factor = 1 - progress if self.decay == "linear" else (progress * (math.pi / 2)).cos().square()
         if self.warmup is None:
-            return rate
+            return factor
         if self.warmup == "linear":
             ramp = (done + 1) / warmup_steps.clamp(min=1)
         else:  # DeepSpeed's WarmupLR, whose first update has rate 0
             ramp = (done + 1).log() / warmup_steps.clamp(min=2).log()
-        return torch.where(done < warmup_steps, peak * ramp, rate)
+        return torch.where(done < warmup_steps, ramp, factor)
+
+    def host_factor(self, done: int, warmup_steps: int) -> float:
+        if self.is_constant:
+            return 1.0
+        return self.factor(*torch.tensor([done, warmup_steps], dtype=torch.float64)).item()

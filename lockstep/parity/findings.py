@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lockstep.report.verdict import verdict_lines
 
 Kind = Literal["loss", "output", "gradient", "update"]
+UNCUT = "the uncut batch"  # names the findings that compare a batch in parts with the whole of it
 _EXACT_DB = 200.0
 
 
@@ -52,6 +54,8 @@ class Finding:
 
     def __str__(self) -> str:
         place = "the loss" if self.kind == "loss" else f"the {self.kind} of {self.name}"
+        if self.name == UNCUT:
+            place = f"the {self.kind} from the batch in parts, against that from the uncut batch,"
         error = (
             f"is off by {self.relative:.3g}" if math.isfinite(self.relative) else "is not finite, or not of its shape"
         )
@@ -60,7 +64,7 @@ class Finding:
 
 def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor | float = 0.0) -> tuple[float, float]:
     """The largest error, and the relative one: beyond each value's `slack`, over a norm that is at least `scale`."""
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    actual, expected = (_as_doubles(tensor) for tensor in (actual, expected))
     if actual.shape != expected.shape:
         return math.inf, math.inf
     same = actual == expected  # a mask's infinities are no error
@@ -68,6 +72,11 @@ def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor 
     excess = (errors - slack).clamp(min=0).nan_to_num(math.inf, math.inf).norm().item()
     size = max(expected.nan_to_num(0, 0, 0).norm().item(), scale, 1e-300)
     return errors.max().item() if errors.numel() else 0.0, excess / size
+
+
+def _as_doubles(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lockstep.core.errors import UserError, nearest
-from lockstep.modules.activations import train_without_noise
-from lockstep.modules.calling import pick
+from lockstep.core.trees import under
+from lockstep.modules.activations import ActivationRecorder, hooked
+from lockstep.modules.calling import Signature
+from lockstep.modules.modes import start_training
 from lockstep.parity.findings import TOLERANCES, Finding, Report, Tolerances, report
-from lockstep.parity.traces import Trace, differences, trace, update_differences
+from lockstep.parity.traces import Trace, differences, gradients_of, update_differences
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -91,19 +93,24 @@ def _trace(
 ) -> Trace:
     weight = next(model.parameters())
 
-    def loss_of(model: nn.Module) -> tuple[Tensor, float]:
-        def moved(value: Tensor) -> Tensor:
-            return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
+    def moved(value: Tensor) -> Tensor:
+        return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
 
+    recorder = ActivationRecorder(under("0/", along))
+    with hooked(model, recorder):
         output = model(*tree_map_only(Tensor, moved, list(batch)))
-        terms = loss(output) if loss else pick(output, None)
-        return terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale, terms.abs().sum().item()
-
-    total, outputs, gradients, size = trace(model, loss_of, along)
+    terms = loss(output) if loss else _last(output)
+    total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale
+    outputs = {f"0/{name}": activation for name, activation in recorder.take().items()}
     gradients = {
-        name: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale for name, grad in gradients.items()
+        name: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale
+        for name, grad in gradients_of(model, total).items()
     }
-    return Trace(total / scale, _plainly_named(outputs), _plainly_named(gradients), size)
+    return Trace(total.detach() / scale, _plainly_named(outputs), _plainly_named(gradients), terms.abs().sum().item())
+
+
+def _last(output: Any) -> Tensor:
+    return Signature(output=-1).pick(output)
 
 
 def _in_fp64(run: Callable[..., Trace], model: nn.Module) -> Trace:
@@ -128,7 +135,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     modes = [
         (layer, {k: v for k, v in vars(layer).items() if k in ("training", "dropout")}) for layer in model.modules()
     ]
-    train_without_noise(model)
+    start_training(model, noise=False)
     try:
         yield
     finally:

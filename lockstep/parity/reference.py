@@ -1,21 +1,25 @@
-"""What an engine's step must compute, worked out by plain eager PyTorch on the CPU, a piece at a time."""
+"""What an engine's step must compute, worked out by plain eager PyTorch on the CPU."""
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from lockstep.core.batch import BatchShard
+from lockstep.core.batch import Inputs, all_micro_batches
+from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
+from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
-from lockstep.modules.info import named_tensors
-from lockstep.parity.traces import Trace, trace
+from lockstep.modules.tensors import named_tensors
+from lockstep.parity.traces import Trace, gradients_of
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
-from lockstep.tasks.task import Objective
+from lockstep.tasks.loss import reciprocal
+from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.task import Task
 
 
 class Piece(NamedTuple):
@@ -27,12 +31,8 @@ class Piece(NamedTuple):
 
 
 def pieces_by_rank(total: int, most: int, world: World) -> Iterator[Piece]:
-    for rank in range(world.size):
-        share = BatchShard(total, World(rank, world.size))
-        for index, (cut, weight) in enumerate(share.cuts(most)):
-            if weight:
-                samples = slice(share.samples.start + cut.start, share.samples.start + cut.stop)
-                yield Piece(f"{rank}.{index}", samples)
+    for (rank, number), samples in all_micro_batches(total, most, world.size).items():
+        yield Piece(f"{rank}.{number}", samples)
 
 
 def pieces_by_replica(total: int, layout: Layout) -> Iterator[Piece]:
@@ -45,47 +45,83 @@ def pieces_by_replica(total: int, layout: Layout) -> Iterator[Piece]:
 
 @dataclass(frozen=True)
 class Reference:
-    model: nn.Module  # as one replica has it; its tensors are replaced for every piece
+    model: nn.Module  # as one replica has it; its tensors are replaced for every trace
     signature: Signature
-    objective: Objective
+    task: Task
     layout: Layout | None = None
+
+    @property
+    def has_batch_statistics(self) -> bool:
+        return any(isinstance(layer, _BatchNorm) and layer.training for layer in self.model.modules())
 
     def trace(
         self,
         tensors: list[dict[str, Tensor]],
-        inputs: Tensor,
+        inputs: Inputs,
         targets: Tensor,
         pieces: list[Piece],
         along: dict[str, Tensor],
     ) -> Trace:
-        """`tensors` has each replica's. A sharded weight's gradient has a row for each shard."""
-        layout, own = self.layout, named_tensors(self.model)
-        loss, size = torch.zeros(()), 0.0
-        outputs: dict[str, Tensor] = {}
+        """`tensors` has each replica's. The model takes the pieces one by one, and the loss takes the uncut batch."""
+        if self.layout:
+            return self._by_replica(self.layout, tensors, inputs, targets, pieces, along)
+        self._take(tensors[0])
+        passes = [self._forward(inputs, piece, along) for piece in pieces]
+        size = 0.0
+        if isinstance(self.task, OwnLoss):
+            shares = [len(targets[piece.samples]) / len(targets) for piece in pieces]
+            terms = [
+                (out, targets[piece.samples], share)
+                for (out, _), piece, share in zip(passes, pieces, shares, strict=True)
+            ]
+            loss = torch.stack([self.task.loss(out, labels).total * share for out, labels, share in terms]).sum()
+            size = sum(self.task.loss(out.abs(), labels).total.item() * share for out, labels, share in terms)
+        else:
+            loss = self.task.loss(torch.cat([torch.atleast_1d(out) for out, _ in passes]), targets).mean()
+        activations = {key: output for _, own in passes for key, output in own.items()}
+        return Trace(loss.detach(), activations, gradients_of(self.model, loss), size)
+
+    def _by_replica(
+        self,
+        layout: Layout,
+        tensors: list[dict[str, Tensor]],
+        inputs: Inputs,
+        targets: Tensor,
+        pieces: list[Piece],
+        along: dict[str, Tensor],
+    ) -> Trace:
+        """Each replica has a loss of its own. A sharded weight's gradient has a row for each shard."""
+        total, count, size = torch.zeros(()), 0.0, 0.0
+        activations: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
         for piece in pieces:
-            for name, tensor in own.items():
-                tensor.detach().copy_(tensors[piece.replica].get(name, tensor))
-            x, y = inputs[piece.samples], targets[piece.samples]
-            part = trace(self.model, partial(self._loss, x, y), along, piece.key)
-            share = 1 / len(pieces) if layout else len(x) / len(inputs)
-            loss, size, outputs = loss + share * part.loss, size + share * part.loss_size, outputs | part.outputs
-            for name, grad in part.gradients.items():
-                if layout and is_sharded(layout, name):
+            self._take(tensors[piece.replica])
+            outputs, own = self._forward(inputs, piece, along)
+            activations |= own
+            loss = self.task.loss(outputs, targets[piece.samples])
+            total = total + loss.total.detach()
+            count += float(loss.counted)
+            if isinstance(self.task, OwnLoss):
+                size += self.task.loss(outputs.abs(), targets[piece.samples]).total.item() / len(pieces)
+            for name, grad in gradients_of(self.model, loss.total).items():
+                if is_sharded(layout, name):
                     shards = torch.tensor(shards_of(layout, name))
                     grad = torch.stack([grad * (shard == shards[piece.replica]) for shard in shards.unique()])
-                gradients[name] = gradients.get(name, 0) + grad * (1 if layout and layout.reduction == "sum" else share)
-        return Trace(loss, outputs, gradients, size)
+                gradients[name] = gradients.get(name, 0) + grad
+        factor = reciprocal(count) * (len(pieces) if layout.reduction == "sum" else 1)
+        return Trace(total * reciprocal(count), activations, {name: g * factor for name, g in gradients.items()}, size)
 
-    def in_fp64(self, tensors: list[dict[str, Tensor]], inputs: Tensor, targets: Tensor, pieces: list[Piece]) -> Trace:
-        arguments = tuple((shape, dtype.replace("float32", "float64")) for shape, dtype in self.signature.arguments)
-        signature = Signature(arguments, self.signature.output)
-        twin = Reference(copy.deepcopy(self.model).double(), signature, self.objective, self.layout)
-        return twin.trace(tensors, inputs.double(), targets.double(), pieces, {})
+    def _take(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in named_tensors(self.model).items():
+            if name in tensors and tensors[name].shape == tensor.shape and not tensor.is_sparse:
+                tensor.detach().copy_(tensors[name])
 
-    def _loss(self, inputs: Tensor, targets: Tensor, model: nn.Module) -> tuple[Tensor, float]:
-        outputs = self.signature.call(model, inputs.clone())
-        summed = self.objective.output_shape is None
-        return self.objective.loss(outputs, targets), self.objective.loss(
-            outputs.abs(), targets
-        ).item() if summed else 0
+    def _forward(self, inputs: Inputs, piece: Piece, along: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        recorder = ActivationRecorder(under(f"{piece.key}/", along))
+        with hooked(self.model, recorder):
+            outputs = self.signature.call(self.model, tree_map(torch.clone, select(inputs, piece.samples)))
+        return outputs, {f"{piece.key}/{name}": output for name, output in recorder.take().items()}
+
+    def in_fp64(self, tensors: list[dict[str, Tensor]], inputs: Inputs, targets: Tensor, pieces: list[Piece]) -> Trace:
+        inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (inputs, targets))
+        return replace(self, model=copy.deepcopy(self.model).double()).trace(tensors, inputs, targets, pieces, {})

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.modules.activations import ActivationRecorder
-from lockstep.parity.findings import Finding, Tolerances, measure
+from lockstep.parity.findings import UNCUT, Finding, Tolerances, measure
+
+_UNCUT_GRADIENTS = 1e-2
 
 
 class Trace(NamedTuple):
@@ -17,20 +18,10 @@ class Trace(NamedTuple):
     loss_size: float = 0.0  # of the terms of a loss in which they may cancel
 
 
-def trace(
-    model: nn.Module, loss_of: Callable[[nn.Module], tuple[Tensor, float]], along: dict[str, Tensor], key: str = "0"
-) -> Trace:
-    """A forward and backward pass, `along` another's outputs. `loss_of` gives the loss and the size of its terms."""
-    tap = ActivationRecorder(model, under(f"{key}/", along))
-    try:
-        loss, size = loss_of(model)
-    finally:
-        for hook in tap.hooks:
-            hook.remove()
+def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
     model.zero_grad()
     loss.backward()
-    gradients = {name: weight.grad.to_dense() for name, weight in model.named_parameters() if weight.grad is not None}
-    return Trace(loss.detach(), {f"{key}/{name}": output for name, output in tap.take().items()}, gradients, size)
+    return {name: weight.grad.to_dense() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 def differences(
@@ -52,7 +43,7 @@ def differences(
             yield Finding("output", key.partition("/")[2], step, *errors, tolerances.output)
     yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
 
-    whole = sum(grad.double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
+    whole = sum(grad.abs().double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
     vanishing = _zero_in_theory(expected, in_fp64)
     expected = reference(actual.outputs) if actual.outputs else expected
     for name in _backward_order(expected, actual):
@@ -65,8 +56,16 @@ def differences(
         yield Finding("gradient", name, step, *errors, tolerances.gradient)
 
 
-def under(prefix: str, named: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): value for key, value in named.items() if key.startswith(prefix)}
+def uncut_differences(step: int, cut: Trace, uncut: Trace, tolerances: Tolerances) -> Iterator[Finding]:
+    """What the mere cutting of a batch does, with both sides in fp32.
+
+    The gradients are judged together and loosely, since another order of sums can flip a ReLU.
+    """
+    zeros = {name: torch.zeros_like(grad) for name, grad in (cut.gradients | uncut.gradients).items()}
+    ours, theirs = (torch.cat([grad.flatten() for grad in (zeros | of.gradients).values()]) for of in (cut, uncut))
+    errors = measure(cut.loss, uncut.loss, uncut.loss_size)
+    yield Finding("loss", UNCUT, step, *errors, tolerances.output)
+    yield Finding("gradient", UNCUT, step, *measure(ours, theirs), max(tolerances.gradient, _UNCUT_GRADIENTS))
 
 
 def _typical(name: str, expected: Trace) -> float:

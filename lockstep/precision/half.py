@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,13 +12,21 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+
+from lockstep.core.trees import tree_map
 
 _PRODUCTS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(F.scaled_dot_product_attention, torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
 }
+
+# A mode is off inside a function that it intercepts. This copy is not intercepted, so the mode sees its matmuls.
+_ATTENTION = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
 
 
 def _is_float(value: Any) -> bool:
@@ -45,11 +54,14 @@ class _ExplicitCasts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, dtype = kwargs or {}, self.half.dtype
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _ATTENTION(*args, **kwargs)
         if func is F.batch_norm:
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if func is F.layer_norm and self.half.emulated and args[0].dtype == dtype:
             # The CPU's kernel would add up the weight's gradient in 16 bits, and lose a quarter of it.
-            wide, named = tree_map_only(Tensor, Tensor.float, (args, kwargs))
+            wide, named = tree_map(lambda a: a.float() if _is_float(a) else a, (args, kwargs))
             return func(*wide, **named).to(dtype)
         if func not in _PRODUCTS or not self._in_half(args):
             return func(*args, **kwargs)
@@ -97,7 +109,7 @@ class HalfScope:
                     if half.whole_model:
                         weights = dict(module.named_parameters(remove_duplicate=False))
                         cast = {name: weights[name].to(half.dtype) for name in cast_names}
-                        args = tuple(a.to(half.dtype) if _is_float(a) else a for a in args)
+                        args, kwargs = tree_map(lambda a: a.to(half.dtype) if _is_float(a) else a, (args, kwargs))
                         return functional_call(module, cast, args, kwargs, tie_weights=False)
                     with torch.autocast(self.device_type, half.dtype, cache_enabled=False):
                         return forward(*args, **kwargs)

@@ -5,6 +5,7 @@ checkpointing alike. What they see leaves as the gradient of a zero tensor, the 
 scales once a step.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -132,13 +133,31 @@ class _PackedProduct(_Product):
         return None, dx, None, None, None, readings, packed.data, packed.step
 
 
+class _Widen(torch.autograd.Function):
+    """A packed weight in fp32, for a model that reads it and does not call its layer."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(data: Tensor, step: Tensor, sink: Tensor, sink_step: Tensor) -> Tensor:
+        return unpack(Packed(data, step))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *pack(g, FP8)
+
+
 class Operands(NamedTuple):
     """What the converted layers need for one forward pass, beside their parameters."""
 
     scales: Tensor  # [layers, roles]
-    probe: Tensor  # [calls, roles, readings]. Gradients add, so every call of a layer has a row of its own.
-    packed: dict[str, Packed]  # under a storage level, the weights by name
-    sinks: dict[str, Packed]
+    probe: Tensor  # [layers, calls, roles, readings]. Gradients add, so every call of a layer has a row of its own.
+    packed: Mapping[str, Packed] = {}  # under a storage level, the weights by name
+    sinks: Mapping[str, Packed] = {}
 
 
 class Tape:
@@ -148,37 +167,63 @@ class Tape:
     """
 
     operands: Operands
+    probes: list[Tensor]  # that of the operands, and more like it if a layer is called more often than it has rows
     calls: dict[int, int]
 
     def load(self, operands: Operands) -> None:
-        self.operands, self.calls = operands, {}
+        self.operands = operands
+        self.probes = [operands.probe]
+        self.calls = {}
 
-    def probe(self, rows: range) -> Tensor:
-        if len(rows) == 1:
-            return self.operands.probe[rows[0]]
-        turn = self.calls[rows[0]] = self.calls.get(rows[0], -1) + 1
-        return self.operands.probe[rows[turn % len(rows)]]
+    def probe(self, layer: int) -> Tensor:
+        """The row for the next call of a layer."""
+        first = self.operands.probe
+        # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
+        # estimated, its amaxes add up, which errs towards a smaller scale.
+        if not first.shape[-1] or (torch.compiler.is_compiling() and first.shape[1] == 1):
+            return first[layer, 0]
+        call = self.calls.get(layer, 0)
+        self.calls[layer] = call + 1
+        number, row = call // first.shape[1], call % first.shape[1]
+        if number == len(self.probes):
+            self.probes.append(torch.zeros_like(first).requires_grad_())
+        return self.probes[number][layer, row]
+
+    def readings(self) -> list[Tensor]:
+        """What a backward pass has left in the probes."""
+        return [torch.zeros_like(probe) if probe.grad is None else probe.grad for probe in self.probes]
 
 
-class QuantizedLinear(nn.Module):
-    """Takes the place of an `nn.Linear`, and keeps its parameters under their names."""
+class QuantizedLinear(nn.Linear):
+    """An `nn.Linear` that has been converted in place, and so has kept its parameters, hooks and attributes."""
 
-    def __init__(
-        self, linear: nn.Linear, name: str, index: int, rows: range, arithmetic: Arithmetic, tape: Tape
-    ) -> None:
-        super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.weight: Tensor | None = linear.weight  # a storage level takes it away
-        self.bias: Tensor | None = linear.bias
-        self.weight_name, self.index, self.rows = f"{name}.weight".lstrip("."), index, rows
-        self.arithmetic, self.tape = arithmetic, tape
+    weight_name: str
+    index: int
+    arithmetic: Arithmetic
+    tape: Tape
 
-    def forward(self, x: Tensor) -> Tensor:
+    @staticmethod
+    def convert(linear: Any, name: str, index: int, arithmetic: Arithmetic, tape: Tape) -> "QuantizedLinear":
+        kind = type(linear)
+        linear.__class__ = QuantizedLinear if kind is nn.Linear else type(kind.__name__, (QuantizedLinear, kind), {})
+        vars(linear).update(weight_name=f"{name}.weight".lstrip("."), index=index, arithmetic=arithmetic, tape=tape)
+        return linear
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._parameters:  # a storage level has taken it away
+            operands = self.tape.operands
+            return _Widen.apply(*operands.packed[self.weight_name], *operands.sinks[self.weight_name])
+        return super().__getattr__(name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         operands, rows = self.tape.operands, x.reshape(-1, self.in_features)
-        scales, probe = operands.scales[self.index], self.tape.probe(self.rows)
-        if self.weight is None:
+        if not rows.shape[0]:  # an expert to which no sample was routed has no amax
+            return nn.functional.linear(x, self.weight.to(x.dtype))
+        scales, probe = operands.scales[self.index], self.tape.probe(self.index)
+        if self.weight_name in operands.sinks:
             (data, step), (sink, sink_step) = operands.packed[self.weight_name], operands.sinks[self.weight_name]
             y = _PackedProduct.apply(self.arithmetic, rows, data, step, scales, probe, sink, sink_step)
         else:

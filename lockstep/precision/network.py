@@ -1,26 +1,30 @@
 """A plain model with a precision applied from outside, in one fixed order: quantised layers, then 16 bits."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError, nearest
-from lockstep.modules.activations import ActivationRecorder, train_without_noise
+from lockstep.core.trees import tree_map
+from lockstep.modules.activations import ActivationRecorder, add_hooks
 from lockstep.modules.calling import Signature
+from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.precision.half import HalfScope
 from lockstep.precision.linear import Arithmetic, Operands, QuantizedLinear, Tape
 from lockstep.precision.policy import Precision
+from lockstep.precision.scaling import ROLES, History
 
 
 class Network(nn.Module):
-    """Takes over `model`, whose parameters keep their names, and gives its outputs in fp32.
+    """Takes over `model`, whose parameters keep their names, and gives the output that counts, in at least fp32.
 
-    `calls` says how often a forward pass calls each module. A linear layer that is never called, because its owner
-    reads the weight directly, cannot be converted. A network that is `watched` keeps its layers' outputs, and has no
-    dropout.
+    With `capture` it keeps its layers' outputs, and has no dropout. `calls` estimates how often a pass calls each
+    module, which sets how much room a probe starts with.
     """
 
     def __init__(
@@ -28,55 +32,93 @@ class Network(nn.Module):
         model: nn.Module,
         signature: Signature,
         precision: Precision,
-        calls: Mapping[str, int],
         device: torch.device,
-        watched: bool = False,
+        calls: Mapping[str, int] | None = None,
+        capture: bool = False,
     ) -> None:
         super().__init__()
-        self.model, self.signature, self.tape = model, signature, Tape()
+        self.model = model.to(device)
+        self.signature = signature
+        self.precision = precision
+        self.device = device
+        self.calls = calls or {}
+        self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
+        self.tape = Tape()
         self.layers: dict[str, QuantizedLinear] = {}
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level took out of the model
+        self._frozen = frozen_modules(model)
         if precision.recipe:
             wide = precision.level if precision.stays_wide else None
-            self._quantize(precision, Arithmetic(precision.recipe, precision.emulated, wide), calls)
+            self._quantize(Arithmetic(precision.recipe, precision.emulated, wide))
+        self._probe_rows = max([1, *(self.calls.get(name, 1) for name in self.layers)])
         if precision.level and not precision.stays_wide:
             self._give_up_weights()
-        self._vendor = precision.takeover(self.model, self.layers, watched) if precision.takeover else None
+        self._vendor = precision.takeover(model, self.layers, capture) if precision.takeover else None
         if precision.half:
-            HalfScope(self.model, precision.half, device.type)
-        self.tap = ActivationRecorder(self.model) if watched else None
+            HalfScope(model, precision.half, device.type)
+        self.recorder = ActivationRecorder() if capture else None
+        if self.recorder:
+            add_hooks(model, self.recorder)
+        self.train()
 
-    def forward(self, inputs: Tensor, operands: Operands) -> Tensor:
-        self.tape.load(operands)
-        if self.tap:
-            self.tap.take()  # what evaluation or a recomputed block has left
-        if not self._vendor:
-            return self.signature.call(self.model, inputs).float()
-        with self._vendor(operands):
-            return self.signature.call(self.model, inputs).float()
+    def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
+        inputs = tree_map(torch.clone, inputs)  # which a model may change in place, and others will use again
+        if self.layers:
+            self.tape.load(operands)
+        if self.recorder:
+            self.recorder.take()  # what evaluation or a recomputed block has left
+        if self._vendor:
+            with self._vendor(operands):
+                outputs = self.signature.call(self.model, inputs)
+        else:
+            outputs = self.signature.call(self.model, inputs)
+        return outputs if outputs.dtype in (torch.float32, torch.float64) else outputs.float()
 
-    def heard(self) -> dict[str, Tensor]:
-        """The layers' outputs in the last forward pass."""
-        return self.tap.take() if self.tap else {}
+    def probe(self, readings: int) -> Tensor:
+        """The zeros whose gradient will be the first `readings` of `READINGS`, for each call of each layer."""
+        return torch.zeros(len(self.layers), self._probe_rows, len(ROLES), readings, device=self.device)
+
+    def new_history(self) -> History:
+        recipe = self.precision.recipe
+        return History.start(len(self.layers), recipe.history if recipe and self.precision.delayed else 0, self.device)
+
+    def activations(self) -> dict[str, Tensor]:
+        """The layers' outputs in the last forward pass, if they are captured."""
+        return self.recorder.take() if self.recorder else {}
 
     def train(self, mode: bool = True) -> "Network":
-        super().train(mode)
-        if mode and self.tap:
-            train_without_noise(self.model)
+        self.training = mode
+        if mode:
+            start_training(self.model, self._frozen, noise=not self.recorder)
+        else:
+            self.model.eval()
         return self
 
-    def _quantize(self, precision: Precision, arithmetic: Arithmetic, calls: Mapping[str, int]) -> None:
-        linears = {name: module for name, module in self.model.named_modules() if isinstance(module, nn.Linear)}
-        chosen = _matching("include", precision.include, linears) - _matching("exclude", precision.exclude, linears)
-        replacements, row = {}, 0
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without the fused path that torch's transformer layers take in evaluation, which calls no layer."""
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        self.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.train()
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+
+    def _quantize(self, arithmetic: Arithmetic) -> None:
+        modules = dict(self.model.named_modules())
+        linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+        included = _matching("include", self.precision.include, linears)
+        excluded = _matching("exclude", self.precision.exclude, linears)
         for name, linear in linears.items():
-            # A subclass with a forward of its own, or a parametrised weight, computes something else.
-            plain = type(linear).forward is nn.Linear.forward and isinstance(linear.weight, nn.Parameter)
-            if name in chosen and plain and calls.get(name):
-                rows = range(row, row := row + calls[name])
-                layer = QuantizedLinear(linear, name, len(self.layers), rows, arithmetic, self.tape)
-                self.layers[name] = replacements[linear] = layer
+            # A subclass with a forward of its own, or a derived weight, computes something else.
+            plain = type(linear).forward is nn.Linear.forward and "weight" in linear._parameters
+            bypassed = isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention)  # which reads the weight
+            if name in included - excluded and plain and not bypassed:
+                self.layers[name] = QuantizedLinear.convert(linear, name, len(self.layers), arithmetic, self.tape)
             else:
                 self.unconverted.append(name)
         if not self.layers:
@@ -85,25 +127,22 @@ class Network(nn.Module):
                 f"matches and that precision.exclude does not. Linear layers: {', '.join(linears) or 'none'}. "
                 "Change the patterns, or use precision=bf16."
             )
-        for path, module in list(self.named_modules(remove_duplicate=False)):
-            if module in replacements:
-                self.set_submodule(path, replacements[module])
 
     def _give_up_weights(self) -> None:
         uses = Counter(id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False))
         for name, layer in self.layers.items():
-            if layer.weight is None or not layer.weight.requires_grad:
+            if not layer.weight.requires_grad:
                 continue
-            if len(layer.rows) > 1 or uses[id(layer.weight)] > 1:
+            if self.calls.get(name, 1) > 1 or uses[id(layer.weight)] > 1:
                 raise UserError(
                     f"precision.level cannot store the weight of {name}, which is used more than once: FP8 gradients "
                     f"do not add. Leave it out with 'precision.exclude=[{name}]', or set precision.level=null."
                 )
             self.packed.append(layer.weight_name)
-            layer.weight = None
+            del layer.weight
 
 
-def _matching(key: str, patterns: tuple[str, ...], names: Mapping[str, nn.Module]) -> set[str]:
+def _matching(key: str, patterns: Sequence[str], names: Mapping[str, nn.Module]) -> set[str]:
     matched = set()
     for pattern in patterns:
         matches = {name for name in names if fnmatchcase(name, pattern)}

@@ -18,7 +18,7 @@ _CAPABILITIES = {"delayed": (8, 9), "current": (8, 9), "rowwise": (9, 0), "mx": 
 CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
 
 Scope = Callable[[Operands], AbstractContextManager[None]]  # around one forward pass
-# Hands a model's converted layers to a vendor. The last argument is whether the model is watched.
+# Hands a model's converted layers to a vendor. The last argument is whether its activations are captured.
 Takeover = Callable[[nn.Module, Mapping[str, QuantizedLinear], bool], Scope]
 
 
@@ -41,6 +41,11 @@ class Precision:
     def backend(self) -> str:
         return self.vendor or ("emulated" if self.emulated else "torch")
 
+    @property
+    def delayed(self) -> bool:
+        """Whether the scales come from the amaxes of earlier steps."""
+        return self.recipe is not None and self.recipe.scaling == "delayed"
+
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
         half, slow = self.half, ""
@@ -48,6 +53,8 @@ class Precision:
             slow = "" if has_half_products(device, half.dtype) else f"this device has no {_name(half.dtype)} products"
             emulate = backend == "emulated" or bool(slow and (backend == "auto" or self.recipe))
             half = replace(half, emulated=emulate, vmapped=stacked)
+        if self.vendor:  # it takes the steps, and the passes that are left to this process are emulated
+            return replace(self, half=half, emulated=True)
         if not self.recipe:
             return replace(self, half=half, emulated=bool(half and half.emulated), reason=slow)
 

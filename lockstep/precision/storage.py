@@ -54,7 +54,7 @@ class Level:
     moments: dict[str, torch.dtype]
 
 
-_SMALL_MOMENTS = {"mean": FP8, "square": torch.float16}
+_SMALL_MOMENTS = {"exp_avg": FP8, "exp_avg_sq": torch.float16}
 LEVELS = {
     "O1": Level(torch.float16, None, {}),
     "O2": Level(torch.float16, None, _SMALL_MOMENTS),

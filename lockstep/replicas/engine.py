@@ -1,62 +1,107 @@
 """One model under a layout: a stack whose members are this rank's replicas, and share their gradients by group."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import Batch, BatchShard
-from lockstep.core.trees import tree_map
-from lockstep.engines.engine import BY_REPLICA, Predict, one_member
-from lockstep.engines.learner import Learner
+from lockstep.core.batch import Batch, BatchShard, Inputs
+from lockstep.core.trees import select, tree_map
+from lockstep.engines.all_reduce import BufferAverage, zero_gradient
+from lockstep.engines.backward import Observed
+from lockstep.engines.derivatives import bind, health_of, live
+from lockstep.engines.engine import BY_REPLICA, Predict, concatenate, one_member
+from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacked import Block, StackedEngine
-from lockstep.engines.stacking import over_members
-from lockstep.engines.state import State
-from lockstep.optim.optimizer import Hyperparameters
+from lockstep.engines.state import State, commit
+from lockstep.engines.vmapping import over_members
+from lockstep.modules.tensors import preserved
 from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack
 from lockstep.replicas.layout import shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
+from lockstep.tasks.loss import reciprocal
 
 
 class _Stack(StackedEngine):
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], State],
-        hyperparameters: Hyperparameters,
+        start: Callable[[int], Member],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool,
+        in_turn: Sequence[Learner],
     ) -> None:
-        size, first = learner.micro_batch * replicas.layout.accumulate if compile else None, replicas.own.start
-        super().__init__(
-            learner, lambda k: start(first + k), [hyperparameters] * replicas.count, seeds, size, one_block=True
-        )
-        self.replicas, self.rows = replicas, self._blocks[0].state
+        size = learner.settings.micro_batch * replicas.layout.accumulate if compile else None
+        super().__init__(learner, lambda k: start(replicas.own.start + k), replicas.count, replicas.count, seeds, size)
+        self.replicas = replicas
         self.losses = torch.zeros(replicas.count)  # in the last update
+        self._in_turn = in_turn
 
-    def _step_block(self, block: Block, share: BatchShard, inputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def scored_rows(self) -> State:
+        return self._scored(self._blocks[0])._replace(moments={})
+
+    def _step_block(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         replicas, world, layout = self.replicas, self.replicas.world, self.replicas.layout
-        own = self._mapped(self._gradients, share, block.state, inputs, targets)
-        self.losses = own.loss
+        buffers = BufferAverage(self._running(block.state))
+        if self._in_turn:
+            grads, own = self._gradients_in_turn(block, shard, inputs, targets)
+        else:
+            grads, own = self._mapped(self._gradients, shard, block.state, inputs, targets)
+        self.losses = own.loss * reciprocal(own.counted)
 
         def everywhere(value: Tensor) -> Tensor:
             return value.expand(replicas.count, *value.shape)
 
-        # A replica's gradient is already the mean over its micro-batches.
-        sums = replicas.group_sums({name: over_members(unpack)(grad) for name, grad in own.weights.items()})
-        sums = {name: total * (layout.accumulate / replicas.divisor) for name, total in sums.items()}
-        for name in self._learner.survey.moving:
-            block.state.buffers[name].copy_(world.sum(block.state.buffers[name].sum(0)) / layout.replicas)
-        shared = own._replace(
-            loss=everywhere(world.sum(own.loss.sum()) / layout.replicas),
-            weights={n: over_members(store_like)(sums[n][replicas.shards(n)], g) for n, g in own.weights.items()},
-            readings={key: everywhere(world.max(amax.amax(0))) for key, amax in own.readings.items()},
+        changes = buffers.changes(block.state.buffers, 1 / layout.replicas)
+        loss, count, *sums = world.sum_all([each.sum(0) for each in (own.loss, own.counted, *changes)])  # type: ignore[union-attr]
+        buffers.apply(block.state.buffers, sums)
+        readings = [everywhere(world.max(torch.cat(own.readings, 2).amax((0, 2), True)[0]))] if own.readings else []
+        observed = Observed(
+            everywhere(loss / layout.replicas), everywhere(count / layout.replicas), readings, own.activations
         )
+        # A replica's gradient is already the mean over its micro-batches.
+        totals = replicas.group_sums({name: over_members(unpack)(grad) for name, grad in grads.items()})
+        totals = {name: total * (layout.accumulate / replicas.divisor) for name, total in totals.items()}
+        shared = {name: over_members(store_like)(totals[name][replicas.shards(name)], grads[name]) for name in grads}
         # The norm is that of the whole model, with each shard counted once, so all replicas clip and skip alike.
-        return self._update(block, shared, everywhere(torch.stack([*map(squared_norm, sums.values())]).sum().sqrt()))
+        norm = torch.stack([*map(squared_norm, totals.values())]).sum().sqrt()
+        return self._update(block, Gradients(shared, observed), everywhere(norm))
+
+    def _gradients_in_turn(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> Gradients:
+        """What vmap would give, from each replica's own live network."""
+        rows = []
+        for k, learner in enumerate(self._in_turn):
+            state = select(block.state, k)
+            bound = bind(learner, state)
+            rows.append(learner.gradients(partial(live, learner), shard, bound, select(inputs, k), targets[k]))
+            commit(state.buffers, bound.buffers, True)
+        reached = set().union(*self.replicas.world.gather({name for row in rows for name in row.weights}))
+        zeros = {name: zero_gradient(select(w, 0)) for name, w in block.state.weights.items() if name in reached}
+        shapes = [{name: output.shape for name, output in row.observed.activations.items()} for row in rows]
+        common = [name for name, shape in shapes[0].items() if all(own.get(name) == shape for own in shapes)]
+
+        def uniform(row: Gradients) -> Gradients:
+            loss, count, readings, activations = row.observed
+            readings = [row.observed.amaxes()[:, None, :, None]] if readings else []
+            observed = Observed(loss, torch.zeros_like(loss) + count, readings, {n: activations[n] for n in common})
+            return Gradients(zeros | row.weights, observed)
+
+        return tree_map(lambda *values: torch.stack(values), *map(uniform, rows))
+
+    def _health(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+        if not self._in_turn:
+            return super()._health(block, shard, inputs, targets)
+        rows = []
+        for k, learner in enumerate(self._in_turn):
+            state = bind(learner, select(block.state, k))
+            with preserved(learner.network.model):
+                rows.append(health_of(learner, partial(live, learner), shard, state, select(inputs, k), targets[k]))
+        return concatenate([one_member(row) for row in rows])
 
 
 class ReplicaEngine:
@@ -65,23 +110,24 @@ class ReplicaEngine:
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], State],
-        hyperparameters: Hyperparameters,
+        start: Callable[[int], Member],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool = False,
+        in_turn: Sequence[Learner] = (),
     ) -> None:
-        """`start(r)` gives replica r's first state."""
-        self._stack = _Stack(learner, start, hyperparameters, seeds, replicas, compile)
-        self._learner, self._replicas, self._iterations = learner, replicas, replicas.layout.iterations
+        """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has a learner `in_turn`."""
+        self._stack = _Stack(learner, start, seeds, replicas, compile, in_turn)
+        self._learner = in_turn[0] if in_turn else learner
+        self._vmapped = not in_turn
+        self._replicas = replicas
+        self._iterations = replicas.layout.iterations
 
     def _updates(self, batch: Batch, step: int) -> Iterator[tuple[Batch, int]]:
-        inputs, targets = (self._replicas.deal(t[0]).transpose(1, 2).flatten(2, 3) for t in batch[:2])
+        inputs, targets = tree_map(lambda t: self._replicas.deal(t).transpose(1, 2).flatten(2, 3), batch.member(0))
         for index in range(self._iterations):
-            yield (
-                Batch(inputs[index], targets[index], BatchShard(inputs.shape[2])),
-                (step - 1) * self._iterations + index + 1,
-            )
+            part = Batch(select(inputs, index), targets[index], BatchShard(targets.shape[2]))
+            yield part, (step - 1) * self._iterations + index + 1
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         replicas, losses = self._replicas, []
@@ -90,16 +136,18 @@ class ReplicaEngine:
             losses.append(self._stack.losses)
         if not observe:
             return {}
-        seen = loss_metrics(self._all(replicas.returned(torch.stack(losses)[:, None]).T))
+        metrics = loss_metrics(self._all(replicas.returned(torch.stack(losses)[:, None]).T))
+        if self._learner.settings.task.counts and replicas.layout.outputs == "final":
+            metrics["train/loss"] = rows["train/loss"][0]  # in which each replica's weighs by its count
         for key, values in rows.items():
             kind, _, name = key.partition("/")
             if kind == "output":
-                seen |= {f"output/{replicas.own.start + k}.{name}": output for k, output in enumerate(values)}
+                metrics |= {f"output/{replicas.own.start + k}.{name}": output for k, output in enumerate(values)}
             elif kind == "gradient":
-                seen[key] = replicas.by_group(name, self._all(values))
+                metrics[key] = replicas.by_group(name, self._all(values))
             elif key != "train/loss":
-                seen[key] = self._all(values).float().mean()
-        return one_member(seen)
+                metrics[key] = self._all(values).float().mean()
+        return one_member(metrics)
 
     def _all(self, rows: Tensor) -> Tensor:
         return self._replicas.world.concatenate(rows)
@@ -109,34 +157,37 @@ class ReplicaEngine:
         layout, learner = self._replicas.layout, self._learner
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]
         distinct = [holdings.index(holding) for holding in dict.fromkeys(holdings)]
-        state = self._stack.rows._replace(moments={})
         state = tree_map(
-            lambda rows: torch.stack([self._all(rows)[r] for r in distinct]) if distinct[1:] else rows[:1], state
+            lambda rows: torch.stack([self._all(rows)[r] for r in distinct]) if distinct[1:] else rows[:1],
+            self._stack.scored_rows(),
         )
-        return lambda inputs: over_members(learner.predict, in_dims=(0, None))(state, inputs).mean(0, keepdim=True)
+
+        def predict(inputs: Inputs) -> Tensor:
+            if self._vmapped:
+                return over_members(learner.predict, in_dims=(0, None))(state, inputs).mean(0, keepdim=True)
+            return torch.stack([learner.predict(select(state, k), inputs) for k in range(len(distinct))]).mean(0, True)
+
+        return predict
 
     def diverged_at(self) -> Tensor:
         return (self._stack.diverged_at()[:1] + self._iterations - 1) // self._iterations
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         part, update = list(self._updates(batch, step))[(int(self._stack.diverged_at()[0]) - 1) % self._iterations]
-        causes = {
-            self._replicas.own.start + k: self._stack.find_nonfinite(k, part, update)
-            for k in range(self._replicas.count)
-        }
+        own = self._replicas.own
+        causes = {own.start + k: self._stack.find_nonfinite(k, part, update) for k in range(self._replicas.count)}
         return next((f"on replica {replica}, {cause}" for replica, cause in causes.items() if cause), None)
 
     def weights(self) -> dict[str, Tensor]:
         rows = {name: self._all(own) for name, own in self._stack.weights().items()}
-        weights = {
-            name: self._replicas.by_group(self._learner.survey.aliases[name], each) for name, each in rows.items()
-        }
+        weights = {name: self._replicas.by_group(self._learner.aliases[name], each) for name, each in rows.items()}
         if self._replicas.layout.read_back == "replica":
             weights |= {BY_REPLICA + name: each for name, each in rows.items()}
-        return one_member(weights)
+        return one_member(self._learner.extra_entries() | weights)
 
     def state(self) -> dict[str, Tensor]:
-        return one_member({name: self._all(rows) for name, rows in self._stack.state().items()})
+        state = {name: rows.cpu() for name, rows in self._stack.state().items()}
+        return one_member(concatenate(self._replicas.world.gather(state)))
 
     def load(self, state: dict[str, Tensor]) -> None:
         self._stack.load({name: rows[0, self._replicas.own] for name, rows in state.items()})

@@ -1,6 +1,7 @@
 """A layout for a model and an optimizer in anyone's script."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_map
 
 from lockstep.core.errors import UserError
+from lockstep.core.trees import select
 from lockstep.core.world import World
-from lockstep.engines.stacking import over_members
-from lockstep.optim.grouped import rule_of, step_by_shard
+from lockstep.engines.vmapping import explain_vmap_error, over_members
+from lockstep.modules.info import static_vmap_obstacle
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas
+from lockstep.replicas.stepping import check_optimizer, step_by_shard
+
+log = logging.getLogger(__name__)
 
 
 def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout) -> "Trainer":
@@ -32,11 +37,14 @@ class Trainer:
         self._model, self._optimizer, self._layout = model, optimizer, layout
         self._weights = dict(model.named_parameters())
         check_shapes(layout, {name: weight.shape for name, weight in self._weights.items()})
-        for group in optimizer.param_groups:
-            rule_of(optimizer, group)
-        self._replicas = LocalReplicas(layout, world := World.current())
+        check_optimizer(optimizer)
+        world = World.current()
+        self._replicas = LocalReplicas(layout, world)
+        self._in_turn = False
+        if obstacle := static_vmap_obstacle(model):
+            self._take_turns(obstacle)
         for tensor in (*model.parameters(), *model.buffers()) if world.size > 1 else ():
-            tensor.detach().copy_(world.concatenate(tensor.detach()[None])[0])
+            tensor.detach().copy_(world.first(tensor.detach()))
 
     def __call__(self, *inputs: Any) -> Any:
         """Make `layout.iterations` updates, and give the model's outputs, joined along their first axis.
@@ -70,25 +78,50 @@ class Trainer:
         """Those of the last update, after the reduction, for the parameters that have one."""
         return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
 
+    def _take_turns(self, reason: str) -> None:
+        self._in_turn = True
+        log.warning(f"The replicas take turns: {reason}.")
+
+    def _for_each_replica(
+        self, forward: Callable[..., Any], weights: dict[str, Tensor], buffers: dict[str, Tensor], samples: Any
+    ) -> Any:
+        """Each try gets its own copy of the buffers."""
+        if not self._in_turn:
+            try:
+                return over_members(forward)(weights | tree_map(torch.clone, buffers), samples)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._take_turns(explain_vmap_error(error))
+        rows = [
+            forward(select(weights, k) | tree_map(torch.clone, select(buffers, k)), select(samples, k))
+            for k in range(self._replicas.count)
+        ]
+        return tree_map(lambda *values: torch.stack(values), *rows)
+
     def _backward(self, inputs: Sequence[Any], dealt: dict[int, Tensor]) -> list[Any]:
         """Leave one update's gradients in `.grad`, and give the outputs of each micro-batch."""
         replicas, world = self._replicas, self._replicas.world
-        buffers = {name: replicas.spread(name, buffer).clone() for name, buffer in self._model.named_buffers()}
+        buffers = {name: replicas.spread(name, buffer) for name, buffer in self._model.named_buffers()}
 
-        def forward(tensors: dict[str, Tensor], own: dict[int, Tensor]) -> Any:
-            return functional_call(self._model, tensors, tuple(own.get(i, value) for i, value in enumerate(inputs)))
+        def forward(tensors: dict[str, Tensor], own: dict[int, Tensor]) -> tuple[Any, dict[str, Tensor]]:
+            outputs = functional_call(self._model, tensors, tuple(own.get(i, value) for i, value in enumerate(inputs)))
+            return outputs, {name: tensors[name].detach() for name in buffers}  # which the model may have assigned
 
         self._model.zero_grad()
         results = []
         for micro_batch in range(self._layout.accumulate):
             weights = {name: replicas.spread(name, weight) for name, weight in self._weights.items()}
-            outputs = over_members(forward)(weights | buffers, {i: values[micro_batch] for i, values in dealt.items()})
+            samples = {i: values[micro_batch] for i, values in dealt.items()}
+            outputs, buffers = self._for_each_replica(forward, weights, buffers, samples)
             loss = outputs[-1] if isinstance(outputs, tuple | list) else outputs
             if not isinstance(loss, Tensor) or loss.numel() != replicas.count:
                 raise UserError("A replicated model must return its loss, one number, as its last output.")
             (loss.sum() / replicas.divisor).backward()
             results.append(tree_map(Tensor.detach, outputs))
 
+        for name in set().union(*world.gather(set(self.gradients()))) - set(self.gradients()):
+            self._weights[name].grad = torch.zeros_like(self._weights[name])  # only other ranks have reached it
         grads = list(self.gradients().values())
         for grad, total in zip(grads, world.sum_all(grads), strict=True):
             grad.copy_(total)

@@ -1,4 +1,4 @@
-"""All writing of a run's results. Every rank keeps the same books, and only the first has a folder to put them in."""
+"""All writing of a run's results. Every rank tracks the same results, and only rank 0 has a folder for them."""
 
 from typing import Any
 

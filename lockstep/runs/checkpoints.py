@@ -3,7 +3,6 @@
 import json
 import logging
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import write_atomically
+from lockstep.core.serialization import standalone
 from lockstep.runs.folder import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
+BEST = "best/"  # before the names of the weights that have done best on the validation split
 _KEPT = 2
 
 
@@ -27,12 +28,13 @@ class Checkpoint:
     step: int
     tensors: dict[str, Tensor]
     notes: dict[str, Any]
+    format_version: int = FORMAT_VERSION
 
 
 def save_checkpoint(run: Path, checkpoint: Checkpoint) -> None:
     folder = run / "checkpoints"
     folder.mkdir(exist_ok=True)
-    tensors, notes = _standalone(checkpoint.tensors), json.dumps(checkpoint.notes)
+    tensors, notes = standalone(checkpoint.tensors), json.dumps(checkpoint.notes)
     header = {"format_version": str(FORMAT_VERSION), "notes": notes, "crc32": _checksum(tensors, notes)}
     write_atomically(folder / f"step-{checkpoint.step:09d}.safetensors", save(tensors, header), durable=True)
     for path in [path for step, path in _stored(run) if step <= checkpoint.step][_KEPT:]:
@@ -48,7 +50,7 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
                 header = file.metadata() or {}
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
             if header["crc32"] == _checksum(tensors, header["notes"]):
-                return Checkpoint(step, tensors, json.loads(header["notes"]))
+                return Checkpoint(step, tensors, json.loads(header["notes"]), int(header["format_version"]))
         except (SafetensorError, KeyError):
             pass
         log.warning(f"{path} is damaged; trying the checkpoint before it.")
@@ -57,42 +59,13 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
     return None
 
 
-def joined(checkpoints: Sequence[Checkpoint], fresh: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The state of an engine that trains these runs together, given its state before the first step."""
-    state = {}
-    for name, tensor in fresh.items():
-        blanks = tensor.cpu().chunk(len(checkpoints))
-        # SGD keeps no velocity at momentum 0, unless the job shares a stack with one that needs it.
-        optional = name.startswith("moments/velocity/")
-        parts = [c.tensors.get(name, blank if optional else None) for c, blank in zip(checkpoints, blanks, strict=True)]
-        state[name] = torch.cat([_fitting(name, part, blanks[0]) for part in parts])
-    for name in checkpoints[0].tensors:
-        if name.startswith("weights/"):
-            _fitting(name, fresh.get(name), checkpoints[0].tensors[name])
-    return state
-
-
-def _fitting(name: str, tensor: Tensor | None, model: Tensor) -> Tensor:
-    if tensor is None or tensor.shape[1:] != model.shape[1:]:
-        raise UserError(
-            f"The checkpoint does not fit the model at '{name}'. If the model's code has changed, restore it or "
-            "choose another output_dir."
-        )
-    return tensor
-
-
 def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
-    write_atomically(path, save(_standalone(weights)))
+    write_atomically(path, save(standalone(weights)))
 
 
 def _stored(run: Path) -> list[tuple[int, Path]]:
     paths = run.glob(f"checkpoints/step-{'[0-9]' * 9}.safetensors")
     return sorted(((int(path.stem.removeprefix("step-")), path) for path in paths), reverse=True)
-
-
-def _standalone(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors takes neither strides nor tensors that share memory."""
-    return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
 
 
 def _checksum(tensors: dict[str, Tensor], notes: str) -> str:

@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL, to_json, write_atomically
+from lockstep.runs.upgrade import upgrade_config
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PAGE = "report.html"
 _HEADER = "# A Lockstep run, format "
 _LOCK = ".lock"
@@ -55,7 +56,7 @@ class RunFolder:
     path: Path
 
     def config(self) -> dict[str, Any] | None:
-        """The frozen config, or None if the folder is free to use. A folder that holds something else is refused."""
+        """The frozen config in today's format, or None for a free folder. One that holds anything else is refused."""
         if is_vacant(self.path):
             return None
         file = self.path / "config.yaml"
@@ -63,11 +64,13 @@ class RunFolder:
         if not text.startswith(_HEADER):
             raise UserError(f"{self.path} holds something other than a Lockstep run. Choose another folder.")
         version = text.partition("\n")[0].removeprefix(_HEADER).strip()
-        if version != str(FORMAT_VERSION):
-            raise UserError(f"{self.path} has format {version}, and this Lockstep reads {FORMAT_VERSION}. Upgrade it.")
+        if version not in map(str, range(1, FORMAT_VERSION + 1)):
+            raise UserError(
+                f"{self.path} has format {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."
+            )
         with suppress(yaml.YAMLError):
             if isinstance(config := yaml.load(text, _LOADER), dict):
-                return config
+                return upgrade_config(config, int(version))
         raise UserError(f"{file} is damaged. Restore it, or choose another folder.")
 
     def freeze(self, config: dict[str, Any]) -> None:

@@ -1,3 +1,3 @@
-"""The loss that is trained, and the scores that are reported."""
+"""A task owns the loss that is trained and the metrics that are reported."""
 
 __all__: list[str] = []

@@ -3,36 +3,70 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.tasks.task import Criterion, MetricAccumulator, Scores
+from lockstep.core.batch import IGNORED
+from lockstep.tasks.loss import Loss
+from lockstep.tasks.task import MetricAccumulator, Scores, Task
 
 CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Task):
+    """Targets are class numbers or, with mixup or label smoothing, probabilities."""
+
     classes: tuple[str, ...]
-    criterion: Criterion | None = None  # trained in place of the cross-entropy, which is still what is scored
-    by_index: bool = False  # for one model with hard labels, where picking the true class is quicker than a product
+    ignores: bool = False  # whether some labels are `IGNORED`, whose probabilities are all 0
+    without_indexing: bool = False  # for vmap, under which a mask is quicker than picking the true class
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        return (len(self.classes),)
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return ((len(self.classes),),)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Mean cross-entropy against class probabilities, which covers hard labels, smoothing and mixup alike."""
-        if self.criterion:
-            return self.criterion(outputs, targets)
-        if self.by_index:
-            return torch.nn.functional.nll_loss(outputs.log_softmax(-1), targets.argmax(-1))
-        return (outputs.log_softmax(-1) * targets).sum() / -targets.shape[0]
+    @property
+    def counts(self) -> bool:
+        return self.ignores or super().counts
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        if self.user_loss:
+            return self.user_loss(outputs, targets)
+        if targets.is_floating_point():
+            probabilities = targets
+        elif self.without_indexing:
+            probabilities = targets[..., None] == torch.arange(len(self.classes), device=targets.device)
+        elif self.ignores:
+            total = F.cross_entropy(outputs, targets, reduction="sum")
+            return Loss(total / len(targets), (targets != IGNORED).float().mean())
+        else:
+            return Loss(F.cross_entropy(outputs, targets))
+        log_p = outputs.log_softmax(-1)
+        terms = log_p * probabilities if targets.is_floating_point() else log_p.where(probabilities, 0)
+        return Loss(terms.sum() / -len(targets), probabilities.sum() / len(targets) if self.ignores else 1.0)
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _MetricAccumulator(self.classes, members)
+        return _Accumulator(self.classes, members)
 
 
-class _MetricAccumulator(MetricAccumulator):
+class BinaryClassification(Classification):
+    """The model gives one logit, that of the second class. Targets are that class's probability."""
+
+    @property
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (1,), ()
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        targets = targets.reshape(outputs.shape).to(outputs)
+        if self.user_loss:
+            return self.user_loss(outputs, targets)
+        return Loss(F.binary_cross_entropy_with_logits(outputs, targets))
+
+    def read_out(self, outputs: Tensor) -> Tensor:
+        return F.pad(outputs.reshape(len(outputs), -1, 1), (1, 0))
+
+
+class _Accumulator(MetricAccumulator):
     def __init__(self, classes: tuple[str, ...], members: int) -> None:
         super().__init__(
             members=(3, members),  # samples, loss, hits

@@ -5,23 +5,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.tasks.task import Criterion, MetricAccumulator, Scores
+from lockstep.tasks.loss import Loss
+from lockstep.tasks.task import MetricAccumulator, Scores, Task
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(Task):
     unit: float  # the target's standard deviation, which brings errors back to its own units
-    criterion: Criterion | None = None  # trained in place of the squared error, which is still what is scored
-    output_shape = (1,)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.criterion(outputs, targets) if self.criterion else (outputs - targets).square().mean()
+    @property
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return (1,), ()
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        targets = targets.reshape(outputs.shape)
+        return self.user_loss(outputs, targets) if self.user_loss else Loss((outputs - targets).square().mean())
+
+    def read_out(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(len(outputs), -1, 1)
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _MetricAccumulator(self.unit, members)
+        return _Accumulator(self.unit, members)
 
 
-class _MetricAccumulator(MetricAccumulator):
+class _Accumulator(MetricAccumulator):
     def __init__(self, unit: float, members: int) -> None:
         super().__init__(members=(2, members), vote=(6,))
         self._unit = unit

@@ -1,21 +1,20 @@
-"""What classification, regression and a model's own loss have in common."""
+"""What all tasks have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Criterion = Callable[[Tensor, Tensor], Tensor]  # (outputs, targets) -> the mean loss
+from lockstep.tasks.loss import Loss, UserLoss
 
 
 @dataclass(frozen=True)
 class Scores:
     """How some members did on one split. NaN where nothing was counted."""
 
-    vote: dict[str, Any]  # of all together: `count`, `loss`, and what else the objective reports
+    vote: dict[str, Any]  # of all together: `count`, `loss`, and what else the task reports
     members: dict[str, list[float]]  # of each alone, for the headline scores
 
     @property
@@ -24,7 +23,7 @@ class Scores:
 
 
 class MetricAccumulator(ABC):
-    """Adds up scores batch by batch. All that it knows is in `totals`, so the accumulators of several ranks add too."""
+    """Adds up metrics batch by batch. All that it knows is in `totals`, so those of several ranks add too."""
 
     def __init__(self, **shapes: tuple[int, ...]) -> None:
         self.totals = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
@@ -41,12 +40,27 @@ class MetricAccumulator(ABC):
             total += each.where(voting, 0).sum(-1, dtype=torch.float64)
 
 
-class Objective(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    user_loss: UserLoss | None = None  # trained in place of the task's own, which is still what is scored
+
     @property
-    def output_shape(self) -> tuple[int, ...] | None:
-        """What the model must give for a sample, or None for anything."""
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """What the model may give for one sample. Empty for anything."""
+        return ()
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean over a micro-batch."""
+    @property
+    def counts(self) -> bool:
+        """Whether a loss's count can be other than 1, so that an engine must divide by it."""
+        return self.user_loss is not None
 
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """The loss of one micro-batch."""
+
+    def read_out(self, outputs: Tensor) -> Tensor:
+        """Bring outputs [members, samples, ...] into the form that the accumulator takes."""
+        return outputs
+
+    @abstractmethod
     def accumulator(self, members: int) -> MetricAccumulator: ...

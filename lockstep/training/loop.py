@@ -31,8 +31,8 @@ def train(
         last = step == plan.last
         log = last or step % plan.log_every == 0
         batch = batch_of(step)
-        seen = engine.step(batch, step, observe=log)
-        recorder.count(batch.share.total)
+        metrics = engine.step(batch, step, observe=log)
+        recorder.count(batch.shard.total)
 
         stop = interrupted() and not last
         evaluate = step % plan.eval_every == 0
@@ -40,7 +40,7 @@ def train(
         if (log or evaluate or save) and not recorder.check_divergence(batch_of):
             return
         if log:
-            recorder.log(step, seen)
+            recorder.log(step, metrics)
         if evaluate:
             recorder.evaluate(step)
         if save:

@@ -9,17 +9,17 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import Batch
+from lockstep.core.batch import Batch, EvalSplit
 from lockstep.core.errors import describe
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine
 from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
-from lockstep.tasks.task import Objective, Scores
+from lockstep.tasks.task import Scores, Task
 from lockstep.training import results
 from lockstep.training.clock import Clock
-from lockstep.training.evaluation import EvalSplit, evaluate
+from lockstep.training.evaluation import evaluate
 from lockstep.training.run import Run
 from lockstep.training.samples import EvalSamples
 
@@ -33,7 +33,7 @@ class Recorder:
     def __init__(
         self,
         engine: Engine,
-        objective: Objective,
+        task: Task,
         runs: Sequence[Run],
         splits: Mapping[str, EvalSplit],
         progress: Callable[[int, float], None],
@@ -44,12 +44,12 @@ class Recorder:
 
         Splits other than `val` and `test` are scored at the `last` step only.
         """
-        self._engine, self._objective, self._runs = engine, objective, runs
+        self._engine, self._task, self._runs = engine, task, runs
         self._splits, self._progress, self._last, self._world = splits, progress, last, world
         self._size = runs[0].size
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
-        self._exhibits: EvalSamples | None = None
+        self._samples: EvalSamples | None = None
         self._clock, self._flushed = Clock(), time.monotonic()
         self.count = self._clock.count
 
@@ -59,7 +59,7 @@ class Recorder:
                 yield index, run, slice(index * self._size, (index + 1) * self._size)
 
     def check_divergence(self, batch_of: Callable[[int], Batch]) -> bool:
-        """Note the members that have diverged since the last roll, and say whether any is left."""
+        """Note the members that have diverged since the last check, and say whether any is left."""
         diverged_at = self._engine.diverged_at().cpu()
         for member in (self._alive & (diverged_at > 0)).nonzero().flatten().tolist():
             step = int(diverged_at[member])
@@ -76,16 +76,16 @@ class Recorder:
         if len(run.faults) == run.size:
             run.diverge(step, self._clock.samples_per_second())
 
-    def log(self, step: int, seen: dict[str, Tensor]) -> None:
+    def log(self, step: int, metrics: dict[str, Tensor]) -> None:
         """A run's row has the mean over its living members."""
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flushed = time.monotonic()
             for run in self._runs:
                 run.archive.flush()
         alive = self._alive.view(-1, self._size)
-        values = torch.stack([value.float() for value in seen.values()]).cpu().double().view(-1, *alive.shape)
+        values = torch.stack([value.float() for value in metrics.values()]).cpu().double().view(-1, *alive.shape)
         means = (values.where(alive, 0).sum(-1) / alive.sum(-1)).T.tolist()
-        rows = [(run, dict(zip(seen, means[index], strict=True))) for index, run, _ in self._going()]
+        rows = [(run, dict(zip(metrics, means[index], strict=True))) for index, run, _ in self._going()]
         for run, row in rows:
             run.archive.record(step, row)
         self._progress(step, fmean(row["train/loss"] for _, row in rows))
@@ -97,28 +97,29 @@ class Recorder:
         for split in splits:
             if split not in known:
                 predict, batches = self._engine.predictor(), self._splits[split]
-                exhibits = self._begin_exhibits() if (step, split) == (self._last, "test") else None
-                known[split] = evaluate(predict, self._objective, batches, groups, self._alive, self._world, exhibits)
+                samples = self._begin_samples() if (step, split) == (self._last, "test") else None
+                known[split] = evaluate(predict, self._task, batches, groups, self._alive, self._world, samples)
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
 
-    def _begin_exhibits(self) -> EvalSamples | None:
-        if isinstance(objective := self._objective, Classification | Regression):
-            classes = len(objective.classes) if isinstance(objective, Classification) else 0
-            self._exhibits = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
-        return self._exhibits
+    def _begin_samples(self) -> EvalSamples | None:
+        task = self._task
+        if isinstance(task, Classification | Regression):
+            classes = len(task.classes) if isinstance(task, Classification) else 0
+            self._samples = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
+        return self._samples
 
     def _save_samples(self, own: EvalSamples) -> None:
-        (exhibits, *others), predict = self._world.gather(own), self._engine.predictor()
+        (samples, *others), predict = self._world.gather(own), self._engine.predictor()
         if self._world.rank:
             return
         try:
             for other in others:
-                exhibits.merge(other)
-            files = exhibits.tensors(predict)
+                samples.merge(other)
+            files = samples.tensors(lambda inputs: self._task.read_out(predict(inputs)))
             for index, run, _ in self._going():
                 run.archive.save_samples(files[index])
-        except Exception as error:  # a boundary shows the model inputs that it has never seen
+        except Exception as error:  # a boundary shows the model inputs that it has never metrics
             log.warning(f"The page will not show the predictions. {describe(error)}")
 
     def evaluate(self, step: int) -> None:
@@ -160,8 +161,8 @@ class Recorder:
         for index, run, _ in self._going():
             run.archive.record(step, results.brief(scores[index]))
         self.save(step)
-        if self._exhibits:
-            self._save_samples(self._exhibits)
+        if self._samples:
+            self._save_samples(self._samples)
         weights = self._engine.weights()
         for index, run, members in self._going():
             run.finish(step, speed, scores[index], _of(weights, members))

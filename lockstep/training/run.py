@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.core.trees import under
 from lockstep.engines.engine import BY_REPLICA
 from lockstep.runs.archive import Archive
-from lockstep.runs.checkpoints import Checkpoint
+from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.task import Scores
 from lockstep.training import results
-
-_BEST = "best/"
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Run:
         if resumed:
             self.faults = {int(member): fault for member, fault in resumed.notes["faults"].items()}
             if resumed.notes["best"]:
-                weights = {k.removeprefix(_BEST): t for k, t in resumed.tensors.items() if k.startswith(_BEST)}
+                weights = under(BEST, resumed.tensors)
                 self._best = _Best(resumed.notes["best"], weights)
         archive.summarize({"status": "running", "steps": self._saved_at, **facts})
 
@@ -66,7 +65,7 @@ class Run:
             self._best = _Best({"step": step, **kept}, {name: t.to("cpu", copy=True) for name, t in weights.items()})
 
     def save(self, step: int, state: dict[str, Tensor]) -> None:
-        best = {_BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
+        best = {BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
         notes = {"faults": self.faults, "best": self._best and self._best.scores}
         self.archive.save(Checkpoint(step, state | best, notes))
         self._saved_at = step

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.core.batch import Inputs
+from lockstep.core.trees import leaves
 from lockstep.tasks.classification import CALIBRATION_BINS
 
 _IMAGES, _POINTS = 16, 600  # in a sample
@@ -55,9 +57,12 @@ class EvalSamples:
         self._picks: dict[str, _Picks] = {}
         self._batch_size, self._device = 0, torch.device("cpu")
 
-    def add(self, inputs: Tensor, labels: Tensor, outputs: Tensor) -> None:
+    def add(self, batch: Inputs, labels: Tensor, outputs: Tensor) -> None:
         """`outputs` are shaped [members, samples, outputs]. They and the labels are on the CPU."""
-        runs = len(self._voting)
+        runs, inputs = len(self._voting), leaves(batch)[0]
+        plain = (
+            isinstance(batch, Tensor) and batch.dtype == torch.float32
+        )  # so that a grid of points can stand in for it
         self._batch_size, self._device = max(self._batch_size, len(labels)), inputs.device
         lots = _lots(inputs).expand(runs, -1)
         if not self._classes:
@@ -76,9 +81,9 @@ class EvalSamples:
         self._calibration.scatter_add_(1, bins[..., None].expand_as(sums), sums)
 
         verdicts = {"label": labels, "prediction": choices, "confidence": confidence.float()}
-        if inputs.shape[1:] == (2,):
+        if plain and inputs.shape[1:] == (2,):
             self._pick("sample", _POINTS, lots, verdicts | {"inputs": inputs.float().cpu().expand(runs, -1, -1)})
-        elif inputs.ndim == 4:
+        elif inputs.ndim == 4 and inputs.is_floating_point() and len(leaves(batch)) == 1:
             losses = -log_p.take_along_dim(labels[..., None], -1)[..., 0]
             verdicts["inputs"] = _thumbnails(inputs).expand(runs, -1, -1, -1, -1)
             self._pick("sample", _IMAGES, lots, verdicts)
@@ -146,7 +151,7 @@ class EvalSamples:
 def _lots(inputs: Tensor) -> Tensor:
     """A hash of each sample's values. The first samples of a split would often be of one class."""
     values = inputs.reshape(len(inputs), -1)
-    bits = values[:, :: 1 + values.shape[1] // 256].float().cpu().contiguous().view(torch.int32).long()
+    bits = values[:, :: 1 + values.shape[1] // 256].real.float().cpu().contiguous().view(torch.int32).long()
     lots = (bits * torch.arange(1, bits.shape[1] + 1) ** 2).sum(1) % _PRIME
     for _ in range(2):
         lots = (lots.square() + 1) % _PRIME

@@ -2,63 +2,52 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from torch import Tensor
+from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.core.errors import UserError
-from lockstep.optim.foreign import ForeignRule
-from lockstep.optim.rules import AdamRule, LambRule
+from lockstep.optim.lamb import Lamb
+from lockstep.optim.lasting import MakeOptimizer
 from lockstep.vendors.installation import starting
 
 
-def apex_rule(
-    rule: AdamRule | LambRule,
-    betas: tuple[float, float],
-    weight_decay: float,
-    exclude_bias_and_norm: bool,
-    weights: dict[str, Tensor],
-) -> ForeignRule:
+def as_apex(make: MakeOptimizer, model: nn.Module) -> Optimizer:
+    """apex's counterpart of the built-in optimizer that `make` gives, with the same groups."""
+    ours = make(model)
+    settings, excludes = ours.defaults, len(ours.param_groups) > 1
     with starting("apex"):
         from apex import optimizers
 
         constructor: Callable[..., Optimizer]
-        if isinstance(rule, AdamRule):
-            constructor = partial(optimizers.FusedAdam, adam_w_mode=rule.decoupled)
+        if not isinstance(ours, Lamb):
+            constructor = partial(optimizers.FusedAdam, adam_w_mode=settings["decoupled_weight_decay"])
         elif hasattr(optimizers, "Lamb"):
             _require(
                 "Ascend's Lamb",
-                bias_correction=(not rule.bias_correction, "false"),
-                max_weight_norm=(rule.max_weight_norm == 10, "10"),
-                exclude_bias_and_norm=(not exclude_bias_and_norm, "false"),
+                bias_correction=(not settings["bias_correction"], "false"),
+                max_weight_norm=(settings["max_weight_norm"] == 10, "10"),
+                exclude_bias_and_norm=(not excludes, "false"),
             )
-            constructor = partial(optimizers.Lamb, adam=rule.pin_ratio)
+            constructor = partial(optimizers.Lamb, adam=settings["pin_ratio"])
         else:
             # Without use_nvlamb it applies the trust ratio only where there is decay, which is how it spares a tensor.
             _require(
                 "NVIDIA's FusedLAMB",
-                max_weight_norm=(rule.max_weight_norm is None, "null"),
-                pin_ratio=(not rule.pin_ratio, "false"),
-                exclude_bias_and_norm=(not exclude_bias_and_norm or weight_decay > 0, "false"),
+                max_weight_norm=(settings["max_weight_norm"] is None, "null"),
+                pin_ratio=(not settings["pin_ratio"], "false"),
+                exclude_bias_and_norm=(not excludes or settings["weight_decay"] > 0, "false"),
             )
             constructor = partial(
                 optimizers.FusedLAMB,
-                bias_correction=rule.bias_correction,
-                max_grad_norm=float("inf"),  # the update has clipped already, if it was asked to
-                use_nvlamb=not exclude_bias_and_norm,
+                bias_correction=settings["bias_correction"],
+                max_grad_norm=float("inf"),  # the engine has clipped already, if it was asked to
+                use_nvlamb=not excludes,
             )
-
-        def create(tensors: list[Tensor]) -> Optimizer:
-            least = 2 if exclude_bias_and_norm else 0
-            groups: list[dict[str, Any]] = [
-                {"params": [tensor for tensor in tensors if tensor.ndim >= least]},
-                {"params": [tensor for tensor in tensors if tensor.ndim < least], "weight_decay": 0.0},
-            ]
-            filled = [group for group in groups if group["params"]]
-            return constructor(filled, betas=betas, eps=rule.eps, weight_decay=weight_decay)
-
-        return ForeignRule(create, weights)  # whose trial steps find a missing extension, or the wrong device
+        for weight in model.parameters():
+            weight.data = weight.data.contiguous()  # its kernels walk through memory, and LeNet's is channels-last
+        groups = [{key: group[key] for key in ("params", "weight_decay")} for group in ours.param_groups]
+        return constructor(groups, **{key: settings[key] for key in ("lr", "betas", "eps", "weight_decay")})
 
 
 def _require(optimizer: str, **keys: tuple[bool, str]) -> None:

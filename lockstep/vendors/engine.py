@@ -1,5 +1,7 @@
 """Steps that a worker takes, on a stack that cannot be imported beside our torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,6 @@ from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine, Predict, one_member
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
-from lockstep.optim.optimizer import Hyperparameters
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.vendors.process import Worker
@@ -21,8 +22,8 @@ _MIRRORED = ("weights/", "working/", "buffers/", _SCALES)
 class WorkerEngine:
     """`mirror` is the engine that would train this model here. It takes no step: it gets the weights, and predicts.
 
-    `layout` is None without replicas. What the vendor's optimizer remembers is in the state under the vendor's own
-    names, rank by rank.
+    `rate` gives the learning rate after a number of updates, and `layout` is None without replicas. What the vendor's
+    optimizer remembers is in the state under the vendor's own names, rank by rank.
     """
 
     def __init__(
@@ -30,32 +31,32 @@ class WorkerEngine:
         worker: Worker,
         mirror: Engine,
         learner: Learner,
-        hyperparameters: Hyperparameters,
+        rate: Callable[[int], float],
         seeds: StepSeeds,
         layout: Layout | None,
         world: World,
     ) -> None:
-        self._worker, self._mirror, self._learner, self._hyperparameters, self._seeds = (
-            worker,
-            mirror,
-            learner,
-            hyperparameters,
-            seeds,
-        )
+        self._worker = worker
+        self._mirror = mirror
+        self._learner = learner
+        self._rate = rate
+        self._seeds = seeds
         self._replicas, self._laid_out, self._world = LocalReplicas(layout or Layout(), ALONE), bool(layout), world
         self._prefix = f"vendor/{world.rank}of{world.size}/"
         self._updates, self._diverged_at, self._stale = 0, 0, False
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        lr = self._learner.optimizer.rates(self._hyperparameters, torch.tensor(self._updates)).lr
+        lr = torch.tensor(self._rate(self._updates))
         if self._diverged_at:
             return one_member({"train/loss": torch.tensor(torch.nan), "train/lr": lr})
         self._seeds.enter(step)
+        inputs, targets = batch.member(0)
+        micro_batches = batch.shard.micro_batches(self._learner.settings.micro_batch)
         reply = self._worker.call(
             "step",
-            inputs=batch.inputs[0],
-            targets=batch.targets[0],
-            cuts=[(cut.start, cut.stop, weight) for cut, weight in batch.share.cuts(self._learner.micro_batch)],
+            inputs=inputs,
+            targets=targets,
+            micro_batches=[(samples.start, samples.stop, share) for samples, share in micro_batches],
             lr=float(lr),
             seed=torch.initial_seed(),
         )
@@ -64,17 +65,17 @@ class WorkerEngine:
             self._updates += len(losses)
         else:
             self._diverged_at = step
-        return one_member(self._seen(losses, reply["gradients"]) | {"train/lr": lr}) if observe else {}
+        return one_member(self._metrics(losses, reply["gradients"]) | {"train/lr": lr}) if observe else {}
 
-    def _seen(self, losses: Tensor, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _metrics(self, losses: Tensor, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """From losses [iterations, replicas] and gradients [replicas, ...], each a mean over micro-batches."""
         replicas, layout = self._replicas, self._replicas.layout
         returned = replicas.returned(losses[:, None]).T
-        seen = loss_metrics(returned) if self._laid_out else {"train/loss": returned.mean()}
+        metrics = loss_metrics(returned) if self._laid_out else {"train/loss": returned.mean()}
         for name, sums in replicas.group_sums(gradients).items():
             whole = sums if is_sharded(layout, name) else sums[0]
-            seen[f"gradient/{name}"] = whole * (layout.accumulate / replicas.divisor)
-        return seen
+            metrics[f"gradient/{name}"] = whole * (layout.accumulate / replicas.divisor)
+        return metrics
 
     def _current(self) -> Engine:
         """The mirror, with the worker's weights. A rank gives only those of which it holds the master copy."""

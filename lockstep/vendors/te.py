@@ -117,7 +117,7 @@ class _Takeover:
         blocks: Blocks | None,
         model: nn.Module,
         layers: Mapping[str, QuantizedLinear],
-        watched: bool,
+        capture: bool,
     ) -> None:
         self._te, self._recipe, self._device = te, their_recipe, device
         self._delayed, self._multiple = recipe.scaling == "delayed", MX_BLOCK if recipe.scaling == "mx" else 16
@@ -126,7 +126,7 @@ class _Takeover:
         for name, block in model.named_modules():
             paths = [f"{name}.{linear}" for linear in _LINEARS]
             if blocks and isinstance(block, blocks.kind) and all(path in left for path in paths):
-                self._take_block(block, blocks, [left.pop(path) for path in paths], watched)
+                self._take_block(block, blocks, [left.pop(path) for path in paths], capture)
         for layer in left.values():
             self._take_linear(layer)
         if blocks:
@@ -147,7 +147,6 @@ class _Takeover:
         theirs = self._te.Linear(*sizes, bias=ours.bias is not None, device=self._device)
 
         def forward(x: Tensor) -> Tensor:
-            assert ours.weight is not None
             rows = x.reshape(-1, ours.in_features)
             tensors = {"weight": F.pad(ours.weight, (0, inner, 0, outer))}
             if ours.bias is not None:
@@ -157,7 +156,7 @@ class _Takeover:
 
         self._replace(ours, theirs, forward, [_Products(theirs, [ours])])
 
-    def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLinear], watched: bool) -> None:
+    def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLinear], capture: bool) -> None:
         qkv, proj, fc1, fc2 = layers
         if fc1.in_features % self._multiple or fc1.out_features % self._multiple:
             raise UserError(
@@ -170,8 +169,8 @@ class _Takeover:
             ours.attn.heads,
             layernorm_epsilon=ours.norm1.eps,
             hidden_dropout=0.0,
-            attention_dropout=0.0 if watched else ours.attn.dropout,
-            drop_path_rate=0.0 if watched else ours.drop_path,
+            attention_dropout=0.0 if capture else ours.attn.dropout,
+            drop_path_rate=0.0 if capture else ours.drop_path,
             self_attn_mask_type="no_mask",  # their default is causal, in an encoder too
             fuse_qkv_params=True,
             qkv_weight_interleaved=False,  # our rows are all queries, then all keys, then all values
@@ -219,7 +218,7 @@ class _Takeover:
                 )
             theirs.train(torch.is_grad_enabled())
             if tape.operands.probe.shape[-1]:
-                x = _ReadAmaxes.apply(x, products, *(tape.probe(layer.rows) for layer in layers))
+                x = _ReadAmaxes.apply(x, products, *(tape.probe(layer.index) for layer in layers))
             return forward(x, *args)
 
         ours.forward = replaced

@@ -8,14 +8,14 @@ import poptorch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.vendors.workers.task import Task, named_tensors
+from lockstep.vendors.workers.task import WorkerTask, named_tensors
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "LAMB"}
 _GROUPS = {"consecutive": "Consecutive", "orthogonal": "Orthogonal", "none": "NoGrouping"}
 
 
 class Trainer:
-    def __init__(self, task: Task, layout: dict[str, Any], simulator: bool, inputs: Tensor, targets: Tensor) -> None:
+    def __init__(self, task: WorkerTask, layout: dict[str, Any], simulator: bool, inputs: Any, targets: Tensor) -> None:
         """`layout` has the fields of a Layout. The program is compiled for batches shaped as this one."""
         if not simulator and not poptorch.ipuHardwareIsAvailable(_rounded_up(layout["replicas"])):
             raise UserError(
@@ -38,13 +38,13 @@ class Trainer:
         if not self._program.isAttachedToDevice():
             self._program.attachToDevice()
 
-    def step(self, inputs: Tensor, targets: Tensor, lr: float, **_: Any) -> dict[str, Any]:
+    def step(self, inputs: Any, targets: Tensor, lr: float, **_: Any) -> dict[str, Any]:
         """PopTorch cuts up the batch itself, and has its own random stream."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._program.setOptimizer(self._optimizer)
         losses = self._program(inputs, targets).reshape(self._axes).mean(1)
-        return {"losses": losses, "gradients": {n: self._gradient(n) for n in self._task.trained if self._task.watched}}
+        return {"losses": losses, "gradients": {n: self._gradient(n) for n in self._task.captured}}
 
     def _gradient(self, name: str) -> Tensor:
         """Of the last iteration. An anchor has each micro-batch's own, end to end along the first axis."""
@@ -64,7 +64,7 @@ class Trainer:
         self._program.setOptimizer(self._optimizer)
 
 
-def _options(task: Task, layout: dict[str, Any], simulator: bool) -> Any:
+def _options(task: WorkerTask, layout: dict[str, Any], simulator: bool) -> Any:
     options = poptorch.Options()
     options.useIpuModel(simulator)
     options.randomSeed(task.seed % 2**31)
@@ -80,7 +80,7 @@ def _options(task: Task, layout: dict[str, Any], simulator: bool) -> Any:
     elif inputs["kind"] != "none":
         options.inputReplicaGrouping(inputs["size"], _group_type(inputs["kind"]))
     options.outputMode(poptorch.OutputMode.All)  # any loss may be the one that diverges
-    for name in task.trained if task.watched else ():
+    for name in task.captured:
         options.anchorTensor(name, f"Gradient___{name}")
     return options
 
@@ -93,14 +93,14 @@ def _rounded_up(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _with_loss(task: Task) -> nn.Module:
+def _with_loss(task: WorkerTask) -> nn.Module:
     """The loss must be in `forward`. A wrapper would nest the parameters, and only top-level ones can be grouped."""
     model = task.model()
     for weight in model.parameters():
         weight.data = weight.data.contiguous()  # it copies their memory as it lies, and LeNet's is channels-last
 
     class WithLoss(type(model)):  # type: ignore[misc]
-        def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        def forward(self, inputs: Any, targets: Tensor) -> Tensor:
             return poptorch.identity_loss(task.loss(super().forward, inputs, targets), reduction="none")
 
     model.__class__ = WithLoss

@@ -13,8 +13,9 @@ from msamp.common.tensor import ScalingTensor
 from msamp.nn import clip_grad_norm_
 from torch import Tensor
 
+from lockstep.core.trees import select, tree_map
 from lockstep.vendors.installation import starting
-from lockstep.vendors.workers.task import Task, named_tensors
+from lockstep.vendors.workers.task import WorkerTask, named_tensors
 
 _MOMENTS = {"exp_avg": Dtypes.kfloat8_e4m3, "exp_avg_sq": Dtypes.kfloat16}  # from O2 on
 _SCALING = ("scale", "scale_inv", "amax", "amax_counter")
@@ -23,7 +24,7 @@ _SCALING = ("scale", "scale_inv", "amax", "amax_counter")
 class Trainer:
     def __init__(
         self,
-        task: Task,
+        task: WorkerTask,
         level: str,
         layers: list[str],
         bf16: bool,
@@ -55,23 +56,27 @@ class Trainer:
             self._model, self._optimizer = msamp.initialize(model, optimizer, opt_level=level)
         task.set_modes(self._model)
 
-    def step(self, inputs: Tensor, targets: Tensor, cuts: list[list[Any]], lr: float, seed: int) -> dict[str, Any]:
+    def step(
+        self, inputs: Any, targets: Tensor, micro_batches: list[list[Any]], lr: float, seed: int
+    ) -> dict[str, Any]:
         torch.manual_seed(seed)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        engine, inputs, targets, losses = self._engine, inputs.cuda(), targets.cuda(), []
-        for number, (start, stop, weight) in enumerate(cuts, 1):
+        engine = self._engine
+        inputs, targets = tree_map(lambda tensor: tensor.cuda(), (inputs, targets))
+        losses = []
+        for number, (start, stop, weight) in enumerate(micro_batches, 1):
             if engine:
-                engine.set_gradient_accumulation_boundary(number == len(cuts))
+                engine.set_gradient_accumulation_boundary(number == len(micro_batches))
             with torch.autocast("cuda", torch.bfloat16) if self._bf16 else nullcontext():
-                loss = weight * self._task.loss(engine or self._model, inputs[start:stop], targets[start:stop])
+                loss = weight * self._task.loss(engine or self._model, *select((inputs, targets), slice(start, stop)))
             if engine:  # which takes the mean over the ranks, where the weights ask for the sum
                 engine.backward(loss * self._ranks, scale_wrt_gas=False)
             else:
                 loss.backward()
             losses.append(loss.detach())
-        weights, watched = named_tensors(self._model), self._task.trained if self._task.watched else []
-        gradients = {name: weights[name].grad.float()[None].clone() for name in watched}
+        weights = named_tensors(self._model)
+        gradients = {name: weights[name].grad.float()[None].clone() for name in self._task.captured}
         if engine:
             engine.step()
         else:

@@ -16,7 +16,7 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.vendors.installation import starting
 from lockstep.vendors.workers import wire
-from lockstep.vendors.workers.task import Task
+from lockstep.vendors.workers.task import WorkerTask
 
 _MODULES = {"PopTorch": "ipu", "MS-AMP": "msamp"}
 
@@ -31,7 +31,7 @@ class _Desk:
         return {"python": platform.python_version(), "torch": str(torch.__version__)}
 
     def start(self, task: dict[str, Any], **settings: Any) -> None:
-        self._trainer = self._module.Trainer(Task(**task), **settings)
+        self._trainer = self._module.Trainer(WorkerTask(**task), **settings)
 
     def __getattr__(self, method: str) -> Any:
         return getattr(vars(self)["_trainer"], method)

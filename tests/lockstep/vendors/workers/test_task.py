@@ -2,9 +2,9 @@ from dataclasses import fields
 
 import pytest
 import torch
+from lockstep.tasks.own_loss import OwnLoss
 
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.own_loss import OwnLoss
 from lockstep.tasks.regression import Regression
 from lockstep.vendors.workers.task import Task
 

@@ -1,0 +1,73 @@
+"""The labels of a user's Dataset, and the task that follows from them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import IGNORED
+from lockstep.core.errors import UserError
+
+MAX_CLASSES = 100_000
+
+
+class Labels(NamedTuple):
+    values: Tensor
+    classes: tuple[str, ...]
+    kind: str  # classification, regression, custom or unlabelled
+
+
+def read_label(label: Any, where: str) -> str | Tensor:
+    """A class's name, or a tensor."""
+    if isinstance(label, str):
+        return label
+    try:
+        values = label.detach().cpu().clone() if isinstance(label, Tensor) else torch.from_numpy(np.array(label))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{where} has a label of type {type(label).__name__}. Give a class's name, a number or one array."
+        ) from error
+    if not values.isfinite().all():
+        raise UserError(f"{where} has a label that is not finite. Let the Dataset fill it in or leave it out.")
+    return values
+
+
+def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
+    """`task` is what the user has asked for. With `auto`, one whole number is a class, and one float a quantity."""
+    if labels[0] is None:
+        return Labels(torch.zeros(len(labels)), (), "unlabelled")
+    if all(isinstance(label, str) for label in labels):
+        distinct, numbers = np.unique(labels, return_inverse=True)
+        return _classes(torch.from_numpy(numbers).long(), distinct.tolist())
+    if any(isinstance(label, str) for label in labels) or len({label.is_floating_point() for label in labels}) > 1:
+        raise UserError("The Dataset's labels mix whole numbers, floats or text. Let them all be of one type.")
+    single = task != "custom" and all(label.numel() == 1 for label in labels)
+    if not single and len(shapes := {tuple(label.shape) for label in labels}) > 1:
+        first, second, *_ = map(list, sorted(shapes))
+        raise UserError(f"The Dataset has labels shaped {first} and {second}. Pad them to one shape.")
+    if not single:
+        return Labels(torch.stack(labels), (), "custom")
+
+    values = torch.stack([label.reshape(()) for label in labels])
+    if task == "regression" or (task == "auto" and values.is_floating_point()):
+        return Labels(values.double(), (), "regression")
+    wrong = (values != values.long()) | (((values < 0) | (values.long() >= MAX_CLASSES)) & (values != IGNORED))
+    if wrong.any():
+        sample = int(wrong.nonzero()[0])
+        raise UserError(
+            f"Sample {sample} of the Dataset has the label {values[sample].item()}. A class's number is from 0 to "
+            f"{MAX_CLASSES - 1:,}, or {IGNORED} to be ignored. For other labels, set task=regression or task=custom."
+        )
+    names = getattr(dataset, "classes", None)
+    return _classes(values.long(), names if isinstance(names, list | tuple) else range(int(values.max()) + 1))
+
+
+def _classes(numbers: Tensor, names: Any) -> Labels:
+    classes = tuple(map(str, names))
+    if len(set(classes)) < max(len(classes), int(numbers.max()) + 1, 2):
+        raise UserError(
+            f"The Dataset has {len(set(classes))} distinct classes, and labels up to {int(numbers.max())}. "
+            "It needs at least two, and in `classes`, if it has that, a name for each."
+        )
+    return Labels(numbers, classes, "classification")

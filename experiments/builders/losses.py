@@ -1,0 +1,48 @@
+"""The `loss` section."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lockstep.core.errors import UserError
+from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema.base import Target
+from lockstep.tasks.loss import UserLoss
+
+_AS_CLASSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}  # whose counts are known
+
+
+def build_loss(section: Target, outputs: int, device: torch.device) -> UserLoss | None:
+    if section.target is None:
+        return None
+    target = import_target("loss", section)
+    target = _AS_CLASSES.get(target, target) if inspect.isfunction(target) else target
+    if not inspect.isclass(target):
+        arguments = _with_tensors(target, arguments_for("loss", target, section, positional=2), device)
+        return UserLoss(partial(target, **arguments), section.target)
+    arguments = _with_tensors(target, arguments_for("loss", target, section, {"num_classes": outputs}), device)
+    try:
+        loss: Any = target(**arguments)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{section.target} refuses its arguments: {error}") from error
+    return UserLoss(loss.to(device) if isinstance(loss, nn.Module) else loss, section.target)
+
+
+def _with_tensors(function: Callable[..., Any], arguments: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """A config has only numbers and lists. They become tensors where the annotation allows nothing else."""
+    parameters = inspect.signature(function).parameters
+    converted = dict(arguments)
+    for name, value in arguments.items():
+        annotation = str(parameters[name].annotation).lower() if name in parameters else ""
+        takes_plain = any(kind in annotation for kind in ("float", "int", "list", "sequence"))
+        if "tensor" in annotation and not takes_plain and value is not None:
+            try:
+                converted[name] = torch.tensor(value, dtype=torch.float32, device=device)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"loss.{name} must be a number or a list of numbers, not {value!r}.") from error
+    return converted

@@ -1,0 +1,95 @@
+"""State of no fixed form, such as an optimizer's `state_dict`, as one tensor of bytes. Nothing is pickled.
+
+The bytes are a length, and then a safetensors file that holds the tensors and, as JSON, the structure around them.
+Zeros may follow, so that the states of several members can be padded to one size.
+"""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+_LENGTH_BYTES = 8
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+
+
+class Unserializable(TypeError):
+    """The argument is the name of the type that cannot be stored."""
+
+
+def serialize(value: Any) -> Tensor:
+    tensors: dict[str, Tensor] = {}
+    structure = json.dumps(_encode(value, tensors))
+    content = safetensors.torch.save(standalone(tensors) | {"structure": _as_tensor(structure.encode())})
+    return _as_tensor(len(content).to_bytes(_LENGTH_BYTES, "little") + content)
+
+
+def deserialize(stored: Tensor) -> Any:
+    """None for bytes that are only padding."""
+    content = stored.cpu().numpy().tobytes()
+    length = int.from_bytes(content[:_LENGTH_BYTES], "little")
+    if not length:
+        return None
+    tensors = safetensors.torch.load(content[_LENGTH_BYTES : _LENGTH_BYTES + length])
+    return _decode(json.loads(tensors["structure"].numpy().tobytes()), tensors)
+
+
+def is_serializable(value: Any) -> bool:
+    try:
+        _encode(value, {})
+    except Unserializable:
+        return False
+    return True
+
+
+def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the host. safetensors takes neither strides, nor sparse tensors, nor tensors that share memory."""
+    return {
+        name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+        key = str(len(tensors))
+        tensors[key] = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
+        return ["array" if isinstance(value, np.ndarray) else "sparse" if value.is_sparse else "tensor", key]
+    if isinstance(value, Mapping):
+        return ["dict", [_encode(item, tensors) for item in value.items()]]
+    if isinstance(value, deque):
+        return ["deque", _encode((list(value), value.maxlen), tensors)]
+    for kind, container in _CONTAINERS.items():
+        if isinstance(value, container):
+            return [kind, [_encode(item, tensors) for item in value]]
+    raise Unserializable(type(value).__name__)
+
+
+def _decode(node: Any, tensors: dict[str, Tensor]) -> Any:
+    match node:
+        case ["tensor", key]:
+            return tensors[key]
+        case ["sparse", key]:
+            return tensors[key].to_sparse()
+        case ["array", key]:
+            return tensors[key].numpy()
+        case ["deque", arguments]:
+            return deque(*_decode(arguments, tensors))
+        case ["dict", items]:
+            return dict(_decode(item, tensors) for item in items)
+        case [kind, items]:
+            return _CONTAINERS[kind](_decode(item, tensors) for item in items)
+    return node

@@ -1,0 +1,253 @@
+"""One model, trained as plain PyTorch: its own module, `.grad`, and one lasting optimizer."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import Batch, BatchShard, Inputs
+from lockstep.core.serialization import deserialize, serialize
+from lockstep.core.trees import named_leaves, select, under
+from lockstep.core.world import ALONE, World
+from lockstep.engines.backward import NOTHING, Observed, forward_backward
+from lockstep.engines.data_parallel import DataParallel
+from lockstep.engines.diagnosis import first_nonfinite, health
+from lockstep.engines.engine import MODEL_STATE, Predict, one_member
+from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.settings import Limits, StepSettings
+from lockstep.engines.state import State, commit, restore
+from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.precision.linear import READINGS, Operands
+from lockstep.precision.network import Network
+from lockstep.tasks.loss import reciprocal
+
+_HOST = torch.device("cpu")
+
+
+class PlainEngine:
+    def __init__(
+        self,
+        network: Network,
+        optimizer: LastingOptimizer,
+        settings: StepSettings,
+        limits: Limits,
+        seeds: StepSeeds,
+        world: World = ALONE,
+    ) -> None:
+        self._network = network
+        self._optimizer = optimizer
+        self._settings = settings
+        self._limits = limits
+        self._seeds = seeds
+        self._parallel = DataParallel(network, world) if world.size > 1 else None
+        self._parameters = optimizer.parameters
+        self._extra_state = ExtraState(network.model)
+        self._needs_closure = optimizer.needs_closure
+        self._scaling = network.precision.loss_scaling
+        self._loss_scale = self._scaling.start(_HOST)
+        self._history = network.new_history()
+        self._operands = Operands(self._history.scales, network.probe(int(network.precision.delayed)))
+        self._average = {name: self._parameters[name].detach().clone() for name in network.shapes if settings.ema}
+        # The host decides whether to step, unless that would make it wait for a device whose fused optimizer can skip.
+        self._host_sync = not optimizer.fuse() or network.device.type == "cpu" or self._scaling.dynamic
+        self._alive: Any = True  # a tensor where the device decides, and so is `_steps`
+        self._steps: Any = 0
+        self._updates = 0
+
+    def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
+        if self._alive is False:
+            return {"train/loss": torch.full((1,), math.nan)} if observe else {}
+        passes = partial(self._passes, *batch.member(0), batch.shard, step)
+        metrics = {}
+        if observe and self._network.layers:
+            with preserved(self._network.model):
+                operands = self._operands._replace(probe=self._network.probe(len(READINGS)))
+                metrics = health(self._network, passes(operands, None).readings)
+        train = partial(passes, self._operands, self._parallel)
+        metrics = self._update(train(), train, observe) | metrics
+        return one_member(metrics) if observe else {}
+
+    def _passes(
+        self,
+        inputs: Inputs,
+        targets: Tensor,
+        shard: BatchShard,
+        step: int,
+        operands: Operands,
+        parallel: DataParallel | None,
+    ) -> Observed:
+        """Leave in `.grad` the gradients times the loss scale and the count: without `parallel`, only this rank's."""
+        network = self._network
+        self._seeds.enter(step)
+        for weight in self._parameters.values():
+            weight.grad = None
+        scale = self._loss_scale.value.item()
+        differentiate = partial(forward_backward, network, self._settings.task)
+        if shard.total <= self._settings.micro_batch and shard.world.size == 1 and not network.recorder:
+            return differentiate(inputs, targets, operands, scale)
+
+        observed = NOTHING
+        micro_batches = shard.micro_batches(self._settings.micro_batch)
+        for number, (samples, share) in enumerate(micro_batches):
+            with parallel.micro_batch(number == 0, number == len(micro_batches) - 1) if parallel else nullcontext():
+                forward = parallel.forward if parallel else None
+                part = differentiate(select(inputs, samples), targets[samples], operands, scale * share, forward)
+            observed = observed.plus(part, number, share)
+        return parallel.finish(observed, shard) if parallel else observed
+
+    def _update(self, observed: Observed, train: Callable[[], Observed], observe: bool) -> dict[str, Tensor]:
+        """Unscale, check, clip, step, average, and move the scales."""
+        loss, grad_norm, unscale = self._measure(observed)
+        metrics = self._before_update(observed, loss, grad_norm, unscale) if observe else {}
+        finite = grad_norm < math.inf
+        alive = self._alive & (abs(loss) < math.inf) & self._scaling.survives(self._loss_scale, finite)
+        self._alive = bool(alive) if self._host_sync else alive
+        self._steps = self._steps + self._alive
+        applied = self._alive & finite
+        rate_factor = self._settings.schedule.host_factor(self._updates, self._limits.warmup_steps)
+        if applied is not False:
+            self._clip(grad_norm, unscale)
+            closure = self._closure(loss, train) if self._needs_closure else None
+            self._optimizer.step(rate_factor, closure, skip=None if self._host_sync else ~applied)
+            self._updates += 1
+            self._follow(observed, applied)
+        if self._scaling.dynamic and self._alive:
+            self._loss_scale = self._scaling.after(self._loss_scale, torch.tensor(finite))
+        if observe:
+            metrics |= {"train/lr": self._optimizer.peak_rate * rate_factor} | self._optimizer.statistics()
+            metrics |= {"train/skipped_steps": self._steps - self._updates} if self._scaling.dynamic else {}
+        return {name: torch.as_tensor(value, device=self._network.device) for name, value in metrics.items()}
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
+
+    def _measure(self, observed: Observed) -> tuple[Any, Any, Any]:
+        """The loss, the true gradients' norm, and what turns `.grad` into them: floats, or tensors on the device."""
+        grads = self._gradients()
+        if self._optimizer.groups is not None:  # torch's Adam takes no sparse gradient, and a rule is the same on zeros
+            for name in [name for name, grad in grads.items() if grad.is_sparse]:
+                grads[name] = self._parameters[name].grad = grads[name].to_dense()
+        loss: Any = observed.loss
+        count: Any = observed.counted
+        norm: Any = _total_norm(list(grads.values()), self._network.device)
+        if self._host_sync:
+            loss, count, norm = float(loss), float(count), float(norm)
+        overflowed = self._network.precision.overflowed
+        if overflowed and World.current().any(overflowed()):
+            norm = math.inf
+        per_count = reciprocal(count) if self._settings.task.counts else 1.0
+        unscale = per_count / self._loss_scale.value.item()
+        return loss * per_count, norm * unscale, unscale
+
+    def _before_update(self, observed: Observed, loss: Any, grad_norm: Any, unscale: Any) -> dict[str, Any]:
+        metrics = {"train/loss": loss, "train/grad_norm": grad_norm}
+        if self._scaling.enabled:
+            metrics["train/loss_scale"] = self._loss_scale.value
+        if self._network.recorder:
+            metrics |= {f"output/{name}": output for name, output in observed.activations.items()}
+            metrics |= {f"gradient/{name}": grad.to_dense() * unscale for name, grad in self._gradients().items()}
+        return metrics
+
+    def _clip(self, grad_norm: Any, unscale: Any) -> None:
+        factor = unscale
+        if self._limits.clip_norm:
+            allowed = self._limits.clip_norm / (grad_norm + 1e-6)
+            factor = factor * (min(allowed, 1.0) if self._host_sync else allowed.clamp(max=1))
+        if (isinstance(factor, Tensor) or factor != 1) and (grads := list(self._gradients().values())):
+            torch._foreach_mul_(grads, factor)
+
+    def _closure(self, first_loss: float, train: Callable[[], Observed]) -> Callable[[], Tensor]:
+        """For an optimizer such as LBFGS. Its first call gets the gradients that are there already."""
+        waiting = [first_loss]
+
+        def closure() -> Tensor:
+            if waiting:
+                return torch.tensor(waiting.pop())
+            with torch.enable_grad():
+                loss, grad_norm, unscale = self._measure(train())
+            self._clip(grad_norm, unscale)
+            return torch.tensor(loss)
+
+        return closure
+
+    @torch.no_grad()
+    def _follow(self, observed: Observed, applied: Tensor | bool) -> None:
+        """Move the moving average and the delayed FP8 scales."""
+        if ema := self._settings.ema:
+            weights = [self._parameters[name] for name in self._average]
+            torch._foreach_lerp_(list(self._average.values()), weights, 1 - ema)
+        if observed.readings and (recipe := self._network.precision.recipe):
+            commit(self._history, self._history.after(observed.amaxes(), recipe), applied)
+
+    def _scored_weights(self) -> dict[str, Tensor]:
+        return self._average or self._optimizer.evaluation_weights()
+
+    def predictor(self) -> Predict:
+        weights = self._scored_weights()
+        operands = self._operands._replace(probe=self._network.probe(0))
+
+        def predict(inputs: Inputs) -> Tensor:
+            with swapped(self._parameters, weights), self._network.evaluating():
+                outputs = self._network(inputs, operands)[None]
+            if self._network.precision.overflowed:
+                self._network.precision.overflowed()  # lowers the flag, which the next step must not find raised
+            return outputs
+
+        return predict
+
+    def diverged_at(self) -> Tensor:
+        return self._state().diverged_at()[None]
+
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
+        def replay() -> tuple[Tensor, dict[str, Tensor]]:
+            return self._passes(*batch.member(0), batch.shard, step, self._operands, None).loss, self._gradients()
+
+        return first_nonfinite(self._network, self._parameters, replay)
+
+    def weights(self) -> dict[str, Tensor]:
+        if self._parallel:
+            self._parallel.check_in_step()
+        with swapped(self._parameters, self._scored_weights()):
+            return one_member(stored_state_dict(self._network.model))
+
+    def _state(self) -> State:
+        tensors = named_tensors(self._network.model)
+        weights: dict[str, Any] = {name: tensors.pop(name) for name in self._network.shapes}
+        counters = (
+            torch.as_tensor(value).to(self._network.device) for value in (self._steps, self._updates, self._alive)
+        )
+        return State(weights, {}, tensors, {}, {}, self._average, self._history, self._loss_scale, *counters)
+
+    def state(self) -> dict[str, Tensor]:
+        if self._parallel:
+            self._parallel.check_in_step()
+        state = {name: tensor.to_dense() for name, tensor in named_leaves(self._state()).items()}
+        if extra := self._extra_state.read():
+            state[MODEL_STATE] = serialize(extra)
+        return one_member(state | self._optimizer.state())
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        own = select(state, 0)
+        fit_buffers(self._network.model, under("buffers/", own), self._network.device)
+        restore(self._state(), state, 0)
+        self._steps = int(own["steps"])
+        self._updates = int(own["updates"])
+        self._alive = bool(own["alive"])
+        self._optimizer.load(own)
+        if MODEL_STATE in own:
+            write_extra_state(self._network.model, deserialize(own[MODEL_STATE]) or {}, self._network.device)
+
+
+def _total_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor | float:
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    if device.type != "cpu":
+        return torch.nn.utils.get_total_norm(values)
+    # On a CPU, torch's norm loses three digits in a large tensor, and a dot product does not.
+    flat = (value.ravel() if value.itemsize > 2 else value.float().ravel() for value in values)
+    return math.sqrt(sum(abs(torch.vdot(each, each).item()) for each in flat))

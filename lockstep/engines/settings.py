@@ -1,0 +1,24 @@
+"""What every engine is told about a step, beside the network and the optimizer."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lockstep.optim.schedule import Schedule
+from lockstep.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What all members share."""
+
+    task: Task
+    micro_batch: int  # the most samples in one pass
+    schedule: Schedule = field(default_factory=Schedule)
+    ema: float | None = None
+
+
+class Limits(NamedTuple):
+    """What holds one member's updates back."""
+
+    clip_norm: float | None = None
+    warmup_steps: int = 0

@@ -1,0 +1,38 @@
+"""vmap over the members of a stack, or over the replicas of a layout."""
+
+import re
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+class CannotVmap(Exception):
+    """The members must take turns. The message says why."""
+
+
+def over_members(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def mapped(*args: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):  # vmap would run fused attention member by member
+            return torch.vmap(function, randomness="different", **options)(*args)
+
+    return mapped
+
+
+def explain_vmap_error(error: Exception) -> str:
+    """With the innermost line of the model's own code on the way to it."""
+    cause = str(error).strip().partition("\n")[0].removeprefix("vmap: ").partition(". ")[0].rstrip(".")
+    if "data-dependent" in str(error) or ".item()" in str(error):
+        cause = "it reads a tensor's value"
+    elif missing := re.search(r"aten::\w+", cause):
+        cause = f"it has no rule for {missing[0]}"
+    elif "saved tensor hooks" in str(error):
+        cause = "it cannot recompute activations"
+    libraries = (Path(torch.__file__).parent, Path(__file__).parents[1])
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            return f"vmap fails at {Path(frame.filename).name}:{frame.lineno}, `{frame.line}` ({cause})"
+    return f"vmap fails ({cause})"

@@ -1,0 +1,71 @@
+"""Reading a torch optimizer's parameter groups as rules and hyperparameters, for the optimizers that have a rule."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.optim.lamb import Lamb
+from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
+
+_OPTIONS_WITHOUT_A_RULE = ("amsgrad", "dampening", "maximize", "differentiable")
+
+
+class ParamGroup(NamedTuple):
+    rule: Rule
+    names: tuple[str, ...]
+
+
+def option_without_a_rule(optimizer: torch.optim.Optimizer) -> str | None:
+    return next((key for group in optimizer.param_groups for key in _OPTIONS_WITHOUT_A_RULE if group.get(key)), None)
+
+
+def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Rule | None:
+    """The rule that computes what the optimizer would for this group. A subclass may compute anything."""
+    kind, decays = type(optimizer), bool(group.get("weight_decay"))
+    if kind is torch.optim.SGD:
+        return SgdRule(decays, bool(group["momentum"]), group["nesterov"])
+    if kind in (torch.optim.Adam, torch.optim.AdamW):
+        return AdamRule(decays, group["decoupled_weight_decay"])
+    if kind is Lamb:
+        return LambRule(decays, group["bias_correction"], group["pin_ratio"])
+    return None
+
+
+def read_groups(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]) -> list[ParamGroup] | None:
+    """None unless rules can stand in for this optimizer."""
+    customised = (
+        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
+    )
+    if customised or option_without_a_rule(optimizer):
+        return None
+    groups = []
+    for group in optimizer.param_groups:
+        rule = rule_of(optimizer, group)
+        if rule is None or len(set(group["params"])) < len(group["params"]):
+            return None
+        groups.append(ParamGroup(rule, tuple(names[weight] for weight in group["params"])))
+    return groups
+
+
+def common_groups(members: Sequence[list[ParamGroup] | None]) -> list[ParamGroup] | None:
+    """Groups whose rules serve all these members, if there are any. A term is there if some member needs it."""
+    common = members[0]
+    for own in members[1:]:
+        if common is None or own is None or [g.names for g in own] != [g.names for g in common]:
+            return None
+        pairs = [
+            (_widened(a.rule, b.rule), _widened(b.rule, a.rule), a.names) for a, b in zip(common, own, strict=True)
+        ]
+        if any(ours != theirs for ours, theirs, _ in pairs):
+            return None
+        common = [ParamGroup(rule, names) for rule, _, names in pairs]
+    return common
+
+
+def _widened(rule: Rule, other: Rule) -> Rule:
+    if isinstance(rule, SgdRule) and isinstance(other, SgdRule):
+        rule = replace(rule, momentum=rule.momentum or other.momentum)
+    return replace(rule, decays=rule.decays or other.decays)

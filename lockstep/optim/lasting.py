@@ -1,0 +1,164 @@
+"""One model's `torch.optim.Optimizer`, which lives for the whole training, with its schedule and its checkpoint."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.errors import UserError
+from lockstep.core.serialization import deserialize, is_serializable, serialize
+from lockstep.modules.tensors import swapped
+from lockstep.optim.groups import read_groups
+from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
+
+MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
+OPTIMIZER_STATE = "serialized/optimizer"  # in a checkpoint, for an optimizer that has no rule
+
+
+class LastingOptimizer:
+    def __init__(self, model: nn.Module, make: MakeOptimizer) -> None:
+        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self.optimizer = cast(Any, make(model))
+        names = {weight: name for name, weight in self.parameters.items()}
+        if any(weight not in names for group in self.optimizer.param_groups for weight in group["params"]):
+            raise UserError(
+                f"{type(self.optimizer).__name__} was given a tensor that is no parameter of the model, so no "
+                "checkpoint would hold it. Make it an nn.Parameter of the model."
+            )
+        self.groups = read_groups(self.optimizer, names)
+        self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
+        self._factor = 1.0
+        self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+        if self._has_modes:
+            self.optimizer.train()
+
+    @property
+    def peak_rate(self) -> float:
+        """The largest of the groups' own rates."""
+        return max(rate or 0.0 for rate in self._rates)
+
+    @property
+    def needs_closure(self) -> bool:
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        return closure is not None and closure.default is closure.empty
+
+    def hyperparameters(self) -> list[dict[str, float]]:
+        """Those of each group, if the optimizer has rules."""
+        pairs = zip(self.groups or (), self.optimizer.param_groups, strict=False)
+        return [own.rule.hyperparameters(group) for own, group in pairs]
+
+    def fuse(self) -> bool:
+        """Choose torch's fused kernel where the user has not chosen. Say whether every group now runs fused."""
+        for own, group in zip(self.groups or (), self.optimizer.param_groups, strict=False):
+            # Fused SGD cannot start the momentum of a parameter whose first gradient comes late.
+            has_kernel = isinstance(own.rule, AdamRule) or (isinstance(own.rule, SgdRule) and not own.rule.momentum)
+            if has_kernel and group["fused"] is group["foreach"] is None and all(map(_is_fusable, group["params"])):
+                group["fused"] = True
+        return bool(self.groups) and all(group.get("fused") for group in self.optimizer.param_groups)
+
+    def step(self, factor: float, closure: Callable[[], Tensor] | None = None, skip: Tensor | None = None) -> None:
+        """Step at each group's own rate times `factor`. A fused kernel can be told on the device to `skip`."""
+        if factor != self._factor:
+            self._factor = factor
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate and rate * factor
+        if skip is not None:
+            self.optimizer.found_inf = skip.float()
+        self.optimizer.step(*[closure] if closure else [])
+
+    def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
+        """Step weights that lie elsewhere, such as in the rows of a stack. Give their new values."""
+        self.point_at(weights)
+        for name, grad in grads.items():
+            self.parameters[name].grad = torch.empty_like(weights[name]).copy_(grad)
+        self.step(factor)
+        self.optimizer.zero_grad()
+        return {name: self.parameters[name].data for name in weights}
+
+    def point_at(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self.parameters[name].data = weight.detach()
+
+    def statistics(self) -> dict[str, Tensor]:
+        """LAMB's, of the last step."""
+        states = {
+            name: self.optimizer.state.get(self.parameters[name], {})
+            for group in self.groups or ()
+            if isinstance(group.rule, LambRule)
+            for name in group.names
+        }
+        return {f"lamb/{name}/{key}": own[key] for name, own in states.items() for key in LAMB_STATISTICS if key in own}
+
+    @torch.no_grad()
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        """Those to score and save, from an optimizer that trains on others, as the schedule-free ones do.
+
+        It switches on copies, since a switch back would round the weights that go on training.
+        """
+        if not self._has_modes:
+            return {}
+        trainable = {name: weight for name, weight in self.parameters.items() if weight.requires_grad}
+        with swapped(trainable, {name: weight.clone() for name, weight in trainable.items()}):
+            self.optimizer.eval()
+            weights = {name: weight.clone() for name, weight in trainable.items()}
+            self.optimizer.train()
+        return weights
+
+    def state(self) -> dict[str, Tensor]:
+        """With rules, in the form that a stack has too. Otherwise it is the serialized `state_dict`."""
+        if self.groups is None:
+            return {OPTIMIZER_STATE: serialize(self._state_dict())}
+        state: dict[str, Tensor] = {}
+        for rule, names in self.groups:
+            for name in names:
+                weight = self.parameters[name]
+                own = self.optimizer.state.get(weight, {})
+                if own or weight.requires_grad:
+                    state |= {
+                        f"moments/{k}/{name}": own[k] if k in own else torch.zeros_like(weight) for k in rule.moments
+                    }
+                    if rule.counts_steps:
+                        state[f"parameter_steps/{name}"] = torch.as_tensor(own.get("step", 0)).to(weight.device).long()
+        return state
+
+    def _state_dict(self) -> dict[str, Any]:
+        """With the optimizer's own counters. Functions and the like in its groups come back with the constructor."""
+        state = dict(self.optimizer.state_dict())
+        groups = state.get("param_groups", ())
+        state["param_groups"] = [{key: v for key, v in group.items() if is_serializable(v)} for group in groups]
+        numbers = {key: value for key, value in vars(self.optimizer).items() if type(value) in (int, float, bool)}
+        return {"state_dict": state, "attributes": numbers, "factor": self._factor}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        if self.groups is None:
+            self._load_state_dict(deserialize(state[OPTIMIZER_STATE]))
+            return
+        self.optimizer.state.clear()
+        for (rule, names), group in zip(self.groups, self.optimizer.param_groups, strict=True):
+            for name in names:
+                weight = self.parameters[name]
+                if rule.moments and f"moments/{rule.moments[0]}/{name}" in state:
+                    own: dict[str, Any] = self.optimizer.state[weight]
+                    own.update({k: torch.empty_like(weight).copy_(state[f"moments/{k}/{name}"]) for k in rule.moments})
+                    if rule.counts_steps:
+                        steps = state[f"parameter_steps/{name}"]
+                        device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
+                        own["step"] = int(steps) if isinstance(rule, LambRule) else steps.to(device, torch.float32)
+
+    def _load_state_dict(self, stored: dict[str, Any]) -> None:
+        groups = zip(self.optimizer.param_groups, stored["state_dict"]["param_groups"], strict=False)
+        self.optimizer.load_state_dict(stored["state_dict"] | {"param_groups": [now | then for now, then in groups]})
+        vars(self.optimizer).update(stored["attributes"])
+        self._factor = stored["factor"]
+        for weight in self.parameters.values():  # fused kernels need a moment laid out as its weight is
+            own = self.optimizer.state.get(weight, {})
+            for key, value in own.items() if isinstance(own, dict) else ():
+                if isinstance(value, Tensor) and value.shape == weight.shape and value.ndim > 1 and not value.is_sparse:
+                    own[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+
+def _is_fusable(weight: Tensor) -> bool:
+    dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    return dense and weight.dtype == torch.float32 and weight.device.type in ("cpu", "cuda")

@@ -1,0 +1,38 @@
+"""Reading what an earlier format stored as today's. Nothing here imports torch.
+
+A new config key needs a line here, with the value that means what runs did before it existed.
+"""
+
+from typing import Any
+
+_FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
+_ADDED_KEYS: dict[str, Any] = {"task": "auto"}
+
+
+def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
+    upgraded = dict(config)
+    for key, value in _ADDED_KEYS.items():
+        _set_default(upgraded, key.split("."), value)
+    model = upgraded.get("model")
+    if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
+        upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}
+    return upgraded
+
+
+def _set_default(section: dict[str, Any], path: list[str], value: Any) -> None:
+    if len(path) == 1:
+        section.setdefault(path[0], value)
+    elif isinstance(section.get(path[0]), dict):
+        _set_default(section[path[0]], path[1:], value)
+
+
+def names_a_moved_model(model: dict[str, Any]) -> bool:
+    """Whether a `model` section names one of the modules that format 1 imported from Lockstep's own `models`."""
+    return not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS
+
+
+def upgrade_data_info(info: dict[str, Any]) -> dict[str, Any]:
+    """In format 1 a model got one float32 tensor, and the task followed from the labels."""
+    task = "classification" if info["classes"] else "regression" if info["target"] else "unlabelled"
+    inputs = [{"path": [], "shape": info["input_shape"], "dtype": "float32"}]
+    return {"inputs": inputs, "task": task, "label_shape": []} | info

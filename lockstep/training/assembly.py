@@ -1,0 +1,205 @@
+"""From a `Setup` to a training that is ready to step, in order: task, batches, trials, and the engine."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from lockstep.core.batch import BatchShard, all_micro_batches
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import member_seed
+from lockstep.core.trees import select
+from lockstep.core.world import ALONE, World
+from lockstep.data.dataset import DataSet
+from lockstep.data.loader import BatchLoader, bytes_per_member
+from lockstep.data.sampling import Sampler, Stream
+from lockstep.engines.engine import Engine
+from lockstep.engines.memory import Footprint, check_memory
+from lockstep.engines.settings import StepSettings
+from lockstep.modules.info import ModelInfo
+from lockstep.optim.schedule import Schedule
+from lockstep.replicas import layout as layouts
+from lockstep.tasks.classification import BinaryClassification, Classification
+from lockstep.tasks.loss import UserLoss
+from lockstep.tasks.loss_only import CustomTask, OwnLoss
+from lockstep.tasks.regression import Regression
+from lockstep.tasks.task import Task
+from lockstep.training import loss_trial
+from lockstep.training.engine_choice import Execution, build_engine
+from lockstep.training.members import Members
+from lockstep.training.setup import Setup
+from lockstep.training.trial import try_model, try_training
+
+_BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
+
+
+@dataclass(frozen=True)
+class Training:
+    execution: Execution
+    loader: BatchLoader
+    members: Members
+    data: DataSet  # as the model gets it
+    steps: int  # that the schedule spans
+    notes: list[str]  # for the user, on what was chosen or found
+    warnings: list[str]
+
+    @property
+    def engine(self) -> Engine:
+        return self.execution.engine
+
+    @property
+    def task(self) -> Task:
+        return self.members.settings.task
+
+    @property
+    def seeds(self) -> list[list[int]]:
+        """Of each job's members."""
+        setup = self.members.models.setup
+        return [[member_seed(job.seed, k) for k in setup.members] for job in setup.jobs]
+
+
+def assemble(setup: Setup, world: World = ALONE) -> Training:
+    setup = replace(setup, data=setup.data.to(setup.device))
+    task = _task(setup)
+    folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
+    sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed)
+    iterations = setup.layout.iterations if setup.layout else 1
+    batch_size = min(setup.batch_size * iterations, sampler.slots)
+    micro_batches = _micro_batch_sizes(setup, {batch_size, sampler.slots % batch_size or batch_size}, world)
+    steps = setup.epochs * math.ceil(sampler.slots / batch_size)
+    warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
+    settings = StepSettings(task, max(micro_batches), Schedule(setup.decay, warmup, steps * iterations), setup.ema)
+
+    notes: list[str] = []
+    warnings: list[str] = []
+    smallest = min(2, *micro_batches)
+    models, info = try_model(setup, smallest, notes)
+    setup, data = models.setup, models.setup.data
+    members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend))
+    footprint = _footprint(members, info, batch_size)
+    rows = layouts.per_rank(setup.layout, world.size) if setup.layout else setup.size
+    if rows > 1:
+        check_memory(footprint, setup.device, rows)
+
+    shared = setup.sampling == "shared"
+    streams = [
+        Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
+        for job in setup.jobs
+        for k in setup.members
+    ]
+    loader = BatchLoader(data, sampler, streams, batch_size, setup.augmentation, world, setup.layout is not None)
+    trial_loader = loader.first_stream()
+    inputs, targets = trial_loader.batch(1).member(0)
+    if setup.loss:
+        loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
+    try_training(members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes)
+    if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
+        warnings += _split_warning(members, trial_loader, world)
+    notes += _findings(info)
+
+    execution = build_engine(members, footprint, (inputs, targets), micro_batches, batch_size, steps, world)
+    return Training(execution, loader, members, data, steps, notes, warnings)
+
+
+def _task(setup: Setup) -> Task:
+    data, loss = setup.data, setup.loss
+    soft = setup.augmentation.mixup or any(job.label_smoothing for job in setup.jobs)
+    if data.has_ignored and (data.binary or setup.augmentation.mixup or (soft and loss)):
+        raise UserError(
+            "Some labels are -100, and such a label can be neither mixed, nor binary, nor smoothed for a loss of your "
+            "own. Drop data.mixup, task=binary or train.label_smoothing, or leave those samples out."
+        )
+    if data.classes:
+        kind = BinaryClassification if data.binary else Classification
+        return kind(data.classes, data.has_ignored, user_loss=loss)
+    if data.target:
+        return Regression(data.target.std, user_loss=loss)
+    return _without_metrics(data, loss)
+
+
+def _without_metrics(data: DataSet, loss: UserLoss | None) -> Task:
+    if data.custom_labels and not loss:
+        raise UserError(
+            f"Labels shaped {list(data.train.labels.shape[1:])} have no built-in loss. Name one: for instance, "
+            "loss._target_=torch.nn.MSELoss, torch.nn.BCEWithLogitsLoss or torch.nn.CrossEntropyLoss."
+        )
+    if loss and not data.custom_labels:
+        raise UserError(f"The data has no labels to give to {loss.name}. Let the model return its loss.")
+    return CustomTask(user_loss=loss) if loss else OwnLoss()
+
+
+def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set[int]:
+    """Every number of samples that the model will get in a training pass."""
+    if setup.layout:
+        sizes = {layouts.micro_batch(setup.layout, size) for size in batch_sizes}
+        if len(sizes) > 1 and setup.accumulate > 1:
+            raise UserError(
+                f"A layout that accumulates needs equal batches, and the last of an epoch has {min(batch_sizes)} "
+                f"samples, not {max(batch_sizes)}. Choose a train.batch_size that divides the data."
+            )
+        return sizes
+    most = math.ceil(min(setup.batch_size // setup.accumulate, max(batch_sizes)) / world.size)
+    shards = (BatchShard(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
+    return {samples.stop - samples.start for shard in shards for samples, _ in shard.micro_batches(most)}
+
+
+def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
+    """Two samples stand for any number of them but one."""
+    data, size = setup.data, setup.eval_batch_size
+    splits = [split for split in (data.val, data.test, data.train if sampler.resamples else None) if split]
+    return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
+
+
+def _footprint(members: Members, info: ModelInfo, batch_size: int) -> Footprint:
+    setup = members.models.setup
+    activations = info.activation_bytes * members.settings.micro_batch
+    data = bytes_per_member(setup.data, batch_size, setup.eval_batch_size)
+    groups = members.groups(range(1)) if setup.size > 1 or setup.layout else None
+    moments = max(len(group.rule.moments) for group in groups) if groups else 2
+    return Footprint(4 * info.parameters * (1 + moments + bool(setup.ema)), activations, data)
+
+
+def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[str]:
+    models, task, most = members.models, members.settings.task, members.settings.micro_batch
+    if not (task.user_loss or isinstance(task, OwnLoss)):
+        return []
+    model = models.create(0).to(models.setup.device)
+    signature = models.signature(model)
+    batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
+    if task.user_loss:
+        with torch.no_grad():
+            shape = signature.call(model.eval(), select(batches[0][0], torch.zeros(2, dtype=torch.int64))).shape[1:]
+
+        def parts(total: int) -> list[slice]:
+            if models.setup.layout:
+                return [slice(start, start + most) for start in range(0, total, most)]
+            return list(all_micro_batches(total, most, world.size).values())
+
+        errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
+        name, fix = task.user_loss.name, "Let it return the pair (sum, count), if it is a weighted mean, or use"
+    else:
+        pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
+        errors = [loss_trial.own_split_error(task, model, signature, *pair) for pair in pairs]
+        name, fix = "The model's own loss", "Use"
+    if max(errors, default=0.0) <= loss_trial.TOLERANCE:
+        return []
+    return [
+        f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole batch "
+        f"gives, so this is not the same training. {fix} train.accumulate=1 in one process."
+    ]
+
+
+def _findings(info: ModelInfo) -> list[str]:
+    notes = []
+    if info.frozen:
+        notes.append(f"These stay in evaluation mode, as the constructor left them: {_some(info.frozen)}.")
+    if info.unreached:
+        layers = dict.fromkeys(name.rpartition(".")[0] or name for name in info.unreached)
+        notes.append(f"A trial pass gave no gradient to {_some(layers)}. They train only in steps that reach them.")
+    return notes
+
+
+def _some(names: Iterable[str], shown: int = 6) -> str:
+    listed = list(names)
+    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")

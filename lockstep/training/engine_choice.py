@@ -1,0 +1,139 @@
+"""Which engine executes the steps: the plain one wherever it can, and the functional ones for what needs them."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import Tensor
+
+from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.world import World
+from lockstep.engines.compiling import compile_full_batches, should_compile
+from lockstep.engines.engine import Engine
+from lockstep.engines.functional import FunctionalEngine
+from lockstep.engines.learner import Learner
+from lockstep.engines.memory import Footprint, block_size
+from lockstep.engines.narrow import is_narrow
+from lockstep.engines.plain import PlainEngine
+from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.sharded import ShardedEngine
+from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.turns import InTurnEngine
+from lockstep.engines.vmapping import CannotVmap
+from lockstep.modules.attributes import fingerprints
+from lockstep.precision.network import Network
+from lockstep.replicas.engine import ReplicaEngine
+from lockstep.replicas.local import LocalReplicas
+from lockstep.tasks.classification import Classification
+from lockstep.training.members import Members
+from lockstep.training.stack_trial import try_vmap
+
+
+@dataclass(frozen=True)
+class Execution:
+    engine: Engine
+    network: Network  # the first member's, to describe
+    compiled: bool
+    learner: Learner | None = None  # of a functional engine
+    in_turn: str | None = None  # why the members or replicas take turns, if they do
+
+
+def build_engine(
+    members: Members,
+    footprint: Footprint,
+    batch: tuple[Inputs, Tensor],
+    micro_batches: Collection[int],
+    batch_size: int,
+    steps: int,
+    world: World,
+) -> Execution:
+    """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`."""
+    setup = members.models.setup
+    values = batch_size * math.prod(setup.data.input_shape)
+    compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)
+    if setup.size == 1 and not setup.layout:
+        compile = compiles(members.precision, members=1)
+        return _sharded(members, compile, world) if setup.shard else _one_model(members, 0, compile, world)
+
+    rows = LocalReplicas(setup.layout, world).count if setup.layout else setup.size
+    stack = _for_vmap(members)
+    try:
+        try_vmap(stack, *batch, micro_batches)
+        compile = compiles(stack.precision, members=rows)
+        if setup.layout:
+            return _replicas(stack, compile, world)
+        return _stacked(stack, footprint, batch_size if compile else None, world)
+    except CannotVmap as obstacle:
+        reason = str(obstacle)
+    compile = compiles(members.precision, members=1)
+    if setup.layout:
+        return _replicas(members, compile, world, reason)
+    each = [_one_model(members, member, compile, world) for member in range(setup.size)]
+    return Execution(InTurnEngine([own.engine for own in each]), each[0].network, compile, in_turn=reason)
+
+
+def _for_vmap(members: Members) -> Members:
+    setup, settings = members.models.setup, members.settings
+    if isinstance(settings.task, Classification):
+        settings = replace(settings, task=replace(settings.task, without_indexing=True))
+    return replace(members, settings=settings, precision=setup.precision.on(setup.device, setup.backend, stacked=True))
+
+
+def _seeds(members: Members, member: int, world: World) -> StepSeeds:
+    return StepSeeds(members.models.seed(member), members.models.setup.device, world.rank)
+
+
+def _one_model(members: Members, member: int, compile: bool, world: World) -> Execution:
+    setup, seeds = members.models.setup, _seeds(members, member, world)
+    learner = None
+    engine: Engine
+    if members.precision.level or setup.functional:
+        learner = members.learner(members.groups(range(member, member + 1)), member)
+        network = learner.network
+        engine = FunctionalEngine(learner, members.start(learner, member), seeds, compile)
+    else:
+        model = members.models.create(member).to(setup.device)
+        optimizer = members.optimizer(member, model)
+        network = members.network(model)
+        engine = PlainEngine(network, optimizer, members.settings, members.limits(member), seeds, world)
+    if compile:
+        compile_full_batches(network, members.settings.micro_batch)
+    return Execution(engine, network, compile, learner)
+
+
+def _sharded(members: Members, compile: bool, world: World) -> Execution:
+    shard, groups = members.models.setup.shard, members.groups(range(1))
+    assert shard
+    if groups is None:
+        raise UserError("FSDP2 and ZeRO hand out pieces of tensors, which this optimizer cannot take. Use engine=ddp.")
+    whole = members.learner(groups)
+    divided = members.in_precision(replace(members.precision, stays_wide=True)).learner(groups)
+    if compile:
+        compile_full_batches(divided.network, members.settings.micro_batch)
+    engine = ShardedEngine(whole, divided, shard, members.start(whole, 0), _seeds(members, 0, world))
+    return Execution(engine, whole.network, compile, whole)
+
+
+def _stacked(members: Members, footprint: Footprint, compiled_size: int | None, world: World) -> Execution:
+    setup = members.models.setup
+    groups = members.groups(range(0, setup.size, len(setup.members)))
+    learner = members.learner(groups)
+    narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
+    start = partial(members.start, learner, like=fingerprints(members.models.create(0)))
+    block = block_size(footprint, setup.device, setup.size, in_cache=narrow)
+    engine = StackedEngine(learner, start, setup.size, block, _seeds(members, 0, world), compiled_size, narrow)
+    return Execution(engine, learner.network, compiled_size is not None, learner)
+
+
+def _replicas(members: Members, compile: bool, world: World, in_turn: str | None = None) -> Execution:
+    assert members.models.setup.layout
+    replicas = LocalReplicas(members.models.setup.layout, world)
+    learner = members.learner(members.groups(range(1)))
+    own = [members.learner(learner.groups, 0, r) for r in range(replicas.own.start, replicas.own.stop) if in_turn]
+    for each in own if compile else ():
+        compile_full_batches(each.network, members.settings.micro_batch)
+    start = partial(members.start, learner, 0)
+    engine = ReplicaEngine(learner, start, _seeds(members, 0, world), replicas, compile and not in_turn, own)
+    return Execution(engine, learner.network, compile, learner, in_turn)

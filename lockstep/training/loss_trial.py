@@ -1,0 +1,78 @@
+"""Trying a user's loss: whether it fits the labels, and whether it gives the same update from a batch in parts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.trees import select, tree_map
+from lockstep.data.dataset import DataSet
+from lockstep.modules.calling import Signature
+from lockstep.tasks.loss import Loss, UserLoss
+from lockstep.tasks.task import Task
+
+TOLERANCE = 1e-4
+
+
+def in_parts(task: Task, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
+    """The loss of a batch, as an engine adds it up from micro-batches."""
+    samples = sum(map(len, targets))
+    parts = [
+        (task.loss(scores, labels), len(labels) / samples) for scores, labels in zip(outputs, targets, strict=True)
+    ]
+    total = torch.stack([part.total * share for part, share in parts]).sum()
+    return Loss(total, sum(part.counted * share for part, share in parts)).mean()
+
+
+def random_outputs(shape: Sequence[int], targets: Tensor) -> Tensor:
+    """Between 0 and 1 where nothing is known of them, since some losses take probabilities only."""
+    return torch.rand(len(targets), *shape, generator=torch.Generator().manual_seed(0)).to(targets.device)
+
+
+def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen: bool, warnings: list[str]) -> None:
+    if not task.output_shapes:
+        return
+    outputs = 4 * random_outputs(task.output_shapes[0], targets) - 2
+    given = "class numbers" if not targets.is_floating_point() else f"floats shaped [batch, {outputs.shape[1]}]"
+    two_valued = data.train.labels.unique().numel() <= 2
+    hint = " For one logit and two classes, add task=binary." if two_valued and not data.binary else ""
+    try:
+        value = task.loss(outputs, targets).mean()
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise UserError(f"{loss.name} fails on raw scores and targets that are {given}: {error}{hint}") from error
+    if data.task != "regression" or chosen or torch.isclose(task.loss(outputs + 1, targets + 1).mean(), value, 1e-3):
+        return
+    problem = (
+        f"Labels that are floats are standardised, and {loss.name} depends on more than the error, so that changes "
+        "what it means. Add task=binary for labels of 0 and 1, task=custom to leave the labels as they are, or "
+        "task=regression if you mean it."
+    )
+    module = getattr(getattr(loss.source, "func", loss.source), "__module__", "")
+    if two_valued or module.startswith("torch."):
+        raise UserError(problem)
+    warnings.append(problem)
+
+
+def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequence[slice]) -> float:
+    """The relative error of the loss's gradient from these parts, against that from the whole batch."""
+    outputs = random_outputs(shape, targets).requires_grad_()
+    cut = in_parts(task, [outputs[part] for part in parts], [targets[part] for part in parts])
+    (ours,), (whole,) = (torch.autograd.grad(loss, outputs) for loss in (cut, task.loss(outputs, targets).mean()))
+    return 0.0 if torch.equal(ours, whole) else ((ours - whole).norm() / whole.norm()).nan_to_num(torch.inf).item()
+
+
+@torch.no_grad()
+def own_split_error(task: Task, model: nn.Module, signature: Signature, inputs: Inputs, targets: Tensor) -> float:
+    """For a model that gives its own loss: that of some samples in two parts, against that of all at once."""
+    parts = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
+
+    def outputs(samples: slice) -> Tensor:
+        return signature.call(model.eval(), tree_map(torch.clone, select(inputs, samples)))
+
+    whole = task.loss(outputs(slice(None)), targets).mean()
+    if not torch.equal(whole, task.loss(outputs(slice(None)), targets).mean()):  # it draws noise in evaluation too
+        return 0.0
+    size = task.loss(outputs(slice(None)).abs(), targets).mean()
+    return ((in_parts(task, [*map(outputs, parts)], [targets[part] for part in parts]) - whole) / size).abs().item()

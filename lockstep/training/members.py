@@ -1,0 +1,107 @@
+"""Building the members of a training: each one's model, network and optimizer."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import member_seed
+from lockstep.core.trees import tree_map
+from lockstep.engines.learner import Learner
+from lockstep.engines.member import Member
+from lockstep.engines.settings import Limits, StepSettings
+from lockstep.engines.update import hyperparameters_of
+from lockstep.engines.vmapping import CannotVmap
+from lockstep.modules.attributes import fingerprints, first_difference, hook_count
+from lockstep.modules.calling import Signature
+from lockstep.modules.info import ModelInfo
+from lockstep.modules.spec import seed_host
+from lockstep.modules.tensors import is_lazy, materialize, named_tensors
+from lockstep.optim.groups import ParamGroup, common_groups
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
+from lockstep.replicas.local import as_one_replica
+from lockstep.training.setup import Job, Setup
+
+
+@dataclass(frozen=True)
+class Models:
+    """Makes the plain model of any member, on the CPU."""
+
+    setup: Setup
+    example: Inputs  # for the dry run of a lazy model
+    dry_run: bool = False  # for a model that creates layers in its first pass without saying so
+
+    def job(self, member: int) -> Job:
+        return self.setup.jobs[member // len(self.setup.members)]
+
+    def seed(self, member: int) -> int:
+        return member_seed(self.job(member).seed, self.setup.members[member % len(self.setup.members)])
+
+    def signature(self, model: nn.Module) -> Signature:
+        usual = "loss" if self.setup.data.task == "unlabelled" else "logits"
+        return Signature.of(model, self.example, self.setup.output, usual)
+
+    def create(self, member: int, replica: int = 0) -> nn.Module:
+        seed_host(self.seed(member))
+        model = self.setup.model()
+        if self.dry_run or is_lazy(model):
+            example = tree_map(lambda values: values.to("cpu", copy=True), self.example)
+            materialize(model, lambda: self.signature(model).outputs(model, tree_map(torch.clone, example)))
+        if self.setup.initialize:
+            self.setup.initialize(member, model)
+        return as_one_replica(model, self.setup.layout, replica) if self.setup.layout else model
+
+
+@dataclass(frozen=True)
+class Members:
+    models: Models
+    info: ModelInfo
+    settings: StepSettings
+    precision: Precision
+
+    def in_precision(self, precision: Precision) -> "Members":
+        return replace(self, precision=precision)
+
+    def limits(self, member: int) -> Limits:
+        job, layout = self.models.job(member), self.models.setup.layout
+        return Limits(job.clip_norm, job.warmup_steps * (layout.iterations if layout else 1))
+
+    def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:
+        return LastingOptimizer(model, self.models.job(member).optimizer)
+
+    def network(self, model: nn.Module, capture: bool = False) -> Network:
+        setup = self.models.setup
+        signature = self.models.signature(model)
+        return Network(model, signature, self.precision, setup.device, self.info.calls, capture or setup.capture)
+
+    def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
+        clips = any(job.clip_norm for job in self.models.setup.jobs)
+        return Learner(self.network(self.models.create(member, replica)), self.settings, groups, clips)
+
+    def groups(self, members: range) -> list[ParamGroup] | None:
+        """Those whose rules serve the optimizers of all these members, if there are any."""
+        model = self.models.create(members[0])
+        return common_groups([self.optimizer(member, model).groups for member in members])
+
+    def start(self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None) -> Member:
+        """A member for a functional engine. In a stack its plain attributes must be `like` those of the first."""
+        model = self.models.create(member, replica).to(learner.network.device)
+        if like is not None and (differing := first_difference(like, fingerprints(model))):
+            raise CannotVmap(f"the members differ in their attribute {differing}")
+        hooks = hook_count(model) if learner.groups is None else 0
+        optimizer = self.optimizer(member, model)
+        if learner.groups is not None:
+            if common_groups([learner.groups, optimizer.groups]) != learner.groups:
+                raise CannotVmap("the members' optimizers have different parameter groups")
+        elif optimizer.needs_closure or hook_count(model) != hooks:
+            reason = f"{type(optimizer.optimizer).__name__} needs a closure, or hooks into the model"
+            if like is not None:
+                raise CannotVmap(reason)
+            raise UserError(f"{reason}. Train it without a layout or a precision.level.")
+        numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=learner.groups is not None)
+        return Member(learner.start(named_tensors(model)), numbers, optimizer if learner.groups is None else None)

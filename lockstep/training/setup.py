@@ -1,0 +1,69 @@
+"""Everything that describes a training, in objects and not in config keys."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import nn
+
+from lockstep.data.augment import Augmentation
+from lockstep.data.dataset import DataSet
+from lockstep.engines.sharded import Shards
+from lockstep.optim.lasting import MakeOptimizer
+from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
+from lockstep.replicas.layout import Layout
+from lockstep.tasks.loss import UserLoss
+
+
+@dataclass(frozen=True)
+class Job:
+    """What may differ between the jobs that train together."""
+
+    optimizer: MakeOptimizer
+    seed: int = 0
+    clip_norm: float | None = None
+    warmup_steps: int = 0
+    label_smoothing: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    model: Callable[[], nn.Module]  # called once for each member, after seeding
+    data: DataSet
+    jobs: Sequence[Job]
+    output: int | str | None = None  # which of the model's outputs counts
+    loss: UserLoss | None = None
+    task_is_chosen: bool = False  # whether the user has said what the labels mean
+
+    batch_size: int
+    accumulate: int = 1
+    epochs: int = 1
+    eval_batch_size: int = 1000
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    decay: Literal["constant", "cosine", "linear"] = "constant"
+    warmup: Literal["linear", "log"] = "linear"
+    ema: float | None = None
+
+    members: range = range(1)  # of each job's ensemble
+    sampling: Literal["shared", "shuffle", "bootstrap", "kfold"] = "shuffle"
+    folds: int | None = None  # for kfold; by default, one for each member
+    data_seed: int = 0  # of the folds
+    layout: Layout | None = None
+
+    precision: Precision = field(default_factory=Precision)
+    backend: str = "auto"
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    shard: Callable[[Network], Shards] | None = None  # FSDP2 or ZeRO
+    compile: bool | Literal["auto"] = False
+    functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
+
+    initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
+    capture: bool = False  # makes steps show what parity needs, without dropout
+    trains: bool = True  # false for weights that are only to be scored
+
+    @property
+    def size(self) -> int:
+        """The number of members, over all jobs."""
+        return len(self.jobs) * len(self.members)

@@ -1,0 +1,89 @@
+"""Whether vmap computes for a model what a plain loop does. If not, the members take turns, to the same result."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import BatchShard, Inputs
+from lockstep.core.trees import select, tree_map
+from lockstep.engines.derivatives import bind, functional, live
+from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.state import State
+from lockstep.engines.vmapping import CannotVmap, explain_vmap_error, over_members
+from lockstep.modules.tensors import named_tensors, preserved
+from lockstep.precision.policy import Precision
+from lockstep.training.members import Members
+
+Tensors = Mapping[str, Any]
+
+_COMPARED_SAMPLES = 16
+_TOLERANCE = 1e-3  # far above the order of sums, and far below a term that is missing
+
+
+def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> None:
+    """Raises `CannotVmap`. What vmap can take depends on shapes alone, so each size of micro-batch is tried once."""
+    if members.info.vmap_obstacle:
+        raise CannotVmap(members.info.vmap_obstacle)
+
+    def first(count: int) -> tuple[Inputs, Tensor]:
+        return select((inputs, targets), torch.arange(count) % len(targets))
+
+    try:
+        with warnings.catch_warnings():
+            # Where vmap has no rule it loops over the members, which they do better themselves.
+            warnings.filterwarnings("error", "There is a performance drop")
+            learner = members.learner(None)
+            state = tree_map(lambda t: t[None], learner.start(named_tensors(members.models.create(0))))
+            for size in sizes:
+                _vmapped(learner, state, *first(size))
+            over_members(learner.predict, in_dims=(0, None))(state, first(2)[0])
+            agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the same model has run alone, so vmap is the cause
+        raise CannotVmap(explain_vmap_error(error)) from error
+    if not agrees:
+        raise CannotVmap("vmap gives this model other gradients or buffers than a plain pass does")
+
+
+def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
+    gradients = partial(learner.gradients, partial(functional, learner), BatchShard(len(targets)))
+    return over_members(gradients, in_dims=(0, None, None))(state, inputs, targets)
+
+
+def _agrees(members: Members, inputs: Inputs, targets: Tensor) -> bool:
+    """Compares the second member of a stack with its own model. Dropout is off, if there is any."""
+    last = min(1, members.models.setup.size - 1)
+    first, second = (
+        Learner(members.network(members.models.create(k), capture=members.info.draws), members.settings, None)
+        for k in (0, last)
+    )
+    states = [each.start(named_tensors(each.network.model)) for each in (first, second)]
+    stack = tree_map(lambda *rows: torch.stack(rows), *states)
+    alone = bind(second, states[1])
+    plain = second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
+    stacked = select(_vmapped(first, stack, inputs, targets).weights, 1)
+    if first.network.recorder and not _is_repeatable(second, alone, inputs, targets, plain):
+        return True  # its noise is no dropout, so there is nothing to compare
+    pairs: list[tuple[Tensors, Tensors]] = [
+        (stacked, plain),
+        (select(stack.buffers, 1), alone.buffers),
+        (select(stack.weights, 1), alone.weights),
+    ]
+    return all(ours.keys() == theirs.keys() and _close(ours, theirs) for ours, theirs in pairs)
+
+
+def _is_repeatable(learner: Learner, state: State, inputs: Inputs, targets: Tensor, gradients: Tensors) -> bool:
+    with preserved(learner.network.model):
+        again = learner.gradients(partial(live, learner), BatchShard(len(targets)), state, inputs, targets).weights
+    return again.keys() == gradients.keys() and _close(again, gradients)
+
+
+def _close(ours: Tensors, theirs: Tensors) -> bool:
+    pairs = [[of[name].detach().double().nan_to_num(0, 0, 0) for of in (ours, theirs)] for name in theirs]
+    error = sum((a - b).square().sum().item() for a, b in pairs)
+    return error <= _TOLERANCE**2 * sum(b.square().sum().item() for _, b in pairs)

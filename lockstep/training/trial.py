@@ -1,0 +1,177 @@
+"""Trying a model before it trains, so that nothing fails after the last step.
+
+Each trial uses up a model of its own. It may refuse, warn and estimate. It never decides what a step computes.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.serialization import Unserializable, serialize, standalone
+from lockstep.core.trees import leaves, leaves_by_path, tree_map
+from lockstep.data.dataset import DataSet
+from lockstep.engines.backward import forward_backward
+from lockstep.modules.attributes import ExtraState
+from lockstep.modules.calling import entries
+from lockstep.modules.info import ModelInfo
+from lockstep.modules.modes import start_training
+from lockstep.modules.tensors import stored_state_dict
+from lockstep.precision.linear import Operands
+from lockstep.tasks.task import Task
+from lockstep.training.members import Members, Models
+from lockstep.training.setup import Setup
+
+
+class ModelFails(UserError):
+    pass
+
+
+def first_samples(data: DataSet, count: int) -> Inputs:
+    return data.prepare(data.train.take(torch.arange(count) % data.train.size)[0])
+
+
+@contextmanager
+def _as_a_mistake(what: str, inputs: Inputs) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the model's own code may raise anything
+        if "more than 1 value per channel" in str(error):
+            raise UserError(
+                "BatchNorm cannot normalise one sample, and the data leaves a micro-batch of one. "
+                "Change train.batch_size or train.accumulate; in evaluation, train.eval_batch_size."
+            ) from error
+        raise ModelFails(f"{what} on {_described(inputs)}: {error}") from error
+
+
+def _described(inputs: Inputs) -> str:
+    parts = []
+    for path, values in leaves_by_path(inputs).items():
+        name = ".".join(map(str, path)) or "inputs"
+        parts.append(f"{name} of {str(values.dtype).removeprefix('torch.')} shaped {list(values.shape)}")
+    return ", ".join(parts)
+
+
+def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Models, ModelInfo]:
+    """A model that fails on its inputs as they are gets float32, if it can take that: NumPy's default is float64."""
+    try:
+        return _try_in_fp32(setup, samples)
+    except ModelFails as failure:
+        converted = replace(setup, data=replace(setup.data, keeps_dtypes=False))
+        own, floats = (leaves(first_samples(each.data, 1)) for each in (setup, converted))
+        changed = {str(a.dtype).removeprefix("torch.") for a, b in zip(own, floats, strict=True) if a.dtype != b.dtype}
+        if not changed or any(values.is_complex() for values in own):
+            raise
+        try:
+            found = _try_in_fp32(converted, samples)
+        except ModelFails:
+            raise failure from None
+        notes.append(
+            f"The model cannot take the inputs as {' and '.join(sorted(changed))}, so it gets them as float32."
+        )
+        return found
+
+
+def _try_in_fp32(setup: Setup, samples: int) -> tuple[Models, ModelInfo]:
+    inputs = first_samples(setup.data, samples)
+    models = Models(setup, inputs)
+    with _as_a_mistake("The model fails", inputs):
+        model = models.create(0).to(setup.device)
+        names = set(dict(model.named_parameters()))
+        info = ModelInfo.of(model, inputs, samples, models.signature(model))
+        if names != set(dict(model.named_parameters())):
+            models = replace(models, dry_run=True)
+            model = models.create(0).to(setup.device)
+            info = ModelInfo.of(model, inputs, samples, models.signature(model))
+    return models, info
+
+
+def try_training(
+    members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
+) -> None:
+    """A whole life in small: a step in the real precision, an evaluation, and a save."""
+    models, task = members.models, members.settings.task
+    model = models.create(0).to(models.setup.device)
+    _check_outputs(models, members.info, task, model, notes)
+    optimizer = members.optimizer(0, model)
+    # A vendor's stack starts once, and a storage level leaves an optimizer no tensors of the model's own.
+    network = members.in_precision(replace(members.precision, stays_wide=True, takeover=None)).network(model)
+    extra_state = ExtraState(model)
+    operands = Operands(network.new_history().scales, network.probe(0))
+
+    def train() -> Tensor:
+        network.zero_grad()
+        with torch.enable_grad():
+            return forward_backward(network, task, inputs, targets, operands, 1.0).loss
+
+    with _as_a_mistake("The model or its loss fails in training", inputs):
+        train()
+    if optimizer.groups is None:
+        with _as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
+            optimizer.step(1.0, train if optimizer.needs_closure else None)
+            optimizer.evaluation_weights()
+    for size in eval_sizes:
+        held_out = first_samples(models.setup.data, size)
+        with _as_a_mistake("The model fails in evaluation", held_out), network.evaluating():
+            _check_shape(models.setup.data, task, network(held_out, operands), size, " in evaluation")
+    try:
+        serialize([standalone(stored_state_dict(model)), extra_state.read(), optimizer.state()])
+    except (Unserializable, KeyError, ValueError) as error:  # safetensors raises the last two for a dtype
+        raise UserError(
+            f"No checkpoint could hold the {error} in the state of the model or its optimizer. "
+            "Keep tensors, numbers and text there, in lists and dicts."
+        ) from error
+
+
+@torch.no_grad()
+def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]) -> None:
+    signature, inputs = models.signature(model), models.example
+    outputs: dict[str, Any] = {}
+    for mode in ("evaluation", "training"):
+        start_training(model, info.frozen)
+        with _as_a_mistake(f"The model fails in {mode}", inputs):
+            outputs[mode] = signature.outputs(
+                model if mode == "training" else model.eval(), tree_map(torch.clone, inputs)
+            )
+    several = outputs["training"]
+    if isinstance(several, Tensor) and isinstance(outputs["evaluation"], Tensor) and signature.output is not None:
+        raise UserError(f"The model returns one tensor, so model.output={signature.output} picks nothing. Drop it.")
+    count = len(several) if isinstance(several, tuple | list) else len(entries(several))
+    if count > 1 and signature.output is None:
+        choice = signature.choice(several)
+        if isinstance(choice, int) and isinstance(outputs["evaluation"], Tensor) and models.setup.trains:
+            raise UserError(
+                f"The model returns {count} outputs in training, and one in evaluation. Say which of the {count} is "
+                "that one, counting from 0: for instance, model.output=0."
+            )
+        if task.output_shapes:
+            notes.append(
+                f"The model has {count} outputs, of which the loss gets [{choice!r}]. model.output picks another."
+            )
+    _check_shape(models.setup.data, task, signature.pick(several), len(leaves(inputs)[0]), "")
+
+
+def _check_shape(data: DataSet, task: Task, outputs: Tensor, samples: int, when: str) -> None:
+    allowed = [(samples, *shape) for shape in task.output_shapes]
+    if samples == 1 and () in task.output_shapes:
+        allowed.append(())  # what `squeeze()` leaves of one sample
+    if allowed and outputs.shape not in allowed:
+        meanings = {"classification": "a score for each class", "binary": "one logit", "regression": "the value"}
+        binary = data.task == "classification" and len(data.classes) == 2 and outputs.numel() == samples
+        raise UserError(
+            f"The model gives {list(outputs.shape)} for {samples} sample{'s' * (samples > 1)}{when}, and the data "
+            f"needs {list(allowed[0])}: {meanings[data.task]}. "
+            + ("For one logit, add task=binary." if binary else "Let its constructor take num_classes.")
+        )
+    if data.task == "unlabelled" and data.digest and outputs.ndim > 1:
+        raise UserError(
+            f"The Dataset gives no labels, so the model must return its loss, and it returns {list(outputs.shape)}. "
+            "Put the label last in a tuple, or under the key 'label' of a dict."
+        )
