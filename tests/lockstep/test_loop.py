@@ -1,6 +1,7 @@
 """The loop against a plain PyTorch loop, and how it ends."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,22 +10,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from tests.support import (
-    LENET,
-    MLP,
-    PLAIN_SGD,
-    VIT,
-    custom,
-    distance,
-    plain_model,
-    rows,
-    run,
-    same_bits,
-    snapshot,
-    training,
-    updates,
-    weights,
-)
+from tests import library
+from tests.library import seeded, trained
+from tests.support import MLP, PLAIN_SGD, VIT, advance, distance, rows, run, same_bits, updates, weights
 
 # Adam's eps is large and its L2 term small, or it turns rounding noise into whole steps: torch's fused and plain Adam
 # then differ by 1e-3 themselves.
@@ -43,19 +31,18 @@ OPTIMIZERS = {
 }
 
 
-def plain_loop(overrides, make_optimizer, steps, factor=lambda _: 1, clip=None, smoothing=0.0, ema=None):
+def plain_loop(create, loader, make_optimizer, steps, factor=lambda _: 1, clip=None, smoothing=0.0, ema=None):
     """Returns the initial weights, the final ones and each step's loss. Only the batches are ours."""
-    loader = training(overrides).loader
-    model = plain_model(overrides)
-    before, losses = snapshot({name: t[None] for name, t in model.state_dict().items()}, 0), []
+    model = seeded(create)
+    before, losses = {name: t.clone() for name, t in model.state_dict().items()}, []
     optimizer = make_optimizer(model.parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     if ema:
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(ema))
         average.update_parameters(model)
     for step in range(1, steps + 1):
-        inputs, targets, _ = loader.batch(step)
-        loss = F.cross_entropy(model(inputs[0]), targets[0].argmax(-1), label_smoothing=smoothing)
+        inputs, labels = loader.batch(step).member(0)
+        loss = F.cross_entropy(model(inputs), labels, label_smoothing=smoothing)
         optimizer.zero_grad()
         loss.backward()
         if clip:
@@ -68,18 +55,46 @@ def plain_loop(overrides, make_optimizer, steps, factor=lambda _: 1, clip=None, 
     return before, (average.module if ema else model).state_dict(), losses
 
 
-def assert_run_follows(overrides, before, after, losses):
+def assert_same_training(final, logged, before, after, losses):
+    assert distance(*({name: of[name] - before[name] for name in before} for of in (final, after))) < 2e-5
+    assert logged == pytest.approx(losses, rel=1e-4)
+
+
+def assert_run_follows(overrides, *expected):
     run(f"{overrides} train.log_every=1")
-    moved = [{name: final[name] - before[name] for name in before} for final in (weights("run"), after)]
-    assert distance(*moved) < 2e-5
-    assert [row["train/loss"] for row in rows("run")] == pytest.approx(losses, rel=1e-4)
+    assert_same_training(weights("run"), [row["train/loss"] for row in rows("run")], *expected)
+
+
+def assert_engine_follows(model, make_optimizer, factor=lambda _: 1, **options):
+    built = trained(model, lambda own: make_optimizer(own.parameters()), epochs=2, **options)
+    logged = [advance(built, 1, step)["train/loss"][0].item() for step in range(1, 11)]
+    final = {name: members[0] for name, members in built.engine.weights().items()}
+    assert_same_training(final, logged, *plain_loop(model, built.loader, make_optimizer, 10, factor))
+
+
+engines = pytest.mark.parametrize("functional", [False, True], ids=["plain", "functional"])
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("model", [MLP, LENET, VIT], ids=["mlp", "lenet", "vit"])
-def test_equals_a_plain_loop(model, optimizer):
-    overrides = f"{model} {optimizer} train.epochs=2"
-    assert_run_follows(overrides, *plain_loop(overrides, OPTIMIZERS[optimizer], steps=10))
+def test_a_run_equals_a_plain_loop(optimizer):
+    expected = plain_loop(library.MLP, trained().loader, OPTIMIZERS[optimizer], steps=10)
+    assert_run_follows(f"{MLP} {optimizer} train.epochs=2", *expected)
+
+
+@engines
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("model", [library.MLP, library.LENET, library.VIT], ids=["mlp", "lenet", "vit"])
+def test_an_engine_equals_a_plain_loop(model, optimizer, functional):
+    assert_engine_follows(model, OPTIMIZERS[optimizer], functional=functional)
+
+
+@engines
+def test_a_schedule_scales_each_groups_own_rate(functional):
+    def two_rates(parameters):
+        first, *others = parameters
+        return torch.optim.SGD([{"params": [first], "lr": 0.01}, {"params": others}], 0.1, momentum=0.5)
+
+    assert_engine_follows(library.MLP, two_rates, lambda t: 1 - t / 10, decay="linear", functional=functional)
 
 
 @pytest.mark.parametrize(
@@ -95,21 +110,20 @@ def test_equals_a_plain_loop(model, optimizer):
 )
 def test_equals_a_plain_loop_with_schedule_clipping_smoothing_ema_and_a_short_batch(schedule, factor):
     extras = "train.clip_norm=0.2 train.label_smoothing=0.1 train.ema=0.7 train.batch_size=12 train.epochs=3"
-    overrides = f"{MLP} {PLAIN_SGD} {schedule} {extras}"
-    assert_run_follows(overrides, *plain_loop(overrides, OPTIMIZERS[PLAIN_SGD], 12, factor, 0.2, 0.1, 0.7))
+    expected = plain_loop(library.MLP, trained(batch_size=12).loader, OPTIMIZERS[PLAIN_SGD], 12, factor, 0.2, 0.1, 0.7)
+    assert_run_follows(f"{MLP} {PLAIN_SGD} {schedule} {extras}", *expected)
 
 
-def test_frozen_unused_and_tied_parameters_follow_a_plain_loop():
-    optimizer = next(key for key in OPTIMIZERS if "nesterov" in key)
-    overrides = f"{custom('Awkward')} {optimizer} train.epochs=2"
-    assert_run_follows(overrides, *plain_loop(overrides, OPTIMIZERS[optimizer], steps=10))
+@pytest.mark.parametrize("options", [{}, {"functional": True}, {"members": 2}], ids=["plain", "functional", "stack"])
+def test_frozen_unused_and_tied_parameters_follow_a_plain_loop(options):
+    assert_engine_follows(library.AWKWARD, next(OPTIMIZERS[key] for key in OPTIMIZERS if "nesterov" in key), **options)
 
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_ten_samples_in_micro_batches_of_four_equal_one_batch_of_ten(members):
-    base = f"{MLP} {PLAIN_SGD} data.size=22 train.batch_size=12 ensemble.size={members}"
-    assert training(base).loader.batch(2).share.total == 10
-    assert distance(updates(training(f"{base} train.accumulate=3"), 2), updates(training(base), 2)) < 1e-6
+    build = partial(trained, library.MLP, library.PLAIN_SGD, members, data=library.images(22), batch_size=12)
+    assert build().loader.batch(2).shard.total == 10
+    assert distance(updates(build(accumulate=3), 2), updates(build(), 2)) < 1e-6
 
 
 @pytest.mark.parametrize("members", [1, 2])
@@ -145,7 +159,7 @@ def test_the_gate_judges_the_final_test_accuracy():
 
 def test_no_steps_save_the_initial_weights():
     assert run(f"{MLP} train.max_steps=0 seed=3")["steps"] == 0
-    assert same_bits(weights("run"), plain_model(MLP, 3).state_dict())
+    assert same_bits(weights("run"), seeded(library.MLP, 3).state_dict())
 
 
 def test_the_best_weights_are_chosen_on_validation_data():

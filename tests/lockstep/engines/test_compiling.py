@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 from lockstep.core.errors import UserError
+from tests.library import SPIRAL_MLP, spirals, trained
 from tests.support import training
 
 
@@ -17,20 +20,21 @@ from tests.support import training
     ],
 )
 def test_auto_follows_from_the_config(overrides, expected):
-    assert training(overrides).facts["compiled"] is expected
+    assert training(overrides).execution.compiled is expected
 
 
 def test_without_a_compiler_auto_runs_eagerly_and_says_so(monkeypatch):
     said = []
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr("lockstep.engines.compiling.log.warning", said.append)
-    assert training("ensemble.size=500").facts["compiled"] is False
+    long_stack = partial(trained, SPIRAL_MLP, members=10, data=spirals(), batch_size=100, epochs=100_000)
+    assert long_stack(compile="auto").execution.compiled is False
     assert "Running eagerly" in said[0]
     with pytest.raises(UserError, match="no-such-compiler was not found"):
-        training("train.compile=true")
+        long_stack(compile=True)
 
 
 def test_a_compiler_that_drops_casts_gets_no_emulated_16_bits(monkeypatch):
     monkeypatch.setattr("lockstep.engines.compiling.KEEPS_CASTS", False)
     with pytest.raises(UserError, match=r"needs torch 2\.14"):
-        training("train.compile=true precision=bf16 precision.backend=emulated")
+        trained(compile=True, precision="bf16", backend="emulated")

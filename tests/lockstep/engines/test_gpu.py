@@ -1,13 +1,24 @@
 """`make test-gpu`. Each test skips where there is no CUDA device, or none with FP8 products."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from lockstep.data.augment import Augmentation
+from lockstep.experiments.builders.machine import build_device
+from lockstep.precision.loss_scale import LossScaling
+from tests import support
+from tests.library import ADAMW, BLOCKS, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, trained
 from tests.lockstep.precision.layer import CURRENT, DELAYED, operands, through
-from tests.support import LENET, MLP, PLAIN_SGD, VIT, advance, distance, run, same_bits, training, updates, weights
+from tests.support import advance, distance, run, same_bits, updates, weights
 
 pytestmark = pytest.mark.gpu
-CUDA = "accelerator=cuda"
+
+
+def on_gpu(*arguments, **options):
+    """On the device that a config gets, which has TF32 off."""
+    return trained(*arguments, device=build_device(support.config("accelerator=cuda").accelerator), **options)
 
 
 @pytest.fixture
@@ -23,8 +34,9 @@ def on_cpu(tensors):
 @pytest.mark.parametrize("members", [1, 3])
 @pytest.mark.parametrize("model", [MLP, LENET, VIT], ids=["mlp", "lenet", "vit"])
 def test_fp32_equals_the_cpu(model, members):
-    base = f"{model} {PLAIN_SGD} ensemble.size={members} data.crop=1 data.mixup=0.2"
-    assert distance(on_cpu(updates(training(f"{base} {CUDA}"), 5)), updates(training(base), 5)) < 1e-4
+    build = partial(on_gpu, model, PLAIN_SGD, members, augmentation=Augmentation(crop=1, mixup=0.2))
+    expected = updates(trained(*build.args, **build.keywords), 5)
+    assert distance(on_cpu(updates(build(), 5)), expected) < 1e-4
 
 
 @pytest.mark.usefixtures("fp8_gpu")
@@ -39,23 +51,36 @@ def test_real_products_equal_emulated_ones(recipe, rows):
 
 
 @pytest.mark.usefixtures("fp8_gpu")
-@pytest.mark.parametrize("compile", ["false", "true"])
-@pytest.mark.parametrize("precision", ["fp8", "fp8_current", "fp8_rowwise", "mxfp8", "fp8 precision.level=O3"])
-def test_real_training_is_nearer_to_its_emulation_than_to_bf16(precision, compile):
-    if precision == "mxfp8" and torch.cuda.get_device_capability() < (10, 0):
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("name", "level"), [("fp8", None), ("fp8_current", None), ("fp8_rowwise", None), ("mxfp8", None), ("fp8", "O3")]
+)
+def test_real_training_is_nearer_to_its_emulation_than_to_bf16(name, level, compile):
+    if name == "mxfp8" and torch.cuda.get_device_capability() < (10, 0):
         pytest.skip("needs compute capability 10.0")
-    base = f"{VIT} {CUDA} optimizer.eps=1 optimizer.lr=0.1"
-    real = training(f"{base} precision={precision} train.compile={compile}")
-    assert (real.facts["precision"]["backend"], real.facts["precision"]["around"]) == ("torch", "bf16")
-    ours, emulated = updates(real, 2), updates(training(f"{base} precision={precision} precision.backend=emulated"), 2)
-    assert distance(ours, emulated) < distance(ours, updates(training(f"{base} precision=bf16"), 2))
+    build = partial(on_gpu, VIT, partial(ADAMW, eps=1, lr=0.1))
+    quantized = precision(name, around="bf16", level=level, include=BLOCKS)
+    real = build(precision=quantized, compile=compile)
+    assert real.execution.network.precision.backend == "torch"
+    ours, emulated = updates(real, 2), updates(build(precision=quantized, backend="emulated"), 2)
+    assert distance(ours, emulated) < distance(ours, updates(build(precision="bf16"), 2))
 
 
-@pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.parametrize("compile", ["false", "true"])
-def test_a_step_never_waits_for_the_device(compile, members):
-    options = f"precision=fp8 precision.loss_scale=dynamic train.clip_norm=1 train.ema=0.9 train.compile={compile}"
-    built = training(f"{VIT} {CUDA} {options} ensemble.size={members}")
+@pytest.mark.usefixtures("fp8_gpu")
+def test_a_config_gets_real_matmuls_with_bf16_around_them():
+    chosen = support.facts(f"{support.VIT} accelerator=cuda precision=fp8")["precision"]
+    assert (chosen["backend"], chosen["around"]) == ("torch", "bf16")
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("members", "level", "scaling"),
+    [(1, None, LossScaling(64)), (1, "O3", dynamic()), (2, None, dynamic())],  # a plain step reads a dynamic scale
+    ids=["plain", "level", "stack"],
+)
+def test_a_step_never_waits_for_the_device(members, level, scaling, compile):
+    fp8 = precision("fp8", around="bf16", level=level, include=BLOCKS, loss_scaling=scaling)
+    built = on_gpu(VIT, ADAMW, members, precision=fp8, clip_norm=1, ema=0.9, compile=compile)
     advance(built, 2)
     batch = built.loader.batch(3)
     torch.cuda.set_sync_debug_mode("error")
@@ -67,7 +92,7 @@ def test_a_step_never_waits_for_the_device(compile, members):
 
 
 def test_a_run_resumes_bit_for_bit():
-    base = f"{MLP} {CUDA} precision=fp8 model.dropout=0.2 train.epochs=4"
+    base = f"{support.MLP} accelerator=cuda precision=fp8 model.dropout=0.2 train.epochs=4"
     run(base, "whole")
     run(f"{base} train.max_steps=7")
     run(base)

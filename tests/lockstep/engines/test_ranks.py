@@ -1,6 +1,7 @@
 """The same training on real ranks, under every engine."""
 
 import re
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,14 +12,14 @@ from safetensors.torch import load_file
 
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE
-from lockstep.experiments.builders import build
+from lockstep.data.augment import Augmentation
+from lockstep.experiments.builders.engines import build_sharding
+from tests import library
+from tests.library import ADAMW, AWKWARD, LAMB, LENET, PLAIN_SGD, VIT, dynamic, images, precision, seeded, trained
 from tests.ranks import lead, on_each
 from tests.support import (
-    LENET,
     MLP,
-    PLAIN_SGD,
     ROOT,
-    VIT,
     advance,
     config,
     custom,
@@ -28,7 +29,6 @@ from tests.support import (
     run,
     same_bits,
     snapshot,
-    training,
     updates,
     weights,
 )
@@ -42,18 +42,25 @@ engines = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
 slow = pytest.mark.slow
 
 
-def updates_of(world, overrides, steps):
-    return updates(build([config(overrides)], world), steps)
+def under(world, engine, options):
+    """Only the sharding comes from a config, which generates DeepSpeed's settings."""
+    sizes = f"train.batch_size={options.get('batch_size', 8)} train.accumulate={options.get('accumulate', 1)}"
+    shard = build_sharding(config(f"{MLP} {sizes} {engine}"), world)
+    return trained(world=world, shard=shard, **{"optimizer": PLAIN_SGD} | options)
 
 
-def state_of(world, overrides, steps):
-    advance(built := build([config(overrides)], world), steps)
+def updates_of(world, engine, options, steps):
+    return updates(under(world, engine, options), steps)
+
+
+def state_of(world, engine, options, steps):
+    advance(built := under(world, engine, options), steps)
     return snapshot(built.engine.state())
 
 
-def assert_same_update(ranks, base, engine, steps=3, tolerance=1e-5):
-    first, *others = on_each(ranks, updates_of, f"{base} {engine}", steps)
-    assert distance(first, updates_of(ALONE, f"{base} train.accumulate=1", steps)) < tolerance
+def assert_same_update(ranks, engine, **options):
+    first, *others = on_each(ranks, updates_of, engine, options, 3)
+    assert distance(first, updates(trained(**{"optimizer": PLAIN_SGD} | options | {"accumulate": 1}), 3)) < 1e-5
     assert all(same_bits(first, other) for other in others)
 
 
@@ -61,30 +68,28 @@ def assert_same_update(ranks, base, engine, steps=3, tolerance=1e-5):
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=slow)])
 @pytest.mark.parametrize("size", [23, 13], ids=["eleven-left", "one-left"])
 def test_the_same_sgd_update_from_the_same_global_batch(engine, ranks, size):
-    base = f"{MLP} {PLAIN_SGD} data.size={size} train.batch_size=12 train.accumulate=2"
-    assert_same_update(ranks, base, engine)
+    assert_same_update(ranks, engine, data=images(size), batch_size=12, accumulate=2)
 
 
 @engines
 def test_lamb_clipping_decay_and_the_average_are_exact(engine):
-    extras = "optimizer.exclude_bias_and_norm=true train.clip_norm=0.05 train.ema=0.5 optimizer.eps=1e-4"
-    assert_same_update(2, f"{LENET} optimizer=lamb {extras}", engine)
+    lamb = partial(LAMB, exclude_bias_and_norm=True, eps=1e-4)
+    assert_same_update(2, engine, model=LENET, optimizer=lamb, clip_norm=0.05, ema=0.5)
 
 
 @slow
 @engines
-@pytest.mark.parametrize("clip", ["null", "0.05"])
+@pytest.mark.parametrize("clip", [None, 0.05])
 def test_clipping_off_and_on(engine, clip):
-    base = f"{MLP} {PLAIN_SGD} train.clip_norm={clip}"
-    assert advance(training(base), 1)["train/grad_norm"] > 1, "DeepSpeed's default would not bite"
-    assert_same_update(2, base, engine)
+    assert advance(trained(clip_norm=clip), 1)["train/grad_norm"] > 1, "DeepSpeed's default would not bite"
+    assert_same_update(2, engine, clip_norm=clip)
 
 
 @slow
 @engines
-@pytest.mark.parametrize("model", [custom("Awkward"), f"{VIT} model.checkpointing=true"], ids=["awkward", "vit"])
+@pytest.mark.parametrize("model", [AWKWARD, partial(VIT, checkpointing=True)], ids=["awkward", "vit"])
 def test_tied_frozen_unused_and_recomputed_layers(engine, model):
-    assert_same_update(2, f"{model} {PLAIN_SGD}", engine)
+    assert_same_update(2, engine, model=model)
 
 
 @slow
@@ -95,11 +100,12 @@ def test_compiled(engine):
 
 
 def test_an_ensemble_under_ddp():
-    assert_same_update(2, f"{MLP} {PLAIN_SGD} ensemble.size=3 data.size=21 data.flip=true data.mixup=0.3", "")
+    assert_same_update(2, "engine=ddp", members=3, data=images(21), augmentation=Augmentation(flip=True, mixup=0.3))
 
 
 def test_batch_norm_and_dropout_leave_the_ranks_with_one_state():
-    states = on_each(2, state_of, f"{MLP} model.batch_norm=true model.dropout=0.3 data.size=45", 6)
+    noisy = partial(library.MLP, batch_norm=True, dropout=0.3)
+    states = on_each(2, state_of, "engine=ddp", {"model": noisy, "optimizer": library.SGD, "data": images(45)}, 6)
     assert same_bits(*states)
     assert states[0]["buffers/hidden.0.norm.running_mean"].any()
 
@@ -117,14 +123,14 @@ def test_evaluation_counts_each_sample_once(ranks, engine, samples):
 
 @pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed"])
 def test_fp8_scales_follow_the_largest_value_on_any_rank(engine):
-    base = f"{MLP} {PLAIN_SGD} precision=fp8"
-    alone = state_of(ALONE, base, 1)["history/amaxes"][0, :, :2, -1]
-    for state in on_each(2, state_of, f"{base} {engine}", 1):
+    alone = state_of(ALONE, "engine=ddp", {"precision": "fp8"}, 1)["history/amaxes"][0, :, :2, -1]
+    for state in on_each(2, state_of, engine, {"precision": "fp8"}, 1):
         torch.testing.assert_close(state["history/amaxes"][0, :, :2, -1], alone)
 
 
-def overflow_on_the_last_rank(world, overrides):
-    built = build([config(overrides)], world)
+def overflow_on_the_last_rank(world, engine):
+    options = {"optimizer": ADAMW, "precision": precision("fp16", loss_scaling=dynamic(256)), "ema": 0.5}
+    built = under(world, engine, options | {"label_smoothing": 0.1})  # so that the loss grows with the targets
     advance(built, 1)
     before, batch = snapshot(built.engine.state()), built.loader.batch(2)
     built.engine.step(batch._replace(targets=batch.targets * (1e6 if world.rank else 1)), 2)
@@ -133,16 +139,14 @@ def overflow_on_the_last_rank(world, overrides):
 
 @engines
 def test_an_overflow_on_one_rank_skips_the_step_on_all(engine):
-    overrides = f"{MLP} optimizer=adamw precision=fp16 precision.initial_scale=256 train.ema=0.5 {engine}"
-    overrides += " train.label_smoothing=0.1"  # so that the loss grows with the targets
-    for before, after in on_each(2, overflow_on_the_last_rank, overrides):
+    for before, after in on_each(2, overflow_on_the_last_rank, engine):
         moved = {name for name in before if not torch.equal(before[name], after[name])}
         assert moved == {"steps", "loss_scale/value", "loss_scale/clean_steps", "loss_scale/overflows"}
         assert after["loss_scale/value"] == 128
 
 
-def bytes_sent(world, overrides):
-    built, sent = build([config(overrides)], world), {}
+def bytes_sent(world):
+    built, sent = trained(world=world, precision=precision("fp8", level="O1")), {}
     with (
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduced,
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as scattered,
@@ -154,7 +158,7 @@ def bytes_sent(world, overrides):
 
 
 def test_a_storage_level_sends_weight_gradients_as_bytes():
-    sent, _ = on_each(2, bytes_sent, f"{MLP} precision=fp8 precision.level=O1")
+    sent, _ = on_each(2, bytes_sent)
     assert sent[torch.uint8] == 128 * 24 + 24 * 4
     assert sent[torch.float32] < 50
 
@@ -187,7 +191,7 @@ def test_a_checkpoint_resumes_under_any_engine_and_world_size(first, second):
     run(base, "whole")
     lead(first[0], run, f"{base} {ENGINES[first[1]]} train.max_steps=7")
     assert lead(second[0], run, f"{base} {ENGINES[second[1]]}")["world_size"] == second[0]
-    initial = snapshot(training(base).engine.weights(), 0)
+    initial = seeded(library.MLP).state_dict()
     resumed, whole = ({name: t - initial[name] for name, t in weights(folder).items()} for folder in ("run", "whole"))
     assert distance(resumed, whole) < 1e-4
     assert [row["step"] for row in rows("run")] == list(range(1, 21))

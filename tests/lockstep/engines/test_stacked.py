@@ -1,54 +1,83 @@
 """Members are independent trainings."""
 
+import re
 import warnings
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from lockstep.core.errors import UserError
+from lockstep.data.augment import Augmentation
 from lockstep.engines import memory, narrow
-from tests.support import (
+from lockstep.engines.stacked import StackedEngine
+from lockstep.training.members import Members
+from lockstep.training.setup import Job
+from tests.custom_models import Branching, Small
+from tests.library import (
+    ADAM,
+    ADAMW,
+    AWKWARD,
+    BLOCKS,
+    CLASSES,
+    LAMB,
     LENET,
     MLP,
     PLAIN_SGD,
+    PRECISIONS,
+    SGD,
+    SHAPE,
+    SPIRAL_MLP,
     VIT,
-    advance,
-    custom,
-    distance,
-    run,
-    same_bits,
-    snapshot,
-    training,
-    updates,
-    weights,
+    dynamic,
+    images,
+    precision,
+    spirals,
+    trained,
 )
+from tests.support import advance, distance, run, same_bits, snapshot, training, updates, weights
 
-BATCH_NORM = f"{MLP} model.batch_norm=true"
-EVERYTHING = "train.clip_norm=0.5 train.ema=0.8 schedule=cosine schedule.warmup_steps=3 data.crop=1 data.mixup=0.4"
+BATCH_NORM = partial(MLP, batch_norm=True)
+EVERYTHING = {
+    "clip_norm": 0.5,
+    "ema": 0.8,
+    "decay": "cosine",
+    "warmup_steps": 3,
+    "augmentation": Augmentation(crop=1, mixup=0.4),
+}
+
+
+def stack(*arguments, **options):
+    """Members that take turns would pass most of these tests too."""
+    built = trained(*arguments, **options)
+    assert isinstance(built.engine, StackedEngine), built.execution.in_turn
+    return built
 
 
 def member(tensors, k):
     return {name: tensor[k : k + 1] for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb"])
+# A larger eps keeps Adam and LAMB from making whole steps of the noise in attention's key bias.
 @pytest.mark.parametrize(
-    "model", [MLP, BATCH_NORM, LENET, VIT, custom("Awkward")], ids=["mlp", "batch-norm", "lenet", "vit", "own"]
+    "optimizer", [SGD, partial(ADAMW, eps=1e-5), partial(LAMB, eps=1e-5)], ids=["sgd", "adamw", "lamb"]
+)
+@pytest.mark.parametrize(
+    "model", [MLP, BATCH_NORM, LENET, VIT, AWKWARD], ids=["mlp", "batch-norm", "lenet", "vit", "own"]
 )
 def test_a_member_equals_its_solo_run(model, optimizer):
-    # A larger eps keeps Adam and LAMB from making whole steps of the noise in attention's key bias.
-    base = f"{model} optimizer={optimizer} {EVERYTHING}" + (" optimizer.eps=1e-5" if optimizer != "sgd" else "")
-    ensemble = training(f"{base} ensemble.size=3 seed=5")
+    ensemble = stack(model, optimizer, members=3, seed=5, **EVERYTHING)
     together = updates(ensemble, 20)
     for k in (0, 2):
-        alone = updates(training(f"{base} seed={ensemble.seeds[0][k]}"), 20)
+        alone = updates(trained(model, optimizer, seed=ensemble.seeds[0][k], **EVERYTHING), 20)
         assert distance(member(together, k), alone) < 1e-4
         assert distance(member(together, 1), alone) > 0.01
 
 
 def test_running_statistics_are_each_members_own():
-    ensemble = training(f"{BATCH_NORM} ensemble.size=2")
-    alone = training(f"{BATCH_NORM} seed={ensemble.seeds[0][1]}")
+    ensemble = stack(BATCH_NORM, members=2)
+    alone = trained(BATCH_NORM, seed=ensemble.seeds[0][1])
     for built in (ensemble, alone):
         advance(built, 5)
     for name in ("running_mean", "running_var", "num_batches_tracked"):
@@ -59,35 +88,28 @@ def test_running_statistics_are_each_members_own():
 
 @pytest.mark.parametrize("sampling", ["shared", "shuffle", "bootstrap", "kfold"])
 def test_any_member_can_be_rerun_alone(sampling):
-    base = f"{MLP} ensemble.size=3 ensemble.sampling={sampling}"
-    assert distance(member(updates(training(base), 12), 2), updates(training(f"{base} ensemble.member=2"), 12)) < 1e-5
+    together, alone = stack(members=3, sampling=sampling), trained(members=range(2, 3), sampling=sampling, folds=3)
+    assert distance(member(updates(together, 12), 2), updates(alone, 12)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    "precision",
-    [
-        "bf16",
-        "fp16",
-        "fp16_o2",
-        "fp8",
-        "fp8_current",
-        "fp8_rowwise",
-        "mxfp8",
-        "mxfp4 precision.stochastic_rounding=false",
-        "fp8 precision.level=O3",
-    ],
-)
-def test_a_member_equals_its_solo_run_in_every_precision(precision):
+WITHOUT_NOISE = {name: each for name, each in PRECISIONS.items() if name != "fp32"} | {
+    "mxfp4": precision("mxfp4", recipe=replace(PRECISIONS["mxfp4"].recipe, stochastic=False)),
+    "O3": precision("fp8", level="O3"),
+}
+
+
+@pytest.mark.parametrize("chosen", WITHOUT_NOISE.values(), ids=WITHOUT_NOISE)
+def test_a_member_equals_its_solo_run_in_every_precision(chosen):
     """One value that rounds the other way is far above 1e-4, so the yardstick is the precision's distance from fp32."""
-    base = f"{MLP} optimizer=adam optimizer.eps=0.1 optimizer.lr=0.05"
-    ensemble = training(f"{base} precision={precision} ensemble.size=2")
-    base += f" seed={ensemble.seeds[0][1]}"
-    alone = updates(training(f"{base} precision={precision}"), 4)
-    assert distance(member(updates(ensemble, 4), 1), alone) < distance(updates(training(base), 4), alone) / 10
+    adam = partial(ADAM, eps=0.1, lr=0.05)
+    ensemble = stack(MLP, adam, members=2, precision=chosen)
+    solo = partial(trained, MLP, adam, seed=ensemble.seeds[0][1])
+    alone = updates(solo(precision=chosen), 4)
+    assert distance(member(updates(ensemble, 4), 1), alone) < distance(updates(solo(), 4), alone) / 10
 
 
 def test_fp8_scales_are_each_members_own():
-    ensemble = training(f"{MLP} precision=fp8 ensemble.size=2")
+    ensemble = stack(members=2, precision="fp8")
     amax = ensemble.engine.weights()["head.weight"].abs().amax((1, 2))
     advance(ensemble, 1)
     scales = ensemble.engine.state()["history/scales"]
@@ -95,13 +117,12 @@ def test_fp8_scales_are_each_members_own():
     assert (scales[0, 1] != scales[1, 1]).all()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "fp8 precision.level=O2"])
-@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
-def test_a_member_that_blows_up_is_frozen_and_the_others_do_not_change_by_a_bit(optimizer, precision):
-    overrides = (
-        f"{BATCH_NORM} model.dropout=0.2 optimizer={optimizer} precision={precision} {EVERYTHING} ensemble.size=3"
+@pytest.mark.parametrize("chosen", ["fp32", "fp16", pytest.param(precision("fp8", level="O2"), id="O2")])
+@pytest.mark.parametrize("optimizer", [ADAMW, LAMB], ids=["adamw", "lamb"])
+def test_a_member_that_blows_up_is_frozen_and_the_others_do_not_change_by_a_bit(optimizer, chosen):
+    calm, hit = (
+        stack(partial(BATCH_NORM, dropout=0.2), optimizer, 3, precision=chosen, **EVERYTHING) for _ in range(2)
     )
-    calm, hit = training(overrides), training(overrides)
     advance(calm, 8)
     advance(hit, 3)
     state = snapshot(hit.engine.state())
@@ -116,7 +137,7 @@ def test_a_member_that_blows_up_is_frozen_and_the_others_do_not_change_by_a_bit(
 
 
 def test_a_loss_scale_backs_off_for_one_member_alone():
-    built = training(f"{MLP} precision=fp16 precision.initial_scale=256 ensemble.size=2")
+    built = stack(members=2, precision=precision("fp16", loss_scaling=dynamic(256)))
     state = snapshot(built.engine.state())
     state["loss_scale/value"][1] = 2**24
     built.engine.load(state)
@@ -140,34 +161,47 @@ def test_diverged_members_are_reported_and_left_out_of_the_vote():
 
 
 def test_dropout_masks_differ_between_members_and_between_steps():
-    twins = [f"{MLP} {PLAIN_SGD} optimizer.lr=0 train.batch_size=40"] * 2
-    assert len(set(advance(training(*twins), 1)["train/loss"].tolist())) == 1
-    built = training(*(f"{twin} model.dropout=0.5" for twin in twins))
+    twins = partial(stack, jobs=[Job(partial(PLAIN_SGD, lr=0))] * 2, batch_size=40)
+    assert len(set(advance(twins(MLP), 1)["train/loss"].tolist())) == 1
+    built = twins(partial(MLP, dropout=0.5))
     assert len({*advance(built, 1)["train/loss"].tolist(), *advance(built, 1, first=2)["train/loss"].tolist()}) == 4
 
 
 def test_no_operation_of_the_vit_falls_back_to_a_loop(capfd):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        built = training(f"{VIT} model.attention_dropout=0.1 model.drop_path=0.1 precision=fp8 ensemble.size=2")
+        noisy = partial(VIT, attention_dropout=0.1, drop_path=0.1)
+        built = stack(noisy, ADAMW, members=2, precision=precision("fp8", include=BLOCKS))
         advance(built, 1)
         built.engine.predictor()(built.loader.batch(1).inputs[0])
     assert "batching rule" not in capfd.readouterr().err
 
 
 def test_stepping_in_blocks_changes_nothing(monkeypatch):
-    whole = training(f"{MLP} ensemble.size=5")
+    whole = stack(members=5)
     monkeypatch.setattr(memory, "_CPU_BLOCK_BYTES", 150_000)
-    blocked = training(f"{MLP} ensemble.size=5")
+    blocked = stack(members=5)
     assert [len(block.state.alive) for block in blocked.engine._blocks] == [2, 2, 1]
     assert distance(updates(blocked, 5), updates(whole, 5)) < 1e-6
 
 
-@pytest.mark.parametrize("model", ["ensemble.sampling=bootstrap", f"{custom('Small')} optimizer=lamb data.size=44"])
-def test_the_compiled_fast_path_equals_the_eager_stack(model, monkeypatch):
+NARROW = {
+    "spirals": {
+        "model": SPIRAL_MLP,
+        "optimizer": partial(PLAIN_SGD, lr=0.2),
+        "data": spirals(),
+        "batch_size": 100,
+        "sampling": "bootstrap",
+    },
+    "short-batch": {"model": partial(Small, SHAPE, CLASSES), "optimizer": LAMB, "data": images(44)},
+}
+
+
+@pytest.mark.parametrize("options", NARROW.values(), ids=NARROW)
+def test_the_compiled_fast_path_equals_the_eager_stack(options, monkeypatch):
     rewritten, rewrite = [], narrow.keep_members_last
     monkeypatch.setattr(narrow, "keep_members_last", lambda graph: rewritten.append(graph) or rewrite(graph))
-    fast, eager = (training(f"{model} ensemble.size=11 train.compile={choice}") for choice in ("true", "false"))
+    fast, eager = (stack(members=11, compile=choice, **options) for choice in (True, False))
     assert distance(updates(fast, 20), updates(eager, 20)) < 1e-5
     assert len(rewritten) == 1
     inputs = eager.loader.batch(1).inputs[0]
@@ -176,7 +210,8 @@ def test_the_compiled_fast_path_equals_the_eager_stack(model, monkeypatch):
 
 @pytest.mark.slow
 def test_a_compiled_stack_draws_new_noise_each_step_and_the_same_after_a_resume():
-    built = training(f"{VIT} model.depth=1 model.dropout=0.3 precision=mxfp4 ensemble.size=2 train.compile=true")
+    mxfp4 = precision("mxfp4", include=BLOCKS)
+    built = stack(partial(VIT, depth=1, dropout=0.3), ADAMW, members=2, precision=mxfp4, compile=True)
     start, batch = snapshot(built.engine.state()), built.loader.batch(1)
     ends = []
     for step in (1, 2, 1):
@@ -187,13 +222,21 @@ def test_a_compiled_stack_draws_new_noise_each_step_and_the_same_after_a_resume(
     assert not same_bits(ends[0], ends[1])
 
 
-def test_a_model_that_vmap_cannot_take_is_told_where():
-    with pytest.raises(UserError, match=r"(?s)custom_models.py:\d+: if x.mean\(\) > 0:.*data-dependent control flow"):
-        run(f"{custom('Branching')} ensemble.size=2")
-    assert run(f"{custom('Branching')} train.max_steps=2", "alone")["status"] == "finished"
+def test_members_that_vmap_cannot_take_are_told_where_and_take_turns_as_their_solo_runs():
+    build = partial(trained, partial(Branching, SHAPE, CLASSES), ADAMW, **EVERYTHING)
+    ensemble = build(members=2)
+    assert re.search(
+        r"custom_models.py:\d+, `if x.mean\(\) > 0:` \(it reads a tensor's value", ensemble.execution.in_turn
+    )
+    advance(ensemble, 7)
+    for k, seed in enumerate(ensemble.seeds[0]):
+        alone = build(seed=seed)
+        advance(alone, 7)
+        assert same_bits(member(ensemble.engine.state(), k), alone.engine.state())
 
 
 def test_an_ensemble_too_large_for_memory_is_refused_before_any_member_is_built(monkeypatch):
-    monkeypatch.setattr("lockstep.experiments.builders.datasets.member_seed", None)
+    monkeypatch.setattr("lockstep.training.assembly.member_seed", None)
+    monkeypatch.setattr(Members, "start", None)
     with pytest.raises(UserError, match=r"2,000,000,000 members need about [\d,.]+ GiB.*room for about"):
-        training("ensemble.size=2000000000")
+        trained(members=2_000_000_000)

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ import torch
 from timm.optim import Lamb as TimmLamb
 
 from lockstep.optim import Lamb
-from tests.support import LENET, MLP, advance, distance, rows, run, snapshot, training
+from tests.library import LAMB, MLP, trained
+from tests.support import LENET, advance, distance, rows, run, snapshot
 
 
 def float64_lamb(weight, grads, lr, decay, cap=10.0, correct=False, pin=False):
@@ -77,14 +79,15 @@ def test_refuses_bad_values(bad):
 
 
 @pytest.mark.parametrize("variant", ["", "bias_correction", "pin_ratio", "exclude_bias_and_norm"])
-def test_the_engine_equals_float64_arithmetic_with_the_cap_active(variant):
-    options = "optimizer=lamb optimizer.lr=0.01 optimizer.weight_decay=0.1 optimizer.max_weight_norm=1.5"
-    built = training(f"{MLP} {options}" + (f" optimizer.{variant}=true" if variant else ""))
+@pytest.mark.parametrize("functional", [False, True], ids=["optimizer", "rule"])
+def test_the_engine_equals_float64_arithmetic_with_the_cap_active(variant, functional):
+    lamb = partial(LAMB, lr=0.01, weight_decay=0.1, max_weight_norm=1.5, **{variant: True} if variant else {})
+    built = trained(MLP, lamb, functional=functional)
     first, grads = snapshot(built.engine.weights(), 0), []
     for step in range(1, 7):
         w = {name: t.double().requires_grad_() for name, t in snapshot(built.engine.weights(), 0).items()}
-        inputs, targets = (t[0].double() for t in built.loader.batch(step)[:2])
-        hidden = (inputs.flatten(1) @ w["hidden.0.linear.weight"].T + w["hidden.0.linear.bias"]).relu()
+        inputs, targets = built.loader.batch(step).member(0)
+        hidden = (inputs.double().flatten(1) @ w["hidden.0.linear.weight"].T + w["hidden.0.linear.bias"]).relu()
         torch.nn.functional.cross_entropy(hidden @ w["head.weight"].T + w["head.bias"], targets).backward()
         grads.append({name: t.grad for name, t in w.items()})
         seen = advance(built, 1, step)

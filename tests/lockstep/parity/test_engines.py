@@ -1,18 +1,30 @@
 """Parity of the real engines, and faults planted in them."""
 
 import json
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE
-from lockstep.engines import single
+from lockstep.data.described import described
+from lockstep.data.generated import Input
+from lockstep.engines import data_parallel, stacked
 from lockstep.engines.learner import Learner
-from lockstep.experiments.config.composition import choices
+from lockstep.engines.plain import PlainEngine
+from lockstep.models.gemm import Gemm
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.parity.findings import TOLERANCES
+from lockstep.parity.trainings import check_training
+from lockstep.replicas.layout import Group, Layout
+from tests import library
+from tests.library import BLOCKS, PLAIN_SGD, PRECISIONS, SPIRAL_MLP, precision, spirals, trained
 from tests.ranks import on_each
-from tests.support import LENET, MLP, VIT, cli, custom, parity
+from tests.support import LENET, MLP, VIT, cli, custom, parity, snapshot
 
 slow = pytest.mark.slow
 TOKENS = "data.inputs=[{kind:token,shape:[7],limit:30},{kind:length,limit:7},{kind:mask,shape:[7]}]"
@@ -25,22 +37,45 @@ def assert_passes(overrides):
     return report
 
 
-@pytest.mark.parametrize("precision", choices("precision"))
-@pytest.mark.parametrize(
-    "model",
-    [
-        "model=mlp ensemble.size=2",
-        "experiment=ipu_replication",
-        pytest.param("model=lenet data=digits", marks=slow),
-        pytest.param("model=vit data=digits", marks=slow),
-    ],
-)
-def test_every_model_in_every_precision(model, precision):
-    if "ipu" in model and precision not in ("fp32", "bf16", "fp16", "fp16_o2"):
-        with pytest.raises(Exception, match="converts no layer"):
-            parity(ALONE, f"{model} precision={precision}")
+def assert_has_parity(name, **options):
+    report = check_training(trained(precision=name, capture=True, **options), TOLERANCES[name])
+    assert report.passed, report
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("members", [1, 2])
+def test_an_mlp_in_every_precision(members, name):
+    sgd = partial(PLAIN_SGD, lr=0.2)
+    assert_has_parity(name, model=SPIRAL_MLP, optimizer=sgd, members=members, data=spirals(), batch_size=100)
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_sharded_matmul_in_every_precision(name):
+    check = partial(
+        assert_has_parity,
+        name,
+        model=partial(Gemm, [40], 56, shards=4),
+        optimizer=partial(PLAIN_SGD, lr=0.01),
+        data=described([Input("feature", [40])], 0, 24, 24),
+        batch_size=24,
+        layout=Layout(replicas=8, inputs=Group("consecutive", 4), weights={"W": Group("orthogonal", 2)}),
+    )
+    if PRECISIONS[name].recipe:
+        with pytest.raises(UserError, match="converts no layer"):
+            check()
     else:
-        assert_passes(f"{model} precision={precision}")
+        check()
+
+
+def test_the_replication_experiment():
+    assert_passes("experiment=ipu_replication")
+
+
+@slow
+@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("model", ["lenet", "vit"])
+def test_the_other_models_in_every_precision(model, name):
+    assert_passes(f"model={model} data=digits precision={name}")
 
 
 @pytest.mark.parametrize(
@@ -51,6 +86,7 @@ def test_every_model_in_every_precision(model, precision):
         f"{MLP} precision=fp16 precision.initial_scale=16777216 ensemble.size=2",
         f"{custom('Awkward')} optimizer=adam",
         f"{MLP} optimizer=lamb precision=fp16_o2",  # a ReLU flips
+        f"{custom('Branching')} ensemble.size=2",  # in turn
         f"{MLP} optimizer=custom optimizer._target_=timm.optim.Lamb ensemble.size=2",
         f"{MLP} loss._target_=tests.custom_models.focal +loss.gamma=2",
         f"{DESCRIBED}.Demo data.inputs=[{{kind:feature,shape:[3]}}] train.batch_size=2 parity.tolerance=1e-5",
@@ -67,73 +103,133 @@ def test_other_ways_of_training(overrides):
     assert {finding.kind for finding in assert_passes(overrides).findings} == {"output", "loss", "gradient", "update"}
 
 
-def scaled_gradient(name, factor):
-    real = Learner.gradients
+def scaled_gradient(pattern, factor, built, monkeypatch):
+    passes, gradients = PlainEngine._passes, Learner.gradients
 
-    def gradients(*arguments):
-        found = real(*arguments)
-        return found._replace(weights=found.weights | {name: found.weights[name] * factor})
+    def faulty_passes(engine, *arguments):
+        observed = passes(engine, *arguments)
+        for name, grad in engine._gradients().items():
+            grad.mul_(factor if fnmatchcase(name, pattern) else 1)
+        return observed
 
-    return mock.patch.object(Learner, "gradients", gradients)
+    def faulty_gradients(*arguments):
+        found = gradients(*arguments)
+        scaled = {name: grad * factor for name, grad in found.weights.items() if fnmatchcase(name, pattern)}
+        return found._replace(weights=found.weights | scaled)
 
-
-def altered_layer(name, hook):
-    real = Learner.of
-
-    def of(model, *arguments):
-        model.get_submodule(name).register_forward_hook(hook)
-        return real(model, *arguments)
-
-    return mock.patch.object(Learner, "of", of)
+    monkeypatch.setattr(PlainEngine, "_passes", faulty_passes)
+    monkeypatch.setattr(Learner, "gradients", faulty_gradients)
 
 
-def not_applied(skipped):
-    real = single.SingleEngine.step
-
-    def step(engine, *arguments, **options):
-        before = engine.state()[f"weights/{skipped}"].clone()
-        seen = real(engine, *arguments, **options)
-        engine.state()[f"weights/{skipped}"].copy_(before)
-        return seen
-
-    return mock.patch.object(single.SingleEngine, "step", step)
+def altered_layer(hook, built, monkeypatch):
+    built.execution.network.model.get_submodule(PROJ).register_forward_hook(hook, prepend=True)
 
 
-def summed_loss():
-    real = single.Live.__call__
-    return mock.patch.object(single.Live, "__call__", lambda *a: real(*a[:-1], a[-1] * len(a[3])))
+def not_applied(name, built, monkeypatch):
+    engine, real = built.engine, built.engine.step
+
+    def step(*arguments, **options):
+        before = engine.state()[f"weights/{name}"].clone()
+        metrics = real(*arguments, **options)
+        engine.load(snapshot(engine.state()) | {f"weights/{name}": before})
+        return metrics
+
+    monkeypatch.setattr(engine, "step", step)
+
+
+def one_rate(built, monkeypatch):
+    """Every group steps at the rate of the first."""
+    engine = built.engine
+    if isinstance(engine, PlainEngine):
+        first, second = engine._optimizer.optimizer.param_groups
+    else:
+        numbers = engine._blocks[0].hyperparameters if hasattr(engine, "_blocks") else engine._hyperparameters
+        first, second = numbers["0"], numbers["1"]
+    second["lr"] = first["lr"]
+
+
+def two_rates(model):
+    others = [weight for name, weight in model.named_parameters() if name != "head.weight"]
+    return torch.optim.AdamW([{"params": others}, {"params": [model.head.weight], "lr": 0.0025}], 0.002)
 
 
 PROJ = "blocks.0.attn.proj"
 FAULTS = {
-    "one percent": ("", scaled_gradient(f"{PROJ}.weight", 1.01), "gradient", f"{PROJ}.weight"),
-    "twice in fp8": ("precision=fp8", scaled_gradient(f"{PROJ}.weight", 2), "gradient", f"{PROJ}.weight"),
-    "a bias twice in fp8": ("precision=fp8", scaled_gradient(f"{PROJ}.bias", 2), "gradient", f"{PROJ}.bias"),
-    "sum for mean": ("", summed_loss(), "gradient", "head.weight"),
-    "not applied": ("precision=fp8", not_applied("norm.weight"), "update", "norm.weight"),
-    "transposed": ("", altered_layer(PROJ, lambda layer, x, _: x[0] @ layer.weight + layer.bias), "output", PROJ),
-    "last sample": ("", altered_layer(PROJ, lambda _, __, y: torch.cat([y[:-1], y[-1:] * 1.01])), "output", PROJ),
-    "nan forward": ("", altered_layer(PROJ, lambda _, __, y: y * torch.nan), "output", PROJ),
-    "nan backward": ("precision=fp16", scaled_gradient("pos_embed", torch.nan), "gradient", "pos_embed"),
+    "one percent": ("fp32", partial(scaled_gradient, f"{PROJ}.weight", 1.01), "gradient", f"{PROJ}.weight"),
+    "twice in fp8": ("fp8", partial(scaled_gradient, f"{PROJ}.weight", 2), "gradient", f"{PROJ}.weight"),
+    "a bias twice in fp8": ("fp8", partial(scaled_gradient, f"{PROJ}.bias", 2), "gradient", f"{PROJ}.bias"),
+    "sum for mean": ("fp32", partial(scaled_gradient, "*", 8), "gradient", "head.weight"),
+    "not applied": ("fp8", partial(not_applied, "norm.weight"), "update", "norm.weight"),
+    "one rate": ("fp32", one_rate, "update", "head.weight"),
+    "transposed": ("fp32", partial(altered_layer, lambda own, x, _: x[0] @ own.weight + own.bias), "output", PROJ),
+    "last sample": (
+        "fp32",
+        partial(altered_layer, lambda _, __, y: torch.cat([y[:-1], y[-1:] * 1.01])),
+        "output",
+        PROJ,
+    ),
+    "nan forward": ("fp32", partial(altered_layer, lambda _, __, y: y * torch.nan), "output", PROJ),
+    "nan backward": ("fp16", partial(scaled_gradient, "pos_embed", torch.nan), "gradient", "pos_embed"),
 }
+ENGINES = {"plain": {}, "functional": {"functional": True}, "stack": {"members": 2}}
+engines = pytest.mark.parametrize("engine", ["plain", "functional", pytest.param("stack", marks=slow)])
 
 
+def vit_check(name, engine, plant=lambda _: None):
+    chosen = precision(name, include=BLOCKS)
+    built = trained(library.VIT, two_rates, precision=chosen, capture=True, **ENGINES[engine])
+    plant(built)
+    return check_training(built, TOLERANCES[name], steps=2)
+
+
+@engines
+@pytest.mark.parametrize("name", ["fp32", "fp16", "fp8"])
+def test_the_training_in_which_faults_are_planted_passes_without_one(name, engine):
+    report = vit_check(name, engine)
+    assert report.passed, report
+
+
+@engines
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_named(fault):
-    overrides, planted, kind, name = FAULTS[fault]
-    with planted:
-        report = parity(ALONE, f"{VIT} {overrides} parity.steps=2")
-    assert (report.passed, report.first.kind, report.first.name) == (False, kind, name), report
+def test_a_planted_fault_is_named(fault, engine, monkeypatch):
+    chosen, plant, kind, name = FAULTS[fault]
+    report = vit_check(chosen, engine, partial(plant, monkeypatch=monkeypatch))
+    assert not report.passed
+    assert (report.first.kind, report.first.name) == (kind, name), report
 
 
-def without_the_all_reduce(world, overrides):
-    real = single.exchange
-    with mock.patch.object(single, "exchange", lambda *args: real(*args)._replace(weights=args[2].weights)):
-        return parity(world, overrides)
+def test_the_reference_does_not_share_a_fault_in_how_an_optimizer_gets_its_rates(monkeypatch):
+    real = LastingOptimizer.step
+
+    def step(lasting, *arguments, **options):
+        for group in lasting.optimizer.param_groups:
+            group["lr"] = lasting.optimizer.param_groups[0]["lr"]
+        real(lasting, *arguments, **options)
+
+    monkeypatch.setattr(LastingOptimizer, "step", step)
+    report = vit_check("fp32", "plain")
+    assert not report.passed
+    assert (report.first.kind, report.first.name) == ("update", "head.weight"), report
 
 
-def test_a_skipped_all_reduce_is_found():
-    for report in on_each(2, without_the_all_reduce, MLP):
+def keep_the_bucket(_state, bucket):
+    unsummed = torch.futures.Future()
+    unsummed.set_result(bucket.buffer())
+    return unsummed
+
+
+def without_the_all_reduce(world, members):
+    real = stacked.all_reduce_gradients
+    with (
+        mock.patch.object(data_parallel, "_sum_bucket", keep_the_bucket),
+        mock.patch.object(stacked, "all_reduce_gradients", lambda own, *rest: (own, *real(own, *rest)[1:])),
+    ):
+        return check_training(trained(members=members, world=world, capture=True), TOLERANCES["fp32"], world=world)
+
+
+@pytest.mark.parametrize("members", [1, 2], ids=["ddp", "stack"])
+def test_a_skipped_all_reduce_is_found(members):
+    for report in on_each(2, without_the_all_reduce, members):
         assert (report.first.kind, report.first.name, report.first.step) == ("gradient", "head.weight", 1)
 
 

@@ -28,12 +28,12 @@ class Result(NamedTuple):
 def through(recipe, x, w, g, scales=None, emulated=True):
     linear = nn.Linear(w.shape[1], w.shape[0], bias=False, device=x.device)
     linear.weight.data = w.clone()
-    network = Network(linear, Signature(), Precision(recipe=recipe, emulated=emulated), {"": 1}, x.device)
-    x, probe = x.clone().requires_grad_(), torch.zeros(1, 3, len(READINGS), device=x.device, requires_grad=True)
+    network = Network(linear, Signature(), Precision(recipe=recipe, emulated=emulated), x.device)
+    x, probe = x.clone().requires_grad_(), torch.zeros(1, 1, 3, len(READINGS), device=x.device, requires_grad=True)
     scales = torch.ones(3, device=x.device) if scales is None else scales
     y = network(x, Operands(scales[None], probe, {}, {}))
     y.backward(g)
-    return Result(y.detach(), x.grad, linear.weight.grad, probe.grad[0])
+    return Result(y.detach(), x.grad, linear.weight.grad, probe.grad[0, 0])
 
 
 def operands(seed, multiple=1, sizes=None):

@@ -1,48 +1,41 @@
 """16-bit training, and the loss scale."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from lockstep.precision.loss_scale import LossScaling
-from tests.support import (
-    LENET,
-    MLP,
-    PLAIN_SGD,
-    VIT,
-    advance,
-    distance,
-    plain_model,
-    run,
-    same_bits,
-    snapshot,
-    training,
-    updates,
-)
+from tests import support
+from tests.library import ADAM, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, seeded, trained
+from tests.support import advance, distance, run, same_bits, snapshot, updates
 
 
-def native_update(overrides, precision):
+def native_update(model, batch, name):
     """One step of torch's own autocast, or of a real fp16 model, under a loss scale of 1024."""
-    model = plain_model(overrides)
-    inputs, targets = (t[0] for t in training(overrides).loader.batch(1)[:2])
-    if precision == "fp16_o2":
+    inputs, targets = batch.member(0)
+    if name == "fp16_o2":
         logits = model.half()(inputs.half())
     else:
-        with torch.autocast("cpu", torch.bfloat16 if precision == "bf16" else torch.float16):
+        with torch.autocast("cpu", torch.bfloat16 if name == "bf16" else torch.float16):
             logits = model(inputs)
     (F.cross_entropy(logits.float(), targets) * 1024).backward()
-    return {name: -weight.grad.float()[None] / 1024 for name, weight in model.named_parameters()}
+    return {key: -weight.grad.float()[None] / 1024 for key, weight in model.named_parameters()}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp16_o2"])
+def with_static_scale(name, scale):
+    return precision(name, loss_scaling=LossScaling(1 if name == "bf16" else scale))
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp16", "fp16_o2"])
 @pytest.mark.parametrize("model", [MLP, LENET], ids=["mlp", "lenet"])
 @pytest.mark.parametrize("backend", ["emulated", "torch"])
-def test_both_back_ends_follow_torchs_own_half_precision_far_closer_than_fp32_does(model, precision, backend):
-    base = f"{model} {PLAIN_SGD} optimizer.lr=1"
-    scale = "" if precision == "bf16" else "precision.loss_scale=1024"
-    expected = native_update(base, precision)
-    ours = updates(training(f"{base} precision={precision} precision.backend={backend} {scale}"), 1)
-    exact = updates(training(base), 1)
+def test_both_back_ends_follow_torchs_own_half_precision_far_closer_than_fp32_does(model, name, backend):
+    build = partial(trained, model, partial(PLAIN_SGD, lr=1))
+    half = build(precision=with_static_scale(name, 1024), backend=backend)
+    expected = native_update(seeded(model), half.loader.batch(1), name)
+    ours, exact = updates(half, 1), updates(build(), 1)
     if backend == "emulated":
         # torch's convolution on a CPU sums its gradients in 16 bits, unlike the hardware that is emulated.
         spared = ("conv1.weight", "conv1.bias", "conv2.weight")
@@ -50,19 +43,18 @@ def test_both_back_ends_follow_torchs_own_half_precision_far_closer_than_fp32_do
     assert distance(ours, expected) < distance(exact, expected) / 20
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp16_o2"])
+@pytest.mark.parametrize("name", ["bf16", "fp16", "fp16_o2"])
 @pytest.mark.parametrize("backend", ["emulated", "torch"])
-def test_the_vit_is_near_fp32_alone_stacked_and_checkpointed(precision, backend):
-    base = f"{VIT} {PLAIN_SGD} model.backbone=[4]"
-    half = f"{base} precision={precision} precision.backend={backend}"
-    half += "" if precision == "bf16" else " precision.loss_scale=256"
-    exact, alone = updates(training(base), 1), updates(training(half), 1)
-    stacked = {name: t[:1] for name, t in updates(training(f"{half} ensemble.size=2"), 1).items()}
+def test_the_vit_is_near_fp32_alone_stacked_and_checkpointed(name, backend):
+    model = partial(VIT, backbone=[4])
+    half = partial(trained, optimizer=PLAIN_SGD, precision=with_static_scale(name, 256), backend=backend)
+    exact, alone = updates(trained(model, PLAIN_SGD), 1), updates(half(model), 1)
+    ensemble = half(model, members=2)
+    assert not ensemble.execution.in_turn
+    stacked = {key: t[:1] for key, t in updates(ensemble, 1).items()}
     for update in (alone, stacked):
-        assert (
-            0 < distance(update, exact) < 4 * torch.finfo(torch.bfloat16 if precision == "bf16" else torch.float16).eps
-        )
-    assert same_bits(updates(training(f"{half} model.checkpointing=true"), 1), alone)
+        assert 0 < distance(update, exact) < 4 * torch.finfo(torch.bfloat16 if name == "bf16" else torch.float16).eps
+    assert same_bits(updates(half(partial(model, checkpointing=True)), 1), alone)
 
 
 def test_a_dynamic_scale_follows_torchs_grad_scaler():
@@ -89,10 +81,12 @@ def test_hysteresis_forgives_one_overflow_until_the_next_growth():
 
 
 @pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.parametrize("precision", ["fp16", "fp16_o2", "fp8 precision.around=fp16 precision.level=O3"])
-def test_a_skipped_step_in_warm_up_moves_nothing_but_the_loss_scale(precision, members):
-    options = f"precision.initial_scale={2**24} schedule.warmup_steps=100 train.ema=0.5 ensemble.size={members}"
-    built = training(f"{MLP} optimizer=adam optimizer.lr=0.01 precision={precision} {options}")
+@pytest.mark.parametrize(
+    ("name", "around", "level"), [("fp16", None, None), ("fp16_o2", None, None), ("fp8", "fp16", "O3")]
+)
+def test_a_skipped_step_in_warm_up_moves_nothing_but_the_loss_scale(name, around, level, members):
+    overflowing = precision(name, around, level, loss_scaling=dynamic(2**24))
+    built = trained(MLP, partial(ADAM, lr=0.01), members, precision=overflowing, warmup_steps=100, ema=0.5)
 
     def rest():
         return snapshot({k: t for k, t in built.engine.state().items() if not k.startswith(("loss_scale", "steps"))})
@@ -106,15 +100,13 @@ def test_a_skipped_step_in_warm_up_moves_nothing_but_the_loss_scale(precision, m
     assert seen["train/lr"].tolist() == pytest.approx(((20 - seen["train/skipped_steps"]) * 1e-4).tolist())
 
 
-def test_gradients_are_unscaled_before_they_are_clipped():
-    base = f"{MLP} {PLAIN_SGD} train.clip_norm=0.1"
-    assert (
-        distance(updates(training(f"{base} precision=fp16 precision.loss_scale=1024"), 1), updates(training(base), 1))
-        < 2e-3
-    )
+@pytest.mark.parametrize("members", [1, 2])
+def test_gradients_are_unscaled_before_they_are_clipped(members):
+    build = partial(trained, MLP, PLAIN_SGD, members, clip_norm=0.1)
+    assert distance(updates(build(precision=with_static_scale("fp16", 1024)), 1), updates(build(), 1)) < 2e-3
 
 
 def test_a_static_scale_never_skips_so_an_overflow_is_a_divergence():
-    result = run(f"{MLP} precision=fp16 precision.loss_scale=1e9")
+    result = run(f"{support.MLP} precision=fp16 precision.loss_scale=1e9")
     assert (result["status"], result["steps"]) == ("diverged", 1)
     assert "the gradient that reaches" in result["error"]

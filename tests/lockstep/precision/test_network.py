@@ -1,67 +1,97 @@
 """Converted models in training: which layers, their state, and what is said about them."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
 from lockstep.core.errors import UserError
+from lockstep.experiments.builders.precisions import build_precision
+from lockstep.experiments.config.composition import choices
 from lockstep.precision.formats import E4M3
 from lockstep.precision.half import Half
+from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
 from lockstep.precision.scaling import Recipe
-from tests.support import (
+from tests import support
+from tests.custom_models import NoLinear
+from tests.library import (
+    ADAM,
+    ADAMW,
+    AWKWARD,
+    BLOCKS,
+    CLASSES,
     LENET,
     MLP,
     PLAIN_SGD,
+    PRECISIONS,
     VIT,
-    advance,
-    custom,
-    distance,
-    rows,
-    run,
-    same_bits,
-    training,
-    updates,
-    weights,
+    dynamic,
+    precision,
+    trained,
 )
+from tests.support import advance, config, custom, distance, facts, rows, run, same_bits, updates, weights
 
 QUANTIZED = ["fp8", "fp8_current", "fp8_rowwise", "mxfp8", "mxfp4"]
+VARIED = {
+    "fp16 precision.initial_scale=256": precision("fp16", loss_scaling=dynamic(256)),
+    "fp8 precision.around=fp16 precision.level=O3 precision.history=5": precision(
+        "fp8", around="fp16", level="O3", recipe=Recipe("delayed", history=5)
+    ),
+    "mxfp4 precision.stochastic_rounding=false precision.loss_scale=64": precision(
+        "mxfp4", recipe=replace(PRECISIONS["mxfp4"].recipe, stochastic=False), loss_scaling=LossScaling(64)
+    ),
+}
+
+
+@pytest.mark.parametrize("choice", [*choices("precision"), *VARIED])
+def test_a_config_means_the_precision_that_is_tested_under_its_name(choice):
+    built = build_precision(config(f"optimizer=adamw precision={choice}"), torch.device("cpu"), stacked=False)
+    assert built == (PRECISIONS | VARIED)[choice]
 
 
 def layers(overrides):
-    return training(overrides).facts["precision"]["layers"]
+    return facts(overrides)["precision"]["layers"]
 
 
 def test_the_vit_converts_its_blocks_and_other_models_every_linear_layer():
     four = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
-    assert layers(f"{VIT} precision=fp8") == [f"blocks.{block}.{name}" for block in (0, 1) for name in four]
-    assert layers(f"{LENET} precision=fp8") == ["fc1", "fc2"]
+    assert layers(f"{support.VIT} precision=fp8") == [f"blocks.{block}.{name}" for block in (0, 1) for name in four]
+    assert layers(f"{support.LENET} precision=fp8") == ["fc1", "fc2"]
     patterns = "precision.include=[*.fc1,head] precision.exclude=[blocks.0.*]"
-    assert layers(f"{VIT} precision=fp8 {patterns}") == ["blocks.1.mlp.fc1", "head"]
+    assert layers(f"{support.VIT} precision=fp8 {patterns}") == ["blocks.1.mlp.fc1", "head"]
 
 
-def test_a_layer_that_is_never_called_does_not_count_as_converted():
-    assert layers(f"{custom('Awkward')} precision=fp8") == ["frozen", "twice", "tied", "head"]
+def test_a_layer_that_is_never_called_is_converted_unless_attention_reads_its_weight():
+    network = trained(AWKWARD, precision="fp8").execution.network
+    assert list(network.layers) == ["frozen", "twice", "tied", "unused", "head"]
+    assert network.unconverted == ["attention.out_proj"]
 
 
 @pytest.mark.parametrize(
-    ("overrides", "message"),
+    ("model", "options", "message"),
     [
-        (custom("NoLinear"), "converts no layer"),
-        (f"{LENET} precision.exclude=[*]", "converts no layer"),
-        (f"{LENET} precision.exclude=[fc_2]", "matches no linear layer. Nearest: fc2"),
-        (f"{custom('Awkward')} precision.level=O1", "twice, which is used more than once"),
+        (partial(NoLinear, CLASSES), {}, "converts no layer"),
+        (LENET, {"exclude": ("*",)}, "converts no layer"),
+        (LENET, {"exclude": ("fc_2",)}, "matches no linear layer. Nearest: fc2"),
+        (AWKWARD, {"level": "O1"}, "twice, which is used more than once"),
     ],
 )
-def test_refusals(overrides, message):
+def test_refusals(model, options, message):
     with pytest.raises(UserError, match=message):
-        training(f"precision=fp8 {overrides}")
+        trained(model, precision=precision("fp8", **options))
 
 
-@pytest.mark.parametrize("precision", [*QUANTIZED, "fp8 precision.level=O3", "fp8 precision.backend=torch"])
-def test_activation_checkpointing_changes_neither_gradients_nor_history(precision):
+@pytest.mark.parametrize(
+    ("name", "level", "backend"),
+    [*((name, None, "auto") for name in QUANTIZED), ("fp8", "O3", "auto"), ("fp8", None, "torch")],
+)
+def test_activation_checkpointing_changes_neither_gradients_nor_history(name, level, backend):
     states = []
-    for checkpointing in ("false", "true"):
-        built = training(f"{VIT} precision={precision} model.dropout=0.1 model.checkpointing={checkpointing}")
+    for checkpointing in (False, True):
+        model = partial(VIT, dropout=0.1, checkpointing=checkpointing)
+        built = trained(model, ADAMW, precision=precision(name, level=level, include=BLOCKS), backend=backend)
         advance(built, 3)
         states.append(built.engine.state())
     assert same_bits(*states)
@@ -70,7 +100,7 @@ def test_activation_checkpointing_changes_neither_gradients_nor_history(precisio
 def test_accumulation_records_one_amax_a_step_and_it_is_the_largest():
     states = []
     for accumulate in (1, 4):
-        built = training(f"{MLP} {PLAIN_SGD} precision=fp8 precision.history=5 train.accumulate={accumulate}")
+        built = trained(MLP, PLAIN_SGD, precision=Precision(recipe=Recipe("delayed", history=5)), accumulate=accumulate)
         advance(built, 3)
         states.append(built.engine.state()["history/amaxes"])
     assert states[1].dtype == torch.float32
@@ -78,23 +108,24 @@ def test_accumulation_records_one_amax_a_step_and_it_is_the_largest():
     torch.testing.assert_close(states[1], states[0], rtol=1e-5, atol=0)
 
 
-def test_a_layer_called_twice_records_the_larger_amax_and_not_the_sum():
-    built = training(f"{custom('Awkward')} precision=fp8")
-    weight = built.engine.weights()["twice.weight"].abs().max()
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_layer_called_twice_records_the_larger_amax_and_not_the_sum(members):
+    built = trained(AWKWARD, members=members, precision="fp8")
+    weight = built.engine.weights()["twice.weight"][0].abs().max()
     advance(built, 1)
     assert built.engine.state()["history/amaxes"][0, 1, 1, -1] == weight
 
 
-@pytest.mark.parametrize("precision", QUANTIZED)
-def test_every_recipe_is_as_far_from_fp32_as_its_bits_say(precision):
-    base = f"{MLP} {PLAIN_SGD} model.activation=tanh"
-    error = distance(updates(training(f"{base} precision={precision}"), 5), updates(training(base), 5))
-    assert 0.05 < error < 0.35 if precision == "mxfp4" else 0.01 < error < 0.12
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_every_recipe_is_as_far_from_fp32_as_its_bits_say(name):
+    build = partial(trained, partial(MLP, activation="tanh"), PLAIN_SGD)
+    error = distance(updates(build(precision=name), 5), updates(build(), 5))
+    assert 0.05 < error < 0.35 if name == "mxfp4" else 0.01 < error < 0.12
 
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_health_is_logged_for_each_layer_and_role_and_weights_keep_their_names(members):
-    result = run(f"{LENET} precision=fp8 train.max_steps=4 train.log_every=2 ensemble.size={members}")
+    result = run(f"{support.LENET} precision=fp8 train.max_steps=4 train.log_every=2 ensemble.size={members}")
     assert result["precision"] == {"name": "fp8", "backend": "emulated", "around": "fp32", "layers": ["fc1", "fc2"]}
     row = rows("run")[-1]
     assert sum(key.startswith("fp8/") for key in row) == 2 * 3 * 5
@@ -102,7 +133,7 @@ def test_health_is_logged_for_each_layer_and_role_and_weights_keep_their_names(m
     assert 28 < row["fp8/fc1/weight/snr_db"] < 34
     assert 21 < row["fp8/fc1/gradient/snr_db"] < 28
     assert 300 < row["fp8/fc1/weight/amax"] * row["fp8/fc1/weight/scale"] < 500
-    run(f"{LENET} train.max_steps=0", "plain")
+    run(f"{support.LENET} train.max_steps=0", "plain")
     assert weights("run").keys() == weights("plain").keys()
 
 
@@ -111,7 +142,7 @@ def test_a_divergence_names_the_first_layer_that_went_wrong(members):
     backward = run(f"{custom('BadBackward')} ensemble.size={members}", "backward")
     assert "step 1: the gradient that reaches first is not finite" in backward["error"]
 
-    built = training(f"{VIT} precision=fp8 precision.around=fp16 ensemble.size={members}")
+    built = trained(VIT, ADAMW, members, precision=precision("fp8", around="fp16", include=BLOCKS))
     state = {name: tensor.clone() for name, tensor in built.engine.state().items()}
     state["weights/blocks.1.mlp.fc1.bias"][-1, 0] = 1e5  # finite, but not in fp16
     built.engine.load(state)
@@ -153,11 +184,9 @@ def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(
 @pytest.mark.slow
 @pytest.mark.parametrize("members", [1, 2])
 @pytest.mark.parametrize(
-    "precision", ["fp8 precision.level=O3 precision.around=fp16_o2 precision.loss_scale=64", "mxfp8", "bf16"]
+    "chosen", [pytest.param(precision("fp8", "fp16_o2", "O3", loss_scaling=LossScaling(64)), id="O3"), "mxfp8", "bf16"]
 )
-def test_compiled_training_rounds_as_eager_training_does(precision, members):
-    base = f"{MLP} optimizer=adam optimizer.eps=1 optimizer.lr=1 ensemble.size={members}"
-    eager, compiled = (
-        updates(training(f"{base} precision={precision} train.compile={c}"), 2) for c in ("false", "true")
-    )
-    assert distance(compiled, eager) < distance(updates(training(base), 2), eager) / 10
+def test_compiled_training_rounds_as_eager_training_does(chosen, members):
+    build = partial(trained, MLP, partial(ADAM, eps=1, lr=1), members)
+    eager, compiled = (updates(build(precision=chosen, compile=choice), 2) for choice in (False, True))
+    assert distance(compiled, eager) < distance(updates(build(), 2), eager) / 10

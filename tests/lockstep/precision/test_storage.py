@@ -1,20 +1,25 @@
 """MS-AMP's levels: what is stored, in how many bytes, and the arithmetic on it."""
 
 import gc
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
-from lockstep.engines.learner import Learner
+from lockstep.data.offline import synthetic
+from lockstep.models import mlp
 from lockstep.precision.storage import FP8, pack, unpack
-from tests.support import MLP, advance, distance, training, updates
+from tests.library import ADAMW, MLP, SGD, precision, trained
+from tests.support import advance, distance, updates
 
 E4M3, FP16 = ml_dtypes.float8_e4m3fn, np.float16
-WIDE = (
-    "data=synthetic data.shape=[1,32,32] data.classes=1024 data.size=2 data.test_size=1 model.hidden=[] optimizer=adamw"
-)
+
+
+def one_wide_layer(level):
+    model, data = partial(mlp.MLP, (1, 32, 32), 1024, hidden=[]), synthetic(0, 2, 1, (1, 32, 32), 1024)
+    return trained(model, ADAMW, data=data, precision=precision("fp8", level=level))
 
 
 def scaled(values, dtype):
@@ -36,27 +41,29 @@ def test_packing(dtype, oracle):
 
 def bytes_alive():
     gc.collect()
-    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]  # which Python may not have seen yet
     real = (t for t in tensors if not torch._C._functorch.is_functorch_wrapped_tensor(t) and t.layout == torch.strided)
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in real}.values())
 
 
 @pytest.mark.parametrize(
-    ("level", "least", "most"), [("null", 16, 16.1), ("O1", 11, 11.1), ("O2", 6, 6.1), ("O3", 7, 7.1)]
+    ("level", "least", "most"), [(None, 16, 16.1), ("O1", 11, 11.1), ("O2", 6, 6.1), ("O3", 7, 7.1)]
 )
 def test_bytes_a_parameter_between_backward_and_update(level, least, most, monkeypatch):
     """Counts every tensor in the process, so that a hidden fp32 copy would show."""
-    measured, real = [], Learner.gradients
-    monkeypatch.setattr(Learner, "gradients", lambda *args: (real(*args), measured.append(bytes_alive()))[0])
     before = bytes_alive()
-    built = training(f"{WIDE} precision=fp8 precision.level={level}")
+    built = one_wide_layer(level)
     assert built.engine.weights()["head.weight"].shape == (1, 1024, 1024)
-    advance(built, 2)
+    advance(built, 1)
+    measured, real = [], built.engine._update
+    monkeypatch.setattr(built.engine, "_update", lambda *args: measured.append(bytes_alive()) or real(*args))
+    advance(built, 1, first=2)
     assert least <= (measured[-1] - before) / 1024**2 <= most
 
 
 def test_the_backward_pass_keeps_no_wide_copy_of_a_weight():
-    built, saved = training(f"{WIDE} precision=fp8 precision.level=O3"), []
+    built, saved = one_wide_layer("O3"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         built.engine.step(built.loader.batch(1), 1)
     assert max(t.untyped_storage().nbytes() for t in saved) == 1024**2
@@ -64,10 +71,9 @@ def test_the_backward_pass_keeps_no_wide_copy_of_a_weight():
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])
 def test_steps_equal_a_numpy_statement_of_the_level(level):
-    options = "model.hidden=[] optimizer=adamw optimizer.lr=0.01 optimizer.weight_decay=0.1"
     # A tenth of an FP8 value is often a tie in decimal, which fp32 and fp64 would break differently.
-    options += " optimizer.beta1=0.875"
-    built = training(f"{MLP} {options} precision=fp8_current precision.level={level}")
+    adamw = partial(ADAMW, lr=0.01, weight_decay=0.1, betas=(0.875, 0.999))
+    built = trained(partial(MLP, hidden=[]), adamw, precision=precision("fp8_current", level=level))
     mean_type, square_type = (None, None) if level == "O1" else (E4M3, FP16)
     first = {key: built.engine.weights()[f"head.{key}"][0].double().numpy() for key in ("weight", "bias")}
     w, m, v = dict(first), dict.fromkeys(first, 0), dict.fromkeys(first, 0)
@@ -77,8 +83,8 @@ def test_steps_equal_a_numpy_statement_of_the_level(level):
         return (values.astype(np.float32) * scale).astype(dtype).astype(np.float64) / scale
 
     for t in range(1, 4):
-        inputs, targets = (tensor[0].flatten(1).double().numpy() for tensor in built.loader.batch(t)[:2])
-        x = current(inputs)
+        inputs, labels = built.loader.batch(t).member(0)
+        x, targets = current(inputs.flatten(1).double().numpy()), np.eye(4)[labels.numpy()]
         logits = x @ (scaled(w["weight"], E4M3) if level == "O3" else current(w["weight"])).T + w["bias"]
         g = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True) - targets) / len(x)
         for key, grad in {"weight": scaled(current(g, ml_dtypes.float8_e5m2).T @ x, E4M3), "bias": g.sum(0)}.items():
@@ -94,5 +100,5 @@ def test_steps_equal_a_numpy_statement_of_the_level(level):
 
 
 def test_packed_gradients_accumulate():
-    base = f"{MLP} optimizer=sgd precision=fp8_current precision.level=O1 optimizer.lr=1"
-    assert distance(updates(training(f"{base} train.accumulate=4"), 1), updates(training(base), 1)) < 0.15
+    build = partial(trained, MLP, partial(SGD, lr=1), precision=precision("fp8_current", level="O1"))
+    assert distance(updates(build(accumulate=4), 1), updates(build(), 1)) < 0.15

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from lockstep import replicate
+from lockstep import Layout, replicate
 from lockstep.core.errors import UserError
-from lockstep.experiments.builders import build
+from lockstep.core.world import ALONE
+from tests.library import PLAIN_SGD, trained
 from tests.ranks import lead, on_each
 from tests.support import (
     MLP,
-    PLAIN_SGD,
     cli,
     config,
     custom,
@@ -61,21 +61,20 @@ def test_the_keys_do_what_the_python_api_does(outputs):
     run(overrides)
     model = plain_model(overrides)
     trainer = replicate(model, torch.optim.SGD(model.parameters(), 0.01), config(overrides).layout.built(1))
-    _, losses = trainer(training(overrides).loader.batch(1).inputs[0])
+    _, losses = trainer(*training(overrides).loader.batch(1).member(0)[0])
     logged = [value for key, value in rows("run")[0].items() if key.startswith("replica/")]
     assert logged == pytest.approx(losses.view(-1, 8).T.flatten().tolist(), rel=1e-5)
     torch.testing.assert_close(weights("run", "model.replicas"), trainer.weights())
 
 
-def updates_of(world, overrides):
-    return updates(build([config(overrides)], world), 3)
+def updates_of(world, options):
+    return updates(trained(optimizer=PLAIN_SGD, clip_norm=0.5, world=world, **options), 3)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_replicas_that_share_every_weight_are_data_parallelism(ranks):
-    base = f"{MLP} {PLAIN_SGD} train.clip_norm=0.5"
-    for update in on_each(ranks, updates_of, f"{base} layout.replicas=4 train.accumulate=2"):
-        assert distance(update, updates(training(base), 3)) < 1e-5
+    for update in on_each(ranks, updates_of, {"layout": Layout(replicas=4, accumulate=2), "accumulate": 2}):
+        assert distance(update, updates_of(ALONE, {})) < 1e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
