@@ -37,6 +37,8 @@ def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, tas
             where = f"Sample {len(given[split])} of the {split} set"
             raw, label = _divided(sample, where)
             inputs = _tensors(raw, where)
+            if isinstance(inputs, Tensor) and isinstance(first, Tensor) and first.is_floating_point():
+                inputs = inputs.to(first.dtype)  # a row of a table may happen to hold whole numbers only
             if _form(inputs) != _form(first) or (label is None) != (first_label is None):
                 raise UserError(
                     f"{where} is {_form(inputs)}, and the first is {_form(first)}. "

@@ -52,7 +52,8 @@ def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
     values = torch.stack([label.reshape(()) for label in labels])
     if task == "regression" or (task == "auto" and values.is_floating_point()):
         return Labels(values.double(), (), "regression")
-    wrong = (values != values.long()) | (((values < 0) | (values.long() >= MAX_CLASSES)) & (values != IGNORED))
+    whole = values.long()
+    wrong = (values != whole) | (((whole < 0) | (whole >= MAX_CLASSES)) & (whole != IGNORED))
     if wrong.any():
         sample = int(wrong.nonzero()[0])
         raise UserError(
@@ -60,7 +61,7 @@ def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
             f"{MAX_CLASSES - 1:,}, or {IGNORED} to be ignored. For other labels, set task=regression or task=custom."
         )
     names = getattr(dataset, "classes", None)
-    return _classes(values.long(), names if isinstance(names, list | tuple) else range(int(values.max()) + 1))
+    return _classes(whole, names if isinstance(names, list | tuple) else range(int(whole.max()) + 1))
 
 
 def _classes(numbers: Tensor, names: Any) -> Labels:

@@ -49,7 +49,7 @@ def facts(overrides):
 
 
 def plain_model(overrides, seed=0):
-    spec = model_spec(config(overrides), build_data(config(overrides).data).info())
+    spec = model_spec(config(overrides), build_data(config(overrides).data, config(overrides).task).info())
     torch.manual_seed(seed)
     return spec()
 

@@ -1,14 +1,26 @@
-"""Run folders that releases have written, which every later one must open whole. Never rewrite a fixture."""
+"""Run folders that releases have written, which every later one must open whole. Never rewrite a fixture.
+
+A format's folder has half-finished runs, the command of each in commands.json, and under ends/ the weights that the
+release reached when it went on from there.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
-from tests.support import ROOT, distance, rows, run, summary, weights
+from lockstep.runs.upgrade import upgrade_config
+from tests.support import MLP, ROOT, config, distance, rows, run, summary, weights
 
-RECIPE = (
+FIXTURES = ROOT / "tests/fixtures"
+COMMANDS = {
+    f"{file.parent.name}/{name}": command
+    for file in sorted(FIXTURES.glob("format-*/commands.json"))
+    for name, command in json.loads(file.read_text()).items()
+}
+EVERYTHING = (
     "data=synthetic data.size=20 data.test_size=8 data.shape=[1,4,4] data.classes=3 data.val_fraction=0.2 model=mlp "
     "model.hidden=[6] model.batch_norm=true optimizer=adamw train.batch_size=8 train.epochs=4 train.ema=0.5 "
     "ensemble.size=2 precision=fp8 precision.history=4 precision.level=O3 precision.loss_scale=dynamic "
@@ -16,23 +28,69 @@ RECIPE = (
 )
 
 
-@pytest.fixture(params=["format-1/everything"])
-def stored(request):
-    """Written by RECIPE with train.max_steps=5."""
-    shutil.copytree(ROOT / "tests/fixtures" / request.param, "run")
+def restore(name):
+    """Copy a stored run or sweep to `run`, with the files that its command names. Gives its run folders."""
+    shutil.copytree(FIXTURES / name, "run")
+    for file in ("table.csv", "stored_parts.py"):
+        shutil.copy((FIXTURES / name).parent / file, file)
+    return [file.parent for file in sorted(Path("run").rglob("config.yaml"))]
 
 
-def test_it_scores_as_its_summary_says_and_gets_its_page(stored, command):
-    assert command("evaluate run=run accelerator=cpu output=scores.json")[0] == command("report run=run")[0] == 0
-    found, then = json.loads(Path("scores.json").read_text())["test"], summary("run")["test"]
-    assert (found["accuracy"], found["loss"]) == (then["accuracy"], pytest.approx(then["loss"], rel=1e-3))
+@pytest.mark.parametrize("name", COMMANDS)
+def test_it_resumes_to_the_weights_that_its_release_reached(name, command):
+    folders = restore(name)
+    before = [weights(folder) for folder in folders]
+    status, said = command(f"train {COMMANDS[name]} accelerator=cpu output_dir=run")
+    assert (status, "Resuming after step 4" in said) == (0, True), said
+    for folder, start in zip(folders, before, strict=True):
+        stem = "-".join([Path(name).name, *folder.parts[1:]])
+        ends = weights(folder), load_file((FIXTURES / name).parent / f"ends/{stem}.safetensors")
+        ours, theirs = ({key: tensor.float() - start[key] for key, tensor in end.items()} for end in ends)
+        # In eight bits, one value that rounds the other way is a thousandth of the update.
+        assert distance(ours, theirs) < (1e-2 if "fp8" in COMMANDS[name] else 1e-5)
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, "format-1/everything"])
+def test_it_scores_as_its_summary_says(name, command):
+    folder = restore(name)[-1]
+    status, said = command(f"evaluate run={folder} accelerator=cpu allow_custom=true output=scores.json")
+    assert status == 0, said
+    found, then = json.loads(Path("scores.json").read_text())["test"], summary(folder)["test"]
+    assert (found.get("accuracy"), found["loss"]) == (then.get("accuracy"), pytest.approx(then["loss"], rel=1e-3))
+
+
+@pytest.mark.parametrize("name", ["format-1/everything", "format-1/fused-sweep"])
+def test_it_gets_its_page(name, command):
+    restore(name)
+    assert command("report run=run")[0] == 0
     assert "<svg" in Path("run/report.html").read_text() or "<img" in Path("run/report.html").read_text()
 
 
-def test_it_resumes_as_if_it_had_never_stopped(stored):
+def test_a_stored_table_model_predicts(command):
+    restore("format-1/table")
+    assert command("predict run=run input=table.csv output=out.csv")[0] == 0
+    assert len(Path("out.csv").read_text().splitlines()) == 31
+
+
+def test_it_resumes_as_if_it_had_never_stopped():
+    restore("format-1/everything")
     before = weights("run")
-    assert run(RECIPE)["steps"] == run(RECIPE, "whole")["steps"] == 8
+    assert run(EVERYTHING)["steps"] == run(EVERYTHING, "whole")["steps"] == 8
     assert "Resuming after step 5" in Path("run/train.log").read_text()
     assert [row["step"] for row in rows("run")] == list(range(1, 9))
     resumed, whole = ({name: t - before[name] for name, t in weights(of).items()} for of in ("run", "whole"))
     assert distance(resumed, whole) < 0.01
+
+
+def test_a_run_that_named_our_model_does_not_resume_with_the_users_of_that_name(command):
+    restore("format-1/custom-adamw")
+    Path("models").mkdir()
+    Path("models/mlp.py").write_text("from lockstep.models.mlp import MLP")
+    status, said = command(f"train {COMMANDS['format-1/custom-adamw']} accelerator=cpu output_dir=run")
+    assert (status, "lockstep.models.mlp.MLP there, models.mlp.MLP now" in said) == (2, True)
+
+
+def test_the_upgrade_fills_in_what_is_missing_and_nothing_else():
+    today = config(f"{MLP} task=classification").plain()
+    assert upgrade_config(today, 2) == today
+    assert upgrade_config({key: value for key, value in today.items() if key != "task"}, 1) == today | {"task": "auto"}

@@ -24,7 +24,7 @@ class BufferAverage:
         self._before = {name: b.clone() for name, b in buffers.items() if b.is_floating_point() and not b.is_sparse}
 
     def changes(self, buffers: Mapping[str, Tensor], share: float) -> list[Tensor]:
-        """This rank's terms. A cache that a pass has resized stays each rank's own."""
+        """This rank's terms. They are zero for a buffer that a pass has resized."""
         return [
             torch.where(buffers[name] == before, 0, (buffers[name] - before) * share)
             if self._comparable(name, buffers)
@@ -37,6 +37,21 @@ class BufferAverage:
             if self._comparable(name, buffers):
                 # Where a running minimum has left its initial infinity, there is no change to add.
                 buffers[name].copy_(torch.where(change.isfinite(), before + change, buffers[name]))
+
+    def average_new(self, buffers: Mapping[str, Tensor], share: float, world: World) -> None:
+        """Buffers that a pass has created or resized. One whose shape differs between the ranks stays each rank's own."""
+        floats = {name: b for name, b in buffers.items() if b.is_floating_point() and not b.is_sparse}
+        new = {
+            name: b.shape
+            for name, b in floats.items()
+            if name not in self._before or not self._comparable(name, floats)
+        }
+        if not world.any(bool(new)):
+            return
+        everywhere = world.gather(new)
+        for name in [name for name in new if all(own.get(name) == new[name] for own in everywhere)]:
+            first = world.first(floats[name])
+            floats[name].copy_(first + world.sum(torch.where(floats[name] == first, 0, (floats[name] - first) * share)))
 
     def _comparable(self, name: str, buffers: Mapping[str, Tensor]) -> bool:
         return name in buffers and buffers[name].shape == self._before[name].shape

@@ -1,7 +1,7 @@
 """One model on several ranks, through torch's DistributedDataParallel with its buckets and its overlap."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -21,62 +21,81 @@ class DataParallel:
     """Sums the gradients, each of which already has its share of the batch. One that no rank has reached stays None.
 
     DDP's own search for unused parameters fails under reentrant checkpointing, and walks the graph in every pass. So
-    this notes which parameters a pass has reached, and gives the others a zero gradient afterwards.
+    this notes which parameters a pass has reached, and gives DDP a zero gradient for the others afterwards.
     """
 
-    def __init__(self, network: Network, world: World) -> None:
+    def __init__(self, network: Network, world: World, overlap: bool = True) -> None:
+        """Without `overlap` all gradients travel after the passes, as those of weights that are unfrozen later do."""
         self._network = network
         self._world = world
-        self._weights = {name: weight for name, weight in network.model.named_parameters() if weight.requires_grad}
-        self._sparse = {
-            m.weight for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse
-        }
-        self._reached: set[Tensor] = set()
-        self._unreached: list[bool] = []  # on this rank, in all the passes of a step
-        for weight in self._weights.values():
-            weight.register_post_accumulate_grad_hook(self._reached.add)
-        self.forward = DistributedDataParallel(network, init_sync=False)
-        self.forward.broadcast_buffers = False  # they are averaged instead
-        self.forward.register_comm_hook(None, _sum_bucket)
-        for weight in network.parameters():  # in case the constructor drew from a generator that no seed reaches
+        self._weights = dict(network.model.named_parameters())
+        self._in_buckets = dict.fromkeys(
+            weight for weight in self._weights.values() if weight.requires_grad and overlap
+        )
+        self._tables = [m for m in network.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        self._reached: set[Tensor] = set()  # in the last pass
+        self._without_gradient: set[Tensor] = set()  # on this rank, after all the passes of a step
+        for weight in self._weights.values():  # in case the constructor drew from a generator that no seed reaches
             weight.detach().copy_(world.first(weight.detach()))
+        for weight in self._in_buckets:
+            weight.register_post_accumulate_grad_hook(self._reached.add)
+        self._ddp = DistributedDataParallel(network, init_sync=False) if overlap else None
+        if self._ddp:
+            self._ddp.broadcast_buffers = False  # they are averaged instead
+            self._ddp.register_comm_hook(None, _sum_bucket)
+        self.forward = self._ddp or network
 
     @contextmanager
     def micro_batch(self, first: bool, last: bool) -> Iterator[None]:
         """Around a forward and backward pass. Only that of the last micro-batch sends gradients."""
         if first:
             self._buffers = BufferAverage(dict(self._network.model.named_buffers()))
-        if not last:
-            with self.forward.no_sync():
-                yield
-            return
         self._reached.clear()
-        yield
-        self._unreached = [weight.grad is None for weight in self._weights.values()]
-        if missed := [weight for weight in self._weights.values() if weight not in self._reached]:
-            torch.autograd.backward(missed, [self._zero_gradient(weight) for weight in missed])
+        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+            yield
+        if last:
+            self._without_gradient = {weight for weight in self._weights.values() if weight.grad is None}
+            self._complete_buckets([weight for weight in self._in_buckets if weight not in self._reached])
 
-    def _zero_gradient(self, weight: Tensor) -> Tensor:
-        return torch.zeros_like(weight).to_sparse(1) if weight in self._sparse else torch.zeros_like(weight)
+    def _complete_buckets(self, missed: list[nn.Parameter]) -> None:
+        if not missed:
+            return
+        frozen = [weight.requires_grad_() for weight in missed if not weight.requires_grad]
+        sparse = {table.weight for table in self._tables if table.sparse}
+        zeros = [torch.zeros_like(w).to_sparse(1) if w in sparse else torch.zeros_like(w) for w in missed]
+        torch.autograd.backward(missed, zeros)
+        for weight in frozen:
+            weight.requires_grad_(False)
 
     @torch.no_grad()
     def finish(self, observed: Observed, shard: BatchShard) -> Observed:
         """Bring together all else that the passes of a step have left on each rank."""
-        reached = torch.tensor([not each for each in self._unreached]).to(observed.loss, non_blocking=True)
-        changes = self._buffers.changes(dict(self._network.model.named_buffers()), shard.own / shard.total)
-        observed, (reached, *changes) = all_reduce_observed(observed, [reached, *changes], self._world)
-        self._buffers.apply(dict(self._network.model.named_buffers()), changes)
-        if any(self._unreached):
-            for weight, ranks in zip(self._weights.values(), reached.tolist(), strict=True):
+        share = shard.own / shard.total
+        buffers = dict(self._network.model.named_buffers())
+        others = [w for w in self._weights.values() if w.requires_grad and w not in self._in_buckets]
+        weights = [*self._in_buckets, *others]
+        flags = [weight not in self._without_gradient for weight in weights]
+        terms = [
+            torch.tensor(flags).to(observed.loss, non_blocking=True),
+            *(torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense() for weight in others),
+            *self._buffers.changes(buffers, share),
+        ]
+        observed, (reached, *sums) = all_reduce_observed(observed, terms, self._world)
+        for weight, total in zip(others, sums, strict=False):
+            weight.grad = torch.empty_like(weight).copy_(total)
+        self._buffers.apply(buffers, sums[len(others) :])
+        self._buffers.average_new(buffers, share, self._world)
+        if not all(flags):  # only then must the host wait for the answer
+            for weight, ranks in zip(weights, reached.tolist(), strict=True):
                 weight.grad = weight.grad if ranks else None
         self._share_renormalised_rows()
         return observed
 
     def _share_renormalised_rows(self) -> None:
         """With `max_norm`, a forward pass shrinks the rows that it looks up, which differ between the ranks."""
-        for module in self._network.modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                module.weight.copy_(self._world.max(-module.weight.abs()).copysign(module.weight))
+        for table in self._tables:
+            if table.max_norm is not None:
+                table.weight.copy_(self._world.max(-table.weight.abs()).copysign(table.weight))
 
     @torch.no_grad()
     def check_in_step(self) -> None:

@@ -48,6 +48,7 @@ class FunctionalEngine:
             changes = buffers.changes(state.buffers, shard.own / shard.total)
             grads, observed, sums = all_reduce_gradients(*gradients, state.weights, changes, shard.world)
             buffers.apply(state.buffers, sums)
+            buffers.average_new(dict(learner.network.model.named_buffers()), shard.own / shard.total, shard.world)
             gradients = Gradients(grads, observed)
         own = self._update(learner, state, self._hyperparameters, gradients, None, self._optimizer, self._host_sync)
         return one_member(own | metrics) if observe else {}

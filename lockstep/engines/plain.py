@@ -12,7 +12,7 @@ from torch import Tensor
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import named_leaves, select, under
-from lockstep.core.world import ALONE, World
+from lockstep.core.world import World
 from lockstep.engines.backward import NOTHING, Observed, forward_backward
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.diagnosis import first_nonfinite, health
@@ -38,14 +38,14 @@ class PlainEngine:
         settings: StepSettings,
         limits: Limits,
         seeds: StepSeeds,
-        world: World = ALONE,
+        parallel: DataParallel | None = None,
     ) -> None:
         self._network = network
         self._optimizer = optimizer
         self._settings = settings
         self._limits = limits
         self._seeds = seeds
-        self._parallel = DataParallel(network, world) if world.size > 1 else None
+        self._parallel = parallel
         self._parameters = optimizer.parameters
         self._extra_state = ExtraState(network.model)
         self._needs_closure = optimizer.needs_closure
@@ -85,6 +85,8 @@ class PlainEngine:
         """Leave in `.grad` the gradients times the loss scale and the count: without `parallel`, only this rank's."""
         network = self._network
         self._seeds.enter(step)
+        if network.precision.overflowed:
+            network.precision.overflowed()  # lowers the flag that evaluation or the last update may have raised
         for weight in self._parameters.values():
             weight.grad = None
         scale = self._loss_scale.value.item()
@@ -181,7 +183,13 @@ class PlainEngine:
         """Move the moving average and the delayed FP8 scales."""
         if ema := self._settings.ema:
             weights = [self._parameters[name] for name in self._average]
-            torch._foreach_lerp_(list(self._average.values()), weights, 1 - ema)
+            averages = list(self._average.values())
+            if isinstance(applied, Tensor):
+                torch._foreach_add_(
+                    averages, torch._foreach_mul(torch._foreach_sub(weights, averages), applied * (1 - ema))
+                )
+            else:
+                torch._foreach_lerp_(averages, weights, 1 - ema)
         if observed.readings and (recipe := self._network.precision.recipe):
             commit(self._history, self._history.after(observed.amaxes(), recipe), applied)
 
@@ -194,10 +202,7 @@ class PlainEngine:
 
         def predict(inputs: Inputs) -> Tensor:
             with swapped(self._parameters, weights), self._network.evaluating():
-                outputs = self._network(inputs, operands)[None]
-            if self._network.precision.overflowed:
-                self._network.precision.overflowed()  # lowers the flag, which the next step must not find raised
-            return outputs
+                return self._network(inputs, operands)[None]
 
         return predict
 
@@ -210,23 +215,24 @@ class PlainEngine:
 
         return first_nonfinite(self._network, self._parameters, replay)
 
-    def weights(self) -> dict[str, Tensor]:
-        if self._parallel:
+    def _check_ranks(self) -> None:
+        if self._parallel and not self._network.recorder:  # parity judges each rank itself
             self._parallel.check_in_step()
+
+    def weights(self) -> dict[str, Tensor]:
+        self._check_ranks()
         with swapped(self._parameters, self._scored_weights()):
             return one_member(stored_state_dict(self._network.model))
 
     def _state(self) -> State:
         tensors = named_tensors(self._network.model)
         weights: dict[str, Any] = {name: tensors.pop(name) for name in self._network.shapes}
-        counters = (
-            torch.as_tensor(value).to(self._network.device) for value in (self._steps, self._updates, self._alive)
-        )
+        updates = self._updates if self._host_sync else self._steps  # only a dynamic loss scale skips steps
+        counters = (torch.as_tensor(value).to(self._network.device) for value in (self._steps, updates, self._alive))
         return State(weights, {}, tensors, {}, {}, self._average, self._history, self._loss_scale, *counters)
 
     def state(self) -> dict[str, Tensor]:
-        if self._parallel:
-            self._parallel.check_in_step()
+        self._check_ranks()
         state = {name: tensor.to_dense() for name, tensor in named_leaves(self._state()).items()}
         if extra := self._extra_state.read():
             state[MODEL_STATE] = serialize(extra)

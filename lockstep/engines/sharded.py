@@ -101,6 +101,7 @@ class ShardedEngine:
         changes = buffers.changes(self._state.buffers, shard.own / shard.total)
         observed, sums = all_reduce_observed(observed, changes, shard.world)
         buffers.apply(self._state.buffers, sums)
+        buffers.average_new(dict(network.model.named_buffers()), shard.own / shard.total, shard.world)
 
         def apply(grads: dict[str, Any]) -> None:
             gradients = Gradients(grads, observed)

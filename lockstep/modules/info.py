@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,7 @@ class ModelInfo:
     calls: dict[str, int]  # how often the pass called each module
     unreached: list[str]  # the trainable parameters that got no gradient from it
     moving: list[str]  # the buffers that it changed
+    accumulates_twice: bool  # whether a weight got two gradients, as under reentrant checkpointing of a shared block
     draws: bool  # whether it drew from torch's generator
     activation_bytes: int  # kept for the backward pass, per sample
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
@@ -52,8 +54,12 @@ class ModelInfo:
             torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor),
         ):
             outputs = signature.call(model, tree_map(torch.clone, inputs))
+        accumulated: Counter[Tensor] = Counter()
         if outputs.requires_grad:
-            outputs.sum().backward()
+            with ExitStack() as hooks:
+                for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda w: accumulated.update([w])))
+                outputs.sum().backward()
         elif not any(weight.requires_grad for weight in model.parameters()):
             raise UserError("The model has no parameter to train. Check requires_grad.")
         elif generators == _generators(outputs.device):
@@ -72,6 +78,7 @@ class ModelInfo:
             calls=dict(calls),
             unreached=[name for name, w in model.named_parameters() if w.requires_grad and w.grad is None],
             moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
+            accumulates_twice=max(accumulated.values(), default=0) > 1,
             draws="torch" in drawn,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,

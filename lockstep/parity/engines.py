@@ -171,7 +171,10 @@ class EngineCheck:
                 weight.grad = torch.empty_like(weight).copy_(grads[name] * factor) if name in grads else None
                 for key in rounded.keys() & lasting.optimizer.state.get(weight, {}).keys():
                     lasting.optimizer.state[weight][key].copy_(rounded[key][replica][name])
-            lasting.step(self.rate_factor(done))
+            for group in lasting.optimizer.param_groups:
+                own_rate = group.setdefault("own_lr", group.get("lr"))
+                group["lr"] = own_rate and own_rate * self.rate_factor(done)
+            lasting.optimizer.step()
             yield from update_differences(step, start, ends[replica], weights, spacing, self.tolerances.update)
 
 

@@ -165,11 +165,12 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
     if not (task.user_loss or isinstance(task, OwnLoss)):
         return []
     model = models.create(0).to(models.setup.device)
+    model.eval()
     signature = models.signature(model)
     batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
     if task.user_loss:
         with torch.no_grad():
-            shape = signature.call(model.eval(), select(batches[0][0], torch.zeros(2, dtype=torch.int64))).shape[1:]
+            shape = signature.call(model, select(batches[0][0], torch.zeros(2, dtype=torch.int64))).shape[1:]
 
         def parts(total: int) -> list[slice]:
             if models.setup.layout:

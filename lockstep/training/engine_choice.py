@@ -11,6 +11,7 @@ from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.engines.compiling import compile_full_batches, should_compile
+from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
 from lockstep.engines.learner import Learner
@@ -97,7 +98,9 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
         model = members.models.create(member).to(setup.device)
         optimizer = members.optimizer(member, model)
         network = members.network(model)
-        engine = PlainEngine(network, optimizer, members.settings, members.limits(member), seeds, world)
+        # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
+        parallel = DataParallel(network, world, overlap=not members.info.accumulates_twice) if world.size > 1 else None
+        engine = PlainEngine(network, optimizer, members.settings, members.limits(member), seeds, parallel)
     if compile:
         compile_full_batches(network, members.settings.micro_batch)
     return Execution(engine, network, compile, learner)

@@ -69,7 +69,7 @@ def own_split_error(task: Task, model: nn.Module, signature: Signature, inputs: 
     parts = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
 
     def outputs(samples: slice) -> Tensor:
-        return signature.call(model.eval(), tree_map(torch.clone, select(inputs, samples)))
+        return signature.call(model, tree_map(torch.clone, select(inputs, samples)))
 
     whole = task.loss(outputs(slice(None)), targets).mean()
     if not torch.equal(whole, task.loss(outputs(slice(None)), targets).mean()):  # it draws noise in evaluation too

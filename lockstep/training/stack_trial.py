@@ -52,7 +52,8 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
 
 def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
     gradients = partial(learner.gradients, partial(functional, learner), BatchShard(len(targets)))
-    return over_members(gradients, in_dims=(0, None, None))(state, inputs, targets)
+    rows = tree_map(lambda tensor: tensor.expand(len(state.alive), *tensor.shape), (inputs, targets))
+    return over_members(gradients)(state, *rows)
 
 
 def _agrees(members: Members, inputs: Inputs, targets: Tensor) -> bool:

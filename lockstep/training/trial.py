@@ -136,10 +136,10 @@ def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module
     outputs: dict[str, Any] = {}
     for mode in ("evaluation", "training"):
         start_training(model, info.frozen)
+        if mode == "evaluation":
+            model.eval()
         with _as_a_mistake(f"The model fails in {mode}", inputs):
-            outputs[mode] = signature.outputs(
-                model if mode == "training" else model.eval(), tree_map(torch.clone, inputs)
-            )
+            outputs[mode] = signature.outputs(model, tree_map(torch.clone, inputs))
     several = outputs["training"]
     if isinstance(several, Tensor) and isinstance(outputs["evaluation"], Tensor) and signature.output is not None:
         raise UserError(f"The model returns one tensor, so model.output={signature.output} picks nothing. Drop it.")

@@ -153,7 +153,7 @@ def test_torchvisions_cifar_archive_is_unpacked_and_read(tmp_path, monkeypatch, 
     data = cifar.cifar(classes, tmp_path, download=False)
     assert torch.equal(data.test.inputs, torch.from_numpy(pixels).view(2, 3, 32, 32))
     assert (data.test.labels.tolist(), data.classes[3]) == ([3, 1], "c3")
-    assert data.normalize(torch.tensor([0, 255], dtype=torch.uint8)).tolist() == [-1, 1]
+    assert data.prepare(torch.tensor([0, 255], dtype=torch.uint8)).tolist() == [-1, 1]
 
 
 def test_cifar_as_folders_of_images_keeps_its_own_normalisation(tmp_path):
@@ -163,7 +163,7 @@ def test_cifar_as_folders_of_images_keeps_its_own_normalisation(tmp_path):
             Image.new("RGB", (32, 32), (n, 0, 255)).save(folder / "a.png")
     data = cifar.cifar(10, tmp_path, download=False)
     assert data.test.inputs[:, 0, 0, 0].tolist() == data.test.labels.tolist() == list(range(10))
-    assert data.normalize(data.train.inputs)[0, 1:, 0, 0].tolist() == [-1, 1]
+    assert data.prepare(data.train.inputs)[0, 1:, 0, 0].tolist() == [-1, 1]
     (tmp_path / "cifar10/test").rename(tmp_path / "cifar10/val")
     with pytest.raises(UserError, match="should have train/ and test/ alone, with 10 classes"):
         cifar.cifar(10, tmp_path, download=False)

@@ -58,7 +58,7 @@ def test_each_channel_is_normalised_by_the_training_images_alone(flat):
     red = np.array(reds(data.train))
     assert data.mean == pytest.approx((red.mean(), 2 * red.mean(), 7))
     assert data.std == pytest.approx((red.std(), 2 * red.std(), 1))
-    stacked = data.normalize(data.train.inputs[None])
+    stacked = data.prepare(data.train.inputs[None])
     assert stacked[0, :, 1, 0, 0].tolist() == pytest.approx((red - red.mean()) / red.std(), abs=1e-6)
 
 
@@ -113,23 +113,23 @@ def test_an_image_is_turned_as_its_exif_says(name):
 def test_jobs_that_start_together_decode_once_and_write_only_under_the_root(flat, decoded):
     before = set(Path("photos").rglob("*"))
     with ThreadPoolExecutor(4) as pool:
-        cards = list(pool.map(lambda _: load().data_info(), range(4)))
-    assert cards == [load().data_info()] * 4
+        cards = list(pool.map(lambda _: load().info(), range(4)))
+    assert cards == [load().info()] * 4
     assert len(decoded) == 20
     assert set(Path("photos").rglob("*")) == before
 
 
 def test_the_cache_follows_the_files_and_the_fingerprint_their_content(flat):
-    data_info = load().data_info()
-    assert load(shutil.copytree("photos", "moved", copy_function=shutil.copy)).data_info() == data_info
+    data_info = load().info()
+    assert load(shutil.copytree("photos", "moved", copy_function=shutil.copy)).info() == data_info
     shutil.rmtree("root")
     put(f"bus/{reds(load().test)[0]:02}.png", colour=(99, 0, 0))
     changed = load()
     assert reds(changed.test)[0] == 99
-    assert [key for key in data_info if changed.data_info()[key] != data_info[key]] == ["fingerprint"]
+    assert [key for key in data_info if changed.info()[key] != data_info[key]] == ["fingerprint"]
     (only,) = Path("root/decoded").glob("*-*")
     only.write_bytes(only.read_bytes()[:100])
-    assert load().data_info() == changed.data_info()
+    assert load().info() == changed.info()
 
 
 def test_a_streamed_set_gives_what_a_resident_one_does(flat, monkeypatch):
@@ -138,7 +138,7 @@ def test_a_streamed_set_gives_what_a_resident_one_does(flat, monkeypatch):
     streamed = load(val=0.25).to(torch.device("cpu"))
     shutil.rmtree("root")
     assert not isinstance(streamed.train.inputs, torch.Tensor)
-    assert streamed.data_info() == resident.data_info()
+    assert streamed.info() == resident.info()
     samples = torch.tensor([3, 0, 3, 1])
     for split in ("train", "val", "test"):
         assert all(map(torch.equal, getattr(streamed, split).take(samples), getattr(resident, split).take(samples)))

@@ -91,7 +91,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_is_the_same_however_it_was_saved(form):
     clean, other = load(), load(FORMS[form]())
-    assert other.data_info() == clean.data_info()
+    assert other.info() == clean.info()
     assert torch.equal(inputs(other.train), inputs(clean.train))
 
 
@@ -175,7 +175,7 @@ def test_large_numbers_keep_their_differences():
 
 
 def test_one_changed_cell_changes_the_fingerprint():
-    assert load(test=CLEAN).data_info() != load(test=CLEAN.replace("Zürich", "", 1)).data_info()
+    assert load(test=CLEAN).info() != load(test=CLEAN.replace("Zürich", "", 1)).info()
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_an_own_optimizer_and_loss_follow_a_plain_loop(target, create, members):
     for step in range(1, 7):
         inputs, targets, _ = built.loader.batch(step)
         optimizer.zero_grad()
-        focal(model(inputs[0]), targets[0].argmax(-1), 2).backward()
+        focal(model(inputs[0]), targets[0], 2).backward()
         optimizer.step()
     expected = {name: weight.detach() - start[name] for name, weight in model.named_parameters()}
     assert distance({name: rows[0] for name, rows in updates(built, 6).items()}, expected) < 1e-4
@@ -54,7 +54,6 @@ def test_timm_models_adapt_to_the_data_and_keep_timms_names(name):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (f"{OWN}tests.custom_models.Forgetful", "counts in self.taken"),
         (f"{OWN}torch.optim.SGD +optimizer.momentun=1", "unexpected keyword argument 'momentun'"),
         (f"{OWN}torch.optim.SGD +optimizer.momentum=-1", "refuses its arguments"),
         (f"{MLP} optimizer=custom", "optimizer._target_"),

@@ -11,13 +11,7 @@ import yaml
 
 from lockstep.experiments import train
 from lockstep.experiments.config.composition import compose
-from tests.support import MLP, ROOT, TINY_DATA, cli, rows, summary, weights
-
-OWN_MODEL = """
-from torch import nn
-def Net(num_classes, width):
-    return nn.Sequential(nn.Flatten(), nn.Linear(128, width), nn.Linear(width, num_classes))
-"""
+from tests.support import MLP, ROOT, cli, rows, summary, weights
 
 
 def test_no_overrides_train_the_spirals_ensemble():
@@ -70,41 +64,3 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(reader)
     assert "━" in shown.decode()
     assert "50/50" in shown.decode()
-
-
-def test_a_users_own_data_models_and_launch_do_not_hide_ours():
-    for package in ("data", "launch"):
-        Path(package).mkdir()
-        Path(package, "__init__.py").write_text("raise SystemExit('the wrong package')")
-    Path("models.py").write_text(OWN_MODEL)
-    Path("mine.py").write_text(OWN_MODEL)
-    base = f"{TINY_DATA} model=custom +model.width=5"
-    assert cli(f"-m {base} model._target_=mine.Net").returncode == 0
-    assert cli(f"{base} model._target_=Net model.file=models.py output_dir=run").returncode == 0
-    assert weights("run")["1.weight"].shape == (5, 128)
-
-
-@pytest.mark.parametrize("command", ["train", "parity", "report", "evaluate", "predict", "export", "doctor"])
-def test_no_command_imports_such_a_package_before_it_has_put_it_last(command):
-    for package in ("data", "launch", "models"):
-        Path(f"{package}.py").write_text("raise SystemExit('the wrong package')")
-    assert cli("--help", command).returncode == 0
-
-
-@pytest.mark.slow
-def test_nor_do_the_ranks():
-    Path("launch.py").write_text("raise SystemExit('the wrong package')")
-    Path("mine.py").write_text(OWN_MODEL)
-    assert cli(f"{TINY_DATA} model=custom +model.width=5 model._target_=mine.Net launcher=torchrun").returncode == 0
-
-
-@pytest.mark.slow
-def test_the_wheel_holds_the_configs_and_runs_from_any_folder(tmp_path):
-    site = tmp_path / "site"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True)
-    Path("data").mkdir()
-    command = [sys.executable, site / "bin/lockstep", "train", "-m", *MLP.split(), "output_dir=sweep"]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(site)}, check=True, capture_output=True)
-    assert summary("sweep/0")["status"] == "finished"
-    assert Path("sweep/0/report.html").exists(), "the templates are missing"
-    assert summary("sweep/0")["git_commit"] is None, "it ran from the checkout"

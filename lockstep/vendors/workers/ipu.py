@@ -8,6 +8,7 @@ import poptorch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
+from lockstep.core.trees import from_paths, leaves, leaves_by_path
 from lockstep.vendors.workers.task import WorkerTask, named_tensors
 
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "LAMB"}
@@ -22,7 +23,7 @@ class Trainer:
                 f"PopTorch finds no device of {_rounded_up(layout['replicas'])} IPUs. "
                 "Check gc-monitor, lower layout.replicas, or add accelerator.simulator=true."
             )
-        self._task, self._model = task, _with_loss(task)
+        self._task, self._model = task, _with_loss(task, list(leaves_by_path(inputs)))
         self._axes = (layout["iterations"], layout["accumulate"], layout["replicas"])
         clipping = {"max_grad_norm": task.clip_norm} if task.clip_norm else {}
         constructor = getattr(poptorch.optim, _OPTIMIZERS[task.optimizer])
@@ -34,7 +35,7 @@ class Trainer:
                 getattr(self._program, name).replicaGrouping(
                     _group_type(group["kind"]), group["size"] or 0, poptorch.VariableRetrievalMode.OnePerGroup
                 )
-        self._program.compile(inputs, targets)
+        self._program.compile(*leaves(inputs), targets)
         if not self._program.isAttachedToDevice():
             self._program.attachToDevice()
 
@@ -43,7 +44,7 @@ class Trainer:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._program.setOptimizer(self._optimizer)
-        losses = self._program(inputs, targets).reshape(self._axes).mean(1)
+        losses = self._program(*leaves(inputs), targets).reshape(self._axes).mean(1)
         return {"losses": losses, "gradients": {n: self._gradient(n) for n in self._task.captured}}
 
     def _gradient(self, name: str) -> Tensor:
@@ -93,15 +94,16 @@ def _rounded_up(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _with_loss(task: WorkerTask) -> nn.Module:
+def _with_loss(task: WorkerTask, paths: list[tuple[str | int, ...]]) -> nn.Module:
     """The loss must be in `forward`. A wrapper would nest the parameters, and only top-level ones can be grouped."""
     model = task.model()
     for weight in model.parameters():
         weight.data = weight.data.contiguous()  # it copies their memory as it lies, and LeNet's is channels-last
 
     class WithLoss(type(model)):  # type: ignore[misc]
-        def forward(self, inputs: Any, targets: Tensor) -> Tensor:
-            return poptorch.identity_loss(task.loss(super().forward, inputs, targets), reduction="none")
+        def forward(self, *tensors: Tensor) -> Tensor:
+            inputs = from_paths(paths, tensors[:-1])
+            return poptorch.identity_loss(task.loss(super().forward, inputs, tensors[-1]), reduction="none")
 
     model.__class__ = WithLoss
     return model

@@ -4,7 +4,8 @@ from lockstep.core.world import ALONE
 from lockstep.experiments.config.composition import compose, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.checking import check_parity
-from lockstep.runs.checkpoints import Checkpoint, joined
+from lockstep.runs.checkpoints import Checkpoint
+from lockstep.training.migration import stored_state
 from tests.support import ROOT, advance, same_bits, snapshot, training
 
 STAND_INS = ROOT / "tests" / "stand_ins"
@@ -20,7 +21,7 @@ def resumes_exactly(overrides, steps=2):
     first, second = training(overrides), training(overrides)
     advance(first, steps)
     saved = Checkpoint(step=steps, tensors=snapshot(first.engine.state()), notes={})
-    second.engine.load(joined([saved], second.engine.state()))
+    second.engine.load(stored_state([saved], second))
     for built in (first, second):
         advance(built, 2, first=steps + 1)
     return same_bits(first.engine.state(), second.engine.state())

@@ -44,8 +44,8 @@ def test_what_a_vendor_cannot_express_is_refused(overrides, message):
 
 
 @pytest.mark.parametrize("overrides", [TE, APEX, IPU, MSAMP])
-def test_a_vendors_job_is_not_stacked_and_evaluates_without_the_vendor(overrides):
-    assert obstacle(config(overrides).plain())
+def test_a_vendors_job_runs_alone_and_evaluates_without_the_vendor(overrides):
+    assert bool(obstacle(config(overrides).plain())) == (overrides != APEX)  # whose optimizers step views of a stack
     scored = _changed(config(overrides).plain(), {})
     assert (scored.worker, scored.uses_apex, scored.precision.backend) == (None, False, "auto")
 

@@ -34,7 +34,7 @@ def test_the_flag_skips_the_step_that_raised_it(chip):
     chip.flag = True  # as an evaluation might leave it
     assert advance(built, 1)["train/skipped_steps"] == 0
     before = snapshot(built.engine.weights())
-    built.learner.network.model.register_forward_hook(lambda *_: setattr(chip, "flag", True))
+    built.execution.network.model.register_forward_hook(lambda *_: setattr(chip, "flag", True))
     assert advance(built, 1, first=2)["train/skipped_steps"] == 1
     assert same_bits(built.engine.weights(), before)
     assert built.engine.state()["loss_scale/value"] == 32

@@ -54,7 +54,7 @@ def test_delayed_scales_equal_the_emulations(all_tokens):
     assert theirs.engine.state().keys() == ours.engine.state().keys()
     for key in ("history/scales", "history/amaxes"):
         torch.testing.assert_close(theirs.engine.state()[key], ours.engine.state()[key], rtol=1e-2, atol=0)
-    assert theirs.facts["precision"]["backend"] == "te"
+    assert theirs.execution.network.precision.backend == "te"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_skipped_step_leaves_the_scales():
 
 def test_torchs_own_recomputation_is_refused():
     built = training(f"{MLP} precision=fp8 {TE}")
-    hidden = built.learner.network.model.hidden[0]
+    hidden = built.execution.network.model.hidden[0]
     hidden.forward = lambda x: checkpoint(nn.Sequential.forward, hidden, x, use_reentrant=False)
     with pytest.raises(UserError, match="torch's checkpoint"):
         built.engine.step(built.loader.batch(1), 1)

@@ -2,7 +2,7 @@ import pytest
 
 from lockstep.core.errors import UserError
 from tests.lockstep.vendors.checks import parity, resumes_exactly
-from tests.support import LENET, MLP, VIT, advance, custom, distance, rows, run, training, updates
+from tests.support import LENET, MLP, VIT, advance, custom, distance, facts, rows, run, training, updates
 
 SHARDED = "experiment=ipu_replication"
 slow = pytest.mark.slow
@@ -75,7 +75,7 @@ def test_the_simulator_needs_no_hardware(ipu):
     overrides = f"{MLP} data.size=32 train.batch_size=32 layout.replicas=32 {ipu}"
     with pytest.raises(UserError, match="no device of 32 IPUs"):
         training(overrides)
-    assert training(f"{overrides} accelerator.simulator=true").facts["device"] == "ipu simulator"
+    assert facts(f"{overrides} accelerator.simulator=true")["device"] == "ipu simulator"
 
 
 def test_what_its_program_cannot_do_is_refused(ipu):
