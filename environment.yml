@@ -10,7 +10,7 @@ dependencies:
   - pip:
       - hydra-core>=1.3.2,<1.4
       - omegaconf>=2.3,<2.4
-      - torch>=2.9
+      - torch>=2.9,<2.15
       - torchvision>=0.24
       - timm
       - deepspeed
