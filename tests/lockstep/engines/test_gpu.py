@@ -34,9 +34,9 @@ def on_cpu(tensors):
 @pytest.mark.parametrize("members", [1, 3])
 @pytest.mark.parametrize("model", [MLP, LENET, VIT], ids=["mlp", "lenet", "vit"])
 def test_fp32_equals_the_cpu(model, members):
-    build = partial(on_gpu, model, PLAIN_SGD, members, augmentation=Augmentation(crop=1, mixup=0.2))
-    expected = updates(trained(*build.args, **build.keywords), 5)
-    assert distance(on_cpu(updates(build(), 5)), expected) < 1e-4
+    augmentation = Augmentation(crop=1, mixup=0.2)
+    gpu, cpu = (build(model, PLAIN_SGD, members, augmentation=augmentation) for build in (on_gpu, trained))
+    assert distance(on_cpu(updates(gpu, 5)), updates(cpu, 5)) < 1e-4
 
 
 @pytest.mark.usefixtures("fp8_gpu")
