@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ from lockstep.data.dataset import DataSet, Target, pixel_moments
 from lockstep.data.labels import read_label, stack_labels
 from lockstep.data.splitting import Holdout
 
+log = logging.getLogger("lockstep.data")
+
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time
 
 
 def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, task: str = "auto") -> DataSet:
@@ -52,6 +56,7 @@ def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, tas
                 yield _bytes(tensor)
 
     file = spooled(root, rows())
+    _warn_if_random(datasets["train"])
     labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
     strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
     assigned = holdout.assign(strata, {split: len(of) for split, of in given.items()})
@@ -79,6 +84,17 @@ def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, tas
         keeps_dtypes=not pixels,
         custom_labels=kind == "custom",
     )
+
+
+def _warn_if_random(dataset: Any) -> None:
+    for index in () if isinstance(dataset, IterableDataset) else range(min(len(dataset), _READ_TWICE)):
+        once, again = (leaves(_tensors(_divided(dataset[index], "A sample")[0], "A sample")) for _ in range(2))
+        if not all(map(torch.equal, once, again)):
+            log.warning(
+                "The Dataset gives another sample each time it is read. It is read once, so every epoch sees the same "
+                "draw. To augment, use data.crop, data.flip and data.mixup, or do it in the model's forward."
+            )
+            return
 
 
 def _samples(dataset: Any, split: str) -> Iterator[Any]:
@@ -153,6 +169,8 @@ def _tensor(value: Any, where: str) -> Tensor:
             f"{where} has an unusable input ({str(error).partition('.')[0]}). Give a tensor, an array, a number or a "
             "PIL image, or leave it out."
         ) from error
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UserError(f"{where} has a sparse or nested input. Give a dense tensor, and convert it in the model.")
     if not tensor.isfinite().all():
         raise UserError(f"{where} has an input that is not finite. Let the Dataset fill it in or leave it out.")
     return (

@@ -8,6 +8,11 @@ import torch
 from torch import nn
 
 
+def is_a_step(x):
+    """The trials before training take two samples."""
+    return torch.is_grad_enabled() and len(x) > 2
+
+
 class Small(nn.Sequential):
     def __init__(self, input_shape, num_classes, width=3):
         super().__init__(
@@ -71,32 +76,32 @@ class Crashing(Small):
         self.fragile = fragile
 
     def forward(self, x):
-        if self.fragile and not self.training and Path("broken").exists():
+        if self.fragile and not self.training and len(x) > 2 and Path("broken").exists():
             raise OSError("planted crash")
         return super().forward(x)
 
 
 class Signalling(Small):
-    """Sends its own process the signal in $SIGNAL at a set forward pass."""
+    """Sends its own process the signal in $SIGNAL in the eleventh step."""
 
     passes = 0
 
     def forward(self, x):
-        Signalling.passes += torch.is_grad_enabled()
-        if Signalling.passes == 12 and "SIGNAL" in os.environ:
+        Signalling.passes += is_a_step(x)
+        if Signalling.passes == 11 and "SIGNAL" in os.environ:
             os.kill(os.getpid(), int(os.environ.pop("SIGNAL")))
         return super().forward(x)
 
 
 class OnOneRank(Small):
-    """Misbehaves once, as $FAULT says, on rank $FAULTY_RANK at its twelfth pass. The file `struck` remembers that."""
+    """Misbehaves once, as $FAULT says, on rank $FAULTY_RANK at its eleventh step. The file `struck` remembers that."""
 
     passes = 0
 
     def forward(self, x):
-        OnOneRank.passes += torch.is_grad_enabled()
+        OnOneRank.passes += is_a_step(x)
         own = os.environ.get("RANK", os.environ.get("SLURM_PROCID")) == os.environ.get("FAULTY_RANK", "1")
-        if own and OnOneRank.passes == 12 and (fault := os.environ.get("FAULT")):
+        if own and OnOneRank.passes == 11 and (fault := os.environ.get("FAULT")):
             try:
                 Path("struck").touch(exist_ok=False)
             except FileExistsError:

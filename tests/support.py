@@ -1,19 +1,23 @@
 """Ways into the product that the tests share."""
 
+import copy
 import json
 import os
 import subprocess
 import sys
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, reduce
 from pathlib import Path
+from unittest import mock
 
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from safetensors.torch import load_file
 
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.modules import model_spec
-from lockstep.experiments.config.composition import compose, resolved
+from lockstep.experiments.config.composition import GROUPS, compose, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.checking import check_parity
 from lockstep.experiments.running.jobs import run_together
@@ -27,12 +31,32 @@ PLAIN_SGD = "optimizer=sgd optimizer.momentum=0 optimizer.lr=0.1"
 
 
 @cache
-def config(overrides):
-    return validate(resolved(compose(["accelerator=cpu", *overrides.split()])))
+def _with_groups(choices, command):
+    return resolved(compose(choices, command))
+
+
+@cache
+def config(overrides, command="train"):
+    """Hydra takes a fifth of a second, so it only chooses the groups. test_config.py holds this equal to Hydra."""
+    words = ["accelerator=cpu", *overrides.split()]
+    choices = tuple(word for word in words if word.partition("=")[0] in GROUPS)
+    values = copy.deepcopy(_with_groups(choices, command))
+    for override in OverridesParser.create().parse_overrides([word for word in words if word not in choices]):
+        *path, key = override.key_or_group.split(".")
+        section = reduce(lambda node, name: node.get(name) or {}, path, values)
+        if (
+            not section
+            or override.is_delete()
+            or (key in section) == override.is_add()
+            or isinstance(override.value(), dict)
+        ):
+            return validate(resolved(compose(words, command)))
+        section[key] = override.value()
+    return validate(values)
 
 
 def parity(world, overrides):
-    return check_parity(world, validate(resolved(compose(["accelerator=cpu", *overrides.split()], "parity"))))
+    return check_parity(world, config(overrides, "parity"))
 
 
 def custom(name):
@@ -94,9 +118,10 @@ def job(overrides, folder):
     return config(overrides).model_copy(update={"output_dir": str(folder)})
 
 
-def run(overrides, folder="run"):
-    """Train in this process, and return the summary."""
-    run_together([job(overrides, folder)])
+def run(overrides, folder="run", page=False):
+    """Train in this process, and return the summary. A page takes longer to draw than most tests take to train."""
+    with nullcontext() if page else mock.patch("lockstep.experiments.running.jobs.write_run_page"):
+        run_together([job(overrides, folder)])
     return summary(folder)
 
 

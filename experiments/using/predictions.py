@@ -10,13 +10,15 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.data.unlabelled import Named
 from lockstep.experiments.using.predictor import Predictor
+from lockstep.modules.tensors import preserved
 
 
 def prediction_rows(predictor: Predictor, classes: Sequence[str], inputs: Named, device: torch.device) -> Iterator[Any]:
     """The header, and then a row for each input."""
     is_ensemble, names = len(predictor.members) > 1, iter(inputs.names)
     for number, batch in enumerate(inputs.batches):
-        answers = predictor.answers(*(tensor.to(device) for tensor in batch)).cpu().double()
+        with preserved(predictor):  # so that no answer depends on the batches before it
+            answers = predictor.answers(*(tensor.to(device) for tensor in batch)).cpu().double()
         answers = predictor.in_units(answers.reshape(*answers.shape[:2], -1))
         vote = answers.mean(0)
         named = list(itertools.islice(names, len(vote)))

@@ -26,7 +26,7 @@ class Predictor(nn.Module):
         super().__init__()
         config, data_info = run.config, run.data_info
         if data_info["task"] == "unlabelled":
-            raise UserError(f"This run trained on data={config.data.name}, so its model gives a loss and no answer.")
+            raise UserError("This run trained without labels, so its model gives a loss and no answer.")
         self.task = data_info["task"]
         self.target = data_info["target"]
         self.mean, self.std = data_info["mean"], data_info["std"]

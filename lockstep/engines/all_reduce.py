@@ -39,7 +39,7 @@ class BufferAverage:
                 buffers[name].copy_(torch.where(change.isfinite(), before + change, buffers[name]))
 
     def average_new(self, buffers: Mapping[str, Tensor], share: float, world: World) -> None:
-        """Buffers that a pass has created or resized. One whose shape differs between the ranks stays each rank's own."""
+        """Average the buffers that a pass has created or resized, where the ranks agree on their shapes."""
         floats = {name: b for name, b in buffers.items() if b.is_floating_point() and not b.is_sparse}
         new = {
             name: b.shape

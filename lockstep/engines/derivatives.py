@@ -35,6 +35,7 @@ def live(learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets
     sinks = tree_map(lambda sink: sink.detach().requires_grad_(), leaves.sinks)
     operands = learner.operands(state, leaves._replace(sinks=sinks))
     observed = forward_backward(network, learner.settings.task, inputs, targets, operands, factor)
+    learner.check_frozen()
     state.buffers.update(network.model.named_buffers())  # the model may have assigned new ones
     grads: dict[str, Stored] = {name: w.grad.to_dense() for name, w in leaves.weights.items() if w.grad is not None}
     for name, (data, step) in sinks.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -10,11 +9,12 @@ from torch import Tensor
 from torch.func import functional_call
 
 from lockstep.core.batch import BatchShard, Inputs
-from lockstep.core.trees import select
+from lockstep.core.errors import UserError
+from lockstep.core.trees import select, tree_map
 from lockstep.engines.backward import NOTHING, Observed
 from lockstep.engines.settings import StepSettings
 from lockstep.engines.state import State
-from lockstep.modules.tensors import named_tensors, stored_state_dict
+from lockstep.modules.tensors import named_tensors, preserved, stored_state_dict
 from lockstep.optim.groups import ParamGroup
 from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
@@ -128,13 +128,16 @@ class Learner:
 
     def predict(self, state: State, inputs: Inputs) -> Tensor:
         """With the averaged weights, where there are any."""
-        with self.network.evaluating():
+        state = state._replace(
+            buffers=tree_map(torch.clone, state.buffers)
+        )  # which an observer moves in evaluation too
+        with preserved(self.network.model), self.network.evaluating():
             if state.average:
                 weights = {name: store_like(state.average[name], weight) for name, weight in state.weights.items()}
                 state = state._replace(weights=weights, working=self._working(weights))
             return self.outputs(state, self.leaves(state, 0), inputs)[0]
 
-    @cached_property
+    @property
     def aliases(self) -> dict[str, str]:
         """Each key of the plain model's `state_dict` that is a parameter or a buffer, and that tensor's first name."""
         model = self.network.model
@@ -154,4 +157,14 @@ class Learner:
 
     def extra_entries(self) -> dict[str, Tensor]:
         """What else the network's own model has in its `state_dict`."""
-        return {key: t for key, t in stored_state_dict(self.network.model).items() if key not in self.aliases}
+        aliases = self.aliases
+        return {key: tensor for key, tensor in stored_state_dict(self.network.model).items() if key not in aliases}
+
+    def check_frozen(self) -> None:
+        """The state has no place for the moments of a weight that was frozen at the start."""
+        for name, weight in self.network.model.named_parameters():
+            if weight.requires_grad and name not in self.network.shapes:
+                raise UserError(
+                    f"The model has unfrozen {name}, which a layout, a precision.level, FSDP2 and ZeRO cannot follow. "
+                    "Train it without those."
+                )

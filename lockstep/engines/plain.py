@@ -201,7 +201,7 @@ class PlainEngine:
         operands = self._operands._replace(probe=self._network.probe(0))
 
         def predict(inputs: Inputs) -> Tensor:
-            with swapped(self._parameters, weights), self._network.evaluating():
+            with preserved(self._network.model), swapped(self._parameters, weights), self._network.evaluating():
                 return self._network(inputs, operands)[None]
 
         return predict

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
 from lockstep.core.serialization import deserialize, serialize
-from lockstep.core.trees import named_leaves, tree_map
+from lockstep.core.trees import named_leaves, select, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
 from lockstep.engines.backward import forward_backward
@@ -27,7 +27,7 @@ from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState, write_extra_state
-from lockstep.modules.tensors import named_tensors
+from lockstep.modules.tensors import fit_buffers, named_tensors
 from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
 from lockstep.precision.storage import Packed, Stored, unpack
@@ -87,6 +87,7 @@ class ShardedEngine:
             nonlocal passes_left
             passes_left -= 1
             self._call_order.check()
+            learner.check_frozen()
             self._shards.backward(loss * shard.world.size, last=not passes_left)
 
         def differentiate(state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor) -> Gradients:
@@ -132,7 +133,9 @@ class ShardedEngine:
         return self._shards.shard_group.sum(tensor.view(-1).view(torch.uint8)).view(piece.dtype).view(tensor.shape)
 
     def _gathered(self) -> State:
-        write_extra_state(self._whole.network.model, self._extra_state.read(), self._whole.network.device)
+        whole = self._whole.network
+        fit_buffers(whole.model, self._state.buffers, whole.device)
+        write_extra_state(whole.model, self._extra_state.read(), whole.device)
         return _by_weight(self._state._replace(moments={}), self._gather)
 
     @contextmanager
@@ -168,6 +171,11 @@ class ShardedEngine:
         return one_member(state)
 
     def load(self, state: dict[str, Tensor]) -> None:
+        network = self._learner.network
+        stored = under("buffers/", select(state, 0))
+        frozen = dict(network.model.named_parameters())  # which the library may have cut into pieces
+        fit_buffers(network.model, {name: t for name, t in stored.items() if name not in frozen}, network.device)
+        self._state.buffers.update(network.model.named_buffers())
         owners = named_leaves(_by_weight(self._state, lambda name, _: name))
         own = {
             path: self._piece(name, state[path][0])[None] if isinstance(name, str) else state[path]
@@ -177,9 +185,7 @@ class ShardedEngine:
         self._widen()
         self._shards.publish()
         if MODEL_STATE in state:
-            write_extra_state(
-                self._learner.network.model, deserialize(state[MODEL_STATE][0]) or {}, self._whole.network.device
-            )
+            write_extra_state(network.model, deserialize(state[MODEL_STATE][0]) or {}, network.device)
 
 
 def _by_weight(state: State, function: Callable[[str, Tensor], Any]) -> State:

@@ -52,10 +52,10 @@ def preserved(model: nn.Module, attributes: bool = True) -> Iterator[None]:
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
         for buffer, value in values:
-            if buffer.shape == value.shape and not buffer.is_sparse:
-                buffer.detach().copy_(value)
-            else:
+            if buffer.shape != value.shape:
                 buffer.data = value
+            elif buffer.layout == torch.strided and not torch.equal(buffer, value):
+                buffer.detach().copy_(value)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from functools import partial
 
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.modules.modes import start_training
+from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
 from lockstep.parity.engines import EngineCheck
 from lockstep.parity.findings import Report, Tolerances
@@ -32,8 +32,8 @@ def check_training(
 
     def reference(member: int) -> Reference:
         """Each member has its own, since a constructor may draw constants that no `state_dict` holds."""
-        model = models.create(member)
-        start_training(model, members.info.frozen, noise=False)
+        model = members.prepared(member).cpu()
+        start_training(model, frozen_modules(model), noise=False)
         return Reference(model, models.signature(model), training.task, models.setup.layout)
 
     def reference_optimizer(member: int, replica: int) -> LastingOptimizer:

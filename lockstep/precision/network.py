@@ -38,6 +38,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model.to(device)
+        for buffer in model.buffers():
+            if buffer.layout == torch.strided and 0 in buffer.stride():  # nothing can be copied into an expanded one
+                buffer.data = buffer.clone(memory_format=torch.contiguous_format)
         self.signature = signature
         self.precision = precision
         self.device = device

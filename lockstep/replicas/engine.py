@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select, tree_map
 from lockstep.engines.all_reduce import BufferAverage, zero_gradient
 from lockstep.engines.backward import Observed
 from lockstep.engines.derivatives import bind, health_of, live
-from lockstep.engines.engine import BY_REPLICA, Predict, concatenate, one_member
+from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, one_member
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacked import Block, StackedEngine
 from lockstep.engines.state import State, commit
 from lockstep.engines.vmapping import over_members
+from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.modules.tensors import preserved
 from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack
@@ -41,6 +44,16 @@ class _Stack(StackedEngine):
         self.replicas = replicas
         self.losses = torch.zeros(replicas.count)  # in the last update
         self._in_turn = in_turn
+        self._extra_states = [ExtraState(own.network.model) for own in in_turn]
+
+    def state(self) -> dict[str, Tensor]:
+        extra = [one_member({MODEL_STATE: serialize(own.read())}) for own in self._extra_states]
+        return super().state() | concatenate(extra)
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        super().load(state)
+        for own, stored in zip(self._in_turn, state.get(MODEL_STATE, ()), strict=False):
+            write_extra_state(own.network.model, deserialize(stored) or {}, own.network.device)
 
     def scored_rows(self) -> State:
         return self._scored(self._blocks[0])._replace(moments={})
@@ -79,7 +92,12 @@ class _Stack(StackedEngine):
             state = select(block.state, k)
             bound = bind(learner, state)
             rows.append(learner.gradients(partial(live, learner), shard, bound, select(inputs, k), targets[k]))
-            commit(state.buffers, bound.buffers, True)
+            for name, buffer in bound.buffers.items():
+                if name not in state.buffers or buffer.shape != state.buffers[name].shape:
+                    raise UserError(
+                        f"Replicas cannot share {name}, which the model creates or resizes. Drop the layout."
+                    )
+                commit(state.buffers[name], buffer.detach(), True)
         reached = set().union(*self.replicas.world.gather({name for row in rows for name in row.weights}))
         zeros = {name: zero_gradient(select(w, 0)) for name, w in block.state.weights.items() if name in reached}
         shapes = [{name: output.shape for name, output in row.observed.activations.items()} for row in rows]
@@ -180,7 +198,8 @@ class ReplicaEngine:
 
     def weights(self) -> dict[str, Tensor]:
         rows = {name: self._all(own) for name, own in self._stack.weights().items()}
-        weights = {name: self._replicas.by_group(self._learner.aliases[name], each) for name, each in rows.items()}
+        aliases = self._learner.aliases
+        weights = {name: self._replicas.by_group(aliases[name], each) for name, each in rows.items()}
         if self._replicas.layout.read_back == "replica":
             weights |= {BY_REPLICA + name: each for name, each in rows.items()}
         return one_member(self._learner.extra_entries() | weights)

@@ -10,6 +10,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.modules.calling import Signature
+from lockstep.modules.spec import seed_host
 from lockstep.tasks.loss import Loss, UserLoss
 from lockstep.tasks.task import Task
 
@@ -53,6 +54,23 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
     if two_valued or module.startswith("torch."):
         raise UserError(problem)
     warnings.append(problem)
+
+
+def check_stateless(loss: UserLoss, task: Task, outputs: Tensor, targets: Tensor) -> None:
+    """Members and trials share one loss, and no checkpoint holds it. A record of the last call does no harm."""
+    results = []
+    for _ in range(2):
+        seed_host(0)
+        value = task.loss(outputs, targets).total
+        held = dict(getattr(loss.source, "__dict__", {}))
+        held |= dict(loss.source.named_buffers()) if isinstance(loss.source, nn.Module) else {}
+        numbers = {name: each for name, each in held.items() if isinstance(each, Tensor | int | float)}
+        results.append(tree_map(lambda each: torch.as_tensor(each).detach().nan_to_num(), numbers | {"result": value}))
+    if changed := [name for name, then in results[0].items() if not torch.equal(then, results[1][name])]:
+        raise UserError(
+            f"{loss.name} keeps a state: its {changed[0]} changes from call to call, and no checkpoint would hold "
+            "that. Move the state into the model."
+        )
 
 
 def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequence[slice]) -> float:

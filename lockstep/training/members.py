@@ -74,6 +74,12 @@ class Members:
     def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:
         return LastingOptimizer(model, self.models.job(member).optimizer)
 
+    def prepared(self, member: int, replica: int = 0) -> nn.Module:
+        """A model as its optimizer's factory leaves it, which may have frozen some of it."""
+        model = self.models.create(member, replica).to(self.models.setup.device)
+        self.optimizer(member, model)
+        return model
+
     def network(self, model: nn.Module, capture: bool = False) -> Network:
         setup = self.models.setup
         signature = self.models.signature(model)
@@ -81,7 +87,7 @@ class Members:
 
     def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
         clips = any(job.clip_norm for job in self.models.setup.jobs)
-        return Learner(self.network(self.models.create(member, replica)), self.settings, groups, clips)
+        return Learner(self.network(self.prepared(member, replica)), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
         """Those whose rules serve the optimizers of all these members, if there are any."""
@@ -95,6 +101,8 @@ class Members:
             raise CannotVmap(f"the members differ in their attribute {differing}")
         hooks = hook_count(model) if learner.groups is None else 0
         optimizer = self.optimizer(member, model)
+        if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(learner.network.shapes):
+            raise CannotVmap("the members train different parameters")
         if learner.groups is not None:
             if common_groups([learner.groups, optimizer.groups]) != learner.groups:
                 raise CannotVmap("the members' optimizers have different parameter groups")

@@ -14,6 +14,7 @@ from lockstep.engines.derivatives import bind, functional, live
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State
 from lockstep.engines.vmapping import CannotVmap, explain_vmap_error, over_members
+from lockstep.modules.info import static_vmap_obstacle
 from lockstep.modules.tensors import named_tensors, preserved
 from lockstep.precision.policy import Precision
 from lockstep.training.members import Members
@@ -26,8 +27,8 @@ _TOLERANCE = 1e-3  # far above the order of sums, and far below a term that is m
 
 def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> None:
     """Raises `CannotVmap`. What vmap can take depends on shapes alone, so each size of micro-batch is tried once."""
-    if members.info.vmap_obstacle:
-        raise CannotVmap(members.info.vmap_obstacle)
+    if obstacle := members.info.vmap_obstacle or static_vmap_obstacle(members.prepared(0)):
+        raise CannotVmap(obstacle)
 
     def first(count: int) -> tuple[Inputs, Tensor]:
         return select((inputs, targets), torch.arange(count) % len(targets))
@@ -60,7 +61,7 @@ def _agrees(members: Members, inputs: Inputs, targets: Tensor) -> bool:
     """Compares the second member of a stack with its own model. Dropout is off, if there is any."""
     last = min(1, members.models.setup.size - 1)
     first, second = (
-        Learner(members.network(members.models.create(k), capture=members.info.draws), members.settings, None)
+        Learner(members.network(members.prepared(k), capture=members.info.draws), members.settings, None)
         for k in (0, last)
     )
     states = [each.start(named_tensors(each.network.model)) for each in (first, second)]

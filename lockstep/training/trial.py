@@ -24,6 +24,7 @@ from lockstep.modules.modes import start_training
 from lockstep.modules.tensors import stored_state_dict
 from lockstep.precision.linear import Operands
 from lockstep.tasks.task import Task
+from lockstep.training.loss_trial import check_stateless
 from lockstep.training.members import Members, Models
 from lockstep.training.setup import Setup
 
@@ -113,6 +114,9 @@ def try_training(
 
     with _as_a_mistake("The model or its loss fails in training", inputs):
         train()
+    if task.user_loss:
+        with torch.no_grad():
+            check_stateless(task.user_loss, task, network(inputs, operands), targets)
     if optimizer.groups is None:
         with _as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
             optimizer.step(1.0, train if optimizer.needs_closure else None)
@@ -151,6 +155,10 @@ def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module
                 f"The model returns {count} outputs in training, and one in evaluation. Say which of the {count} is "
                 "that one, counting from 0: for instance, model.output=0."
             )
+        data = models.setup.data
+        if isinstance(choice, int) and not task.output_shapes and data.digest:  # no shape would betray a wrong guess
+            wanted = "its loss" if data.task == "unlabelled" else "the one for the loss"
+            raise UserError(f"The model returns {count} outputs. Say which is {wanted}: for instance, model.output=0.")
         if task.output_shapes:
             notes.append(
                 f"The model has {count} outputs, of which the loss gets [{choice!r}]. model.output picks another."

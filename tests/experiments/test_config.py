@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
-from lockstep.experiments.config.composition import GROUPS, choices
+from lockstep.experiments.config.composition import GROUPS, choices, compose, resolved
+from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from scripts.reference import reference
 from tests.support import LENET, MLP, ROOT, VIT, advance, cli, config, custom, same_bits, summary, training
@@ -103,7 +104,6 @@ def test_help_lists_groups_and_examples_without_torch():
         ("model=vit model.patch=5", "Nearest: model.patch=4"),
         ("model=vit model.heads=5", "Nearest: model.heads=4"),
         ("model=vit model.head=false", "model.width=10"),
-        ("model=vit model.checkpointing=true ensemble.size=2", "model.checkpointing=false"),
         ("data.flip=true", "need images"),
         ("train.accumulate=3", "Nearest: train.accumulate=2"),
         ("optimizer.nesterov=true", "needs momentum"),
@@ -132,8 +132,8 @@ def test_refusals_name_the_key_and_the_fix(overrides, message):
     [
         (custom("Smal"), "Nearest: Small"),
         (f"{custom('Small')} +model.widht=3", "unexpected keyword argument 'widht'"),
-        (custom("WrongClasses"), r"gives \[7\] for a sample, and the data needs \[4\]"),
-        (f"{custom('WrongClasses')} data.shape=[1,3,3]", r"fails on inputs shaped \[batch, 1, 3, 3\]"),
+        (custom("WrongClasses"), r"gives \[2, 7\] for 2 samples, and the data needs \[2, 4\]"),
+        (f"{custom('WrongClasses')} data.shape=[1,3,3]", r"fails on inputs of float32 shaped \[2, 1, 3, 3\]"),
         ("model=custom model._target_=nowhere.Net", "No module named 'nowhere'"),
         (f"{MLP} model.batch_norm=true data.size=41", "a micro-batch of one"),
         (f"{MLP} data.val_fraction=0.001", "0 to hold out"),
@@ -205,3 +205,16 @@ def test_a_users_own_configs_come_by_config_dir():
     )
     assert cli("--config-dir mine -m experiment=short seed=0,1 output_dir=sweep").returncode == 0
     assert summary("sweep/1")["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=vit data=digits precision=fp8 precision.exclude=[*.fc1] optimizer.lr=1 optimizer=lamb train.ema=null",
+        "experiment=ipu_replication layout.weights=[{name:W,kind:none}] layout.inputs.kind=all layout.inputs.size=null",
+        "model=custom model._target_=a.B +model.width=3 model.width=4 +loss.gamma=2 loss._target_=a.c",
+    ],
+)
+def test_the_shortcut_of_the_tests_gives_what_hydra_gives(overrides):
+    overrides += " output_dir=run"
+    assert config(overrides) == validate(resolved(compose(["accelerator=cpu", *overrides.split()])))

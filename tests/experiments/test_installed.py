@@ -23,7 +23,8 @@ class GPT(nn.Sequential):
 IMPORTS = """
 import importlib.util
 import conf.train, data.loader, experiments.train, experiments.cli, launch.slurm, models.mlp
-print(*(module.OWNER for module in (conf.train, data.loader, experiments.train, experiments.cli, launch.slurm, models.mlp)))
+modules = conf.train, data.loader, experiments.train, experiments.cli, launch.slurm, models.mlp
+print(*(module.OWNER for module in modules))
 print(*(importlib.util.find_spec(name) for name in ("models.vit", "data.cifar")))
 """
 OWN_GPT = f"{TINY_DATA} model=custom model._target_=models.gpt.GPT train.max_steps=2"

@@ -117,6 +117,18 @@ def test_a_buffer_that_is_assigned_is_saved_with_its_last_value(options):
     torch.testing.assert_close(weights("run")["last_mean"].flatten(), expected)
 
 
+@pytest.mark.parametrize("options", ["", "ensemble.size=2", "precision=fp8 precision.level=O1"])
+def test_evaluation_leaves_no_trace_in_a_buffer(options):
+    run(f"{model('Observing')} {options}", "quiet")
+    run(f"{model('Observing')} {options} train.eval_every=1")
+    assert same_bits(weights("run"), weights("quiet"))
+
+
+def test_a_dataset_without_labels_trains_and_its_frozen_noise_is_named():
+    run(f"data=custom data._target_={CODE}.Noisy model=custom model._target_={CODE}.Autoencoder model.output=0")
+    assert "every epoch sees the same draw" in log()
+
+
 def test_members_that_vmap_cannot_take_say_so_once_and_equal_their_solo_runs():
     assert run(f"{model('Gru')} ensemble.size=3")["status"] == "finished"
     assert log().count("The members take turns: ") == 1
@@ -170,12 +182,13 @@ def test_what_would_fail_after_the_last_step_fails_before_the_first(overrides, m
     ("target", "make"),
     [
         (f"{CODE}.groups_of", partial(users_code.groups_of, lr=0.05)),
+        (f"{CODE}.freezing", partial(users_code.freezing, lr=0.05)),
         (f"{CODE}.by_name", lambda network: users_code.by_name(list(network.named_parameters()), 0.05)),
         ("torch.optim.Adafactor", lambda network: torch.optim.Adafactor(network.parameters(), 0.05)),
         ("torch.optim.LBFGS +optimizer.max_iter=2", lambda network: torch.optim.LBFGS(network.parameters(), 0.05, 2)),
         ("schedulefree.SGDScheduleFree", lambda network: schedulefree.SGDScheduleFree(network.parameters(), 0.05)),
     ],
-    ids=["groups", "by-name", "adafactor", "closure", "train-and-eval"],
+    ids=["groups", "freezing", "by-name", "adafactor", "closure", "train-and-eval"],
 )
 def test_an_optimizer_keeps_its_groups_under_a_schedule(target, make, members):
     overrides = f"{OWN_OPTIMIZER}{target} schedule=linear train.epochs=2 ensemble.size={members}"
@@ -343,6 +356,8 @@ def test_other_labels_reach_the_loss_as_they_are(overrides, loss, command):
         (f"{IMBALANCED} loss._target_=torch.nn.BCELoss task=binary", "fails on raw scores"),
         (f"{IMBALANCED} loss._target_=torch.nn.CrossEntropyLoss +loss.weight=[a,b]", "list of numbers"),
         (f"{IMBALANCED} +data.labels=ignored data.mixup=0.2", "-100"),
+        (f"{MLP} loss._target_={CODE}.RunningCentre", "its centre changes from call to call"),
+        (f"data=custom data._target_={CODE}.Noisy model=custom model._target_={CODE}.Autoencoder", "which is its loss"),
         (f"{MLP} task=binary", "has 4 classes"),
         (f"{SENTENCES} data.mixup=0.2", "cannot blend"),
         (f"{SENTENCES} model._target_={CODE}.Lookup", "The model fails on mask of bool"),

@@ -96,6 +96,42 @@ class Unsavable(nn.Linear):
         pass
 
 
+class Observing(TracksItsInput):
+    """As the observers of quantisation-aware training do, it moves its buffer in evaluation too."""
+
+    def forward(self, x):
+        self.last_mean.lerp_(x.detach().abs().mean(), 0.5)
+        return self.head(x.flatten(1) / self.last_mean)
+
+
+class Autoencoder(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def forward(self, x):
+        return (super().forward(x) - x).square().mean(), self.weight.abs().mean()
+
+
+class Noisy(Dataset):
+    """Without labels."""
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, n):
+        return torch.randn(4)
+
+
+class RunningCentre(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, outputs, targets):
+        self.centre.lerp_(outputs.detach().mean(), 0.1)
+        return F.cross_entropy(outputs * self.centre, targets)
+
+
 class LargeIds(TensorDataset):
     """The class is the parity of an id that fp16 would round to a multiple of 8."""
 
@@ -171,6 +207,11 @@ class Contrastive(nn.Linear):
 def groups_of(model, lr):
     slow = {"params": model.hidden.parameters(), "lr": lr / 10, "momentum": 0.5}
     return torch.optim.SGD([slow, {"params": model.head.parameters(), "weight_decay": 0.1}], lr)
+
+
+def freezing(model, lr):
+    model.hidden.requires_grad_(False)
+    return torch.optim.SGD(model.parameters(), lr)
 
 
 def by_name(named_parameters, lr):

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,11 +13,13 @@ from lockstep.experiments.sweeps.tabulation import keep_roster
 from lockstep.report.pages import write_parity_page, write_run_page
 from lockstep.runs.folder import RunFolder
 from lockstep.training.recorder import Recorder
-from tests.support import MLP, cli, rows, run, summary
+from tests import support
+from tests.support import MLP, cli, rows, summary
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", '"><img src=x onerror=alert(1)>', r"$\oops{$ 猫 قطة 🐈"]
+run = partial(support.run, page=True)
 SHORT = f"{MLP} train.max_steps=6 train.log_every=2"
 SPIRALS = "data.test_size=50 train.max_steps=4 train.compile=false"
 

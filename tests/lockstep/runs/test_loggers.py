@@ -153,7 +153,7 @@ def test_wandb_is_put_offline_only_on_request(monkeypatch, offline):
 @pytest.mark.parametrize("method", ["__init__", "add_scalar", "close"])
 def test_a_loggers_failure_is_one_warning_and_the_training_goes_on(monkeypatch, capsys, method):
     monkeypatch.setattr(f"torch.utils.tensorboard.SummaryWriter.{method}", lambda *_, **__: crash())
-    assert run(f"{SHORT} logger=tensorboard")["status"] == "finished"
+    assert run(f"{SHORT} logger=tensorboard", page=True)["status"] == "finished"
     assert len(rows("run")) == 6
     assert capsys.readouterr().out.count("logger=tensorboard failed") == 1
 

@@ -1,19 +1,16 @@
 """What the tests of all vendors ask."""
 
 from lockstep.core.world import ALONE
-from lockstep.experiments.config.composition import compose, resolved
-from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.checking import check_parity
 from lockstep.runs.checkpoints import Checkpoint
 from lockstep.training.migration import stored_state
-from tests.support import ROOT, advance, same_bits, snapshot, training
+from tests.support import ROOT, advance, config, same_bits, snapshot, training
 
 STAND_INS = ROOT / "tests" / "stand_ins"
 
 
 def parity(overrides):
-    words = ["accelerator=cpu", "parity.steps=3", *overrides.split()]
-    return check_parity(ALONE, validate(resolved(compose(words, "parity"))))
+    return check_parity(ALONE, config(f"parity.steps=3 {overrides}", "parity"))
 
 
 def resumes_exactly(overrides, steps=2):
