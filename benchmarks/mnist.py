@@ -41,4 +41,4 @@ def _print_share_of_peak(seconds: float) -> None:
         lenet.model()(torch.randn(64, 1, 28, 28)).sum().backward()
     matrix, rate = torch.randn(2048, 2048), counter.get_total_flops() / seconds
     peak = 2 * 2048**3 / min(per_step(lambda: matrix @ matrix, 1)() for _ in range(5))
-    console.print(f"fp32 runs at {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large product's {peak / 1e9:.0f}.")
+    console.print(f"fp32 runs at {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large matmul's {peak / 1e9:.0f}.")

@@ -1,4 +1,4 @@
-"""One matrix product that computes its own loss: the smallest model that can be sharded."""
+"""One matmul that computes its own loss: the smallest model that can be sharded."""
 
 from __future__ import annotations
 

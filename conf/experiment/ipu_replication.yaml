@@ -1,5 +1,5 @@
 # @package _global_
-# One product on 8 replicas: X in 2 row shards, W in 4 column shards. After PopTorch's replica-grouping test.
+# One matmul on 8 replicas: X in 2 row shards, W in 4 column shards. After PopTorch's replica-grouping test.
 defaults:
   - override /model: gemm
 

@@ -1,5 +1,5 @@
 defaults:
   - fp8_current
 
-name: fp8_rowwise # a power-of-two scale for each row along a product's inner dimension
+name: fp8_rowwise # a power-of-two scale for each row along a matmul's inner dimension
 format: e4m3 # for the gradients too

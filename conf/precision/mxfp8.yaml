@@ -1,5 +1,5 @@
 defaults:
   - fp8_current
 
-name: mxfp8 # a power-of-two scale for every 32 values along a product's inner dimension
+name: mxfp8 # a power-of-two scale for every 32 values along a matmul's inner dimension
 format: e4m3 # for the gradients too

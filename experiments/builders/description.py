@@ -17,7 +17,7 @@ from lockstep.training.assembly import Training
 
 log = logging.getLogger("lockstep.build")
 
-_PRODUCTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def introduce(config: Config, training: Training, world: World = ALONE) -> dict[str, Any]:
@@ -63,8 +63,8 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
         others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
         log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
     elif precision.half:
-        facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _PRODUCTS)]
-        rest = "all else but BatchNorm" if precision.half.whole_model else "any other product"
+        facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
+        rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"
         log.info(f"           converted {_folded(facts['layers'])} and {rest}")
     if precision.level and training.members.models.setup.shard:
         log.info(

@@ -67,7 +67,7 @@ def _with_vendor(config: Config, precision: Precision, device: torch.device, sta
 
 
 def around(config: Config, device: torch.device) -> str:
-    """The precision of everything but the quantised products."""
+    """The precision of everything but the quantised matmuls."""
     chosen = config.precision
     if not isinstance(chosen, Quantized):
         return chosen.name

@@ -1,4 +1,4 @@
-"""The run that a sharded product must equal."""
+"""The run that a sharded matmul must equal."""
 
 import logging
 from typing import Any

@@ -112,7 +112,7 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         fits = "e2m1" if precision.name == "mxfp4" else "e4m3"
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
     if precision.backend == "torch" and (precision.name == "mxfp4" or len(config.ensemble.members) > 1):
-        yield "precision.backend=torch has no four-bit products, and none for an ensemble. Set it to emulated."
+        yield "precision.backend=torch has no four-bit matmuls, and none for an ensemble. Set it to emulated."
 
 
 def _engine_conflicts(config: Config) -> Iterator[str]:

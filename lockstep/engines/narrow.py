@@ -1,6 +1,6 @@
 """The fast path for stacks of small MLPs on a CPU.
 
-A 2x32 product is too small for BLAS. With the member axis last in memory and each product written as a broadcast
+A 2x32 matmul is too small for BLAS. With the member axis last in memory and each matmul written as a broadcast
 and a sum, the compiler gives every SIMD lane a member of its own, and fuses whole layers.
 """
 
@@ -24,7 +24,7 @@ def members_last(tensor: Tensor) -> Tensor:
 
 
 def keep_members_last(module: GraphModule) -> None:
-    """Rewrite a vmapped graph's products and reductions, whose results would otherwise be laid out member first."""
+    """Rewrite a vmapped graph's matmuls and reductions, whose results would otherwise be laid out member first."""
     for node in module.graph.nodes:
         node.target = _REWRITES.get(node.target, node.target)
     module.recompile()

@@ -1,9 +1,11 @@
 """What a model keeps outside its parameters and buffers: counters, caches, constants drawn at random."""
 
 import pickle
-from collections.abc import Mapping
+import random
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +13,16 @@ from lockstep.core.serialization import is_serializable, standalone
 from lockstep.core.trees import tree_map
 
 _TORCHS_OWN = {*vars(nn.Module())}
+# How to read and to write the state of a model's own random number generator.
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda own: own.bit_generator.state,
+        lambda own, state: setattr(own.bit_generator, "state", state),
+    ),
+}
 
 
 def _attributes(model: nn.Module) -> dict[str, Any]:
@@ -36,7 +48,7 @@ def _fingerprint(value: Any) -> Any:
         return value
     if isinstance(value, Tensor):
         if isinstance(value, nn.Parameter) or value.grad_fn:  # a weight, or derived from one in every pass
-            return None
+            return "a function of the weights"
         return value.shape, standalone({"": value})[""].reshape(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, Mapping):
         return [(_fingerprint(key), _fingerprint(entry)) for key, entry in value.items()]
@@ -54,7 +66,7 @@ def hook_count(model: nn.Module) -> int:
 
 
 class ExtraState:
-    """What a checkpoint must hold beside a model's tensors: `get_extra_state`, and attributes that have changed."""
+    """What a checkpoint must hold beside a model's tensors: `get_extra_state`, generators and changed attributes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -73,11 +85,21 @@ class ExtraState:
             for path, module in self._model.named_modules()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
-        return {"attributes": changed, "declared": declared} if changed or declared else {}
+        generators = {
+            name: read(value)
+            for name, value in _attributes(self._model).items()
+            for kind, (read, _) in _GENERATORS.items()
+            if type(value) is kind
+        }
+        state = {"attributes": changed, "declared": declared, "generators": generators}
+        return state if any(state.values()) else {}
 
 
 def write_extra_state(model: nn.Module, state: Mapping[str, Any], device: torch.device) -> None:
     """Give a model what `ExtraState.read` has found in it, or in a copy of it."""
+    attributes = _attributes(model)
+    for name, value in state.get("generators", {}).items():  # in place, since several layers may share one
+        _GENERATORS[type(attributes[name])][1](attributes[name], value)
     state = tree_map(lambda value: value.to(device) if isinstance(value, Tensor) else value, state)
     for name, value in state.get("attributes", {}).items():
         path, _, key = name.rpartition(".")

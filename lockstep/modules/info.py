@@ -105,7 +105,7 @@ def _shared_state(changed: str | None, drawn: list[str]) -> str | None:
 
 def static_vmap_obstacle(model: nn.Module) -> str | None:
     for name, module in model.named_modules():
-        # vmap joins the members' tables into one, in which only the first member's padding row is spared.
+        # vmap can join the members' tables into one, in which only the first member's padding row is spared.
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
             return f"vmap ignores the padding_idx of {name}"
     tensors = named_tensors(model)

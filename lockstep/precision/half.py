@@ -1,4 +1,4 @@
-"""16-bit training: autocast, apex's O2, and their emulation where the hardware has no 16-bit products."""
+"""16-bit training: autocast, apex's O2, and their emulation where the hardware has no 16-bit matmuls."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from lockstep.core.trees import tree_map
 
-_PRODUCTS = {
+_MATMULS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(F.scaled_dot_product_attention, torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
@@ -42,7 +42,7 @@ class Half:
 
 
 class _ExplicitCasts(TorchFunctionMode):
-    """Rounds the operands and the result of every product. Emulation multiplies in fp32, as accumulators do.
+    """Rounds the operands and the result of every matmul. Emulation multiplies in fp32, as accumulators do.
 
     Everything else runs in the real 16-bit type, and the casts round the gradients on the way back. vmap needs this on
     any hardware: its rules for biases, attention and BatchNorm mix up the types that autocast gives them.
@@ -63,7 +63,7 @@ class _ExplicitCasts(TorchFunctionMode):
             # The CPU's kernel would add up the weight's gradient in 16 bits, and lose a quarter of it.
             wide, named = tree_map(lambda a: a.float() if _is_float(a) else a, (args, kwargs))
             return func(*wide, **named).to(dtype)
-        if func not in _PRODUCTS or not self._in_half(args):
+        if func not in _MATMULS or not self._in_half(args):
             return func(*args, **kwargs)
         working = torch.float32 if self.half.emulated else dtype
 

@@ -1,4 +1,4 @@
-"""A linear layer whose forward product and both backward products are quantised.
+"""A linear layer whose forward matmul and both backward matmuls are quantised.
 
 The autograd Functions here are pure, which lets them run eagerly, compiled, under vmap and under activation
 checkpointing alike. What they see leaves as the gradient of a zero tensor, the probe, and the engine updates the
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.precision import products
+from lockstep.precision import matmuls
 from lockstep.precision.formats import E4M3
 from lockstep.precision.scaling import GRADIENT, INPUT, WEIGHT, Quantized, Recipe
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
@@ -24,7 +24,7 @@ _EXACT_DB = 200.0  # stands for no noise at all, which JSON could not hold
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """y = x @ w.T and its gradients. Each operand is quantised along its own product's inner dimension."""
+    """y = x @ w.T and its gradients. Each operand is quantised along its own matmul's inner dimension."""
 
     recipe: Recipe
     emulated: bool
@@ -54,7 +54,7 @@ class Arithmetic:
         return torch.stack([self._health(operand, role, scales) for role, operand in enumerate(operands)])
 
     def _multiply(self, a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
-        return (products.emulated if self.emulated else products.scaled_mm)(a, b, dtype)
+        return (matmuls.emulated if self.emulated else matmuls.scaled_mm)(a, b, dtype)
 
     def _weight(self, w: Stored, scales: Tensor) -> Quantized:
         if self.wide_level and self.wide_level.working:
@@ -66,17 +66,17 @@ class Arithmetic:
     def _health(self, operand: Stored, role: int, scales: Tensor) -> Tensor:
         exact = self.recipe.grouped(unpack(operand))
         if role == WEIGHT:
-            values, step, format = self._weight(operand, scales)
+            values, inverse_scale, format = self._weight(operand, scales)
         else:
-            values, step, format = self.recipe.quantize(unpack(operand), role, scales)
+            values, inverse_scale, format = self.recipe.quantize(unpack(operand), role, scales)
         size = exact.abs()
         amax, count = size.amax(), _count(size)
         # The slack keeps an amax that was scaled to the largest value, and landed one fp32 digit above, from counting.
-        beyond = (size - step * (format.largest * (1 + 2.0**-20))).relu()
+        beyond = (size - inverse_scale * (format.largest * (1 + 2.0**-20))).relu()
         saturated, flushed = (part / count.clamp(min=1) for part in (_count(beyond), count - _count(values.abs())))
-        signal, noise = ((t / amax).square().sum() for t in (size, values * step - exact))
+        signal, noise = ((t / amax).square().sum() for t in (size, values * inverse_scale - exact))
         snr = torch.where(amax == 0, _EXACT_DB, (10 * (signal / noise).log10()).clamp(max=_EXACT_DB))
-        return torch.stack([amax, 1 / step.amax(), saturated, flushed, snr])
+        return torch.stack([amax, 1 / inverse_scale.amax(), saturated, flushed, snr])
 
 
 def _count(sizes: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _count(sizes: Tensor) -> Tensor:
     return sizes.sign().sum()
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -103,8 +103,8 @@ class _Product(torch.autograd.Function):
         return None, dx, dw, None, ctx.arithmetic.readings((x, w, g), scales, probe.shape[-1])
 
 
-class _PackedProduct(_Product):
-    """The product with a packed weight, which is widened only for the moment of its use.
+class _PackedMatmul(_Matmul):
+    """The matmul with a packed weight, which is widened only for the moment of its use.
 
     Autograd gives a gradient its tensor's type, so the weight's FP8 gradient goes to a sink: an FP8 tensor of the
     weight's shape with one element behind it.
@@ -225,9 +225,9 @@ class QuantizedLinear(nn.Linear):
         scales, probe = operands.scales[self.index], self.tape.probe(self.index)
         if self.weight_name in operands.sinks:
             (data, step), (sink, sink_step) = operands.packed[self.weight_name], operands.sinks[self.weight_name]
-            y = _PackedProduct.apply(self.arithmetic, rows, data, step, scales, probe, sink, sink_step)
+            y = _PackedMatmul.apply(self.arithmetic, rows, data, step, scales, probe, sink, sink_step)
         else:
-            y = _Product.apply(self.arithmetic, rows, self.weight, scales, probe)
+            y = _Matmul.apply(self.arithmetic, rows, self.weight, scales, probe)
         # A following in-place operation must not get a view of a custom Function's output.
         y = y.clone() if self.bias is None else y + self.bias.to(y.dtype)
         return y.reshape(*x.shape[:-1], self.out_features)

@@ -24,14 +24,14 @@ Takeover = Callable[[nn.Module, Mapping[str, QuantizedLinear], bool], Scope]
 
 @dataclass(frozen=True)
 class Precision:
-    half: Half | None = None  # for the whole model, or around the quantised products
+    half: Half | None = None  # for the whole model, or around the quantised matmuls
     recipe: Recipe | None = None
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
     level: Level | None = None
     stays_wide: bool = False  # the level rounds weights and gradients, which a sharding library keeps in fp32
     loss_scaling: LossScaling = field(default_factory=LossScaling)
-    emulated: bool = False  # of the quantised products if there are any, else of the 16-bit ones
+    emulated: bool = False  # of the quantised matmuls if there are any, else of the 16-bit ones
     reason: str = ""  # why `auto` emulates
     vendor: str = ""  # the back end that takes the training steps, if it is none of ours
     takeover: Takeover | None = None
@@ -50,7 +50,7 @@ class Precision:
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
         half, slow = self.half, ""
         if half:
-            slow = "" if has_half_products(device, half.dtype) else f"this device has no {_name(half.dtype)} products"
+            slow = "" if has_half_matmuls(device, half.dtype) else f"this device has no {_name(half.dtype)} matmuls"
             emulate = backend == "emulated" or bool(slow and (backend == "auto" or self.recipe))
             half = replace(half, emulated=emulate, vmapped=stacked)
         if self.vendor:  # it takes the steps, and the passes that are left to this process are emulated
@@ -63,26 +63,26 @@ class Precision:
             raise UserError(f"precision.backend=torch cannot run: {obstacle}. Use precision.backend=emulated.")
         if backend != "auto":
             return replace(self, half=half, emulated=backend == "emulated")
-        reason = obstacle or ("" if device.type == "cuda" else "this device has no FP8 products")
+        reason = obstacle or ("" if device.type == "cuda" else "this device has no FP8 matmuls")
         return replace(self, half=half, emulated=bool(reason), reason=reason)
 
     def _obstacle(self, recipe: Recipe, device: torch.device, stacked: bool) -> str:
         if recipe.forward.dtype is None:
-            return "four-bit products are emulated on every device"
+            return "four-bit matmuls are emulated on every device"
         if stacked:
             return "vmap cannot batch the scaled matmul over members"
         if device.type != "cuda":
             runs = recipe.per_tensor or (recipe.scaling == "rowwise" and CPU_HAS_ROWWISE)
-            return "" if runs else "torch has no such product on this device"
+            return "" if runs else "torch has no such matmul on this device"
         needed, found = _CAPABILITIES[recipe.scaling], torch.cuda.get_device_capability(device)
         if found < needed:
-            return f"these products need compute capability {needed[0]}.{needed[1]}, not {found[0]}.{found[1]}"
+            return f"these matmuls need compute capability {needed[0]}.{needed[1]}, not {found[0]}.{found[1]}"
         if not recipe.per_tensor and not (self.half and self.half.dtype == torch.bfloat16):
-            return "CUDA's row-wise and MX products need precision.around=bf16"
+            return "CUDA's row-wise and MX matmuls need precision.around=bf16"
         return ""
 
 
-def has_half_products(device: torch.device, dtype: torch.dtype) -> bool:
+def has_half_matmuls(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the hardware multiplies in `dtype`. torch's fallback on other CPUs is 20 times slower than fp32."""
     if device.type == "cuda":
         return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)

@@ -1,6 +1,6 @@
 """Scaling recipes: how an operand is brought into a small format's range.
 
-An operand is a matrix whose last axis is the inner dimension of its product.
+An operand is a matrix whose last axis is the inner dimension of its matmul.
 """
 
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ _SMALLEST_AMAX = 1e-12  # torchao's floor, which keeps the scale of a zero tenso
 
 
 class Quantized(NamedTuple):
-    """Stands for `values * step`. Both are fp32, and the values lie on the format's grid."""
+    """Stands for `values * inverse_scale`. Both are fp32, and the values lie on the format's grid."""
 
     values: Tensor  # [rows, inner], or [rows, blocks, 32] for MX
-    step: Tensor  # one number, or one for each run along the values' last axis
+    inverse_scale: Tensor  # one number, or one for each run along the values' last axis
     format: Format
 
     def dequantized(self) -> Tensor:
-        return (self.values * self.step).flatten(1)
+        return (self.values * self.inverse_scale).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Recipe:
         amax = self.amax(grouped)
         scale = self.scale(amax, role, delayed)
         values = format.round(grouped * scale, self.stochastic and role == GRADIENT)
-        # Rounding saturates, which would hide a real overflow from the loss scaler. The step carries it instead.
+        # Rounding saturates, which would hide a real overflow from the loss scaler. The inverse scale carries it.
         return Quantized(values, torch.where(amax <= FP32_MAX, 1 / scale, torch.nan), format)
 
 

@@ -50,7 +50,7 @@ class Level:
     """The types that a level stores in; None is fp32. The converted layers' weight gradients are always FP8."""
 
     master: torch.dtype  # a converted layer's weight, as the optimizer sees it
-    working: torch.dtype | None  # a second copy of it for the products
+    working: torch.dtype | None  # a second copy of it for the matmuls
     moments: dict[str, torch.dtype]
 
 

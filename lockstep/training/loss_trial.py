@@ -1,6 +1,7 @@
 """Trying a user's loss: whether it fits the labels, and whether it gives the same update from a batch in parts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +59,7 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
 
 def check_stateless(loss: UserLoss, task: Task, outputs: Tensor, targets: Tensor) -> None:
     """Members and trials share one loss, and no checkpoint holds it. A record of the last call does no harm."""
-    results = []
+    results: list[dict[str, Any]] = []
     for _ in range(2):
         seed_host(0)
         value = task.loss(outputs, targets).total

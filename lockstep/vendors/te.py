@@ -1,4 +1,4 @@
-"""NVIDIA's TransformerEngine in place of our quantised products.
+"""NVIDIA's TransformerEngine in place of our quantised matmuls.
 
 Its modules stay outside the model, and are called with our tensors. So the weights keep their names, and its pickled
 extra state is never stored. Delayed scales stay ours too: they are written into it before each pass, and the amaxes
@@ -68,10 +68,10 @@ def take_over(recipe: Recipe, device: torch.device, blocks: Blocks | None) -> Ca
     return partial(_Takeover, te, theirs, recipe, device, blocks)
 
 
-class _Products(NamedTuple):
-    """One of their modules, and our layers whose products it computes, in its order.
+class _Matmuls(NamedTuple):
+    """One of their modules, and our layers whose matmuls it computes, in its order.
 
-    For each product it keeps forward scales for input, weight and output, and backward ones for the two gradients.
+    For each matmul it keeps forward scales for input, weight and output, and backward ones for the two gradients.
     """
 
     module: Any
@@ -96,13 +96,13 @@ class _ReadAmaxes(torch.autograd.Function):
     """Stands before their module, so that its backward comes after theirs."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, products: Sequence[_Products], *probes: Tensor) -> Tensor:
-        ctx.products = products
+    def forward(ctx: Any, x: Tensor, matmuls: Sequence[_Matmuls], *probes: Tensor) -> Tensor:
+        ctx.matmuls = matmuls
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        return g, None, *(amax for each in ctx.products for amax in each.amaxes())
+        return g, None, *(amax for each in ctx.matmuls for amax in each.amaxes())
 
 
 class _Takeover:
@@ -121,7 +121,7 @@ class _Takeover:
     ) -> None:
         self._te, self._recipe, self._device = te, their_recipe, device
         self._delayed, self._multiple = recipe.scaling == "delayed", MX_BLOCK if recipe.scaling == "mx" else 16
-        self._products: list[_Products] = []
+        self._matmuls: list[_Matmuls] = []
         left = dict(layers)
         for name, block in model.named_modules():
             paths = [f"{name}.{linear}" for linear in _LINEARS]
@@ -137,7 +137,7 @@ class _Takeover:
     def __call__(self, operands: Operands) -> Iterator[None]:
         with self._te.autocast(enabled=not _diagnoses(operands), recipe=self._recipe):
             if self._delayed and not _diagnoses(operands):
-                for each in self._products:
+                for each in self._matmuls:
                     each.write(operands.scales)
             yield
 
@@ -154,7 +154,7 @@ class _Takeover:
             y = functional_call(theirs, tensors, (F.pad(rows, (0, inner, 0, -len(rows) % self._multiple)),))
             return y[: len(rows), : ours.out_features].reshape(*x.shape[:-1], -1).clone()
 
-        self._replace(ours, theirs, forward, [_Products(theirs, [ours])])
+        self._replace(ours, theirs, forward, [_Matmuls(theirs, [ours])])
 
     def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLinear], capture: bool) -> None:
         qkv, proj, fc1, fc2 = layers
@@ -195,17 +195,17 @@ class _Takeover:
 
         attention = theirs.self_attention
         modules = (attention.layernorm_qkv, attention.proj, theirs.layernorm_mlp)
-        self._replace(ours, theirs, forward, list(map(_Products, modules, ([qkv], [proj], [fc1, fc2]))))
+        self._replace(ours, theirs, forward, list(map(_Matmuls, modules, ([qkv], [proj], [fc1, fc2]))))
 
     def _replace(
-        self, ours: nn.Module, theirs: nn.Module, forward: Callable[..., Tensor], products: list[_Products]
+        self, ours: nn.Module, theirs: nn.Module, forward: Callable[..., Tensor], matmuls: list[_Matmuls]
     ) -> None:
         from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-        self._products += products
+        self._matmuls += matmuls
         for unused in theirs.parameters():
             unused.data = unused.new_empty(0)
-        layers, emulated = [layer for each in products for layer in each.layers], ours.forward
+        layers, emulated = [layer for each in matmuls for layer in each.layers], ours.forward
         tape = layers[0].tape
 
         def replaced(x: Tensor, *args: Any) -> Tensor:
@@ -218,7 +218,7 @@ class _Takeover:
                 )
             theirs.train(torch.is_grad_enabled())
             if tape.operands.probe.shape[-1]:
-                x = _ReadAmaxes.apply(x, products, *(tape.probe(layer.index) for layer in layers))
+                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index) for layer in layers))
             return forward(x, *args)
 
         ours.forward = replaced

@@ -1,4 +1,4 @@
-"""`make test-gpu`. Each test skips where there is no CUDA device, or none with FP8 products."""
+"""`make test-gpu`. Each test skips where there is no CUDA device, or none with FP8 matmuls."""
 
 from functools import partial
 
@@ -42,7 +42,7 @@ def test_fp32_equals_the_cpu(model, members):
 @pytest.mark.usefixtures("fp8_gpu")
 @pytest.mark.parametrize("rows", [1, 7, 16, 17, 257])
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT], ids=["delayed", "current"])
-def test_real_products_equal_emulated_ones(recipe, rows):
+def test_real_matmuls_equal_emulated_ones(recipe, rows):
     x, w, g = (t.cuda() for t in operands(rows, sizes=(rows, 70, 10)))
     scales = torch.stack([100 / t.abs().max() for t in (x, w, g)])
     real, emulated = (through(recipe, x, w, g, scales, emulated) for emulated in (False, True))

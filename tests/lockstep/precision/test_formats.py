@@ -41,7 +41,7 @@ def test_small_formats(name, mode):
 
 
 class Passing(nn.Module):
-    """A product that changes nothing but the precision."""
+    """A matmul that changes nothing but the precision."""
 
     def forward(self, x):
         return (x[:, None] @ torch.ones(1, 1))[:, 0].float()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.precision import products
+from lockstep.precision import matmuls
 from lockstep.precision.formats import E4M3
 from lockstep.precision.policy import CPU_HAS_ROWWISE
 from lockstep.precision.scaling import History
@@ -68,7 +68,7 @@ def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
 @pytest.mark.parametrize("recipe", [DELAYED, CURRENT, ROWWISE], ids=["delayed", "current", "rowwise"])
 def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, monkeypatch):
     if recipe is ROWWISE and not CPU_HAS_ROWWISE:
-        pytest.skip("this torch has no row-wise product on a CPU")
+        pytest.skip("this torch has no row-wise matmul on a CPU")
     shapes, kernel = [], torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *s, **k: shapes.append(b.shape) or kernel(a, b, *s, **k))
     x, w, g = operands(rows, sizes=(rows, 21, 10))
@@ -91,7 +91,7 @@ def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, 
 def test_cudas_rules_are_asserted_on_the_cpu(inner, columns, column_major, dtype, complaint):
     right = torch.zeros(columns, inner, dtype=dtype).T
     with pytest.raises(AssertionError, match=complaint):
-        products.check_cuda_rules(torch.zeros(3, inner, dtype=dtype), right if column_major else right.contiguous())
+        matmuls.check_cuda_rules(torch.zeros(3, inner, dtype=dtype), right if column_major else right.contiguous())
 
 
 @every_recipe
