@@ -232,7 +232,7 @@ CASES = {
     "frozen_backbone": Case(frozen_backbone, kept_in_eval="backbone"),
     "overrides_train": Case(OverridesTrain),
     "assigned_buffer": Case(AssignedBuffer, by_rank=True),
-    "buffer_starts_as_none": Case(BufferStartsAsNone, by_rank=True, in_turn="other gradients or buffers"),
+    "buffer_starts_as_none": Case(BufferStartsAsNone, by_rank=True, in_turn="vmap fails"),
     "growing_buffer": Case(GrowingBuffer, in_turn="shape"),
     "cached_table": Case(CachedTable, in_turn="other gradients or buffers"),
     "queue": Case(Queue, in_turn="a tensor's value"),

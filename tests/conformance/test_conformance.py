@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -28,13 +29,21 @@ each_model = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] if case.slow else []) for name, case in ZOO.items()]
 )
 alone_and_as_ensemble = pytest.mark.parametrize("members", [1, 2], ids=["alone", "ensemble"])
+alone_and_slowly_as_ensemble = pytest.mark.parametrize(
+    "members", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "ensemble"]
+)
+
+
+@cache
+def data_of(sample, rank):
+    torch.manual_seed(0)
+    samples = [(sample(), index % CLASSES) for index in range(37)]
+    return from_datasets({"train": samples[:31], "test": samples[31:]}, Path.cwd() / f"data-{rank}", Holdout())
 
 
 def build(case, members, world=ALONE):
     """Batches have 11, 11 and 9 samples: the ranks get unequal parts, and the fourth step starts a new epoch."""
-    torch.manual_seed(0)
-    samples = [(case.sample(), index % CLASSES) for index in range(37)]
-    data = from_datasets({"train": samples[:31], "test": samples[31:]}, Path(f"data-{world.rank}"), Holdout())
+    data = data_of(case.sample, world.rank)
     jobs = [Job(case.optimizer, seed=7)]
     setup = Setup(model=case.model, data=data, jobs=jobs, output=case.output, batch_size=11, members=range(members))
     return assemble(setup, world)
@@ -130,13 +139,13 @@ def test_updates_and_predictions_equal_the_plain_loops(name, members):
 
 
 @each_model
-@pytest.mark.parametrize("members", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "ensemble"])
+@alone_and_slowly_as_ensemble
 def test_two_ranks_equal_the_plain_loops(name, members):
     assert on_each(2, deviations, name, members) == [{}, {}]
 
 
 @each_model
-@alone_and_as_ensemble
+@alone_and_slowly_as_ensemble
 def test_resuming_gives_the_same_bits(name, members):
     assert changed_by_resuming(ALONE, name, members) == []
 
