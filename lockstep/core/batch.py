@@ -70,7 +70,11 @@ class Batch(NamedTuple):
 
     def member(self, member: int) -> tuple[Inputs, Tensor]:
         """One member's inputs and targets, without the member axis."""
-        return tree_map(lambda t: t[member if t.shape[0] > 1 else 0], self[:2])
+
+        def row(rows: Tensor) -> Tensor:
+            return rows[member if member and len(rows) > 1 else 0]
+
+        return tree_map(row, self.inputs), row(self.targets)
 
 
 class EvalBatch(NamedTuple):

@@ -13,14 +13,14 @@ Tree = TypeVar("Tree")
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` to the leaves that stand at the same place in trees of one shape."""
+    if not isinstance(tree, (dict, tuple, list)):
+        return function(tree, *others)
     nodes: Any = (tree, *others)
     kind: Any = type(tree)
     if isinstance(tree, dict):
         return kind((key, tree_map(function, *(node[key] for node in nodes))) for key in tree)
-    if isinstance(tree, (tuple, list)):
-        branches = [tree_map(function, *(node[index] for node in nodes)) for index in range(len(tree))]
-        return kind(*branches) if hasattr(tree, "_fields") else kind(branches)
-    return function(*nodes)
+    branches = [tree_map(function, *(node[index] for node in nodes)) for index in range(len(tree))]
+    return kind(*branches) if hasattr(tree, "_fields") else kind(branches)
 
 
 def select(tree: Tree, index: Any) -> Tree:

@@ -1,7 +1,7 @@
 """One model, trained as plain PyTorch: its own module, `.grad`, and one lasting optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.serialization import deserialize, serialize
+from lockstep.core.shortcuts import host_norm
 from lockstep.core.trees import named_leaves, select, under
 from lockstep.core.world import World
 from lockstep.engines.backward import NOTHING, Observed, forward_backward
@@ -54,8 +55,9 @@ class PlainEngine:
         self._history = network.new_history()
         self._operands = Operands(self._history.scales, network.probe(int(network.precision.delayed)))
         self._average = {name: self._parameters[name].detach().clone() for name in network.shapes if settings.ema}
+        self._on_cpu = network.device.type == "cpu"
         # The host decides whether to step, unless that would make it wait for a device whose fused optimizer can skip.
-        self._host_sync = not optimizer.fuse() or network.device.type == "cpu" or self._scaling.dynamic
+        self._host_sync = not optimizer.fuse() or self._on_cpu or self._scaling.dynamic
         self._alive: Any = True  # a tensor where the device decides, and so is `_steps`
         self._steps: Any = 0
         self._updates = 0
@@ -131,13 +133,18 @@ class PlainEngine:
 
     def _measure(self, observed: Observed) -> tuple[Any, Any, Any]:
         """The loss, the true gradients' norm, and what turns `.grad` into them: floats, or tensors on the device."""
-        grads = self._gradients()
-        if self._optimizer.groups is not None:  # torch's Adam takes no sparse gradient, and a rule is the same on zeros
-            for name in [name for name, grad in grads.items() if grad.is_sparse]:
-                grads[name] = self._parameters[name].grad = grads[name].to_dense()
+        values = []
+        for weight in self._parameters.values():
+            grad = weight.grad
+            if grad is not None and grad.is_sparse and self._optimizer.groups is not None:
+                grad = weight.grad = (
+                    grad.to_dense()
+                )  # torch's Adam takes no sparse one, and a rule is the same on zeros
+            if grad is not None:
+                values.append(grad.coalesce().values() if grad.is_sparse else grad)
         loss: Any = observed.loss
         count: Any = observed.counted
-        norm: Any = _total_norm(list(grads.values()), self._network.device)
+        norm: Any = host_norm(values) if self._on_cpu else torch.nn.utils.get_total_norm(values)
         if self._host_sync:
             loss, count, norm = float(loss), float(count), float(norm)
         overflowed = self._network.precision.overflowed
@@ -178,11 +185,10 @@ class PlainEngine:
 
         return closure
 
-    @torch.no_grad()
     def _follow(self, observed: Observed, applied: Tensor | bool) -> None:
         """Move the moving average and the delayed FP8 scales."""
         if ema := self._settings.ema:
-            weights = [self._parameters[name] for name in self._average]
+            weights = [self._parameters[name].detach() for name in self._average]
             averages = list(self._average.values())
             if isinstance(applied, Tensor):
                 torch._foreach_add_(
@@ -248,12 +254,3 @@ class PlainEngine:
         self._optimizer.load(own)
         if MODEL_STATE in own:
             write_extra_state(self._network.model, deserialize(own[MODEL_STATE]) or {}, self._network.device)
-
-
-def _total_norm(grads: Sequence[Tensor], device: torch.device) -> Tensor | float:
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-    if device.type != "cpu":
-        return torch.nn.utils.get_total_norm(values)
-    # On a CPU, torch's norm loses three digits in a large tensor, and a dot product does not.
-    flat = (value.ravel() if value.itemsize > 2 else value.float().ravel() for value in values)
-    return math.sqrt(sum(abs(torch.vdot(each, each).item()) for each in flat))

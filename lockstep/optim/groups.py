@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.core.shortcuts import has_step_hooks
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
 
@@ -36,10 +37,7 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Rule 
 
 def read_groups(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]) -> list[ParamGroup] | None:
     """None unless rules can stand in for this optimizer."""
-    customised = (
-        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer)
-    )
-    if customised or option_without_a_rule(optimizer):
+    if has_step_hooks(optimizer) or option_without_a_rule(optimizer):
         return None
     groups = []
     for group in optimizer.param_groups:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lockstep.optim.rules import trust_ratio
+from lockstep.core.shortcuts import add_adam_direction, host_norm
+from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
 
 
 class Lamb(torch.optim.Optimizer):
@@ -65,17 +66,20 @@ def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, 
         state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
     state["step"] = state["step"] + 1
     beta1, beta2 = group["betas"]
-    mean = state["exp_avg"].lerp_(grad, 1 - beta1)
-    square = state["exp_avg_sq"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     correction1, root_correction2 = 1.0, 1.0
     if group["bias_correction"]:
         steps = int(state["step"])
         correction1, root_correction2 = 1 - beta1**steps, math.sqrt(1 - beta2**steps)
-    denominator = square.sqrt().add_(group["eps"] * root_correction2)
-    direction = (weight * group["weight_decay"]).addcdiv_(mean, denominator, value=root_correction2 / correction1)
-    squares = torch.stack([flat.dot(flat) for flat in (weight.ravel(), direction.ravel())])
-    state.update(trust_ratio(squares, group["max_weight_norm"] or math.inf))
-    if group["pin_ratio"]:
-        weight.add_(direction, alpha=-group["lr"])
+    direction = weight * group["weight_decay"]
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    eps = group["eps"] * root_correction2
+    add_adam_direction(direction, grad, *moments, (beta1, beta2), eps, root_correction2 / correction1)
+    cap = group["max_weight_norm"] or math.inf
+    if weight.is_cpu:  # where reading a number is free, and every operation on a tensor costs
+        weight_norm, update_norm = host_norm([weight]), host_norm([direction])
+        ratio = min(weight_norm, cap) / update_norm if weight_norm > 0 and update_norm > 0 else 1.0
+        state.update(zip(LAMB_STATISTICS, weight.new_tensor([weight_norm, update_norm, ratio]).unbind(), strict=True))
+        weight.add_(direction, alpha=-group["lr"] * (1 if group["pin_ratio"] else ratio))
     else:
-        weight.addcmul_(direction, state["trust_ratio"], value=-group["lr"])
+        state.update(trust_ratio(torch.stack([squared_norm(weight), squared_norm(direction)]), cap))
+        weight.add_(direction if group["pin_ratio"] else direction.mul_(state["trust_ratio"]), alpha=-group["lr"])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import deserialize, is_serializable, serialize
+from lockstep.core.shortcuts import bare_step
 from lockstep.modules.tensors import swapped
 from lockstep.optim.groups import read_groups
 from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
@@ -29,6 +30,7 @@ class LastingOptimizer:
             )
         self.groups = read_groups(self.optimizer, names)
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
+        self._bare_step = None if self.groups is None else bare_step(self.optimizer)
         self._factor = 1.0
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._has_modes:
@@ -66,7 +68,11 @@ class LastingOptimizer:
                 group["lr"] = rate and rate * factor
         if skip is not None:
             self.optimizer.found_inf = skip.float()
-        self.optimizer.step(*[closure] if closure else [])
+        if self._bare_step:
+            with torch.set_grad_enabled(False):
+                self._bare_step()
+        else:
+            self.optimizer.step(*[closure] if closure else [])
 
     def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
         """Step weights that lie elsewhere, such as in the rows of a stack. Give their new values."""

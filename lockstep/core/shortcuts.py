@@ -1,0 +1,59 @@
+"""Private calls into torch that make a step quicker. Each says which public way gives the same result."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+
+_LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
+_SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
+
+
+def backward(loss: Tensor) -> None:
+    """`loss.backward()`, without the checks that are a tenth of a small model's step."""
+    _engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """`optimizer.step` without the wrappers for hooks and profilers. Call it under `no_grad`."""
+    return partial(inspect.unwrap(type(optimizer).step), optimizer)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """There is no public way to ask."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or "step" in vars(optimizer))
+
+
+def host_norm(tensors: Sequence[Tensor]) -> float:
+    """`get_total_norm(tensors).item()` on a CPU, where that loses three digits in a large tensor and a dot does not."""
+    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+    squares = sum([norm.item() ** 2 for norm in torch._foreach_norm(small)]) if small else 0.0
+    for tensor in tensors if len(small) < len(tensors) else ():
+        if tensor.numel() > _SMALL:
+            flat = tensor.ravel() if tensor.itemsize > 2 else tensor.float().ravel()
+            squares += abs(torch.vdot(flat, flat).item())
+    return math.sqrt(squares)
+
+
+def add_adam_direction(
+    total: Tensor, grad: Tensor, mean: Tensor, square: Tensor, betas: tuple[float, float], eps: float, factor: float
+) -> None:
+    """Move Adam's moments, and add factor * mean / (sqrt(square) + eps) to `total`: on a CPU, in one pass."""
+    beta1, beta2 = betas
+    alike = total.stride() == grad.stride() == mean.stride() == square.stride()
+    if alike and total.is_cpu and total.dtype == torch.float32:
+        numbers = {"lr": -factor, "beta1": beta1, "beta2": beta2, "weight_decay": 0.0, "eps": eps}
+        torch._fused_adam_([total], [grad], [mean], [square], [], [_LATE], **numbers, amsgrad=False, maximize=False)
+        return
+    mean.lerp_(grad, 1 - beta1)
+    square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    total.addcdiv_(mean, square.sqrt().add_(eps), value=factor)
