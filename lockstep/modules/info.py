@@ -69,6 +69,8 @@ class ModelInfo:
         changed = first_difference(attributes, fingerprints(model))
         model.eval()
         changed = changed or first_difference(attributes, fingerprints(model))
+        shapes = {name: buffer.shape for name, buffer in buffers.items()}
+        new_buffer = first_difference(shapes, {name: buffer.shape for name, buffer in model.named_buffers()})
         linears = {id(weight) for m in model.modules() if isinstance(m, nn.Linear) for weight in m.parameters()}
         matrices = [weight for weight in model.parameters() if weight.ndim > 1]
         only_linear = linears.issuperset(map(id, matrices))
@@ -82,7 +84,7 @@ class ModelInfo:
             draws="torch" in drawn,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
-            vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, drawn),
+            vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, new_buffer, drawn),
         )
 
 
@@ -96,8 +98,10 @@ def _generators(device: torch.device) -> dict[str, object]:
     }
 
 
-def _shared_state(changed: str | None, drawn: list[str]) -> str | None:
+def _shared_state(changed: str | None, new_buffer: str | None, drawn: list[str]) -> str | None:
     """vmap runs the model's Python once for all members."""
+    if new_buffer:
+        return f"the model creates or resizes its buffer {new_buffer} as it runs"
     if changed:
         return f"the model changes its attribute {changed} as it runs"
     return next((f"the model draws random numbers from {name}" for name in drawn if name != "torch"), None)
