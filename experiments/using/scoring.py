@@ -2,7 +2,6 @@
 
 import json
 import logging
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lockstep.core.files import to_json
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
+from lockstep.experiments.using.weights import StoredWeights
 from lockstep.runs.checkpoints import load_checkpoint
 from lockstep.training import results
 from lockstep.training.assembly import Training
@@ -27,7 +27,7 @@ _SCALES = "history/scales"
 
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
-    training = build([config], initialize=partial(run.load, run.weights()), trains=False)
+    training = build([config], initialize=StoredWeights(run).load, trains=False)
     facts = introduce(config, training)
     ended = "test" in run.folder.summary()
     if not ended:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -13,9 +13,6 @@ from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
 from lockstep.runs.upgrade import upgrade_data_info
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
 
 _PATHS = ("run", "input", "output")  # taken as they are typed, whatever Hydra's grammar would make of them
 
@@ -90,24 +87,3 @@ class StoredRun:
         """For each member, whether it did not diverge."""
         members = self.folder.summary().get("members")
         return [m["status"] != "diverged" for m in members] if members else [True] * len(self.config.ensemble.members)
-
-    def weights(self) -> dict[str, "Tensor"]:
-        """With the member axis first, even for one model."""
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
-        try:
-            weights = load_file(self.file)
-        except SafetensorError as error:
-            raise UserError(
-                f"{self.file} is damaged. Delete it and summary.json, and run the training command again."
-            ) from error
-        return weights if len(self.config.ensemble.members) > 1 else {name: t[None] for name, t in weights.items()}
-
-    def load(self, weights: dict[str, "Tensor"], member: int, model: "nn.Module") -> None:
-        from lockstep.modules.tensors import load_stored_state_dict
-
-        try:
-            load_stored_state_dict(model, {name: tensor[member] for name, tensor in weights.items()})
-        except RuntimeError as error:
-            raise UserError(f"{self.file} does not fit the model: {str(error).splitlines()[1].strip()}") from error

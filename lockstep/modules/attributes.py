@@ -65,12 +65,24 @@ def hook_count(model: nn.Module) -> int:
     return sum(map(len, registries))
 
 
+def _is_object(key: str, value: Any) -> bool:
+    return key not in _TORCHS_OWN and not is_serializable(value)
+
+
 class ExtraState:
     """What a checkpoint must hold beside a model's tensors: `get_extra_state`, generators and changed attributes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._initial = {name: _fingerprint(value) for name, value in self._storable().items()}
+        self._first_setups = self._setups()
+
+    def _setups(self) -> dict[str, tuple[int, set[str]]]:
+        """What each module has that cannot be stored: its hooks, those of its children, and other objects."""
+        return {
+            path: (hook_count(module), {key for key, value in vars(module).items() if _is_object(key, value)})
+            for path, module in self._model.named_modules()
+        }
 
     def _storable(self) -> dict[str, Any]:
         return {name: value for name, value in _attributes(self._model).items() if is_serializable(value)}
@@ -80,6 +92,10 @@ class ExtraState:
         changed = {
             name: value for name, value in self._storable().items() if _fingerprint(value) != self._initial.get(name)
         }
+        # A module that has set something up in its first pass must do so again, so its flags for that are left out.
+        setups = self._setups() if any(value is True for value in changed.values()) else {}
+        set_up = {path for path, setup in setups.items() if setup != self._first_setups.get(path)}
+        changed = {n: value for n, value in changed.items() if value is not True or n.rpartition(".")[0] not in set_up}
         declared = {
             path: module.get_extra_state()
             for path, module in self._model.named_modules()

@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,15 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
     if stored:
         raise UserError(f"Every checkpoint in {run} is damaged. Delete its checkpoints folder to train from the start.")
     return None
+
+
+def read_entries(run: Path, step: int, wanted: Callable[[str], bool]) -> dict[str, Tensor] | None:
+    """Only some tensors of one step's checkpoint, or None if it is gone or damaged."""
+    try:
+        with safe_open(dict(_stored(run))[step], "pt") as file:
+            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
+    except (KeyError, SafetensorError):
+        return None
 
 
 def save_weights(path: Path, weights: dict[str, Tensor]) -> None:

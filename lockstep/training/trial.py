@@ -112,7 +112,8 @@ def try_training(
         with torch.enable_grad():
             return forward_backward(network, task, inputs, targets, operands, 1.0).loss
 
-    with _as_a_mistake("The model or its loss fails in training", inputs):
+    in_fewer_bits = ", in this precision," if network.precision.half or network.layers else ""
+    with _as_a_mistake(f"The model or its loss{in_fewer_bits} fails in training", inputs):
         train()
     if task.user_loss:
         with torch.no_grad():

@@ -124,6 +124,25 @@ def test_evaluation_leaves_no_trace_in_a_buffer(options):
     assert same_bits(weights("run"), weights("quiet"))
 
 
+def test_a_model_that_sets_itself_up_in_its_first_pass_does_so_again_after_a_resume():
+    base = model("HooksItselfLate")
+    for overrides, folder in ((base, "whole"), (f"{base} train.max_steps=4", "run"), (base, "run")):
+        run(overrides, folder)
+    assert same_bits(weights("run"), weights("whole"))
+
+
+@pytest.mark.parametrize("options", ["", "ensemble.size=2", "layout.replicas=2"])
+def test_a_stored_model_has_the_attributes_and_buffers_that_it_was_scored_with(options, command):
+    overrides = f"{model('Annealing')} {options}"
+    loss, test = run(overrides)["test"]["loss"], training(overrides).data.test
+    assert command("evaluate run=run allow_custom=true output=scores.json")[0] == 0
+    assert json.loads(Path("scores.json").read_text())["test"]["loss"] == pytest.approx(loss, rel=1e-5)
+    np.save("test.npy", test.inputs)
+    assert command("predict run=run input=test.npy output=out.csv allow_custom=true")[0] == 0
+    p = [float(row[f"p_{label}"]) for row, label in zip(table("out.csv"), test.labels.tolist(), strict=True)]
+    assert -np.log(p).mean() == pytest.approx(loss, rel=1e-4)
+
+
 def test_a_dataset_without_labels_trains_and_its_frozen_noise_is_named():
     run(f"data=custom data._target_={CODE}.Noisy model=custom model._target_={CODE}.Autoencoder model.output=0")
     assert "every epoch sees the same draw" in log()

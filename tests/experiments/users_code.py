@@ -104,6 +104,37 @@ class Observing(TracksItsInput):
         return self.head(x.flatten(1) / self.last_mean)
 
 
+class Annealing(nn.Module):
+    """Its scores depend on an attribute and on a buffer that are in no `state_dict`."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head = nn.Linear(128, num_classes)
+        self.temperature = 4.0
+        self.register_buffer("shift", torch.zeros(128), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.temperature *= 0.8
+            self.shift.lerp_(x.flatten(1)[0], 0.2)
+        return self.head(x.flatten(1) - self.shift) / self.temperature
+
+
+class HooksItselfLate(nn.Module):
+    """As transformers' models do to collect hidden states, it installs a hook in its first pass and notes that."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head = nn.Linear(128, num_classes)
+        self.hooked = False
+
+    def forward(self, x):
+        if not self.hooked:
+            self.head.register_forward_hook(lambda _layer, _inputs, output: 2 * output)
+            self.hooked = True
+        return self.head(x.flatten(1))
+
+
 class Autoencoder(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
