@@ -137,9 +137,8 @@ class PlainEngine:
         for weight in self._parameters.values():
             grad = weight.grad
             if grad is not None and grad.is_sparse and self._optimizer.groups is not None:
-                grad = weight.grad = (
-                    grad.to_dense()
-                )  # torch's Adam takes no sparse one, and a rule is the same on zeros
+                # torch's Adam takes no sparse gradient, and these optimizers treat zeros the same.
+                grad = weight.grad = grad.to_dense()
             if grad is not None:
                 values.append(grad.coalesce().values() if grad.is_sparse else grad)
         loss: Any = observed.loss

@@ -70,12 +70,13 @@ def _is_object(key: str, value: Any) -> bool:
 
 
 class ExtraState:
-    """What a checkpoint must hold beside a model's tensors: `get_extra_state`, generators and changed attributes."""
+    """What a checkpoint holds beside a model's tensors: `get_extra_state`, generators, and what training changed."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._initial = {name: _fingerprint(value) for name, value in self._storable().items()}
         self._first_setups = self._setups()
+        self._first_trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
 
     def _setups(self) -> dict[str, tuple[int, set[str]]]:
         """What each module has that cannot be stored: its hooks, those of its children, and other objects."""
@@ -107,7 +108,12 @@ class ExtraState:
             for kind, (read, _) in _GENERATORS.items()
             if type(value) is kind
         }
-        state = {"attributes": changed, "declared": declared, "generators": generators}
+        trainable = {
+            name: weight.requires_grad
+            for name, weight in self._model.named_parameters()
+            if weight.requires_grad != self._first_trainable.get(name)
+        }
+        state = {"attributes": changed, "trainable": trainable, "declared": declared, "generators": generators}
         return state if any(state.values()) else {}
 
 
@@ -116,6 +122,8 @@ def write_extra_state(model: nn.Module, state: Mapping[str, Any], device: torch.
     attributes = _attributes(model)
     for name, value in state.get("generators", {}).items():  # in place, since several layers may share one
         _GENERATORS[type(attributes[name])][1](attributes[name], value)
+    for name, trainable in state.get("trainable", {}).items():
+        model.get_parameter(name).requires_grad_(trainable)
     state = tree_map(lambda value: value.to(device) if isinstance(value, Tensor) else value, state)
     for name, value in state.get("attributes", {}).items():
         path, _, key = name.rpartition(".")

@@ -1,5 +1,6 @@
 """A model's parameters and buffers: creating them, reading them and putting stored ones back."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lockstep.core.serialization import deserialize, serialize
 
+_CONTAINERS = (dict, OrderedDict, list, set)
 _SERIALIZED = ".serialized"  # after the key of an entry of `state_dict` that is not a tensor
 
 
@@ -37,16 +39,21 @@ def materialize(model: nn.Module, forward: Callable[[], object]) -> None:
 
 @contextmanager
 def preserved(model: nn.Module, attributes: bool = True) -> Iterator[None]:
-    """Undo what passes in this block do to the model's buffers and, if asked, to its plain attributes."""
+    """Undo what passes in this block do to the model's buffers and, if asked, to its attributes and hooks."""
     modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    variables = [value for _, own, _ in modules for value in own.values()] if attributes else []
+    containers: list[tuple[Any, Any]] = [(each, each.copy()) for each in variables if type(each) in _CONTAINERS]
     values = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
     try:
         yield
     finally:
-        for module, variables, buffers in modules:
+        for container, contents in containers:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for module, own, buffers in modules:
             if attributes:
                 vars(module).clear()
-                vars(module).update(variables)
+                vars(module).update(own)
             for name in set(module._buffers.keys()) - set(buffers):
                 del module._buffers[name]
             for name, buffer in buffers.items():

@@ -124,8 +124,10 @@ def test_evaluation_leaves_no_trace_in_a_buffer(options):
     assert same_bits(weights("run"), weights("quiet"))
 
 
-def test_a_model_that_sets_itself_up_in_its_first_pass_does_so_again_after_a_resume():
-    base = model("HooksItselfLate")
+@pytest.mark.parametrize("name", ["HooksItselfLate", "UnfreezesOnce"])
+@pytest.mark.parametrize("options", ["", "precision=fp8 train.log_every=1"])
+def test_what_a_model_does_to_itself_once_holds_after_a_resume(name, options):
+    base = f"{model(name)} {options}"
     for overrides, folder in ((base, "whole"), (f"{base} train.max_steps=4", "run"), (base, "run")):
         run(overrides, folder)
     assert same_bits(weights("run"), weights("whole"))
@@ -141,6 +143,17 @@ def test_a_stored_model_has_the_attributes_and_buffers_that_it_was_scored_with(o
     assert command("predict run=run input=test.npy output=out.csv allow_custom=true")[0] == 0
     p = [float(row[f"p_{label}"]) for row, label in zip(table("out.csv"), test.labels.tolist(), strict=True)]
     assert -np.log(p).mean() == pytest.approx(loss, rel=1e-4)
+
+
+def test_the_extra_pass_of_a_logging_step_leaves_no_hook_behind():
+    run(f"{model('HooksItselfLate')} precision=fp8", "quiet")
+    run(f"{model('HooksItselfLate')} precision=fp8 train.log_every=1")
+    assert same_bits(weights("run"), weights("quiet"))
+
+
+def test_a_storage_level_refuses_a_weight_that_is_unfrozen_later():
+    with pytest.raises(UserError, match=r"has unfrozen 1\.weight"):
+        run(f"{model('UnfreezesOnce')} precision=fp8 precision.level=O1")
 
 
 def test_a_dataset_without_labels_trains_and_its_frozen_noise_is_named():

@@ -135,6 +135,18 @@ class HooksItselfLate(nn.Module):
         return self.head(x.flatten(1))
 
 
+class UnfreezesOnce(nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(nn.Flatten(), nn.Linear(128, 6).requires_grad_(False), nn.Linear(6, num_classes))
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        if self.steps == 2:
+            self.requires_grad_(True)
+        return super().forward(x)
+
+
 class Autoencoder(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
