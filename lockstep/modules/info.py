@@ -27,7 +27,6 @@ class ModelInfo:
     unreached: list[str]  # the trainable parameters that got no gradient from it
     moving: list[str]  # the buffers that it changed
     accumulates_twice: bool  # whether a weight got two gradients, as under reentrant checkpointing of a shared block
-    draws: bool  # whether it drew from torch's generator
     activation_bytes: int  # kept for the backward pass, per sample
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
     vmap_obstacle: str | None  # what vmap would get wrong without raising an error
@@ -39,7 +38,7 @@ class ModelInfo:
         start_training(model, frozen)
         buffers = {name: buffer.to_dense().clone() for name, buffer in model.named_buffers()}
         attributes = fingerprints(model)
-        generators = _generators(next(model.parameters()).device)
+        generators = _generators()
         calls: Counter[str] = Counter()
         own = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
         saved: dict[int, int] = {}
@@ -62,9 +61,9 @@ class ModelInfo:
                 outputs.sum().backward()
         elif not any(weight.requires_grad for weight in model.parameters()):
             raise UserError("The model has no parameter to train. Check requires_grad.")
-        elif generators == _generators(outputs.device):
+        elif generators == _generators():
             raise UserError("The model's output depends on no parameter that is trained. Check requires_grad.")
-        drawn = [name for name, state in _generators(outputs.device).items() if state != generators[name]]
+        drawn = [name for name, state in _generators().items() if state != generators[name]]
 
         changed = first_difference(attributes, fingerprints(model))
         model.eval()
@@ -81,18 +80,17 @@ class ModelInfo:
             unreached=[name for name, w in model.named_parameters() if w.requires_grad and w.grad is None],
             moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
             accumulates_twice=max(accumulated.values(), default=0) > 1,
-            draws="torch" in drawn,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
             vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, new_buffer, drawn),
         )
 
 
-def _generators(device: torch.device) -> dict[str, object]:
-    module = torch if device.type == "cpu" else torch.get_device_module(device)
+def _generators() -> dict[str, object]:
+    """The states of those on the host, from which a model draws to decide which layers to skip."""
     numpy_state: tuple[object, ...] = tuple(np.random.get_state())
     return {
-        "torch": (torch.get_rng_state().tolist(), module.get_rng_state().tolist()),
+        "torch": torch.get_rng_state().tolist(),
         "Python": random.getstate(),
         "NumPy": (np.asarray(numpy_state[1]).tobytes(), numpy_state[2:]),
     }

@@ -57,35 +57,36 @@ def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor) ->
     return over_members(gradients)(state, *rows)
 
 
-def _agrees(members: Members, inputs: Inputs, targets: Tensor) -> bool:
-    """Compares the second member of a stack with its own model. Dropout is off, if there is any."""
+def _agrees(members: Members, inputs: Inputs, targets: Tensor, noise: bool = True) -> bool:
+    """Compares the second member of a stack with its own model. If that draws noise, it is compared without."""
     last = min(1, members.models.setup.size - 1)
     first, second = (
-        Learner(members.network(members.prepared(k), capture=members.info.draws), members.settings, None)
-        for k in (0, last)
+        Learner(members.network(members.prepared(k), not noise), members.settings, None) for k in (0, last)
     )
     states = [each.start(named_tensors(each.network.model)) for each in (first, second)]
     stack = tree_map(lambda *rows: torch.stack(rows), *states)
     alone = bind(second, states[1])
-    plain = second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
+
+    def plain() -> Tensors:
+        return second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
+
+    with preserved(second.network.model):
+        once = plain()
+    alone.buffers.update(second.network.model.named_buffers())
+    again = plain()
+    if not _close(once, again):  # noise that is no dropout leaves nothing to compare
+        return not noise or _agrees(members, inputs, targets, noise=False)
     stacked = select(_vmapped(first, stack, inputs, targets).weights, 1)
-    if first.network.recorder and not _is_repeatable(second, alone, inputs, targets, plain):
-        return True  # its noise is no dropout, so there is nothing to compare
-    pairs: list[tuple[Tensors, Tensors]] = [
-        (stacked, plain),
-        (select(stack.buffers, 1), alone.buffers),
-        (select(stack.weights, 1), alone.weights),
-    ]
-    return all(ours.keys() == theirs.keys() and _close(ours, theirs) for ours, theirs in pairs)
-
-
-def _is_repeatable(learner: Learner, state: State, inputs: Inputs, targets: Tensor, gradients: Tensors) -> bool:
-    with preserved(learner.network.model):
-        again = learner.gradients(partial(live, learner), BatchShard(len(targets)), state, inputs, targets).weights
-    return again.keys() == gradients.keys() and _close(again, gradients)
+    return (
+        _close(stacked, again)
+        and _close(select(stack.buffers, 1), alone.buffers)
+        and _close(select(stack.weights, 1), alone.weights)
+    )
 
 
 def _close(ours: Tensors, theirs: Tensors) -> bool:
+    if ours.keys() != theirs.keys():
+        return False
     pairs = [[of[name].detach().double().nan_to_num(0, 0, 0) for of in (ours, theirs)] for name in theirs]
     error = sum((a - b).square().sum().item() for a, b in pairs)
     return error <= _TOLERANCE**2 * sum(b.square().sum().item() for _, b in pairs)
