@@ -141,7 +141,8 @@ class EvalSamples:
         side = min(max(math.isqrt(_GRID_OUTPUTS // (self._voting.numel() * self._classes)), _COARSEST), _FINEST)
         axes = [torch.linspace(start, end, side) for start, end in extent.tolist()]
         grid = torch.stack(torch.meshgrid(*axes, indexing="xy"), -1).flatten(0, 1)
-        outputs = (predict(inputs.to(self._device)).cpu() for inputs in grid.split(self._batch_size))
+        batch_size = max(self._batch_size, side)  # a test split of three samples must not mean thousands of passes
+        outputs = (predict(inputs.to(self._device)).cpu() for inputs in grid.split(batch_size))
         parts = [(self._vote(logits).exp(), self._disagreement(logits)) for logits in outputs]
         probabilities, disagreement = (torch.cat(t, 1).unflatten(1, (side, side)) for t in zip(*parts, strict=True))
         maps = {"probabilities": probabilities.half(), "extent": extent.expand(len(self._voting), 2, 2)}

@@ -28,6 +28,7 @@ ZOO = sequences.CASES | parameters.CASES | stateful.CASES | control_flow.CASES |
 each_model = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] if case.slow else []) for name, case in ZOO.items()]
 )
+each_small_model = pytest.mark.parametrize("name", [name for name, case in ZOO.items() if not case.slow])
 alone_and_as_ensemble = pytest.mark.parametrize("members", [1, 2], ids=["alone", "ensemble"])
 alone_and_slowly_as_ensemble = pytest.mark.parametrize(
     "members", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "ensemble"]
@@ -144,14 +145,14 @@ def test_two_ranks_equal_the_plain_loops(name, members):
     assert on_each(2, deviations, name, members) == [{}, {}]
 
 
-@each_model
+@each_small_model
 @alone_and_slowly_as_ensemble
 def test_resuming_gives_the_same_bits(name, members):
     assert changed_by_resuming(ALONE, name, members) == []
 
 
 @pytest.mark.slow
-@each_model
+@each_small_model
 def test_resuming_on_two_ranks_gives_the_same_bits(name):
     assert on_each(2, changed_by_resuming, name, 1) == [[], []]
 

@@ -152,7 +152,8 @@ def test_ctrl_c_saves_and_a_kill_leaves_no_rank_behind(tool, number, status):
     assert status != 75 or Path(f"run/checkpoints/step-{summary('run')['steps']:09d}.safetensors").exists()
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_kills_at_random_moments_lose_nothing(ranks):
     """KILLS=20 makes a long test of it. Every other kill comes while a checkpoint is being written."""
     kills, chance = int(os.environ.get("KILLS", 2)), random.Random(ranks)

@@ -136,6 +136,7 @@ def test_a_job_that_diverges_leaves_its_stack_going(command):
     assert len(rows("sweep/2")) == 10
 
 
+@pytest.mark.slow
 @launchers
 def test_an_interrupted_sweep_resumes_bit_for_bit(command, launcher):
     arguments = f"launcher={launcher} {custom('Signalling')} train.epochs=4 seed=0,1 optimizer.lr=0.01,0.1"

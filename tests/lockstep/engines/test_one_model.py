@@ -48,16 +48,10 @@ def test_a_functional_step_can_do_without_reading_a_value_and_gives_the_same_bit
 def without_host_sync(built):
     assert isinstance(built.engine, PlainEngine)
     assert built.engine._optimizer.fuse()
-    built.engine._host_sync = False
+    built.engine._host_sync = built.engine._on_cpu = False
     return built
 
 
-@pytest.fixture
-def norm_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("lockstep.engines.plain._total_norm", lambda grads, _: torch.nn.utils.get_total_norm(grads))
-
-
-@pytest.mark.usefixtures("norm_as_on_a_gpu")
 @pytest.mark.parametrize("optimizer", [PLAIN_SGD, partial(ADAMW, eps=1e-5)], ids=["sgd", "adamw"])
 def test_a_plain_step_with_a_fused_optimizer_can_do_without_reading_a_value(optimizer):
     """The host clips in fp64 and the device in fp32, so the two differ in the last bit."""
@@ -78,7 +72,6 @@ def test_a_plain_step_with_a_fused_optimizer_can_do_without_reading_a_value(opti
         reading.engine.step(batch, 11)
 
 
-@pytest.mark.usefixtures("norm_as_on_a_gpu")
 @pytest.mark.parametrize("host_sync", [True, False])
 @pytest.mark.parametrize("optimizer", [PLAIN_SGD, ADAMW], ids=["sgd", "adamw"])
 def test_a_plain_model_that_diverges_is_frozen_whoever_decides(optimizer, host_sync):
