@@ -42,7 +42,7 @@ class World:
             return list(tensors)
         flat = flatten(tensors)
         dist.all_reduce(flat)
-        return unflatten(flat, tensors)
+        return [total.to(tensor.dtype) for total, tensor in zip(unflatten(flat, tensors), tensors, strict=True)]
 
     def concatenate(self, tensor: Tensor) -> Tensor:
         """The ranks' tensors, of one shape, along their first axis. They travel as bytes, as FP8 must."""
@@ -86,4 +86,4 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 def unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = flat.split([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape).to(tensor.dtype) for part, tensor in zip(parts, like, strict=True)]
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

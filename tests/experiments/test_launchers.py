@@ -118,7 +118,7 @@ def test_a_ranks_error_is_shown_alone_and_stops_no_other_job():
 def test_a_mistake_that_only_the_ranks_can_find_exits_2():
     result = cli(f"launcher=torchrun {custom('WrongClasses')} output_dir=run")
     assert (result.returncode, len(result.stderr.splitlines()), "Traceback" in result.stdout) == (2, 1, False)
-    assert result.stderr.startswith("Error: The model gives [7]")
+    assert result.stderr.startswith("Error: The model gives [2, 7]")
     assert not Path("run").exists()
 
 

@@ -163,6 +163,12 @@ def test_a_storage_level_sends_weight_gradients_as_bytes():
     assert sent[torch.float32] < 50
 
 
+@pytest.mark.parametrize("members", [1, 2])
+def test_gradients_that_travel_as_bytes_have_parity(members):
+    report, _ = on_each(2, parity, f"{MLP} precision=fp8_current precision.level=O1 ensemble.size={members}")
+    assert report.passed, report
+
+
 def test_zero_rounds_each_tensor_as_one_process_would_and_says_so():
     base = f"{MLP} optimizer=adamw precision=fp8 precision.level=O3 train.max_steps=4"
     run(base, "alone")
