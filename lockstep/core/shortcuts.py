@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ def add_adam_direction(
     beta1, beta2 = betas
     alike = total.stride() == grad.stride() == mean.stride() == square.stride()
     if alike and total.is_cpu and total.dtype == torch.float32:
-        numbers = {"lr": -factor, "beta1": beta1, "beta2": beta2, "weight_decay": 0.0, "eps": eps}
+        numbers: dict[str, Any] = {"lr": -factor, "beta1": beta1, "beta2": beta2, "weight_decay": 0.0, "eps": eps}
         torch._fused_adam_([total], [grad], [mean], [square], [], [_LATE], **numbers, amsgrad=False, maximize=False)
         return
     mean.lerp_(grad, 1 - beta1)

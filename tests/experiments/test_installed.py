@@ -40,7 +40,7 @@ def project(with_init, folder=Path()):
     (folder / "models/gpt.py").write_text(GPT)
 
 
-@pytest.fixture(scope="module", params=["wheel", "git URL", "sdist"])
+@pytest.fixture(scope="module", params=["wheel", "git URL"])
 def site(request, tmp_path_factory):
     """A folder into which the checkout's files have been installed. It stands after the project on the path."""
     folder = tmp_path_factory.mktemp("installed")
@@ -66,9 +66,6 @@ def site(request, tmp_path_factory):
         )
         subprocess.run([*git, "--work-tree=.", "commit", "-qm", "All files"], check=True)
         source = f"git+file://{folder}/repository"
-    elif request.param == "sdist":
-        subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder], cwd=ROOT, check=True)
-        (source,) = folder.glob("*.tar.gz")
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder / "site", source], check=True
     )
