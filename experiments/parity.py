@@ -47,7 +47,7 @@ def _job(values: dict[str, Any]) -> None:
     from lockstep.experiments.running.dispatch import on_ranks, starts_ranks
     from lockstep.experiments.running.queueing import call_in_queue
     from lockstep.report.console import console
-    from lockstep.report.verdict import verdict_lines
+    from lockstep.report.parity_text import parity_lines
 
     if not starts_ranks(config):
         check_into_folder([config])
@@ -56,13 +56,13 @@ def _job(values: dict[str, Any]) -> None:
     elif not call_in_queue(check_into_folder, config, folder / _RESULT):
         return
     check = json.loads((folder / _RESULT).read_bytes())
-    *table, verdict = verdict_lines(check)
+    *table, conclusion = parity_lines(check)
     console.print(
         "\n".join(["", *table, f"Every tensor is in {folder / _RESULT}, and in report.html."]), soft_wrap=True
     )
     if not check["passed"]:
-        raise cli.Unfinished(verdict, cli.FAILED)
-    console.print(verdict)
+        raise cli.Unfinished(conclusion, cli.FAILED)
+    console.print(conclusion)
 
 
 def check_into_folder(configs: Sequence["Config"]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.report.verdict import verdict_lines
+from lockstep.report.parity_text import parity_lines
 
 Kind = Literal["loss", "output", "gradient", "update"]
 UNCUT = "the uncut batch"  # names the findings that compare a batch in parts with the whole of it
@@ -81,7 +81,7 @@ def _as_doubles(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Report:
-    """The outcome of a comparison. Printing it gives the verdict and the worst tensors."""
+    """The outcome of a comparison. Printing it gives the conclusion and the worst tensors."""
 
     findings: tuple[Finding, ...]  # each tensor at its worst step, in the order of execution
     first: Finding | None  # where the two first part: forward through the layers, back again, then the updates
@@ -96,7 +96,7 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        return "\n".join(verdict_lines(as_json(self)))
+        return "\n".join(parity_lines(as_json(self)))
 
 
 def report(findings: Iterable[Finding], steps: int, notes: Sequence[str] = ()) -> Report:
@@ -116,10 +116,10 @@ def as_json(of: Report) -> dict[str, Any]:
     def row(finding: Finding) -> dict[str, Any]:
         return asdict(finding) | {"db": finding.db, "passed": finding.passed}
 
-    verdict = f"Parity holds for {len(of.findings)} tensors over {of.steps} steps."
+    holds = f"Parity holds for {len(of.findings)} tensors over {of.steps} steps."
     return {
         "passed": of.passed,
-        "verdict": f"Parity is broken. First, {of.first}." if of.first else verdict,
+        "verdict": f"Parity is broken. First, {of.first}." if of.first else holds,
         "steps": of.steps,
         "notes": list(of.notes),
         "first": of.first and row(of.first),

@@ -6,8 +6,8 @@ from typing import Any
 _ROWS = 12
 
 
-def verdict_lines(check: dict[str, Any]) -> list[str]:
-    """The tensors that are furthest over their tolerance or nearest to it, the notes, and the verdict."""
+def parity_lines(check: dict[str, Any]) -> list[str]:
+    """The tensors that are furthest over their tolerance or nearest to it, the notes, and the conclusion."""
 
     def number(row: dict[str, Any], key: str) -> float:
         return (-math.inf if key == "db" else math.inf) if row[key] is None else row[key]
