@@ -9,6 +9,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+_FEISTEL_ROUNDS = 6
+
 
 class Purpose(IntEnum):
     """Keeps draws that share a seed and a position independent."""
@@ -49,6 +51,25 @@ def integers(limit: int, *keys: ArrayLike) -> NDArray[np.int64]:
 def permutation(size: int, *keys: ArrayLike) -> NDArray[np.int64]:
     """An order of range(size) along the last axis."""
     return np.argsort(bits(*keys, np.arange(size)), axis=-1)
+
+
+def permuted(positions: NDArray[np.int64], size: int, *keys: ArrayLike) -> NDArray[np.int64]:
+    """What stands at `positions` in an order of range(size) that is never held whole. The keys broadcast with them.
+
+    A Feistel network permutes the next power of four, and is applied until the value is in range (cycle walking).
+    """
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = [bits(*keys, number) for number in range(_FEISTEL_ROUNDS)]
+    values = positions.astype(np.uint64)
+    walking = np.ones(1, bool)
+    while walking.any():
+        left, right = values >> half, values & mask
+        for key in round_keys:
+            left, right = right, left ^ (bits(key ^ right) & mask)
+        values = np.where(walking, (left << half) | right, values)
+        walking = values >= size
+    return values.astype(np.int64)
 
 
 def member_seed(seed: int, member: int) -> int:
