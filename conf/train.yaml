@@ -23,7 +23,7 @@ defaults:
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
 metric: auto # accuracy or loss, to choose the best weights and rank jobs; auto is accuracy wherever there are classes
-task: auto # classification, binary (one logit), regression or custom (labels as they are); auto follows from the labels
+task: auto # classification, binary (one logit), regression, language or custom (labels as they are); auto follows from the labels
 
 data:
   root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep

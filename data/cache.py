@@ -56,11 +56,19 @@ class OnDisk:
         return self
 
     def digest(self) -> bytes:
-        self.file.seek(-_DIGEST_BYTES, os.SEEK_END)
-        return self.file.read()
+        return digest_of(self.file)
 
     def subset(self, index: Tensor) -> "OnDisk":
         return replace(self, rows=self.rows[index])
+
+
+def digest_of(file: FileIO) -> bytes:
+    file.seek(-_DIGEST_BYTES, os.SEEK_END)
+    return file.read()
+
+
+def content_bytes(file: FileIO) -> int:
+    return os.fstat(file.fileno()).st_size - _DIGEST_BYTES
 
 
 def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
@@ -72,23 +80,26 @@ def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dic
     return {name: Split(tree_map(methodcaller("subset", of), stored), labels[of]) for name, of in samples.items()}
 
 
-def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np.ndarray]) -> FileIO:
-    """The file of `size` bytes of `chunks`, which are drawn only if no job has cached this version of the source."""
+def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) -> FileIO:
+    """The file of `chunks`, which are drawn only if no job has cached this version of the source.
+
+    Its name ends with its size, which shows a copy that was cut short.
+    """
     folder, stem = root / "decoded", hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
-    path = folder / f"{stem}-{version}"
 
     def whole() -> FileIO | None:
         with suppress(OSError):
-            if path.stat().st_size == size + _DIGEST_BYTES:
-                return FileIO(path)
+            for path in folder.glob(f"{stem}-{version}-*"):
+                if path.name.endswith(f"-{path.stat().st_size}"):
+                    return FileIO(path)
         return None
 
     if file := whole():
         return file
     if not writable(folder):
-        log.warning(f"{folder} is read-only, so every run decodes its images again. Choose another data.root.")
+        log.warning(f"{folder} is read-only, so every run decodes its data again. Choose another data.root.")
         return spooled(root, chunks)
-    partial = path.with_suffix(PARTIAL)
+    partial = folder / f"{stem}-{version}{PARTIAL}"
     with FileLock(folder / f"{stem}.lock"):
         if file := whole():
             return file
@@ -98,7 +109,7 @@ def cached(root: Path, source: str, version: str, size: int, chunks: Iterable[np
             with partial.open("wb") as output:
                 _write(output, chunks)
                 os.fsync(output.fileno())
-            return FileIO(partial.replace(path))
+            return FileIO(partial.replace(folder / f"{stem}-{version}-{partial.stat().st_size}"))
         except OSError as error:
             raise _no_room(folder, error) from error
         finally:

@@ -19,6 +19,7 @@ from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, Target, pixel_moments
 from lockstep.data.labels import read_label, stack_labels
+from lockstep.data.next_tokens import as_language
 from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
@@ -27,8 +28,10 @@ LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time
 
 
-def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, task: str = "auto") -> DataSet:
-    """`datasets` has train, and may have test."""
+def from_datasets(
+    datasets: Mapping[str, Any], root: Path, holdout: Holdout, task: str = "auto", has_loss: bool = False
+) -> DataSet:
+    """`datasets` has train, and may have test. Where the user `has_loss`, labels are tokens only if `task` says so."""
     given: dict[str, list[Any]] = {split: [] for split in datasets}
     samples = ((split, sample) for split, dataset in datasets.items() for sample in _samples(dataset, split))
     head = next(samples)
@@ -70,7 +73,7 @@ def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, tas
     splits = splits_of(stored, target.labels(labels) if target else labels, assigned)
     pixels = [tensor.dtype for tensor in leaves(first)] == [torch.uint8]
     mean, std = pixel_moments(splits["train"]) if pixels and leaves(first)[0].ndim == 3 else ((0.0,), (1.0,))
-    return DataSet(
+    data = DataSet(
         splits["train"],
         splits["test"],
         classes,
@@ -84,6 +87,10 @@ def from_datasets(datasets: Mapping[str, Any], root: Path, holdout: Holdout, tas
         keeps_dtypes=not pixels,
         custom_labels=kind == "custom",
     )
+    if kind == "custom" and (task == "language" or (task == "auto" and not has_loss)):
+        label_key = next(filter(head[1].__contains__, LABEL_KEYS)) if isinstance(head[1], Mapping) else None
+        return as_language(data, label_key, getattr(datasets["train"], "vocab_size", None), task == "language")
+    return data
 
 
 def _warn_if_random(dataset: Any) -> None:

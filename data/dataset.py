@@ -12,6 +12,7 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Inputs
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.splitting import Holdout, stratified
+from lockstep.data.vocabulary import Vocabulary
 
 _DESCRIBED_SAMPLES = 64
 
@@ -29,7 +30,8 @@ class Rows(Protocol):
 
 class Split(NamedTuple):
     inputs: Any  # `Rows`, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
-    labels: Tensor  # class numbers, the standardised target of a regression, or whatever a custom task has
+    # A tensor of class numbers, of a standardised target, of next tokens, or of whatever a custom task has.
+    labels: Any  # For a long text, `Windows` stand in for it.
 
     @property
     def size(self) -> int:
@@ -93,12 +95,21 @@ class DataSet:
     keeps_dtypes: bool = False  # whether inputs reach the model as they are, and not as normalised float32
     binary: bool = False  # whether the model gives one logit for the two classes
     custom_labels: bool = False  # whether only the user's loss understands them
+    vocabulary: Vocabulary | None = None  # if the inputs are tokens. Labels of no other kind are the next tokens
+    largest_id: int = 0  # among those tokens
 
     @property
     def task(self) -> str:
         if self.classes:
             return "binary" if self.binary else "classification"
-        return "regression" if self.target else "custom" if self.custom_labels else "unlabelled"
+        if self.target:
+            return "regression"
+        return "custom" if self.custom_labels else "language" if self.vocabulary else "unlabelled"
+
+    @property
+    def is_windows(self) -> bool:
+        """Whether the samples are windows of a text, of which there may be too many to list."""
+        return not isinstance(self.train.labels, Tensor)
 
     @property
     def has_ignored(self) -> bool:
@@ -106,7 +117,8 @@ class DataSet:
 
     def info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
-        labels = (split.labels.cpu().numpy().tobytes() for split in (self.train, self.val, self.test) if split)
+        splits = [split for split in (self.train, self.val, self.test) if split and not self.is_windows]
+        labels = (split.labels.cpu().numpy().tobytes() for split in splits)
         return {
             "input_shape": list(self.input_shape),
             "inputs": self._described_inputs(),
@@ -118,6 +130,7 @@ class DataSet:
             "target": self.target and asdict(self.target),
             "white": self.white,
             "columns": [asdict(column) for column in self.columns],
+            "vocabulary": self.vocabulary and asdict(self.vocabulary),
             "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
         }
 

@@ -1,4 +1,4 @@
-"""Fetching a torchvision data set so that the cache is either whole or absent."""
+"""Fetching a data set so that the cache is either whole or absent."""
 
 import logging
 import shutil
@@ -19,10 +19,11 @@ _TIMEOUT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # of the class in torchvision.datasets
+    name: str  # of the class in torchvision.datasets, unless it is a single file
     folder: str  # that the download makes, under the root
     layout: str  # what to put under the root by hand
     archive: str | None = None  # a file under the root that spares the download
+    single_file: tuple[str, str, str] | None = None  # its address, its name and its MD5 sum
 
 
 def ensure(source: Source, root: Path, download: bool, present: Callable[[], bool]) -> None:
@@ -50,7 +51,6 @@ def _fetch(source: Source, root: Path, archive: Path | None) -> None:
     """torchvision checks each file's MD5 sum in a scratch folder, and only then do the files move into place."""
     import torchvision
 
-    dataset = getattr(torchvision.datasets, source.name)
     scratch, target = root / f".{source.name}.partial", root / source.folder
     shutil.rmtree(scratch, ignore_errors=True)
     previous = socket.getdefaulttimeout()
@@ -58,8 +58,12 @@ def _fetch(source: Source, root: Path, archive: Path | None) -> None:
     try:
         if archive is None:
             log.info(f"Downloading {source.name} to {root}")
-            dataset(scratch, download=True)
-        elif torchvision.datasets.utils.check_integrity(archive, dataset.tgz_md5):
+        if source.single_file:
+            url, name, md5 = source.single_file
+            torchvision.datasets.utils.download_url(url, scratch, name, md5)
+        elif archive is None:
+            getattr(torchvision.datasets, source.name)(scratch, download=True)
+        elif torchvision.datasets.utils.check_integrity(archive, getattr(torchvision.datasets, source.name).tgz_md5):
             torchvision.datasets.utils.extract_archive(archive, scratch)
         else:
             raise UserError(f"{archive} fails its MD5 check. Replace it, or delete it to have it downloaded.")

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -48,8 +47,7 @@ def image_folder(path: Path, shape: Sequence[int], root: Path, holdout: Holdout)
         log.info(f"           decoding {len(files):,} images to {'x'.join(map(str, shape))}, once")
         yield from images.decode_all(path, files, shape)
 
-    source, size = f"{path.resolve()} {list(shape)}", len(files) * math.prod(shape)
-    file = cached(root, source, _version(path, files), size, decoded())
+    file = cached(root, f"{path.resolve()} {list(shape)}", _version(path, files), decoded())
     stored = OnDisk(file, torch.arange(len(files)), tuple(shape), torch.uint8)
     splits = splits_of(stored, labels, samples)
     mean, std = pixel_moments(splits["train"])

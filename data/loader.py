@@ -11,12 +11,14 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, EvalSplit, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.randomness import Purpose, integers, permutation
+from lockstep.core.randomness import Purpose, integers, permutation, permuted
 from lockstep.core.trees import tree_map
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.sampling import Indices, Sampler, Stream
+
+_MOST_LOGITS = 2**25  # of one member, in a pass that scores a language model
 
 
 class BatchLoader:
@@ -55,9 +57,8 @@ class BatchLoader:
         first = index * self.batch_size
         shard = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
         window = slice(first + shard.samples.start, first + shard.samples.stop)
-        order, samples = self._order(epoch)
-        slots = order[:, window]
-        inputs, targets = self._load(samples[:, window], epoch, slots)
+        slots, samples = self._drawn(epoch, window)
+        inputs, targets = self._load(samples, epoch, slots)
         if self._augmentation.mixup:
             # A partner comes from the whole epoch, so that a sample's mix does not depend on the batch around it.
             partners = integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)
@@ -85,6 +86,15 @@ class BatchLoader:
         first._smoothing = None if self._smoothing is None else self._smoothing[:1]
         first._epoch = None
         return first
+
+    def _drawn(self, epoch: int, positions: slice) -> tuple[Indices, Tensor]:
+        """The slots at some positions of an epoch, and their samples."""
+        if self._data.is_windows:
+            numbers = np.arange(positions.start, positions.stop)
+            slots = permuted(numbers, self._sampler.slots, self._seeds, Purpose.ORDER, epoch)
+            return slots, self._samples(slots)
+        order, samples = self._order(epoch)
+        return order[:, positions], samples[:, positions]
 
     def _order(self, epoch: int) -> tuple[Indices, Tensor]:
         """The slots of an epoch in order, and their samples. Within a full batch there is no order to shuffle."""
@@ -118,6 +128,7 @@ class BatchLoader:
 
     def splits(self, batch_size: int) -> dict[str, EvalSplit]:
         """What there is to score: the validation and test splits, and the training samples that members never see."""
+        batch_size = _scored_at_once(self._data, self.batch_size, batch_size)
         held_out = {"val": self._data.val, "test": self._data.test}
         splits = {name: partial(self._scored, split, batch_size) for name, split in held_out.items() if split}
         if self._sampler.resamples:
@@ -143,8 +154,22 @@ def _mixed(shares: Tensor, own: Tensor, partner: Tensor) -> Tensor:
     return own.lerp(partner, shares.view(*shares.shape, *[1] * (own.ndim - 2)).to(own))
 
 
+def _logits_per_sample(data: DataSet) -> int:
+    if data.vocabulary and data.task == "language":
+        return data.train.labels.shape[1] * data.vocabulary.size
+    return max(1, len(data.classes))
+
+
+def _scored_at_once(data: DataSet, batch_size: int, eval_batch_size: int) -> int:
+    """A language model's logits are large, so it scores no more samples at once than it trains on."""
+    if data.task != "language":
+        return eval_batch_size
+    return max(1, min(eval_batch_size, batch_size, _MOST_LOGITS // _logits_per_sample(data)))
+
+
 def bytes_per_member(data: DataSet, batch_size: int, eval_batch_size: int) -> int:
     """What loading and scoring hold for each member: an epoch's order, a batch and its copies, and the scores."""
-    classes = max(1, len(data.classes))
-    batch = min(batch_size, data.train.size) * (math.prod(data.input_shape) + classes)
-    return 8 * 4 * data.train.size + 4 * 3 * batch + 4 * 4 * classes * min(eval_batch_size, data.test.size)
+    order = 0 if data.is_windows else data.train.size
+    batch = min(batch_size, data.train.size) * (math.prod(data.input_shape) + max(1, len(data.classes)))
+    scored = min(_scored_at_once(data, batch_size, eval_batch_size), data.test.size)
+    return 8 * 4 * order + 4 * 3 * batch + 4 * 4 * _logits_per_sample(data) * scored

@@ -20,6 +20,7 @@ from lockstep.experiments.using.stored import arguments
 
 EXTRAS = {
     "deepspeed": ("launcher=deepspeed", ["deepspeed"]),
+    "hf": ("model=hf and tokenizers", ["transformers"]),
     "onnx": ("export to ONNX", ["onnx", "onnxruntime", "onnxscript"]),
     "search": ("search=optuna", ["optuna"]),
     "slurm": ("launcher=slurm", ["submitit"]),
@@ -108,7 +109,7 @@ def _extras() -> Iterator[Finding]:
 
 
 def _data_sets(root: Path) -> Iterator[Finding]:
-    from lockstep.data import cifar, mnist
+    from lockstep.data import cifar, mnist, shakespeare
 
     for name in ("spirals", "digits", "synthetic"):
         yield Finding(name, "needs no download")
@@ -117,6 +118,7 @@ def _data_sets(root: Path) -> Iterator[Finding]:
         "fashion_mnist": mnist.location("FashionMNIST", root),
         "cifar10": cifar.location(10, root),
         "cifar100": cifar.location(100, root),
+        "shakespeare": shakespeare.location(root),
     }
     for name, place in places.items():
         yield Finding(

@@ -22,12 +22,18 @@ from lockstep.data.folder import image_folder
 from lockstep.data.generated import Input
 from lockstep.data.splitting import Holdout
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.schema.data import AnyData, Csv, CustomData, Described, Folder, Spirals, Synthetic
+from lockstep.experiments.builders.texts import build_text
+from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.modules.spec import seed_host
 
 
-def build_data(config: AnyData, task: str = "auto") -> DataSet:
-    data = _read(config, task)
+def build_data(config: AnyData, task: str = "auto", has_loss: bool = False) -> DataSet:
+    if isinstance(config, Corpus):
+        data = build_text(config, data_root(config.root))
+    elif isinstance(config, Folder | Csv | CustomData):
+        data = _own(config, task, has_loss)
+    else:
+        data = _built_in(config)
     if task == "binary" and len(data.classes) == 2:
         return replace(data, binary=True)
     if task not in ("auto", data.task):
@@ -39,9 +45,7 @@ def build_data(config: AnyData, task: str = "auto") -> DataSet:
     return data
 
 
-def _read(config: AnyData, task: str) -> DataSet:
-    if isinstance(config, Folder | Csv | CustomData):
-        return _own(config, Holdout(config.seed, config.val_fraction, config.test_fraction), task)
+def _built_in(config: AnyData) -> DataSet:
     if isinstance(config, Spirals):
         data = offline.spirals(config.seed, config.size, config.test_size, config.rotations, config.noise)
     elif isinstance(config, Synthetic):
@@ -59,13 +63,14 @@ def data_root(root: str | None) -> Path:
     return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
 
 
-def _own(config: Folder | Csv | CustomData, holdout: Holdout, task: str) -> DataSet:
+def _own(config: Folder | Csv | CustomData, task: str, has_loss: bool) -> DataSet:
     root = data_root(config.root)
+    holdout = Holdout(config.seed, config.val_fraction, config.test_fraction)
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
-            return from_datasets(_datasets(config, root), root, holdout, task)
+            return from_datasets(_datasets(config, root), root, holdout, task, has_loss)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 

@@ -5,7 +5,7 @@ from typing import Any
 from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.model import CustomModel, Gemm, Timm
+from lockstep.experiments.schema.model import CustomModel, Gemm, Gpt, Timm
 from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
 
@@ -21,10 +21,19 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
     if isinstance(model, CustomModel):
         if len(data_info["label_shape"]) > 1:  # such labels do not say how many outputs they need
             del offered["num_classes"]
+        if data_info["vocabulary"]:
+            offered["vocab_size"] = data_info["vocabulary"]["size"]
         arguments = arguments_for("model", import_target("model", model), model, offered)
         return ModelSpec(model.target or "", arguments, model.file)
     if isinstance(model, Timm):
         return _timm(model, shape, outputs)
+    if isinstance(model, Gpt):
+        if data_info["task"] != "language":
+            raise UserError(
+                "model=gpt predicts next tokens, and the Dataset's labels are not taken for those. Give pairs "
+                "(ids[:-1], ids[1:]) or dicts with input_ids and labels; with a loss of your own, add task=language."
+            )
+        return ModelSpec("lockstep.models.gpt.GPT", {"vocab_size": outputs} | model.model_dump(exclude={"name"}))
     if isinstance(model, Gemm):
         layout = config.layout.built(config.train.accumulate)
         shards = max(shards_of(layout, "W")) + 1 if is_sharded(layout, "W") else None
@@ -40,6 +49,8 @@ def _outputs(data_info: dict[str, Any]) -> int:
     """A custom task's labels of one axis are taken to have an entry for each output."""
     if data_info["task"] == "classification":
         return len(data_info["classes"])
+    if data_info["task"] == "language":
+        return data_info["vocabulary"]["size"]
     return data_info["label_shape"][0] if len(data_info["label_shape"]) == 1 else 1
 
 

@@ -33,7 +33,7 @@ def build(
     device = build_device(config.accelerator)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
-    data = build_data(config.data, config.task)
+    data = build_data(config.data, config.task, config.loss.target is not None)
     check(config, (list(data.input_shape), len(data.classes)))
     spec = model_spec(config, data.info())
     setup = Setup(

@@ -43,6 +43,10 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
             f"{config.worker} would not average {members.info.moving[0]} over the copies of the model. "
             "Train one copy, or a model without BatchNorm."
         )
+    if training.data.task == "language":
+        raise UserError(
+            f"{config.worker} has no loss over tokens here. Train a language model on Lockstep's own engines."
+        )
     if training.data.has_ignored:
         raise UserError(
             f"{config.worker} cannot weigh micro-batches by their labels. Leave out the samples labelled -100."

@@ -63,7 +63,7 @@ class Config(Section):
     seed: Seed
     output_dir: Text
     metric: Literal["auto", "accuracy", "loss"]
-    task: Literal["auto", "classification", "binary", "regression", "custom"]
+    task: Literal["auto", "classification", "binary", "regression", "language", "custom"]
     model: AnyModel
     data: AnyData
     loss: Target

@@ -91,6 +91,26 @@ class CustomData(Own, Target):
     name: Literal["custom"]
 
 
+class Corpus(Data):
+    context: Count
+    tokenizer: Text
+    train_tokens: Annotated[int, Field(ge=1)] | None
+
+    def outline(self) -> Outline:
+        return [self.context], 0
+
+
+class Shakespeare(Corpus):
+    name: Literal["shakespeare"]
+
+
+class OwnText(Corpus, Own):
+    name: Literal["text"]
+    path: Text
+    test_path: Text | None
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"]
+
+
 class Argument(Section):
     kind: Literal["feature", "token", "length", "mask"]
     shape: list[Count] = Field(default_factory=list)
@@ -105,4 +125,6 @@ class Described(Data):
     inputs: Annotated[list[Argument], Field(min_length=1)]
 
 
-AnyData = Annotated[Spirals | Synthetic | Images | Folder | Csv | CustomData | Described, BY_NAME]
+AnyData = Annotated[
+    Spirals | Synthetic | Images | Folder | Csv | CustomData | Shakespeare | OwnText | Described, BY_NAME
+]

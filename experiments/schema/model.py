@@ -42,6 +42,14 @@ class ViT(Section):
     head: bool
 
 
+class Gpt(Section):
+    name: Literal["gpt"]
+    width: Count
+    depth: Count
+    heads: Count
+    dropout: Fraction
+
+
 class Gemm(Section):
     name: Literal["gemm"]
     columns: Count
@@ -69,6 +77,7 @@ AnyModel = Annotated[
     Annotated[Mlp, Tag("mlp")]
     | Annotated[LeNet, Tag("lenet")]
     | Annotated[ViT, Tag("vit")]
+    | Annotated[Gpt, Tag("gpt")]
     | Annotated[Gemm, Tag("gemm")]
     | Annotated[Timm, Tag("timm")]
     | Annotated[CustomModel, Tag("custom")],

@@ -38,8 +38,10 @@ def print_scores(summary: dict[str, Any]) -> None:
     rows = [
         [label, *(show(style, scores[key]) for scores in splits.values())]
         for key, label, style in (
-            ("count", "samples", "count"),
+            ("count", "tokens" if "perplexity" in splits["test"] else "samples", "count"),
             ("loss", "loss", "loss"),
+            ("perplexity", "perplexity", "loss"),
+            ("member_perplexity", "  of one member", "loss"),
             ("accuracy", "accuracy", "accuracy"),
             ("member_accuracy", "  of one member", "accuracy"),
             ("calibration_error", "calibration error", "accuracy"),

@@ -59,8 +59,12 @@ class Task(ABC):
         """The loss of one micro-batch."""
 
     def read_out(self, outputs: Tensor) -> Tensor:
-        """Bring outputs [members, samples, ...] into the form that the accumulator takes."""
+        """Bring outputs [members, samples, ...] into one form, whichever of `output_shapes` they have."""
         return outputs
+
+    def for_metrics(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What the accumulator takes of the outputs. It is computed on their device, and only it goes to the host."""
+        return self.read_out(outputs)
 
     @abstractmethod
     def accumulator(self, members: int) -> MetricAccumulator: ...

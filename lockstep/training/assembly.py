@@ -21,12 +21,14 @@ from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import BinaryClassification, Classification
+from lockstep.tasks.language import Language
 from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.loss_only import CustomTask, OwnLoss
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Task
 from lockstep.training import loss_trial
 from lockstep.training.engine_choice import Execution, build_engine
+from lockstep.training.language_trial import try_language_model
 from lockstep.training.members import Members
 from lockstep.training.setup import Setup
 from lockstep.training.trial import try_model, try_training
@@ -74,6 +76,8 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     notes: list[str] = []
     warnings: list[str] = []
     smallest = min(2, *micro_batches)
+    if isinstance(task, Language):
+        try_language_model(setup)
     models, info = try_model(setup, smallest, notes)
     setup, data = models.setup, models.setup.data
     members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend))
@@ -115,14 +119,15 @@ def _task(setup: Setup) -> Task:
         return kind(data.classes, data.has_ignored, user_loss=loss)
     if data.target:
         return Regression(data.target.std, user_loss=loss)
-    return _without_metrics(data, loss)
+    return Language(user_loss=loss) if data.task == "language" else _without_metrics(data, loss)
 
 
 def _without_metrics(data: DataSet, loss: UserLoss | None) -> Task:
     if data.custom_labels and not loss:
         raise UserError(
             f"Labels shaped {list(data.train.labels.shape[1:])} have no built-in loss. Name one: for instance, "
-            "loss._target_=torch.nn.MSELoss, torch.nn.BCEWithLogitsLoss or torch.nn.CrossEntropyLoss."
+            "loss._target_=torch.nn.MSELoss, torch.nn.BCEWithLogitsLoss or torch.nn.CrossEntropyLoss. "
+            "If they are tokens to predict, add task=language."
         )
     if loss and not data.custom_labels:
         raise UserError(f"The data has no labels to give to {loss.name}. Let the model return its loss.")

@@ -24,7 +24,8 @@ def evaluate(
     """The scores of each group of members. Only those marked in `voting` count. `samples` sees each batch."""
     accumulators = [task.accumulator(group.stop - group.start) for group in groups]
     for batch in split():
-        outputs, labels = task.read_out(predict(batch.inputs)).cpu(), batch.labels.cpu()
+        outputs = task.for_metrics(predict(batch.inputs), batch.labels).cpu()
+        labels = batch.labels.cpu()
         counted = voting[:, None] & (
             torch.ones(len(labels), dtype=torch.bool) if batch.unseen is None else batch.unseen
         )

@@ -20,7 +20,13 @@ def findings(command):
 
 def test_everything_is_listed_and_nothing_is_written(findings):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    data_sets = {file.stem for file in (ROOT / "conf/data").iterdir()} - {"folder", "csv", "custom", "described"}
+    data_sets = {file.stem for file in (ROOT / "conf/data").iterdir()} - {
+        "folder",
+        "csv",
+        "text",
+        "custom",
+        "described",
+    }
     hardware = "cpu cuda mps npu ipu compiler gloo nccl SLURM TransformerEngine apex MS-AMP PopTorch"
     assert set(findings()) == {*hardware.split(), *extras, *data_sets}
     assert all(package in "".join(extras[extra]) for extra, (_, of) in doctor.EXTRAS.items() for package in of)

@@ -1,0 +1,4 @@
+# @package _global_
+schedule:
+  name: linear
+  warmup_steps: 20

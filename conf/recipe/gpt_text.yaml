@@ -1,0 +1,2 @@
+defaults:
+  - gpt_shakespeare

@@ -1,0 +1,93 @@
+"""A user's Dataset whose labels are tokens: next-token pairs, or dicts that follow Hugging Face's convention."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lockstep.core.batch import IGNORED
+from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves, tree_map
+from lockstep.data.dataset import DataSet, Split
+from lockstep.data.vocabulary import Vocabulary
+
+log = logging.getLogger("lockstep.data")
+
+
+def token_ids(inputs: Any) -> Any:
+    """Among a model's inputs: `input_ids`, or else the first."""
+    return inputs["input_ids"] if isinstance(inputs, dict) and "input_ids" in inputs else leaves(inputs)[0]
+
+
+def with_token_ids(inputs: Any, ids: Tensor) -> Any:
+    old = token_ids(inputs)
+    return tree_map(lambda rows: ids if rows is old else rows, inputs)
+
+
+def is_whole(rows: Any) -> bool:
+    return not (rows.dtype.is_floating_point or rows.dtype.is_complex or rows.dtype == torch.bool)
+
+
+def as_language(data: DataSet, label_key: str | None, vocab_size: int | None, chosen: bool) -> DataSet:
+    """`data` with the next tokens as labels. Unless the task was `chosen`, data of another kind is left as it is."""
+    given, labels = token_ids(data.train.inputs), data.train.labels
+    if not (labels.ndim == 2 and tuple(given.shape) == labels.shape and is_whole(given) and is_whole(labels)):
+        if not chosen:
+            return data
+        raise UserError(
+            f"task=language needs ids and labels that are whole numbers along one axis of one length. The Dataset has "
+            f"{given.dtype} {list(given.shape[1:])} and {labels.dtype} {list(labels.shape[1:])}."
+        )
+    splits = {name: split for name in ("train", "val", "test") if (split := getattr(data, name))}
+    ids = {name: token_ids(split.take(torch.arange(split.size))[0]).long() for name, split in splits.items()}
+    labels = {name: split.labels.long() for name, split in splits.items()}
+    shifts = _needs_shift(ids["train"], labels["train"], label_key, chosen)
+    if shifts is None:
+        return data
+    if shifts:
+        log.info("           Each position predicts the next one's label, as in transformers.")
+        labels = {name: F.pad(own[:, 1:], (0, 1), value=IGNORED) for name, own in labels.items()}
+    ids = {name: _unpadded(ids[name], labels[name], name) for name in splits}
+    largest = max(int(each.max()) for each in (*ids.values(), *labels.values()))
+    if vocab_size is not None and largest >= vocab_size:
+        raise UserError(f"The Dataset has the id {largest:,}, and its vocab_size is {vocab_size:,}. Raise that.")
+    done: dict[str, Any] = {
+        name: Split(with_token_ids(split.inputs, ids[name]), labels[name]) for name, split in splits.items()
+    }
+    vocabulary = Vocabulary(vocab_size or largest + 1)
+    return replace(data, **done, custom_labels=False, keeps_dtypes=True, vocabulary=vocabulary, largest_id=largest)
+
+
+def _needs_shift(ids: Tensor, labels: Tensor, label_key: str | None, chosen: bool) -> bool | None:
+    """Whether each label stands at its own token, and not at the one before. None if they may be something else."""
+    counted = labels != IGNORED
+    if ((labels == ids) | ~counted).all():
+        if label_key is None:
+            raise UserError(
+                "The Dataset's labels equal its inputs, so the model would learn to copy. Give (ids[:-1], ids[1:]), "
+                "or a dict with input_ids and labels, which is shifted for you."
+            )
+        return True
+    if label_key != "labels":
+        return False
+    inner = counted[:, :-1] & counted[:, 1:]  # the last label of a padded sample is none of its inputs
+    if inner.any() and (labels[:, :-1] == ids[:, 1:])[inner].all():
+        log.info("           The labels are the next tokens already, so they are not shifted again.")
+        return False
+    return True if chosen else None
+
+
+def _unpadded(ids: Tensor, labels: Tensor, split: str) -> Tensor:
+    """Inputs that end in padding get the id 0 there, which no earlier position sees."""
+    if (labels == IGNORED).all():
+        raise UserError(f"No label of the {split} set counts: all are {IGNORED}. Check the Dataset's padding.")
+    trailing = ((ids == IGNORED) & (labels == IGNORED)).flip(1).cumprod(1).flip(1).bool()
+    ids = ids.masked_fill(trailing, 0)
+    if (least := min(int(ids.min()), int(labels.masked_fill(labels == IGNORED, 0).min()))) < 0:
+        raise UserError(
+            f"The {split} set has the id {least}. Pad labels with {IGNORED}, and inputs with any id of the vocabulary."
+        )
+    return ids

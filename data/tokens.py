@@ -1,0 +1,140 @@
+"""A long run of token ids in a file, and the windows of it that are the samples."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import IGNORED
+from lockstep.core.errors import UserError
+from lockstep.data.cache import cached, content_bytes, digest_of
+from lockstep.data.dataset import DataSet, Split
+from lockstep.data.vocabulary import Vocabulary
+
+_TEST_FRACTION = 0.1
+_MOST_TEST_TOKENS = 2**20  # by default, since every evaluation scores them all
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A cached file of ids, followed by the largest of them."""
+
+    file: FileIO
+    dtype: np.dtype
+
+    @classmethod
+    def cached(cls, root: Path, source: str, version: str, limit: int, chunks: Iterable[np.ndarray]) -> "Tokens":
+        """The ids in `chunks` are below `limit`. They are drawn only if this version of the source is not cached."""
+        dtype = np.min_scalar_type(limit - 1)
+
+        def stored() -> Iterator[np.ndarray]:
+            largest = 0
+            for chunk in chunks:
+                largest = max(largest, int(chunk.max(initial=0)))
+                yield chunk.astype(dtype)
+            yield np.array([largest], dtype)
+
+        return cls(cached(root, source, f"{version}{dtype}", stored()), dtype)
+
+    def __len__(self) -> int:
+        return content_bytes(self.file) // self.dtype.itemsize - 1
+
+    @property
+    def largest(self) -> int:
+        return int(self.read(len(self), 1)[0])
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        """It is read and not mapped: mapped pages count as memory."""
+        ids = np.empty(count, self.dtype)
+        self.file.seek(start * self.dtype.itemsize)
+        if self.file.readinto(ids.view(np.uint8)) != ids.nbytes:
+            raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
+        return ids
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Stands in for a tensor [windows, context]. Window k begins at `starts[k]`, and is padded from `stop` on."""
+
+    tokens: Tokens
+    starts: range
+    stop: int
+    context: int
+    padding: int
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), self.context
+
+    def index_select(self, dim: int, index: Tensor, /) -> Tensor:
+        windows = np.full((len(index), self.context), self.padding, np.int64)
+        for window, number in zip(windows, index.tolist(), strict=True):
+            start = self.starts[number]
+            count = min(self.context, self.stop - start)
+            window[:count] = self.tokens.read(start, count)
+        return torch.from_numpy(windows).to(self.device)
+
+    def to(self, device: torch.device, /) -> "Windows":
+        return replace(self, device=device)
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """How a text is cut into splits and windows. What is held out comes from its end: validation, then test."""
+
+    context: int
+    val_fraction: float = 0.0
+    test_fraction: float | None = None  # None is a tenth, up to a limit, unless there is a text to test on
+    train_tokens: int | None = None  # a budget, which is spread evenly over the training text
+
+
+def as_data_set(tokens: Tokens, test_tokens: Tokens | None, vocabulary: Vocabulary, cuts: Cuts) -> DataSet:
+    total = len(tokens)
+    if test_tokens is not None:
+        test_start = total
+    elif cuts.test_fraction:
+        test_start = total - math.ceil(total * cuts.test_fraction)
+    else:
+        test_start = total - min(math.ceil(total * _TEST_FRACTION), _MOST_TEST_TOKENS)
+    val_start = test_start - math.ceil(test_start * cuts.val_fraction)
+    if val_start <= cuts.context:
+        raise UserError(
+            f"The text has {total:,} tokens, of which {val_start:,} are to train on, and one window of "
+            f"data.context={cuts.context} takes {cuts.context + 1}. Give more text, or lower data.context."
+        )
+    if test_tokens is not None and len(test_tokens) < 2:
+        raise UserError("data.test_path has fewer than two tokens, so there is nothing to predict. Give more text.")
+
+    if test_tokens is None:
+        test = _predicting(tokens, test_start, total, cuts.context)
+    else:
+        test = _predicting(test_tokens, 1, len(test_tokens), cuts.context)
+    sources = [each for each in (tokens, test_tokens) if each is not None]
+    return DataSet(
+        _predicting(tokens, 1, val_start, cuts.context, cuts.train_tokens),
+        test,
+        classes=(),
+        val=_predicting(tokens, val_start, test_start, cuts.context) if cuts.val_fraction else None,
+        digest=b"".join(digest_of(each.file) for each in sources),
+        keeps_dtypes=True,
+        vocabulary=vocabulary,
+        largest_id=max(each.largest for each in sources),
+    )
+
+
+def _predicting(tokens: Tokens, start: int, stop: int, context: int, budget: int | None = None) -> Split:
+    """The windows whose labels are the tokens from `start` to `stop`, each once. Their inputs begin a token earlier."""
+    starts = range(start, stop, context)
+    if budget and (count := math.ceil(budget / context)) < len(starts):
+        starts = range(start, stop, max(context, (stop - start) // count))[:count]
+    earlier = range(starts.start - 1, starts.stop - 1, starts.step)
+    return Split(Windows(tokens, earlier, stop - 1, context, 0), Windows(tokens, starts, stop, context, IGNORED))

@@ -1,0 +1,91 @@
+"""What token ids stand for: characters, the tokens of a Hugging Face tokenizer, or nothing that we know of."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from lockstep.core.errors import UserError
+from lockstep.core.hub import import_transformers, loading
+
+
+class NoTokenizer(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """As it stands in data.json. Without characters or a tokenizer, a text is ids with spaces between them."""
+
+    size: int
+    characters: str | None = None  # in the order of their ids
+    tokenizer: str | None = None  # its name or its folder
+    digest: str | None = None  # of the tokenizer
+
+    @classmethod
+    def of_tokenizer(cls, name: str) -> "Vocabulary":
+        tokenizer = load_tokenizer(name)
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        content = json.dumps([rules[part] for part in ("normalizer", "pre_tokenizer", "model")], sort_keys=True)
+        size = max(tokenizer.get_vocab().values()) + 1
+        place = os.path.abspath(name) if os.path.isdir(name) else name  # noqa: PTH100, PTH112
+        return cls(size, tokenizer=place, digest=hashlib.sha256(content.encode()).hexdigest()[:16])
+
+    @cached_property
+    def loaded(self) -> Any:
+        """The tokenizer itself."""
+        assert self.tokenizer
+        if Vocabulary.of_tokenizer(self.tokenizer).digest != self.digest:
+            raise UserError(f"The tokenizer {self.tokenizer} has changed since this run was trained. Restore it.")
+        return load_tokenizer(self.tokenizer)
+
+    @cached_property
+    def _ids_by_code_point(self) -> np.ndarray:
+        ids = np.full(0x110000, -1, np.int32)
+        ids[code_points(self.characters or "")] = np.arange(self.size)
+        return ids
+
+    def encode(self, text: str) -> np.ndarray:
+        if self.tokenizer:
+            return np.array(self.loaded(text, add_special_tokens=False, verbose=False)["input_ids"], np.int64)
+        if self.characters:
+            ids = self._ids_by_code_point[code_points(text)]
+            if (ids < 0).any():
+                unknown = text[int(ids.argmin())]
+                raise UserError(f"The model's training text has no {unknown!r}, so it has no id. Replace it.")
+            return ids
+        if wrong := [word for word in text.split() if not word.isdecimal() or int(word) >= self.size]:
+            raise UserError(
+                f"This run knows its tokens only as ids from 0 to {self.size - 1}, and {wrong[0]!r} is none. "
+                "Give ids, with spaces between them."
+            )
+        return np.array([int(word) for word in text.split()], np.int64)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.tokenizer:
+            return self.loaded.decode(list(ids))
+        return "".join(self.characters[each] for each in ids) if self.characters else " ".join(map(str, ids))
+
+    def __str__(self) -> str:
+        kind = "characters" if self.characters else f"tokens of {self.tokenizer}" if self.tokenizer else "ids"
+        return f"{self.size:,} {kind}"
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+@lru_cache(maxsize=1)
+def load_tokenizer(name: str) -> Any:
+    transformers = import_transformers("A tokenizer")
+    with loading(f"the tokenizer of {name}", name, NoTokenizer):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # From a folder that has only a model's config, transformers makes a tokenizer that knows no text.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1 or not tokenizer.is_fast:
+        raise NoTokenizer(f"{name} has no tokenizer.json, nor files from which to make one.")
+    return tokenizer

@@ -1,0 +1,39 @@
+"""Loading from transformers, which is an optional extra."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from lockstep.core.errors import UserError
+
+
+def import_transformers(needed_by: str) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UserError(f"{needed_by} needs transformers: pip install 'lockstep-lab[hf]'") from error
+    return transformers
+
+
+@contextmanager
+def loading(what: str, name: str, failure: type[UserError] = UserError) -> Iterator[None]:
+    """Without transformers' progress bars and reports, which every trial would repeat, and with short errors."""
+    from transformers.utils import logging
+
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise UserError(f"There is no folder {name}. Give one that save_pretrained wrote, or a name on the hub.")
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # a failed download raises whatever the hub's HTTP client does
+        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])[:300] or repr(error)
+        raise failure(f"transformers cannot load {what}: {cause}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,51 @@
+"""Predicting the next token. Members vote by averaging their probabilities."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lockstep.core.batch import IGNORED
+from lockstep.tasks.loss import Loss
+from lockstep.tasks.task import MetricAccumulator, Scores, Task
+
+
+class Language(Task):
+    """Outputs are logits [samples, tokens, vocabulary], and targets the ids that they predict, or `IGNORED`."""
+
+    @property
+    def counts(self) -> bool:
+        return True
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        logits, ids = outputs.flatten(0, 1), targets.flatten()
+        if self.user_loss:
+            return self.user_loss(logits, ids)
+        return Loss(F.cross_entropy(logits, ids, reduction="sum") / len(ids), (ids != IGNORED).float().mean())
+
+    def for_metrics(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Each member's loss on each token, which is all that the vote needs too."""
+        losses = [F.cross_entropy(own.flatten(0, 1), labels.flatten(), reduction="none") for own in outputs]
+        return torch.stack(losses).unflatten(1, labels.shape)
+
+    def accumulator(self, members: int) -> MetricAccumulator:
+        return _Accumulator(members=(2, members), vote=(2,))  # tokens, loss
+
+
+class _Accumulator(MetricAccumulator):
+    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        losses = outputs.flatten(1).double()
+        voting = (voting[..., None] & (labels != IGNORED)).flatten(1)
+        self._add_members(voting, losses)
+        voters = voting.sum(0).double()
+        vote = voters.log() - (-losses).where(voting, -math.inf).logsumexp(0)
+        counted = voters > 0
+        self.totals["vote"] += torch.stack([counted.sum(), vote[counted].sum()])
+
+    def scores(self) -> Scores:
+        count, total = self.totals["vote"]
+        loss = total / count
+        each = self.totals["members"][1] / self.totals["members"][0]
+        vote = {"count": int(count), "loss": loss.item(), "perplexity": loss.exp().item()}
+        return Scores(vote, {"loss": each.tolist(), "perplexity": each.exp().tolist()})

@@ -1,0 +1,83 @@
+"""A decoder-only transformer, after modded-nanogpt: rotary positions, QK-norm, squared ReLU, and no biases."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def norm(x: Tensor) -> Tensor:
+    """RMSNorm without a gain, which the next linear layer can learn."""
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Rotary positions (Su et al., 2021) for [batch, heads, tokens, features], pairing the features' two halves."""
+    tokens, half = x.shape[-2], x.shape[-1] // 2
+    frequencies = 10_000 ** (torch.arange(half, device=x.device) / -half)
+    angles = torch.arange(tokens, device=x.device)[:, None] * frequencies
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.proj = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
+        q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
+        q, k = (rotate(norm(part)).to(v.dtype) for part in (q, k))
+        x = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
+        return self.proj(x.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, 4 * width, bias=False)
+        self.fc2 = nn.Linear(4 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.fc1(x).relu().square())
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.attn = Attention(width, heads)
+        self.mlp = MLP(width)
+        self.dropout = dropout
+
+    def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
+        x = x + F.dropout(self.attn(norm(x), visible), self.dropout, self.training)
+        return x + F.dropout(self.mlp(norm(x)), self.dropout, self.training)
+
+
+class GPT(nn.Module):
+    def __init__(self, vocab_size: int, width: int = 128, depth: int = 2, heads: int = 4, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocab_size, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
+        self.head = nn.Linear(width, vocab_size, bias=False)
+        # Its rows are normalised, so the smaller they start, the faster they learn.
+        nn.init.normal_(self.embedding.weight, std=0.05)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The logits of each position's next token. `attention_mask` is 0 at padding."""
+        visible = None if attention_mask is None else _visible(attention_mask)
+        x = norm(self.embedding(input_ids))
+        for block in self.blocks:
+            x = block(x, visible)
+        return self.head(norm(x))
+
+
+def _visible(attention_mask: Tensor) -> Tensor:
+    """Each token sees itself, and the tokens before it that are no padding: [batch, 1, queries, keys]."""
+    keys = torch.arange(attention_mask.shape[1], device=attention_mask.device)
+    queries = keys[:, None]
+    return ((keys < queries) & attention_mask.bool()[:, None, None]) | (keys == queries)
