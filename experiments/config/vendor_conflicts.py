@@ -119,7 +119,7 @@ def _ipu(config: Config) -> Needs:
     sharded = [group.name for group in layout.weights if group.kind != "all"]
     needs = _in_worker(config) | {
         "precision=fp32": config.precision.name == "fp32",
-        "optimizer=sgd, adam, adamw or lamb": optimizer.name != "custom",
+        "optimizer=sgd, adam, adamw or lamb": optimizer.name not in ("custom", "muon"),
         "one process, with layout.replicas for more IPUs": (config.launcher.ranks or 1) == 1,
         "engine=auto": config.engine.name == "auto" and config.zero_stage is None,
         "a constant rate without warm-up for layout.iterations": steady or layout.iterations == 1,

@@ -1,5 +1,6 @@
 """Update rules and schedules."""
 
 from lockstep.optim.lamb import Lamb
+from lockstep.optim.muon import Muon
 
-__all__ = ["Lamb"]
+__all__ = ["Lamb", "Muon"]

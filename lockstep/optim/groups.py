@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lockstep.core.shortcuts import has_step_hooks
 from lockstep.optim.lamb import Lamb
-from lockstep.optim.rules import AdamRule, LambRule, Rule, SgdRule
+from lockstep.optim.muon import Muon
+from lockstep.optim.rules import AdamRule, LambRule, MuonRule, Rule, SgdRule
 
 _OPTIONS_WITHOUT_A_RULE = ("amsgrad", "dampening", "maximize", "differentiable")
 
@@ -32,6 +33,10 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Rule 
         return AdamRule(decays, group["decoupled_weight_decay"])
     if kind is Lamb:
         return LambRule(decays, group["bias_correction"], group["pin_ratio"])
+    if kind is Muon and group["use_muon"]:
+        return MuonRule(decays, group["nesterov"], group["adjust_lr_fn"], group["bf16"])
+    if kind is Muon:
+        return AdamRule(decays, decoupled=True)
     return None
 
 

@@ -56,7 +56,8 @@ class LastingOptimizer:
         for own, group in zip(self.groups or (), self.optimizer.param_groups, strict=False):
             # Fused SGD cannot start the momentum of a parameter whose first gradient comes late.
             has_kernel = isinstance(own.rule, AdamRule) or (isinstance(own.rule, SgdRule) and not own.rule.momentum)
-            if has_kernel and group["fused"] is group["foreach"] is None and all(map(_is_fusable, group["params"])):
+            is_open = "fused" in group and group["fused"] is group["foreach"] is None
+            if has_kernel and is_open and all(map(_is_fusable, group["params"])):
                 group["fused"] = True
         return bool(self.groups) and all(group.get("fused") for group in self.optimizer.param_groups)
 

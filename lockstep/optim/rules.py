@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.world import ALONE, World
+from lockstep.optim.orthogonal import muon_direction
 
 Tensors = Mapping[str, Tensor]
 
@@ -123,7 +124,35 @@ class LambRule(_WithAdamMoments):
         return Update(weight - lr * direction, moved, statistics)
 
 
-Rule = SgdRule | AdamRule | LambRule
+@dataclass(frozen=True)
+class MuonRule:
+    """Muon (Jordan et al., 2024), for a whole matrix.
+
+    v = momentum * v + (1 - momentum) * g;  u = momentum * v + (1 - momentum) * g if nesterov else v
+    w -= lr * (orthogonalised u + decay * w)
+    """
+
+    decays: bool
+    nesterov: bool
+    adjust_lr_fn: str
+    bf16: bool | None
+    moments = ("momentum_buffer",)
+    counts_steps = False
+
+    def hyperparameters(self, group: Mapping[str, Any]) -> dict[str, float]:
+        numbers = {key: float(group[key]) for key in ("lr", "weight_decay", "momentum")}
+        return numbers | {"one_minus_momentum": 1 - numbers["momentum"]}
+
+    def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
+        mean = moments["momentum_buffer"].lerp(grad, h["one_minus_momentum"].to(grad.dtype))
+        update = grad.lerp(mean, h["momentum"].to(grad.dtype)) if self.nesterov else mean
+        direction = muon_direction(update, self.adjust_lr_fn, self.bf16)
+        if self.decays:
+            direction = direction + h["weight_decay"] * weight
+        return Update(weight - h["lr"] * direction, {"momentum_buffer": mean}, {})
+
+
+Rule = SgdRule | AdamRule | LambRule | MuonRule
 LAMB_STATISTICS = ("weight_norm", "update_norm", "trust_ratio")
 
 

@@ -7,12 +7,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+_USUAL_COOLDOWN = 0.2
+
 
 @dataclass(frozen=True)
 class Schedule:
-    decay: Literal["constant", "cosine", "linear"] = "constant"
+    decay: Literal["constant", "cosine", "linear", "trapezoid"] = "constant"
     warmup: Literal["linear", "log"] | None = None
     updates: int = 1  # that the decay spans, the warm-up included
+    cooldown: float | None = None  # the last share of them, over which a trapezoid falls
 
     @property
     def is_constant(self) -> bool:
@@ -24,7 +27,10 @@ class Schedule:
         A decay would reach zero one update after the last.
         """
         factor = torch.ones_like(warmup_steps)
-        if self.decay != "constant":
+        if self.decay == "trapezoid":
+            falling = (self.updates - warmup_steps).clamp(max=(self.cooldown or _USUAL_COOLDOWN) * self.updates)
+            factor = ((self.updates - done) / falling.clamp(min=1)).clamp(max=1)
+        elif self.decay != "constant":
             progress = (done - warmup_steps) / (self.updates - warmup_steps).clamp(min=1)
             factor = 1 - progress if self.decay == "linear" else (progress * (math.pi / 2)).cos().square()
         if self.warmup is None:

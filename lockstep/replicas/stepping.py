@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.optim.groups import option_without_a_rule, rule_of
+from lockstep.optim.muon import Muon
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -15,7 +16,8 @@ def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
     name = type(optimizer).__name__
     if option := option_without_a_rule(optimizer):
         raise UserError(f"Replicas cannot follow {name}'s {option}. Leave it at its default.")
-    if rule_of(optimizer, optimizer.param_groups[0]) is None:
+    # Muon has already taken a stack of vectors for a matrix, and a stack of matrices for a convolution.
+    if isinstance(optimizer, Muon) or rule_of(optimizer, optimizer.param_groups[0]) is None:
         raise UserError(
             f"Replicas do not know {name}, which might mix the shards of a weight. "
             "Use torch's SGD, Adam or AdamW, or lockstep.optim.Lamb."

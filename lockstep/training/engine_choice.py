@@ -24,6 +24,7 @@ from lockstep.engines.stacked import StackedEngine
 from lockstep.engines.turns import InTurnEngine
 from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
+from lockstep.optim.rules import MuonRule
 from lockstep.precision.network import Network
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
@@ -109,7 +110,7 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
 def _sharded(members: Members, compile: bool, world: World) -> Execution:
     shard, groups = members.models.setup.shard, members.groups(range(1))
     assert shard
-    if groups is None:
+    if groups is None or any(isinstance(group.rule, MuonRule) for group in groups):
         raise UserError("FSDP2 and ZeRO hand out pieces of tensors, which this optimizer cannot take. Use engine=ddp.")
     whole = members.learner(groups)
     divided = members.in_precision(replace(members.precision, stays_wide=True)).learner(groups)

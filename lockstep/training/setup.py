@@ -42,7 +42,8 @@ class Setup:
     epochs: int = 1
     eval_batch_size: int = 1000
     augmentation: Augmentation = field(default_factory=Augmentation)
-    decay: Literal["constant", "cosine", "linear"] = "constant"
+    decay: Literal["constant", "cosine", "linear", "trapezoid"] = "constant"
+    cooldown: float | None = None  # of a trapezoid
     warmup: Literal["linear", "log"] = "linear"
     ema: float | None = None
 

@@ -1,0 +1,181 @@
+"""Muon as an ordinary `torch.optim.Optimizer`, which leaves to AdamW the tensors that Muon does not suit."""
+
+import math
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from lockstep.core.errors import UserError, nearest
+from lockstep.core.shortcuts import add_adam_direction
+from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised momentum (Jordan et al., 2024) for the hidden matrices, and AdamW for everything else.
+
+    A convolution's kernel counts as a matrix with a row for each output channel. The defaults are those of
+    `torch.optim.Muon` and `torch.optim.AdamW`.
+
+    Args:
+        model: A module, whose embeddings, head and vectors get AdamW. Or parameters or parameter groups, which cannot
+            be told apart: then only the vectors get AdamW, and the groups that have `"use_muon": False`.
+        lr: Muon's learning rate.
+        weight_decay: Muon's decoupled weight decay.
+        momentum: The decay of the gradient's mean.
+        nesterov: Use Nesterov's form of momentum.
+        adjust_lr_fn: "original" multiplies `lr` by sqrt(max(1, rows / columns)). "match_rms_adamw" multiplies it by
+            0.2 sqrt(max(rows, columns)), so that a rate that was tuned for AdamW fits.
+        bf16: Whether to orthogonalise in bfloat16 or in fp32. None is bfloat16 on a GPU that is built for it.
+        head: Patterns for the layers or parameters that get AdamW as the head. None is the model's last matrix.
+        adamw_lr: AdamW's learning rate.
+        embedding_lr: AdamW's rate for the embeddings that are not tied to the head. None is `adamw_lr`.
+        adamw_weight_decay: AdamW's weight decay.
+        betas: AdamW's.
+        eps: AdamW's.
+
+    Example:
+        >>> optimizer = Muon(model, lr=0.02, adamw_lr=0.002)
+        >>> loss.backward()
+        >>> optimizer.step()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        *,
+        adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
+        bf16: bool | None = None,
+        head: Sequence[str] | None = None,
+        adamw_lr: float = 1e-3,
+        embedding_lr: float | None = None,
+        adamw_weight_decay: float = 0.01,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        rates = {"lr": lr, "adamw_lr": adamw_lr, "embedding_lr": embedding_lr or 0.0}
+        others = {"weight_decay": weight_decay, "adamw_weight_decay": adamw_weight_decay, "eps": eps}
+        for name, value in (rates | others).items():
+            if not value >= 0:
+                raise ValueError(f"{name} must be at least 0, not {value}")
+        if not all(0 <= decay < 1 for decay in (momentum, *betas)):
+            raise ValueError(f"momentum and betas must lie in [0, 1), not {momentum} and {betas}")
+        if adjust_lr_fn not in RATE_ADJUSTMENTS:
+            raise ValueError(f"adjust_lr_fn must be {' or '.join(RATE_ADJUSTMENTS)}, not {adjust_lr_fn!r}")
+        if not isinstance(model, nn.Module) and (head is not None or embedding_lr is not None):
+            raise ValueError("head and embedding_lr need the model itself, in place of its parameters")
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "adjust_lr_fn": adjust_lr_fn,
+            "bf16": bf16,
+            "adamw": {"lr": adamw_lr, "weight_decay": adamw_weight_decay, "betas": betas, "eps": eps},
+        }
+        super().__init__(_groups_of(model, head, embedding_lr) if isinstance(model, nn.Module) else model, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add one group for its matrices and one for the rest. What the group sets itself holds for both."""
+        given = dict(param_group)
+        super().add_param_group(param_group)  # which checks it, and fills in Muon's defaults
+        whole = self.param_groups.pop()
+        adamw = whole.pop("adamw")
+        takes = [whole.get("use_muon", True) and _is_matrix(weight) for weight in whole["params"]]
+        for use_muon, settings in ((True, whole), (False, adamw | given)):
+            members = {
+                key: [each for each, taken in zip(whole[key], takes, strict=True) if taken == use_muon]
+                for key in ("params", "param_names")
+                if key in whole
+            }
+            if members["params"]:
+                self.param_groups.append(settings | members | {"use_muon": use_muon})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            step = _muon_step if group["use_muon"] else _adamw_step
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if weight.grad.is_sparse:
+                    raise RuntimeError("Muon needs dense gradients; build the embedding with sparse=False")
+                if group["weight_decay"]:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                step(weight, weight.grad, self.state[weight], group)
+        return loss
+
+
+def _muon_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    if not state:
+        state["momentum_buffer"] = torch.zeros_like(weight)
+    mean = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
+    update = grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
+    weight.add_(muon_direction(update, group["adjust_lr_fn"], group["bf16"]), alpha=-group["lr"])
+
+
+def _adamw_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+    if not state:
+        state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+    state["step"] = steps = int(state["step"]) + 1
+    beta1, beta2 = group["betas"]
+    root_correction2 = math.sqrt(1 - beta2**steps)
+    factor = -float(group["lr"]) * root_correction2 / (1 - beta1**steps)
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    add_adam_direction(weight, grad, *moments, (beta1, beta2), group["eps"] * root_correction2, factor)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    """A vector with further axes of length 1 is none, and neither is a ViT's class token or table of positions."""
+    return weight.ndim > 1 and 1 < len(weight) < weight.numel() and not weight.is_complex()
+
+
+def _groups_of(model: nn.Module, head: Sequence[str] | None, embedding_lr: float | None) -> list[dict[str, Any]]:
+    def owned_by(*kinds: type[nn.Module]) -> set[Tensor]:
+        return {weight for layer in model.modules() if isinstance(layer, kinds) for weight in layer.parameters()}
+
+    embeddings = owned_by(nn.Embedding, nn.EmbeddingBag)
+    norms = owned_by(nn.LayerNorm, nn.RMSNorm)  # whose gains may have several axes
+    heads = _last_matrix(model, norms) if head is None else _matching(model, [head] if isinstance(head, str) else head)
+    rate = {} if embedding_lr is None else {"lr": embedding_lr}
+    hidden: dict[str, Any] = {"params": []}
+    tables: dict[str, Any] = {"params": [], "use_muon": False, **rate}
+    rest: dict[str, Any] = {"params": [], "use_muon": False}
+    for weight in model.parameters():
+        if weight in heads or weight in norms or not (weight in embeddings or _is_matrix(weight)):
+            rest["params"].append(weight)
+        else:
+            (tables if weight in embeddings else hidden)["params"].append(weight)
+    return [group for group in (hidden, tables, rest) if group["params"]]
+
+
+def _last_matrix(model: nn.Module, norms: set[Tensor]) -> set[Tensor]:
+    """In the order in which the layers were defined. A head with one output counts, although it is a single row."""
+    tensors = [
+        weight
+        for _, layer in model.named_modules(remove_duplicate=False)
+        if not isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        for weight in layer.parameters(recurse=False)
+        if weight.ndim > 1 and weight not in norms
+    ]
+    return set(tensors[-1:])
+
+
+def _matching(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    matched: set[Tensor] = set()
+    for pattern in patterns:
+        found = [w for name, w in named.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
+            raise UserError(f"Muon's head has '{pattern}', which matches no layer. Nearest: {nearest(pattern, named)}")
+        matched.update(found)
+    return matched
