@@ -2,7 +2,7 @@
 
 Usage: python -m experiments.report run=DIR
 
-DIR is the folder of a run, a sweep, one of its jobs, or a parity check.
+DIR is the folder of a run, a sweep, a verdict, one of their jobs, or a parity check.
 """
 
 from pathlib import Path
@@ -12,6 +12,7 @@ from lockstep.experiments import cli
 from lockstep.experiments.using.stored import arguments
 from lockstep.report.console import console, print_messages
 from lockstep.report.pages import write_parity_page, write_run_page
+from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict
 from lockstep.runs.folder import PAGE, RunFolder
 
 
@@ -28,6 +29,9 @@ def command() -> None:
     before = _written_at(folder / PAGE)
     if (folder / "parity.json").is_file():
         write_parity_page(folder)
+    elif (folder / VERDICT_FILE).is_file():
+        tabulate(folder)
+        print_verdict(read_verdict(folder))
     elif (folder / MARKER).is_file():
         print_sweep(results := tabulate(folder))
         console.print(f"{len(results)} jobs: {roll([result.outcome for result in results])}")

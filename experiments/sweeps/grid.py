@@ -1,6 +1,7 @@
 """From a sweep's overrides to its jobs' configs, without composing each one."""
 
 import itertools
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,10 +19,13 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.config.composition import explain, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
+from lockstep.experiments.sweeps.partial_keys import applies, is_under_a_group
 from lockstep.experiments.sweeps.tabulation import label
 
+log = logging.getLogger("lockstep.sweep")
+
 # What is one thing for the whole sweep.
-_SHARED = ("launcher", "output_dir", "metric", "sweep", "search")
+_SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Grid:
             if uses[key] > 1:
                 raise UserError(f"{key} is swept and also given again, which would undo the sweep. Give it once.")
         self._plain = [key for key, override in self.swept.items() if self._is_plain(override)]
+        self._groups = [key for key, override in self.swept.items() if loader.get_group_options(override.key_or_group)]
+        self._ignored = self._find_ignored()
         self._composed: dict[tuple[str, ...], DictConfig] = {}
         self._values: dict[str, Any] = {}
 
@@ -62,6 +68,32 @@ class Grid:
         if any("{" in (other.input_line or "").replace("${", "") for other in self._overrides):
             return False  # a mapping merges into what is there, so the order of the overrides matters
         return override.get_key_element() == key and not self._loader.get_group_options(key)
+
+    def _find_ignored(self) -> dict[tuple[str, ...], set[str]]:
+        """For each choice of the swept groups, the given keys that it lacks and another has.
+
+        A key that none has is left in, to be refused.
+        """
+        given = [override for override in self._overrides if is_under_a_group(override)]
+        if not given or not self._groups:
+            return {}
+        keys = {override.get_key_element() for override in given}
+        lacking = {}
+        for choice in itertools.product(*(self.swept[group].sweep_string_iterator() for group in self._groups)):
+            point = self.first_point() | dict(zip(self._groups, choice, strict=True))
+            config = self._loader.load_sweep_config(self._base, self._lines(point, without=keys))
+            lacking[choice] = {override.get_key_element() for override in given if not applies(override, config)}
+        unknown = set.intersection(*lacking.values())
+        return {choice: own - unknown for choice, own in lacking.items()}
+
+    def _ignored_at(self, point: Mapping[str, str]) -> set[str]:
+        return self._ignored.get(tuple(point[group] for group in self._groups), set())
+
+    def tell_ignored(self) -> None:
+        for choice, keys in self._ignored.items():
+            if keys:
+                chosen = label(dict(zip(self._groups, choice, strict=True)))
+                log.info(f"The jobs with {chosen} ignore what they have no use for: {', '.join(sorted(keys))}.")
 
     def first_point(self) -> dict[str, str]:
         return {
@@ -80,14 +112,16 @@ class Grid:
 
     def overrides(self, point: Mapping[str, str]) -> list[str]:
         """A job's command line."""
+        return self._lines(point, without=self._ignored_at(point))
 
+    def _lines(self, point: Mapping[str, str], without: set[str]) -> list[str]:
         def line(override: Override) -> str:
             key = override.get_key_element()
             if not override.is_sweep_override():
                 return override.input_line or ""
             return f"{key}={point[key] if key in point else next(override.sweep_string_iterator())}"
 
-        return [line(override) for override in self._overrides]
+        return [line(override) for override in self._overrides if override.get_key_element() not in without]
 
     def job(self, number: int, point: dict[str, str]) -> Job:
         try:
@@ -104,7 +138,10 @@ class Grid:
             self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
             with open_dict(self._composed[choice]):
                 del self._composed[choice]["hydra"]
+        ignored = self._ignored_at(point)
         for key in self._plain:
+            if key in ignored:
+                continue
             if point[key] not in self._values:  # Hydra's parser takes a millisecond
                 self._values[point[key]] = self._parser.parse_override(f"key={point[key]}").value()
             OmegaConf.update(self._composed[choice], key, self._values[point[key]])

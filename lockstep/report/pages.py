@@ -30,6 +30,10 @@ def write_sweep_page(folder: Path, entries: Sequence[Entry], metric: str, overri
     _write(folder, "sweep", entries, metric, overrides)
 
 
+def write_verdict_page(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> None:
+    _write(folder, "verdict", entries, overrides)
+
+
 def write_parity_page(folder: Path) -> None:
     _write(folder, "parity")
 

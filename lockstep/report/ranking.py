@@ -3,12 +3,29 @@
 import math
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from lockstep.report.numerals import number, percent
 from lockstep.report.tables import show
 
 SCORES = [f"{split}/{key}" for split in ("val", "test") for key in ("accuracy", "rmse", "loss")]
+COVERAGE = "precision.coverage"
+_LOW_COVERAGE = 0.5
+
+
+class Reading(NamedTuple):
+    title: str
+    show: Callable[[float], str]
+
+
+# What a job's summary has besides its scores, by its path there.
+READINGS = {
+    COVERAGE: Reading("coverage", lambda share: percent(share, 1)),
+    "train_seconds": Reading("time", lambda seconds: f"{number(float(seconds), 3)} s"),
+    "peak_memory_bytes": Reading("memory", lambda size: f"{size / 2**20:,.0f} MiB"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,7 @@ class Entry:
     scores: dict[str, float]  # those of SCORES that it has
     value: float | None  # the score that decides
     cost: float  # the value, turned so that less is better
+    readings: dict[str, float]  # those of READINGS that it has
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,11 @@ class Setting:
             return show(key, values[0] if values else None)
         return show(key, {"mean": statistics.fmean(values), "std": statistics.stdev(values)})
 
+    def reading(self, name: str) -> str:
+        """The median, which a job that shared the machine with other work does not move."""
+        values = [entry.readings[name] for entry in self.entries if name in entry.readings]
+        return READINGS[name].show(statistics.median(values)) if values else "-"
+
 
 def ranked(entries: Iterable[Entry]) -> list[Setting]:
     settings: dict[tuple[str, ...], Setting] = {}
@@ -58,6 +81,23 @@ def ranked(entries: Iterable[Entry]) -> list[Setting]:
 def score_names(entries: Sequence[Entry]) -> list[str]:
     """The scores that any job has."""
     return [name for name in SCORES if any(name in entry.scores for entry in entries)]
+
+
+def readings_of(entries: Sequence[Entry]) -> dict[str, Reading]:
+    """Those that any job has."""
+    return {name: own for name, own in READINGS.items() if any(name in entry.readings for entry in entries)}
+
+
+def coverage_caveats(entries: Sequence[Entry]) -> list[str]:
+    """A warning if some jobs ran mostly outside their low precision."""
+    low = [entry for entry in entries if entry.readings.get(COVERAGE, 1) < _LOW_COVERAGE]
+    if not low:
+        return []
+    lowest = min(low, key=lambda entry: entry.readings[COVERAGE])
+    return [
+        f"In {len(low)} of {len(entries)} jobs, under half of the matmul FLOPs ran in the low precision: "
+        f"{percent(lowest.readings[COVERAGE], 1)} in job {lowest.job}. Their scores say little about that precision."
+    ]
 
 
 def short(value: str) -> str:

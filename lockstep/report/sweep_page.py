@@ -21,7 +21,9 @@ from lockstep.report.canvas import (
     label,
     logarithmic_if_wide,
 )
-from lockstep.report.ranking import Entry, Setting, ranked, score_names, short
+from lockstep.report.pairing import Pairing
+from lockstep.report.ranking import Entry, Setting, coverage_caveats, ranked, readings_of, score_names, short
+from lockstep.report.seed_curves import curves_of, learning_curves
 from lockstep.runs.folder import PAGE
 
 _LINES = 8  # with more settings of the other keys, only the best at each value is drawn as a line
@@ -36,6 +38,7 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
     decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
     keys = settings[0].point or entries[0].point
     draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
+    curves = {_name(s.point): curves_of(folder, [entry.job for entry in s.entries]) for s in scored[:_LINES]}
     return {
         "arguments": overrides,
         "entries": entries,
@@ -44,9 +47,21 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
         "charts": {key: draw(key, scored, decisive) for key in keys if scored},
+        "curves": learning_curves(curves),
+        "most_curves": _LINES,
+        "pairing": Pairing.of(settings),
+        "readings": readings_of(entries),
+        "caveats": coverage_caveats(entries),
         "pages": {entry.job for entry in entries if (folder / str(entry.job) / PAGE).exists()},
         "short": short,
     }
+
+
+def _name(point: Mapping[str, str]) -> str:
+    """For a legend. Keys are cut to their last part where that keeps them apart."""
+    ends = [key.rpartition(".")[2] for key in point]
+    keys = ends if len(set(ends)) == len(ends) else list(point)
+    return " ".join(f"{k}={short(v)}" for k, v in zip(keys, point.values(), strict=True)) or "mean over seeds"
 
 
 def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -> Legend:
@@ -77,8 +92,7 @@ def _lines(key: str, settings: Sequence[Setting]) -> Mapping[str, Iterable[Setti
     """`settings` come with the best first."""
     lines: dict[str, list[Setting]] = {}
     for setting in sorted(settings, key=lambda setting: setting.entries[0].job):
-        others = " ".join(f"{k.rpartition('.')[2]}={short(value)}" for k, value in setting.point.items() if k != key)
-        lines.setdefault(others or "mean over seeds", []).append(setting)
+        lines.setdefault(_name({k: value for k, value in setting.point.items() if k != key}), []).append(setting)
     best = {setting.point[key]: setting for setting in reversed(settings)}
     if len(best) == sum(len(setting.entries) for setting in settings) and (len(lines) > 1 or len(best) > 4 * _TICKS):
         return {}  # every job has a value of its own, as in a search

@@ -66,13 +66,36 @@ def test_each_job_of_a_stack_equals_the_job_alone(model, optimizer):
 )
 def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
     seen = []
-    monkeypatch.setattr("lockstep.experiments.sweeps.sweep._Runner.run", lambda _, jobs: seen.extend(jobs))
+    monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", lambda _, jobs: seen.extend(jobs))
     assert command(f"{SWEEP} {arguments}")[0] == 0
     assert len({str(each.point) for each in seen}) == len(seen) >= 8
     for each in seen[:: 1 + len(seen) // 12]:
         line = [f"{key}={each.point.get(key, value)}" for key, value in (a.split("=") for a in arguments.split())]
         hydras = compose([*line, "accelerator=cpu", f"output_dir=sweep/{each.number}"])
         assert each.config == validate(resolved(hydras))
+
+
+@pytest.mark.parametrize(
+    ("swept", "keys", "jobs"),
+    [
+        ("precision=fp32,mxfp4", "precision.exclude=[head]", ["precision=fp32", "precision=mxfp4 KEYS"]),
+        ("precision=fp8,fp32", "precision.level=O1 precision.backend=emulated", ["precision=fp8 KEYS", ""]),
+        ("model=mlp,custom", "model._target_=a.B +model.width=3", ["", "model=custom KEYS"]),
+        ("model=mlp,gemm", "data.noise=0.3", ["KEYS", "model=gemm"]),  # which brings other data
+        (
+            "optimizer=adam,sgd",
+            "optimizer.momentum=0.1,0.2",
+            ["optimizer=adam", "optimizer=adam", "optimizer.momentum=0.1", "optimizer.momentum=0.2"],
+        ),
+    ],
+)
+def test_a_key_that_only_some_swept_choices_have_goes_to_those(command, monkeypatch, swept, keys, jobs):
+    seen = []
+    monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", lambda _, jobs: seen.extend(jobs))
+    status, output = command(f"{SWEEP} {swept} {keys}")
+    assert (status, output.count("ignore what they have no use for")) == (0, 1), output
+    expected = [job(overrides.replace("KEYS", keys), f"sweep/{k}") for k, overrides in enumerate(jobs)]
+    assert [each.config for each in seen] == expected
 
 
 def test_jobs_come_in_the_order_and_with_the_results_of_hydras_own_sweeper(command):
@@ -153,7 +176,10 @@ def test_an_interrupted_sweep_resumes_bit_for_bit(command, launcher):
     ("arguments", "message"),
     [
         ("train.epochs=1,0", "In job 1 (train.epochs=0)"),
-        ("optimizer=sgd,adam optimizer.momentum=0.5", "no key optimizer.momentum with optimizer=adam"),
+        ("optimizer=adam,lamb optimizer.momentum=0.5", "no key optimizer.momentum with optimizer=adam"),
+        ("precision=fp32,bf16 precision.level=O1", "precision.level needs one scale a tensor"),
+        ("precision=fp32,fp8 precision.history=0", "In job 1 (precision=fp8): precision.history must be"),
+        ("precision=fp32,fp9 precision.history=4", "There is no precision=fp9"),
         ("optimizer.lrr=1,2", "Nearest: optimizer.lr"),
         ("data=digits,mnist data.download=false", "MNIST is not under"),
         ("launcher=local,fused", "cannot be swept"),

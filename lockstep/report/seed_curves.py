@@ -1,0 +1,65 @@
+"""Learning curves of several settings, each as the mean over its seeds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from lockstep.report.canvas import (
+    HALF,
+    PALETTE,
+    WIDE,
+    Array,
+    Chart,
+    Legend,
+    chart,
+    in_whole_numbers,
+    logarithmic_if_wide,
+)
+from lockstep.report.history import Curve, read_curves
+
+Curves = dict[str, Curve]  # one job's, by metric
+
+_POINTS = 100
+_MOST_SEEDS = 32  # whose files are read, of each setting
+_TITLES = {"train/loss": "Training loss", "val/loss": "Validation loss", "test/loss": "Test loss"}
+
+
+def curves_of(folder: Path, jobs: Iterable[int]) -> list[Curves]:
+    return [read_curves(folder / str(job) / "metrics.jsonl") for job in list(jobs)[:_MOST_SEEDS]]
+
+
+def learning_curves(settings: Mapping[str, Sequence[Curves]]) -> dict[str, Chart]:
+    """A chart of the training loss and one of the held-out loss, as far as they were logged more than once."""
+    means = {metric: {name: _mean(jobs, metric) for name, jobs in settings.items()} for metric in _TITLES}
+    shown = [metric for metric, own in means.items() if any(curve and len(curve.steps) > 1 for curve in own.values())]
+    draw = chart(*(HALF if len(shown) > 1 else WIDE))(_lines)
+    return {_TITLES[metric]: draw(means[metric]) for metric in shown[:2]}
+
+
+def smoothed(values: Array) -> Array:
+    """At most `_POINTS` along the last axis, each the mean of a stretch."""
+    stretches = np.array_split(values, min(_POINTS, values.shape[-1]), axis=-1)
+    return np.stack([stretch.mean(-1) for stretch in stretches], -1)
+
+
+def _mean(jobs: Sequence[Curves], metric: str) -> Curve | None:
+    """Over the jobs that got furthest, so that one that diverged puts no jump in the line."""
+    curves = [own[metric] for own in jobs if metric in own]
+    if not curves:
+        return None
+    steps = max((curve.steps for curve in curves), key=lambda steps: steps[-1])
+    rows = [np.interp(steps, *curve) for curve in curves if curve.steps[-1] == steps[-1]]
+    return Curve(smoothed(steps), smoothed(np.mean(rows, 0)))
+
+
+def _lines(axes: Axes, means: Mapping[str, Curve | None]) -> Legend:
+    drawn = [(name, curve, colour) for (name, curve), colour in zip(means.items(), PALETTE, strict=False) if curve]
+    for _, curve, colour in drawn:
+        axes.plot(*curve, color=colour, marker="o" if len(curve.steps) <= 25 else "")
+    logarithmic_if_wide(axes, "y", np.concatenate([curve.values for _, curve, _ in drawn]))
+    in_whole_numbers(axes.xaxis)
+    axes.set_xlabel("step")
+    axes.set_xlim(left=0)
+    return [(name, colour) for name, _, colour in drawn]

@@ -1,0 +1,80 @@
+"""A verdict in words, from what verdict.json holds: for the terminal and for its page."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lockstep.core.errors import UserError
+from lockstep.report.console import console
+from lockstep.report.tables import print_table
+
+VERDICT_FILE = "verdict.json"
+
+
+def read_verdict(folder: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if "candidates" in (report := json.loads((folder / VERDICT_FILE).read_bytes())):
+            return report
+    raise UserError(f"{folder / VERDICT_FILE} is damaged. Run the verdict's command again, which rewrites it.")
+
+
+def signed(share: float | None) -> str:
+    return f"{share:+.2%}" if share is not None and math.isfinite(share) else "-"
+
+
+def span(interval: Sequence[float | None]) -> str:
+    low, high = map(signed, interval)
+    return "-" if low == "-" else f"{low} to {high}"
+
+
+def with_interval(gap: float, interval: Sequence[float]) -> str:
+    if math.isinf(gap):
+        return "diverged"
+    return f"{signed(gap)} ({span(interval)})" if math.isfinite(interval[0]) else signed(gap)
+
+
+def remark(candidate: dict[str, Any]) -> str:
+    """Why a candidate has no interval, or what it would take to decide it."""
+    if candidate["error"]:
+        return candidate["error"]
+    if diverged := candidate["gaps"].count(None):
+        return f"It diverged on {diverged} of {candidate['seeds']} seeds."
+    if candidate["seeds"] and not any(candidate["gaps"]):
+        return "Every loss is exactly the baseline's. Check that the change has any effect here."
+    if candidate["outcome"] != "undecided" or not candidate["seeds"]:
+        return ""
+    if more := candidate["more_seeds"]:
+        return f"It needs about {more} more seed{'s' * (more > 1)}: raise verdict.max_seeds."
+    return "Over 1,000 seeds would not decide it at this verdict.margin."
+
+
+def limits(report: dict[str, Any]) -> list[str]:
+    """What the verdict does not show."""
+    key = report["baseline"]["overrides"][0].lstrip("+").partition("=")[0]
+    found = ["This holds for the final test loss of this model, data and length. A longer or larger run may differ."]
+    if key.partition(".")[0] == "precision":
+        found.append("Each run is scored in its own precision, so a gap includes the rounding of the forward pass.")
+    elif key.partition(".")[0] in ("data", "loss", "task", "experiment", "model"):
+        found.append(f"A gap means nothing if {key} changes the test data or what the loss measures.")
+    if key.partition(".")[0] != "optimizer" or key == "optimizer":
+        found.append("No learning rate was tuned for a candidate.")
+    return found
+
+
+def print_verdict(report: dict[str, Any]) -> None:
+    candidates = report["candidates"]
+    console.print(f"\nTest loss against {report['baseline']['overrides'][0]}, with a margin of ±{margin_of(report)}")
+    rows = [
+        [each["overrides"][0], each["outcome"], signed(each["gap"]), span(each["interval"]), str(each["seeds"])]
+        for each in candidates
+    ]
+    print_table(["candidate", "outcome", "gap", "90% interval", "seeds"], rows, labels=2)
+    remarks = [f"{each['overrides'][0]}: {remark(each)}" for each in candidates if remark(each)]
+    console.print("\n".join([*remarks, *report["caveats"], *limits(report)]), soft_wrap=True)
+
+
+def margin_of(report: dict[str, Any]) -> str:
+    return f"{100 * report['margin']:.4g}%"
