@@ -18,6 +18,7 @@ holds both to the schema.
 def reference() -> str:
     parts = [_INTRODUCTION, "## Always\n", *_section(CONF / "train.yaml", "")]
     parts += ["## The parity command\n", *_section(CONF / "parity.yaml", "")]
+    parts += ["## The verdict command\n", *_section(CONF / "verdict.yaml", "")]
     for group in GROUPS:
         parts.append(f"## `{group}`\n")
         for choice in choices(group):

@@ -59,6 +59,11 @@ class Parity(Section):
     update_tolerance: Positive | None
 
 
+class VerdictSettings(Section):
+    margin: Annotated[Fraction, Field(gt=0)]
+    max_seeds: Annotated[int, Field(ge=3, le=1000)]
+
+
 class Config(Section):
     seed: Seed
     output_dir: Text
@@ -80,6 +85,7 @@ class Config(Section):
     sweep: Sweep
     search: Search | None = None
     parity: Parity | None = None
+    verdict: VerdictSettings | None = Field(None, exclude=True)  # each of its jobs is an ordinary run
 
     def plain(self) -> dict[str, Any]:
         """As it stands in config.yaml."""

@@ -20,4 +20,9 @@ class LockstepSweeper(Sweeper):
 
         assert self.hydra_context and self.config  # noqa: PT018
         arguments = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
+        if "verdict" in self.config:
+            from lockstep.experiments.sweeps.judging import judge
+
+            judge(arguments, self.config, self.hydra_context)
+            return []
         return sweep(arguments, self.config, self.hydra_context, self.task_function)

@@ -1,0 +1,205 @@
+"""A verdict: a sweep over one key, which adds seeds until each candidate is decided against the baseline."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from lockstep.core.equivalence import FIRST_LOOK, Verdict, verdict
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json, write_atomically
+from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
+from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.sweeps.grid import Grid, Job, check_size
+from lockstep.experiments.sweeps.runner import Runner
+from lockstep.experiments.sweeps.tabulation import MARKER, Result, print_failures, read_points, tabulate
+from lockstep.report.console import console, print_messages
+from lockstep.report.ranking import coverage_caveats
+from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, with_interval
+from lockstep.runs.folder import FORMAT_VERSION, PAGE, is_vacant, locked
+
+log = logging.getLogger("lockstep.verdict")
+
+# Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
+Train = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
+
+
+def add_seeds(values: Sequence[str], train: Train, margin: float, max_seeds: int) -> Iterator[dict[str, Verdict]]:
+    """The verdicts of each round, on the candidates that were still open. The first value is the baseline."""
+    baseline, *candidates = values
+    seeds = FIRST_LOOK
+    while candidates:
+        losses = train([baseline, *candidates], seeds)
+        if baseline not in losses:
+            return
+        found = {
+            value: verdict(losses[baseline], losses[value], margin, max_seeds=max_seeds)
+            for value in candidates
+            if value in losses
+        }
+        yield found
+        candidates = [value for value in found if found[value].outcome == "undecided" and seeds < max_seeds]
+        seeds = min(seeds + seeds // 3, max_seeds)
+
+
+def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
+    print_messages()
+    trial = _Trial(arguments, base, context)
+    folder = trial.grid.folder
+    if not is_vacant(folder) and not (folder / MARKER).is_file():
+        raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
+
+    trial.grid.tell_ignored()
+    status = "finished"
+    with locked(folder):
+        try:
+            trial.run()
+        except KeyboardInterrupt:
+            status = "interrupted"
+        if trial.runner.points:
+            trial.write(status)
+            print_failures(tabulate(folder))
+    if status == "interrupted":
+        raise Unfinished(f"Interrupted. To resume, run the same command with output_dir={folder}", INTERRUPTED)
+    report = read_verdict(folder)
+    print_verdict(report)
+    console.print(f"Verdict folder: {folder}\nReport: {folder / PAGE}", soft_wrap=True)
+    if others := [each for each in report["candidates"] if each["outcome"] not in ("same", "better")]:
+        raise Unfinished("; ".join(f"{each['overrides'][0]} is {each['outcome']}" for each in others) + ".", FAILED)
+
+
+class _Trial:
+    """The jobs of a verdict, and what is known from them so far."""
+
+    def __init__(self, arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
+        given = Grid(arguments, base, context.config_loader)
+        self._key, self._values = _compared(given)
+        first = given.job(0, given.first_point()).config
+        _check_launch(first, base)
+        assert first.verdict
+        self._margin = first.verdict.margin
+        self._seeds = range(first.seed, first.seed + first.verdict.max_seeds)
+        check_size(len(self._values) * len(self._seeds), first.sweep.max_jobs)
+
+        others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
+        self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
+        self.runner = Runner(self.grid, arguments)
+        self._numbers: dict[tuple[str, str], int] = {}  # of the jobs, by value and seed
+        self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}  # by value, and then by seed
+        self._verdicts: dict[str, Verdict] = {}
+
+    def run(self) -> None:
+        # Earlier jobs keep their numbers, so that the margin, the seeds and the candidates may change on a resume.
+        points = read_points(self.grid.folder)
+        if any(list(point) != [self._key, "seed"] for point in points):
+            raise UserError(f"{self.grid.folder} holds a sweep over other keys. Choose another output_dir.")
+        self._numbers = {(point[self._key], point["seed"]): number for number, point in enumerate(points)}
+        self.runner.points = dict(enumerate(points))
+        for found in add_seeds(self._values, self._train, self._margin, len(self._seeds)):
+            self._verdicts |= found
+            self.write("running")
+            log.info("")
+            for value, own in found.items():
+                gap = with_interval(own.gap, own.interval)
+                log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {own.outcome}: {gap}")
+
+    def _job(self, value: str, seed: int) -> Job:
+        number = self._numbers.setdefault((value, str(seed)), len(self._numbers))
+        return self.grid.job(number, {self._key: value, "seed": str(seed)})
+
+    def _train(self, values: Sequence[str], seeds: int) -> dict[str, list[float]]:
+        new = self._seeds[len(self._outcomes[values[0]]) : seeds]
+        jobs = [self._job(value, seed) for seed in new for value in values]
+        for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
+            self._outcomes[job.point[self._key]].append(outcome)
+        return {value: list(map(_loss, self._outcomes[value])) for value in values if not self._obstacle(value)}
+
+    def _obstacle(self, value: str) -> str | None:
+        """Why this value's losses cannot be compared, if they cannot."""
+        is_baseline = value == self._values[0]
+        for outcome in self._outcomes[value]:
+            job = f"Job {outcome.folder.name}{', of the baseline,' if is_baseline else ''}"
+            if _has_diverged(outcome):
+                if is_baseline:
+                    return f"{job} diverged, so there is nothing to compare with."
+            elif "test" not in outcome.summary:
+                return f"{job} failed. Remove the cause, and run the command again."
+            elif is_baseline and not _loss(outcome):
+                return f"{job} ended with a loss of 0, of which no gap is a share. Use harder data."
+        return None
+
+    def write(self, status: str) -> None:
+        baseline, *candidates = self._values
+        entries = [Result(int(o.folder.name), {}, o).entry() for own in self._outcomes.values() for o in own]
+        report = {
+            "format_version": FORMAT_VERSION,
+            "status": status,
+            "margin": self._margin,
+            "max_seeds": len(self._seeds),
+            "baseline": self._trainings(baseline),
+            "candidates": [self._trainings(value) | self._finding(value) for value in candidates],
+            "caveats": coverage_caveats(entries),
+        }
+        write_atomically(self.grid.folder / VERDICT_FILE, to_json(report, indent=2))
+
+    def _trainings(self, value: str) -> dict[str, Any]:
+        outcomes = self._outcomes[value]
+        return {
+            "overrides": [f"{self._key}={value}"],
+            "jobs": [int(outcome.folder.name) for outcome in outcomes],
+            "losses": list(map(_loss, outcomes)),
+        }
+
+    def _finding(self, value: str) -> dict[str, Any]:
+        own = self._verdicts.get(value) or Verdict("undecided", math.nan, (-math.inf, math.inf), ())
+        obstacle = self._obstacle(self._values[0]) or self._obstacle(value)
+        return {
+            "outcome": own.outcome,
+            "gap": own.gap,
+            "interval": list(own.interval),
+            "seeds": len(own.gaps),
+            "gaps": list(own.gaps),
+            "more_seeds": own.more_seeds,
+            "error": obstacle if own.outcome == "undecided" else None,
+        }
+
+
+def _compared(grid: Grid) -> tuple[str, list[str]]:
+    """The swept key and its values."""
+    if any(override.key_or_group == "seed" for override in grid.swept.values()):
+        raise UserError("A verdict adds seeds itself. Give only the first as seed, and the most as verdict.max_seeds.")
+    if len(grid.swept) != 1:
+        found = f"this command sweeps {' and '.join(grid.swept)}" if grid.swept else "this command sweeps none"
+        raise UserError(
+            f"A verdict compares the values of one key, and {found}. "
+            "List the baseline and then the candidates, as in precision=fp32,fp8."
+        )
+    ((key, override),) = grid.swept.items()
+    if not override.is_discrete_sweep():
+        raise UserError(f"{key} is an interval. List the baseline and then the candidates.")
+    values = [point[key] for point in grid.points(grid.job(0, grid.first_point()).config.sweep.max_jobs)]
+    if len(set(values)) < len(values):
+        raise UserError(f"{override.input_line} has a value twice. Give each once.")
+    return key, values
+
+
+def _check_launch(config: Config, base: DictConfig) -> None:
+    if config.search or not base.hydra.launcher._target_.endswith(".BasicLauncher"):
+        raise UserError("A verdict chooses and numbers its own jobs. Drop search and hydra/launcher.")
+    if isinstance(config.launcher, Slurm) and (config.launcher.dry_run or not config.launcher.wait):
+        raise UserError("A verdict adds seeds by the results so far. Add launcher.wait=true, without a dry run.")
+
+
+def _has_diverged(outcome: Outcome) -> bool:
+    """An ensemble has if any member has, since its loss leaves that member out."""
+    return any(each.get("status") == "diverged" for each in (outcome.summary, *outcome.summary.get("members", ())))
+
+
+def _loss(outcome: Outcome) -> float:
+    loss = outcome.summary.get("test", {}).get("loss")
+    return math.inf if loss is None or _has_diverged(outcome) else loss

@@ -1,0 +1,26 @@
+"""python -m experiments.verdict: does a change to a training leave its loss the same?"""
+
+import sys
+
+import hydra
+from omegaconf import DictConfig
+
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.config.composition import CONF
+
+
+@hydra.main(str(CONF), "verdict", version_base="1.3")
+def main(_composed: DictConfig) -> None:
+    """A verdict is a sweep, and our sweeper runs its jobs. Only another sweeper calls this."""
+    raise UserError("A verdict chooses its own jobs. Drop hydra/sweeper.")
+
+
+def command() -> None:
+    if not {"-m", "--multirun"} & set(sys.argv):
+        sys.argv.insert(1, "--multirun")
+    cli.compose_and_call(main)
+
+
+if __name__ == "__main__":
+    cli.run(command)

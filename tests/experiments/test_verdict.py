@@ -1,0 +1,152 @@
+"""The verdict command, and its procedure on simulated trainings."""
+
+import csv
+import json
+import signal
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lockstep.core.equivalence import verdict
+from lockstep.experiments.sweeps.judging import add_seeds
+from tests.support import MLP, cli, custom, run, summary
+
+VERDICT = "verdict accelerator=cpu output_dir=v"
+SHORT = f"{MLP} train.epochs=2"
+
+
+@pytest.fixture(autouse=True)
+def without_pages(monkeypatch):
+    """They take longer to draw than these jobs take to train. test_pages.py looks at them."""
+    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+
+
+def report(folder="v"):
+    return json.loads(Path(folder, "verdict.json").read_text())
+
+
+def findings(*keys):
+    return [tuple(candidate[key] for key in keys) for candidate in report()["candidates"]]
+
+
+def stamps():
+    return {path: path.stat().st_mtime_ns for path in Path("v").glob("*/summary.json")}
+
+
+@pytest.mark.parametrize(("gap", "deviation"), [(0.0025, 0.001), (-0.0025, 0.0001)])
+def test_with_the_true_gap_at_the_margin_it_says_same_in_at_most_6_percent(gap, deviation, monkeypatch):
+    monkeypatch.setattr("lockstep.core.equivalence._more_seeds", lambda *_: None)  # which takes most of the time
+    generator, outcomes = np.random.default_rng(2), Counter()
+    for _ in range(2000):
+        baseline = 1.9 * (1 + 0.007 * generator.standard_normal(20))
+        losses = {"a": baseline, "b": baseline * (1 + gap + deviation * generator.standard_normal(20))}
+        *_, last = add_seeds("ab", lambda values, n, of=losses: {v: of[v][:n] for v in values}, 0.0025, 20)
+        outcomes[last["b"].outcome] += 1
+    assert 0.025 < outcomes["same"] / 2000 <= 0.06
+
+
+def test_each_outcome_and_the_runs_behind_it(command):
+    rates = "optimizer.lr=0.002,0.00201,0,0.02,1e30"
+    status, output = command(f"{VERDICT} {SHORT} {rates} seed=7 verdict.margin=0.01")
+    assert status == 1
+    assert findings("overrides", "outcome") == [
+        (["optimizer.lr=0.00201"], "same"),
+        (["optimizer.lr=0"], "worse"),
+        (["optimizer.lr=0.02"], "better"),
+        (["optimizer.lr=1e+30"], "worse"),
+    ]
+    assert "It diverged on 3 of 3 seeds" in output
+    assert "A longer or larger run may differ" in output
+
+    same = report()["candidates"][0]
+    baseline, candidate = (
+        [run(f"{SHORT} optimizer.lr={lr} seed={seed}", f"{lr}-{seed}")["test"]["loss"] for seed in (7, 8, 9)]
+        for lr in (0.002, 0.00201)
+    )
+    expected = verdict(baseline, candidate, 0.01, max_seeds=20)
+    assert (same["seeds"], same["gap"], tuple(same["interval"])) == (3, expected.gap, expected.interval)
+    assert [summary(f"v/{job}")["test"]["loss"] for job in same["jobs"]] == same["losses"] == candidate
+
+
+def test_only_the_undecided_get_more_seeds_and_a_resume_keeps_every_job(command):
+    arguments = f"{VERDICT} {SHORT} launcher=fused"
+    assert command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin=0.9")[0] == 0
+    first, gap = stamps(), abs(findings("gap")[1][0])
+
+    status, output = command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin={gap} verdict.max_seeds=5")
+    assert (status, findings("outcome", "seeds")) == (1, [("same", 3), ("undecided", 5)])
+    assert "optimizer.lr=0.021 is undecided." in output
+    assert len(stamps()) == 5 + 3 + 5
+    assert first.items() < stamps().items()
+
+    before = stamps()
+    assert command(f"{arguments} optimizer.lr=0.021,0.02 verdict.margin=0.9")[0] == 0
+    assert stamps() == before
+    with Path("v/results.csv").open() as file:
+        assert len(list(csv.DictReader(file))) == 13
+
+    assert "holds a run of another recipe" in command(f"{arguments} optimizer.lr=0.02,0.021 train.ema=0.5")[1]
+    assert "a sweep over other keys" in command(f"{arguments} optimizer.momentum=0,0.5")[1]
+    assert "other than a Lockstep sweep" in command(f"train -m {SHORT} seed=0,1 output_dir=v")[1]
+    assert (stamps(), findings("outcome")) == (before, [("same",)])
+
+
+def test_a_group_with_a_key_that_the_baseline_lacks(command):
+    status, output = command(f"{VERDICT} {SHORT} precision=fp32,mxfp4 precision.exclude=[head] verdict.margin=0.5")
+    assert (status, findings("overrides", "outcome")) == (0, [(["precision=mxfp4"], "same")])
+    assert summary("v/1")["precision"]["layers"] == ["hidden.0.linear"]
+    assert "scored in its own precision" in output
+
+
+def test_a_change_without_any_effect_is_pointed_out(command):
+    status, output = command(f"{VERDICT} {SHORT} train.log_every=1,2")
+    assert (status, "Every loss is exactly the baseline's" in output) == (0, True)
+
+
+def test_a_baseline_that_diverges_decides_nothing(command):
+    status, output = command(f"{VERDICT} {SHORT} optimizer.lr=1e30,0.01")
+    assert (status, findings("outcome", "gap", "seeds")) == (1, [("undecided", None, 0)])
+    assert "Job 0, of the baseline, diverged" in output
+
+
+def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
+    arguments = f"{VERDICT} {custom('Crashing')} train.epochs=1 +model.fragile=false,true"
+    Path("broken").touch()
+    status, output = command(arguments)
+    assert (status, findings("outcome"), "planted crash" in output) == (1, [("undecided",)], True)
+    Path("broken").unlink()
+    assert (command(arguments)[0], findings("outcome", "error")) == (0, [("same", None)])
+
+
+@pytest.mark.slow
+def test_an_interrupted_verdict_resumes(command):
+    arguments = f"{custom('Signalling')} train.epochs=4 optimizer.lr=0.01,0.0101 verdict.margin=0.1"
+    assert cli(f"output_dir=v {arguments}", "verdict", SIGNAL=str(int(signal.SIGTERM))).returncode == 75
+    assert (report()["status"], findings("outcome")) == ("interrupted", [("undecided",)])
+    assert "not finished" in Path("v/report.html").read_text()
+    assert command(f"{VERDICT} {arguments}")[0] == command(f"{VERDICT} {arguments} output_dir=whole")[0] == 0
+    assert report() == report("whole")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("precision=fp8", "sweeps none"),
+        ("precision=fp32,fp8 optimizer.lr=1,2", "sweeps precision and optimizer.lr"),
+        ("precision=fp32,fp8 seed=0,1", "adds seeds itself"),
+        ("precision=fp32,fp32", "has a value twice"),
+        ("optimizer.lr=interval(0,1)", "List the baseline"),
+        ("train.epochs=1,0", "train.epochs must be"),
+        ("train.epochs=1,2 verdict.margin=25", "verdict.margin must be less than 1"),
+        ("train.epochs=1,2 verdict.max_seeds=2", "verdict.max_seeds must be"),
+        ("train.epochs=1,2 verdict.seeds=2", "Nearest: verdict.max_seeds"),
+        ("train.epochs=1,2 launcher=slurm", "launcher.wait=true"),
+        ("train.epochs=1,2 hydra/sweeper=basic", "Drop hydra/sweeper"),
+    ],
+)
+def test_a_mistake_stops_it_before_the_first_job(command, arguments, message):
+    status, output = command(f"{VERDICT} {arguments}")
+    assert (status, message in output) == (2, True), output
+    assert not list(Path().glob("v/*/config.yaml"))
