@@ -2,21 +2,22 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import under
 from lockstep.modules.activations import ActivationRecorder, hooked
-from lockstep.modules.calling import Signature
+from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import start_training
 from lockstep.parity.findings import TOLERANCES, Finding, Report, Tolerances, report
+from lockstep.parity.tf32 import without_tf32
 from lockstep.parity.traces import Trace, differences, gradients_of, update_differences
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
@@ -25,7 +26,7 @@ MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 def compare(
     reference: nn.Module,
     candidate: nn.Module,
-    batches: Iterable[Sequence[Any]],
+    batches: Iterable[Any],
     steps: int = 5,
     *,
     loss: Callable[[Any], Tensor] | None = None,
@@ -40,19 +41,34 @@ def compare(
     reference restarts from the candidate's weights, so that errors do not add up.
 
     Args:
-        batches: Tuples of arguments, which are moved to each module's device. They repeat if there are too few.
-        loss: From a module's output to one number. By default, the sum of the output, or of the last of several.
+        reference: The module that is known to be right.
+        candidate: One with the same parameter names, on any device and in any type.
+        batches: A tuple, a list or a dict is unpacked if `forward` has arguments for its entries, and anything else
+            is the one argument. Its tensors are moved to each module's device. Batches repeat if there are too few.
+        steps: How many updates to compare.
+        loss: From a module's output to one number. By default, the sum of the output: of a tuple's last entry, or of
+            the entry named `loss` or `logits`.
         loss_scale: Multiplies the candidate's loss for its backward pass.
         optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
         precision: The candidate's, named as in the config. It sets the tolerances.
         tolerance: Of every relative error, in place of those.
+
+    Returns:
+        A report with `passed`, `first` and `findings`, which prints as a table.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> report = compare(model, copy.deepcopy(model).double(), [{"input": torch.randn(8, 4)}])
+        >>> assert report.passed, report
     """
     if precision not in TOLERANCES:
         raise UserError(f"There is no precision {precision}. Nearest: {nearest(precision, TOLERANCES)}")
     tolerances = TOLERANCES[precision]
     if tolerance is not None:
         tolerances = Tolerances(tolerance, tolerance, tolerance, tolerances.by_layer)
-    chosen = [(batch,) if isinstance(batch, Tensor) else batch for batch in itertools.islice(batches, max(steps, 0))]
+    if isinstance(batches, Mapping):
+        raise UserError("batches is one dict, and must list several. For one batch, give [batch].")
+    chosen = list(itertools.islice(batches, max(steps, 0)))
     if not chosen:
         raise UserError("There is nothing to compare. Give at least one batch and one step.")
     theirs, ours = dict(reference.named_parameters()), _plainly_named(dict(candidate.named_parameters()))
@@ -68,9 +84,9 @@ def compare(
     optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
     spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
-    with _borrowed(reference), _borrowed(candidate), _without_tf32():
+    with _borrowed(reference), _borrowed(candidate), without_tf32():
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
-            run = partial(_trace, batch=batch, loss=loss)
+            run = partial(_trace, arguments=_arguments(reference, batch), loss=loss)
             actual, expected = run(candidate, {}, scale=loss_scale), partial(run, reference)
             findings += differences(step, actual, expected, partial(_in_fp64, run, reference), tolerances)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
@@ -84,22 +100,32 @@ def compare(
     return report(findings, steps, notes)
 
 
+def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
+    """A mapping of any class can be unpacked, and keeps its class if it is not."""
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    signature = Signature.of(model, plain)
+    return signature, batch if signature.passing == "whole" else plain
+
+
 def _trace(
     model: nn.Module,
     along: dict[str, Tensor],
-    batch: Sequence[Any],
+    arguments: tuple[Signature, Any],
     loss: Callable[[Any], Tensor] | None,
     scale: float = 1.0,
 ) -> Trace:
     weight = next(model.parameters())
+    signature, batch = arguments
 
-    def moved(value: Tensor) -> Tensor:
+    def moved(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
         return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
 
     recorder = ActivationRecorder(under("0/", along))
     with hooked(model, recorder):
-        output = model(*tree_map_only(Tensor, moved, list(batch)))
-    terms = loss(output) if loss else _last(output)
+        output = signature.outputs(model, map_leaves(moved, batch))
+    terms = loss(output) if loss else _usual_terms(output)
     total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale
     outputs = {f"0/{name}": activation for name, activation in recorder.take().items()}
     gradients = {
@@ -109,8 +135,13 @@ def _trace(
     return Trace(total.detach() / scale, _plainly_named(outputs), _plainly_named(gradients), terms.abs().sum().item())
 
 
-def _last(output: Any) -> Tensor:
-    return Signature(output=-1).pick(output)
+def _usual_terms(output: Any) -> Tensor:
+    named = entries(output)
+    last = output[-1] if isinstance(output, tuple | list) and output else output
+    for terms in (last, named.get("loss"), named.get("logits")):
+        if isinstance(terms, Tensor):
+            return terms
+    raise UserError(f"The modules return a {type(output).__name__}. Give loss=, a function from that to one number.")
 
 
 def _in_fp64(run: Callable[..., Trace], model: nn.Module) -> Trace:
@@ -144,16 +175,3 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
             tensor.grad = grad
         for layer, mode in modes:
             vars(layer).update(mode)
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    allowed = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = False
-        yield
-    finally:
-        for backend, before in zip(backends, allowed, strict=True):
-            backend.allow_tf32 = before

@@ -1,6 +1,8 @@
 """`compare`, as a user's own test would call it."""
 
 import copy
+import dataclasses
+from collections import UserDict
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 from lockstep import UserError, compare
 from lockstep.parity import Input, generate
+from lockstep.parity.tf32 import without_tf32
 from tests.custom_models import Attending, Awkward, Demo
 from tests.support import same_bits
 
@@ -103,3 +106,75 @@ def test_nothing_to_compare_and_other_parameters_are_errors():
         compare(reference, candidate, [])
     with pytest.raises(UserError, match="Only one of the modules"):
         compare(reference, Demo(), batches)
+
+
+@dataclasses.dataclass
+class Masked:
+    x: torch.Tensor
+    mask: torch.Tensor
+
+
+class ByName(nn.Linear):
+    def forward(self, x, mask=None, note=""):
+        return {"logits": super().forward(x) * mask, "note": note}
+
+
+class Whole(nn.Linear):
+    def forward(self, batch):
+        x, mask = batch if isinstance(batch, list) else (batch.x, batch.mask)
+        return super().forward(x) * mask
+
+
+class Tokenized(UserDict):
+    def __getattr__(self, name):
+        if name not in ("x", "mask"):
+            raise AttributeError(name)
+        return self[name]
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (ByName, lambda x, mask: {"mask": mask, "x": x, "note": "text"}),
+        (ByName, lambda x, mask: Tokenized(x=x, mask=mask)),
+        (Whole, lambda x, mask: Tokenized(x=x, mask=mask)),
+        (Whole, Masked),
+        (Whole, lambda x, mask: [x, mask]),
+    ],
+)
+def test_any_batch_reaches_both_modules_in_their_own_types(kind, wrap):
+    reference, batches = kind(6, 3), [wrap(torch.randn(16, 6), torch.rand(16, 1) < 0.5)]
+    candidate = copy.deepcopy(reference).double()
+    assert compare(reference, candidate, batches).passed
+    candidate.bias.register_hook(lambda grad: grad * 1.01)
+    assert compare(reference, candidate, batches).first.name == "bias"
+
+
+def tf32_settings():
+    backends, found = torch.backends, []
+    for read in (torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32):
+        try:
+            found.append(read())
+        except RuntimeError:
+            found.append("mixed")
+    return found + [of.fp32_precision for of in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)]
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn, "allow_tf32", True),
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ],
+)
+def test_tf32_is_off_during_a_comparison_and_as_it_was_after(choose):
+    (reference, candidate, batches), during = pair(), []
+    candidate.register_forward_hook(lambda *_: during.append(tf32_settings()))
+    with without_tf32():  # which keeps this choice from other tests
+        choose()
+        before = tf32_settings()
+        assert compare(reference, candidate, batches, steps=1).passed
+        assert tf32_settings() == before
+    assert during == [["highest", False, "ieee", "ieee", "ieee"]]

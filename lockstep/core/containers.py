@@ -1,0 +1,27 @@
+"""The tensors in a batch from a user's own loop, which may be held by any of Python's usual containers."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply `function` to everything inside mappings, sequences, dataclasses and namespaces, which keep their types."""
+    if isinstance(batch, Mapping):
+        mapped = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            mapped[key] = map_leaves(function, value)
+        return mapped
+    if isinstance(batch, tuple | list):
+        entries = [map_leaves(function, entry) for entry in batch]
+        return type(batch)(*entries) if hasattr(batch, "_fields") else type(batch)(entries)
+    if isinstance(batch, SimpleNamespace):
+        return SimpleNamespace(**map_leaves(function, vars(batch)))
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        mapped = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(mapped, field.name, map_leaves(function, getattr(batch, field.name)))  # even if frozen
+        return mapped
+    return function(batch)
