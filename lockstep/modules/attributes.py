@@ -36,7 +36,8 @@ def _attributes(model: nn.Module) -> dict[str, Any]:
 
 def fingerprints(model: nn.Module) -> dict[str, Any]:
     """For each plain attribute, a value that compares equal for as long as its contents stay the same."""
-    return {name: _fingerprint(value) for name, value in _attributes(model).items()}
+    classes = {f"{path}.__class__".lstrip("."): type(module).__qualname__ for path, module in model.named_modules()}
+    return classes | {name: _fingerprint(value) for name, value in _attributes(model).items()}
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
@@ -54,8 +55,10 @@ def _fingerprint(value: Any) -> Any:
         return [(_fingerprint(key), _fingerprint(entry)) for key, entry in value.items()]
     if isinstance(value, list | tuple):
         return [_fingerprint(entry) for entry in value]
+    if callable(value):
+        return getattr(value, "__qualname__", None)
     try:
-        return None if callable(value) else pickle.dumps(value)  # only compared, never loaded
+        return pickle.dumps(value)  # only compared, never loaded
     except Exception:  # whatever an object's own `__reduce__` raises
         return None
 
