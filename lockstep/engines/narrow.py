@@ -48,10 +48,36 @@ def _log_softmax_backward(grad: Tensor, log_p: Tensor, dim: int, _dtype: torch.d
     return grad - log_p.exp() * _sum(grad, [dim], keepdim=True)
 
 
+def _gather(x: Tensor, dim: int, index: Tensor, **options: bool) -> Tensor:
+    """Cross-entropy picks each sample's class with this, which SIMD lanes do best with a mask."""
+    if not _picks_one(x, dim, index):
+        return _aten.gather(x, dim, index, **options)
+    return _sum(x.where(_one_hot(x, dim, index), 0), [dim], keepdim=True)
+
+
+def _scatter(x: Tensor, dim: int, index: Tensor, value: float) -> Tensor:
+    if not _picks_one(x, dim, index):
+        return _aten.scatter(x, dim, index, value)
+    return x.masked_fill(_one_hot(x, dim, index), value)
+
+
+def _picks_one(x: Tensor, dim: int, index: Tensor) -> bool:
+    one_along_dim = [1 if axis == dim % x.ndim else size for axis, size in enumerate(x.shape)]
+    return x.is_floating_point() and list(index.shape) == one_along_dim
+
+
+def _one_hot(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    size = x.shape[dim]
+    _aten._assert_async.msg(((index >= 0) & (index < size)).all(), f"an index or a label is outside 0 to {size - 1}")
+    return index == torch.arange(size).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
 _aten = torch.ops.aten
 _REWRITES = {
     _aten.bmm.default: _bmm,
     _aten.sum.dim_IntList: _sum,
+    _aten.gather.default: _gather,
+    _aten.scatter.value: _scatter,
     _aten._log_softmax.default: _log_softmax,
     _aten._log_softmax_backward_data.default: _log_softmax_backward,
 }
