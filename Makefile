@@ -17,7 +17,7 @@ train: .venv/.has-base ## Train the FP8 ViT on the digits that ship with scikit-
 test: setup ## Run the quick suite, which needs no network, GPU or data set
 	$(PYTEST) -m "not slow and not gpu"
 
-test-all: setup ## Run every test that this machine can
+test-all: setup .venv/te-reference ## Run every test that this machine can
 	$(PYTEST)
 
 test-gpu: setup ## Run the tests that need a CUDA device
@@ -52,6 +52,10 @@ $(BIN)/pip:
 .venv/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".$(if $(filter base,$*),,[$*])"
 	@touch $@
+
+# TransformerEngine's Python alone, off the import path: its reference quantisers are the oracle of some slow tests.
+.venv/te-reference: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ transformer-engine==2.20.2
 
 .venv-old/.has-torch:
 	$(CONDA) create --yes --quiet --prefix ./.venv-old --override-channels --channel conda-forge \

@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.core.errors import UserError
     from lockstep.parity.modules import compare
+    from lockstep.precision.library import quantize
     from lockstep.replicas.layout import Group, Layout
     from lockstep.replicas.trainer import replicate
 
 __version__ = "0.1.0"
-__all__ = ["Group", "Layout", "UserError", "compare", "replicate"]
+__all__ = ["Group", "Layout", "UserError", "compare", "quantize", "replicate"]
 
 _HOMES = {
     "Group": "replicas.layout",
     "Layout": "replicas.layout",
     "UserError": "core.errors",
     "compare": "parity.modules",
+    "quantize": "precision.library",
     "replicate": "replicas.trainer",
 }
 

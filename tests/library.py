@@ -10,11 +10,10 @@ from lockstep.data import offline
 from lockstep.models import lenet, mlp, vit
 from lockstep.optim import Lamb
 from lockstep.optim.built_in import built_in
-from lockstep.precision.formats import E2M1, E4M3
-from lockstep.precision.half import Half
+from lockstep.precision.half import HALVES
 from lockstep.precision.loss_scale import LossScaling
-from lockstep.precision.policy import Precision
-from lockstep.precision.scaling import Recipe
+from lockstep.precision.policy import precision_named
+from lockstep.precision.recipes import RECIPES
 from lockstep.precision.storage import LEVELS
 from lockstep.training.assembly import assemble
 from lockstep.training.setup import Job, Setup
@@ -49,17 +48,7 @@ def dynamic(initial=2.0**16):
     return LossScaling(initial, dynamic=True)
 
 
-PRECISIONS = {
-    "fp32": Precision(),
-    "bf16": Precision(Half(torch.bfloat16)),
-    "fp16": Precision(Half(torch.float16), loss_scaling=dynamic()),
-    "fp16_o2": Precision(Half(torch.float16, whole_model=True), loss_scaling=dynamic()),
-    "fp8": Precision(recipe=Recipe("delayed")),
-    "fp8_current": Precision(recipe=Recipe("current")),
-    "fp8_rowwise": Precision(recipe=Recipe("rowwise", E4M3, E4M3)),
-    "mxfp8": Precision(recipe=Recipe("mx", E4M3, E4M3)),
-    "mxfp4": Precision(recipe=Recipe("mx", E2M1, E2M1, stochastic=True)),
-}
+PRECISIONS = {name: precision_named(name, torch.device("cpu")) for name in ("fp32", *HALVES, *RECIPES)}
 
 
 def precision(name, around=None, level=None, **changes):

@@ -2,8 +2,11 @@ defaults:
   - fp16
 
 name: fp8_current # one scale a tensor, from the tensor itself
-format: hybrid # hybrid (E4M3 forward, E5M2 gradients), e4m3 (the default for row-wise and mxfp8) or, for mxfp4, e2m1
+format: hybrid # hybrid (E4M3 forward, E5M2 gradients), e4m3 or, in four bits, e2m1
 around: auto # fp32, bf16, fp16 or fp16_o2 for all but the matmuls; auto is bf16 on CUDA, else fp32
-include: null # patterns for the linear layers to convert; null is the ViT's blocks, and all in other models
+include: null # patterns for the layers to convert; null is the ViT's blocks, and all in other models
 exclude: [] # patterns for those to leave alone
-stochastic_rounding: false # of the gradients; mxfp4 turns it on
+convolutions: false # true converts convolutions too, which are always emulated
+linear_only: false # true converts only calls of a plain nn.Linear, as the runs of format 1 go on doing
+rules: [] # each {layers, precision, passes, from_step} gives some matmuls another precision; the last match wins
+stochastic_rounding: false # of the gradients; four bits turn it on

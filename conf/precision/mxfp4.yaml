@@ -1,5 +1,5 @@
 defaults:
-  - fp8_current
+  - mxfp8
 
 name: mxfp4 # as mxfp8, in four bits
 format: e2m1 # the only four-bit format

@@ -57,12 +57,19 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     level = f" at level {config.precision.level}" if precision.level else ""
     log.info(f"precision  {name}{level} on the {precision.backend} back end{why}")
     facts: dict[str, Any] = {"name": name, "backend": precision.backend}
-    if precision.recipe:
+    if coverage := training.coverage:
         facts |= {"around": around(config, network.device), "layers": list(network.layers)}
+        facts |= {"coverage": coverage.share, "warning": coverage.warning()}
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
-        log.info(f"           converted {_folded(network.layers)}")
-        others = f"{_folded(network.unconverted)} and " if network.unconverted else ""
-        log.info(f"           left in {emulated}{facts['around']}: {others}all that is not a linear layer")
+        only = "only plain linear layers: " if precision.only_linear else ""
+        log.info(f"           converted {only}{_folded(network.layers)}")
+        for rule in getattr(config.precision, "rules", ()):
+            when = f", from step {rule.from_step}" if rule.from_step > 1 else ""
+            log.info(f"           {rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
+        left = dict.fromkeys([*network.unconverted, *(name for name in coverage.flops if name not in network.layers)])
+        others = f"{_folded(left)} and " if left else ""
+        log.info(f"           left in {emulated}{facts['around']}: {others}all that is no matmul with a weight")
+        log.info(f"           coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
     elif precision.half:
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"

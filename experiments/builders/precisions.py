@@ -9,44 +9,52 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import ViT
 from lockstep.experiments.schema.precision import Delayed, LossScaled, Quantized
 from lockstep.models.vit import Block
+from lockstep.precision.casts import Cast
+from lockstep.precision.delayed import Window
 from lockstep.precision.formats import E2M1, E4M3, E5M2
-from lockstep.precision.half import Half
+from lockstep.precision.half import HALVES
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
-from lockstep.precision.scaling import Recipe
+from lockstep.precision.recipes import GRADIENT, RECIPES, Recipe, Rule, with_casts
 from lockstep.precision.storage import LEVELS
 from lockstep.vendors import npu, te
 
-_HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
 _FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}
-_RECIPES = {
-    "fp8": Recipe("delayed"),
-    "fp8_current": Recipe("current"),
-    "fp8_rowwise": Recipe("rowwise"),
-    "mxfp8": Recipe("mx"),
-    "mxfp4": Recipe("mx"),
-}
 
 
 def build_precision(config: Config, device: torch.device, stacked: bool) -> Precision:
     """As it is asked for. Its back end is settled once it is known whether vmap takes the model."""
     chosen = config.precision
-    precision = Precision(_HALVES.get(around(config, device)))
+    precision = Precision(HALVES.get(around(config, device)))
     if isinstance(chosen, LossScaled):
         precision = replace(precision, loss_scaling=_loss_scaling(chosen))
+    if isinstance(chosen, Delayed):
+        precision = replace(precision, window=Window(chosen.history, chosen.margin, chosen.amax == "most_recent"))
     if isinstance(chosen, Quantized):
-        forward, backward = _FORMATS[chosen.format]
-        recipe = replace(
-            _RECIPES[chosen.name], forward=forward, backward=backward, stochastic=chosen.stochastic_rounding
-        )
-        if isinstance(chosen, Delayed):
-            recipe = replace(recipe, margin=chosen.margin, history=chosen.history, most_recent=chosen.amax != "max")
         default = ["blocks.*" if config.model.name == "vit" else "*"]
-        include, exclude = tuple(default if chosen.include is None else chosen.include), tuple(chosen.exclude)
         precision = replace(
-            precision, recipe=recipe, include=include, exclude=exclude, level=LEVELS.get(chosen.level or "")
+            precision,
+            recipe=_recipe(chosen),
+            include=tuple(default if chosen.include is None else chosen.include),
+            exclude=tuple(chosen.exclude),
+            convolutions=chosen.convolutions,
+            linear_only=chosen.linear_only,
+            rules=tuple(Rule.parse(rule.model_dump()) for rule in chosen.rules),
+            level=LEVELS.get(chosen.level or ""),
         )
     return _with_vendor(config, precision, device, stacked)
+
+
+def _recipe(chosen: Quantized) -> Recipe:
+    forward, backward = _FORMATS[chosen.format]
+
+    def varied(role: int, cast: Cast) -> Cast:
+        cast = replace(cast, scale=getattr(chosen, "scale_rule", cast.scale))
+        if role == GRADIENT:
+            return replace(cast, format=backward, stochastic=chosen.stochastic_rounding)
+        return replace(cast, format=forward)
+
+    return with_casts(RECIPES[chosen.name], varied)
 
 
 def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:

@@ -109,11 +109,21 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
                 yield f"precision.{key} needs precision.loss_scale=dynamic. Add that, or set precision.{key}=null."
     if not isinstance(precision, Quantized):
         return
-    if (precision.format == "e2m1") != (precision.name == "mxfp4"):
-        fits = "e2m1" if precision.name == "mxfp4" else "e4m3"
+    four_bits = precision.name.endswith("fp4")
+    if (precision.format == "e2m1") != four_bits:
+        fits = "e2m1" if four_bits else "e4m3"
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
-    if precision.backend == "torch" and (precision.name == "mxfp4" or len(config.ensemble.members) > 1):
+    if precision.backend == "torch" and (four_bits or len(config.ensemble.members) > 1):
         yield "precision.backend=torch has no four-bit matmuls, and none for an ensemble. Set it to emulated."
+    if precision.convolutions and precision.linear_only:
+        yield "precision.linear_only=true leaves no room for precision.convolutions=true. Drop either."
+    if (precision.convolutions or precision.rules) and (precision.level or precision.backend in ("te", "msamp")):
+        yield (
+            "Storage levels and the vendors' back ends have one recipe, for linear layers. Drop precision.rules and "
+            "precision.convolutions, or use precision.level=null precision.backend=auto."
+        )
+    if precision.backend == "te" and getattr(precision, "scale_rule", "mx_ceil") == "mx_floor":
+        yield "TransformerEngine rounds MX scales up. Use precision.scale_rule=mx_ceil, or precision.backend=auto."
 
 
 def _engine_conflicts(config: Config) -> Iterator[str]:

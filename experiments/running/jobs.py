@@ -14,7 +14,7 @@ from lockstep.core.errors import UserError, describe
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import check_data, is_done
+from lockstep.experiments.running.resuming import as_begun, check_data, is_done
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.tabulation import sweep_size
 from lockstep.report.console import print_messages, progress
@@ -42,16 +42,22 @@ def run_together(configs: Sequence[Config]) -> bool:
     with ExitStack() as locks:
         waiting = []
         for config in configs:
-            RunFolder(Path(config.output_dir)).config()  # a stranger's folder does not even get a lock file
+            frozen = RunFolder(Path(config.output_dir)).config()  # a stranger's folder does not even get a lock file
             locks.enter_context(locked(Path(config.output_dir)))
             if is_done(config):
                 log.info(f"{config.output_dir} has finished; there is nothing to do.")
             else:
-                waiting.append(config)
+                waiting.append(as_begun(config, frozen))
         try:
-            return not waiting or run_on_all_ranks(_resume_and_train, waiting)
+            # Jobs that an earlier format began convert other layers than new ones, so they cannot share a stack.
+            alike = groupby(sorted(waiting, key=_linear_only), _linear_only)
+            return all(run_on_all_ranks(_resume_and_train, list(jobs)) for _, jobs in alike)
         finally:
             leave_pages(configs)
+
+
+def _linear_only(config: Config) -> bool:
+    return getattr(config.precision, "linear_only", False)
 
 
 def leave_pages(configs: Sequence[Config]) -> None:

@@ -8,6 +8,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.files import to_json
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.precision import Quantized
 from lockstep.runs.folder import RunFolder
 
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
@@ -37,7 +38,7 @@ def is_done(config: Config) -> bool:
     frozen = folder.config()
     if frozen is None:
         return False
-    changes = _changes(frozen, config.plain())
+    changes = _changes(frozen, as_begun(config, frozen).plain())
     if refused := {key: change for key, change in changes.items() if key not in _ENDING}:
         renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
         shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
@@ -53,6 +54,13 @@ def is_done(config: Config) -> bool:
                 "change the steps already taken. Restore it, or choose another output_dir."
             )
     return not changes and folder.summary().get("status") == "finished"
+
+
+def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
+    """A run that began by converting only plain linear layers keeps to those, though its command never said so."""
+    if not (frozen and frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):
+        return config
+    return config.model_copy(update={"precision": config.precision.model_copy(update={"linear_only": True})})
 
 
 def check_data(folder: RunFolder, data_info: dict[str, Any]) -> None:

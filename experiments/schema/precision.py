@@ -1,10 +1,10 @@
 """The `precision` group."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from lockstep.experiments.schema.base import BY_NAME, Count, Positive, Section, Text
+from lockstep.experiments.schema.base import BY_NAME, Count, Positive, Section, Text, Whole
 
 
 class Precision(Section):
@@ -31,11 +31,24 @@ class Fp16(LossScaled):
     name: Literal["fp16", "fp16_o2"]
 
 
+Pass = Literal["forward", "input_gradient", "weight_gradient"]
+
+
+class Rule(Section):
+    layers: Text = "*"
+    precision: Literal["fp32", "bf16", "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"]
+    passes: Annotated[list[Pass], Field(min_length=1)] = Field(default_factory=lambda: list(get_args(Pass)))
+    from_step: Whole = 0
+
+
 class Quantized(LossScaled):
     format: Literal["hybrid", "e4m3", "e2m1"]
     around: Literal["auto", "fp32", "bf16", "fp16", "fp16_o2"]
     include: list[Text] | None
     exclude: list[Text]
+    convolutions: bool
+    linear_only: bool
+    rules: list[Rule]
     stochastic_rounding: bool
 
     @property
@@ -44,7 +57,17 @@ class Quantized(LossScaled):
 
 
 class Stateless(Quantized):
-    name: Literal["fp8_current", "fp8_rowwise", "mxfp8", "mxfp4"]
+    name: Literal["fp8_current", "fp8_rowwise", "nvfp4"]
+
+
+class Blockwise(Quantized):
+    name: Literal["fp8_blockwise"]
+    scale_rule: Literal["power_of_two", "exact"]
+
+
+class Microscaled(Quantized):
+    name: Literal["mxfp8", "mxfp4"]
+    scale_rule: Literal["mx_ceil", "mx_floor"]
 
 
 class Delayed(Quantized):
@@ -54,4 +77,4 @@ class Delayed(Quantized):
     amax: Literal["max", "most_recent"]
 
 
-AnyPrecision = Annotated[Unscaled | Fp16 | Stateless | Delayed, BY_NAME]
+AnyPrecision = Annotated[Unscaled | Fp16 | Stateless | Blockwise | Microscaled | Delayed, BY_NAME]

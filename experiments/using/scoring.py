@@ -45,11 +45,12 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
                 "To apply the model to new data, use experiments.predict."
             )
         log.warning(f"This data is prepared in another way than the run's was: in its {', '.join(differing)}.")
-    if config.precision.name == "fp8":
+    if training.members.precision.delayed:
         checkpoint = load_checkpoint(run.folder.path) if as_trained and ended else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
         scales = stored_scales(checkpoint, training) if checkpoint else _calibrated(training)
         training.engine.load(state | {_SCALES: scales})
+    training.members.clock.enter(run.folder.summary().get("steps", 0))  # the rules that held when training ended
 
     voting, splits = torch.tensor(run.voting), training.loader.splits(config.train.eval_batch_size)
     predict, task = training.engine.predictor(), training.task

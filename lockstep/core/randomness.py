@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     MIXUP = 8
     PARTNER = 9
     STEP = 10
+    ROUNDING = 20
 
 
 def bits(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -1,4 +1,4 @@
-"""Private calls into torch that make a step quicker. Each says which public way gives the same result."""
+"""Private calls into torch. Each says which public way gives the same result, if there is one."""
 
 import inspect
 import math
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
+
+without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
 _SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
@@ -58,3 +60,18 @@ def add_adam_direction(
     mean.lerp_(grad, 1 - beta1)
     square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     total.addcdiv_(mean, square.sqrt().add_(eps), value=factor)
+
+
+def is_in_backward() -> bool:
+    """There is no public way to ask."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this when the running backward pass ends, as DDP and FSDP2 do. There is no public way."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def autograd_context() -> object:
+    """Compares unequal inside and outside a checkpointed function, or an autograd Function's forward pass."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True), torch._C._is_fwd_grad_enabled()

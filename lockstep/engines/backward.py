@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lockstep.core import shortcuts
 from lockstep.core.batch import Inputs
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
+from lockstep.precision.tape import Operands
 from lockstep.tasks.task import Task
 
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
+from lockstep.precision.tape import Operands
 
 log = logging.getLogger(__name__)
 

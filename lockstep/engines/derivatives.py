@@ -13,7 +13,7 @@ from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.learner import Differentiate, Gradients, Learner, Leaves
 from lockstep.engines.state import State, commit
 from lockstep.modules.tensors import named_tensors
-from lockstep.precision.linear import READINGS
+from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.storage import Packed, Stored
 
 

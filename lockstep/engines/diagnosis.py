@@ -9,17 +9,15 @@ from torch import Tensor
 
 from lockstep.modules.activations import hooked
 from lockstep.modules.tensors import preserved
-from lockstep.precision.linear import READINGS
+from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.network import Network
-from lockstep.precision.scaling import ROLES
+from lockstep.precision.recipes import ROLES
 from lockstep.precision.storage import Stored, unpack
 
 
 def health(network: Network, readings: Sequence[Tensor]) -> dict[str, Tensor]:
     """What quantisation does to each converted layer's input, weight and gradient, from a pass's full readings."""
-    calls = torch.cat(list(readings), 1)
-    made = (calls[..., READINGS.index("scale"), None] != 0).sum(1)  # the rows of calls that were not made are zero
-    values = torch.cat([calls[..., :1].amax(1), calls[..., 1:].sum(1) / made], -1).flatten()
+    values = over_calls(torch.cat(list(readings), 1)).flatten()
     names = [f"fp8/{layer}/{role}/{reading}" for layer in network.layers for role in ROLES for reading in READINGS]
     return dict(zip(names, values.unbind(), strict=True))
 

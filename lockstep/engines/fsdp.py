@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 
 from lockstep.core.batch import Inputs
 from lockstep.core.world import World
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
+from lockstep.precision.tape import Operands
 
 
 class FsdpShards:

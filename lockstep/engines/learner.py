@@ -16,17 +16,19 @@ from lockstep.engines.settings import StepSettings
 from lockstep.engines.state import State
 from lockstep.modules.tensors import named_tensors, preserved, stored_state_dict
 from lockstep.optim.groups import ParamGroup
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
+from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.storage import FP8, Packed, Stored, pack, store, store_like, unpack
+from lockstep.precision.tape import Operands
 
 
 class Leaves(NamedTuple):
-    """What a loss is differentiated by."""
+    """What a loss is differentiated by, and the key of the pass."""
 
     weights: dict[str, Tensor]
     sinks: dict[str, Packed]  # take the gradients of packed weights
     probe: Tensor
+    key: Tensor | None = None  # of stochastic rounding
 
 
 class Gradients(NamedTuple):
@@ -45,7 +47,7 @@ class Learner:
     clips: bool = False  # whether any member does
 
     @torch.no_grad()
-    def start(self, tensors: Mapping[str, Tensor]) -> State:
+    def start(self, tensors: Mapping[str, Tensor], seed: int = 0, replica: int = 0) -> State:
         """The state before the first step, from a plain model's parameters and buffers, which it takes over."""
         network, device = self.network, self.network.device
         level = network.precision.level
@@ -78,6 +80,7 @@ class Learner:
             steps=counter(),
             updates=counter(),
             alive=torch.ones((), dtype=torch.bool, device=device),
+            rounding_seed=rounding_seed(seed, device, replica),
         )
 
     def _working(self, weights: dict[str, Stored]) -> dict[str, Packed]:
@@ -94,7 +97,7 @@ class Learner:
 
     def operands(self, state: State, leaves: Leaves) -> Operands:
         packed = state.working or {name: w for name, w in state.weights.items() if isinstance(w, Packed)}
-        return Operands(state.history.scales, leaves.probe, packed, leaves.sinks)
+        return Operands(state.history.scales, leaves.probe, packed, leaves.sinks, leaves.key)
 
     def outputs(self, state: State, leaves: Leaves, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Call the network with this state's tensors in place of its own. Also gives the buffers as it leaves them."""
@@ -114,13 +117,19 @@ class Learner:
         """This rank's term of the batch's gradients, however unevenly the batch falls into micro-batches."""
         network = self.network
         leaves = self.leaves(state, int(network.precision.delayed) if readings is None else readings)
+
+        def keyed(micro_batch: int) -> Leaves:
+            if not network.stochastic:
+                return leaves
+            return leaves._replace(key=pass_key(state.rounding_seed, state.steps, micro_batch, shard.world))
+
         if shard.total <= self.settings.micro_batch and shard.world.size == 1 and not network.recorder:
-            return differentiate(state, leaves, inputs, targets, state.loss_scale.value)
+            return differentiate(state, keyed(0), inputs, targets, state.loss_scale.value)
         grads: dict[str, Stored] = {}
         observed = NOTHING
         for number, (samples, share) in enumerate(shard.micro_batches(self.settings.micro_batch)):
             factor = state.loss_scale.value * share
-            part = differentiate(state, leaves, select(inputs, samples), targets[samples], factor)
+            part = differentiate(state, keyed(number), select(inputs, samples), targets[samples], factor)
             observed = observed.plus(part.observed, number, share)
             for name, grad in part.weights.items():
                 grads[name] = store_like(unpack(grads[name]) + unpack(grad), grad) if name in grads else grad
@@ -143,7 +152,7 @@ class Learner:
         model = self.network.model
         names = {id(tensor): name for name, tensor in named_tensors(model).items()}
         found = {key: names[id(t)] for key, t in model.state_dict(keep_vars=True).items() if id(t) in names}
-        packed = {id(layer): layer.weight_name for layer in self.network.layers.values()}
+        packed = {id(layer.module): layer.weight_name for layer in self.network.layers.values()}
         for path, module in model.named_modules(remove_duplicate=False):
             if packed.get(id(module)) in self.network.packed:
                 found[f"{path}.weight".lstrip(".")] = packed[id(module)]

@@ -24,8 +24,10 @@ from lockstep.engines.state import State, commit, restore
 from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.precision.linear import READINGS, Operands
+from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.network import Network
+from lockstep.precision.stochastic import pass_key, rounding_seed
+from lockstep.precision.tape import Operands
 from lockstep.tasks.loss import reciprocal
 
 _HOST = torch.device("cpu")
@@ -54,6 +56,7 @@ class PlainEngine:
         self._loss_scale = self._scaling.start(_HOST)
         self._history = network.new_history()
         self._operands = Operands(self._history.scales, network.probe(int(network.precision.delayed)))
+        self._rounding_seed = rounding_seed(seeds.seed, network.device)
         self._average = {name: self._parameters[name].detach().clone() for name in network.shapes if settings.ema}
         self._on_cpu = network.device.type == "cpu"
         # The host decides whether to step, unless that would make it wait for a device whose fused optimizer can skip.
@@ -93,15 +96,21 @@ class PlainEngine:
             weight.grad = None
         scale = self._loss_scale.value.item()
         differentiate = partial(forward_backward, network, self._settings.task)
+
+        def keyed(micro_batch: int) -> Operands:
+            if not network.stochastic:
+                return operands
+            return operands._replace(key=pass_key(self._rounding_seed, step - 1, micro_batch, shard.world))
+
         if shard.total <= self._settings.micro_batch and shard.world.size == 1 and not network.recorder:
-            return differentiate(inputs, targets, operands, scale)
+            return differentiate(inputs, targets, keyed(0), scale)
 
         observed = NOTHING
         micro_batches = shard.micro_batches(self._settings.micro_batch)
         for number, (samples, share) in enumerate(micro_batches):
             with parallel.micro_batch(number == 0, number == len(micro_batches) - 1) if parallel else nullcontext():
                 forward = parallel.forward if parallel else None
-                part = differentiate(select(inputs, samples), targets[samples], operands, scale * share, forward)
+                part = differentiate(select(inputs, samples), targets[samples], keyed(number), scale * share, forward)
             observed = observed.plus(part, number, share)
         return parallel.finish(observed, shard) if parallel else observed
 
@@ -195,8 +204,8 @@ class PlainEngine:
                 )
             else:
                 torch._foreach_lerp_(averages, weights, 1 - ema)
-        if observed.readings and (recipe := self._network.precision.recipe):
-            commit(self._history, self._history.after(observed.amaxes(), recipe), applied)
+        if observed.readings:
+            commit(self._history, self._network.next_history(self._history, observed.amaxes()), applied)
 
     def _scored_weights(self) -> dict[str, Tensor]:
         return self._average or self._optimizer.evaluation_weights()
@@ -234,7 +243,8 @@ class PlainEngine:
         weights: dict[str, Any] = {name: tensors.pop(name) for name in self._network.shapes}
         updates = self._updates if self._host_sync else self._steps  # only a dynamic loss scale skips steps
         counters = (torch.as_tensor(value).to(self._network.device) for value in (self._steps, updates, self._alive))
-        return State(weights, {}, tensors, {}, {}, self._average, self._history, self._loss_scale, *counters)
+        scales = (self._history, self._loss_scale)
+        return State(weights, {}, tensors, {}, {}, self._average, *scales, *counters, self._rounding_seed)
 
     def state(self) -> dict[str, Tensor]:
         self._check_ranks()

@@ -28,9 +28,9 @@ from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.modules.tensors import fit_buffers, named_tensors
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
 from lockstep.precision.storage import Packed, Stored, unpack
+from lockstep.precision.tape import Operands
 
 
 class Shards(Protocol):

@@ -50,7 +50,7 @@ class StackedEngine:
         self._differentiate = partial(functional, learner)
         self._seeds = seeds
         self._compiled_size = compiled_size
-        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # by the number of members, and the phase
         self._members_last = members_last
         self._last_batch: tuple[Batch, list[tuple[Inputs, Tensor]]] | None = None
         self._blocks = []
@@ -124,18 +124,19 @@ class StackedEngine:
 
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
-        eager, members = over_members(partial(function, shard)), len(state.alive)
+        eager = over_members(partial(function, shard))
         if shard.total != self._compiled_size:
             return eager(state, *arguments)
-        if members not in self._compiled:
+        kind = (len(state.alive), self._learner.network.tape.clock.phase)
+        if kind not in self._compiled:
             from torch.fx.experimental.proxy_tensor import make_fx
 
             # Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole.
             graph = make_fx(eager, tracing_mode="fake", _allow_non_fake_inputs=True)(state, *arguments)
             if self._members_last:
                 narrow.keep_members_last(graph)
-            self._compiled[members] = compiled(graph)
-        return self._compiled[members](state, *arguments)
+            self._compiled[kind] = compiled(graph)
+        return self._compiled[kind](state, *arguments)
 
     def _scored(self, block: Block) -> State:
         if not block.optimizers:

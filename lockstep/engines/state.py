@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lockstep.core.trees import named_leaves, tree_map
+from lockstep.precision.delayed import History
 from lockstep.precision.loss_scale import LossScale
-from lockstep.precision.scaling import History
 from lockstep.precision.storage import FP8, Packed, Stored
 
 
@@ -27,6 +27,7 @@ class State(NamedTuple):
     steps: Tensor  # batches taken
     updates: Tensor  # those not skipped: the clock of the schedule
     alive: Tensor
+    rounding_seed: Tensor  # of stochastic rounding
 
     def diverged_at(self) -> Tensor:
         return (self.steps + 1) * ~self.alive

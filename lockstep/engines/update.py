@@ -86,8 +86,8 @@ def update(
 
     for name, average in state.average.items():
         commit(average, average.lerp(unpack(state.weights[name]), 1 - (settings.ema or 0)), condition)
-    if observed.readings and network.precision.recipe:
-        commit(state.history, state.history.after(observed.amaxes(), network.precision.recipe), condition)
+    if observed.readings:
+        commit(state.history, network.next_history(state.history, observed.amaxes()), condition)
     state.alive.copy_(alive)
     state.steps.add_(alive)
     state.updates.add_(applied)

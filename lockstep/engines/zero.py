@@ -13,8 +13,8 @@ from torch import Tensor
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.precision.linear import Operands
 from lockstep.precision.network import Network
+from lockstep.precision.tape import Operands
 
 
 class _Callback(torch.optim.Optimizer):

@@ -28,8 +28,8 @@ TOLERANCES = {
     "fp32": Tolerances(1e-4, 1e-4, by_layer=False),
     **dict.fromkeys(("fp16", "fp16_o2"), Tolerances(0.005, 0.02)),
     "bf16": Tolerances(0.03, 0.1),
-    **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise", "mxfp8"), Tolerances(0.2, 0.5)),
-    "mxfp4": Tolerances(0.7, 0.95),
+    **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8"), Tolerances(0.2, 0.5)),
+    **dict.fromkeys(("mxfp4", "nvfp4"), Tolerances(0.7, 0.95)),
 }
 
 

@@ -1,42 +1,69 @@
-"""The 8- and 4-bit floats, and rounding to them without leaving fp32."""
+"""Small floats, and rounding to them without leaving fp32."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lockstep.core.errors import UserError
+
+FP32_MAX = torch.finfo(torch.float32).max
 _EXPONENT_MASK = 0x7F800000
 _FP32_MANTISSA_BITS = 23
 
 
 @dataclass(frozen=True)
 class Format:
+    """A signed floating-point format with subnormals and IEEE 754's exponent bias.
+
+    Args:
+        exponent_bits: From 1 to 6.
+        mantissa_bits: From 0 to 10.
+        largest: The largest finite value, if the format gives up its highest codes for infinity or NaN.
+
+    Example:
+        >>> Format(exponent_bits=3, mantissa_bits=2).largest  # OCP's FP6 E3M2
+        28.0
+    """
+
+    exponent_bits: int
     mantissa_bits: int
-    smallest_normal: float
-    largest: float
-    dtype: torch.dtype | None  # None where torch cannot hold single values
+    largest: float = 0.0
 
-    def round(self, values: Tensor, stochastic: bool = False) -> Tensor:
-        """The nearest value of this format, ties to even, as fp32. It saturates, at infinity too; NaN stays.
-
-        Stochastic rounding picks either neighbour, with the odds that make the result unbiased.
-        """
-        values = values.clamp(-self.largest, self.largest)
-        binade = floor_power_of_two(values).clamp(min=self.smallest_normal)
-        if stochastic:
-            spacing = binade * 2.0**-self.mantissa_bits
-            steps = values / spacing
-            below = steps.floor()
-            return (below + (torch.rand_like(steps) < steps - below)) * spacing
-        # Beside this number fp32's own spacing is the format's, so the addition does the rounding. That vectorises,
-        # where a cast to a float8 dtype is ten times slower on a CPU.
-        offset = binade * (1.5 * 2.0 ** (_FP32_MANTISSA_BITS - self.mantissa_bits))
-        return (values + offset) - offset
+    def __post_init__(self) -> None:
+        if self.exponent_bits not in range(1, 7) or self.mantissa_bits not in range(11):
+            raise UserError(
+                "A Format has 1 to 6 exponent bits and 0 to 10 mantissa bits, "
+                f"not {self.exponent_bits!r} and {self.mantissa_bits!r}."
+            )
+        highest = _smallest_normal(self) * 2.0 ** (2**self.exponent_bits - 2) * (2 - 2.0**-self.mantissa_bits)
+        if not 0 <= self.largest <= highest:
+            raise UserError(f"These bits hold values up to {highest:g}, so largest cannot be {self.largest!r}.")
+        object.__setattr__(self, "largest", float(self.largest or highest))
 
 
-E4M3 = Format(3, 2.0**-6, 448.0, torch.float8_e4m3fn)
-E5M2 = Format(2, 2.0**-14, 57344.0, torch.float8_e5m2)
-E2M1 = Format(1, 1.0, 6.0, None)
+def _smallest_normal(format: Format) -> float:
+    return 2.0 ** (2 - 2 ** (format.exponent_bits - 1))
+
+
+def round_to(format: Format, values: Tensor, noise: Tensor | None = None) -> Tensor:
+    """The nearest value of the format, ties to even, as fp32. It saturates, at infinity too; NaN stays.
+
+    With `noise`, uniform between -0.5 and 0.5, it picks either neighbour with the odds that leave no bias.
+    """
+    values = values.clamp(-format.largest, format.largest)
+    binade = floor_power_of_two(values).clamp(min=_smallest_normal(format))
+    if noise is not None:
+        values = values + noise * (binade * 2.0**-format.mantissa_bits)
+    # Beside this number fp32's own spacing is the format's, so the addition does the rounding. That vectorises,
+    # where a cast to a float8 dtype is ten times slower on a CPU.
+    offset = binade * (1.5 * 2.0 ** (_FP32_MANTISSA_BITS - format.mantissa_bits))
+    return (values + offset) - offset
+
+
+E4M3 = Format(4, 3, largest=448)
+E5M2 = Format(5, 2, largest=57344)
+E2M1 = Format(2, 1)
 
 
 def floor_power_of_two(values: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _MATMULS = {
 }
 
 # A mode is off inside a function that it intercepts. This copy is not intercepted, so the mode sees its matmuls.
-_ATTENTION = FunctionType(
+OPEN_ATTENTION = FunctionType(
     F.multi_head_attention_forward.__code__,
     vars(F) | {"has_torch_function": lambda _: False},
     argdefs=F.multi_head_attention_forward.__defaults__,
@@ -41,6 +41,9 @@ class Half:
     vmapped: bool = False
 
 
+HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
+
+
 class _ExplicitCasts(TorchFunctionMode):
     """Rounds the operands and the result of every matmul. Emulation multiplies in fp32, as accumulators do.
 
@@ -56,7 +59,7 @@ class _ExplicitCasts(TorchFunctionMode):
         kwargs, dtype = kwargs or {}, self.half.dtype
         if func is F.multi_head_attention_forward:
             with self:
-                return _ATTENTION(*args, **kwargs)
+                return OPEN_ATTENTION(*args, **kwargs)
         if func is F.batch_norm:
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         if func is F.layer_norm and self.half.emulated and args[0].dtype == dtype:

@@ -4,39 +4,110 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.precision.formats import E5M2
-from lockstep.precision.scaling import Quantized
+from lockstep.precision.casts import ROW, TENSOR, Cast, Quantized
+from lockstep.precision.formats import E4M3, E5M2, Format
+from lockstep.precision.recipes import MX_BLOCK
 
+CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
+_HAS_BLOCKWISE = hasattr(F, "scaled_mm") and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 _ALIGNMENT = 16
+_MX, _RUN, _TILE = (1, MX_BLOCK), (1, 128), (128, 128)
+# For the blocks of the two operands, the first compute capability that multiplies them, and the first that does not.
+_CAPABILITIES = {
+    (TENSOR, TENSOR): ((8, 9), None),
+    (ROW, ROW): ((9, 0), None),
+    (_RUN, _TILE): ((9, 0), (10, 0)),
+    (_RUN, _RUN): ((9, 0), (10, 0)),
+    (_MX, _MX): ((10, 0), None),
+}
 
 
 def emulated(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
     """An fp32 matmul of the rounded operands. fp32 holds the product of two 8-bit values exactly."""
-    with torch.autocast(a.values.device.type, enabled=False):
-        if a.inverse_scale.ndim == b.inverse_scale.ndim == 0:
-            return (a.values @ b.values.T * (a.inverse_scale * b.inverse_scale)).to(dtype)
-        return (a.dequantized() @ b.dequantized().T).to(dtype)
+    if a.inverse_scale.ndim == b.inverse_scale.ndim == 0:
+        return (a.values @ b.values.mT * (a.inverse_scale * b.inverse_scale)).to(dtype)
+    return (a.dequantized() @ b.dequantized().mT).to(dtype)
 
 
-def scaled_mm(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
+def unquantized(a: Tensor, b: Tensor, precision: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """Off a GPU, the rounded operands are multiplied in fp32: most CPUs are 20 times slower in 16 bits."""
+    working = precision if a.is_cuda else torch.float32
+    return (a.to(precision).to(working) @ b.to(precision).to(working).mT).to(precision).to(dtype)
+
+
+def obstacle(casts: tuple[Cast, Cast], device: torch.device, dtype: torch.dtype) -> str:
+    """Why `scaled_mm` cannot multiply operands that are cast like this, to a result in `dtype`; empty if it can."""
+    left, right = casts
+    blocks = (left.block, right.block)
+    if not (_dtype(left.format) and _dtype(right.format)):
+        return "only E4M3 and E5M2 have matmuls in torch, so these are emulated on every device"
+    mx_scales = left.scale.startswith("mx_") and right.scale.startswith("mx_")
+    e5m2_fits = right.format == E4M3 and (left.format == E4M3 or blocks != (_MX, _MX))
+    if blocks not in _CAPABILITIES or (left.block == _MX and not mx_scales) or not e5m2_fits:
+        return "torch has no matmul for these blocks, scales and formats"
+    if device.type != "cuda":
+        runs = left.block == TENSOR or (left.block == ROW and CPU_HAS_ROWWISE)
+        return "" if runs else "torch has no such matmul on this device"
+    first, beyond = _CAPABILITIES[blocks]
+    found = torch.cuda.get_device_capability(device)
+    if found < first or (beyond and found >= beyond):
+        return f"these matmuls need compute capability {first[0]}.{first[1]}, not {found[0]}.{found[1]}"
+    if left.block == _RUN and not _HAS_BLOCKWISE:
+        return "blockwise matmuls need torch 2.10 with CUDA 12.9"
+    if left.block != TENSOR and dtype != torch.bfloat16:
+        return "CUDA's matmuls with many scales need precision.around=bf16"
+    return ""
+
+
+def _dtype(format: Format) -> torch.dtype | None:
+    return torch.float8_e4m3fn if format == E4M3 else torch.float8_e5m2 if format == E5M2 else None
+
+
+def scaled_mm(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
     """torch's FP8 matmul, on operands padded with zeros to the sizes that CUDA takes."""
-    left, right = a.values.flatten(1), b.values.flatten(1)
-    columns, inner = right.shape
-    extra_columns, extra_inner = -columns % _ALIGNMENT, -inner % _ALIGNMENT
-    left = F.pad(left, (0, extra_inner)).to(a.format.dtype).contiguous()
-    right = F.pad(right, (0, extra_inner, 0, extra_columns)).to(b.format.dtype).contiguous().T
+    block = casts[0].block
+    left = _operand(a, casts[0], pad_rows=block == _RUN)
+    right = _operand(b, casts[1], pad_rows=True).T
     check_cuda_rules(left, right)
-    # With more than one scale a tensor, CUDA writes bf16 only. `Precision.on` sees to that.
-    if a.inverse_scale.ndim == 0:
-        inverse_scales = a.inverse_scale, b.inverse_scale
-    elif a.inverse_scale.ndim == 2:
-        inverse_scales = (
-            a.inverse_scale.contiguous(),
-            F.pad(b.inverse_scale, (0, 0, 0, extra_columns), value=1.0).reshape(1, -1),
-        )
+    if block == TENSOR:
+        return torch._scaled_mm(left, right, a.inverse_scale, b.inverse_scale, out_dtype=dtype)[:, : b.rows]
+    scale_a, scale_b = a.inverse_scale[:, 0, :, 0], b.inverse_scale[:, 0, :, 0]
+    if block == _RUN:
+        return _blockwise(left, right, scale_a, scale_b, casts[1].block == _TILE, dtype)[: a.rows, : b.rows]
+    if block == ROW:
+        scale_a, scale_b = scale_a.contiguous(), _with_rows(scale_b, right.shape[1]).reshape(1, -1)
     else:
-        inverse_scales = _tiled(a.inverse_scale[..., 0]), _tiled(b.inverse_scale[..., 0])
-    return torch._scaled_mm(left, right, *inverse_scales, out_dtype=dtype)[:, :columns]
+        scale_a, scale_b = _tiled(scale_a), _tiled(scale_b)
+    return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype)[:, : b.rows]
+
+
+def _operand(quantized: Quantized, cast: Cast, pad_rows: bool) -> Tensor:
+    values = quantized.values if cast.block == TENSOR else quantized.values.flatten(2).flatten(0, 1)
+    padded = F.pad(values, (0, -values.shape[1] % _ALIGNMENT, 0, -values.shape[0] % _ALIGNMENT if pad_rows else 0))
+    return _row_major(padded.to(_dtype(cast.format)))
+
+
+def _row_major(matrix: Tensor) -> Tensor:
+    """`contiguous` would leave any stride to an axis of size 1, and CUDA looks at it."""
+    return matrix.flatten().view(matrix.shape)
+
+
+def _with_rows(inverse_scales: Tensor, rows: int) -> Tensor:
+    return F.pad(inverse_scales, (0, 0, 0, rows - len(inverse_scales)), value=1.0)
+
+
+def _blockwise(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, tiles: bool, dtype: torch.dtype
+) -> Tensor:
+    """cuBLAS reads these scales by columns. Without the padding of those for tiles, its answer is wrong."""
+    runs: F.ScalingType = F.ScalingType.BlockWise1x128
+    scale_a = _row_major(_with_rows(scale_a, len(left)).T).T
+    if tiles:
+        scale_b = _row_major(F.pad(scale_b, (0, -scale_b.shape[1] % 4), value=1.0)).T
+    else:
+        scale_b = _row_major(_with_rows(scale_b, right.shape[1]).T).T
+    kind_b = F.ScalingType.BlockWise128x128 if tiles else runs
+    return F.scaled_mm(left, right, scale_a, runs, scale_b, kind_b, output_dtype=dtype)
 
 
 def _tiled(inverse_scales: Tensor) -> Tensor:
@@ -51,6 +122,6 @@ def check_cuda_rules(left: Tensor, right: Tensor) -> None:
     inner, columns = right.shape
     assert inner % _ALIGNMENT == 0, f"the inner dimension {inner} is no multiple of {_ALIGNMENT}"
     assert columns % _ALIGNMENT == 0, f"the column count {columns} is no multiple of {_ALIGNMENT}"
-    assert left.stride(1) == 1, "the left operand is not row-major"
-    assert right.stride(0) == 1, "the right operand is not column-major"
-    assert not left.dtype == right.dtype == E5M2.dtype, "both operands are E5M2"
+    assert left.stride() == (inner, 1), "the left operand is not row-major"
+    assert right.stride() == (1, inner), "the right operand is not column-major"
+    assert not left.dtype == right.dtype == torch.float8_e5m2, "both operands are E5M2"

@@ -1,23 +1,26 @@
 """A plain model with a precision applied from outside, in one fixed order: quantised layers, then 16 bits."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
-from lockstep.core.errors import UserError, nearest
+from lockstep.core.errors import UserError
 from lockstep.core.trees import tree_map
 from lockstep.modules.activations import ActivationRecorder, add_hooks
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.precision.arithmetic import Backend
+from lockstep.precision.conversion import Conversion
+from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.half import HalfScope
-from lockstep.precision.linear import Arithmetic, Operands, QuantizedLinear, Tape
+from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Precision
-from lockstep.precision.scaling import ROLES, History
+from lockstep.precision.recipes import ROLES
+from lockstep.precision.tape import Clock, Operands, Tape
 
 
 class Network(nn.Module):
@@ -35,6 +38,7 @@ class Network(nn.Module):
         device: torch.device,
         calls: Mapping[str, int] | None = None,
         capture: bool = False,
+        clock: Clock | None = None,
     ) -> None:
         super().__init__()
         self.model = model.to(device)
@@ -46,14 +50,18 @@ class Network(nn.Module):
         self.device = device
         self.calls = calls or {}
         self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
-        self.tape = Tape()
-        self.layers: dict[str, QuantizedLinear] = {}
+        self.tape = Tape(clock or Clock())
+        self.layers: dict[str, QuantizedLayer] = {}
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level took out of the model
         self._frozen = frozen_modules(model)
         if precision.recipe:
-            wide = precision.level if precision.stays_wide else None
-            self._quantize(Arithmetic(precision.recipe, precision.emulated, wide))
+            backend: Backend = "emulated" if precision.emulated else "torch"
+            conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
+            self.layers, self.unconverted = conversion.layers, conversion.unconverted
+        self._delayed = precision.delayed
+        self._ranges = delayed_ranges([layer.recipes for layer in self.layers.values()], device)
+        self.stochastic = precision.stochastic
         self._probe_rows = max([1, *(self.calls.get(name, 1) for name in self.layers)])
         if precision.level and not precision.stays_wide:
             self._give_up_weights()
@@ -83,8 +91,15 @@ class Network(nn.Module):
         return torch.zeros(len(self.layers), self._probe_rows, len(ROLES), readings, device=self.device)
 
     def new_history(self) -> History:
-        recipe = self.precision.recipe
-        return History.start(len(self.layers), recipe.history if recipe and self.precision.delayed else 0, self.device)
+        return History.start(len(self.layers), self.precision.window.steps if self._delayed else 0, self.device)
+
+    def next_history(self, history: History, amaxes: Tensor) -> History:
+        return history.after(amaxes, self._ranges, self.precision.window)
+
+    def low_shares(self, steps: int) -> dict[str, float]:
+        """How much of each layer's matmuls is quantised, in a training of this length."""
+        phases = list(enumerate(self.tape.clock.shares(steps)))
+        return {name: sum(part * layer.low_share(at) for at, part in phases) for name, layer in self.layers.items()}
 
     def activations(self) -> dict[str, Tensor]:
         """The layers' outputs in the last forward pass, if they are captured."""
@@ -111,47 +126,15 @@ class Network(nn.Module):
             self.train()
             torch.backends.mha.set_fastpath_enabled(fast_path)
 
-    def _quantize(self, arithmetic: Arithmetic) -> None:
-        modules = dict(self.model.named_modules())
-        linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
-        included = _matching("include", self.precision.include, linears)
-        excluded = _matching("exclude", self.precision.exclude, linears)
-        for name, linear in linears.items():
-            # A subclass with a forward of its own, or a derived weight, computes something else.
-            plain = type(linear).forward is nn.Linear.forward and "weight" in linear._parameters
-            bypassed = isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention)  # which reads the weight
-            if name in included - excluded and plain and not bypassed:
-                self.layers[name] = QuantizedLinear.convert(linear, name, len(self.layers), arithmetic, self.tape)
-            else:
-                self.unconverted.append(name)
-        if not self.layers:
-            raise UserError(
-                "This precision converts no layer: it needs an nn.Linear that the model calls, that precision.include "
-                f"matches and that precision.exclude does not. Linear layers: {', '.join(linears) or 'none'}. "
-                "Change the patterns, or use precision=bf16."
-            )
-
     def _give_up_weights(self) -> None:
         uses = Counter(id(weight) for _, weight in self.model.named_parameters(remove_duplicate=False))
         for name, layer in self.layers.items():
-            if not layer.weight.requires_grad:
+            if not layer.module.weight.requires_grad:
                 continue
-            if self.calls.get(name, 1) > 1 or uses[id(layer.weight)] > 1:
+            if self.calls.get(name, 1) > 1 or uses[id(layer.module.weight)] > 1:
                 raise UserError(
                     f"precision.level cannot store the weight of {name}, which is used more than once: FP8 gradients "
                     f"do not add. Leave it out with 'precision.exclude=[{name}]', or set precision.level=null."
                 )
             self.packed.append(layer.weight_name)
-            del layer.weight
-
-
-def _matching(key: str, patterns: Sequence[str], names: Mapping[str, nn.Module]) -> set[str]:
-    matched = set()
-    for pattern in patterns:
-        matches = {name for name in names if fnmatchcase(name, pattern)}
-        if names and not matches:
-            raise UserError(
-                f"precision.{key} has '{pattern}', which matches no linear layer. Nearest: {nearest(pattern, names)}"
-            )
-        matched |= matches
-    return matched
+            layer.give_up_weight()

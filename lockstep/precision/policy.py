@@ -8,18 +8,19 @@ import torch
 from torch import nn
 
 from lockstep.core.errors import UserError
-from lockstep.precision.half import Half
-from lockstep.precision.linear import Operands, QuantizedLinear
+from lockstep.precision import matmuls
+from lockstep.precision.casts import DELAYED, Cast
+from lockstep.precision.delayed import Window
+from lockstep.precision.half import HALVES, Half
+from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.loss_scale import LossScaling
-from lockstep.precision.scaling import Recipe
+from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
-
-_CAPABILITIES = {"delayed": (8, 9), "current": (8, 9), "rowwise": (9, 0), "mx": (10, 0)}
-CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
+from lockstep.precision.tape import Operands
 
 Scope = Callable[[Operands], AbstractContextManager[None]]  # around one forward pass
 # Hands a model's converted layers to a vendor. The last argument is whether its activations are captured.
-Takeover = Callable[[nn.Module, Mapping[str, QuantizedLinear], bool], Scope]
+Takeover = Callable[[nn.Module, Mapping[str, QuantizedLayer], bool], Scope]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Precision:
     recipe: Recipe | None = None
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
+    convolutions: bool = False
+    linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
+    rules: tuple[Rule, ...] = ()
+    window: Window = field(default_factory=Window)  # of delayed scaling
     level: Level | None = None
     stays_wide: bool = False  # the level rounds weights and gradients, which a sharding library keeps in fp32
     loss_scaling: LossScaling = field(default_factory=LossScaling)
@@ -42,9 +47,26 @@ class Precision:
         return self.vendor or ("emulated" if self.emulated else "torch")
 
     @property
+    def only_linear(self) -> bool:
+        """Storage levels and vendors know no other layer."""
+        return self.linear_only or bool(self.level or self.vendor)
+
+    @property
+    def matmuls(self) -> list[tuple[Cast, Cast]]:
+        """The casts of every quantised matmul that the recipe or a rule may ask for."""
+        found = list(quantized_passes(self.recipe).values()) if self.recipe else []
+        for rule in self.rules:
+            found += [casts for name, casts in quantized_passes(rule.precision).items() if name in rule.passes]
+        return found
+
+    @property
     def delayed(self) -> bool:
-        """Whether the scales come from the amaxes of earlier steps."""
-        return self.recipe is not None and self.recipe.scaling == "delayed"
+        """Whether any scales come from the amaxes of earlier steps."""
+        return any(cast.scale == DELAYED for casts in self.matmuls for cast in casts)
+
+    @property
+    def stochastic(self) -> bool:
+        return any(cast.stochastic for casts in self.matmuls for cast in casts)
 
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
@@ -58,7 +80,7 @@ class Precision:
         if not self.recipe:
             return replace(self, half=half, emulated=bool(half and half.emulated), reason=slow)
 
-        obstacle = self._obstacle(self.recipe, device, stacked)
+        obstacle = self._obstacle(device, stacked)
         if backend == "torch" and obstacle:
             raise UserError(f"precision.backend=torch cannot run: {obstacle}. Use precision.backend=emulated.")
         if backend != "auto":
@@ -66,20 +88,23 @@ class Precision:
         reason = obstacle or ("" if device.type == "cuda" else "this device has no FP8 matmuls")
         return replace(self, half=half, emulated=bool(reason), reason=reason)
 
-    def _obstacle(self, recipe: Recipe, device: torch.device, stacked: bool) -> str:
-        if recipe.forward.dtype is None:
-            return "four-bit matmuls are emulated on every device"
-        if stacked:
-            return "vmap cannot batch the scaled matmul over members"
-        if device.type != "cuda":
-            runs = recipe.per_tensor or (recipe.scaling == "rowwise" and CPU_HAS_ROWWISE)
-            return "" if runs else "torch has no such matmul on this device"
-        needed, found = _CAPABILITIES[recipe.scaling], torch.cuda.get_device_capability(device)
-        if found < needed:
-            return f"these matmuls need compute capability {needed[0]}.{needed[1]}, not {found[0]}.{found[1]}"
-        if not recipe.per_tensor and not (self.half and self.half.dtype == torch.bfloat16):
-            return "CUDA's row-wise and MX matmuls need precision.around=bf16"
-        return ""
+    def _obstacle(self, device: torch.device, stacked: bool) -> str:
+        dtype = self.half.dtype if self.half else torch.float32
+        found = [matmuls.obstacle(casts, device, dtype) for casts in self.matmuls]
+        found.append("vmap cannot batch the scaled matmul over members" if stacked else "")
+        return next(filter(None, found), "")
+
+
+def precision_named(name: str | Recipe, device: torch.device) -> Precision:
+    """What `precision=NAME` means when no key is changed. Its back end is not yet settled."""
+    if name == "fp32":
+        return Precision()
+    if isinstance(name, str) and name in HALVES:
+        scaling = LossScaling(2.0**16, dynamic=True) if HALVES[name].dtype == torch.float16 else LossScaling()
+        return Precision(HALVES[name], loss_scaling=scaling)
+    if isinstance(name, str) and name not in RECIPES:
+        raise UserError(f"The precision must be one of fp32, {', '.join([*HALVES, *RECIPES])}, not {name!r}.")
+    return Precision(HALVES["bf16"] if device.type == "cuda" else None, find_recipe(name))
 
 
 def has_half_matmuls(device: torch.device, dtype: torch.dtype) -> bool:

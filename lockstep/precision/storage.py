@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.world import ALONE, World
-from lockstep.precision.formats import floor_power_of_two
-from lockstep.precision.scaling import FP32_MAX
+from lockstep.precision.formats import FP32_MAX, floor_power_of_two
 
 FP8 = torch.float8_e4m3fn
 

@@ -7,12 +7,19 @@ from typing import Any
 
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
 _ADDED_KEYS: dict[str, Any] = {"task": "auto"}
+_QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
+_ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),
+    **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
+}
 
 
 def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     upgraded = dict(config)
     for key, value in _ADDED_KEYS.items():
         _set_default(upgraded, key.split("."), value)
+    if isinstance(precision := upgraded.get("precision"), dict):
+        upgraded["precision"] = _ADDED_BY_PRECISION.get(str(precision.get("name")), {}) | precision
     model = upgraded.get("model")
     if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}

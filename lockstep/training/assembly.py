@@ -16,9 +16,13 @@ from lockstep.data.loader import BatchLoader, bytes_per_member
 from lockstep.data.sampling import Sampler, Stream
 from lockstep.engines.engine import Engine
 from lockstep.engines.memory import Footprint, check_memory
+from lockstep.engines.phased import PhasedEngine
 from lockstep.engines.settings import StepSettings
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule
+from lockstep.precision.coverage import Coverage
+from lockstep.precision.recipes import first_steps
+from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import BinaryClassification, Classification
 from lockstep.tasks.language import Language
@@ -45,6 +49,7 @@ class Training:
     steps: int  # that the schedule spans
     notes: list[str]  # for the user, on what was chosen or found
     warnings: list[str]
+    coverage: Coverage | None  # of an 8- or 4-bit precision, over all steps
 
     @property
     def engine(self) -> Engine:
@@ -80,7 +85,8 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
         try_language_model(setup)
     models, info = try_model(setup, smallest, notes)
     setup, data = models.setup, models.setup.data
-    members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend))
+    clock = Clock(first_steps(setup.precision.rules))
+    members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
     footprint = _footprint(members, info, batch_size)
     rows = layouts.per_rank(setup.layout, world.size) if setup.layout else setup.size
     if rows > 1:
@@ -97,13 +103,22 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
         loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
-    try_training(members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes)
+    counted = try_training(members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes)
+    if counted:
+        members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
         warnings += _split_warning(members, trial_loader, world)
     notes += _findings(info)
 
     execution = build_engine(members, footprint, (inputs, targets), micro_batches, batch_size, steps, world)
-    return Training(execution, loader, members, data, steps, notes, warnings)
+    if len(clock.first_steps) > 1:
+        execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
+        if setup.trains and clock.first_steps[-1] > steps:
+            warnings.append(f"A rule starts at step {clock.first_steps[-1]}, and training ends at step {steps}.")
+    coverage = counted.coverage(execution.network.low_shares(steps)) if counted else None
+    if coverage and (low := coverage.warning()):
+        warnings.append(low)
+    return Training(execution, loader, members, data, steps, notes, warnings, coverage)
 
 
 def _task(setup: Setup) -> Task:

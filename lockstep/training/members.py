@@ -1,6 +1,6 @@
 """Building the members of a training: each one's model, network and optimizer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from lockstep.optim.groups import ParamGroup, common_groups
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
+from lockstep.precision.tape import Clock
 from lockstep.replicas.local import as_one_replica
 from lockstep.training.setup import Job, Setup
 
@@ -63,6 +64,7 @@ class Members:
     info: ModelInfo
     settings: StepSettings
     precision: Precision
+    clock: Clock = field(default_factory=Clock)  # of the precision's rules
 
     def in_precision(self, precision: Precision) -> "Members":
         return replace(self, precision=precision)
@@ -83,7 +85,8 @@ class Members:
     def network(self, model: nn.Module, capture: bool = False) -> Network:
         setup = self.models.setup
         signature = self.models.signature(model)
-        return Network(model, signature, self.precision, setup.device, self.info.calls, capture or setup.capture)
+        captures = capture or setup.capture
+        return Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
 
     def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
         clips = any(job.clip_norm for job in self.models.setup.jobs)
@@ -112,4 +115,5 @@ class Members:
                 raise CannotVmap(reason)
             raise UserError(f"{reason}. Train it without a layout or a precision.level.")
         numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=learner.groups is not None)
-        return Member(learner.start(named_tensors(model)), numbers, optimizer if learner.groups is None else None)
+        state = learner.start(named_tensors(model), self.models.seed(member), replica)
+        return Member(state, numbers, optimizer if learner.groups is None else None)

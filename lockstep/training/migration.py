@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 _SCALES = "history/scales"
 _FORMAT_1_MOMENTS = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
-# A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late.
-_OPTIONAL = ("moments/", "parameter_steps/", "serialized/model")
+# A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late, or be
+# newer than the checkpoint.
+_OPTIONAL = ("moments/", "parameter_steps/", "serialized/model", "rounding_seed")
 
 
 def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Tensor]:

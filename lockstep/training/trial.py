@@ -3,7 +3,7 @@
 Each trial uses up a model of its own. It may refuse, warn and estimate. It never decides what a step computes.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -22,7 +22,9 @@ from lockstep.modules.calling import entries
 from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import start_training
 from lockstep.modules.tensors import stored_state_dict
-from lockstep.precision.linear import Operands
+from lockstep.precision.coverage import Counted
+from lockstep.precision.network import Network
+from lockstep.precision.tape import Operands
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import check_stateless
 from lockstep.training.members import Members, Models
@@ -96,8 +98,8 @@ def _try_in_fp32(setup: Setup, samples: int) -> tuple[Models, ModelInfo]:
 
 def try_training(
     members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
-) -> None:
-    """A whole life in small: a step in the real precision, an evaluation, and a save."""
+) -> Counted | None:
+    """A whole life in small: a step in the real precision, an evaluation, and a save. Gives what ran quantised."""
     models, task = members.models, members.settings.task
     model = models.create(0).to(models.setup.device)
     _check_outputs(models, members.info, task, model, notes)
@@ -114,7 +116,7 @@ def try_training(
 
     in_fewer_bits = ", in this precision," if network.precision.half or network.layers else ""
     with _as_a_mistake(f"The model or its loss{in_fewer_bits} fails in training", inputs):
-        train()
+        counted = _count_flops(network, train)
     if task.user_loss:
         with torch.no_grad():
             check_stateless(task.user_loss, task, network(inputs, operands), targets)
@@ -133,6 +135,16 @@ def try_training(
             f"No checkpoint could hold the {error} in the state of the model or its optimizer. "
             "Keep tensors, numbers and text there, in lists and dicts."
         ) from error
+    return counted
+
+
+def _count_flops(network: Network, train: Callable[[], Tensor]) -> Counted | None:
+    if not network.layers:
+        train()
+        return None
+    with network.tape.counting(network.model) as counted:
+        train()
+    return counted
 
 
 @torch.no_grad()

@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from lockstep.core.errors import UserError
+from lockstep.precision.casts import DELAYED, TENSOR, Cast
 from lockstep.precision.formats import E5M2
-from lockstep.precision.linear import Operands, QuantizedLinear
+from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Scope
-from lockstep.precision.scaling import GRADIENT, MX_BLOCK, Recipe
+from lockstep.precision.recipes import GRADIENT, MX_BLOCK, Recipe, casts_of
+from lockstep.precision.tape import Operands
 from lockstep.vendors.installation import starting, unavailable
 
 DEVICE_TYPE = "cuda"
@@ -49,23 +51,24 @@ class Blocks:
 
 def take_over(recipe: Recipe, device: torch.device, blocks: Blocks | None) -> Callable[..., Scope]:
     """A `Precision.takeover`, if the stack can run this recipe here."""
+    cast = dict(casts_of(recipe))[GRADIENT]  # the config allows only recipes that this one cast tells apart
     with starting("TransformerEngine"):
         import transformer_engine.pytorch as te
         from transformer_engine.common import recipe as recipes
 
         if device.type != DEVICE_TYPE:
             raise unavailable("TransformerEngine", f"the device is {device}")
-        check = te.is_mxfp8_available if recipe.scaling == "mx" else te.is_fp8_available
+        check = te.is_fp8_available if cast.block == TENSOR else te.is_mxfp8_available
         available, reason = check(return_reason=True)
         if not available:
             raise unavailable("TransformerEngine", reason)
     constructor = {
-        "delayed": partial(recipes.DelayedScaling, reduce_amax=False),  # margin, window and ranks are History's
-        "current": recipes.Float8CurrentScaling,
-        "mx": recipes.MXFP8BlockScaling,
-    }[recipe.scaling]
-    theirs = constructor(fp8_format=recipes.Format.HYBRID if recipe.backward == E5M2 else recipes.Format.E4M3)
-    return partial(_Takeover, te, theirs, recipe, device, blocks)
+        DELAYED: partial(recipes.DelayedScaling, reduce_amax=False),  # margin, window and ranks are History's
+        "exact": recipes.Float8CurrentScaling,
+        "mx_ceil": recipes.MXFP8BlockScaling,
+    }[cast.scale]
+    theirs = constructor(fp8_format=recipes.Format.HYBRID if cast.format == E5M2 else recipes.Format.E4M3)
+    return partial(_Takeover, te, theirs, cast, device, blocks)
 
 
 class _Matmuls(NamedTuple):
@@ -75,7 +78,7 @@ class _Matmuls(NamedTuple):
     """
 
     module: Any
-    layers: Sequence[QuantizedLinear]
+    layers: Sequence[QuantizedLayer]
 
     def write(self, scales: Tensor) -> None:
         self.module.init_fp8_metadata(num_gemms=len(self.layers))
@@ -112,15 +115,16 @@ class _Takeover:
         self,
         te: Any,
         their_recipe: Any,
-        recipe: Recipe,
+        cast: Cast,
         device: torch.device,
         blocks: Blocks | None,
         model: nn.Module,
-        layers: Mapping[str, QuantizedLinear],
+        layers: Mapping[str, QuantizedLayer],
         capture: bool,
     ) -> None:
         self._te, self._recipe, self._device = te, their_recipe, device
-        self._delayed, self._multiple = recipe.scaling == "delayed", MX_BLOCK if recipe.scaling == "mx" else 16
+        self._delayed = cast.scale == DELAYED
+        self._multiple = 16 if cast.block == TENSOR else MX_BLOCK
         self._matmuls: list[_Matmuls] = []
         left = dict(layers)
         for name, block in model.named_modules():
@@ -141,7 +145,8 @@ class _Takeover:
                     each.write(operands.scales)
             yield
 
-    def _take_linear(self, ours: QuantizedLinear) -> None:
+    def _take_linear(self, layer: QuantizedLayer) -> None:
+        ours: Any = layer.module
         inner, outer = (-size % self._multiple for size in (ours.in_features, ours.out_features))
         sizes = (ours.in_features + inner, ours.out_features + outer)
         theirs = self._te.Linear(*sizes, bias=ours.bias is not None, device=self._device)
@@ -154,10 +159,10 @@ class _Takeover:
             y = functional_call(theirs, tensors, (F.pad(rows, (0, inner, 0, -len(rows) % self._multiple)),))
             return y[: len(rows), : ours.out_features].reshape(*x.shape[:-1], -1).clone()
 
-        self._replace(ours, theirs, forward, [_Matmuls(theirs, [ours])])
+        self._replace(ours, theirs, forward, [_Matmuls(theirs, [layer])])
 
-    def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLinear], capture: bool) -> None:
-        qkv, proj, fc1, fc2 = layers
+    def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLayer], capture: bool) -> None:
+        qkv, fc1 = ours.attn.qkv, ours.mlp.fc1
         if fc1.in_features % self._multiple or fc1.out_features % self._multiple:
             raise UserError(
                 f"TransformerEngine needs a block's widths in multiples of {self._multiple}, not {fc1.in_features} and "
@@ -195,7 +200,7 @@ class _Takeover:
 
         attention = theirs.self_attention
         modules = (attention.layernorm_qkv, attention.proj, theirs.layernorm_mlp)
-        self._replace(ours, theirs, forward, list(map(_Matmuls, modules, ([qkv], [proj], [fc1, fc2]))))
+        self._replace(ours, theirs, forward, list(map(_Matmuls, modules, (layers[:1], layers[1:2], layers[2:]))))
 
     def _replace(
         self, ours: nn.Module, theirs: nn.Module, forward: Callable[..., Tensor], matmuls: list[_Matmuls]
@@ -218,7 +223,7 @@ class _Takeover:
                 )
             theirs.train(torch.is_grad_enabled())
             if tape.operands.probe.shape[-1]:
-                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index) for layer in layers))
+                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index)[0] for layer in layers))
             return forward(x, *args)
 
         ours.forward = replaced

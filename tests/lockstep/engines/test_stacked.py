@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -92,13 +91,11 @@ def test_any_member_can_be_rerun_alone(sampling):
     assert distance(member(updates(together, 12), 2), updates(alone, 12)) < 1e-5
 
 
-WITHOUT_NOISE = {name: each for name, each in PRECISIONS.items() if name != "fp32"} | {
-    "mxfp4": precision("mxfp4", recipe=replace(PRECISIONS["mxfp4"].recipe, stochastic=False)),
-    "O3": precision("fp8", level="O3"),
-}
+LOW_PRECISIONS = {name: each for name, each in PRECISIONS.items() if name != "fp32"}
+LOW_PRECISIONS["O3"] = precision("fp8", level="O3")
 
 
-@pytest.mark.parametrize("chosen", WITHOUT_NOISE.values(), ids=WITHOUT_NOISE)
+@pytest.mark.parametrize("chosen", LOW_PRECISIONS.values(), ids=LOW_PRECISIONS)
 def test_a_member_equals_its_solo_run_in_every_precision(chosen):
     """One value that rounds the other way is far above 1e-4, so the yardstick is the precision's distance from fp32."""
     adam = partial(ADAM, eps=0.1, lr=0.05)

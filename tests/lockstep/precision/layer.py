@@ -1,20 +1,27 @@
 """One converted layer, driven by hand."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.modules.calling import Signature
-from lockstep.precision.formats import E2M1, E4M3
-from lockstep.precision.linear import READINGS, Operands
+from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
-from lockstep.precision.scaling import Recipe
+from lockstep.precision.recipes import RECIPES, with_casts
+from lockstep.precision.tape import Operands
 from tests.support import distance
 
-DELAYED, CURRENT = Recipe("delayed"), Recipe("current")
-ROWWISE, MXFP8, MXFP4 = Recipe("rowwise", E4M3, E4M3), Recipe("mx", E4M3, E4M3), Recipe("mx", E2M1, E2M1)
+
+def varied(name, **changes):
+    """A preset with these fields of all its casts changed."""
+    return with_casts(RECIPES[name], lambda _, cast: replace(cast, **changes))
+
+
+DELAYED, CURRENT, ROWWISE, MXFP8 = (RECIPES[name] for name in ("fp8", "fp8_current", "fp8_rowwise", "mxfp8"))
+MXFP4 = varied("mxfp4", stochastic=False)
 SUMMATION = 1e-6  # what the order of an fp32 sum may change; one value rounded the other way is about 1e-3
 
 
@@ -25,13 +32,13 @@ class Result(NamedTuple):
     readings: Tensor  # [roles, readings]
 
 
-def through(recipe, x, w, g, scales=None, emulated=True):
+def through(recipe, x, w, g, scales=None, emulated=True, key=0):
     linear = nn.Linear(w.shape[1], w.shape[0], bias=False, device=x.device)
     linear.weight.data = w.clone()
     network = Network(linear, Signature(), Precision(recipe=recipe, emulated=emulated), x.device)
     x, probe = x.clone().requires_grad_(), torch.zeros(1, 1, 3, len(READINGS), device=x.device, requires_grad=True)
     scales = torch.ones(3, device=x.device) if scales is None else scales
-    y = network(x, Operands(scales[None], probe, {}, {}))
+    y = network(x, Operands(scales[None], probe, key=torch.tensor(key)))
     y.backward(g)
     return Result(y.detach(), x.grad, linear.weight.grad, probe.grad[0, 0])
 
@@ -49,6 +56,12 @@ def operands(seed, multiple=1, sizes=None):
         return torch.randn(m, n, generator=generator) * spread[0] * spread[1] * overall
 
     return draw(rows, inner), draw(columns, inner), draw(rows, columns)
+
+
+def hard_operands(rows, inner):
+    normal = torch.randn(rows, inner, generator=torch.Generator().manual_seed(0))
+    decades = normal * torch.logspace(-4, 4, rows)[:, None]
+    return {"normal": normal, "bf16": normal.bfloat16(), "zero": normal * 0, "eight decades": decades}
 
 
 def errors(result, expected):

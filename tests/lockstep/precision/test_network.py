@@ -1,6 +1,5 @@
 """Converted models in training: which layers, their state, and what is said about them."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,11 +8,11 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.precisions import build_precision
 from lockstep.experiments.config.composition import choices
-from lockstep.precision.formats import E4M3
+from lockstep.precision.delayed import Window
 from lockstep.precision.half import Half
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
-from lockstep.precision.scaling import Recipe
+from lockstep.precision.recipes import RECIPES
 from tests import support
 from tests.custom_models import NoLinear
 from tests.library import (
@@ -31,17 +30,19 @@ from tests.library import (
     precision,
     trained,
 )
+from tests.lockstep.precision.layer import varied
 from tests.support import advance, config, custom, distance, facts, rows, run, same_bits, updates, weights
 
-QUANTIZED = ["fp8", "fp8_current", "fp8_rowwise", "mxfp8", "mxfp4"]
+QUANTIZED = list(RECIPES)
 VARIED = {
     "fp16 precision.initial_scale=256": precision("fp16", loss_scaling=dynamic(256)),
     "fp8 precision.around=fp16 precision.level=O3 precision.history=5": precision(
-        "fp8", around="fp16", level="O3", recipe=Recipe("delayed", history=5)
+        "fp8", around="fp16", level="O3", window=Window(5)
     ),
     "mxfp4 precision.stochastic_rounding=false precision.loss_scale=64": precision(
-        "mxfp4", recipe=replace(PRECISIONS["mxfp4"].recipe, stochastic=False), loss_scaling=LossScaling(64)
+        "mxfp4", recipe=varied("mxfp4", stochastic=False), loss_scaling=LossScaling(64)
     ),
+    "mxfp8 precision.scale_rule=mx_floor": precision("mxfp8", recipe=varied("mxfp8", scale="mx_floor")),
 }
 
 
@@ -63,10 +64,11 @@ def test_the_vit_converts_its_blocks_and_other_models_every_linear_layer():
     assert layers(f"{support.VIT} precision=fp8 {patterns}") == ["blocks.1.mlp.fc1", "head"]
 
 
-def test_a_layer_that_is_never_called_is_converted_unless_attention_reads_its_weight():
+def test_a_layer_that_is_never_called_is_converted_and_so_is_attention():
     network = trained(AWKWARD, precision="fp8").execution.network
-    assert list(network.layers) == ["frozen", "twice", "tied", "unused", "head"]
-    assert network.unconverted == ["attention.out_proj"]
+    linear = ["frozen", "twice", "tied", "unused", "head"]
+    assert {*network.layers} == {*linear, "attention.in_proj", "attention.out_proj"}
+    assert list(trained(AWKWARD, precision=precision("fp8", linear_only=True)).execution.network.layers) == linear
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_a_layer_that_is_never_called_is_converted_unless_attention_reads_its_we
     [
         (partial(NoLinear, CLASSES), {}, "converts no layer"),
         (LENET, {"exclude": ("*",)}, "converts no layer"),
-        (LENET, {"exclude": ("fc_2",)}, "matches no linear layer. Nearest: fc2"),
+        (LENET, {"exclude": ("fc_2",)}, "matches no layer that can be converted. Nearest: fc2"),
         (AWKWARD, {"level": "O1"}, "twice, which is used more than once"),
     ],
 )
@@ -100,7 +102,7 @@ def test_activation_checkpointing_changes_neither_gradients_nor_history(name, le
 def test_accumulation_records_one_amax_a_step_and_it_is_the_largest():
     states = []
     for accumulate in (1, 4):
-        built = trained(MLP, PLAIN_SGD, precision=Precision(recipe=Recipe("delayed", history=5)), accumulate=accumulate)
+        built = trained(MLP, PLAIN_SGD, precision=precision("fp8", window=Window(5)), accumulate=accumulate)
         advance(built, 3)
         states.append(built.engine.state()["history/amaxes"])
     assert states[1].dtype == torch.float32
@@ -120,12 +122,14 @@ def test_a_layer_called_twice_records_the_larger_amax_and_not_the_sum(members):
 def test_every_recipe_is_as_far_from_fp32_as_its_bits_say(name):
     build = partial(trained, partial(MLP, activation="tanh"), PLAIN_SGD)
     error = distance(updates(build(precision=name), 5), updates(build(), 5))
-    assert 0.05 < error < 0.35 if name == "mxfp4" else 0.01 < error < 0.12
+    assert 0.05 < error < 0.35 if name.endswith("fp4") else 0.01 < error < 0.12
 
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_health_is_logged_for_each_layer_and_role_and_weights_keep_their_names(members):
     result = run(f"{support.LENET} precision=fp8 train.max_steps=4 train.log_every=2 ensemble.size={members}")
+    assert "The largest layers left: conv1 (56%), conv2 (42%)." in result["precision"].pop("warning")
+    assert result["precision"].pop("coverage") == pytest.approx(0.0244, abs=1e-4)
     assert result["precision"] == {"name": "fp8", "backend": "emulated", "around": "fp32", "layers": ["fc1", "fc2"]}
     row = rows("run")[-1]
     assert sum(key.startswith("fp8/") for key in row) == 2 * 3 * 5
@@ -155,23 +159,27 @@ def test_a_divergence_names_the_first_layer_that_went_wrong(members):
 
 
 @pytest.mark.parametrize(
-    ("capability", "scaling", "stacked", "real"),
+    ("capability", "name", "stacked", "real"),
     [
-        ((9, 0), "delayed", False, True),
-        ((8, 9), "current", False, True),
-        ((9, 0), "rowwise", False, True),
-        ((8, 9), "rowwise", False, False),
-        ((8, 0), "delayed", False, False),
-        ((9, 0), "delayed", True, False),
-        ((9, 0), "mx", False, False),
-        ((10, 0), "mx", False, True),
+        ((9, 0), "fp8", False, True),
+        ((8, 9), "fp8_current", False, True),
+        ((9, 0), "fp8_rowwise", False, True),
+        ((8, 9), "fp8_rowwise", False, False),
+        ((8, 0), "fp8", False, False),
+        ((9, 0), "fp8", True, False),
+        ((9, 0), "mxfp8", False, False),
+        ((10, 0), "mxfp8", False, True),
+        ((9, 0), "fp8_blockwise", False, True),
+        ((10, 0), "fp8_blockwise", False, False),
+        ((10, 0), "nvfp4", False, False),
     ],
 )
 def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(
-    capability, scaling, stacked, real, monkeypatch
+    capability, name, stacked, real, monkeypatch
 ):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    wanted, gpu = Precision(Half(torch.bfloat16), Recipe(scaling, E4M3, E4M3)), torch.device("cuda")
+    monkeypatch.setattr("lockstep.precision.matmuls._HAS_BLOCKWISE", True)
+    wanted, gpu = Precision(Half(torch.bfloat16), RECIPES[name]), torch.device("cuda")
     auto = wanted.on(gpu, "auto", stacked)
     assert (auto.backend, bool(auto.reason), auto.half.emulated) == ("torch" if real else "emulated", not real, False)
     if real:
@@ -184,7 +192,7 @@ def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(
 @pytest.mark.slow
 @pytest.mark.parametrize("members", [1, 2])
 @pytest.mark.parametrize(
-    "chosen", [pytest.param(precision("fp8", "fp16_o2", "O3", loss_scaling=LossScaling(64)), id="O3"), "mxfp8", "bf16"]
+    "chosen", [pytest.param(precision("fp8", "fp16_o2", "O3", loss_scaling=LossScaling(64)), id="O3"), "nvfp4", "bf16"]
 )
 def test_compiled_training_rounds_as_eager_training_does(chosen, members):
     build = partial(trained, MLP, partial(ADAM, eps=1, lr=1), members)

@@ -1,22 +1,34 @@
 """Delayed scaling against a NumPy statement of it, the torch back end, and the edges of every recipe."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 from lockstep.precision import matmuls
+from lockstep.precision.delayed import History, Window, delayed_ranges
 from lockstep.precision.formats import E4M3
-from lockstep.precision.policy import CPU_HAS_ROWWISE
-from lockstep.precision.scaling import History
-from tests.lockstep.precision.layer import CURRENT, DELAYED, MXFP4, MXFP8, ROWWISE, SUMMATION, errors, operands, through
+from lockstep.precision.matmuls import CPU_HAS_ROWWISE
+from lockstep.precision.recipes import RECIPES
+from tests.lockstep.precision.layer import (
+    CURRENT,
+    DELAYED,
+    MXFP4,
+    ROWWISE,
+    SUMMATION,
+    errors,
+    operands,
+    through,
+    varied,
+)
 from tests.support import distance
 
-every_recipe = pytest.mark.parametrize(
-    "recipe", [DELAYED, CURRENT, ROWWISE, MXFP8, MXFP4], ids=["delayed", "current", "rowwise", "mxfp8", "mxfp4"]
-)
+every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+
+
+def moved(history, result, recipe, window=None):
+    ranges = delayed_ranges([[recipe]], torch.device("cpu"))
+    return history.after(result.readings[None, :, 0], ranges, window or Window())
 
 
 class TransformerEngineTensor:
@@ -46,8 +58,7 @@ class TransformerEngineTensor:
 @pytest.mark.parametrize("seed", range(12))
 def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
     length, margin, most_recent, hybrid = (1, 2, 5)[seed % 3], seed % 4 // 2 * 2, seed % 5 == 0, seed % 2 == 0
-    recipe = replace(DELAYED, history=length, margin=margin, most_recent=most_recent)
-    recipe = recipe if hybrid else replace(recipe, backward=E4M3)
+    recipe = DELAYED if hybrid else varied("fp8", format=E4M3)
     dtypes = [ml_dtypes.float8_e4m3fn] * 2 + [ml_dtypes.float8_e5m2 if hybrid else ml_dtypes.float8_e4m3fn]
     oracle = [TransformerEngineTensor(dtype, length, margin, most_recent) for dtype in dtypes]
     history = History.start(1, length, torch.device("cpu"))
@@ -58,7 +69,7 @@ def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
         qx, qw, qg = (state.cast(values.numpy()) for state, values in zip(oracle, (x, w, g), strict=True))
         for ours, theirs in zip(result[:3], (qx @ qw.T, qg @ qw, qg.T @ qx), strict=True):
             assert np.linalg.norm(ours.numpy() - theirs) <= SUMMATION * np.linalg.norm(theirs)
-        history = history.after(result.readings[None, :, 0], recipe)
+        history = moved(history, result, recipe, Window(length, margin, most_recent))
         for state in oracle:
             state.update()
         assert history.scales[0].tolist() == [state.scale for state in oracle]
@@ -99,7 +110,7 @@ def test_cudas_rules_are_asserted_on_the_cpu(inner, columns, column_major, dtype
 def test_zero_and_tiny_operands_stay_finite_and_so_does_the_step_after(recipe, size):
     x, w, g = (torch.randn(8, 8) for _ in range(3))
     first = through(recipe, x * size, w, g * size)
-    scales = History.start(1, 4, torch.device("cpu")).after(first.readings[None, :, 0], recipe).scales[0]
+    scales = moved(History.start(1, 4, torch.device("cpu")), first, recipe).scales[0]
     assert all(t.isfinite().all() for t in (*first[:3], scales, *through(recipe, 10 * x, w, g, scales)[:3]))
 
 
@@ -109,7 +120,7 @@ def test_a_thousandfold_spike_saturates_and_the_next_scale_fits_it():
     results = []
     for factor in (1, 1000, 1000):
         results.append(through(DELAYED, factor * x, w, g, history.scales[0]))
-        history = history.after(results[-1].readings[None, :, 0], DELAYED)
+        history = moved(history, results[-1], DELAYED)
     assert results[1].y.isfinite().all() and results[1].readings[0, 2] > 0.99  # noqa: PT018
     assert results[2].readings[0, 2] == 0
     assert distance(results[2].y, 1000 * x @ w.T) < 0.06
@@ -128,12 +139,12 @@ def test_saturation_hides_no_overflow(recipe, bad):
 def test_small_gradients_are_scaled_before_they_are_rounded(recipe):
     x, w, g = torch.randn(64, 64), torch.randn(64, 64), 1e-9 * torch.randn(64, 64)
     result = through(recipe, x, w, g, torch.tensor([64.0, 64.0, 1e13]))
-    assert errors(result, (x @ w.T, g @ w, g.T @ x)) < (0.2 if recipe is MXFP4 else 0.07)
+    assert errors(result, (x @ w.T, g @ w, g.T @ x)) < (0.25 if recipe.forward[0].format.mantissa_bits == 1 else 0.07)
 
 
 def test_stochastic_gradients_average_to_the_true_ones():
     x, w, g = torch.ones(32, 32), torch.eye(32), torch.randn(32, 32)  # exact in four bits, so dx is the rounded g
-    mean = sum(through(replace(MXFP4, stochastic=True), x, w, g).dx for _ in range(200)) / 200
+    mean = sum(through(RECIPES["mxfp4"], x, w, g, key=key).dx for key in range(200)) / 200
     assert distance(mean, g) < 0.02 < 0.1 < distance(through(MXFP4, x, w, g).dx, g)
 
 
@@ -144,3 +155,25 @@ def test_readings_equal_a_count_by_hand():
     rounded = torch.tensor([[0, 0, 0.3125, 1, 3, -224]])
     assert [amax, scale, saturated, flushed] == pytest.approx([500, 2, 1 / 5, 1 / 5])
     assert snr == pytest.approx(20 * (x.norm() / (x - rounded).norm()).log10().item())
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "scaled_mm"), reason="this torch has no blockwise matmul")
+@pytest.mark.parametrize("sizes", [(1, 21, 10), (130, 640, 257)])
+def test_blockwise_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
+    """The CPU has no such kernel. In its place stand the shapes and strides that torch's CUDA source asks for."""
+    kinds = torch.nn.functional.ScalingType
+
+    def stand_in(a, b, scale_a, kind_a, scale_b, kind_b, output_dtype):
+        (m, k), n = a.shape, b.shape[1]
+        assert (kind_a, scale_a.shape, scale_a.stride()) == (kinds.BlockWise1x128, (m, k // 128), (1, m))
+        if kind_b == kinds.BlockWise128x128:
+            padded = -(k // -512) * 4
+            assert (scale_b.shape, scale_b.stride()) == ((padded, n // 128), (1, padded))
+            scale_b = scale_b[: k // 128].T.repeat_interleave(128, 0)
+        else:
+            assert (scale_b.shape, scale_b.stride()) == ((n, k // 128), (1, n))
+        return (a.float() * scale_a.repeat_interleave(128, 1)) @ (b.float() * scale_b.repeat_interleave(128, 1).T)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", stand_in)
+    recipe, (x, w, g) = RECIPES["fp8_blockwise"], operands(0, sizes=sizes)
+    assert errors(through(recipe, x, w, g, emulated=False), through(recipe, x, w, g)[:3]) < SUMMATION

@@ -1,4 +1,4 @@
-"""Current, row-wise and MX scaling against torchao's emulation, forward and backward."""
+"""Current, row-wise, blockwise and MX scaling against torchao's emulation, forward and backward."""
 
 from dataclasses import replace
 
@@ -6,7 +6,19 @@ import pytest
 import torch
 from torch import nn
 
-from tests.lockstep.precision.layer import CURRENT, MXFP4, MXFP8, ROWWISE, SUMMATION, errors, operands, through
+from lockstep.precision.casts import quantize_operand
+from tests.lockstep.precision.layer import (
+    CURRENT,
+    MXFP4,
+    MXFP8,
+    ROWWISE,
+    SUMMATION,
+    errors,
+    hard_operands,
+    operands,
+    through,
+    varied,
+)
 
 if torch.__version__ < "2.11":
     pytest.skip("torchao 0.18 does not import beside this torch", allow_module_level=True)
@@ -48,13 +60,14 @@ def test_mxfp8_equals_torchao_layer():
         assert errors(through(MXFP8, x, w, g), products_of(layer, x, w, g)) < SUMMATION, seed
 
 
-@pytest.mark.parametrize(
-    ("recipe", "dtype"), [(MXFP8, torch.float8_e4m3fn), (MXFP4, torch.float4_e2m1fn_x2)], ids=["8", "4"]
-)
-def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(recipe, dtype):
+@pytest.mark.parametrize(("name", "dtype"), [("mxfp8", torch.float8_e4m3fn), ("mxfp4", torch.float4_e2m1fn_x2)])
+@pytest.mark.parametrize(("rule", "mode"), [("mx_ceil", "RCEIL"), ("mx_floor", "FLOOR")])
+def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(name, dtype, rule, mode):
+    recipe = varied(name, scale=rule, stochastic=False)
+
     def rounded(matrix):
         padded = nn.functional.pad(matrix, (0, -matrix.shape[1] % 32)).contiguous()
-        return MXTensor.to_mx(padded, dtype, 32, ScaleCalculationMode.RCEIL).dequantize(torch.float32).double()
+        return MXTensor.to_mx(padded, dtype, 32, ScaleCalculationMode[mode]).dequantize(torch.float32).double()
 
     for seed in range(25):
         x, w, g = operands(seed)
@@ -78,3 +91,15 @@ def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", stand_in)
     x, w, g = operands(0, sizes=sizes)
     assert errors(through(MXFP8, x, w, g, emulated=False), through(MXFP8, x, w, g)[:3]) < SUMMATION
+
+
+@pytest.mark.parametrize("kind", hard_operands(1, 1))
+def test_blockwise_codes_and_scales_equal_torchaos(kind):
+    kernels = pytest.importorskip("torchao.prototype.blockwise_fp8_training.kernels")  # which imports Triton
+    x = hard_operands(256, 384)[kind]
+    references = (kernels.torch_blockwise_scale_act_quant_lhs, kernels.torch_blockwise_scale_weight_quant)
+    for cast, reference in zip(varied("fp8_blockwise", scale="exact").forward, references, strict=True):
+        codes, inverse_scales = reference(x)
+        ours = quantize_operand(x, cast)
+        assert torch.equal(ours.unblocked(ours.values), codes.float())
+        assert torch.equal(ours.inverse_scale[:, 0, :, 0], inverse_scales)

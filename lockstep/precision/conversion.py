@@ -1,0 +1,162 @@
+"""Finding the layers of any model that can be quantised, converting them in place, and undoing that."""
+
+import dis
+import inspect
+from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from types import CodeType
+from typing import NamedTuple
+
+from torch import nn
+
+from lockstep.core.errors import UserError, nearest
+from lockstep.precision.arithmetic import Arithmetic, Backend
+from lockstep.precision.interception import InterceptedForward
+from lockstep.precision.layer import QuantizedLayer, layer_name
+from lockstep.precision.policy import Precision
+from lockstep.precision.recipes import first_steps, recipe_at
+from lockstep.precision.tape import Tape
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_MATMUL_WORDS = {"linear", "addmm", "matmul", "mm", "@"}
+
+
+class Candidate(NamedTuple):
+    module: nn.Module
+    path: str
+    attribute: str
+
+
+class Conversion:
+    """Converts `model`. Each module keeps its class, parameters, hooks and attributes, and at most gets a `forward`."""
+
+    def __init__(self, model: nn.Module, precision: Precision, backend: Backend, tape: Tape, prefix: str = "") -> None:
+        """Messages name the options with `prefix` before them."""
+        assert precision.recipe
+        candidates = {layer_name(*found[1:]): found for found in _candidates(model, precision)}
+        chosen = _chosen(candidates, precision, prefix)
+        level = precision.level if precision.stays_wide else None
+        self.unconverted = [name for name in candidates if name not in chosen]
+        self.layers: dict[str, QuantizedLayer] = {}
+        for name in chosen:
+            own: Backend = "emulated" if isinstance(candidates[name].module, CONVOLUTIONS) else backend
+            recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
+            phases = [Arithmetic(recipe, own, level) for recipe in recipes]
+            self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, tape)
+
+        self._stand_ins: list[tuple[nn.Module, object]] = []  # with the `forward` that each had in its `__dict__`
+        # A weight that is tied to a layer which is left alone could not be told from that layer's.
+        left = {id(candidates[name].module._parameters.get(candidates[name].attribute)) for name in self.unconverted}
+        for path, module in model.named_modules():
+            if isinstance(module, nn.Linear) and _is_stock(module):
+                if path in self.layers:
+                    self._stand_in(module, self.layers[path].forward)
+            elif not precision.only_linear and (used := list(self._used_by(module, path, left - {id(None)}))):
+                self._stand_in(module, InterceptedForward(module, used))
+
+    def _used_by(self, module: nn.Module, path: str, ambiguous: Collection[int]) -> Iterator[QuantizedLayer]:
+        """Its own layers, and those of its submodules whose weights its `forward` seems to read."""
+        words = _words_of_forward(type(module))
+        inside = f"{path}." if path else ""
+        for layer in self.layers.values():
+            if layer.module is module:
+                yield layer
+            elif layer.attribute in words and layer.weight_name.startswith(inside):
+                child = layer.weight_name.removeprefix(inside).partition(".")[0]
+                if child in words and id(layer.stored_weight()) not in ambiguous:
+                    yield layer
+
+    def _stand_in(self, module: nn.Module, forward: object) -> None:
+        self._stand_ins.append((module, vars(module).get("forward")))
+        vars(module)["forward"] = forward
+
+    def undo(self) -> None:
+        for module, forward in self._stand_ins:
+            del vars(module)["forward"]
+            if forward is not None:
+                vars(module)["forward"] = forward
+
+
+def is_converted(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return isinstance(getattr(forward, "__self__", forward), InterceptedForward | QuantizedLayer)
+
+
+def _is_stock(linear: nn.Module) -> bool:
+    return type(linear).forward is nn.Linear.forward and "forward" not in vars(linear)
+
+
+def _candidates(model: nn.Module, precision: Precision) -> Iterator[Candidate]:
+    bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    for path, module in model.named_modules():
+        if not precision.only_linear:
+            yield from (Candidate(module, path, name) for name in _weights_of(module, precision.convolutions))
+        elif _is_stock(module) and "weight" in module._parameters and module not in bypassed:
+            yield Candidate(module, path, "weight")
+
+
+def _weights_of(module: nn.Module, convolutions: bool) -> list[str]:
+    """The names of those that may go into a matmul or a convolution."""
+    if isinstance(module, (nn.Linear, *CONVOLUTIONS)):
+        return ["weight"] if convolutions or isinstance(module, nn.Linear) else []
+    if isinstance(module, nn.MultiheadAttention):
+        return list(_ATTENTION_WEIGHTS[:1] if module._qkv_same_embed_dim else _ATTENTION_WEIGHTS[1:])
+    words = _words_of_forward(type(module))
+    if words.isdisjoint(_MATMUL_WORDS):
+        return []
+    own = module.named_parameters(recurse=False)
+    return [name for name, weight in own if name in words and not nn.parameter.is_lazy(weight) and weight.ndim == 2]
+
+
+@cache
+def _words_of_forward(kind: type[nn.Module]) -> frozenset[str]:
+    """The names and operators in a class's `forward`, and in the methods and properties that it names in turn.
+
+    This only decides where to look for matmuls, so that other modules run at full speed. The coverage shows any miss.
+    """
+    words = {"forward"}
+    waiting = ["forward"]
+    while waiting:
+        name = waiting.pop()
+        for base in kind.__mro__:
+            member = vars(base).get(name)
+            function = member.fget if isinstance(member, property) else member
+            if base is not nn.Module and inspect.isfunction(function):
+                found = set(_words(getattr(inspect.unwrap(function), "__code__", function.__code__))) - words
+                words |= found
+                waiting += found
+    return frozenset(words)
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (instruction.argrepr for instruction in dis.get_instructions(code) if instruction.opname == "BINARY_OP")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+
+
+def _chosen(names: Collection[str], precision: Precision, prefix: str) -> list[str]:
+    included = _matching(f"{prefix}include", precision.include, names, "layer that can be converted")
+    excluded = _matching(f"{prefix}exclude", precision.exclude, names, "layer that can be converted")
+    chosen = [name for name in names if name in included and name not in excluded]
+    if not chosen:
+        raise UserError(
+            f"This precision converts no layer: it needs a matmul with a weight that {prefix}include matches and that "
+            f"{prefix}exclude does not. Such layers: {', '.join(names) or 'none'}. "
+            f"Change the patterns, or turn on {prefix}convolutions."
+        )
+    _matching(f"{prefix}rules", [rule.layers for rule in precision.rules], chosen, "converted layer")
+    return chosen
+
+
+def _matching(option: str, patterns: Sequence[str], names: Collection[str], what: str) -> set[str]:
+    matched = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(name, pattern)}
+        if names and not matches:
+            raise UserError(f"{option} has '{pattern}', which matches no {what}. Nearest: {nearest(pattern, names)}")
+        matched |= matches
+    return matched

@@ -1,0 +1,98 @@
+"""The quantised matmul as autograd Functions.
+
+They are pure, which lets them run eagerly, compiled, under vmap and under activation checkpointing alike. What they
+read of their operands leaves as the gradient of a zero tensor, the probe.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.precision.arithmetic import Arithmetic, Scaling
+from lockstep.precision.storage import FP8, Packed, pack, unpack
+
+Listener = Callable[[Tensor], None]  # takes the readings at once, which only an eager pass can do
+
+
+class Matmul(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        arithmetic: Arithmetic,
+        listener: Listener | None,
+        scales: Tensor | None,
+        key: Tensor | None,
+        probe: Tensor | None,
+        x: Tensor,
+        w: Tensor,
+    ) -> Tensor:
+        return arithmetic.forward(x, w, Scaling(scales, key))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.arithmetic, ctx.listener = inputs[:2]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        scales, key, probe, x, w = ctx.saved_tensors
+        arithmetic, scaling = ctx.arithmetic, Scaling(scales, key)
+        dx = arithmetic.input_gradient(g, w, scaling, x.dtype) if ctx.needs_input_grad[5] else None
+        dw = arithmetic.weight_gradient(g, x, scaling) if ctx.needs_input_grad[6] else None
+        readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])
+        if ctx.listener:
+            ctx.listener(readings)
+        return None, None, None, None, readings, dx, dw
+
+
+class PackedMatmul(Matmul):
+    """The matmul with a packed weight, which is widened only for the moment of its use.
+
+    Autograd gives a gradient its tensor's type, so the weight's FP8 gradient goes to a sink: an FP8 tensor of the
+    weight's shape with one element behind it.
+    """
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        arithmetic: Arithmetic,
+        listener: None,
+        scales: Tensor | None,
+        key: Tensor | None,
+        probe: Tensor | None,
+        x: Tensor,
+        data: Tensor,
+        step: Tensor,
+        sink: Tensor,
+        sink_step: Tensor,
+    ) -> Tensor:
+        return arithmetic.forward(x, Packed(data, step), Scaling(scales, key))
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        scales, key, probe, x, data, step, _, _ = ctx.saved_tensors
+        arithmetic, scaling, w = ctx.arithmetic, Scaling(scales, key), Packed(data, step)
+        dx = arithmetic.input_gradient(g, w, scaling, x.dtype)
+        dw = pack(arithmetic.weight_gradient(g, x, scaling).float(), FP8)
+        readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])
+        return None, None, None, None, readings, dx, None, None, dw.data, dw.step
+
+
+class Widen(torch.autograd.Function):
+    """A packed weight in fp32, for a model that reads it and does not call its layer."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(data: Tensor, step: Tensor, sink: Tensor, sink_step: Tensor) -> Tensor:
+        return unpack(Packed(data, step))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *pack(g, FP8)

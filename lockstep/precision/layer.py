@@ -1,0 +1,148 @@
+"""A converted layer: one weight, whose linear maps and convolutions go through the quantised matmul."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lockstep.core.shortcuts import without_torch_functions
+from lockstep.precision.arithmetic import Arithmetic
+from lockstep.precision.casts import DELAYED
+from lockstep.precision.functions import Matmul, PackedMatmul, Widen
+from lockstep.precision.recipes import PASSES, casts_of, quantized_passes
+from lockstep.precision.stochastic import layer_key
+from lockstep.precision.tape import Tape
+
+
+class QuantizedLayer:
+    """It holds no tensor: the weight stays with its module, where optimizers, FSDP2 and `functional_call` find it."""
+
+    def __init__(
+        self, module: nn.Module, path: str, attribute: str, index: int, phases: Sequence[Arithmetic], tape: Tape
+    ) -> None:
+        self.module = module
+        self.attribute = attribute
+        self.name = layer_name(path, attribute)
+        self.weight_name = f"{path}.{attribute}".lstrip(".")
+        self.index = index
+        self.phases = tuple(phases)
+        self.tape = tape
+        self.packed = False  # whether a storage level has taken the weight away
+        self.recipes = [arithmetic.recipe for arithmetic in phases]
+        casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
+        self._delayed = any(cast.scale == DELAYED for cast in casts)
+        self._stochastic = any(cast.stochastic for cast in casts)
+
+    def stored_weight(self) -> Tensor | None:
+        """None if it is computed at every access, which may have side effects."""
+        if self.attribute in self.module._parameters:
+            return self.module._parameters[self.attribute]
+        return vars(self.module).get(self.attribute)
+
+    def low_share(self, phase: int) -> float:
+        """How many of its three matmuls are quantised, from 0 to 1."""
+        return len(quantized_passes(self.recipes[phase])) / len(PASSES)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Stands in for `nn.Linear.forward`."""
+        module: Any = self.module
+        return self.linear(input, None if self.packed else module.weight, module.bias)
+
+    def linear(self, input: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+        """`F.linear`, where no weight stands for the packed one."""
+        if not input.numel():  # an expert to which no sample was routed has no amax
+            return F.linear(input, self.widened() if weight is None else weight, bias)
+        y = self._matmul(input.reshape(-1, input.shape[-1]), weight)
+        # A following in-place operation must not get a view of a custom Function's output.
+        y = y.clone() if bias is None else y + bias.to(y.dtype)
+        return y.reshape(*input.shape[:-1], y.shape[-1])
+
+    def convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """`F.conv1d` to `F.conv3d`, as the matmul of the input's patches with the flattened filters."""
+        if input.ndim < weight.ndim:  # one sample, without a batch axis
+            return self.convolution(input[None], weight, bias, stride, padding, dilation, groups)[0]
+        patches = _patches(input, weight.shape[2:], stride, padding, dilation)
+        positions = patches.shape[:-1]
+        rows = patches.reshape(math.prod(positions), groups, patches.shape[-1] // groups).transpose(0, 1)
+        filters = weight.reshape(groups, len(weight) // groups, -1)
+        y = self._matmul(rows, filters) if input.numel() else rows @ filters.mT
+        y = y.transpose(0, 1).reshape(*positions, len(weight))
+        y = y if bias is None else y + bias.to(y.dtype)
+        return y.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+
+    def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        tape, device = self.tape, x.device
+        arithmetic = self.phases[tape.clock.phase]
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
+        if arithmetic.recipe.forward != torch.float32:
+            x = x.to(dtype)
+        scales = tape.operands.scales[self.index].to(device) if self._delayed else None
+        key = self._key().to(device) if self._stochastic else None
+        probe, listener = tape.probe(self.index)
+        arguments = (arithmetic, listener, scales, key, None if probe is None else probe.to(device), x)
+        with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
+            if weight is None:
+                return PackedMatmul.apply(*arguments, *self._packed_weight()).to(dtype)
+            with tape.meter.converted(self.name, 2 * x.numel() * weight.shape[-2]) if tape.meter else nullcontext():
+                return Matmul.apply(*arguments, weight).to(dtype)
+
+    def _key(self) -> Tensor:
+        operands = self.tape.operands
+        key = operands.scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
+        return layer_key(key, self.index)
+
+    def _packed_weight(self) -> tuple[Tensor, ...]:
+        operands = self.tape.operands
+        return (*operands.packed[self.weight_name], *operands.sinks[self.weight_name])
+
+    def widened(self) -> Tensor:
+        return Widen.apply(*self._packed_weight())
+
+    def give_up_weight(self) -> None:
+        """For a storage level, whose packed weights come with the operands."""
+        module: Any = self.module
+        del module.weight
+        module.__class__ = type(type(module).__name__, (type(module),), {"weight": property(lambda _: self.widened())})
+        self.packed = True
+
+
+def layer_name(path: str, attribute: str) -> str:
+    """That of its module, for the usual `weight`. Attention's `in_proj_weight` is `in_proj`, beside its `out_proj`."""
+    return path if attribute == "weight" else f"{path}.{attribute.removesuffix('_weight')}".lstrip(".")
+
+
+def _patches(input: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
+    """[batch, *positions, channels * kernel], in the order of `F.unfold`, which takes only two dimensions."""
+    axes = len(kernel)
+    strides, dilations = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
+    spans = [apart * (size - 1) + 1 for size, apart in zip(kernel, dilations, strict=True)]
+    if padding == "same":
+        sides = [((span - 1) // 2, span // 2) for span in spans]
+    else:
+        sides = [(size, size) for size in _for_each_axis(0 if padding == "valid" else padding, axes)]
+    patches = F.pad(input, [size for pair in reversed(sides) for size in pair])
+    for axis in range(axes):
+        # Slices and not `Tensor.unfold`, whose gradient vmap cannot batch.
+        last = patches.shape[2 + axis] - spans[axis]
+        before = (slice(None),) * (2 + axis)
+        offsets = range(0, spans[axis], dilations[axis])
+        patches = torch.stack([patches[(*before, slice(at, at + last + 1, strides[axis]))] for at in offsets], -1)
+    return patches.movedim(1, 1 + axes).flatten(1 + axes)
+
+
+def _for_each_axis(sizes: int | Sequence[int], axes: int) -> list[int]:
+    listed = [sizes] if isinstance(sizes, int) else list(sizes)
+    return listed * (axes // len(listed))

@@ -1,0 +1,142 @@
+"""A recipe gives a cast to each operand of a layer's three matmuls. Names are presets, and rules mix them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from lockstep.core.errors import UserError, nearest
+from lockstep.precision.casts import DELAYED, ROW, Cast, hadamard
+from lockstep.precision.formats import E2M1, E4M3, E5M2
+
+ROLES = ("input", "weight", "gradient")
+INPUT, WEIGHT, GRADIENT = range(3)
+PASSES = {"forward": (INPUT, WEIGHT), "input_gradient": (GRADIENT, WEIGHT), "weight_gradient": (GRADIENT, INPUT)}
+MX_BLOCK = 32
+
+Matmul = tuple[Cast, Cast] | torch.dtype
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arithmetic of a converted layer: for each matmul a pair of casts, or a dtype in which it is not quantised.
+
+    Args:
+        forward: For the input and the weight.
+        input_gradient: For the output's gradient and the weight.
+        weight_gradient: For the output's gradient and the input. Its inner dimension runs along the tokens.
+
+    Example:
+        >>> cast = Cast(Format(exponent_bits=3, mantissa_bits=2), block=(1, 32), scale="mx_ceil")
+        >>> only_forward = Recipe(forward=(cast, cast))
+        >>> everywhere = Recipe.of(cast)
+    """
+
+    forward: Matmul = torch.float32
+    input_gradient: Matmul = torch.float32
+    weight_gradient: Matmul = torch.float32
+
+    def __post_init__(self) -> None:
+        for name in PASSES:
+            matmul = getattr(self, name)
+            if matmul in (torch.float32, torch.bfloat16):
+                continue
+            if not isinstance(matmul, tuple) or [type(cast) for cast in matmul] != [Cast, Cast]:
+                raise UserError(f"{name} must be a pair of Casts, torch.float32 or torch.bfloat16, not {matmul!r}.")
+            if matmul[0].transform != matmul[1].transform:
+                raise UserError(f"The two casts of {name} need the same transform, or it would change their product.")
+
+    @classmethod
+    def of(cls, input: Cast, weight: Cast | None = None, gradient: Cast | None = None) -> "Recipe":
+        """The same cast for a tensor in both of its matmuls. The weight and the gradient default to the input's."""
+        weight = weight or input
+        gradient = gradient or input
+        return cls((input, weight), (gradient, weight), (gradient, input))
+
+
+def quantized_passes(recipe: Recipe) -> dict[str, tuple[Cast, Cast]]:
+    return {name: matmul for name in PASSES if isinstance(matmul := getattr(recipe, name), tuple)}
+
+
+def casts_of(recipe: Recipe) -> Iterator[tuple[int, Cast]]:
+    """Each with the role of its operand."""
+    for name, casts in quantized_passes(recipe).items():
+        yield from zip(PASSES[name], casts, strict=True)
+
+
+def with_casts(recipe: Recipe, change: Callable[[int, Cast], Cast]) -> Recipe:
+    changed: dict[str, Any] = {
+        name: tuple(map(change, PASSES[name], casts)) for name, casts in quantized_passes(recipe).items()
+    }
+    return replace(recipe, **changed)
+
+
+def _nvfp4() -> Recipe:
+    """NVIDIA, "Pretraining Large Language Models with NVFP4" (2025). Square tiles round a weight alike both ways."""
+    input = Cast(E2M1, (1, 16), "two_level")
+    weight = replace(input, block=(16, 16))
+    gradient = replace(input, stochastic=True)
+    rotated = (replace(gradient, transform=hadamard), replace(input, transform=hadamard))
+    return Recipe((input, weight), (gradient, weight), rotated)
+
+
+_MXFP4 = Cast(E2M1, (1, MX_BLOCK), "mx_ceil")
+RECIPES = {
+    "fp8": Recipe.of(Cast(E4M3, scale=DELAYED), gradient=Cast(E5M2, scale=DELAYED)),
+    "fp8_current": Recipe.of(Cast(E4M3), gradient=Cast(E5M2)),
+    "fp8_rowwise": Recipe.of(Cast(E4M3, ROW, "power_of_two")),
+    "fp8_blockwise": Recipe.of(Cast(E4M3, (1, 128), "power_of_two"), weight=Cast(E4M3, (128, 128), "power_of_two")),
+    "mxfp8": Recipe.of(Cast(E4M3, (1, MX_BLOCK), "mx_ceil")),
+    "mxfp4": Recipe.of(_MXFP4, gradient=replace(_MXFP4, stochastic=True)),
+    "nvfp4": _nvfp4(),
+}
+_UNQUANTIZED = {"fp32": Recipe(), "bf16": Recipe(torch.bfloat16, torch.bfloat16, torch.bfloat16)}
+
+
+def find_recipe(precision: Any, presets: Mapping[str, Recipe] = RECIPES) -> Recipe:
+    if isinstance(precision, Recipe):
+        return precision
+    if not isinstance(precision, str) or precision not in presets:
+        raise UserError(f"The precision must be one of {', '.join(presets)}, or a Recipe, not {precision!r}.")
+    return presets[precision]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Gives some passes of some layers another precision, from a step on. Steps count from 1."""
+
+    precision: Recipe
+    layers: str = "*"
+    passes: tuple[str, ...] = tuple(PASSES)
+    from_step: int = 0
+
+    @classmethod
+    def parse(cls, entry: Any) -> "Rule":
+        """From a dict, as users write it."""
+        keys = [field.name for field in fields(cls)]
+        if not isinstance(entry, Mapping) or "precision" not in entry:
+            raise UserError(f"A rule is a dict such as {{'layers': 'head', 'precision': 'fp32'}}, not {entry!r}.")
+        for key in entry.keys() - keys:
+            raise UserError(f"A rule has no key {key!r}. Nearest: {nearest(str(key), keys)}")
+        passes = entry.get("passes", PASSES)
+        if not passes or isinstance(passes, str) or not set(passes) <= set(PASSES):
+            raise UserError(f"A rule's passes are a list of some of {', '.join(PASSES)}, not {passes!r}.")
+        rule = cls(**{**entry, "precision": find_recipe(entry["precision"], RECIPES | _UNQUANTIZED)})
+        if not isinstance(rule.layers, str) or not isinstance(rule.from_step, int) or rule.from_step < 0:
+            raise UserError(f"A rule's layers are one pattern, and its from_step is a whole number, unlike {entry!r}.")
+        return replace(rule, passes=tuple(passes))
+
+
+def recipe_at(recipe: Recipe, rules: Sequence[Rule], layer: str, step: int) -> Recipe:
+    """The last rule that matches wins, pass by pass."""
+    for rule in rules:
+        if rule.from_step <= step and fnmatchcase(layer, rule.layers):
+            recipe = replace(recipe, **{name: getattr(rule.precision, name) for name in rule.passes})
+    return recipe
+
+
+def first_steps(rules: Sequence[Rule]) -> list[int]:
+    """Of the phases of a training, within each of which no layer changes its recipe."""
+    return sorted({1, *(max(1, rule.from_step) for rule in rules)})

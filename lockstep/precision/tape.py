@@ -1,0 +1,86 @@
+"""What carries scales, keys and probes to the converted layers, past a `forward` that knows nothing of them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.precision.coverage import Counted, FlopMeter
+from lockstep.precision.functions import Listener
+from lockstep.precision.storage import Packed
+
+
+class Operands(NamedTuple):
+    """What the converted layers need for one forward pass, beside their parameters."""
+
+    scales: Tensor  # [layers, roles]
+    probe: Tensor  # [layers, calls, roles, readings]. Gradients add, so every call of a layer has a row of its own.
+    packed: Mapping[str, Packed] = {}  # under a storage level, the weights by name
+    sinks: Mapping[str, Packed] = {}
+    key: Tensor | None = None  # of stochastic rounding; a pass that is no step of the training needs none
+
+
+class Clock:
+    """Tells the layers which phase the training is in. All networks of a training share one."""
+
+    def __init__(self, first_steps: Sequence[int] = (1,)) -> None:
+        self.first_steps = first_steps
+        self.phase = 0
+
+    def enter(self, step: int) -> None:
+        self.phase = bisect_right(self.first_steps, max(step, 1)) - 1
+
+    def shares(self, steps: int) -> list[float]:
+        """How much of a training of this length each phase takes up."""
+        bounds = [min(first, steps + 1) for first in (*self.first_steps, steps + 1)]
+        return [(end - start) / steps for start, end in pairwise(bounds)]
+
+
+class Tape:
+    """The operands stay after the forward pass, so that a checkpointed block recomputes with the same scales."""
+
+    operands: Operands
+    probes: list[Tensor]  # that of the operands, and more like it if a layer is called more often than it has rows
+    calls: dict[int, int]
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.meter: FlopMeter | None = None  # while the coverage is measured
+
+    @contextmanager
+    def counting(self, model: nn.Module) -> Iterator[Counted]:
+        self.meter = FlopMeter()
+        try:
+            with self.meter.measuring(model):
+                yield self.meter.counted
+        finally:
+            self.meter = None
+
+    def load(self, operands: Operands) -> None:
+        self.operands = operands
+        self.probes = [operands.probe]
+        self.calls = {}
+
+    def probe(self, layer: int) -> tuple[Tensor | None, Listener | None]:
+        """Where the readings of a layer's next call go, if any are wanted."""
+        first = self.operands.probe
+        if not first.shape[-1]:
+            return None, None
+        # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
+        # estimated, its amaxes add up, which errs towards a smaller scale.
+        if torch.compiler.is_compiling() and first.shape[1] == 1:
+            return first[layer, 0], None
+        call = self.calls.get(layer, 0)
+        self.calls[layer] = call + 1
+        number, row = call // first.shape[1], call % first.shape[1]
+        if number == len(self.probes):
+            self.probes.append(torch.zeros_like(first).requires_grad_())
+        return self.probes[number][layer, row], None
+
+    def readings(self) -> list[Tensor]:
+        """What a backward pass has left in the probes."""
+        return [torch.zeros_like(probe) if probe.grad is None else probe.grad for probe in self.probes]
