@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lockstep.core.equivalence import verdict
     from lockstep.core.errors import UserError
     from lockstep.parity.modules import compare
     from lockstep.precision.library import quantize
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from lockstep.replicas.trainer import replicate
 
 __version__ = "0.1.0"
-__all__ = ["Group", "Layout", "UserError", "compare", "quantize", "replicate"]
+__all__ = ["Group", "Layout", "UserError", "compare", "quantize", "replicate", "verdict"]
 
 _HOMES = {
     "Group": "replicas.layout",
@@ -23,6 +24,7 @@ _HOMES = {
     "compare": "parity.modules",
     "quantize": "precision.library",
     "replicate": "replicas.trainer",
+    "verdict": "core.equivalence",
 }
 
 

@@ -1,0 +1,99 @@
+"""The statistics of a verdict, against SciPy's t-test and against simulated trainings."""
+
+import doctest
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from lockstep import UserError, verdict
+from lockstep.core import equivalence
+
+MARGIN = 0.0025
+
+
+def losses(generator, seeds, gap, deviation):
+    """The seeds differ by much more than the pairs do, as in real trainings."""
+    baseline = 1.9 * (1 + 0.007 * generator.standard_normal(seeds))
+    return baseline, baseline * (1 + gap + deviation * generator.standard_normal(seeds))
+
+
+def test_the_interval_is_scipys():
+    baseline, candidate = losses(np.random.default_rng(0), 6, 0.001, 0.001)
+    expected = stats.ttest_1samp(candidate / baseline - 1, 0).confidence_interval(0.9)
+    result = verdict(baseline, candidate)
+    assert result.interval == pytest.approx(tuple(expected))
+    assert result.gap == pytest.approx(np.mean(expected))
+    assert verdict(torch.tensor(baseline), map(float, candidate)) == result
+
+
+@pytest.mark.parametrize(
+    ("gaps", "outcome"),
+    [
+        ([0.0, 0.0, 0.0], "same"),
+        ([0.0010, 0.0011, 0.0012], "same"),  # a significant difference, which does not matter
+        ([-0.02, 0.0, 0.02], "undecided"),  # no significant difference, which shows nothing
+        ([0.002, 0.003, 0.004], "undecided"),
+        ([0.0], "undecided"),
+        ([0.010, 0.011, 0.012], "worse"),
+        ([-0.010, -0.011, -0.012], "better"),
+        ([-0.5, math.nan, -0.5], "worse"),
+        ([-math.inf], "worse"),
+    ],
+)
+@pytest.mark.parametrize("loss", [2.0, -2.0])
+def test_outcomes(gaps, outcome, loss):
+    assert verdict([loss] * len(gaps), [loss + abs(loss) * gap for gap in gaps]).outcome == outcome
+
+
+def outcomes_of_adding_seeds(gap, deviation, trials, **options):
+    generator, found = np.random.default_rng(1), Counter()
+    for _ in range(trials):
+        baseline, candidate = losses(generator, 12, gap, deviation)
+        looks = (verdict(baseline[:n], candidate[:n], MARGIN, **options).outcome for n in range(3, 13))
+        found[next((outcome for outcome in looks if outcome != "undecided"), "undecided")] += 1 / trials
+    return found
+
+
+def test_looking_after_every_seed_keeps_the_error_rate_only_with_max_seeds(monkeypatch):
+    monkeypatch.setattr(equivalence, "_more_seeds", lambda *_: None)  # which takes most of the time
+    corrected = outcomes_of_adding_seeds(MARGIN, 0.001, 2000, max_seeds=12)
+    assert 0.035 < corrected["same"] <= 0.06
+    assert 0.035 < corrected["worse"] <= 0.06
+    assert outcomes_of_adding_seeds(MARGIN, 0.001, 400)["same"] > 0.1
+    assert outcomes_of_adding_seeds(0, 0.001, 200, max_seeds=12)["same"] > 0.98
+
+
+def test_the_seeds_that_it_asks_for_decide_about_four_times_in_five():
+    gaps = 0.001 + 0.003 * stats.zscore([-1, 0, 1], ddof=1)
+    seeds = 3 + verdict([1, 1, 1], 1 + gaps).more_seeds
+    generator = np.random.default_rng(0)
+    decided = [verdict(*losses(generator, seeds, 0.001, 0.003)).outcome == "same" for _ in range(400)]
+    assert 0.74 < np.mean(decided) < 0.88
+    assert verdict([1, 1], [1.0015, 1.0035]).more_seeds is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (([1, 2], [1]), {}, "2 losses and the candidate 1"),
+        (([], []), {}, "0 losses"),
+        (([1, math.nan], [1, 1]), {}, "0 or not finite"),
+        (([1, 0], [1, 1]), {}, "0 or not finite"),
+        ((1.5, 1.5), {}, "one number for each seed"),
+        ((torch.ones(2, 3), torch.ones(2, 3)), {}, "one number for each seed"),
+        (([1, 1], [1, 1]), {"margin": 25}, "give 0.0025"),
+        (([1, 1], [1, 1]), {"max_seeds": 2}, "from 3 to 1000"),
+        (([1] * 4, [1] * 4), {"max_seeds": 3}, "Raise it"),
+    ],
+)
+def test_bad_arguments(arguments, options, message):
+    with pytest.raises(UserError, match=message):
+        verdict(*arguments, **options)
+
+
+def test_the_example_in_the_docstring():
+    assert doctest.testmod(equivalence) == (0, 2)
