@@ -90,6 +90,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.experiments.builders import build, introduce
     from lockstep.training.loop import Plan, train
     from lockstep.training.migration import stored_state
+    from lockstep.training.peak_memory import peak_memory
     from lockstep.training.recorder import Recorder
 
     configs, settings = [config for config, _ in jobs], jobs[0][0].train
@@ -116,10 +117,14 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
     eval_every = settings.eval_every or epochs_apart * loader.steps_per_epoch
     plan = Plan(done, last, settings.log_every, eval_every, settings.checkpoint_every)
-    with deferred_signals() as interrupted, progress(done, last, shown=not world.rank) as advance:
+    with (
+        deferred_signals() as interrupted,
+        progress(done, last, shown=not world.rank) as advance,
+        peak_memory(training.execution.network.device) as peak,
+    ):
         try:
             splits = loader.splits(settings.eval_batch_size)
-            recorder = Recorder(engine, training.task, runs, splits, advance, last, world)
+            recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, world)
             train(engine, loader.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.

@@ -10,6 +10,7 @@ class Clock:
 
     def __init__(self) -> None:
         self._samples = 0
+        self._steps = 0
         self._since: float | None = None
 
     def count(self, samples: int) -> None:
@@ -17,6 +18,7 @@ class Clock:
             self._since = time.perf_counter()
         else:
             self._samples += samples
+            self._steps += 1
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -25,5 +27,9 @@ class Clock:
         if self._since is not None:
             self._since += time.perf_counter() - start
 
-    def samples_per_second(self) -> float | None:
-        return self._samples / (time.perf_counter() - self._since) if self._samples and self._since else None
+    def speed(self, steps: int) -> dict[str, float | None]:
+        """As in the summary. `train_seconds` is what `steps` steps take at this speed, so it covers a resumed run."""
+        if not self._steps or not self._since:
+            return {"samples_per_second": None, "train_seconds": None}
+        seconds = time.perf_counter() - self._since
+        return {"samples_per_second": self._samples / seconds, "train_seconds": seconds * steps / self._steps}

@@ -20,7 +20,7 @@ from lockstep.tasks.task import Scores, Task
 from lockstep.training import results
 from lockstep.training.clock import Clock
 from lockstep.training.evaluation import evaluate
-from lockstep.training.run import Run
+from lockstep.training.run import Run, Usage
 from lockstep.training.samples import EvalSamples
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Recorder:
         splits: Mapping[str, EvalSplit],
         progress: Callable[[int, float], None],
         last: int,
+        peak_memory: Callable[[], int],
         world: World = ALONE,
     ) -> None:
         """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
@@ -46,6 +47,7 @@ class Recorder:
         """
         self._engine, self._task, self._runs = engine, task, runs
         self._splits, self._progress, self._last, self._world = splits, progress, last, world
+        self._peak_memory = peak_memory
         self._size = runs[0].size
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
@@ -57,6 +59,9 @@ class Recorder:
         for index, run in enumerate(self._runs):
             if not run.ended:
                 yield index, run, slice(index * self._size, (index + 1) * self._size)
+
+    def _usage(self, step: int) -> Usage:
+        return self._clock.speed(step) | {"peak_memory_bytes": self._peak_memory()}
 
     def check_divergence(self, batch_of: Callable[[int], Batch]) -> bool:
         """Note the members that have diverged since the last check, and say whether any is left."""
@@ -74,7 +79,7 @@ class Recorder:
         if len(self._alive) > 1 and (~self._alive).sum() <= _WARNINGS:
             log.warning(f"Member {k} of {run.name} is frozen and left out. {run.faults[k]}")
         if len(run.faults) == run.size:
-            run.diverge(step, self._clock.samples_per_second())
+            run.diverge(step, self._usage(step))
 
     def log(self, step: int, metrics: dict[str, Tensor]) -> None:
         """A run's row has the mean over its living members."""
@@ -145,12 +150,12 @@ class Recorder:
                     run.save(step, _of(state, members))
 
     def interrupt(self, step: int) -> None:
-        speed = self._clock.samples_per_second()
+        usage = self._usage(step)
         for _, run, _ in self._going():
-            run.end("interrupted", step, speed)
+            run.end("interrupted", step, usage)
 
     def finish(self, step: int) -> None:
-        speed = self._clock.samples_per_second()
+        usage = self._usage(step)
         # No later loss would show what the last update did.
         losses = [loss for scores in self._score(step, ["test"]) for loss in scores["test"].members["loss"]]
         for member, loss in enumerate(losses):
@@ -165,7 +170,7 @@ class Recorder:
             self._save_samples(self._samples)
         weights = self._engine.weights()
         for index, run, members in self._going():
-            run.finish(step, speed, scores[index], _of(weights, members))
+            run.finish(step, usage, scores[index], _of(weights, members))
 
 
 def _mean_headline(scores: Sequence[Scores]) -> str:

@@ -1,4 +1,4 @@
-"""One job's share of a training: its members, its verdict and its files."""
+"""One job's share of a training: its members, its outcome and its files."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,8 @@ from lockstep.runs.archive import Archive
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.task import Scores
 from lockstep.training import results
+
+Usage = Mapping[str, float | None]  # of time and memory, as the summary has it
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Run:
         self.archive.save(Checkpoint(step, state | best, notes))
         self._saved_at = step
 
-    def finish(self, step: int, speed: float | None, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
+    def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
         outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
         self._save_weights("model", weights)
         if "val" in scores:
@@ -85,24 +87,24 @@ class Run:
         gate = self._goal.min_accuracy
         if gate is not None and (accuracy := scores["test"].vote["accuracy"]) < gate:
             error = f"The test accuracy of {accuracy:.2%} is below train.min_accuracy, {gate:.2%}."
-            self.end("failed", step, speed, error=error, **outcome)
+            self.end("failed", step, usage, error=error, **outcome)
         else:
-            self.end("finished", step, speed, **outcome)
+            self.end("finished", step, usage, **outcome)
 
-    def diverge(self, step: int, speed: float | None) -> None:
+    def diverge(self, step: int, usage: Usage) -> None:
         fault = self.faults[min(self.faults)]
         error = f"Every member diverged. Member 0: {fault}" if self.size > 1 else fault
         kept = f" The checkpoint of step {self._saved_at} is kept." if self._saved_at else ""
-        self.end("diverged", step, speed, error=f"{error}{kept} Try a lower optimizer.lr, or train.clip_norm=1.")
+        self.end("diverged", step, usage, error=f"{error}{kept} Try a lower optimizer.lr, or train.clip_norm=1.")
 
     def fail(self, status: str, error: str) -> None:
         """End for a reason outside the training, at the last step that was saved."""
         self.ended = True
         self.archive.summarize({"status": status, "error": error, "steps": self._saved_at, **self._facts})
 
-    def end(self, status: str, step: int, speed: float | None, **outcome: Any) -> None:
+    def end(self, status: str, step: int, usage: Usage, **outcome: Any) -> None:
         self.archive.flush()
-        self.archive.summarize({"status": status, "steps": step, "samples_per_second": speed, **self._facts, **outcome})
+        self.archive.summarize({"status": status, "steps": step, **usage, **self._facts, **outcome})
         self.ended = True
 
     def _save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:

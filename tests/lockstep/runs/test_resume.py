@@ -48,7 +48,8 @@ def test_twenty_steps_equal_two_runs_bit_for_bit(variant, stop):
     assert same_bits(*(load_file(f"{name}/checkpoints/step-000000020.safetensors") for name in ("run", "whole")))
     assert all(same_bits(weights("run", stem), weights("whole", stem)) for stem in ("model", "best"))
     assert losses("run") == losses("whole")
-    assert resumed | {"samples_per_second": 0} == whole | {"samples_per_second": 0}
+    measured = dict.fromkeys(("samples_per_second", "train_seconds", "peak_memory_bytes"))
+    assert resumed | measured == whole | measured
 
 
 def test_a_finished_run_is_left_alone_even_after_a_move():
