@@ -39,7 +39,8 @@ loss: # further keys, added with +loss.KEY=VALUE, are its arguments
   file: null # the path of its module, where its name does not find it
 
 schedule:
-  name: constant # constant, cosine or linear; the last two fall to zero over the run
+  name: constant # constant, cosine, linear or trapezoid; all but the first end at zero
+  cooldown: null # the last share of the run, over which a trapezoid falls; null is 0.2
   warmup_steps: 0 # steps over which the rate first rises to optimizer.lr
   warmup: linear # linear or log: the shape of that rise
 

@@ -1,1 +1,2 @@
 name: constant
+cooldown: null

@@ -1,1 +1,2 @@
 name: cosine
+cooldown: null

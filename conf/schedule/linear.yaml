@@ -1,1 +1,2 @@
 name: linear
+cooldown: null

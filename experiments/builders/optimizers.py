@@ -12,7 +12,7 @@ from torch import nn
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema.optimizer import AnyOptimizer, CustomOptimizer
-from lockstep.optim import Lamb
+from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
 from lockstep.optim.lasting import MakeOptimizer
 from lockstep.vendors.apex import as_apex
@@ -39,6 +39,8 @@ def build_optimizer(chosen: AnyOptimizer, vendors: bool = True) -> MakeOptimizer
     arguments = chosen.model_dump(exclude={"name", "backend"})
     if "beta1" in arguments:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
+    if chosen.name == "muon":
+        return partial(Muon, **arguments)
     make = partial(built_in, _CONSTRUCTORS[chosen.name], **arguments)
     return partial(as_apex, make) if chosen.backend == "apex" and vendors else make
 

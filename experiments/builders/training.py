@@ -49,6 +49,7 @@ def build(
         eval_batch_size=train.eval_batch_size,
         augmentation=Augmentation(config.data.crop, config.data.flip, config.data.mixup),
         decay=config.schedule.name,
+        cooldown=config.schedule.cooldown,
         warmup=config.schedule.warmup,
         ema=train.ema,
         members=config.ensemble.members,

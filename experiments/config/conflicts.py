@@ -86,6 +86,8 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         )
     if isinstance(config.optimizer, Sgd) and config.optimizer.nesterov and not config.optimizer.momentum:
         yield "optimizer.nesterov=true needs momentum: add optimizer.momentum=0.9."
+    if config.schedule.cooldown and config.schedule.name != "trapezoid":
+        yield "schedule.cooldown is the end of a trapezoid. Add schedule=trapezoid, or set schedule.cooldown=null."
     if ensemble.sampling == "kfold" and ensemble.size < 2:
         yield "ensemble.sampling=kfold has a fold for each member, so it needs at least two: add ensemble.size=5."
     if ensemble.member is not None and ensemble.member >= ensemble.size:
@@ -137,6 +139,8 @@ def _engine_conflicts(config: Config) -> Iterator[str]:
         yield f"{name} divides one model, not a stack of them. Use engine=ddp, or ensemble.size=1 without a layout."
     if config.optimizer.name == "custom":
         yield f"{name} gives an optimizer pieces of tensors, which yours may take for whole ones. Use engine=ddp."
+    if config.optimizer.name == "muon":
+        yield f"{name} gives an optimizer pieces of tensors, and Muon needs whole matrices. Use engine=ddp."
     if engine.name == "fsdp" or config.zero_stage == 3:
         other = "engine=ddp or engine=deepspeed engine.zero_stage=2"
         if "fp16_o2" in (precision.name, getattr(precision, "around", None)):

@@ -9,7 +9,7 @@ from lockstep.experiments.schema.data import AnyData
 from lockstep.experiments.schema.logging import AnyLogger
 from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
 from lockstep.experiments.schema.model import AnyModel
-from lockstep.experiments.schema.optimizer import AnyOptimizer, Schedule
+from lockstep.experiments.schema.optimizer import AnyOptimizer, Optimizer, Schedule
 from lockstep.experiments.schema.precision import AnyPrecision
 
 
@@ -93,7 +93,7 @@ class Config(Section):
 
     @property
     def uses_apex(self) -> bool:
-        return self.optimizer.name != "custom" and self.optimizer.backend == "apex"
+        return isinstance(self.optimizer, Optimizer) and self.optimizer.backend == "apex"
 
     @property
     def worker(self) -> str | None:
@@ -103,8 +103,8 @@ class Config(Section):
     @property
     def zero_stage(self) -> int | None:
         """DeepSpeed's, or None if it is not the engine. `auto` takes it under its own launcher, where it can."""
-        foreign = self.optimizer.name == "custom" or self.uses_apex
-        shardable = len(self.ensemble.members) == 1 and not self.layout.used and not foreign
+        needs_whole = self.optimizer.name in ("custom", "muon") or self.uses_apex
+        shardable = len(self.ensemble.members) == 1 and not self.layout.used and not needs_whole
         if self.engine.name == "deepspeed" or (
             self.engine.name == "auto" and self.launcher.name == "deepspeed" and shardable
         ):

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Literal
 
-from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Positive, Section, Target, Whole
+from pydantic import Field
+
+from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Positive, Section, Target, Text, Whole
 
 
 class Optimizer(Section):
@@ -35,15 +37,33 @@ class Lamb(Moments):
     pin_ratio: bool
 
 
+class Muon(Section):
+    name: Literal["muon"]
+    lr: NonNegative
+    weight_decay: NonNegative
+    momentum: Fraction
+    nesterov: bool
+    adjust_lr_fn: Literal["original", "match_rms_adamw"]
+    bf16: bool | None
+    head: list[Text] | None
+    adamw_lr: NonNegative
+    embedding_lr: NonNegative | None
+    adamw_weight_decay: NonNegative
+    beta1: Fraction
+    beta2: Fraction
+    eps: Positive
+
+
 class CustomOptimizer(Target):
     name: Literal["custom"]
     lr: NonNegative
 
 
-AnyOptimizer = Annotated[Sgd | Adam | Lamb | CustomOptimizer, BY_NAME]
+AnyOptimizer = Annotated[Sgd | Adam | Lamb | Muon | CustomOptimizer, BY_NAME]
 
 
 class Schedule(Section):
-    name: Literal["constant", "cosine", "linear"]
+    name: Literal["constant", "cosine", "linear", "trapezoid"]
+    cooldown: Annotated[float, Field(gt=0, le=1)] | None
     warmup_steps: Whole
     warmup: Literal["linear", "log"]

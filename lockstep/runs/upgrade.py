@@ -6,7 +6,7 @@ A new config key needs a line here, with the value that means what runs did befo
 from typing import Any
 
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
-_ADDED_KEYS: dict[str, Any] = {"task": "auto"}
+_ADDED_KEYS: dict[str, Any] = {"task": "auto", "schedule.cooldown": None}
 _QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
 _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),

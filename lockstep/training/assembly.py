@@ -76,7 +76,8 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     micro_batches = _micro_batch_sizes(setup, {batch_size, sampler.slots % batch_size or batch_size}, world)
     steps = setup.epochs * math.ceil(sampler.slots / batch_size)
     warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
-    settings = StepSettings(task, max(micro_batches), Schedule(setup.decay, warmup, steps * iterations), setup.ema)
+    schedule = Schedule(setup.decay, warmup, steps * iterations, setup.cooldown)
+    settings = StepSettings(task, max(micro_batches), schedule, setup.ema)
 
     notes: list[str] = []
     warnings: list[str] = []

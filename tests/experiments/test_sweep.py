@@ -80,6 +80,7 @@ def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
     [
         ("precision=fp32,mxfp4", "precision.exclude=[head]", ["precision=fp32", "precision=mxfp4 KEYS"]),
         ("precision=fp8,fp32", "precision.level=O1 precision.backend=emulated", ["precision=fp8 KEYS", ""]),
+        ("schedule=cosine,trapezoid", "schedule.cooldown=0.5", ["schedule=cosine", "schedule=trapezoid KEYS"]),
         ("model=mlp,custom", "model._target_=a.B +model.width=3", ["", "model=custom KEYS"]),
         ("model=mlp,gemm", "data.noise=0.3", ["KEYS", "model=gemm"]),  # which brings other data
         (
