@@ -20,6 +20,7 @@ _COMMANDS = {
     "train": "train a model, an ensemble or a sweep",
     "parity": "check a way of training against plain fp32 PyTorch",
     "verdict": "decide over paired seeds whether a change leaves the loss the same",
+    "sensitivity": "rank the layers by the damage of a low precision, and plan which to spare",
     "report": "show how a run or a sweep stands, and write its page",
     "evaluate": "score a trained model, in any precision",
     "predict": "apply a trained model to an image, a folder or a table",

@@ -19,6 +19,7 @@ def reference() -> str:
     parts = [_INTRODUCTION, "## Always\n", *_section(CONF / "train.yaml", "")]
     parts += ["## The parity command\n", *_section(CONF / "parity.yaml", "")]
     parts += ["## The verdict command\n", *_section(CONF / "verdict.yaml", "")]
+    parts += ["## The sensitivity command\n", *_section(CONF / "sensitivity.yaml", "")]
     for group in GROUPS:
         parts.append(f"## `{group}`\n")
         for choice in choices(group):

@@ -37,6 +37,12 @@ def test_a_program(page, name):
     assert name in names
 
 
+def test_the_programs_of_the_quantize_page():
+    exec("\n".join(blocks("quantize.md", "python")), names := {})
+    assert (names["found"].coverage, names["found"].left) == (0.875, {"layers.1.linear2": 0.125})
+    assert names["found"].layers["layers.0.linear1"]["weight"]["snr_db"] == pytest.approx(20, abs=2)
+
+
 def test_every_link_leads_somewhere():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)

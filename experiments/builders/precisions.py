@@ -34,7 +34,7 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
         default = ["blocks.*" if config.model.name == "vit" else "*"]
         precision = replace(
             precision,
-            recipe=_recipe(chosen),
+            recipe=_varied(RECIPES[chosen.name], chosen),
             include=tuple(default if chosen.include is None else chosen.include),
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
@@ -45,7 +45,7 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
     return _with_vendor(config, precision, device, stacked)
 
 
-def _recipe(chosen: Quantized) -> Recipe:
+def _varied(preset: Recipe, chosen: Quantized) -> Recipe:
     forward, backward = _FORMATS[chosen.format]
 
     def varied(role: int, cast: Cast) -> Cast:
@@ -54,7 +54,7 @@ def _recipe(chosen: Quantized) -> Recipe:
             return replace(cast, format=backward, stochastic=chosen.stochastic_rounding)
         return replace(cast, format=forward)
 
-    return with_casts(RECIPES[chosen.name], varied)
+    return with_casts(preset, varied)
 
 
 def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:

@@ -113,7 +113,8 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
             for key, _, value in pairs
             if key in GROUPS and (first := value.split(",")[0]) in choices(key)
         ]
-        command = next((name for name in ("parity", "verdict") if found[1].startswith(name[:3])), "train")
+        own_keys = ("parity", "verdict", "sensitivity")
+        command = next((name for name in own_keys if found[1].startswith(name[:3])), "train")
         return unknown_key(found[1], resolved(compose(groups, command)))
     lines = str(error).split("\n\nConfig search path")[0].strip().splitlines()
     if error.__cause__ and "Error merging" in lines[0]:

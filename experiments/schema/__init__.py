@@ -64,6 +64,11 @@ class VerdictSettings(Section):
     max_seeds: Annotated[int, Field(ge=3, le=1000)]
 
 
+class SensitivitySettings(Section):
+    share: Annotated[float, Field(ge=0, le=1)]
+    batches: Count
+
+
 class Config(Section):
     seed: Seed
     output_dir: Text
@@ -86,6 +91,7 @@ class Config(Section):
     search: Search | None = None
     parity: Parity | None = None
     verdict: VerdictSettings | None = Field(None, exclude=True)  # each of its jobs is an ordinary run
+    sensitivity: SensitivitySettings | None = Field(None, exclude=True)
 
     def plain(self) -> dict[str, Any]:
         """As it stands in config.yaml."""

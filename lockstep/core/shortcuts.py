@@ -75,3 +75,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 def autograd_context() -> object:
     """Compares unequal inside and outside a checkpointed function, or an autograd Function's forward pass."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True), torch._C._is_fwd_grad_enabled()
+
+
+def despite_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, which the compiler would not take inside a checkpointed block if it enters a function mode."""
+    if not torch.compiler.is_compiling():
+        return function(*args)
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)

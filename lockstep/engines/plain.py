@@ -243,8 +243,9 @@ class PlainEngine:
         weights: dict[str, Any] = {name: tensors.pop(name) for name in self._network.shapes}
         updates = self._updates if self._host_sync else self._steps  # only a dynamic loss scale skips steps
         counters = (torch.as_tensor(value).to(self._network.device) for value in (self._steps, updates, self._alive))
+        steps, updates, alive = counters
         scales = (self._history, self._loss_scale)
-        return State(weights, {}, tensors, {}, {}, self._average, *scales, *counters, self._rounding_seed)
+        return State(weights, {}, tensors, {}, {}, self._average, *scales, steps, updates, alive, self._rounding_seed)
 
     def state(self) -> dict[str, Tensor]:
         self._check_ranks()

@@ -58,7 +58,7 @@ class Conversion:
 
     def _used_by(self, module: nn.Module, path: str, ambiguous: Collection[int]) -> Iterator[QuantizedLayer]:
         """Its own layers, and those of its submodules whose weights its `forward` seems to read."""
-        words = _words_of_forward(type(module))
+        words = _words_of_forward(module)
         inside = f"{path}." if path else ""
         for layer in self.layers.values():
             if layer.module is module:
@@ -103,16 +103,15 @@ def _weights_of(module: nn.Module, convolutions: bool) -> list[str]:
         return ["weight"] if convolutions or isinstance(module, nn.Linear) else []
     if isinstance(module, nn.MultiheadAttention):
         return list(_ATTENTION_WEIGHTS[:1] if module._qkv_same_embed_dim else _ATTENTION_WEIGHTS[1:])
-    words = _words_of_forward(type(module))
+    words = _words_of_forward(module)
     if words.isdisjoint(_MATMUL_WORDS):
         return []
     own = module.named_parameters(recurse=False)
     return [name for name, weight in own if name in words and not nn.parameter.is_lazy(weight) and weight.ndim == 2]
 
 
-@cache
-def _words_of_forward(kind: type[nn.Module]) -> frozenset[str]:
-    """The names and operators in a class's `forward`, and in the methods and properties that it names in turn.
+def _words_of_forward(module: nn.Module) -> set[str]:
+    """The names and operators in a module's `forward`, and in the methods and properties that it names in turn.
 
     This only decides where to look for matmuls, so that other modules run at full speed. The coverage shows any miss.
     """
@@ -120,22 +119,21 @@ def _words_of_forward(kind: type[nn.Module]) -> frozenset[str]:
     waiting = ["forward"]
     while waiting:
         name = waiting.pop()
-        for base in kind.__mro__:
+        for base in type(module).__mro__:
             member = vars(base).get(name)
             function = member.fget if isinstance(member, property) else member
             if base is not nn.Module and inspect.isfunction(function):
-                found = set(_words(getattr(inspect.unwrap(function), "__code__", function.__code__))) - words
+                found = _words(getattr(inspect.unwrap(function), "__code__", function.__code__)) - words
                 words |= found
                 waiting += found
-    return frozenset(words)
+    return words
 
 
-def _words(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    yield from (instruction.argrepr for instruction in dis.get_instructions(code) if instruction.opname == "BINARY_OP")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words(constant)
+@cache
+def _words(code: CodeType) -> frozenset[str]:
+    operators = [each.argrepr for each in dis.get_instructions(code) if each.opname == "BINARY_OP"]
+    nested = [_words(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return frozenset(code.co_names).union(operators, *nested)
 
 
 def _chosen(names: Collection[str], precision: Precision, prefix: str) -> list[str]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.core.shortcuts import autograd_context
+from lockstep.core.shortcuts import autograd_context, despite_side_effects
 from lockstep.precision.half import OPEN_ATTENTION
 from lockstep.precision.layer import QuantizedLayer
 
@@ -40,6 +40,9 @@ class InterceptedForward:
         return self.replaced or partial(type(self.module).forward, self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return despite_side_effects(self._run, args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
         with _Interception(self.module, self.layers):
             if self.replaced is not None:
                 return self.replaced(*args, **kwargs)

@@ -146,9 +146,8 @@ def _weights_differ(before: Tensor, now: Tensor) -> bool:
 
 @cache
 def _watch_optimizers() -> None:
-    @torch.compiler.disable
     def after_step(*_: Any) -> None:
         while _waiting:
             _waiting.pop().after_optimizer_step()
 
-    register_optimizer_step_post_hook(after_step)
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))

@@ -1,0 +1,20 @@
+"""The Shakespeare GPT: what a compiled step costs in emulated NVFP4 and FP8."""
+
+from benchmarks.timing import Ratio, ours, race
+
+_STEPS = 100  # one of which logs
+
+
+def compare(rounds: int) -> list[Ratio]:
+    choices = {
+        "fp32, eager": "train.compile=false",
+        "fp32, compiled": "train.compile=true",
+        "nvfp4": "precision=nvfp4 train.compile=true",
+        "fp8_current": "precision=fp8_current train.compile=true",
+    }
+    contenders = {name: ours(f"model=gpt {choice}", _STEPS) for name, choice in choices.items()}
+    results = race("The GPT, milliseconds per step", contenders, rounds, unit=1e3)
+    return [
+        Ratio.of("The GPT in emulated NVFP4", results, "nvfp4", "fp32, eager", "fp32, compiled", target=1 / 2),
+        Ratio.of("The GPT in emulated FP8", results, "fp8_current", "fp32, eager", "fp32, compiled"),
+    ]

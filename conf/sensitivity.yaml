@@ -1,0 +1,24 @@
+defaults:
+  - train
+  - _self_
+  - override hydra/sweeper: basic
+
+sensitivity:
+  share: 0.6 # of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision
+  batches: 8 # on which each matmul is tried, spread over one training in fp32
+
+hydra:
+  help:
+    template: |
+      Rank the layers and their three matmuls by the damage that a low precision does there, and plan which to spare.
+
+      Usage: python -m experiments.sensitivity precision=CHOICE [GROUP=CHOICE ...] [KEY=VALUE ...]
+
+      Groups
+      ${groups:}
+
+      Examples
+        python -m experiments.sensitivity model=gpt precision=nvfp4
+        python -m experiments.sensitivity model=vit data=digits precision=mxfp4 sensitivity.share=0.8
+
+      It trains once, in fp32; train.max_steps shortens that.

@@ -1,0 +1,54 @@
+"""python -m experiments.sensitivity: which layers does a low precision hurt, and which should be spared?"""
+
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from lockstep.core.errors import UserError
+from lockstep.experiments import cli
+from lockstep.experiments.config.composition import CONF, resolved
+
+
+@hydra.main(str(CONF), "sensitivity", version_base="1.3")
+def main(composed: DictConfig) -> None:
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir})
+        return
+    with cli.exit_statuses():
+        _job(resolved(composed))
+
+
+def _job(values: dict[str, Any]) -> None:
+    from lockstep.experiments.config.validation import validate
+    from lockstep.experiments.running.planning import plan_into_folder
+    from lockstep.experiments.schema.precision import Quantized
+    from lockstep.launch.dist_env import dist_env
+
+    config = validate(values)
+    precision = config.precision
+    if not isinstance(precision, Quantized):
+        raise UserError(f"{precision.name} quantises no layer. Name 8 or 4 bits: for instance, precision=nvfp4.")
+    needs = {
+        "precision.rules=[], which the plan will replace": not precision.rules,
+        "precision.level=null": not precision.level,
+        "precision.backend=auto": precision.backend not in ("te", "msamp"),
+        "one process, with launcher=local": config.launcher.name == "local" and not dist_env(),
+        "engine=auto": config.engine.name == "auto",
+        "no layout": not config.layout.used,
+        "no search or logger": not config.search and config.logger.name == "none",
+    }
+    if missing := [setting for setting, met in needs.items() if not met]:
+        raise UserError(f"A sensitivity analysis needs {'; '.join(missing)}.")
+    plan_into_folder(config, Path(config.output_dir))
+
+
+def command() -> None:
+    cli.compose_and_call(main)
+
+
+if __name__ == "__main__":
+    cli.run(command)
