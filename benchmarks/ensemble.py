@@ -6,9 +6,13 @@ import tempfile
 import time
 
 import psutil
+import torch
+import torch.nn.functional as F
+from torch import nn
 
 from benchmarks.peers import spirals, spirals_jax
 from benchmarks.timing import Contender, Ratio, on_one_thread, ours, per_step, race
+from lockstep import Ensemble
 
 _COMPILED = "ensemble.sampling=shared train.compile=true"
 
@@ -19,6 +23,7 @@ def compare(rounds: int) -> list[Ratio]:
         # JAX gets the best of several block sizes, as we step in blocks too.
         "JAX": spirals_jax.fastest(members=1024, blocks=(64, 256, 1024), steps=100),
         "1,024 members": ours(f"{_COMPILED} ensemble.size=1024", 400),
+        "Ensemble of 1,024": _in_a_users_loop(1024, 400),
         "10,240 members": ours(f"{_COMPILED} ensemble.size=10240", 60),
         "16 members, eager": ours("", 1000),
     }
@@ -27,10 +32,27 @@ def compare(rounds: int) -> list[Ratio]:
     comparisons = [
         ("1,024 members", "a bare PyTorch loop", 40),
         ("1,024 members", "JAX", 2),
+        ("Ensemble of 1,024", "1,024 members", 1 / 1.15),
         ("10,240 members", "1,024 members", 1 / 1.25),
         ("16 members, eager", "a bare PyTorch loop", None),
     ]
     return [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
+
+
+def _in_a_users_loop(members: int, steps: int) -> Contender:
+    """The command's model, data and optimizer through `lockstep.Ensemble`."""
+
+    def measure() -> float:
+        ensemble = Ensemble(
+            lambda: nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)),
+            lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+            lambda model, _: torch.optim.SGD(model.parameters(), lr=0.2),
+            seeds=range(members),
+            compile=True,
+        )
+        return per_step(lambda: ensemble.step((spirals.POINTS, spirals.LABELS)), steps)() / members
+
+    return measure
 
 
 def _peak_memory(members: int) -> Contender:

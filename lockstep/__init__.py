@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.core.equivalence import verdict
     from lockstep.core.errors import UserError
+    from lockstep.ensemble.ensemble import Ensemble
     from lockstep.parity.modules import compare
     from lockstep.precision.library import quantize
     from lockstep.replicas.layout import Group, Layout
     from lockstep.replicas.trainer import replicate
 
 __version__ = "0.1.0"
-__all__ = ["Group", "Layout", "UserError", "compare", "quantize", "replicate", "verdict"]
+__all__ = ["Ensemble", "Group", "Layout", "UserError", "compare", "quantize", "replicate", "verdict"]
 
 _HOMES = {
+    "Ensemble": "ensemble.ensemble",
     "Group": "replicas.layout",
     "Layout": "replicas.layout",
     "UserError": "core.errors",

@@ -62,6 +62,7 @@ class Batch(NamedTuple):
     inputs: Inputs
     targets: Tensor
     shard: BatchShard
+    irregular: bool = False  # a step that was compiled for other batches of this size would not fit it
 
     def of(self, members: slice) -> tuple[Inputs, Tensor]:
         """The inputs and targets that some members train on, with a row for each."""

@@ -33,9 +33,9 @@ KEEPS_CASTS = torch.__version__ >= "2.14"
 def should_compile(
     choice: bool | Literal["auto"],
     precision: Precision,
-    device: torch.device,
-    *,
     members: int,
+    *,
+    device: torch.device,
     steps: int,
     batch_values: int,
 ) -> bool:
@@ -49,7 +49,7 @@ def should_compile(
     else:
         long_stack = members > 1 and members * steps >= _MEMBER_STEPS
         wanted = long_stack or (bool(precision.recipe) and members * steps * batch_values >= _INPUT_VALUES)
-    if wanted and (missing := _missing_tool(precision)):
+    if wanted and (missing := missing_tool(precision)):
         if choice != "auto":
             raise UserError(f"train.compile=true needs {missing}. Install that, or set train.compile=false.")
         log.warning(f"Running eagerly: compiling would be faster, but needs {missing}.")
@@ -57,7 +57,7 @@ def should_compile(
     return wanted
 
 
-def _missing_tool(precision: Precision) -> str | None:
+def missing_tool(precision: Precision) -> str | None:
     if precision.half and precision.half.emulated and not KEEPS_CASTS:
         return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
     return missing_build_tool()

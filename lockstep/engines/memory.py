@@ -44,7 +44,7 @@ def block_size(footprint: Footprint, device: torch.device, members: int, in_cach
     return min(members, most)
 
 
-def check_memory(footprint: Footprint, device: torch.device, members: int) -> None:
+def check_memory(footprint: Footprint, device: torch.device, members: int, fix: str) -> None:
     """Refuse a stack that cannot fit."""
     member = 3 * footprint.state + footprint.data  # a checkpoint is gathered and then serialised
     block = block_size(footprint, device, members) * footprint.step
@@ -52,8 +52,7 @@ def check_memory(footprint: Footprint, device: torch.device, members: int) -> No
     if needed > free:
         raise UserError(
             f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {device} has "
-            f"{free / 2**30:,.1f} GiB free: room for about {max(0, free - block) // member:,}. "
-            "Lower ensemble.size or, in a fused sweep, launcher.max_jobs."
+            f"{free / 2**30:,.1f} GiB free: room for about {max(0, free - block) // member:,}. {fix}"
         )
 
 

@@ -15,6 +15,7 @@ class StepSettings:
     micro_batch: int  # the most samples in one pass
     schedule: Schedule = field(default_factory=Schedule)
     ema: float | None = None
+    reads_health: bool = True  # whether an observed step makes a further pass, for the readings of quantised layers
 
 
 class Limits(NamedTuple):

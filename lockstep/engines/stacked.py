@@ -51,6 +51,7 @@ class StackedEngine:
         self._seeds = seeds
         self._compiled_size = compiled_size
         self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # by the number of members, and the phase
+        self._irregular = False  # whether the current batch is
         self._members_last = members_last
         self._last_batch: tuple[Batch, list[tuple[Inputs, Tensor]]] | None = None
         self._blocks = []
@@ -70,17 +71,22 @@ class StackedEngine:
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         parts = list(zip(self._blocks, self._parts(batch), strict=True))
         metrics = {}
-        if observe and self._learner.network.layers:
+        if observe and self._learner.network.layers and self._learner.settings.reads_health:
             self._seeds.enter(step)
             metrics = concatenate([self._health(block, batch.shard, *part) for block, part in parts])
         self._seeds.enter(step)
+        self._irregular = batch.irregular
         results = [self._step_block(block, batch.shard, *part) for block, part in parts]
         return concatenate(results) | metrics if observe else {}
 
     def _parts(self, batch: Batch) -> list[tuple[Inputs, Tensor]]:
         """Each block's rows of a batch. Full-batch training brings the same batch every step."""
         if self._last_batch is None or self._last_batch[0] is not batch:
-            self._last_batch = batch, [tree_map(self._laid_out, batch.of(block.members)) for block in self._blocks]
+            rows = [(block.members.start, block.members.stop) for block in self._blocks]
+            if all(len(tensor) == 1 for tensor in leaves(batch[:2])):  # blocks of one size can share one copy
+                rows = [(0, stop - start) for start, stop in rows]
+            parts = {each: tree_map(self._laid_out, batch.of(slice(*each))) for each in set(rows)}
+            self._last_batch = batch, [parts[each] for each in rows]
         return self._last_batch[1]
 
     def _health(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
@@ -125,7 +131,7 @@ class StackedEngine:
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
         eager = over_members(partial(function, shard))
-        if shard.total != self._compiled_size:
+        if shard.total != self._compiled_size or self._irregular:
             return eager(state, *arguments)
         kind = (len(state.alive), self._learner.network.tape.clock.phase)
         if kind not in self._compiled:

@@ -26,6 +26,18 @@ def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout
 
     If `torch.distributed` is initialised, the replicas are divided among its ranks, which start from the first one's
     weights. Every rank then passes the same whole batch, and gets the outputs of its own replicas.
+
+    For independent models use `Ensemble`: here the loss is by default the mean over all replicas, which makes the
+    gradient of a weight that only one of N replicas holds N times smaller.
+
+    Args:
+        model: A sharded weight has a first axis with a row for each shard, and `forward` sees one row.
+        optimizer: torch's SGD, Adam or AdamW, or `lockstep.optim.Lamb`, over the model's parameters.
+        layout: How many replicas there are, and which of them share data and weights.
+
+    Example:
+        >>> trainer = replicate(model, torch.optim.SGD(model.parameters(), lr=0.01), Layout(replicas=4))
+        >>> *outputs, loss = trainer(x)
     """
     return Trainer(model, optimizer, layout)
 

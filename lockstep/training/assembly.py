@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -14,8 +15,9 @@ from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, bytes_per_member
 from lockstep.data.sampling import Sampler, Stream
+from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
-from lockstep.engines.memory import Footprint, check_memory
+from lockstep.engines.memory import check_memory
 from lockstep.engines.phased import PhasedEngine
 from lockstep.engines.settings import StepSettings
 from lockstep.modules.info import ModelInfo
@@ -84,14 +86,14 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     smallest = min(2, *micro_batches)
     if isinstance(task, Language):
         try_language_model(setup)
-    models, info = try_model(setup, smallest, notes)
-    setup, data = models.setup, models.setup.data
+    setup, models, info = try_model(setup, smallest, notes)
+    data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
     members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
-    footprint = _footprint(members, info, batch_size)
+    footprint = members.footprint(bytes_per_member(data, batch_size, setup.eval_batch_size))
     rows = layouts.per_rank(setup.layout, world.size) if setup.layout else setup.size
     if rows > 1:
-        check_memory(footprint, setup.device, rows)
+        check_memory(footprint, setup.device, rows, "Lower ensemble.size or, in a fused sweep, launcher.max_jobs.")
 
     shared = setup.sampling == "shared"
     streams = [
@@ -104,14 +106,18 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
         loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
-    counted = try_training(members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes)
+    counted = try_training(
+        setup, members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes
+    )
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
         warnings += _split_warning(members, trial_loader, world)
     notes += _findings(info)
 
-    execution = build_engine(members, footprint, (inputs, targets), micro_batches, batch_size, steps, world)
+    values = batch_size * math.prod(data.input_shape)
+    compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)
+    execution = build_engine(members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world)
     if len(clock.first_steps) > 1:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
         if setup.trains and clock.first_steps[-1] > steps:
@@ -170,15 +176,6 @@ def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
     data, size = setup.data, setup.eval_batch_size
     splits = [split for split in (data.val, data.test, data.train if sampler.resamples else None) if split]
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
-
-
-def _footprint(members: Members, info: ModelInfo, batch_size: int) -> Footprint:
-    setup = members.models.setup
-    activations = info.activation_bytes * members.settings.micro_batch
-    data = bytes_per_member(setup.data, batch_size, setup.eval_batch_size)
-    groups = members.groups(range(1)) if setup.size > 1 or setup.layout else None
-    moments = max(len(group.rule.moments) for group in groups) if groups else 2
-    return Footprint(4 * info.parameters * (1 + moments + bool(setup.ema)), activations, data)
 
 
 def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[str]:

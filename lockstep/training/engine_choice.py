@@ -1,7 +1,6 @@
 """Which engine executes the steps: the plain one wherever it can, and the functional ones for what needs them."""
 
-import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import World
-from lockstep.engines.compiling import compile_full_batches, should_compile
+from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
@@ -26,6 +25,7 @@ from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
 from lockstep.optim.rules import MuonRule
 from lockstep.precision.network import Network
+from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
@@ -48,28 +48,29 @@ def build_engine(
     batch: tuple[Inputs, Tensor],
     micro_batches: Collection[int],
     batch_size: int,
-    steps: int,
+    compiles: Callable[[Precision, int], bool],
     world: World,
 ) -> Execution:
-    """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`."""
+    """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`.
+
+    `compiles` says whether to compile a step of a precision and a number of members.
+    """
     setup = members.models.setup
-    values = batch_size * math.prod(setup.data.input_shape)
-    compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)
     if setup.size == 1 and not setup.layout:
-        compile = compiles(members.precision, members=1)
+        compile = compiles(members.precision, 1)
         return _sharded(members, compile, world) if setup.shard else _one_model(members, 0, compile, world)
 
     rows = LocalReplicas(setup.layout, world).count if setup.layout else setup.size
     stack = _for_vmap(members)
     try:
         try_vmap(stack, *batch, micro_batches)
-        compile = compiles(stack.precision, members=rows)
+        compile = compiles(stack.precision, rows)
         if setup.layout:
             return _replicas(stack, compile, world)
         return _stacked(stack, footprint, batch_size if compile else None, world)
     except CannotVmap as obstacle:
         reason = str(obstacle)
-    compile = compiles(members.precision, members=1)
+    compile = compiles(members.precision, 1)
     if setup.layout:
         return _replicas(members, compile, world, reason)
     each = [_one_model(members, member, compile, world) for member in range(setup.size)]
@@ -125,7 +126,7 @@ def _stacked(members: Members, footprint: Footprint, compiled_size: int | None, 
     groups = members.groups(range(0, setup.size, len(setup.members)))
     learner = members.learner(groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
-    start = partial(members.start, learner, like=fingerprints(members.models.create(0)))
+    start = partial(members.start, learner, like=fingerprints(members.prepared(0)))
     block = block_size(footprint, setup.device, setup.size, in_cache=narrow)
     engine = StackedEngine(learner, start, setup.size, block, _seeds(members, 0, world), compiled_size, narrow)
     return Execution(engine, learner.network, compiled_size is not None, learner)

@@ -12,6 +12,7 @@ from lockstep.core.randomness import member_seed
 from lockstep.core.trees import tree_map
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
+from lockstep.engines.memory import Footprint
 from lockstep.engines.settings import Limits, StepSettings
 from lockstep.engines.update import hyperparameters_of
 from lockstep.engines.vmapping import CannotVmap
@@ -26,15 +27,15 @@ from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.tape import Clock
 from lockstep.replicas.local import as_one_replica
-from lockstep.training.setup import Job, Setup
+from lockstep.training.setup import Job, ModelSetup
 
 
 @dataclass(frozen=True)
 class Models:
-    """Makes the plain model of any member, on the CPU."""
+    """Makes the plain model of any member, wherever its constructor puts it."""
 
-    setup: Setup
-    example: Inputs  # for the dry run of a lazy model
+    setup: ModelSetup
+    example: Inputs  # for the dry run of a lazy model, which stays lazy if this is None
     dry_run: bool = False  # for a model that creates layers in its first pass without saying so
 
     def job(self, member: int) -> Job:
@@ -44,14 +45,14 @@ class Models:
         return member_seed(self.job(member).seed, self.setup.members[member % len(self.setup.members)])
 
     def signature(self, model: nn.Module) -> Signature:
-        usual = "loss" if self.setup.data.task == "unlabelled" else "logits"
-        return Signature.of(model, self.example, self.setup.output, usual)
+        return self.setup.signature(model, self.example)
 
     def create(self, member: int, replica: int = 0) -> nn.Module:
         seed_host(self.seed(member))
         model = self.setup.model()
-        if self.dry_run or is_lazy(model):
-            example = tree_map(lambda values: values.to("cpu", copy=True), self.example)
+        if self.example is not None and (self.dry_run or is_lazy(model)):
+            device = next((weight.device for weight in model.parameters()), "cpu")
+            example = tree_map(lambda values: values.to(device, copy=True), self.example)
             materialize(model, lambda: self.signature(model).outputs(model, tree_map(torch.clone, example)))
         if self.setup.initialize:
             self.setup.initialize(member, model)
@@ -97,13 +98,21 @@ class Members:
         model = self.models.create(members[0])
         return common_groups([self.optimizer(member, model).groups for member in members])
 
+    def footprint(self, data: int) -> Footprint:
+        """Of one member, whose batches take `data` bytes."""
+        setup = self.models.setup
+        groups = self.groups(range(1)) if setup.size > 1 or setup.layout else None
+        moments = max(len(group.rule.moments) for group in groups) if groups else 2
+        state = 4 * self.info.parameters * (1 + moments + bool(self.settings.ema))
+        return Footprint(state, self.info.activation_bytes * self.settings.micro_batch, data)
+
     def start(self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None) -> Member:
         """A member for a functional engine. In a stack its plain attributes must be `like` those of the first."""
         model = self.models.create(member, replica).to(learner.network.device)
-        if like is not None and (differing := first_difference(like, fingerprints(model))):
-            raise CannotVmap(f"the members differ in their attribute {differing}")
         hooks = hook_count(model) if learner.groups is None else 0
         optimizer = self.optimizer(member, model)
+        if like is not None and (differing := first_difference(like, fingerprints(model))):
+            raise CannotVmap(f"the members differ in their attribute {differing}")
         if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(learner.network.shapes):
             raise CannotVmap("the members train different parameters")
         if learner.groups is not None:

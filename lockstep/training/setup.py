@@ -1,5 +1,6 @@
 """Everything that describes a training, in objects and not in config keys."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,9 +8,11 @@ from typing import Literal
 import torch
 from torch import nn
 
+from lockstep.core.batch import Inputs
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
 from lockstep.engines.sharded import Shards
+from lockstep.modules.calling import Signature
 from lockstep.optim.lasting import MakeOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
@@ -29,10 +32,39 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class ModelSetup(ABC):
+    """The members and how their steps are computed, whoever brings the batches."""
+
     model: Callable[[], nn.Module]  # called once for each member, after seeding
-    data: DataSet
     jobs: Sequence[Job]
+    members: range = range(1)  # of each job's ensemble
+    layout: Layout | None = None
+
+    precision: Precision = field(default_factory=Precision)
+    backend: str = "auto"
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    shard: Callable[[Network], Shards] | None = None  # FSDP2 or ZeRO
+    compile: bool | Literal["auto"] = False
+    functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
+
+    initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
+    capture: bool = False  # makes steps show what parity needs, without dropout
+
+    @property
+    def size(self) -> int:
+        """The number of members, over all jobs."""
+        return len(self.jobs) * len(self.members)
+
+    @abstractmethod
+    def signature(self, model: nn.Module, example: Inputs) -> Signature:
+        """How a member's model is called."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(ModelSetup):
+    """A whole training, with its data and its length."""
+
+    data: DataSet
     output: int | str | None = None  # which of the model's outputs counts
     loss: UserLoss | None = None
     task_is_chosen: bool = False  # whether the user has said what the labels mean
@@ -47,24 +79,11 @@ class Setup:
     warmup: Literal["linear", "log"] = "linear"
     ema: float | None = None
 
-    members: range = range(1)  # of each job's ensemble
     sampling: Literal["shared", "shuffle", "bootstrap", "kfold"] = "shuffle"
     folds: int | None = None  # for kfold; by default, one for each member
     data_seed: int = 0  # of the folds
-    layout: Layout | None = None
-
-    precision: Precision = field(default_factory=Precision)
-    backend: str = "auto"
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    shard: Callable[[Network], Shards] | None = None  # FSDP2 or ZeRO
-    compile: bool | Literal["auto"] = False
-    functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
-
-    initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
-    capture: bool = False  # makes steps show what parity needs, without dropout
     trains: bool = True  # false for weights that are only to be scored
 
-    @property
-    def size(self) -> int:
-        """The number of members, over all jobs."""
-        return len(self.jobs) * len(self.members)
+    def signature(self, model: nn.Module, example: Inputs) -> Signature:
+        usual = "loss" if self.data.task == "unlabelled" else "logits"
+        return Signature.of(model, example, self.output, usual)

@@ -62,7 +62,7 @@ def _described(inputs: Inputs) -> str:
     return ", ".join(parts)
 
 
-def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Models, ModelInfo]:
+def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Models, ModelInfo]:
     """A model that fails on its inputs as they are gets float32, if it can take that: NumPy's default is float64."""
     try:
         return _try_in_fp32(setup, samples)
@@ -82,27 +82,29 @@ def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Models, Mod
         return found
 
 
-def _try_in_fp32(setup: Setup, samples: int) -> tuple[Models, ModelInfo]:
+def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
     inputs = first_samples(setup.data, samples)
-    models = Models(setup, inputs)
     with _as_a_mistake("The model fails", inputs):
-        model = models.create(0).to(setup.device)
-        names = set(dict(model.named_parameters()))
-        info = ModelInfo.of(model, inputs, samples, models.signature(model))
-        if names != set(dict(model.named_parameters())):
-            models = replace(models, dry_run=True)
-            model = models.create(0).to(setup.device)
-            info = ModelInfo.of(model, inputs, samples, models.signature(model))
+        return setup, *inspect_model(Models(setup, inputs), samples)
+
+
+def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
+    """Make a plain pass on the example. If that creates parameters, every later model gets a dry run."""
+    model = models.create(0).to(models.setup.device)
+    names = set(dict(model.named_parameters()))
+    info = ModelInfo.of(model, models.example, samples, models.signature(model))
+    if names != set(dict(model.named_parameters())) and not models.dry_run:
+        return inspect_model(replace(models, dry_run=True), samples)
     return models, info
 
 
 def try_training(
-    members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
+    setup: Setup, members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
 ) -> Counted | None:
     """A whole life in small: a step in the real precision, an evaluation, and a save. Gives what ran quantised."""
     models, task = members.models, members.settings.task
     model = models.create(0).to(models.setup.device)
-    _check_outputs(models, members.info, task, model, notes)
+    _check_outputs(setup, models, members.info, task, model, notes)
     optimizer = members.optimizer(0, model)
     # A vendor's stack starts once, and a storage level leaves an optimizer no tensors of the model's own.
     network = members.in_precision(replace(members.precision, stays_wide=True, takeover=None)).network(model)
@@ -116,7 +118,7 @@ def try_training(
 
     in_fewer_bits = ", in this precision," if network.precision.half or network.layers else ""
     with _as_a_mistake(f"The model or its loss{in_fewer_bits} fails in training", inputs):
-        counted = _count_flops(network, train)
+        counted = count_flops(network, train)
     if task.user_loss:
         with torch.no_grad():
             check_stateless(task.user_loss, task, network(inputs, operands), targets)
@@ -125,9 +127,9 @@ def try_training(
             optimizer.step(1.0, train if optimizer.needs_closure else None)
             optimizer.evaluation_weights()
     for size in eval_sizes:
-        held_out = first_samples(models.setup.data, size)
+        held_out = first_samples(setup.data, size)
         with _as_a_mistake("The model fails in evaluation", held_out), network.evaluating():
-            _check_shape(models.setup.data, task, network(held_out, operands), size, " in evaluation")
+            _check_shape(setup.data, task, network(held_out, operands), size, " in evaluation")
     try:
         serialize([standalone(stored_state_dict(model)), extra_state.read(), optimizer.state()])
     except (Unserializable, KeyError, ValueError) as error:  # safetensors raises the last two for a dtype
@@ -138,7 +140,7 @@ def try_training(
     return counted
 
 
-def _count_flops(network: Network, train: Callable[[], Tensor]) -> Counted | None:
+def count_flops(network: Network, train: Callable[[], object]) -> Counted | None:
     if not network.layers:
         train()
         return None
@@ -148,7 +150,9 @@ def _count_flops(network: Network, train: Callable[[], Tensor]) -> Counted | Non
 
 
 @torch.no_grad()
-def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]) -> None:
+def _check_outputs(
+    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
+) -> None:
     signature, inputs = models.signature(model), models.example
     outputs: dict[str, Any] = {}
     for mode in ("evaluation", "training"):
@@ -163,12 +167,12 @@ def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module
     count = len(several) if isinstance(several, tuple | list) else len(entries(several))
     if count > 1 and signature.output is None:
         choice = signature.choice(several)
-        if isinstance(choice, int) and isinstance(outputs["evaluation"], Tensor) and models.setup.trains:
+        if isinstance(choice, int) and isinstance(outputs["evaluation"], Tensor) and setup.trains:
             raise UserError(
                 f"The model returns {count} outputs in training, and one in evaluation. Say which of the {count} is "
                 "that one, counting from 0: for instance, model.output=0."
             )
-        data = models.setup.data
+        data = setup.data
         if isinstance(choice, int) and not task.output_shapes and data.digest:  # no shape would betray a wrong guess
             wanted = "its loss" if data.task == "unlabelled" else "the one for the loss"
             raise UserError(f"The model returns {count} outputs. Say which is {wanted}: for instance, model.output=0.")
@@ -176,7 +180,7 @@ def _check_outputs(models: Models, info: ModelInfo, task: Task, model: nn.Module
             notes.append(
                 f"The model has {count} outputs, of which the loss gets [{choice!r}]. model.output picks another."
             )
-    _check_shape(models.setup.data, task, signature.pick(several), len(leaves(inputs)[0]), "")
+    _check_shape(setup.data, task, signature.pick(several), len(leaves(inputs)[0]), "")
 
 
 def _check_shape(data: DataSet, task: Task, outputs: Tensor, samples: int, when: str) -> None:

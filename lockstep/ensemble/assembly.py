@@ -1,0 +1,107 @@
+"""From a user's factories and a first batch to an engine, by the same trials and choice as in the commands."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.batch import Batch, Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves
+from lockstep.core.world import ALONE
+from lockstep.engines.backward import forward_backward
+from lockstep.engines.memory import check_memory
+from lockstep.engines.settings import StepSettings
+from lockstep.ensemble.batches import LossSignature
+from lockstep.modules.calling import Signature
+from lockstep.optim.schedule import Schedule
+from lockstep.precision.tape import Operands
+from lockstep.tasks.loss_only import OwnLoss
+from lockstep.training.engine_choice import Execution, build_engine
+from lockstep.training.members import Members, Models
+from lockstep.training.setup import ModelSetup
+from lockstep.training.trial import count_flops, inspect_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnsembleSetup(ModelSetup):
+    loss: LossSignature
+
+    def signature(self, model: nn.Module, example: Inputs) -> Signature:
+        return self.loss
+
+
+class UserSchedule(Schedule):
+    """A user's function of the step. Its value lies in a tensor, where a compiled step reads it anew each time."""
+
+    def __init__(self, function: Callable[[int], float], device: torch.device) -> None:
+        super().__init__()
+        self._function = function
+        self._on_host = 1.0
+        self._on_device = torch.ones((), device=device)
+
+    @property
+    def is_constant(self) -> bool:
+        return False
+
+    def move_to(self, done: int) -> None:
+        self._on_host = float(self._function(done))
+        if not 0 <= self._on_host < math.inf:
+            raise UserError(f"schedule({done}) gave {self._on_host}. It must give a factor of 0 or more for the rates.")
+        self._on_device.fill_(self._on_host)
+
+    def factor(self, done: Tensor, warmup_steps: Tensor) -> Tensor:
+        return self._on_device
+
+    def host_factor(self, done: int, warmup_steps: int) -> float:
+        return self._on_host
+
+
+def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> tuple[Models, Execution]:
+    inputs, targets = batch.member(0)
+    models, info = inspect_model(Models(setup, inputs), samples=1)
+    settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
+    members = Members(models, info, settings, setup.precision.on(setup.device))
+    if setup.precision.recipe:
+        members = _with_converted_calls(members, inputs, targets)
+    footprint = members.footprint(data=sum(tensor.nbytes for tensor in leaves(inputs)))
+    if setup.size > 1:
+        check_memory(footprint, setup.device, setup.size, fix="Give fewer seeds at a time.")
+
+    def compiles(_: object, members: int) -> bool:
+        return setup.compile is True and members > 1
+
+    execution = build_engine(members, footprint, (inputs, targets), {1}, 1, compiles, ALONE)
+    _say_what_is_slow(members, execution)
+    return models, execution
+
+
+def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> Members:
+    """Count what really runs quantised, and warn if that is little."""
+    network = members.network(members.prepared(0))
+    operands = Operands(network.new_history().scales, network.probe(0))
+    counted = count_flops(
+        network, partial(forward_backward, network, members.settings.task, inputs, targets, operands, 1.0)
+    )
+    assert counted
+    if warning := counted.coverage(network.low_shares(steps=1)).warning():
+        log.warning(warning)
+    return replace(members, info=replace(members.info, calls=members.info.calls | counted.calls))
+
+
+def _say_what_is_slow(members: Members, execution: Execution) -> None:
+    if execution.in_turn:
+        log.warning(f"The members take turns: {execution.in_turn}.")
+    elif execution.learner and execution.learner.groups is None:
+        log.warning(
+            "The members' passes are vmapped, and their optimizers take turns: these optimizers, with these options, "
+            "have no one rule that vmap could take."
+        )
+    if members.models.setup.compile and not execution.compiled:
+        log.warning("The steps run eagerly: compile=True is for two or more members in one vmapped step.")

@@ -1,0 +1,70 @@
+"""The Python values that a compiled step reads only once, when it is traced, and so must not change."""
+
+import dis
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
+_DEPTH = 6  # references, from the loss to a value
+
+
+def snapshot(value: Any, depth: int = _DEPTH) -> Any:
+    """Compares equal for as long as `value` stays the same, with all that it holds or, if it is a function, names."""
+    if isinstance(value, SCALARS):
+        return type(value), repr(value)
+    if isinstance(value, Tensor):  # a compiled step follows changes in place
+        return _Identity(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, value.tobytes()
+    if not depth or isinstance(value, type | ModuleType):
+        return _Identity(value)
+    return type(value), [snapshot(each, depth - 1) for each in _references(value)]
+
+
+def _references(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, FunctionType):
+        return _named_by(value)
+    attributes = [*getattr(value, "__dict__", {}).values()]
+    attributes += [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]
+    methods = [vars(type(value)).get(name) for name in ("__call__", "forward")]
+    return attributes + methods
+
+
+def _named_by(function: FunctionType) -> list[Any]:
+    if (function.__module__ or "").partition(".")[0] == "torch":
+        return [function.__qualname__]
+    values = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that is not set
+            values.append(cell.cell_contents)
+    return [*values, function.__defaults__, function.__kwdefaults__]
+
+
+@cache
+def _global_names(code: CodeType) -> list[str]:
+    own = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname == "LOAD_GLOBAL"]
+    return own + [name for inner in code.co_consts if isinstance(inner, CodeType) for name in _global_names(inner)]
+
+
+class _Identity:
+    """Keeps its object alive, since another could otherwise get the same `id`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value

@@ -1,0 +1,241 @@
+"""`lockstep.Ensemble`."""
+
+import logging
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.batch import Batch
+from lockstep.core.errors import UserError
+from lockstep.core.trees import select
+from lockstep.engines.compiling import missing_tool
+from lockstep.engines.seeding import generators_preserved
+from lockstep.ensemble import states
+from lockstep.ensemble.assembly import EnsembleSetup, UserSchedule, assemble
+from lockstep.ensemble.batches import LossFunction, LossSignature
+from lockstep.ensemble.constants import snapshot
+from lockstep.ensemble.factory import Factory
+from lockstep.optim.lasting import LastingOptimizer
+from lockstep.precision.policy import precision_named
+from lockstep.training.engine_choice import Execution
+from lockstep.training.members import Models
+from lockstep.training.setup import Job
+
+log = logging.getLogger(__name__)
+
+MakeOptimizer = Callable[[Any, int], torch.optim.Optimizer]  # of a model and its member's number
+
+_DEVICE_CHECK_EVERY = 100  # steps, since asking an accelerator who has diverged makes the host wait
+_NAMED = 8  # diverged members, in one message
+
+
+class Ensemble:
+    """Many seeds or hyperparameters of one model, trained in one step. Each member trains as in a loop of its own.
+
+    The first step tries the model and the loss. Where vmap cannot take them the members take turns, to the same
+    result, and a warning says why.
+
+    Args:
+        make_model: Builds a new model, on the device where it is to train.
+        loss: From a model and a batch to a tensor of one number.
+        make_optimizer: From a model and the number `k` of its member to any torch optimizer.
+        seeds: One for each member. Member `k` is `torch.manual_seed(seeds[k]); make_model()`.
+        precision: A name of the `precision` group, such as "bf16" or "fp8".
+        schedule: From the number of steps taken to a factor for every learning rate, as for `LambdaLR`.
+        clip_norm: The largest norm of one member's gradients, as for `clip_grad_norm_`.
+        compile: Whether to compile the vmapped step, for batches that are shaped like the first.
+
+    Example:
+        >>> ensemble = Ensemble(
+        ...     lambda: nn.Linear(4, 2),
+        ...     lambda model, batch: F.cross_entropy(model(batch["x"]), batch["y"]),
+        ...     lambda model, k: torch.optim.AdamW(model.parameters(), lr=0.001 * (k + 1)),
+        ...     seeds=range(64),
+        ... )
+        >>> losses = ensemble.step({"x": torch.randn(8, 4), "y": torch.randint(2, (8,))})
+        >>> best = ensemble.member(losses.argmin())
+    """
+
+    def __init__(
+        self,
+        make_model: Callable[[], nn.Module],
+        loss: LossFunction,
+        make_optimizer: MakeOptimizer,
+        seeds: Iterable[int],
+        *,
+        precision: str = "fp32",
+        schedule: Callable[[int], float] | None = None,
+        clip_norm: float | None = None,
+        compile: bool = False,
+    ) -> None:
+        self._seeds = _checked_seeds(seeds)
+        _check_options(loss, make_optimizer, schedule, clip_norm)
+        factory = Factory(make_model, self._seeds[0])
+        self._device = factory.device
+        chosen = precision_named(precision, self._device)
+        if compile and (missing := missing_tool(chosen.on(self._device))):
+            raise UserError(f"compile=True needs {missing}. Install that, or leave compile out.")
+        self._setup = EnsembleSetup(
+            model=factory,
+            loss=LossSignature(loss=loss, widens=chosen.half is not None),
+            jobs=[Job(partial(_optimizer, make_optimizer, k), seed, clip_norm) for k, seed in enumerate(self._seeds)],
+            precision=chosen,
+            device=self._device,
+            compile=bool(compile),
+        )
+        self._schedule = UserSchedule(schedule, self._device) if schedule else None
+        self._models = Models(self._setup, None)
+        self._execution: Execution | None = None  # from the first step on
+        self._constants: Any = None  # of the first step, if that was compiled
+        self._has_run_eagerly = False
+        self._state: dict[str, Tensor] = {}  # as it was loaded or last read, until the next step
+        self._steps = 0
+        self._reported: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    @property
+    def in_turn(self) -> str | None:
+        """Why the members take turns, or None. It is known after the first step."""
+        return self._execution and self._execution.in_turn
+
+    @property
+    def diverged(self) -> dict[int, int]:
+        """The members whose loss or gradients stopped being finite, each with that step, counting from 1."""
+        if self._execution:
+            steps = self._execution.engine.diverged_at()
+        else:
+            steps = (self._state["steps"] + 1) * ~self._state["alive"] if self._state else torch.zeros(0)
+        return {k: step for k, step in enumerate(steps.tolist()) if step}
+
+    def step(self, batch: Any, *, per_member: bool = False) -> Tensor:
+        """Make one update of every member, and give their losses before it. That of a diverged member is NaN.
+
+        Args:
+            batch: Whatever the loss takes.
+            per_member: Whether every tensor in the batch has a first axis with a row for each member. Otherwise all
+                members get the same batch.
+        """
+        taken = self._setup.loss.template.take_apart(batch, len(self) if per_member else None, self._device)
+        if self._schedule:
+            self._schedule.move_to(self._steps)
+        with generators_preserved(self._device), torch.enable_grad():
+            execution = self._execution or self._start(taken)
+            if execution.compiled and not self._is_as_compiled():
+                taken = taken._replace(irregular=True)
+            losses = execution.engine.step(taken, self._steps + 1, observe=True)["train/loss"]
+        self._steps += 1
+        self._state = {}
+        dead = execution.engine.diverged_at().to(self._device) > 0
+        if (self._device.type == "cpu" or self._steps % _DEVICE_CHECK_EVERY == 0) and dead.sum() > len(self._reported):
+            self._report_divergence()
+        return losses.to(self._device).masked_fill(dead, math.nan)
+
+    def member(self, k: int) -> nn.Module:
+        """A new model from `make_model`, with a copy of the weights and buffers that member `k` has now."""
+        if not -len(self) <= operator.index(k) < len(self):
+            raise UserError(f"There is no member {k}. They are numbered from 0 to {len(self) - 1}.")
+        k = operator.index(k) % len(self)
+        with generators_preserved(self._device):
+            model = self._models.create(k)
+            optimizer = LastingOptimizer(model, self._models.job(k).optimizer)
+        if state := self._current_state():
+            states.fill_model(model, optimizer, select(state, k), self._device)
+            if not state["alive"][k]:
+                log.warning(f"Member {k} diverged at step {self.diverged[k]}. These are its weights from before that.")
+        return model
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of all that training has changed, as a flat dict of tensors for `torch.save` or safetensors."""
+        state = self._current_state() | {"seeds": torch.tensor(self._seeds), "step": torch.tensor(self._steps)}
+        return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from the `state_dict` of an ensemble that was built with the same arguments."""
+        if not isinstance(state, Mapping) or not {"seeds", "step"} <= state.keys():
+            raise UserError("This is not the state_dict of an Ensemble, which has the entries seeds and step.")
+        if state["seeds"].tolist() != self._seeds:
+            raise UserError("This state is of an ensemble with other seeds. Build it with state['seeds'].")
+        own = {name: tensor.to("cpu", copy=True) for name, tensor in state.items() if name not in ("seeds", "step")}
+        if own and self._execution:
+            self._load(self._execution, own)
+        elif own:
+            with generators_preserved(self._device):
+                states.check_fits_model(own, self._models.create(0))
+        else:  # it was saved before the first step
+            self._execution = None
+        self._state = own
+        self._steps = int(state["step"])
+        self._reported = set()
+
+    def _start(self, batch: Batch) -> Execution:
+        self._models, execution = assemble(self._setup, self._schedule, batch)
+        if self._state:
+            self._load(execution, self._state)
+        self._execution = execution
+        self._constants = None
+        return execution
+
+    def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
+        states.check_fits_engine(state, execution.engine.state())
+        execution.engine.load(state)
+
+    def _current_state(self) -> dict[str, Tensor]:
+        if self._execution and not self._state:
+            self._state = self._execution.engine.state()
+            self._report_divergence()
+        return self._state
+
+    def _is_as_compiled(self) -> bool:
+        """A compiled step would go on with the Python values that it was traced with."""
+        constants = self._setup.loss.template.constants(), snapshot(self._setup.loss.loss)
+        self._constants = self._constants or constants
+        if constants != self._constants and not self._has_run_eagerly:
+            self._has_run_eagerly = True
+            log.warning(
+                f"Step {self._steps + 1} runs eagerly, as will any step whose batch is shaped unlike the first, or in "
+                "which a Python value of the batch or the loss has changed. Give such values as tensors in the batch."
+            )
+        return constants == self._constants
+
+    def _report_divergence(self) -> None:
+        new = {k: step for k, step in self.diverged.items() if k not in self._reported}
+        if new:
+            self._reported.update(new)
+            named = ", ".join(f"member {k} at step {step}" for k, step in list(new.items())[:_NAMED])
+            more = f" and {len(new) - _NAMED} more" if len(new) > _NAMED else ""
+            log.warning(f"Diverged and frozen, with a loss of NaN from then on: {named}{more}.")
+
+
+def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+    try:
+        checked = [operator.index(seed) for seed in seeds]
+    except TypeError:
+        checked = []
+    if not checked or not all(0 <= seed < 2**63 for seed in checked):
+        raise UserError("seeds must list a whole number of 0 or more for each member: for instance, seeds=range(64).")
+    return checked
+
+
+def _check_options(loss: object, make_optimizer: object, schedule: object, clip_norm: object) -> None:
+    if not callable(loss):
+        raise UserError("loss must be a function of a model and a batch.")
+    if not callable(make_optimizer) or isinstance(make_optimizer, type):
+        raise UserError("make_optimizer must be a function such as `lambda model, k: Adam(model.parameters())`.")
+    if schedule is not None and not callable(schedule):
+        raise UserError("schedule must be a function such as `lambda step: 1 - step / 1000`, as LambdaLR takes.")
+    if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+        raise UserError(f"clip_norm must be a number above 0, or None, and is {clip_norm!r}.")
+
+
+def _optimizer(make_optimizer: MakeOptimizer, k: int, model: nn.Module) -> torch.optim.Optimizer:
+    optimizer = make_optimizer(model, k)
+    if not hasattr(optimizer, "param_groups"):
+        raise UserError(f"make_optimizer gave a {type(optimizer).__name__}. It must give one torch.optim.Optimizer.")
+    return optimizer
