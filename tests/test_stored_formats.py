@@ -82,6 +82,16 @@ def test_it_resumes_as_if_it_had_never_stopped():
     assert distance(resumed, whole) < 0.01
 
 
+def test_it_keeps_the_layers_that_it_began_with_and_a_new_run_converts_more(command):
+    restore("format-1/attention")
+    began = summary("run")["precision"]["layers"]
+    for folder in ("run", "new"):
+        assert command(f"train {COMMANDS['format-1/attention']} accelerator=cpu output_dir={folder}")[0] == 0
+    resumed, new = (summary(folder)["precision"] for folder in ("run", "new"))
+    assert (resumed["layers"], len(new["layers"])) == (began, len(began) + 2)
+    assert resumed["coverage"] < new["coverage"] == 1
+
+
 def test_a_run_that_named_our_model_does_not_resume_with_the_users_of_that_name(command):
     restore("format-1/custom-adamw")
     Path("models").mkdir()

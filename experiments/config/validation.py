@@ -54,8 +54,10 @@ def _is_the_users(target: str) -> bool:
 def _key(detail: ErrorDetails, values: Any) -> str:
     """pydantic's path also names the branches of unions. Keep the parts that are keys."""
     parts = []
+    is_about_a_value = detail["type"] not in ("missing", "extra_forbidden")
     for part in detail["loc"]:
-        if isinstance(values, dict) and part in values:
+        is_entry = isinstance(values, list) and isinstance(part, int) and isinstance(values[part], dict)
+        if (isinstance(values, dict) and part in values) or (is_entry and is_about_a_value):
             parts.append(str(part))
             values = values[part]
     if detail["type"] == "missing":
