@@ -17,7 +17,7 @@ _LOADERS = {"": 0, ", with a worker": 1}  # the peers get whichever is faster
 
 
 def compare(rounds: int) -> list[Ratio]:
-    images, labels = build_data(validate(resolved(compose(["model=lenet"]))).data).train.take(torch.arange(60_000))
+    images, labels = build_data(validate(resolved(compose(["model=lenet"])))).train.take(torch.arange(60_000))
     scripts, trainers = {}, {}
     for name, workers in _LOADERS.items():
         loader = lenet.loader(images, labels, workers)

@@ -19,7 +19,8 @@ from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, Target, pixel_moments
 from lockstep.data.labels import read_label, stack_labels
-from lockstep.data.next_tokens import as_language
+from lockstep.data.next_tokens import as_language, is_whole, token_ids
+from lockstep.data.sentences import Sentences, named_texts
 from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
@@ -29,21 +30,39 @@ _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the ti
 
 
 def from_datasets(
-    datasets: Mapping[str, Any], root: Path, holdout: Holdout, task: str = "auto", has_loss: bool = False
+    datasets: Mapping[str, Any],
+    root: Path,
+    holdout: Holdout,
+    task: str = "auto",
+    has_loss: bool = False,
+    sentences: Sentences | None = None,
 ) -> DataSet:
-    """`datasets` has train, and may have test. Where the user `has_loss`, labels are tokens only if `task` says so."""
+    """`datasets` has train, and may have test. Where the user `has_loss`, labels are tokens only if `task` says so.
+
+    `sentences` encodes the inputs, if they are texts.
+    """
     given: dict[str, list[Any]] = {split: [] for split in datasets}
     samples = ((split, sample) for split, dataset in datasets.items() for sample in _samples(dataset, split))
     head = next(samples)
     raw_inputs, first_label = _divided(head[1], "Sample 0 of the train set")
-    first = _tensors(raw_inputs, "Sample 0 of the train set")
+    text_columns = tuple(named_texts(raw_inputs)) if sentences else ()
+    if text_columns and first_label is None:
+        raise UserError("The Dataset gives texts without labels. To train a language model on text, use data=text.")
+
+    def tensors(raw: Any, where: str) -> Any:
+        texts = named_texts(raw) if text_columns else {}
+        return sentences.encode_one(texts) if sentences and texts else _tensors(raw, where)
+
+    first = tensors(raw_inputs, "Sample 0 of the train set")
     digest = hashlib.sha256()
+    largest_id = 0
 
     def rows() -> Iterator[np.ndarray]:
+        nonlocal largest_id
         for split, sample in itertools.chain([head], samples):
             where = f"Sample {len(given[split])} of the {split} set"
             raw, label = _divided(sample, where)
-            inputs = _tensors(raw, where)
+            inputs = first if split == "train" and not given[split] else tensors(raw, where)
             if isinstance(inputs, Tensor) and isinstance(first, Tensor) and first.is_floating_point():
                 inputs = inputs.to(first.dtype)  # a row of a table may happen to hold whole numbers only
             if _form(inputs) != _form(first) or (label is None) != (first_label is None):
@@ -52,6 +71,8 @@ def from_datasets(
                     "Let the Dataset give them all one form, shape and type, and a label to all or to none."
                 )
             given[split].append(None if label is None else read_label(label, where))
+            if (ids := token_ids(inputs)).ndim == 1 and len(ids) and is_whole(ids):
+                largest_id = max(largest_id, int(ids.long().max()))
             for tensor in leaves(inputs):
                 # Stored runs know their data by its values in float32.
                 hashed = tensor if tensor.dtype == torch.uint8 or tensor.is_complex() else tensor.float()
@@ -59,7 +80,10 @@ def from_datasets(
                 yield _bytes(tensor)
 
     file = spooled(root, rows())
-    _warn_if_random(datasets["train"])
+    if sentences and text_columns:
+        sentences.tell_cuts()
+    else:
+        _warn_if_random(datasets["train"])
     labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
     strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
     assigned = holdout.assign(strata, {split: len(of) for split, of in given.items()})
@@ -86,6 +110,9 @@ def from_datasets(
         digest=digest.digest(),
         keeps_dtypes=not pixels,
         custom_labels=kind == "custom",
+        vocabulary=sentences.vocabulary if sentences and text_columns else None,
+        largest_id=largest_id,
+        text_columns=text_columns,
     )
     if kind == "custom" and (task == "language" or (task == "auto" and not has_loss)):
         label_key = next(filter(head[1].__contains__, LABEL_KEYS)) if isinstance(head[1], Mapping) else None

@@ -96,7 +96,8 @@ class DataSet:
     binary: bool = False  # whether the model gives one logit for the two classes
     custom_labels: bool = False  # whether only the user's loss understands them
     vocabulary: Vocabulary | None = None  # if the inputs are tokens. Labels of no other kind are the next tokens
-    largest_id: int = 0  # among those tokens
+    largest_id: int = 0  # among the inputs and labels that are tokens
+    text_columns: tuple[str, ...] = ()  # the names of a sample's texts, if a tokenizer made its inputs of those
 
     @property
     def task(self) -> str:
@@ -131,6 +132,8 @@ class DataSet:
             "white": self.white,
             "columns": [asdict(column) for column in self.columns],
             "vocabulary": self.vocabulary and asdict(self.vocabulary),
+            "largest_id": self.largest_id,
+            "text_columns": list(self.text_columns),
             "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
         }
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Column, DataSet, Numeric, Split, Target
+from lockstep.data.sentences import Sentences
 from lockstep.data.sheet import Sheet, read_sheet
 from lockstep.data.splitting import Holdout
 
@@ -35,17 +36,26 @@ class Roles:
     group: str | None = None
 
 
-def table(path: Path, test_path: Path | None, roles: Roles, holdout: Holdout) -> DataSet:
+def table(
+    path: Path, test_path: Path | None, roles: Roles, holdout: Holdout, sentences: Sentences | None = None
+) -> DataSet:
+    """With `sentences`, the columns to predict from are texts."""
     target, named = roles.target, [roles.target, *filter(None, [roles.group])]
     sheet = read_sheet(path, [*named, *roles.ignore, *roles.categorical], lambda n: n in named or n not in roles.ignore)
     names = [name for name in sheet.cells if name not in named]
     if not names:
         raise UserError(f"{path} has no column to predict {target!r} from. Check its separator and data.ignore.")
+    if sentences and len(names) > 2:
+        raise UserError(
+            f"A sequence classifier reads one text or a pair, and {path} has the columns {', '.join(names[:_SHOWN])}. "
+            "Leave out the others with data.ignore."
+        )
     sheets = {"train": sheet}
     if test_path:
         sheets["test"] = read_sheet(test_path, [target, *names], {target, *names}.__contains__)
 
-    numeric = [name for name in names if name not in roles.categorical and cells.is_numeric(sheet.cells[name])]
+    may_be_numbers = [] if sentences else [name for name in names if name not in roles.categorical]
+    numeric = [name for name in may_be_numbers if cells.is_numeric(sheet.cells[name])]
     may_regress = roles.task == "auto" and target not in roles.categorical and cells.is_numeric(sheet.cells[target])
     if may_regress or roles.task == "regression":
         numeric.append(target)
@@ -57,11 +67,15 @@ def table(path: Path, test_path: Path | None, roles: Roles, holdout: Holdout) ->
 
     sizes = {split: len(of.cells) for split, of in sheets.items()}
     samples = holdout.assign(labels, sizes, _groups(sheet, roles.group) if roles.group else None)
-    training = samples["train"].numpy()
-    columns = tuple(features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training)) for name in names)
     quantity = Target.fit(target, labels[samples["train"]]) if regression else None
     labels = quantity.labels(labels) if quantity else labels
+    if sentences:
+        texts = {name: [text for of in sheets.values() for text in of.cells[name]] for name in names}
+        log.info(f"table      {'regression' if quantity else 'classification'} of {target}, from {' and '.join(names)}")
+        return replace(sentences.data_set(texts, labels, samples), classes=classes, target=quantity)
 
+    training = samples["train"].numpy()
+    columns = tuple(features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training)) for name in names)
     encoded = {split: features.encode(columns, of, numbers[split]) for split, of in sheets.items()}
     if (width := encoded["train"].width) > MAX_FEATURES:
         raise UserError(f"{path} gives {width:,} features, and the limit is {MAX_FEATURES:,}. Use data.ignore.")

@@ -26,6 +26,10 @@ _CODE_POINTS = 0x110000
 _SLOW_BYTES = 2**25
 
 
+def holds_ids(path: Path) -> bool:
+    return is_ids(_files(path)[0])
+
+
 def text_data(
     path: Path, test_path: Path | None, root: Path, cuts: Cuts, vocabulary: Vocabulary | None, dtype: str = "uint16"
 ) -> DataSet:
@@ -47,6 +51,8 @@ def text_data(
                 f"The data has the id {largest:,}, and the vocabulary is {vocabulary}. "
                 "Check data.tokenizer and, for a .bin file, data.dtype."
             )
+    elif vocabulary and not (vocabulary.characters or vocabulary.tokenizer):
+        raise UserError(f"The model was trained on ids without a tokenizer, so it cannot read {path}. Give it ids.")
     else:
         vocabulary = vocabulary or _characters(str(path.resolve()), files, root)
         tokens = {each: _encoded(each, found, root, vocabulary) for each, found in sources.items()}
@@ -109,7 +115,8 @@ def _encoded(path: Path, files: Sequence[Path], root: Path, vocabulary: Vocabula
             yield from _tokenized(vocabulary.loaded, pieces(file))
 
     source = f"{vocabulary.tokenizer or 'characters'} for {path.resolve()}"
-    encoding = hashlib.sha256(ascii(vocabulary).encode()).hexdigest()[:16]
+    rules = vocabulary.characters or [vocabulary.loaded.backend_tokenizer.to_str(), vocabulary.loaded.eos_token_id]
+    encoding = hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
     return Tokens.cached(root, source, _version(files) + encoding, vocabulary.size, chunks())
 
 

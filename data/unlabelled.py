@@ -13,6 +13,8 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.data import images
 from lockstep.data.dataset import Categorical, Numeric
+from lockstep.data.sentences import Sentences
+from lockstep.data.text import pieces
 
 
 class Named(NamedTuple):
@@ -21,10 +23,12 @@ class Named(NamedTuple):
 
 
 def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
-    """From an image, a folder of images, a table or NumPy arrays. They are not yet normalised."""
+    """From an image, a folder of images, a table, texts or NumPy arrays. They are not yet normalised."""
     inputs = data_info["inputs"]
     if path.suffix.lower() == ".npz" or (path.suffix.lower() == ".npy" and len(inputs) == 1):
         return _arrays(path, inputs, batch_size)
+    if data_info["text_columns"]:
+        return _texts(path, data_info, batch_size)
     if len(inputs) > 1:
         raise UserError(
             f"This run cannot take {path}. Give it a .npz file with the arrays {', '.join(map(input_name, inputs))}."
@@ -62,6 +66,29 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
     rows = features.encode(columns, sheet, cells.numbers(sheet, numeric, "Correct it, or leave the cell empty."))
     count = len(sheet.cells)
     return Named(range(1, count + 1), ([rows.index_select(0, of)] for of in torch.arange(count).split(batch_size)))
+
+
+def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
+    from lockstep.data.sheet import read_sheet
+
+    names, inputs = data_info["text_columns"], data_info["inputs"]
+    if path.suffix.lower() == ".txt" and len(names) == 1:
+        columns = [lines(path)]
+    else:
+        sheet = read_sheet(path, names, set(names).__contains__)
+        columns = [sheet.cells[name].tolist() for name in names]
+    sentences = Sentences(data_info["vocabulary"]["tokenizer"], inputs[0]["shape"][0])
+    encoded = sentences.encode(columns)
+    sentences.tell_cuts()
+    batches = zip(*(encoded[input_name(described)].split(batch_size) for described in inputs), strict=True)
+    return Named(range(1, len(columns[0]) + 1), batches)
+
+
+def lines(path: Path) -> list[str]:
+    """Those of a text file that are not blank."""
+    if found := [line for line in "".join(pieces(path)).split("\n") if line.strip()]:
+        return found
+    raise UserError(f"{path} is empty. Give it a text on each line.")
 
 
 def input_name(described: Mapping[str, Any]) -> str:

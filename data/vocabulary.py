@@ -1,21 +1,14 @@
 """What token ids stand for: characters, the tokens of a Hugging Face tokenizer, or nothing that we know of."""
 
-import hashlib
-import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lockstep.core.errors import UserError
 from lockstep.core.hub import import_transformers, loading
-
-
-class NoTokenizer(UserError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -25,23 +18,15 @@ class Vocabulary:
     size: int
     characters: str | None = None  # in the order of their ids
     tokenizer: str | None = None  # its name or its folder
-    digest: str | None = None  # of the tokenizer
 
     @classmethod
     def of_tokenizer(cls, name: str) -> "Vocabulary":
-        tokenizer = load_tokenizer(name)
-        rules = json.loads(tokenizer.backend_tokenizer.to_str())
-        content = json.dumps([rules[part] for part in ("normalizer", "pre_tokenizer", "model")], sort_keys=True)
-        size = max(tokenizer.get_vocab().values()) + 1
-        place = os.path.abspath(name) if os.path.isdir(name) else name  # noqa: PTH100, PTH112
-        return cls(size, tokenizer=place, digest=hashlib.sha256(content.encode()).hexdigest()[:16])
+        return cls(max(load_tokenizer(name).get_vocab().values()) + 1, tokenizer=name)
 
     @cached_property
     def loaded(self) -> Any:
         """The tokenizer itself."""
         assert self.tokenizer
-        if Vocabulary.of_tokenizer(self.tokenizer).digest != self.digest:
-            raise UserError(f"The tokenizer {self.tokenizer} has changed since this run was trained. Restore it.")
         return load_tokenizer(self.tokenizer)
 
     @cached_property
@@ -80,12 +65,11 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-@lru_cache(maxsize=1)
 def load_tokenizer(name: str) -> Any:
     transformers = import_transformers("A tokenizer")
-    with loading(f"the tokenizer of {name}", name, NoTokenizer):
+    with loading(f"the tokenizer of {name}", name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # From a folder that has only a model's config, transformers makes a tokenizer that knows no text.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1 or not tokenizer.is_fast:
-        raise NoTokenizer(f"{name} has no tokenizer.json, nor files from which to make one.")
+        raise UserError(f"{name} has no tokenizer. Name one with data.tokenizer, or set data.tokenizer=characters.")
     return tokenizer

@@ -24,6 +24,7 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun, arguments
 
 _GROUPS = ("precision", "data", "accelerator")
+_KEPT = ("root", "download", "context")  # of the run's data, when other data is chosen
 _OWN = ("run", "weights", "output", "allow_custom")
 
 
@@ -59,7 +60,9 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
     for group in _GROUPS:
         if group in given:
             values[group] = resolved(compose([f"{group}={given.pop(group)}"]))[group]
-    values["data"] |= {key: frozen["data"][key] for key in ("root", "download")}
+    values["data"] |= {key: frozen["data"][key] for key in _KEPT if key in frozen["data"] and key in values["data"]}
+    if "data.tokenizer" in given:
+        raise UserError("evaluate cannot change data.tokenizer: a model reads only the tokens that it was trained on.")
     for key, value in given.items():
         section, _, name = key.partition(".")
         if section not in _GROUPS and key != "train.eval_batch_size":

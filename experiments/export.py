@@ -4,6 +4,7 @@ Usage: python -m experiments.export run=DIR output=FILE.{pt2,onnx} [KEY=VALUE ..
 
   run=DIR              a run folder, which is only read
   output=FILE          .pt2 for torch.export, or .onnx; FILE.json gets the classes and a table's preprocessing
+  output=FOLDER        for model=hf, a new folder that transformers' from_pretrained loads
   member=K             export only this member of an ensemble
   weights=model        or best: those that did best on the validation split
   allow_custom=false   true lets a run import the code that its config names
@@ -22,16 +23,24 @@ from lockstep.experiments.using.stored import StoredRun, arguments
 def command() -> None:
     given = arguments(__doc__, ("run", "output", "member", "weights", "allow_custom"))
     run, output = StoredRun.open(given), Path(given.get("output") or "")
-    if output.suffix not in (".pt2", ".onnx") or not output.parent.is_dir():
-        raise UserError("export needs output=FILE.pt2 or output=FILE.onnx, in a folder that exists.")
+    is_hf = run.frozen["model"].get("library") == "transformers"
+    is_file = output.suffix in (".pt2", ".onnx")
+    if not (is_file or (is_hf and not output.exists())) or not output.parent.is_dir():
+        choices = "output=NEW_FOLDER, " * is_hf + "output=FILE.pt2 or output=FILE.onnx"
+        raise UserError(f"export needs {choices}, in a folder that exists.")
     if output.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Exporting to ONNX needs an extra: pip install 'lockstep-lab[onnx]'")
 
     from lockstep.experiments.using.exporting import description, export
     from lockstep.experiments.using.predictor import Predictor
+    from lockstep.experiments.using.pretrained import save_pretrained
 
-    error = export(Predictor(run, given.get("member")), run.data_info, output)
-    print(f"Wrote {output} and {description(output)}. Its relative error against the original is {error:.1e}.")
+    predictor = Predictor(run, given.get("member"))
+    if is_file:
+        error = export(predictor, run.data_info, output)
+        print(f"Wrote {output} and {description(output)}. Its relative error against the original is {error:.1e}.")
+    else:
+        print(f"Wrote {output}, which {save_pretrained(run, predictor, output)}.from_pretrained loads.")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,60 @@
 """python -m experiments.predict: apply a trained model to new inputs.
 
 Usage: python -m experiments.predict run=DIR input=PATH output=FILE.csv [KEY=VALUE ...]
+       python -m experiments.predict run=DIR prompt=TEXT [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read
-  input=PATH           an image, a folder of images, a table, a .npy array or, for several inputs, a .npz file
+  input=PATH           an image, a folder of images, a table, a text, a .npy array or, for several, a .npz file
   output=FILE.csv      gets a row for each input: its prediction, the probabilities and an ensemble's disagreement
   member=K             use only this member of an ensemble
   weights=model        or best: those that did best on the validation split
   allow_custom=false   true lets a run import the code that its config names
 
+A language model continues a prompt, or each line of input=FILE.txt:
+
+  prompt=TEXT          is printed with its continuation
+  tokens=200           how many to add
+  temperature=0.8      divides the logits; 0 takes the likeliest token
+  seed=0               of the draws
+
 Example: python -m experiments.predict run=outputs/photos input=new_photos output=predictions.csv
 """
 
 from pathlib import Path
+from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.schema.machine import Accelerator
 from lockstep.experiments.using.stored import StoredRun, arguments
 
+_SAMPLING = {"tokens": 200, "temperature": 0.8, "seed": 0}
+
 
 def command() -> None:
-    given = arguments(__doc__, ("run", "input", "output", "member", "weights", "allow_custom"))
+    given = arguments(__doc__, ("run", "input", "output", "member", "weights", "allow_custom", "prompt", *_SAMPLING))
     run = StoredRun.open(given)
+    if run.data_info["task"] == "language":
+        _continue(run, given)
+    elif unused := [key for key in ("prompt", *_SAMPLING) if key in given]:
+        raise UserError(f"{unused[0]} is for a language model, which this run's is not. Give input=PATH.")
+    else:
+        _answer(run, given)
+
+
+def _paths(given: dict[str, Any]) -> tuple[Path, Path]:
     if not given.get("input") or not given.get("output"):
         raise UserError("predict needs input=PATH and output=FILE.csv.")
     source, output = Path(given["input"]), Path(given["output"])
     if not source.exists():
-        raise UserError(f"There is no {source}. Give an image, a folder of images, a table or a .npy array.")
+        raise UserError(f"There is no {source}. Give an image, a folder of images, a table, a text or an array.")
     if output.suffix.lower() != ".csv" or not output.parent.is_dir() or output.resolve() == source.resolve():
         raise UserError(f"output must be a .csv file other than the input, in a folder that exists, not {output}.")
+    return source, output
+
+
+def _answer(run: StoredRun, given: dict[str, Any]) -> None:
+    source, output = _paths(given)
 
     from lockstep.data.unlabelled import read_inputs
     from lockstep.experiments.builders.machine import build_device
@@ -44,6 +69,29 @@ def command() -> None:
     inputs = read_inputs(source, run.data_info, run.config.train.eval_batch_size)
     write_csv(output, prediction_rows(predictor, run.data_info["classes"], inputs, device))
     print(f"Wrote {output}, with a row for each of {len(inputs.names):,} inputs.")
+
+
+def _continue(run: StoredRun, given: dict[str, Any]) -> None:
+    if ("prompt" in given) == ("input" in given or "output" in given):
+        raise UserError("A language model needs either prompt=TEXT, or input=FILE.txt and output=FILE.csv.")
+    paths = None if "prompt" in given else _paths(given)
+    sampling = {key: given.get(key, usual) for key, usual in _SAMPLING.items()}
+    for key, value in sampling.items():
+        kinds, wanted = ((int, float), "number") if key == "temperature" else ((int,), "whole number")
+        if type(value) not in kinds or not 0 <= value < 2**63:
+            raise UserError(f"{key} must be a {wanted} from 0 up, not {value!r}.")
+
+    from lockstep.data.unlabelled import lines
+    from lockstep.experiments.using.prompts import continuations
+    from lockstep.report.spreadsheet import write_csv
+
+    prompts = lines(paths[0]) if paths else [given["prompt"]]
+    texts = continuations(run, given.get("member"), prompts, **sampling)
+    if paths:
+        write_csv(paths[1], [("input", "prediction"), *zip(prompts, texts, strict=True)])
+        print(f"Wrote {paths[1]}, with a row for each of {len(prompts):,} prompts.")
+    else:
+        print(prompts[0] + texts[0])
 
 
 if __name__ == "__main__":

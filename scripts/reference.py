@@ -43,7 +43,7 @@ def _section(file: Path, group: str) -> Iterator[str]:
 
 def _is_label(key: str, file: Path) -> bool:
     """A `name` only repeats the choice, unless the user is meant to set it."""
-    return key.endswith(".name") and file.stem not in ("train", "timm")
+    return key.endswith(".name") and file.stem not in ("train", "timm", "hf")
 
 
 def _keys(text: str, package: list[str]) -> Iterator[tuple[str, str, str]]:

@@ -73,7 +73,7 @@ def facts(overrides):
 
 
 def plain_model(overrides, seed=0):
-    spec = model_spec(config(overrides), build_data(config(overrides).data, config(overrides).task).info())
+    spec = model_spec(config(overrides), build_data(config(overrides)).info())
     torch.manual_seed(seed)
     return spec()
 

@@ -1,4 +1,5 @@
 # @package _global_
-# A small GPT on the characters of Tiny Shakespeare. After nanoGPT's example for a CPU.
+# A small GPT on the characters of Tiny Shakespeare, with Muon. After nanoGPT and modded-nanogpt.
 defaults:
   - override /model: gpt
+  - override /optimizer: muon

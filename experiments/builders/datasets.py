@@ -20,18 +20,24 @@ from lockstep.data.dataset import DataSet
 from lockstep.data.described import described
 from lockstep.data.folder import image_folder
 from lockstep.data.generated import Input
+from lockstep.data.sentences import Sentences
 from lockstep.data.splitting import Holdout
+from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.builders.texts import build_text
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
+from lockstep.experiments.schema.model import Hf
 from lockstep.modules.spec import seed_host
 
 
-def build_data(config: AnyData, task: str = "auto", has_loss: bool = False) -> DataSet:
+def build_data(whole: Config, vocabulary: Vocabulary | None = None) -> DataSet:
+    """`vocabulary` is that of a trained model, by which a text is then encoded."""
+    config, task = whole.data, whole.task
     if isinstance(config, Corpus):
-        data = build_text(config, data_root(config.root))
+        data = build_text(config, whole.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):
-        data = _own(config, task, has_loss)
+        data = _own(config, whole)
     else:
         data = _built_in(config)
     if task == "binary" and len(data.classes) == 2:
@@ -63,20 +69,23 @@ def data_root(root: str | None) -> Path:
     return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
 
 
-def _own(config: Folder | Csv | CustomData, task: str, has_loss: bool) -> DataSet:
+def _own(config: Folder | Csv | CustomData, whole: Config) -> DataSet:
     root = data_root(config.root)
     holdout = Holdout(config.seed, config.val_fraction, config.test_fraction)
+    sentences = Sentences(whole.model.name, whole.model.max_length) if isinstance(whole.model, Hf) else None
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
-            return from_datasets(_datasets(config, root), root, holdout, task, has_loss)
+            return from_datasets(
+                _datasets(config, root), root, holdout, whole.task, whole.loss.target is not None, sentences
+            )
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
     roles = Roles(config.target, config.task, config.ignore, config.categorical, config.group)
     test_path = Path(config.test_path).expanduser() if config.test_path else None
-    return table(Path(config.path).expanduser(), test_path, roles, holdout)
+    return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)
 
 
 def _datasets(config: CustomData, root: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     members, compile, name = training.members.models.setup.size, execution.compiled, config.precision.name
     sizes = {"train": data.train, "val": data.val, "test": data.test}
     counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
-    text = f", each of {data.train.labels.shape[1]:,} out of {data.vocabulary}" if data.task == "language" else ""
+    text = f"; context {data.train.labels.shape[1]:,}, over {data.vocabulary}" if data.task == "language" else ""
     log.info(f"data       {config.data.name}: {counts}{text}")
     stack = f", {members:,} members{'' if execution.in_turn else ' in one vmapped step'}" if members > 1 else ""
     log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")

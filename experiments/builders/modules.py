@@ -3,9 +3,10 @@
 from typing import Any
 
 from lockstep.core.errors import UserError, nearest
+from lockstep.experiments.builders.hugging_face import hf_spec
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.model import CustomModel, Gemm, Gpt, Timm
+from lockstep.experiments.schema.model import CustomModel, Gemm, Gpt, Hf, Timm
 from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
 
@@ -27,6 +28,8 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
         return ModelSpec(model.target or "", arguments, model.file)
     if isinstance(model, Timm):
         return _timm(model, shape, outputs)
+    if isinstance(model, Hf):
+        return hf_spec(model, data_info, outputs)
     if isinstance(model, Gpt):
         if data_info["task"] != "language":
             raise UserError(

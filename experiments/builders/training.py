@@ -7,8 +7,10 @@ from torch import nn
 
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
+from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.engines import build_sharding, can_compile
+from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.losses import build_loss
 from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.builders.modules import chosen_output, model_spec
@@ -27,13 +29,14 @@ def build(
     initialize: Callable[[int, nn.Module], None] | None = None,
     capture: bool = False,
     trains: bool = True,
+    vocabulary: Vocabulary | None = None,
 ) -> Training:
     """One engine for all members of `configs`, which differ only where a stack allows. `Setup` explains the rest."""
     config, train = configs[0], configs[0].train
     device = build_device(config.accelerator)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
-    data = build_data(config.data, config.task, config.loss.target is not None)
+    data = build_data(config, vocabulary)
     check(config, (list(data.input_shape), len(data.classes)))
     spec = model_spec(config, data.info())
     setup = Setup(
@@ -57,7 +60,7 @@ def build(
         folds=config.ensemble.size,
         data_seed=config.data.seed,
         layout=config.layout.built(train.accumulate) if config.layout.used else None,
-        precision=precision,
+        precision=sparing_the_head(precision, config, spec),
         backend=config.precision.backend,
         device=device,
         shard=build_sharding(config, world),

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.data import Corpus, CustomData, OwnText
-from lockstep.experiments.schema.model import Gpt, Mlp
+from lockstep.experiments.schema.data import Corpus, Csv, CustomData, OwnText
+from lockstep.experiments.schema.model import Gpt, Hf, Mlp
 
 
 def text_conflicts(config: Config) -> Iterator[str]:
@@ -13,6 +13,8 @@ def text_conflicts(config: Config) -> Iterator[str]:
         yield from _head_conflicts(model)
         if not isinstance(data, Corpus | CustomData):
             yield f"model=gpt needs text, and data={data.name} has none. Use data=shakespeare or data=text."
+    if isinstance(model, Hf) and not isinstance(data, Corpus | CustomData | Csv):
+        yield f"model=hf needs text, and data={data.name} has none. Use data=shakespeare, data=text or data=csv."
     if isinstance(model, Mlp) and isinstance(data, Corpus):
         yield f"data={data.name} needs a language model, which model=mlp is not. Add model=gpt."
     if isinstance(data, Corpus) and data.mixup:

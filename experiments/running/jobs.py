@@ -19,13 +19,14 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.tabulation import sweep_size
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
-from lockstep.runs.folder import PAGE, RunFolder, locked
+from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
 from lockstep.runs.log import RunLog, run_log
 
 if TYPE_CHECKING:
     from lockstep.core.world import World
     from lockstep.runs.checkpoints import Checkpoint
     from lockstep.runs.loggers import Logger
+    from lockstep.training.assembly import Training
     from lockstep.training.run import Run
 
 log = logging.getLogger("lockstep.jobs")
@@ -110,7 +111,9 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         engine.load(stored_state(checkpoints, training))
         log.info(f"Resuming after step {done}")
 
-    runs = [_open(*job, seeds, facts, data_info, world) for job, seeds in zip(jobs, training.seeds, strict=True)]
+    runs = [
+        _open(*job, seeds, facts, training, data_info, world) for job, seeds in zip(jobs, training.seeds, strict=True)
+    ]
     train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
@@ -144,10 +147,13 @@ def _open(
     resumed: "Checkpoint | None",
     seeds: list[int],
     facts: dict[str, Any],
+    training: "Training",
     data_info: dict[str, Any],
     world: "World",
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
+    from lockstep.experiments.builders.hugging_face import keep_files
+    from lockstep.experiments.builders.text_sample import text_sample
     from lockstep.experiments.builders.unsharded import distance_from_unsharded
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
@@ -157,12 +163,15 @@ def _open(
         folder = RunFolder(Path(config.output_dir))
         folder.freeze(config.plain())
         folder.keep("data", data_info)
+        keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
         done = resumed.step if resumed else 0
         archive = FolderArchive(folder, done, _start_logger(config, done))
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
+        if training.data.task == "language":
+            goal = replace(goal, review=partial(text_sample, config, training))
     return Run(config.output_dir, archive, seeds, goal, facts, resumed)
 
 

@@ -96,7 +96,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
 
     configs[0].logger.require()
     for config in {repr((config.data, config.model)): config for config in configs}.values():
-        data = build_data(config.data, config.task, config.loss.target is not None)
+        data = build_data(config)
         check(config, (list(data.input_shape), len(data.classes)))
         model_spec(config, data.info())()
 

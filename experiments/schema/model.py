@@ -62,15 +62,23 @@ class Timm(Section):
     pretrained: bool
 
 
+class Hf(Section):
+    model_config = ConfigDict(extra="allow")
+    library: Literal["transformers"]
+    name: Text
+    pretrained: bool
+    max_length: Count
+
+
 class CustomModel(Target):
     name: Literal["custom"]
     output: int | Text | None
 
 
 def _choice(model: Any) -> Any:
-    """With timm, `name` is that of a model in its zoo."""
+    """With a library, `name` is that of a model in its zoo."""
     values = model if isinstance(model, dict) else vars(model)
-    return "timm" if values.get("library") == "timm" else values.get("name")
+    return values["library"] if values.get("library") in ("timm", "transformers") else values.get("name")
 
 
 AnyModel = Annotated[
@@ -80,6 +88,7 @@ AnyModel = Annotated[
     | Annotated[Gpt, Tag("gpt")]
     | Annotated[Gemm, Tag("gemm")]
     | Annotated[Timm, Tag("timm")]
+    | Annotated[Hf, Tag("transformers")]
     | Annotated[CustomModel, Tag("custom")],
     Discriminator(_choice),
 ]

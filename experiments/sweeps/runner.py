@@ -96,7 +96,7 @@ def check_data_sets(jobs: Sequence[Job]) -> None:
         if not isinstance(config.data, Spirals | Synthetic | Described):
             from lockstep.experiments.builders.datasets import build_data
 
-            if build_data(config.data, config.task).val is None and jobs[0].config.search:
+            if build_data(config).val is None and jobs[0].config.search:
                 raise UserError(NO_VALIDATION)
 
 

@@ -20,7 +20,7 @@ from lockstep.experiments.cli import FAILED, Unfinished
 from lockstep.experiments.using.predictor import Predictor
 
 TOLERANCE = 1e-4
-_DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "columns")
+_DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "columns", "vocabulary")
 
 
 def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> float:
@@ -45,7 +45,9 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
     logging.getLogger("torch.fx.experimental.symbolic_shapes").setLevel(logging.ERROR)
     for weight in predictor.parameters():
         weight.data = weight.contiguous()  # torch.export.save takes channels_last for a view of something else
-    program = _traced(predictor, batch(2))
+    # A language model takes fewer tokens than it was trained on too, if its own code does.
+    axes = {0: Dim.DYNAMIC, 1: Dim.AUTO} if data_info["task"] == "language" else {0: Dim.DYNAMIC}
+    program = _traced(predictor, batch(2), axes)
     try:
         with TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
             write = _write_onnx if output.suffix == ".onnx" else _write_pt2
@@ -69,15 +71,14 @@ def description(output: Path) -> Path:
     return output.with_name(f"{output.name}.json")
 
 
-def _traced(predictor: Predictor, example: tuple[Tensor, ...]) -> ExportedProgram:
+def _traced(predictor: Predictor, example: tuple[Tensor, ...], axes: dict[int, Any]) -> ExportedProgram:
     """Tracing by running is fast, but `len(x)` fixes its batch size. Tracing the bytecode can follow that."""
     causes = []
+    shapes = tuple({axis: size for axis, size in axes.items() if axis < tensor.ndim} for tensor in example)
     for strict in (False, True):
         try:
             with redirect_stderr(io.StringIO()):  # where torch prints the graph so far
-                return torch.export.export(
-                    predictor, example, dynamic_shapes=(({0: Dim.DYNAMIC},) * len(example),), strict=strict
-                )
+                return torch.export.export(predictor, example, dynamic_shapes=(shapes,), strict=strict)
         except Exception as error:  # tracing raises whatever the model's own code does
             causes.append(_first_line(error))
     raise UserError(

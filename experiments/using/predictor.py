@@ -1,5 +1,6 @@
 """A stored run as one plain fp32 module, from inputs that are not yet normalised to its answer."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -47,7 +48,13 @@ class Predictor(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        """Class probabilities, a regression's value [batch, 1] in the target's own units, or the model's own output."""
+        """Class probabilities, a regression's value [batch, 1] in the target's own units, or the model's own output.
+
+        A language model gives each position's log-probabilities, which serve as logits too.
+        """
+        if self.task == "language":
+            each = self.answers(*inputs).log_softmax(-1)
+            return each.logsumexp(0) - math.log(len(each)) if len(each) > 1 else each[0]
         return self.in_units(self.answers(*inputs).mean(0))
 
     def answers(self, *inputs: Tensor) -> Tensor:

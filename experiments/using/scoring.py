@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json
+from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
@@ -22,19 +23,21 @@ from lockstep.training.migration import stored_scales
 log = logging.getLogger("lockstep.evaluate")
 
 _CALIBRATION_STEPS = 8
+_MAY_DIFFER = ("fingerprint", "inputs", "largest_id", "vocabulary")  # a text is encoded with the run's vocabulary
 _SCALES = "history/scales"
 
 
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
-    training = build([config], initialize=StoredWeights(run).load, trains=False)
+    vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
+    training = build([config], initialize=StoredWeights(run).load, trains=False, vocabulary=vocabulary)
     facts = introduce(config, training)
     ended = "test" in run.folder.summary()
     if not ended:
         log.warning(f"{run.file} is from an earlier end of this run, which has since gone on without finishing.")
     now = json.loads(to_json(training.data.info()))
     then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
-    if differing := [key for key in then if key not in ("fingerprint", "inputs") and now[key] != then[key]]:
+    if differing := [key for key in then if key not in _MAY_DIFFER and now[key] != then[key]]:
         if "classes" in differing:
             raise UserError(
                 f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."

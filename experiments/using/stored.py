@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
-from lockstep.runs.folder import RunFolder
+from lockstep.runs.folder import TRANSFORMERS, RunFolder
 from lockstep.runs.upgrade import upgrade_data_info
 
 _PATHS = ("run", "input", "output")  # taken as they are typed, whatever Hydra's grammar would make of them
@@ -27,6 +27,9 @@ def arguments(usage: str | None, keys: Collection[str] | None) -> dict[str, Any]
         key, _, text = argument.partition("=")
         if keys is not None and key not in keys:
             raise UserError(f"There is no key {key}. Nearest: {nearest(key, keys)}" if keys else "This takes no keys.")
+        if key == "prompt":
+            given[key] = text
+            continue
         if key in _PATHS and text:
             given[key] = str(Path(text).expanduser())
             continue
@@ -65,7 +68,14 @@ class StoredRun:
                 key: value for key, value in frozen["model"].items() if not key.startswith(("pretrained", "checkpoint"))
             }
             frozen["model"] = kept | {"pretrained": False}
+        if frozen["model"].get("library") == "transformers":
+            kept = {key: frozen["model"][key] for key in ("library", "max_length")}  # its copy has the changes
+            frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
         return run
+
+    @property
+    def _transformers(self) -> str:
+        return str((self.folder.path / TRANSFORMERS).absolute())
 
     def permit(self, group: str) -> None:
         """Refuse to import what this section names, unless the user has allowed it."""
@@ -80,6 +90,8 @@ class StoredRun:
     def data_info(self) -> dict[str, Any]:
         if (data_info := self.folder.data_info()) is None:
             raise UserError(f"{self.folder.path} has lost its data.json. Restore it.")
+        if (data_info.get("vocabulary") or {}).get("tokenizer"):
+            data_info["vocabulary"]["tokenizer"] = self._transformers
         return upgrade_data_info(data_info)
 
     @property

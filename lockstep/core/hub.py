@@ -17,22 +17,30 @@ def import_transformers(needed_by: str) -> Any:
 
 
 @contextmanager
-def loading(what: str, name: str, failure: type[UserError] = UserError) -> Iterator[None]:
-    """Without transformers' progress bars and reports, which every trial would repeat, and with short errors."""
+def loading(what: str, name: str) -> Iterator[None]:
+    """Tell in short whatever goes wrong with the files of `name`."""
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UserError(f"There is no folder {name}. Give one that save_pretrained wrote, or a name on the hub.")
+    try:
+        with quiet():
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # a failed download raises whatever the hub's HTTP client does
+        cause = str(error).strip().partition("\n")[0][:300] or repr(error)
+        raise UserError(f"transformers cannot load {what}: {cause}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without transformers' progress bars and reports, which every trial would repeat."""
     from transformers.utils import logging
 
-    if name.startswith((".", "/")) and not Path(name).is_dir():
-        raise UserError(f"There is no folder {name}. Give one that save_pretrained wrote, or a name on the hub.")
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
-    except UserError:
-        raise
-    except Exception as error:  # a failed download raises whatever the hub's HTTP client does
-        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])[:300] or repr(error)
-        raise failure(f"transformers cannot load {what}: {cause}") from error
     finally:
         logging.set_verbosity(verbosity)
         if bars:

@@ -20,6 +20,7 @@ _SCORES = {
     "mae": "MAE",
     "r2": "R²",
     "loss": "loss",
+    "perplexity": "perplexity",
     "calibration_error": "calibration error",
     "disagreement": "disagreement",
 }
@@ -66,7 +67,7 @@ def _curves(curves: Mapping[str, Curve], titles: Mapping[str, str], size: tuple[
 def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:
     """How each score is spread over the members, beside the ensemble's."""
     found = {}
-    for key, title in _CURVES.items():
+    for key, title in (_CURVES | {"perplexity": "Perplexity"}).items():
         values = [value for m in summary.get("members", []) if (value := m.get("test", {}).get(key)) is not None]
         if values and (together := summary["test"].get(key)) is not None:
             found[title] = charts.histogram(values, ("the ensemble", together), f"test {_SCORES[key]}", "members")

@@ -16,6 +16,7 @@ from lockstep.runs.upgrade import upgrade_config
 
 FORMAT_VERSION = 2
 PAGE = "report.html"
+TRANSFORMERS = "transformers"  # the folder with the tokenizer and the config of model=hf
 _HEADER = "# A Lockstep run, format "
 _LOCK = ".lock"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

@@ -42,4 +42,5 @@ def upgrade_data_info(info: dict[str, Any]) -> dict[str, Any]:
     """In format 1 a model got one float32 tensor, and the task followed from the labels."""
     task = "classification" if info["classes"] else "regression" if info["target"] else "unlabelled"
     inputs = [{"path": [], "shape": info["input_shape"], "dtype": "float32"}]
-    return {"inputs": inputs, "task": task, "label_shape": [], "vocabulary": None} | info
+    without_text = {"vocabulary": None, "largest_id": 0, "text_columns": []}
+    return {"inputs": inputs, "task": task, "label_shape": [], **without_text} | info

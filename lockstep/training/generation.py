@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,16 +23,25 @@ class Writer:
     device: torch.device
     any_length: bool = False  # whether the model takes fewer tokens than it was trained on, which saves padding
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(**self.data_info["vocabulary"])
+
+    def continuation(self, prompt: Sequence[int], count: int, temperature: float, seed: int) -> str:
+        """Decoded with the prompt, since a tokenizer may drop the space that a text begins with."""
+        whole = self.vocabulary.decode([*prompt, *self._next_ids(prompt, count, temperature, seed)])
+        return whole[len(self.vocabulary.decode(prompt)) :]
+
     @torch.no_grad()
-    def continued(self, prompt: Sequence[int], count: int, temperature: float, seed: int) -> list[int]:
+    def _next_ids(self, prompt: Sequence[int], count: int, temperature: float, seed: int) -> list[int]:
         """`count` more ids. At temperature 0, each is the likeliest."""
         generator = torch.Generator().manual_seed(seed)
-        context, size = self.data_info["label_shape"][0], Vocabulary(**self.data_info["vocabulary"]).size
+        (context,) = self.data_info["label_shape"]
         ids = list(prompt)
         for _ in range(count):
             seen = ids[-context:]
             inputs = self._inputs(seen, len(seen) if self.any_length else context)
-            logits = self.logits(inputs)[0, len(seen) - 1, :size].double().cpu()
+            logits = self.logits(inputs)[0, len(seen) - 1, : self.vocabulary.size].double().cpu()
             if not logits.max().isfinite():
                 raise UserError("The model's logits are not finite. Check how its training ended.")
             if temperature:

@@ -1,0 +1,58 @@
+"""model=hf, and the files of transformers that a run keeps."""
+
+from pathlib import Path
+from typing import Any
+
+from lockstep.core.errors import UserError
+from lockstep.data.dataset import DataSet
+from lockstep.data.vocabulary import load_tokenizer
+from lockstep.experiments.schema.model import AnyModel, Hf
+from lockstep.models.hugging_face import load_config
+from lockstep.modules.spec import ModelSpec
+
+
+def hf_spec(model: Hf, data_info: dict[str, Any], outputs: int) -> ModelSpec:
+    """A causal language model where the labels are next tokens, and otherwise a sequence classifier."""
+    task, changes = data_info["task"], dict(model.model_extra or {})
+    ids = next((each for each in data_info["inputs"] if each["path"] == ["input_ids"]), data_info["inputs"][0])
+    if task == "unlabelled" or "range" not in ids or len(ids["shape"]) != 1:
+        raise UserError(
+            "model=hf needs texts or token ids, with labels. Let the Dataset give (text, label), next-token pairs, "
+            "or dicts with input_ids and labels."
+        )
+    if task == "custom" and data_info["label_shape"] == ids["shape"]:
+        raise UserError(
+            "model=hf is a causal language model or a sequence classifier, and the Dataset has a label for each token "
+            "that is not taken for the next token. If it is, add task=language. Otherwise use model=custom."
+        )
+    config = load_config(model.name, changes).get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and 0 < positions < ids["shape"][0]:
+        raise UserError(
+            f"A sample has {ids['shape'][0]:,} tokens, and {model.name} has {positions:,} positions. "
+            "Lower data.context or, for texts with labels, model.max_length."
+        )
+    if data_info["largest_id"] >= config.vocab_size:
+        raise UserError(
+            f"The data has the id {data_info['largest_id']:,}, and the vocabulary of {model.name} has "
+            f"{config.vocab_size:,} tokens. Encode it with the model's own tokenizer."
+        )
+    if data_info["text_columns"] and config.pad_token_id is None:  # by which a decoder finds a text's last token
+        tokenizer = load_tokenizer(data_info["vocabulary"]["tokenizer"])
+        changes["pad_token_id"] = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
+    labels = data_info["classes"] if task == "classification" else [f"LABEL_{number}" for number in range(outputs)]
+    arguments = {"name": model.name, "pretrained": model.pretrained, "changes": changes}
+    return ModelSpec(
+        "lockstep.models.hugging_face.from_transformers", arguments | {"labels": None if task == "language" else labels}
+    )
+
+
+def keep_files(model: AnyModel, data: DataSet, folder: Path) -> None:
+    """The model's config and the tokenizer, so that using a run needs neither the hub nor the folder it came from."""
+    try:
+        if isinstance(model, Hf):
+            load_config(model.name, model.model_extra or {}).save_pretrained(folder)
+        if data.vocabulary and data.vocabulary.tokenizer:
+            data.vocabulary.loaded.save_pretrained(folder)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror}. Make room or grant access.") from error
