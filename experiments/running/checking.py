@@ -1,13 +1,12 @@
 """A config's parity check."""
 
-from typing import Any
-
 from lockstep.core.world import World
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.schema import Config
-from lockstep.parity.findings import TOLERANCES, Report, Tolerances
-from lockstep.parity.trainings import check_training
+from lockstep.parity.findings import Report
+from lockstep.parity.tolerances import Tolerances
+from lockstep.parity.trainings import check_training, usual_tolerances
 
 _MSAMP_UPDATES = 0.25  # its rounded moments stay in the worker, so the reference cannot restart from them
 
@@ -23,15 +22,13 @@ def check_parity(world: World, config: Config) -> Report:
     training = build([config], world, capture=True)
     introduce(config, training, world)
     optimizer = build_optimizer(config.optimizer, vendors=False) if config.uses_apex else None
-    return check_training(training, _tolerances(config), steps, world, optimizer, notes)
+    return check_training(training, _tolerances(config, usual_tolerances(training)), steps, world, optimizer, notes)
 
 
-def _tolerances(config: Config) -> Tolerances:
+def _tolerances(config: Config, usual: Tolerances) -> Tolerances:
     assert config.parity
-    given, usual = config.parity, TOLERANCES[config.precision.name]
+    given = config.parity
     if config.precision.level in ("O2", "O3") and config.precision.backend == "msamp":
         usual = usual._replace(update=_MSAMP_UPDATES)
-    chosen: dict[str, Any] = {
-        kind: getattr(given, f"{kind}_tolerance") or given.tolerance for kind in ("output", "gradient", "update")
-    }
-    return usual._replace(**{kind: tolerance for kind, tolerance in chosen.items() if tolerance})
+    by_kind = (given.output_tolerance, given.gradient_tolerance, given.update_tolerance)
+    return usual.overridden(*(tolerance or given.tolerance for tolerance in by_kind))

@@ -49,6 +49,7 @@ def functional(
     learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor
 ) -> Gradients:
     reached: set[str] = set()  # `torch.func.grad` gives zeros for the others, on which an optimizer would act
+    recorded: list[dict[str, Tensor]] = []  # to which the backward pass adds, after the loss has returned
     reads = leaves.probe.shape[-1] > 0
 
     def note(name: str, grad: Tensor | None) -> None:
@@ -62,14 +63,16 @@ def functional(
         outputs, buffers = learner.outputs(state._replace(buffers=buffers), own, inputs)
         total, count = learner.settings.task.loss(outputs, targets)
         count = count if isinstance(count, Tensor) else torch.full_like(total, count)
-        return total * factor, (total, count, buffers, learner.network.activations())
+        recorded.append(learner.network.activations())
+        return total * factor, (total, count, buffers)
 
     # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
     copies = tree_map(torch.clone, state.buffers)
-    found, (loss, count, buffers, activations) = torch.func.grad(scaled_loss, has_aux=True)(leaves[: 2 + reads], copies)
+    found, (loss, count, buffers) = torch.func.grad(scaled_loss, has_aux=True)(leaves[: 2 + reads], copies)
     if buffers:
         commit(state.buffers, buffers, state.alive & loss.isfinite())
     grads = {name: grad for name, grad in (found[0] | found[1]).items() if name in reached}
+    activations = {name: values.clone() for name, values in recorded[0].items()}
     return Gradients(grads, Observed(loss, count, list(found[2:]), activations))
 
 

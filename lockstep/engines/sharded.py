@@ -88,7 +88,7 @@ class ShardedEngine:
             passes_left -= 1
             self._call_order.check()
             learner.check_frozen()
-            self._shards.backward(loss * shard.world.size, last=not passes_left)
+            self._shards.backward(loss, last=not passes_left)
 
         def differentiate(state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor) -> Gradients:
             arguments = (inputs, targets, learner.operands(state, leaves), factor, self._shards.forward, backward)
@@ -105,7 +105,8 @@ class ShardedEngine:
         buffers.average_new(dict(network.model.named_buffers()), shard.own / shard.total, shard.world)
 
         def apply(grads: dict[str, Any]) -> None:
-            gradients = Gradients(grads, observed)
+            # The libraries average over the ranks. Undoing that in the loss would change how gradients are quantised.
+            gradients = Gradients({name: grad * shard.world.size for name, grad in grads.items()}, observed)
             group = self._shards.shard_group
             metrics.update(update(learner, self._state, self._hyperparameters, gradients, shard_group=group))
             self._widen()

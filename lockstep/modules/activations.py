@@ -1,6 +1,6 @@
 """Recording the outputs of a model's layers, for a comparison with another copy of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
 Hook = Callable[[str, Any], Any]  # takes a module's name and its output, and may give another output
+_GRADIENT = " gradient"  # after the key of an output
+_ROUNDING = 0.02  # a larger difference in a gradient is a fault, which must go on to the weights to be seen
 
 
 def add_hooks(model: nn.Module, hook: Hook) -> list[RemovableHandle]:
@@ -40,13 +42,19 @@ class ActivationRecorder:
     """A hook that keeps every layer's output, in the order of execution. Later calls are numbered: `layer#2`.
 
     The values of the outputs that are in `replacing` go on to the next layer in place of the model's own.
+
+    For the modules in `backward`, the backward pass adds the gradient that reaches the output to what `take` gave last.
+    One in `replacing` goes on in its place if the two differ only by rounding.
     """
 
-    def __init__(self, replacing: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, replacing: Mapping[str, Tensor] | None = None, backward: Collection[str] = ()) -> None:
+        self.replacing = replacing or {}
+        self._backward = backward
         self._activations: dict[str, Tensor] = {}
-        self._replacing = replacing or {}
+        self._taken: dict[str, Tensor] = {}
+        self._taps: dict[tuple[Any, ...], Tensor] = {}
 
-    def __call__(self, name: str, output: Any) -> Tensor | None:
+    def __call__(self, name: str, output: Any) -> Any:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if not (name and isinstance(first, Tensor) and first.is_floating_point()):
             return None
@@ -55,11 +63,36 @@ class ActivationRecorder:
             calls += 1
             key = f"{name}#{calls}"
         self._activations[key] = first.detach().clone()  # the next layer may work in place
-        if first is output and key in self._replacing and self._replacing[key].shape == output.shape:
-            return output + (self._replacing[key].to(output) - output).detach().nan_to_num(0, 0, 0)
-        return None
+        if first is not output and type(output) is not tuple:
+            return None
+        passed = first
+        if key in self.replacing and self.replacing[key].shape == first.shape:
+            passed = first + (self.replacing[key].to(first) - first).detach().nan_to_num(0, 0, 0)
+        if name in self._backward and passed.requires_grad:
+            passed = self._watched(key + _GRADIENT, passed)
+        return passed if first is output else (passed, *output[1:])
+
+    def _watched(self, key: str, output: Tensor) -> Tensor:
+        """A compiled pass takes no hooks. It adds a zero that an eager pass has left, which gets the same gradient."""
+        place = (key, *output.shape)
+        if torch.compiler.is_dynamo_compiling():
+            return output + self._taps[place] if place in self._taps else output
+        if place not in self._taps:
+            self._taps[place] = torch.zeros(output.shape, dtype=output.dtype, device=output.device, requires_grad=True)
+            self._taps[place].register_hook(partial(self._keep_gradient, key))
+        output.register_hook(partial(self._keep_gradient, key))
+        return output
+
+    def _keep_gradient(self, key: str, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
+        self._taken[key] = grad.detach().clone()
+        if key not in self.replacing or self.replacing[key].shape != grad.shape:
+            return None
+        theirs = self.replacing[key].to(grad)
+        return theirs if (theirs - grad).double().norm() <= _ROUNDING * grad.double().norm() else None
 
     def take(self) -> dict[str, Tensor]:
-        activations = self._activations
+        self._taken = self._activations
         self._activations = {}
-        return activations
+        return self._taken

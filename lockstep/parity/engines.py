@@ -5,22 +5,26 @@ engine's weights, and the reference optimizer is given the engine's gradient: ea
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import Batch, Inputs
-from lockstep.core.trees import tree_map, under
+from lockstep.core.batch import Batch
+from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.engine import Engine
 from lockstep.engines.turns import ABSENT
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.parity.findings import Finding, Report, Tolerances, report
+from lockstep.parity.findings import Finding, Report, report
+from lockstep.parity.noise import Noise
+from lockstep.parity.recipe import PlainRecipe, recipe_differences
 from lockstep.parity.reference import Piece, Reference, pieces_by_rank, pieces_by_replica
-from lockstep.parity.traces import Trace, differences, uncut_differences, update_differences
+from lockstep.parity.tolerances import Tolerances
+from lockstep.parity.traces import Trace, differences, uncut_differences, update_differences, zero_in_theory
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 
 _MOST_SKIPPED = 60  # enough for a loss scale to fall from 2 ** 24 to 1
@@ -36,12 +40,26 @@ class EngineCheck:
     micro_batch: int
     tolerances: Tolerances
     world: World
+    recipes: Sequence[PlainRecipe] = ()  # for each member, if the engine's recipe can be run plainly
+    converted: Mapping[str, str] = field(default_factory=dict)  # the weight of each converted layer
+    _noise: dict[int, Noise] = field(default_factory=lambda: defaultdict(Noise))
     _optimizers: dict[tuple[int, int], LastingOptimizer] = field(default_factory=dict)
     _cuts_batch_statistics: bool = False
 
-    def run(self, batches: Callable[[int], tuple[Batch, Batch]], steps: int, warm_up: int, notes: list[str]) -> Report:
-        """`batches` gives a step's batch as the engine takes it, and whole. `warm_up` updates go unjudged."""
-        findings: list[Finding] = []
+    def run(
+        self,
+        batches: Callable[[int], tuple[Batch, Batch]],
+        steps: int,
+        warm_up: int,
+        notes: list[str],
+        earlier: Iterable[Finding] = (),
+    ) -> Report:
+        """`batches` gives a step's batch as the engine takes it, and whole.
+
+        The passes of the first `warm_up` updates may be far from fp32's, and are compared only with the plain recipe.
+        `earlier` findings go into the report too.
+        """
+        findings = list(earlier)
         updates = skipped = torch.zeros(())
         step = 0
         while updates.min() < warm_up + steps and step < warm_up + steps + _MOST_SKIPPED:
@@ -54,14 +72,12 @@ class EngineCheck:
             applied, skipped = (now_skipped == skipped) & ~dead, now_skipped
             updates = updates + applied
             for member in range(len(dead)):
-                judged = bool(dead[member] or (applied[member] and warm_up < updates[member] <= warm_up + steps))
+                judged = bool(dead[member] or (applied[member] and updates[member] <= warm_up + steps))
                 absent = {key for key, flags in under(ABSENT, metrics).items() if flags[member]}
                 own_metrics = {key: values[member] for key, values in metrics.items() if key not in absent}
                 if judged:
-                    samples = whole.member(member)
-                    findings += self._passes(
-                        step, self.references[member], own_metrics, self._replicas(before, member), samples
-                    )
+                    is_warm = bool(dead[member] or updates[member] > warm_up)
+                    findings += self._passes(step, member, own_metrics, before, own, whole, is_warm)
                 if applied[member]:
                     found = list(self._updates(step, int(updates[member]) - 1, member, own_metrics, before, after))
                     findings += found if judged else []
@@ -75,7 +91,10 @@ class EngineCheck:
             notes = [*notes, "BatchNorm sees a micro-batch at a time on both sides, so this is not the uncut training."]
         if not any(finding.kind == "output" for finding in findings):
             notes = [*notes, "There are no layer outputs to compare."]
-        return report((finding for found in self.world.gather(findings) for finding in found), steps, notes)
+        for noise in self._noise.values():
+            findings += noise.scale_findings(self.tolerances)
+        result = report((finding for found in self.world.gather(findings) for finding in found), steps, notes)
+        return replace(result, layers=tuple(self._noise[0].by_layer(self.converted)))
 
     def _state(self) -> dict[str, Tensor]:
         return {path: tensor.to("cpu", copy=True) for path, tensor in self.engine.state().items()}
@@ -112,12 +131,15 @@ class EngineCheck:
     def _passes(
         self,
         step: int,
-        reference: Reference,
+        member: int,
         metrics: dict[str, Tensor],
-        tensors: list[dict[str, Tensor]],
-        batch: tuple[Inputs, Tensor],
+        state: dict[str, Tensor],
+        own_batch: Batch,
+        whole_batch: Batch,
+        is_warm: bool,
     ) -> Iterator[Finding]:
-        inputs, targets = tree_map(Tensor.cpu, batch)
+        reference, tensors = self.references[member], self._replicas(state, member)
+        inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
         layout = reference.layout
         pieces: list[Piece] = list(
             pieces_by_replica(len(targets), layout)
@@ -132,12 +154,21 @@ class EngineCheck:
         }
         actual = Trace(metrics["train/loss"], outputs, under("gradient/", metrics))
         given = (tensors, inputs, targets, pieces)
-        yield from differences(
-            step, actual, partial(reference.trace, *given), partial(reference.in_fp64, *given), self.tolerances
-        )
+        expected = reference.trace(*given, {})
+        vanishing = zero_in_theory(expected, partial(reference.in_fp64, *given))
+        if is_warm:
+            along = reference.trace(*given, outputs) if outputs else expected
+            if self.tolerances.roundoff:
+                along = along._replace(scrambled=replace(reference, scrambles=True).trace(*given, {}).gradients)
+            yield from differences(step, actual, expected, along, vanishing, self.tolerances)
+            self._noise[member].add(step, actual, along, vanishing)
+        if self.recipes:
+            on_this_rank = actual._replace(outputs=under("output/", metrics))
+            plain = self.recipes[member].trace(step, select(state, member), own_batch, on_this_rank.outputs)
+            yield from recipe_differences(step, on_this_rank, plain, vanishing, self.tolerances)
         if len(pieces) > 1 and not reference.has_batch_statistics and (not layout or _only_splits_the_batch(layout)):
             uncut = replace(reference, layout=None).trace(tensors, inputs, targets, [Piece("0.0", slice(None))], {})
-            yield from uncut_differences(step, reference.trace(*given, {}), uncut, self.tolerances)
+            yield from uncut_differences(step, expected, uncut, self.tolerances)
 
     def _updates(
         self,

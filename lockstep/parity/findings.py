@@ -1,4 +1,4 @@
-"""How far one tensor is from another, how far it may be, and the report of many such."""
+"""How far one tensor is from another, and the report of many such."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,29 +8,19 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.precision.coverage import Coverage
 from lockstep.report.parity_text import parity_lines
 
 Kind = Literal["loss", "output", "gradient", "update"]
+Check = Literal[
+    "error",  # against fp32
+    "scale",  # of a gradient against fp32's, over all steps
+    "recipe",  # the error against the same recipe run plainly
+    "matmul",  # a converted layer's, on random operands; listed only if it fails
+    "rounding",  # the same, if its error is below the tolerance, so that it cannot have been quantised
+]
 UNCUT = "the uncut batch"  # names the findings that compare a batch in parts with the whole of it
 _EXACT_DB = 200.0
-
-
-class Tolerances(NamedTuple):
-    """Of the error's norm over the reference's. docs/parity.md says where they come from."""
-
-    output: float
-    gradient: float
-    update: float = 1e-4  # an update is fp32 in every precision
-    by_layer: bool = True  # whether a vector's gradient may be judged by the size of its layer's
-
-
-TOLERANCES = {
-    "fp32": Tolerances(1e-4, 1e-4, by_layer=False),
-    **dict.fromkeys(("fp16", "fp16_o2"), Tolerances(0.005, 0.02)),
-    "bf16": Tolerances(0.03, 0.1),
-    **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8"), Tolerances(0.2, 0.5)),
-    **dict.fromkeys(("mxfp4", "nvfp4"), Tolerances(0.7, 0.95)),
-}
 
 
 @dataclass(frozen=True)
@@ -43,28 +33,51 @@ class Finding:
     largest: float
     relative: float
     tolerance: float
+    check: Check = "error"
+    scale: float | None = None  # the multiple of fp32's tensor that this one is, where that is judged
 
     @property
     def db(self) -> float:
-        return min(_EXACT_DB, -20 * math.log10(self.relative)) if self.relative else _EXACT_DB
+        return _decibels(self.relative)
 
     @property
     def passed(self) -> bool:
-        return self.relative <= self.tolerance
+        return self.relative <= self.tolerance and self.check != "rounding"
 
     def __str__(self) -> str:
         place = "the loss" if self.kind == "loss" else f"the {self.kind} of {self.name}"
         if self.name == UNCUT:
             place = f"the {self.kind} from the batch in parts, against that from the uncut batch,"
-        error = (
-            f"is off by {self.relative:.3g}" if math.isfinite(self.relative) else "is not finite, or not of its shape"
+        if self.check == "rounding":
+            return f"on random operands, {place} is within {self.relative:.2g} of fp32's, so its quantisation is off"
+        when = {"scale": f"up to step {self.step}", "matmul": "on random operands"}.get(
+            self.check, f"at step {self.step}"
         )
-        return f"at step {self.step}, {place} {error} (tolerance {self.tolerance:g})"
+        if self.scale is not None:
+            return f"{when}, {place} is {self.scale:.3g} times fp32's (rounding explains 1 +- {self.tolerance:.2g})"
+        error = f"is off by {self.relative:.3g}"
+        if not math.isfinite(self.relative):
+            error = "is not finite, or not of its shape"
+        against = " against the same recipe run plainly" if self.check == "recipe" else ""
+        return f"{when}, {place} {error}{against} (tolerance {self.tolerance:.3g})"
+
+
+class LayerNoise(NamedTuple):
+    """A converted layer's relative errors against fp32, over all compared steps. None where there is no such tensor."""
+
+    name: str
+    output: float | None  # given the same input
+    gradient: float | None  # of its weight, with the noise that later layers have added
+    scale: float | None  # of that gradient
+
+
+def _decibels(relative: float) -> float:
+    return min(_EXACT_DB, -20 * math.log10(relative)) if relative else _EXACT_DB
 
 
 def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor | float = 0.0) -> tuple[float, float]:
     """The largest error, and the relative one: beyond each value's `slack`, over a norm that is at least `scale`."""
-    actual, expected = (_as_doubles(tensor) for tensor in (actual, expected))
+    actual, expected = (as_doubles(tensor) for tensor in (actual, expected))
     if actual.shape != expected.shape:
         return math.inf, math.inf
     same = actual == expected  # a mask's infinities are no error
@@ -74,7 +87,7 @@ def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor 
     return errors.max().item() if errors.numel() else 0.0, excess / size
 
 
-def _as_doubles(tensor: Tensor) -> Tensor:
+def as_doubles(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
@@ -87,6 +100,8 @@ class Report:
     first: Finding | None  # where the two first part: forward through the layers, back again, then the updates
     steps: int
     notes: tuple[str, ...] = ()
+    layers: tuple[LayerNoise, ...] = ()  # those that are converted, in the model's order
+    coverage: Coverage | None = None
 
     @property
     def passed(self) -> bool:
@@ -101,27 +116,39 @@ class Report:
 
 def report(findings: Iterable[Finding], steps: int, notes: Sequence[str] = ()) -> Report:
     """`findings` come in the order of execution within a step, and may come again for other members or ranks."""
-    worst: dict[tuple[Kind, str], Finding] = {}
+    worst: dict[tuple[Kind, str, Check], Finding] = {}
     failures = []
     for finding in findings:
-        key = finding.kind, finding.name
-        worst[key] = max(worst.get(key, finding), finding, key=lambda each: each.relative)
+        key = finding.kind, finding.name, finding.check
+        worst[key] = max(worst.get(key, finding), finding, key=_severity)
         failures += [] if finding.passed else [finding]
-    order = {key: index for index, key in enumerate(worst)}
+    order = {key: index for index, key in enumerate(dict.fromkeys(key[:2] for key in worst))}
     first = min(failures, key=lambda each: (each.step, order[each.kind, each.name], -each.relative), default=None)
     return Report(tuple(worst.values()), first, steps, tuple(dict.fromkeys(notes)))
+
+
+def _severity(finding: Finding) -> float:
+    """The tolerance of a scale depends on the noise, and so on the member."""
+    return finding.relative / finding.tolerance if finding.check == "scale" else finding.relative
 
 
 def as_json(of: Report) -> dict[str, Any]:
     def row(finding: Finding) -> dict[str, Any]:
         return asdict(finding) | {"db": finding.db, "passed": finding.passed}
 
-    holds = f"Parity holds for {len(of.findings)} tensors over {of.steps} steps."
+    def layer_row(layer: LayerNoise) -> dict[str, Any]:
+        output, gradient = (None if error is None else _decibels(error) for error in (layer.output, layer.gradient))
+        return {"name": layer.name, "output_db": output, "gradient_db": gradient, "gradient_scale": layer.scale}
+
+    tensors = len({(finding.kind, finding.name) for finding in of.findings})
+    holds = f"Parity holds for {tensors} tensors over {of.steps} steps."
     return {
         "passed": of.passed,
         "verdict": f"Parity is broken. First, {of.first}." if of.first else holds,
         "steps": of.steps,
         "notes": list(of.notes),
         "first": of.first and row(of.first),
+        "precision": of.coverage and {"coverage": of.coverage.share, "warning": of.coverage.warning()},
+        "layers": [layer_row(layer) for layer in of.layers],
         "rows": [row(finding) for finding in of.findings],
     }

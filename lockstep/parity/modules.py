@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.containers import map_leaves
-from lockstep.core.errors import UserError, nearest
+from lockstep.core.errors import UserError
 from lockstep.core.trees import under
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import start_training
-from lockstep.parity.findings import TOLERANCES, Finding, Report, Tolerances, report
+from lockstep.parity.findings import Finding, Report, report
+from lockstep.parity.noise import Noise
 from lockstep.parity.tf32 import without_tf32
-from lockstep.parity.traces import Trace, differences, gradients_of, update_differences
+from lockstep.parity.tolerances import tolerances_of
+from lockstep.parity.traces import Trace, differences, gradients_of, update_differences, zero_in_theory
+from lockstep.precision.policy import precision_named
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -61,11 +64,8 @@ def compare(
         >>> report = compare(model, copy.deepcopy(model).double(), [{"input": torch.randn(8, 4)}])
         >>> assert report.passed, report
     """
-    if precision not in TOLERANCES:
-        raise UserError(f"There is no precision {precision}. Nearest: {nearest(precision, TOLERANCES)}")
-    tolerances = TOLERANCES[precision]
-    if tolerance is not None:
-        tolerances = Tolerances(tolerance, tolerance, tolerance, tolerances.by_layer)
+    usual = tolerances_of(precision_named(precision, torch.device("cpu")))
+    tolerances = usual.overridden(tolerance, tolerance, tolerance)
     if isinstance(batches, Mapping):
         raise UserError("batches is one dict, and must list several. For one batch, give [batch].")
     chosen = list(itertools.islice(batches, max(steps, 0)))
@@ -84,11 +84,16 @@ def compare(
     optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
     spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
+    noise = Noise()
     with _borrowed(reference), _borrowed(candidate), without_tf32():
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
             run = partial(_trace, arguments=_arguments(reference, batch), loss=loss)
-            actual, expected = run(candidate, {}, scale=loss_scale), partial(run, reference)
-            findings += differences(step, actual, expected, partial(_in_fp64, run, reference), tolerances)
+            actual = run(candidate, {}, scale=loss_scale)
+            expected = run(reference, {})
+            along = run(reference, actual.outputs)
+            vanishing = zero_in_theory(expected, partial(_in_fp64, run, reference))
+            findings += differences(step, actual, expected, along, vanishing, tolerances)
+            noise.add(step, actual, along, vanishing)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
             _assign(theirs, before)
             for weights, each in zip((ours, theirs), optimizers, strict=True):
@@ -97,7 +102,7 @@ def compare(
                 each.step()
             findings += update_differences(step, before, {**ours}, {**theirs}, spacing, tolerances.update)
             _assign(theirs, ours)
-    return report(findings, steps, notes)
+    return report([*findings, *noise.scale_findings(tolerances)], steps, notes)
 
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:

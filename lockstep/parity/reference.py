@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -43,12 +44,19 @@ def pieces_by_replica(total: int, layout: Layout) -> Iterator[Piece]:
             yield Piece(f"{replica}.{index}", slice(start, start + size), replica)
 
 
+def take_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    for name, tensor in named_tensors(model).items():
+        if name in tensors and tensors[name].shape == tensor.shape and not tensor.is_sparse:
+            tensor.detach().copy_(tensors[name])
+
+
 @dataclass(frozen=True)
 class Reference:
     model: nn.Module  # as one replica has it; its tensors are replaced for every trace
     signature: Signature
     task: Task
     layout: Layout | None = None
+    scrambles: bool = False  # gives the gradient of each of the model's outputs a random sign
 
     @property
     def has_batch_statistics(self) -> bool:
@@ -65,7 +73,7 @@ class Reference:
         """`tensors` has each replica's. The model takes the pieces one by one, and the loss takes the uncut batch."""
         if self.layout:
             return self._by_replica(self.layout, tensors, inputs, targets, pieces, along)
-        self._take(tensors[0])
+        take_tensors(self.model, tensors[0])
         passes = [self._forward(inputs, piece, along) for piece in pieces]
         size = 0.0
         if isinstance(self.task, OwnLoss):
@@ -95,7 +103,7 @@ class Reference:
         activations: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
         for piece in pieces:
-            self._take(tensors[piece.replica])
+            take_tensors(self.model, tensors[piece.replica])
             outputs, own = self._forward(inputs, piece, along)
             activations |= own
             loss = self.task.loss(outputs, targets[piece.samples])
@@ -111,17 +119,18 @@ class Reference:
         factor = reciprocal(count) * (len(pieces) if layout.reduction == "sum" else 1)
         return Trace(total * reciprocal(count), activations, {name: g * factor for name, g in gradients.items()}, size)
 
-    def _take(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in named_tensors(self.model).items():
-            if name in tensors and tensors[name].shape == tensor.shape and not tensor.is_sparse:
-                tensor.detach().copy_(tensors[name])
-
     def _forward(self, inputs: Inputs, piece: Piece, along: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         recorder = ActivationRecorder(under(f"{piece.key}/", along))
         with hooked(self.model, recorder):
             outputs = self.signature.call(self.model, tree_map(torch.clone, select(inputs, piece.samples)))
+        if self.scrambles and outputs.requires_grad:
+            outputs.register_hook(partial(_with_random_signs, seed=piece.samples.start or 0))
         return outputs, {f"{piece.key}/{name}": output for name, output in recorder.take().items()}
 
     def in_fp64(self, tensors: list[dict[str, Tensor]], inputs: Inputs, targets: Tensor, pieces: list[Piece]) -> Trace:
         inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (inputs, targets))
         return replace(self, model=copy.deepcopy(self.model).double()).trace(tensors, inputs, targets, pieces, {})
+
+
+def _with_random_signs(grad: Tensor, seed: int) -> Tensor:
+    return grad * (2 * torch.randint(2, grad.shape, generator=torch.Generator().manual_seed(seed)) - 1)

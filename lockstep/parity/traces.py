@@ -1,12 +1,13 @@
 """What one step computes, and the comparison of two such."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.parity.findings import UNCUT, Finding, Tolerances, measure
+from lockstep.parity.findings import UNCUT, Check, Finding, measure
+from lockstep.parity.tolerances import Tolerances
 
 _UNCUT_GRADIENTS = 1e-2
 
@@ -16,6 +17,7 @@ class Trace(NamedTuple):
     outputs: dict[str, Tensor]  # as `<micro-batch>/<layer>`, in the order of execution
     gradients: dict[str, Tensor]
     loss_size: float = 0.0  # of the terms of a loss in which they may cancel
+    scrambled: Mapping[str, Tensor] = {}  # the gradients if that of each of the model's outputs has a random sign
 
 
 def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
@@ -25,35 +27,49 @@ def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 
 
 def differences(
-    step: int,
-    actual: Trace,
-    reference: Callable[[dict[str, Tensor]], Trace],
-    in_fp64: Callable[[], Trace],
-    tolerances: Tolerances,
+    step: int, actual: Trace, expected: Trace, along: Trace, vanishing: set[str], tolerances: Tolerances
 ) -> Iterator[Finding]:
-    """In the order of execution. Only the outputs that both have are compared.
+    """Against fp32, in the order of execution.
 
     A rounding that flips a ReLU or a max-pool changes gradients by whole terms, in any precision. So for those the
-    reference makes a second pass, in which each layer is handed the candidate's values.
+    reference has made a second pass, `along`, in which each layer was handed the candidate's values.
     """
-    expected = reference({})
+    yield from output_differences(step, actual, expected, tolerances.output)
+    yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
+    yield from gradient_differences(
+        step, actual, along, vanishing, tolerances.gradient, rounded=tolerances.roundoff > 0
+    )
+
+
+def output_differences(
+    step: int, actual: Trace, expected: Trace, tolerance: float, check: Check = "error"
+) -> Iterator[Finding]:
+    """Only the outputs that both have are compared."""
     for key, output in expected.outputs.items():
         if key in actual.outputs:
             errors = measure(actual.outputs[key], output)
-            yield Finding("output", key.partition("/")[2], step, *errors, tolerances.output)
-    yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
+            yield Finding("output", key.partition("/")[2], step, *errors, tolerance, check)
 
+
+def gradient_differences(
+    step: int,
+    actual: Trace,
+    expected: Trace,
+    vanishing: set[str],
+    tolerance: float,
+    check: Check = "error",
+    rounded: bool = False,
+) -> Iterator[Finding]:
+    """If `rounded`, a gradient is judged by at least the size that it would have if its terms did not cancel."""
     whole = sum(grad.abs().double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
-    vanishing = _zero_in_theory(expected, in_fp64)
-    expected = reference(actual.outputs) if actual.outputs else expected
-    for name in _backward_order(expected, actual):
+    for name in backward_order(expected, actual):
         ours, theirs = actual.gradients.get(name), expected.gradients.get(name)
         zero = torch.zeros_like(expected.gradients[name] if ours is None else ours)
         scale = whole if theirs is None or name in vanishing else 0.0
-        if tolerances.by_layer and zero.ndim <= 1:
-            scale = max(scale, _typical(name, expected) * zero.numel() ** 0.5)
+        if rounded:
+            scale = max(scale, uncancelled_size(name, expected))
         errors = measure(zero if ours is None else ours, zero if theirs is None else theirs, scale)
-        yield Finding("gradient", name, step, *errors, tolerances.gradient)
+        yield Finding("gradient", name, step, *errors, tolerance, check)
 
 
 def uncut_differences(step: int, cut: Trace, uncut: Trace, tolerances: Tolerances) -> Iterator[Finding]:
@@ -68,24 +84,27 @@ def uncut_differences(step: int, cut: Trace, uncut: Trace, tolerances: Tolerance
     yield Finding("gradient", UNCUT, step, *measure(ours, theirs), max(tolerances.gradient, _UNCUT_GRADIENTS))
 
 
-def _typical(name: str, expected: Trace) -> float:
-    """The root mean square of the largest gradient in a parameter's layer.
+def uncancelled_size(name: str, expected: Trace) -> float:
+    """A gradient is a sum over the samples that may nearly cancel, while the rounding errors of its terms do not.
 
-    A bias's gradient is a sum over the samples that nearly cancels once the bias fits, while the rounding errors of
-    its terms do not.
+    A bias's does so once the bias fits, and its terms are taken to be as large as the largest gradient in its layer.
     """
+    size = expected.scrambled[name].norm().item() if name in expected.scrambled else 0.0
+    own = expected.gradients.get(name)
+    if own is None or own.ndim > 1:
+        return size
     layer = name.rpartition(".")[0]
     grads = [grad for other, grad in expected.gradients.items() if other.rpartition(".")[0] == layer]
-    return max((grad.square().mean().sqrt().item() for grad in grads), default=0.0)
+    return max(size, max(grad.abs().square().mean().sqrt().item() for grad in grads) * own.numel() ** 0.5)
 
 
-def _backward_order(expected: Trace, actual: Trace) -> list[str]:
+def backward_order(expected: Trace, actual: Trace) -> list[str]:
     ran = {key.partition("/")[2]: index for index, key in reversed(list(enumerate(expected.outputs)))}
     names = list(expected.gradients | actual.gradients)
     return sorted(names, key=lambda name: -ran.get(name.rpartition(".")[0], -1))
 
 
-def _zero_in_theory(expected: Trace, in_fp64: Callable[[], Trace]) -> set[str]:
+def zero_in_theory(expected: Trace, in_fp64: Callable[[], Trace]) -> set[str]:
     """Gradients that are nothing but rounding noise, as that of a bias before BatchNorm: in fp64 they shrink with it.
 
     A true gradient stays as it is, however small, and is still held to its own size.

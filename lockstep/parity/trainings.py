@@ -1,6 +1,7 @@
 """Parity of a whole training, against a reference made of torch's own parts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from lockstep.core.errors import UserError
@@ -8,8 +9,12 @@ from lockstep.core.world import ALONE, World
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
 from lockstep.parity.engines import EngineCheck
-from lockstep.parity.findings import Report, Tolerances
+from lockstep.parity.findings import Report
+from lockstep.parity.matmuls import matmul_findings
+from lockstep.parity.recipe import PlainRecipe
 from lockstep.parity.reference import Reference
+from lockstep.parity.tolerances import Tolerances, tolerances_of
+from lockstep.precision.policy import Precision
 from lockstep.training.assembly import Training
 
 _WARM_UP = 4  # updates in which delayed FP8 scales find the sizes of their tensors
@@ -17,7 +22,7 @@ _WARM_UP = 4  # updates in which delayed FP8 scales find the sizes of their tens
 
 def check_training(
     training: Training,
-    tolerances: Tolerances,
+    tolerances: Tolerances | None = None,
     steps: int = 5,
     world: World = ALONE,
     optimizer: MakeOptimizer | None = None,
@@ -27,8 +32,10 @@ def check_training(
     members, models = training.members, training.members.models
     all_notes = ["Dropout and stochastic depth are off on both sides.", *notes]
     warm_up = _WARM_UP if members.precision.delayed else 0
-    if warm_up:
-        all_notes.append(f"The first {warm_up} updates warm the delayed scales, and are not compared.")
+    network = training.execution.network
+    precision = network.precision
+    runs_plainly = _runs_plainly(training)
+    all_notes += _what_is_left_out(precision, runs_plainly, warm_up, steps)
 
     def reference(member: int) -> Reference:
         """Each member has its own, since a constructor may draw constants that no `state_dict` holds."""
@@ -49,8 +56,38 @@ def check_training(
         partial(members.settings.schedule.host_factor, warmup_steps=limits.warmup_steps),
         limits.clip_norm,
         members.settings.micro_batch,
-        tolerances,
+        tolerances or usual_tolerances(training),
         world,
+        [PlainRecipe(members, precision, member) for member in range(models.setup.size) if runs_plainly],
+        {name: layer.weight_name for name, layer in network.layers.items()},
     )
     whole = training.loader.unshared()
-    return check.run(lambda step: (training.loader.batch(step), whole.batch(step)), steps, warm_up, all_notes)
+    faults = list(matmul_findings(network)) if network.layers and not precision.vendor else []
+    report = check.run(lambda step: (training.loader.batch(step), whole.batch(step)), steps, warm_up, all_notes, faults)
+    return replace(report, coverage=training.coverage)
+
+
+def usual_tolerances(training: Training) -> Tolerances:
+    """The noise in one step's gradient has a long tail. It gets room where the plain recipe is the sharp check."""
+    tolerances = tolerances_of(training.members.precision)
+    return tolerances._replace(gradient=3 * tolerances.gradient) if _runs_plainly(training) else tolerances
+
+
+def _runs_plainly(training: Training) -> bool:
+    precision = training.members.precision
+    return bool(precision.recipe) and not (precision.level or precision.vendor or training.members.models.setup.layout)
+
+
+def _what_is_left_out(precision: Precision, runs_plainly: bool, warm_up: int, steps: int) -> list[str]:
+    notes = []
+    if precision.recipe and not runs_plainly:
+        notes.append(
+            "A storage level, a layout or a vendor's back end is compared only with fp32, and not with the same recipe "
+            "run plainly, so a fault that is smaller than the rounding noise can hide."
+        )
+    if warm_up:
+        compared = "are compared only with the same recipe run plainly" if runs_plainly else "are not compared"
+        notes.append(f"The passes of the first {warm_up} updates warm the delayed scales, and {compared}.")
+    if late := [rule.from_step for rule in precision.rules if rule.from_step > warm_up + steps]:
+        notes.append(f"No step is compared under the rule from step {min(late)}. Lower its from_step to check it too.")
+    return notes

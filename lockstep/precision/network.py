@@ -68,7 +68,8 @@ class Network(nn.Module):
         self._vendor = precision.takeover(model, self.layers, capture) if precision.takeover else None
         if precision.half:
             HalfScope(model, precision.half, device.type)
-        self.recorder = ActivationRecorder() if capture else None
+        converted = {layer.weight_name.rpartition(".")[0] for layer in self.layers.values()}
+        self.recorder = ActivationRecorder(backward=converted) if capture else None
         if self.recorder:
             add_hooks(model, self.recorder)
         self.train()

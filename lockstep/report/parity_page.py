@@ -6,22 +6,37 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.ticker import MultipleLocator
 
-from lockstep.report.canvas import BLUE, GREEN, GREY, ORANGE, RED, VIOLET, WIDE, Legend, chart, in_whole_numbers
+from lockstep.report.canvas import BLUE, GREEN, RED, WIDE, Chart, Legend, chart, label
+from lockstep.report.parity_text import CHECKS, noisiest_first
 
-_KINDS = {"output": BLUE, "loss": ORANGE, "gradient": GREEN, "update": VIOLET}
+_KINDS = ("output", "loss", "gradient", "update")
 _EXACT_DB = 200.0
+_LOW_PRECISION_DB = (10.0, 45.0)  # where the errors of 4 and 8 bits lie
+_CHARTED = 48  # layers
+_ROW, _NAMES, _MARGINS = 0.2, 2.6, 0.7  # inches in the chart
 
 
 def contents(folder: Path) -> dict[str, Any]:
-    check = json.loads((folder / "parity.json").read_bytes())
-    rows = [row | {"needed_db": _decibels(row["tolerance"])} for row in check["rows"]]
+    # Older checks have no layers, and compare only errors against fp32.
+    check = {"layers": [], "precision": None} | json.loads((folder / "parity.json").read_bytes())
+    rows = [{"check": "error"} | row | {"needed_db": _decibels(row["tolerance"])} for row in check["rows"]]
+    tables = [
+        {"kind": kind, "check": name, "words": words, "rows": own, "most_db": _most_db(own)}
+        for name, words in CHECKS.items()
+        for kind in _KINDS
+        if (own := [row for row in rows if (row["kind"], row["check"]) == (kind, name)])
+    ]
+    layers = check["layers"] or _layers_with_weights(rows)
+    failed = {name for row in rows if not row["passed"] for name in (row["name"], row["name"].rpartition(".")[0])}
     return {
         "check": check,
-        "rows": rows,
-        "kinds": {kind: own for kind in _KINDS if (own := [row for row in rows if row["kind"] == kind])},
-        "most_db": max([1.0, *(max(row["db"] or 0, row["needed_db"]) for row in rows)]),
-        "overview": _overview(rows) if rows else None,
+        "tensors": len({(row["kind"], row["name"]) for row in rows}),
+        "tables": sorted(tables, key=lambda table: all(row["passed"] for row in table["rows"])),
+        "tiles": [table for table in tables if table["check"] == "error"],
+        "layers": noisiest_first(check["layers"]),
+        "overview": _overview(layers, failed, bool(check["layers"])) if layers else None,
     }
 
 
@@ -29,21 +44,51 @@ def _decibels(relative: float) -> float:
     return min(-20 * math.log10(relative), _EXACT_DB) if relative > 0 else _EXACT_DB
 
 
-@chart(*WIDE)
-def _overview(axes: Axes, rows: list[dict[str, Any]]) -> Legend:
-    axes.stairs([row["needed_db"] for row in rows], [k + 0.5 for k in range(len(rows) + 1)], baseline=None, color=GREY)
-    legend = []
-    for kind, colour in (_KINDS | {"beyond its tolerance": RED}).items():
-        shown = [
-            (place, row["db"] or 0)
-            for place, row in enumerate(rows, 1)
-            if (row["kind"] == kind if row["passed"] else colour == RED)
-        ]
-        if shown:
-            axes.plot(*zip(*shown, strict=True), "o", color=colour, markersize=5.5 if len(rows) < 200 else 3)
-            legend.append((kind, colour))
-    axes.update_datalim([(1, 0)])
-    axes.autoscale()
-    in_whole_numbers(axes.xaxis)
-    axes.set(xlabel="tensor, in the order of execution", ylabel="agreement, dB")
-    return [*legend, ("tolerance", GREY)]
+def _most_db(rows: list[dict[str, Any]]) -> float:
+    """The length of a table's bars, which a few exact tensors must not set."""
+    needed = max(row["needed_db"] for row in rows)
+    return max(_LOW_PRECISION_DB[1], 2 * needed)
+
+
+def _layers_with_weights(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where none is converted. Each has the agreement of its output, and that of its worst gradient."""
+    errors = [row for row in rows if row["check"] == "error"]
+    outputs = {row["name"]: row["db"] or 0 for row in errors if row["kind"] == "output"}
+    gradients: dict[str, float] = {}
+    for row in reversed([row for row in errors if row["kind"] == "gradient"]):
+        name = row["name"].rpartition(".")[0] or row["name"]
+        gradients[name] = min(gradients.get(name, _EXACT_DB), row["db"] or 0)
+    return [{"name": name, "output_db": outputs.get(name), "gradient_db": db} for name, db in gradients.items()]
+
+
+def _overview(layers: list[dict[str, Any]], failed: set[str], converted: bool) -> Chart:
+    """Of many layers, those that fail and the noisiest."""
+    worst = sorted(noisiest_first(layers), key=lambda layer: layer["name"] not in failed)[:_CHARTED]
+    shown = [layer for layer in layers if layer in worst]
+    height = _MARGINS + _ROW * (len(shown) + 1)
+    return chart(WIDE[0], height)(_draw)(shown, failed, converted)
+
+
+def _draw(axes: Axes, layers: list[dict[str, Any]], failed: set[str], converted: bool) -> Legend:
+    box = axes.get_position()
+    left = _NAMES / WIDE[0]
+    axes.set_position((left, box.y0, box.x1 - left, box.height))
+    series = {"output": ("output_db", BLUE), "weights' gradient": ("gradient_db", GREEN)}
+    values = [layer[key] for layer in layers for key, _ in series.values() if layer[key] is not None]
+    inexact = [value for value in values if value < _EXACT_DB] or [_EXACT_DB]
+    low = min(_LOW_PRECISION_DB[0], min(inexact) - 2) if converted else min(inexact) - 10
+    high = _LOW_PRECISION_DB[1] if converted else max(inexact) + 10
+    for key, colour in series.values():
+        points = [(layer[key], place) for place, layer in enumerate(layers) if layer[key] is not None]
+        for marker, beyond in (("o", False), (">", True)):
+            if own := [(min(db, high), place) for db, place in points if (db > high) == beyond]:
+                axes.plot(*zip(*own, strict=True), marker, color=colour, markersize=6, clip_on=False)
+    axes.set_yticks(range(len(layers)), [label(layer["name"] or "the model", 38) for layer in layers])
+    for text, layer in zip(axes.get_yticklabels(), layers, strict=True):
+        if layer["name"] in failed:
+            text.set(color=RED, fontweight="bold")
+    if converted:
+        axes.xaxis.set_major_locator(MultipleLocator(5))
+    axes.set(xlim=(low, high), ylim=(len(layers) - 0.4, -0.6), xlabel="agreement with fp32, dB")
+    legend = [(name, colour) for name, (_, colour) in series.items()]
+    return [*legend, ("beyond a tolerance", RED)] if any(layer["name"] in failed for layer in layers) else legend

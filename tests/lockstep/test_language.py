@@ -11,7 +11,6 @@ from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
 from lockstep.models import gpt
-from lockstep.parity.findings import TOLERANCES
 from lockstep.parity.trainings import check_training
 from lockstep.tasks.loss import UserLoss
 from lockstep.training.evaluation import evaluate
@@ -113,7 +112,7 @@ def test_each_training_token_is_scored_by_the_fold_that_never_saw_it():
 def test_the_gpt_keeps_parity_in_every_precision(name, members):
     built = trained(partial(GPT, width=32), ADAMW, members, data=corpus(), precision=name, capture=True)
     assert built.execution.in_turn is None
-    report = check_training(built, TOLERANCES[name], steps=2)
+    report = check_training(built, steps=2)
     assert report.passed, str(report)
 
 

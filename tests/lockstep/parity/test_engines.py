@@ -9,7 +9,6 @@ from unittest import mock
 import pytest
 import torch
 
-from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE
 from lockstep.data.described import described
 from lockstep.data.generated import Input
@@ -18,7 +17,6 @@ from lockstep.engines.learner import Learner
 from lockstep.engines.plain import PlainEngine
 from lockstep.models.gemm import Gemm
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.parity.findings import TOLERANCES
 from lockstep.parity.trainings import check_training
 from lockstep.replicas.layout import Group, Layout
 from tests import library
@@ -38,7 +36,7 @@ def assert_passes(overrides):
 
 
 def assert_has_parity(name, **options):
-    report = check_training(trained(precision=name, capture=True, **options), TOLERANCES[name])
+    report = check_training(trained(precision=name, capture=True, **options))
     assert report.passed, report
 
 
@@ -51,8 +49,7 @@ def test_an_mlp_in_every_precision(members, name):
 
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_a_sharded_matmul_in_every_precision(name):
-    check = partial(
-        assert_has_parity,
+    assert_has_parity(
         name,
         model=partial(Gemm, [40], 56, shards=4),
         optimizer=partial(PLAIN_SGD, lr=0.01),
@@ -60,11 +57,6 @@ def test_a_sharded_matmul_in_every_precision(name):
         batch_size=24,
         layout=Layout(replicas=8, inputs=Group("consecutive", 4), weights={"W": Group("orthogonal", 2)}),
     )
-    if PRECISIONS[name].recipe:
-        with pytest.raises(UserError, match="converts no layer"):
-            check()
-    else:
-        check()
 
 
 def test_the_replication_experiment():
@@ -179,7 +171,7 @@ def vit_check(name, engine, plant=lambda _: None):
     chosen = precision(name, include=BLOCKS)
     built = trained(library.VIT, two_rates, precision=chosen, capture=True, **ENGINES[engine])
     plant(built)
-    return check_training(built, TOLERANCES[name], steps=2)
+    return check_training(built, steps=2)
 
 
 @engines
@@ -224,7 +216,7 @@ def without_the_all_reduce(world, members):
         mock.patch.object(data_parallel, "_sum_bucket", keep_the_bucket),
         mock.patch.object(stacked, "all_reduce_gradients", lambda own, *rest: (own, *real(own, *rest)[1:])),
     ):
-        return check_training(trained(members=members, world=world, capture=True), TOLERANCES["fp32"], world=world)
+        return check_training(trained(members=members, world=world, capture=True), world=world)
 
 
 @pytest.mark.parametrize("members", [1, 2], ids=["ddp", "stack"])

@@ -1,0 +1,66 @@
+"""The engine's own recipe run plainly: one eager model, emulated matmuls, and `backward()`.
+
+It rounds as the engine must, so the noise of 8 and 4 bits cancels, and a small fault in the engine shows. Rounding is
+not continuous, though: a difference in the last digit would grow from layer to layer until it is as large as the noise.
+So each layer is handed the engine's values, going forward and coming back.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lockstep.core.batch import Batch
+from lockstep.core.trees import select, under
+from lockstep.parity.findings import Finding
+from lockstep.parity.reference import take_tensors
+from lockstep.parity.tolerances import Tolerances
+from lockstep.parity.traces import Trace, gradient_differences, output_differences
+from lockstep.precision.policy import Precision
+from lockstep.precision.stochastic import pass_key, rounding_seed
+from lockstep.precision.tape import Operands
+from lockstep.tasks.loss import reciprocal
+from lockstep.training.members import Members
+
+
+class PlainRecipe:
+    def __init__(self, members: Members, precision: Precision, member: int) -> None:
+        self._network = members.in_precision(replace(precision, emulated=True)).network(members.prepared(member))
+        self._settings = members.settings
+        self._seed = rounding_seed(members.models.seed(member), self._network.device)
+        self._member = member
+
+    def trace(self, step: int, state: dict[str, Tensor], batch: Batch, along: dict[str, Tensor]) -> Trace:
+        """From the member's state before the step. Each rank passes its own samples, and gets the sum over all."""
+        network, task, world = self._network, self._settings.task, batch.shard.world
+        assert network.recorder
+        take_tensors(network.model, under("weights/", state) | under("buffers/", state))
+        network.zero_grad()
+        inputs, targets = batch.member(self._member)
+        scales = state["history/scales"].to(network.device)
+        loss_scale = state["loss_scale/value"].item()
+        total = count = 0.0
+        outputs = {}
+        for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
+            network.recorder.replacing = under(f"{number}/", along)
+            operands = Operands(scales, network.probe(0), key=pass_key(self._seed, step - 1, number, world))
+            loss = task.loss(network(select(inputs, samples), operands), targets[samples])
+            outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}
+            (loss.total * (loss_scale * share)).backward()
+            total += loss.total.item() * share
+            count += float(loss.counted) * share
+        own = {name: w.grad.to_dense().cpu() for name, w in network.model.named_parameters() if w.grad is not None}
+        totals, counts, grads = zip(*world.gather((total, count, own)), strict=True)
+        per_count = reciprocal(sum(counts)) if task.counts else 1.0
+        gradients: dict[str, Tensor] = {}
+        for name, grad in (entry for of_rank in grads for entry in of_rank.items()):
+            gradients[name] = gradients.get(name, 0) + grad * (per_count / loss_scale)
+        return Trace(torch.tensor(sum(totals) * per_count), outputs, gradients)
+
+
+def recipe_differences(
+    step: int, actual: Trace, plain: Trace, vanishing: set[str], tolerances: Tolerances
+) -> Iterator[Finding]:
+    yield from output_differences(step, actual, plain, tolerances.recipe_output, "recipe")
+    yield from gradient_differences(step, actual, plain, vanishing, tolerances.recipe_gradient, "recipe")
