@@ -53,17 +53,18 @@ class PlainEngine:
         self._extra_state = ExtraState(network.model)
         self._needs_closure = optimizer.needs_closure
         self._scaling = network.precision.loss_scaling
-        self._loss_scale = self._scaling.start(_HOST)
         self._history = network.new_history()
         self._operands = Operands(self._history.scales, network.probe(int(network.precision.delayed)))
         self._rounding_seed = rounding_seed(seeds.seed, network.device)
         self._average = {name: self._parameters[name].detach().clone() for name in network.shapes if settings.ema}
         self._on_cpu = network.device.type == "cpu"
         # The host decides whether to step, unless that would make it wait for a device whose fused optimizer can skip.
-        self._host_sync = not optimizer.fuse() or self._on_cpu or self._scaling.dynamic
+        self._host_sync = not optimizer.fuse() or self._on_cpu
+        self._device_skips = self._scaling.dynamic and not self._host_sync  # then only it knows the scale and the rate
+        self._loss_scale = self._scaling.start(network.device if self._device_skips else _HOST)
         self._alive: Any = True  # a tensor where the device decides, and so is `_steps`
         self._steps: Any = 0
-        self._updates = 0
+        self._updates: Any = 0
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         if self._alive is False:
@@ -94,7 +95,7 @@ class PlainEngine:
             network.precision.overflowed()  # lowers the flag that evaluation or the last update may have raised
         for weight in self._parameters.values():
             weight.grad = None
-        scale = self._loss_scale.value.item()
+        scale = self._scale()
         differentiate = partial(forward_backward, network, self._settings.task)
 
         def keyed(micro_batch: int) -> Operands:
@@ -123,19 +124,29 @@ class PlainEngine:
         self._alive = bool(alive) if self._host_sync else alive
         self._steps = self._steps + self._alive
         applied = self._alive & finite
-        rate_factor = self._settings.schedule.host_factor(self._updates, self._limits.warmup_steps)
+        rate_factor = self._rate_factor()
         if applied is not False:
             self._clip(grad_norm, unscale)
             closure = self._closure(loss, train) if self._needs_closure else None
             self._optimizer.step(rate_factor, closure, skip=None if self._host_sync else ~applied)
-            self._updates += 1
+            self._updates = self._updates + (applied if self._device_skips else 1)
             self._follow(observed, applied)
-        if self._scaling.dynamic and self._alive:
-            self._loss_scale = self._scaling.after(self._loss_scale, torch.tensor(finite))
+        if self._scaling.dynamic:
+            commit(self._loss_scale, self._scaling.after(self._loss_scale, torch.as_tensor(finite)), self._alive)
         if observe:
             metrics |= {"train/lr": self._optimizer.peak_rate * rate_factor} | self._optimizer.statistics()
             metrics |= {"train/skipped_steps": self._steps - self._updates} if self._scaling.dynamic else {}
         return {name: torch.as_tensor(value, device=self._network.device) for name, value in metrics.items()}
+
+    def _scale(self) -> Tensor | float:
+        return self._loss_scale.value if self._device_skips else self._loss_scale.value.item()
+
+    def _rate_factor(self) -> Tensor | float:
+        schedule, warmup_steps = self._settings.schedule, self._limits.warmup_steps
+        if schedule.is_constant or not isinstance(self._updates, Tensor):
+            return schedule.host_factor(self._updates, warmup_steps)
+        done = self._updates.double()
+        return schedule.factor(done, torch.full_like(done, warmup_steps)).float()
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
@@ -159,13 +170,13 @@ class PlainEngine:
         if overflowed and World.current().any(overflowed()):
             norm = math.inf
         per_count = reciprocal(count) if self._settings.task.counts else 1.0
-        unscale = per_count / self._loss_scale.value.item()
+        unscale = per_count / self._scale()
         return loss * per_count, norm * unscale, unscale
 
     def _before_update(self, observed: Observed, loss: Any, grad_norm: Any, unscale: Any) -> dict[str, Any]:
         metrics = {"train/loss": loss, "train/grad_norm": grad_norm}
         if self._scaling.enabled:
-            metrics["train/loss_scale"] = self._loss_scale.value
+            metrics["train/loss_scale"] = self._loss_scale.value.clone()
         if self._network.recorder:
             metrics |= {f"output/{name}": output for name, output in observed.activations.items()}
             metrics |= {f"gradient/{name}": grad.to_dense() * unscale for name, grad in self._gradients().items()}
@@ -241,7 +252,7 @@ class PlainEngine:
     def _state(self) -> State:
         tensors = named_tensors(self._network.model)
         weights: dict[str, Any] = {name: tensors.pop(name) for name in self._network.shapes}
-        updates = self._updates if self._host_sync else self._steps  # only a dynamic loss scale skips steps
+        updates = self._updates if self._scaling.dynamic else self._steps  # only a dynamic loss scale skips steps
         counters = (torch.as_tensor(value).to(self._network.device) for value in (self._steps, updates, self._alive))
         steps, updates, alive = counters
         scales = (self._history, self._loss_scale)

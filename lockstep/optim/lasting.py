@@ -31,7 +31,7 @@ class LastingOptimizer:
         self.groups = read_groups(self.optimizer, names)
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
         self._bare_step = None if self.groups is None else bare_step(self.optimizer)
-        self._factor = 1.0
+        self._factor: Tensor | float = 1.0
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._has_modes:
             self.optimizer.train()
@@ -54,26 +54,37 @@ class LastingOptimizer:
     def fuse(self) -> bool:
         """Choose torch's fused kernel where the user has not chosen. Say whether every group now runs fused."""
         for own, group in zip(self.groups or (), self.optimizer.param_groups, strict=False):
-            # Fused SGD cannot start the momentum of a parameter whose first gradient comes late.
-            has_kernel = isinstance(own.rule, AdamRule) or (isinstance(own.rule, SgdRule) and not own.rule.momentum)
+            has_kernel = isinstance(own.rule, AdamRule | SgdRule)
+            if isinstance(own.rule, SgdRule) and own.rule.momentum:  # on a CPU, stored runs have the unfused bits
+                has_kernel = all(weight.is_cuda for weight in group["params"])
             is_open = "fused" in group and group["fused"] is group["foreach"] is None
             if has_kernel and is_open and all(map(_is_fusable, group["params"])):
                 group["fused"] = True
         return bool(self.groups) and all(group.get("fused") for group in self.optimizer.param_groups)
 
-    def step(self, factor: float, closure: Callable[[], Tensor] | None = None, skip: Tensor | None = None) -> None:
-        """Step at each group's own rate times `factor`. A fused kernel can be told on the device to `skip`."""
-        if factor != self._factor:
+    def step(
+        self, factor: Tensor | float, closure: Callable[[], Tensor] | None = None, skip: Tensor | None = None
+    ) -> None:
+        """Step at each group's own rate times `factor`. Fused kernels can read that and `skip` on the device."""
+        if isinstance(factor, Tensor) or isinstance(self._factor, Tensor) or factor != self._factor:
             self._factor = factor
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate and rate * factor
         if skip is not None:
             self.optimizer.found_inf = skip.float()
+            self._start_momenta()
         if self._bare_step:
             with torch.set_grad_enabled(False):
                 self._bare_step()
         else:
             self.optimizer.step(*[closure] if closure else [])
+
+    def _start_momenta(self) -> None:
+        """Fused SGD would leave a momentum undefined if it skips its first step, and cannot start one late."""
+        for group in self.optimizer.param_groups:
+            for weight in group["params"] if group.get("momentum") else ():
+                if weight.grad is not None and "momentum_buffer" not in self.optimizer.state[weight]:
+                    self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
     def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
         """Step weights that lie elsewhere, such as in the rows of a stack. Give their new values."""
