@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lockstep.core.randomness import Purpose, integers, uniform
+from lockstep.core.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Augmentation:
         rows, columns = top + np.arange(height), left + np.arange(width)
         if self.flip:
             columns = np.where(integers(2, Purpose.FLIP, *keys).reshape(-1, 1), columns[:, ::-1], columns)
-        row_index, column_index = (torch.from_numpy(index).to(images.device) for index in (rows, columns))
+        row_index, column_index = (upload(torch.from_numpy(index), images.device) for index in (rows, columns))
         pixels = (row_index[:, :, None] * (width + 2 * self.crop) + column_index[:, None, :]).flatten(1)
         padded = F.pad(images.flatten(0, 1), [self.crop] * 4).flatten(2)
         return padded.gather(2, pixels[:, None].expand(-1, channels, -1)).view(images.shape)

@@ -5,9 +5,11 @@ import logging
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import FileIO
 from operator import methodcaller
 from pathlib import Path
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL
+from lockstep.core.transfer import pins_memory, upload
 from lockstep.core.trees import leaves, tree_map
 from lockstep.data.dataset import Split
 
@@ -27,6 +30,8 @@ log = logging.getLogger("lockstep.data")
 
 RESIDENT_BYTES = 2**29  # a data set of up to this size is held in memory
 _DIGEST_BYTES = 32
+_SEEKING = threading.Lock()  # splits and inputs share a file, and with it its position
+_READER = ThreadPoolExecutor(1, "lockstep-prefetch")
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,43 @@ class OnDisk:
     dtype: torch.dtype
     offset: int = 0  # in bytes, where a row holds several tensors
     row_bytes: int | None = None
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    _prefetched: dict[tuple[int, ...], Future[Tensor]] = field(default_factory=dict, init=False)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self.rows), *self.sample_shape
 
     def index_select(self, dim: int, index: Tensor, /) -> Tensor:
-        batch = torch.empty(len(index), math.prod(self.sample_shape), dtype=self.dtype)
-        for row, sample in zip(self.rows[index.cpu()].tolist(), batch.view(torch.uint8).numpy(), strict=True):
-            self.file.seek(row * (self.row_bytes or sample.nbytes) + self.offset)
-            if self.file.readinto(sample) != sample.nbytes:
+        rows = self._rows_at(index)
+        pending = self._prefetched.pop(rows, None)
+        batch = pending.result() if pending else self._read(rows, self._room_for(rows))
+        return upload(batch.view(len(index), *self.sample_shape), self.device)
+
+    def prefetch(self, indices: Sequence[Tensor]) -> None:
+        """Start to read in a thread what `index_select` will be asked for next."""
+        self._prefetched.clear()
+        for rows in map(self._rows_at, indices):
+            self._prefetched[rows] = _READER.submit(self._read, rows, self._room_for(rows))
+
+    def _rows_at(self, index: Tensor) -> tuple[int, ...]:
+        return tuple(self.rows[index.cpu()].tolist())
+
+    def _room_for(self, rows: Sequence[int]) -> Tensor:
+        pinned = pins_memory(self.device)
+        return torch.empty(len(rows), math.prod(self.sample_shape), dtype=self.dtype, pin_memory=pinned)
+
+    def _read(self, rows: Sequence[int], batch: Tensor) -> Tensor:
+        for row, sample in zip(rows, batch.view(torch.uint8).numpy(), strict=True):
+            with _SEEKING:
+                self.file.seek(row * (self.row_bytes or sample.nbytes) + self.offset)
+                count = self.file.readinto(sample)
+            if count != sample.nbytes:
                 raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
-        return batch.view(len(index), *self.sample_shape).to(index.device)
+        return batch
 
     def to(self, device: torch.device, /) -> "OnDisk":
-        return self
+        return replace(self, device=device)
 
     def digest(self) -> bytes:
         return digest_of(self.file)
@@ -63,8 +90,9 @@ class OnDisk:
 
 
 def digest_of(file: FileIO) -> bytes:
-    file.seek(-_DIGEST_BYTES, os.SEEK_END)
-    return file.read()
+    with _SEEKING:
+        file.seek(-_DIGEST_BYTES, os.SEEK_END)
+        return file.read()
 
 
 def content_bytes(file: FileIO) -> int:

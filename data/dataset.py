@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED, Inputs
+from lockstep.core.transfer import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.splitting import Holdout, stratified
 from lockstep.data.vocabulary import Vocabulary
@@ -18,7 +19,7 @@ _DESCRIBED_SAMPLES = 64
 
 
 class Rows(Protocol):
-    """A tensor, or a stand-in for one that would be too large."""
+    """A tensor, or a stand-in for one that would be too large. A stand-in gets its `index` on the host."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -39,8 +40,12 @@ class Split(NamedTuple):
 
     def take(self, samples: Tensor) -> tuple[Inputs, Tensor]:
         """The inputs and labels of some samples, on the device of the labels."""
-        samples = samples.to(self.labels.device)
-        return tree_map(lambda rows: rows.index_select(0, samples), self.inputs), self.labels.index_select(0, samples)
+        on_device = upload(samples, self.labels.device)
+
+        def select(rows: Rows) -> Tensor:
+            return rows.index_select(0, on_device if isinstance(rows, Tensor) else samples)
+
+        return tree_map(select, self.inputs), select(self.labels)
 
 
 @dataclass(frozen=True)
@@ -182,7 +187,8 @@ def normalize(inputs: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
     floats = inputs.to(torch.float32, copy=True)
     if len(mean) == 1:
         return floats.sub_(mean[0]).div_(std[0])
-    return floats.sub_(floats.new_tensor(mean)[:, None, None]).div_(floats.new_tensor(std)[:, None, None])
+    by_channel = upload(torch.tensor([mean, std], dtype=torch.float32), floats.device)[:, :, None, None]
+    return floats.sub_(by_channel[0]).div_(by_channel[1])
 
 
 def moments(values: Tensor) -> tuple[float, float]:

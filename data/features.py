@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lockstep.core.transfer import upload
 from lockstep.data import cells
 from lockstep.data.dataset import Categorical, Column, Numeric, moments
 from lockstep.data.sheet import Sheet
@@ -31,7 +32,7 @@ class Features:
         return len(self.values), self.width
 
     def index_select(self, dim: int, index: Tensor, /) -> Tensor:
-        rows = self.subset(index)
+        rows = self.subset(upload(index, self.values.device))
         return rows.values.new_zeros(rows.shape).scatter_(1, rows.positions.long(), rows.values)
 
     def subset(self, index: Tensor) -> "Features":

@@ -12,9 +12,11 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, EvalSplit, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import Purpose, integers, permutation, permuted
-from lockstep.core.trees import tree_map
+from lockstep.core.transfer import upload
+from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
+from lockstep.data.cache import OnDisk
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.sampling import Indices, Sampler, Stream
 
@@ -48,22 +50,19 @@ class BatchLoader:
         self._soft = bool(augmentation.mixup) or any(smoothing)
         self._epoch: tuple[int, Indices, Tensor] | None = None
         self._constant: Batch | None = None
+        self._on_disk = [rows for rows in leaves(data.train.inputs) if isinstance(rows, OnDisk)]
 
     def batch(self, step: int) -> Batch:
         """The batch of a step, counting from 1."""
         if self._constant:
             return self._constant
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
-        first = index * self.batch_size
-        shard = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
-        window = slice(first + shard.samples.start, first + shard.samples.stop)
+        epoch, shard, window = self._position(step)
         slots, samples = self._drawn(epoch, window)
         inputs, targets = self._load(samples, epoch, slots)
         if self._augmentation.mixup:
-            # A partner comes from the whole epoch, so that a sample's mix does not depend on the batch around it.
-            partners = integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)
+            partners = self._partners(epoch, slots)
             other_inputs, other_targets = self._load(self._samples(partners), epoch, partners)
-            shares = self._augmentation.partner_shares(self._seeds, epoch, slots).to(self._device)
+            shares = upload(self._augmentation.partner_shares(self._seeds, epoch, slots), self._device)
             inputs, targets = tree_map(partial(_mixed, shares), (inputs, targets), (other_inputs, other_targets))
         if self._smoothing is not None:
             counted = targets.sum(-1, keepdim=True) > 0  # an ignored label has no probability to spread
@@ -71,7 +70,27 @@ class BatchLoader:
         batch = Batch(inputs, self._for_task(targets), shard)
         if self.steps_per_epoch == 1 and not self._augmentation:
             self._constant = batch
+        elif self._on_disk:
+            self._prefetch(step + 1)
         return batch
+
+    def _position(self, step: int) -> tuple[int, BatchShard, slice]:
+        """A step's epoch, this rank's part of its batch, and where that lies in the epoch."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        first = index * self.batch_size
+        shard = BatchShard(min(self.batch_size, self._sampler.slots - first), self._sharing)
+        return epoch, shard, slice(first + shard.samples.start, first + shard.samples.stop)
+
+    def _partners(self, epoch: int, slots: Indices) -> Indices:
+        """They come from the whole epoch, so that a sample's mix does not depend on the batch around it."""
+        return integers(self._sampler.slots, self._seeds, Purpose.PARTNER, epoch, slots)
+
+    def _prefetch(self, step: int) -> None:
+        epoch, _, window = self._position(step)
+        slots, samples = self._drawn(epoch, window)
+        wanted = [samples, self._samples(self._partners(epoch, slots))] if self._augmentation.mixup else [samples]
+        for rows in self._on_disk:
+            rows.prefetch([each.flatten() for each in wanted])
 
     def unshared(self) -> "BatchLoader":
         """The same batches, whole."""
@@ -107,7 +126,7 @@ class BatchLoader:
         return self._epoch[1:]
 
     def _samples(self, slots: Indices) -> Tensor:
-        return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds)).to(self._device)
+        return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds))
 
     def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Inputs, Tensor]:
         inputs, labels = tree_map(lambda t: t.unflatten(0, samples.shape), self._data.train.take(samples.flatten()))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
+from lockstep.core.transfer import upload
 from lockstep.data.cache import cached, content_bytes, digest_of
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.vocabulary import Vocabulary
@@ -81,7 +82,7 @@ class Windows:
             start = self.starts[number]
             count = min(self.context, self.stop - start)
             window[:count] = self.tokens.read(start, count)
-        return torch.from_numpy(windows).to(self.device)
+        return upload(torch.from_numpy(windows), self.device)
 
     def to(self, device: torch.device, /) -> "Windows":
         return replace(self, device=device)

@@ -74,7 +74,7 @@ class Arithmetic:
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
             if self.backend == "torch" or on_gpu:
                 return matmuls.scaled_mm(a, b, casts, dtype)
-            return matmuls.emulated(a, b, dtype)
+            return matmuls.emulated(a, b, casts, dtype)
 
     def _quantize(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> Quantized:
         if transposed and cast.block == TENSOR and not cast.transform:

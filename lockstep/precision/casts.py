@@ -125,4 +125,4 @@ def hadamard(matrix: Tensor) -> Tensor:
     """Rotate each run of 16 values, which spreads an outlier over its block."""
     if matrix.shape[-1] % 16:
         matrix = F.pad(matrix, (0, -matrix.shape[-1] % 16))
-    return (matrix.unflatten(-1, (-1, 16)) @ _HADAMARD.to(matrix.device)).flatten(-2)
+    return (matrix.unflatten(-1, (-1, 16)) @ _HADAMARD.to(matrix.device, non_blocking=True)).flatten(-2)

@@ -4,12 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.precision.casts import ROW, TENSOR, Cast, Quantized
+from lockstep.precision.casts import ROW, TENSOR, Block, Cast, Quantized
 from lockstep.precision.formats import E4M3, E5M2, Format
 from lockstep.precision.recipes import MX_BLOCK
 
 CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
 _HAS_BLOCKWISE = hasattr(F, "scaled_mm") and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+# F.scaled_mm came with torch 2.10. But 2.11 lacks it on a CPU, and its compiler makes the operands of a backward pass
+# row-major, which CUDA refuses. 2.14 is the oldest seen to do both right.
+PUBLIC_MATMUL = torch.__version__ >= "2.14"
+_BF16_MANTISSA_BITS = 7
+_POWERS_OF_TWO = ("power_of_two", "mx_ceil", "mx_floor")
 _ALIGNMENT = 16
 _MX, _RUN, _TILE = (1, MX_BLOCK), (1, 128), (128, 128)
 # For the blocks of the two operands, the first compute capability that multiplies them, and the first that does not.
@@ -22,11 +27,23 @@ _CAPABILITIES = {
 }
 
 
-def emulated(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:
-    """An fp32 matmul of the rounded operands. fp32 holds the product of two 8-bit values exactly."""
+def emulated(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
+    """A matmul of the rounded operands that adds in fp32, which holds the product of two 8-bit values exactly."""
+    if a.values.is_cuda and dtype == torch.bfloat16 and _fits_bf16(casts[0]) and _fits_bf16(casts[1]):
+        return a.dequantized().to(dtype) @ b.dequantized().to(dtype).mT
     if a.inverse_scale.ndim == b.inverse_scale.ndim == 0:
         return (a.values @ b.values.mT * (a.inverse_scale * b.inverse_scale)).to(dtype)
     return (a.dequantized() @ b.dequantized().mT).to(dtype)
+
+
+def _fits_bf16(cast: Cast) -> bool:
+    """Whether bf16 holds every value that the cast gives, with its scale undone."""
+    return cast.format.mantissa_bits <= _BF16_MANTISSA_BITS and cast.scale in _POWERS_OF_TWO
+
+
+def is_blockwise(casts: tuple[Cast, Cast]) -> bool:
+    """Whether only `F.scaled_mm` multiplies these."""
+    return casts[0].block == _RUN
 
 
 def unquantized(a: Tensor, b: Tensor, precision: torch.dtype, dtype: torch.dtype) -> Tensor:
@@ -70,15 +87,25 @@ def scaled_mm(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch
     right = _operand(b, casts[1], pad_rows=True).T
     check_cuda_rules(left, right)
     if block == TENSOR:
-        return torch._scaled_mm(left, right, a.inverse_scale, b.inverse_scale, out_dtype=dtype)[:, : b.rows]
+        return _kernel(left, right, a.inverse_scale, b.inverse_scale, block, dtype)[:, : b.rows]
     scale_a, scale_b = a.inverse_scale[:, 0, :, 0], b.inverse_scale[:, 0, :, 0]
     if block == _RUN:
         return _blockwise(left, right, scale_a, scale_b, casts[1].block == _TILE, dtype)[: a.rows, : b.rows]
     if block == ROW:
-        scale_a, scale_b = scale_a.contiguous(), _with_rows(scale_b, right.shape[1]).reshape(1, -1)
+        scale_a, scale_b = _row_major(scale_a), _with_rows(scale_b, right.shape[1]).reshape(1, -1)
     else:
         scale_a, scale_b = _tiled(scale_a), _tiled(scale_b)
-    return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype)[:, : b.rows]
+    return _kernel(left, right, scale_a, scale_b, block, dtype)[:, : b.rows]
+
+
+def _kernel(left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+    if not PUBLIC_MATMUL:
+        return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype)
+    if block == _MX:
+        kind, tiled = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+        return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, tiled, tiled, output_dtype=dtype)
+    kind = F.ScalingType.TensorWise if block == TENSOR else F.ScalingType.RowWise
+    return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, output_dtype=dtype)
 
 
 def _operand(quantized: Quantized, cast: Cast, pad_rows: bool) -> Tensor:

@@ -73,7 +73,9 @@ class Precision:
         half, slow = self.half, ""
         if half:
             slow = "" if has_half_matmuls(device, half.dtype) else f"this device has no {_name(half.dtype)} matmuls"
-            emulate = backend == "emulated" or bool(slow and (backend == "auto" or self.recipe))
+            # Around quantised matmuls a GPU keeps its own 16 bits, so that only those matmuls differ by back end.
+            asked = backend == "emulated" and not (self.recipe and device.type == "cuda")
+            emulate = asked or bool(slow and (backend == "auto" or self.recipe))
             half = replace(half, emulated=emulate, vmapped=stacked)
         if self.vendor:  # it takes the steps, and the passes that are left to this process are emulated
             return replace(self, half=half, emulated=True)

@@ -80,8 +80,8 @@ def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
 def test_the_torch_back_end_pads_to_cudas_sizes_and_moves_no_amax(recipe, rows, monkeypatch):
     if recipe is ROWWISE and not CPU_HAS_ROWWISE:
         pytest.skip("this torch has no row-wise matmul on a CPU")
-    shapes, kernel = [], torch._scaled_mm
-    monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *s, **k: shapes.append(b.shape) or kernel(a, b, *s, **k))
+    shapes, kernel = [], matmuls._kernel
+    monkeypatch.setattr(matmuls, "_kernel", lambda a, b, *rest: shapes.append(b.shape) or kernel(a, b, *rest))
     x, w, g = operands(rows, sizes=(rows, 21, 10))
     scales = torch.stack([100 / t.abs().max() for t in (x, w, g)])
     real = through(recipe, x, w, g, scales, emulated=False)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from lockstep.precision import matmuls
 from lockstep.precision.casts import quantize_operand
 from tests.lockstep.precision.layer import (
     CURRENT,
@@ -78,17 +79,17 @@ def test_mx_equals_torchao_tensors_along_each_inner_dimension_at_any_size(name, 
 @pytest.mark.parametrize("sizes", [(1, 21, 10), (17, 64, 32), (257, 200, 130)])
 def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
     """The CPU has no MX kernel. In its place stand torch's check of the shapes, and torchao's reading of the scales."""
-    kernel = torch._scaled_mm
+    kernel = matmuls._kernel
 
-    def stand_in(a, b, scale_a, scale_b, out_dtype):
-        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), out_dtype=torch.bfloat16)
+    def stand_in(a, b, scale_a, scale_b, block, _dtype):
+        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), block, torch.bfloat16)
         left, right = (
             values.float() * from_blocked(scale.float(), len(values), a.shape[1] // 32).repeat_interleave(32, 1)
             for values, scale in ((a, scale_a), (b.T, scale_b))
         )
         return left @ right.T
 
-    monkeypatch.setattr(torch, "_scaled_mm", stand_in)
+    monkeypatch.setattr(matmuls, "_kernel", stand_in)
     x, w, g = operands(0, sizes=sizes)
     assert errors(through(MXFP8, x, w, g, emulated=False), through(MXFP8, x, w, g)[:3]) < SUMMATION
 
