@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Whole = Annotated[int, Field(ge=0, lt=2**31)]
@@ -11,6 +11,8 @@ Positive = Annotated[float, Field(gt=0, lt=1e38)]  # they become fp32 tensors
 NonNegative = Annotated[float, Field(ge=0, lt=1e38)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+# For the names of layers. Those in an nn.Sequential are numbers, which Hydra reads as integers.
+Pattern = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 BY_NAME = Field(discriminator="name")
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Positive, Section, Target, Text, Whole
+from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Pattern, Positive, Section, Target, Whole
 
 
 class Optimizer(Section):
@@ -45,7 +45,7 @@ class Muon(Section):
     nesterov: bool
     adjust_lr_fn: Literal["original", "match_rms_adamw"]
     bf16: bool | None
-    head: list[Text] | None
+    head: list[Pattern] | None
     adamw_lr: NonNegative
     embedding_lr: NonNegative | None
     adamw_weight_decay: NonNegative

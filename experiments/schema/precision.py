@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from lockstep.experiments.schema.base import BY_NAME, Count, Positive, Section, Text, Whole
+from lockstep.experiments.schema.base import BY_NAME, Count, Pattern, Positive, Section, Whole
 
 
 class Precision(Section):
@@ -35,7 +35,7 @@ Pass = Literal["forward", "input_gradient", "weight_gradient"]
 
 
 class Rule(Section):
-    layers: Text = "*"
+    layers: Pattern = "*"
     precision: Literal["fp32", "bf16", "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"]
     passes: Annotated[list[Pass], Field(min_length=1)] = Field(default_factory=lambda: list(get_args(Pass)))
     from_step: Whole = 0
@@ -44,8 +44,8 @@ class Rule(Section):
 class Quantized(LossScaled):
     format: Literal["hybrid", "e4m3", "e2m1"]
     around: Literal["auto", "fp32", "bf16", "fp16", "fp16_o2"]
-    include: list[Text] | None
-    exclude: list[Text]
+    include: list[Pattern] | None
+    exclude: list[Pattern]
     convolutions: bool
     linear_only: bool
     rules: list[Rule]

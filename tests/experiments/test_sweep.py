@@ -78,7 +78,11 @@ def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
 @pytest.mark.parametrize(
     ("swept", "keys", "jobs"),
     [
-        ("precision=fp32,mxfp4", "precision.exclude=[head]", ["precision=fp32", "precision=mxfp4 KEYS"]),
+        (
+            "precision=fp32,mxfp4",
+            "precision.exclude=[0]",
+            ["precision=fp32", "precision=mxfp4 precision.exclude=['0']"],
+        ),
         ("precision=fp8,fp32", "precision.level=O1 precision.backend=emulated", ["precision=fp8 KEYS", ""]),
         ("schedule=cosine,trapezoid", "schedule.cooldown=0.5", ["schedule=cosine", "schedule=trapezoid KEYS"]),
         ("model=mlp,custom", "model._target_=a.B +model.width=3", ["", "model=custom KEYS"]),
