@@ -11,6 +11,7 @@ from lockstep.core.world import ALONE, World
 from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
+from lockstep.optim.rules import MuonRule
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
 from lockstep.training.assembly import Training
@@ -33,6 +34,8 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
     if execution.in_turn:
         log.info(f"           The {'replicas' if config.layout.used else 'members'} take turns: {execution.in_turn}.")
+    if config.optimizer.name == "muon":
+        log.info(f"           {_left_to_adamw(training)}")
     for note in training.notes:
         log.info(f"           {note}")
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
@@ -81,6 +84,14 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     for warning in training.warnings:
         log.warning(warning)
     return whole | {"device": device, "compiled": compile, "precision": facts, **provenance()}
+
+
+def _left_to_adamw(training: Training) -> str:
+    """Muon takes the last matrix for the head, which the user should see."""
+    shapes = training.execution.network.shapes
+    groups = [group for group in training.members.groups(range(1)) or () if not isinstance(group.rule, MuonRule)]
+    matrices = [name for group in groups for name in group.names if len(shapes.get(name, ())) > 1]
+    return f"Muon leaves to AdamW: {', '.join(filter(None, [_folded(matrices), 'all vectors']))}."
 
 
 def _engine_name(config: Config, training: Training, world: World) -> str:
