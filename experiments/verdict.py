@@ -9,15 +9,17 @@ from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.config.composition import CONF
 
+_HYDRAS_MODES = {"-m", "--multirun", "-r", "--run", "-c", "--cfg", "-i", "--info", "-sc", "--shell-completion"}
+
 
 @hydra.main(str(CONF), "verdict", version_base="1.3")
 def main(_composed: DictConfig) -> None:
-    """A verdict is a sweep, and our sweeper runs its jobs. Only another sweeper calls this."""
-    raise UserError("A verdict chooses its own jobs. Drop hydra/sweeper.")
+    """A verdict is a sweep, and our sweeper runs its jobs. Only another sweeper calls this, or --run."""
+    raise UserError("A verdict chooses its own jobs. Drop hydra/sweeper and --run.")
 
 
 def command() -> None:
-    if not {"-m", "--multirun"} & set(sys.argv):
+    if not _HYDRAS_MODES & {argument.partition("=")[0] for argument in sys.argv}:
         sys.argv.insert(1, "--multirun")
     cli.compose_and_call(main)
 

@@ -128,7 +128,7 @@ def _level_of_each_look(max_seeds: int) -> float:
 
 def _more_seeds(seeds: int, deviation: float, distance: float, level: float) -> int | None:
     """Those with which the interval would clear the margin four times in five, if the true gap is the one seen."""
-    totals = np.arange(seeds + 1, seeds + MOST_SEEDS + 1)
+    totals = np.arange(seeds + 1, MOST_SEEDS + 1)
     reach = (stdtrit(totals - 1, 1 - level) + ndtri(_POWER)) * deviation / np.sqrt(totals)
     enough = totals[reach < distance]
     return int(enough[0]) - seeds if len(enough) else None

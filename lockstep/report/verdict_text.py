@@ -22,7 +22,9 @@ def read_verdict(folder: Path) -> dict[str, Any]:
 
 
 def signed(share: float | None) -> str:
-    return f"{share:+.2%}" if share is not None and math.isfinite(share) else "-"
+    if share is None or not math.isfinite(share):
+        return "-"
+    return f"{100 * share:+.1g}%" if abs(share) < 5e-5 else f"{share:+.2%}"
 
 
 def span(interval: Sequence[float | None]) -> str:
@@ -47,8 +49,9 @@ def remark(candidate: dict[str, Any]) -> str:
     if candidate["outcome"] != "undecided" or not candidate["seeds"]:
         return ""
     if more := candidate["more_seeds"]:
-        return f"It needs about {more} more seed{'s' * (more > 1)}: raise verdict.max_seeds."
-    return "Over 1,000 seeds would not decide it at this verdict.margin."
+        total = candidate["seeds"] + more
+        return f"It needs about {more} more seed{'s' * (more > 1)}, and so verdict.max_seeds={total} or more."
+    return "It would need over 1,000 seeds at this verdict.margin."
 
 
 def limits(report: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lockstep.core.equivalence import verdict
+from lockstep import verdict
 from lockstep.experiments.sweeps.judging import add_seeds
 from tests.support import MLP, cli, custom, run, summary
 
@@ -70,6 +70,7 @@ def test_each_outcome_and_the_runs_behind_it(command):
     assert [summary(f"v/{job}")["test"]["loss"] for job in same["jobs"]] == same["losses"] == candidate
 
 
+@pytest.mark.slow
 def test_only_the_undecided_get_more_seeds_and_a_resume_keeps_every_job(command):
     arguments = f"{VERDICT} {SHORT} launcher=fused"
     assert command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin=0.9")[0] == 0
@@ -98,6 +99,7 @@ def test_a_group_with_a_key_that_the_baseline_lacks(command):
     assert (status, findings("overrides", "outcome")) == (0, [(["precision=mxfp4"], "same")])
     assert summary("v/1")["precision"]["layers"] == ["hidden.0.linear"]
     assert "scored in its own precision" in output
+    assert report()["caveats"] == []
 
 
 def test_a_change_without_any_effect_is_pointed_out(command):
@@ -111,6 +113,7 @@ def test_a_baseline_that_diverges_decides_nothing(command):
     assert "Job 0, of the baseline, diverged" in output
 
 
+@pytest.mark.slow
 def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
     arguments = f"{VERDICT} {custom('Crashing')} train.epochs=1 +model.fragile=false,true"
     Path("broken").touch()
@@ -118,6 +121,18 @@ def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
     assert (status, findings("outcome"), "planted crash" in output) == (1, [("undecided",)], True)
     Path("broken").unlink()
     assert (command(arguments)[0], findings("outcome", "error")) == (0, [("same", None)])
+
+
+@pytest.mark.slow
+def test_its_jobs_can_go_through_slurm(cluster):
+    result = cli(f"output_dir=v {SHORT} launcher=slurm launcher.wait=true train.accumulate=1,2", "verdict")
+    assert (result.returncode, findings("outcome", "seeds")) == (0, [("same", 3)]), result.stderr
+    assert "1 candidate against train.accumulate=1" in Path("v/report.html").read_text()
+
+
+def test_it_shows_its_config(command):
+    status, output = command("verdict --cfg job")
+    assert (status, "max_seeds: 20" in output) == (0, True)
 
 
 @pytest.mark.slow

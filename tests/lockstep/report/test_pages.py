@@ -171,6 +171,50 @@ def test_a_sweeps_page_ranks_its_jobs_shows_failures_and_links_to_their_pages(vi
     assert texts(page, "header .status") == ["diverged"]
 
 
+def test_a_sweep_over_seeds_shows_paired_differences_coverage_time_and_memory(visit, command):
+    points = [{"precision": name, "seed": seed} for name in ("fp32", "fp8", "mxfp4") for seed in "012"]
+    losses = [1.0, 2.0, 4.0, 1.01, 2.04, 4.12, None, 1.0, 1.0]
+    for job, loss in enumerate(losses):
+        (folder := Path("s", str(job))).mkdir(parents=True)
+        found = {"status": "finished", "test": {"loss": loss}} if loss else {"status": "diverged"}
+        coverage = {"coverage": 0.9 if job < 6 else 0.25} if job > 2 else {}
+        usage = {"train_seconds": job + 0.5, "peak_memory_bytes": job * 2**20}
+        RunFolder(folder).summarize(found | usage | {"precision": coverage})
+    keep_roster(Path("s"), [], points, {})
+    status, output = command("report run=s")
+    # The gaps are 1, 2 and 3%, whose standard error is 0.577%, and t(0.95, 2) is 2.92.
+    gap, caveat = "+2.00% (+0.31% to +3.69%)", "In 3 of 9 jobs, under half of the matmul FLOPs"
+    assert (status, gap in output, "90.0%" in output, caveat in output) == (0, True, True, True)
+    page = visit("s")
+    assert [row[-4:] for row in table(page, "#settings")] == [
+        ["baseline", "-", "1.5 s", "1 MiB"],
+        [gap, "90.0%", "4.5 s", "4 MiB"],
+        ["diverged", "25.0%", "7.5 s", "7 MiB"],
+    ]
+    assert texts(page, ".alert")[0].startswith(caveat)
+    with Path("s/results.csv").open() as file:
+        assert [row["precision.coverage"] for row in csv.DictReader(file)][::3] == ["", "0.9", "0.25"]
+
+
+def test_a_verdicts_page_agrees_with_its_file(visit, command, monkeypatch):
+    monkeypatch.setattr("lockstep.experiments.running.jobs.write_run_page", lambda _: None)
+    rates = "optimizer.lr=0.02,0.0201,1e30"
+    assert command(f"verdict {SHORT} precision=fp8 precision.include=[head] {rates} verdict.max_seeds=3 output_dir=v")[
+        0
+    ]
+    Path("v/report.html").unlink()
+    status, output = command("report run=v")
+    assert (status, "under half of the matmul FLOPs" in output) == (0, True)
+    page, (close, _) = visit("v"), json.loads(Path("v/verdict.json").read_text())["candidates"]
+    assert [row[1:3] for row in table(page, "#candidates")] == [
+        [close["outcome"], f"{close['gap']:+.2%}"],
+        ["worse", "-"],
+    ]
+    assert texts(page, ".chart h3") == ["Gaps against the margin", "optimizer.lr=0.0201", "Training loss"]
+    assert "under half" in texts(page, ".alert")[0]
+    assert summary("v/0")["train_seconds"] == pytest.approx(6 * 8 / summary("v/0")["samples_per_second"])
+
+
 def test_a_job_of_a_large_sweep_gets_its_page_on_request(visit, command):
     assert command(f"train -m launcher=fused {SPIRALS} ensemble.size=1 seed=range(17) output_dir=s")[0] == 0
     assert list(Path("s").rglob("report.html")) == [Path("s/report.html")]
