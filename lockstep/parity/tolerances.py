@@ -44,7 +44,7 @@ def tolerances_of(precision: Precision) -> Tolerances:
         output=max(tolerances.output, min(4 * forward, 0.75)),
         gradient=max(tolerances.gradient, min(max(8 * forward, 4 * backward), 0.95)),
         roundoff=max(half, forward, backward),
-        scale=0.02,
+        scale=0.1 if precision.delayed else 0.02,  # a scale that lags behind growing gradients clips them
         recipe_output=plain,
         recipe_gradient=plain,
     )

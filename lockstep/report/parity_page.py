@@ -34,7 +34,7 @@ def contents(folder: Path) -> dict[str, Any]:
         "check": check,
         "tensors": len({(row["kind"], row["name"]) for row in rows}),
         "tables": sorted(tables, key=lambda table: all(row["passed"] for row in table["rows"])),
-        "tiles": [table for table in tables if table["check"] == "error"],
+        "tiles": [_tile(table, rows) for table in tables if table["check"] == "error"],
         "layers": noisiest_first(check["layers"]),
         "overview": _overview(layers, failed, bool(check["layers"])) if layers else None,
     }
@@ -42,6 +42,12 @@ def contents(folder: Path) -> dict[str, Any]:
 
 def _decibels(relative: float) -> float:
     return min(-20 * math.log10(relative), _EXACT_DB) if relative > 0 else _EXACT_DB
+
+
+def _tile(table: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """A tensor is within tolerance if it is in every check."""
+    failed = {row["name"] for row in rows if row["kind"] == table["kind"] and not row["passed"]}
+    return table | {"within": sum(row["name"] not in failed for row in table["rows"])}
 
 
 def _most_db(rows: list[dict[str, Any]]) -> float:
