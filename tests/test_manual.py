@@ -30,7 +30,9 @@ def test_a_walkthrough(name, request):
     assert list(Path().rglob("report.html"))
 
 
-@pytest.mark.parametrize(("page", "name"), [("replicas.md", "losses"), ("parity.md", "report")])
+@pytest.mark.parametrize(
+    ("page", "name"), [("replicas.md", "losses"), ("parity.md", "report"), ("ensembles.md", "losses")]
+)
 def test_a_program(page, name):
     (program,), names = blocks(page, "python"), {}
     exec(program, names)

@@ -2,21 +2,25 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """Apply `function` to everything inside mappings, sequences, dataclasses and namespaces, which keep their types."""
-    if isinstance(batch, Mapping):
-        mapped = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+    if isinstance(batch, dict | UserDict):
+        mapped: Any = copy.copy(batch)
         for key, value in batch.items():
             mapped[key] = map_leaves(function, value)
         return mapped
+    kind: Any = type(batch)
+    if isinstance(batch, Mapping):  # whose shallow copy may share its entries with it
+        return kind(map_leaves(function, dict(batch)))
     if isinstance(batch, tuple | list):
         entries = [map_leaves(function, entry) for entry in batch]
-        return type(batch)(*entries) if hasattr(batch, "_fields") else type(batch)(entries)
+        return kind._make(entries) if hasattr(batch, "_fields") else kind(entries)
     if isinstance(batch, SimpleNamespace):
         return SimpleNamespace(**map_leaves(function, vars(batch)))
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):

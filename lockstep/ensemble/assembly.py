@@ -17,6 +17,7 @@ from lockstep.engines.backward import forward_backward
 from lockstep.engines.memory import check_memory
 from lockstep.engines.settings import StepSettings
 from lockstep.ensemble.batches import LossSignature
+from lockstep.ensemble.constants import snapshot
 from lockstep.modules.calling import Signature
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.tape import Operands
@@ -66,6 +67,7 @@ class UserSchedule(Schedule):
 def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> tuple[Models, Execution]:
     inputs, targets = batch.member(0)
     models, info = inspect_model(Models(setup, inputs), samples=1)
+    _warn_of_side_effects(setup.loss, models)
     settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
     members = Members(models, info, settings, setup.precision.on(setup.device))
     if setup.precision.recipe:
@@ -80,6 +82,17 @@ def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> t
     execution = build_engine(members, footprint, (inputs, targets), {1}, 1, compiles, ALONE)
     _say_what_is_slow(members, execution)
     return models, execution
+
+
+def _warn_of_side_effects(signature: LossSignature, models: Models) -> None:
+    """In a second pass, since the first may have filled a cache."""
+    before = snapshot(signature.loss)
+    inspect_model(models, samples=1)
+    if snapshot(signature.loss) != before:
+        log.warning(
+            "The loss changes something outside the model as it runs. All members and the trial passes share that, so "
+            "if the loss depends on it, no member trains as it would alone. Keep it in a buffer of the model."
+        )
 
 
 def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> Members:

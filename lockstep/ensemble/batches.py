@@ -38,7 +38,7 @@ class Template:
         def take(value: Any) -> Any:
             if members:
                 _check_rows(value, members)
-            if not isinstance(value, Tensor):
+            if not _is_dense(value):
                 return value
             rows = value.detach() if members else value.detach().unsqueeze(0)
             tensors.append(rows.unsqueeze(1))
@@ -57,13 +57,17 @@ class Template:
         return self._layouts, snapshot(self._empty)
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
 def _check_rows(value: Any, members: int) -> None:
     if isinstance(value, SCALARS):
         return
-    if not isinstance(value, Tensor):
+    if not _is_dense(value):
         raise UserError(
             f"With per_member=True the batch is divided among the members, which its {type(value).__name__} cannot "
-            "be. Give tensors, in tuples, lists, dicts or dataclasses."
+            "be. Give dense tensors, in tuples, lists, dicts or dataclasses."
         )
     if value.shape[:1] != (members,):
         raise UserError(

@@ -1,4 +1,4 @@
-"""The Python values that a compiled step reads only once, when it is traced, and so must not change."""
+"""Noticing a change in what a loss reads: a compiled step reads Python values only once, and members share them."""
 
 import dis
 from collections.abc import Mapping
@@ -18,8 +18,8 @@ def snapshot(value: Any, depth: int = _DEPTH) -> Any:
     """Compares equal for as long as `value` stays the same, with all that it holds or, if it is a function, names."""
     if isinstance(value, SCALARS):
         return type(value), repr(value)
-    if isinstance(value, Tensor):  # a compiled step follows changes in place
-        return _Identity(value)
+    if isinstance(value, Tensor):
+        return _Identity(value), value.is_inference() or value._version
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
     if not depth or isinstance(value, type | ModuleType):

@@ -6,7 +6,7 @@ import random
 import re
 import subprocess
 import sys
-from collections import UserDict, namedtuple
+from collections import ChainMap, UserDict, namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -174,6 +174,7 @@ FORMS = {
     "mapping": (lambda b: UserDict(b, path="a.png", mask=None), cross_entropy),
     "nested": (lambda b: [SimpleNamespace(b=b), 0.5], lambda model, b: b[1] * cross_entropy(model, b[0].b)),
     "numpy": (lambda b: b["x"].numpy(), lambda model, x: model(torch.from_numpy(x)).square().mean()),
+    "other mapping": (lambda b: ChainMap(b), cross_entropy),
     "none": (lambda b: None, lambda model, _: model(torch.ones(2, 6)).square().mean()),
     "no axis of samples": (
         lambda b: Graph(b["x"], b["y"].view(2, 8), b["x"].std()),
@@ -187,6 +188,44 @@ def test_any_batch(form):
     wrap, loss = FORMS[form]
     data = [wrap(batch) for batch in batches(2) + batches(1, 16)]
     assert assert_equals_plain_loops(loss=loss, data=data).in_turn is None
+
+
+def test_a_sparse_tensor_and_a_packed_sequence_in_the_batch():
+    def loss(model, batch):
+        adjacency, packed = batch
+        return model(adjacency @ packed.data).square().mean()
+
+    data = [(torch.eye(16).roll(1, 0).to_sparse(), nn.utils.rnn.pack_sequence(b["x"].split(8))) for b in batches(2)]
+    assert_equals_plain_loops(loss=loss, data=data)
+
+
+def test_a_loss_that_keeps_a_state_is_warned_of_and_one_with_a_cache_is_not(caplog):
+    cache, centre = {}, torch.zeros(3)
+
+    def caching(model, batch):
+        return (model(batch["x"]) - cache.setdefault("target", torch.ones(3))).square().mean()
+
+    def centring(model, batch):
+        outputs = model(batch["x"])
+        return (outputs - centre.lerp_(outputs.detach().mean(0), 0.1)).square().mean()
+
+    Ensemble(mlp, caching, sgd, SEEDS).step(*batches(1))
+    assert not caplog.text
+    Ensemble(mlp, centring, sgd, SEEDS).step(*batches(1))
+    assert "The loss changes something outside the model" in caplog.text
+
+
+@slow
+def test_a_hugging_face_model_with_its_own_batch_and_loss():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 20, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0)
+    data = [transformers.BatchEncoding({"input_ids": ids, "labels": ids}) for ids in torch.randint(20, (2, 4, 8))]
+    arguments = (lambda: transformers.GPT2LMHeadModel(config), lambda model, batch: model(**batch).loss, sgd)
+    exact = assert_equals_plain_loops(*arguments, data=data).step(data[0])
+    narrow = Ensemble(*arguments, SEEDS, precision="bf16")
+    losses = [narrow.step(batch) for batch in (*data, data[0])]
+    torch.testing.assert_close(losses[-1], exact, rtol=0.01, atol=0)
 
 
 @slow
@@ -367,6 +406,9 @@ def test_the_compiled_step_follows_a_schedule_and_notices_what_it_was_not_compil
     ensemble = assert_equals_plain_loops(loss=loss, data=data, schedule=lambda done: 0.8**done, compile=True)
     assert ensemble._execution.engine._compiled
     assert re.findall(r"Step \d runs eagerly", caplog.text) == ["Step 4 runs eagerly"]
+    options.weight = 1.0
+    with pytest.raises(RuntimeError, match="label is outside 0 to 2"):
+        ensemble.step(data[0] | {"y": data[0]["y"] + 1})
 
 
 SHARED = mlp()
