@@ -1,30 +1,26 @@
 """The `engine` group."""
 
-from collections.abc import Callable
-from functools import partial
-
 from lockstep.core.world import World
-from lockstep.engines.sharded import Shards
+from lockstep.engines.shards import Sharding
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.launch.group import ensure_group
-from lockstep.precision.network import Network
 
 
 def can_compile(config: Config) -> bool:
-    return config.engine.name != "fsdp" and config.zero_stage != 3
+    return config.zero_stage != 3
 
 
-def build_sharding(config: Config, world: World) -> Callable[[Network], Shards] | None:
+def build_sharding(config: Config, world: World) -> Sharding | None:
     """The library that divides the model among the ranks, if one does. A vendor's worker brings its own."""
     settings = zero_settings(config, world.size)
     if config.worker or not (settings or config.engine.name == "fsdp"):
         return None
     ensure_group()
     if settings:
-        from lockstep.engines.zero import ZeroShards
+        from lockstep.engines.zero import Zero
 
-        return partial(ZeroShards, settings=settings)
-    from lockstep.engines.fsdp import FsdpShards
+        return Zero(settings)
+    from lockstep.engines.fsdp import Fsdp
 
-    return FsdpShards
+    return Fsdp()

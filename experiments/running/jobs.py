@@ -90,7 +90,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
     from lockstep.experiments.builders import build, introduce
     from lockstep.training.loop import Plan, train
-    from lockstep.training.migration import stored_state
+    from lockstep.training.migration import resume
     from lockstep.training.peak_memory import peak_memory
     from lockstep.training.recorder import Recorder
 
@@ -108,7 +108,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         )
     if checkpoints := [checkpoint for _, checkpoint in jobs if checkpoint]:
         check_data(RunFolder(Path(configs[0].output_dir)), data_info)
-        engine.load(stored_state(checkpoints, training))
+        resume(training, checkpoints)
         log.info(f"Resuming after step {done}")
 
     runs = [
@@ -158,7 +158,7 @@ def _open(
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 
-    archive, goal = Archive(), Goal(facts["metric"], config.train.min_accuracy)
+    archive, goal = Archive(Path(config.output_dir), world), Goal(facts["metric"], config.train.min_accuracy)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
         folder.freeze(config.plain())
@@ -167,7 +167,7 @@ def _open(
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
         done = resumed.step if resumed else 0
-        archive = FolderArchive(folder, done, _start_logger(config, done))
+        archive = FolderArchive(folder, done, _start_logger(config, done), world)
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
         if training.data.task == "language":

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,18 @@ PARTIAL = ".partial"
 
 
 def write_atomically(path: Path, content: bytes | str, durable: bool = False) -> None:
-    """Replace `path` in one move. `durable` also waits for the disk, so that the file outlives a power cut."""
+    with replacing(path, durable) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Gives a file to write, which then replaces `path` in one move. A `durable` one outlives a power cut."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            if durable:
-                file.flush()
+        yield partial
+        if durable:
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
+from lockstep.core.pieces import is_dtensor
+
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
@@ -53,7 +55,7 @@ def add_adam_direction(
     """Move Adam's moments, and add factor * mean / (sqrt(square) + eps) to `total`: on a CPU, in one pass."""
     beta1, beta2 = betas
     alike = total.stride() == grad.stride() == mean.stride() == square.stride()
-    if alike and total.is_cpu and total.dtype == torch.float32:
+    if alike and total.is_cpu and total.dtype == torch.float32 and not is_dtensor(total):
         numbers: dict[str, Any] = {"lr": -factor, "beta1": beta1, "beta2": beta2, "weight_decay": 0.0, "eps": eps}
         torch._fused_adam_([total], [grad], [mean], [square], [], [_LATE], **numbers, amsgrad=False, maximize=False)
         return

@@ -24,7 +24,8 @@ class CallOrder:
                 module.register_forward_pre_hook(partial(self._note, number, module in gathering), prepend=True)
 
     def _note(self, number: int, gathers: bool, _module: nn.Module, _inputs: Any) -> None:
-        self._calls.append(number)
+        if gathers or torch.is_grad_enabled():  # any other call leads to no message
+            self._calls.append(number)
         if gathers:
             self.check()
 

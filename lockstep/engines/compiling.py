@@ -5,12 +5,12 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
@@ -84,7 +84,31 @@ def compile_full_batches(network: Network, size: int) -> None:
     fast = compiled(eager)
 
     def forward(inputs: Inputs, operands: Operands) -> Tensor:
-        usual = network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
-        return (fast if usual else eager)(inputs, operands)
+        return (fast if _is_usual(network, inputs, operands, size) else eager)(inputs, operands)
 
     network.forward = forward  # type: ignore[method-assign]
+
+
+def compile_blocks(network: Network, units: Sequence[nn.Module], size: int) -> None:
+    """Likewise, but only within the innermost `units`, so that the hooks which gather their weights stay outside."""
+    torch.compiler.reset()
+    blocks = [unit for unit in units if sum(module in units for module in unit.modules()) == 1]
+    # Blocks share their code, and each may need it compiled anew.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * len(blocks))
+    usual = False
+
+    def note(_network: nn.Module, arguments: tuple[Inputs, Operands]) -> None:
+        nonlocal usual
+        usual = _is_usual(network, *arguments, size)
+
+    def when_usual(eager: Callable[..., Any]) -> Callable[..., Any]:
+        fast = compiled(eager)
+        return lambda *args, **kwargs: (fast if usual else eager)(*args, **kwargs)
+
+    network.register_forward_pre_hook(note)
+    for block in blocks:
+        block.forward = when_usual(block.forward)
+
+
+def _is_usual(network: Network, inputs: Inputs, operands: Operands, size: int) -> bool:
+    return network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1

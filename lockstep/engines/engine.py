@@ -1,13 +1,18 @@
 """The seam between the loop and whatever executes a step."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
+from lockstep.core.pieces import Divided
+from lockstep.core.serialization import deserialize, serialize
+from lockstep.core.world import World
+from lockstep.modules.attributes import ExtraState, write_extra_state
 
 Predict = Callable[[Inputs], Tensor]  # every member's outputs for the same inputs
 BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
@@ -28,7 +33,7 @@ class Engine(Protocol):
         """
 
     def predictor(self) -> Predict:
-        """Valid until the next step. Calling it changes nothing, and needs no other rank."""
+        """Valid until the next step. Calling it changes nothing, and needs no other rank unless it is joint."""
 
     def diverged_at(self) -> Tensor:
         """The step at which each member diverged and was frozen, or 0."""
@@ -44,6 +49,46 @@ class Engine(Protocol):
 
     def load(self, state: dict[str, Tensor]) -> None:
         """Take back what `state` gave."""
+
+
+@dataclass(frozen=True)
+class JointPredict:
+    """The predictions of ranks that divide the weights, and so must make every pass together."""
+
+    predict: Predict
+    example: Inputs
+    world: World
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        self.world.any(True)
+        return self.predict(inputs)
+
+
+def finish_predicting(predict: Predict) -> None:
+    """Every rank calls this after its last prediction. If they are joint, it keeps pace until all have finished."""
+    while isinstance(predict, JointPredict) and predict.world.any(False):
+        predict.predict(predict.example)
+
+
+def own_state(engine: Engine) -> dict[str, Divided]:
+    """Its `state`, without gathering what the ranks divide. `load` takes that form too."""
+    return dict(getattr(engine, "own_state", engine.state)())
+
+
+def own_weights(engine: Engine) -> dict[str, Divided]:
+    """Its `weights`, without gathering what the ranks divide."""
+    return dict(getattr(engine, "own_weights", engine.weights)())
+
+
+def model_state(extra_state: ExtraState) -> dict[str, Tensor]:
+    """A member's entry for what its model keeps outside its tensors. Most models need none."""
+    return {MODEL_STATE: serialize(extra)} if (extra := extra_state.read()) else {}
+
+
+def load_model_state(model: nn.Module, state: Mapping[str, Tensor], device: torch.device) -> None:
+    """Give a model that entry of one member's state, if there is one."""
+    if MODEL_STATE in state:
+        write_extra_state(model, deserialize(state[MODEL_STATE]) or {}, device)
 
 
 def one_member(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,62 +1,103 @@
 """torch's FSDP2, which cuts every parameter along its first axis."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
 from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
 from lockstep.core.world import World
+from lockstep.modules.info import ModelInfo
 from lockstep.precision.network import Network
-from lockstep.precision.tape import Operands
+
+_WORTH_A_MESSAGE = 2**16  # weights, in a layer that is in no block
+
+
+@dataclass(frozen=True)
+class Fsdp:
+    reduce_micro_batches: bool = True  # or else the gradients stay whole until an update's last one
+    divides_weights = True
+    has_dtensors = True
+
+    def __call__(self, network: Network, info: ModelInfo) -> "FsdpShards":
+        return FsdpShards(network, info.self_contained, self.reduce_micro_batches)
 
 
 class FsdpShards:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, self_contained: Collection[str], reduce_micro_batches: bool) -> None:
         self.shard_group = group = World.current()
-        self._network = network
-        self.gathering = _units(network.model, network.calls)
+        self._network: Any = network
+        self._reduce_micro_batches = reduce_micro_batches
+        model, half = network.model, network.precision.half
+        for name, weight in model.named_parameters():
+            if not weight.ndim:
+                raise UserError(f"FSDP2 cannot divide {name}, which has no axis. Shape it [1], or use engine=ddp.")
+            weight.data = weight.data.contiguous()
+
+        in_fp32, narrow = [], MixedPrecisionPolicy()
+        if half and half.whole_model:  # as in apex's O2, BatchNorm keeps fp32
+            narrow = MixedPrecisionPolicy(half.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            in_fp32 = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.affine]
+        self.gathering = [*in_fp32, *(unit for unit in _units(model, self_contained) if unit not in in_fp32)]
         mesh = init_device_mesh(network.device.type, (group.size,))
-        for unit in (*self.gathering, network):
-            fully_shard(unit, mesh=mesh)
-        parameters: dict[str, Any] = dict(network.model.named_parameters())
-        self._parameters = {name: parameters[name] for name in network.shapes}
+        for unit in (*self.gathering, network):  # each goes to the device, and is cut there, before the next
+            unit.register_forward_hook(_without_views)
+            policy = MixedPrecisionPolicy() if unit in in_fp32 else narrow
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+        self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.pieces = {name: weight.detach().to_local().view(-1) for name, weight in self._parameters.items()}
         self.starts = {
-            name: min(shape[0], group.rank * math.ceil(shape[0] / group.size)) * math.prod(shape[1:])
-            for name, shape in network.shapes.items()
+            name: min(len(weight), group.rank * math.ceil(len(weight) / group.size)) * math.prod(weight.shape[1:])
+            for name, weight in self._parameters.items()
         }
 
-    def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
-        return self._network(inputs, operands)
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self._network(inputs)
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        self._network.set_requires_gradient_sync(last or self._reduce_micro_batches)
         loss.backward()
 
     def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        apply({name: w.grad.to_local().reshape(-1) for name, w in self._parameters.items() if w.grad is not None})
+        apply({name: w.grad.to_local().view(-1) for name, w in self._parameters.items() if w.grad is not None})
         self._network.zero_grad()
 
     def publish(self) -> None:
         """Every forward pass gathers the pieces afresh."""
 
 
-def _units(model: nn.Module, calls: Mapping[str, int]) -> list[nn.Module]:
-    """What is gathered at one time, innermost first: each entry of a list of layers. Tied weights rule that out.
+def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """FSDP2 hooks a unit's outputs, and a view loses its hooks when the next layer changes it in place."""
+    return tree_map_only(Tensor, lambda each: each.clone() if each.grad_fn and each._is_view() else each, outputs)
 
-    Whatever is in no unit is gathered with the whole model, so a wrong estimate of the calls only costs memory.
+
+def _units(model: nn.Module, self_contained: Collection[str]) -> list[nn.Module]:
+    """What is gathered at one time, innermost first: each block in a list of layers, and each large layer outside them.
+
+    Whatever is in no unit, such as an embedding that is tied to the head, is gathered for the whole pass.
     """
-    if len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False))):
-        return []
-    return [
-        layer
-        for name, layer in reversed(list(model.named_modules()))
-        if calls.get(name)
-        and name
-        and isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList | nn.Sequential)
+    layers = {name: model.get_submodule(name) for name in self_contained}
+    blocks = [
+        name
+        for name, layer in layers.items()
+        if isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList | nn.Sequential)
         and any(True for _ in layer.children())
         and any(True for _ in layer.parameters())
     ]
+    in_a_block = tuple(f"{name}." for name in blocks)
+    large = [
+        name
+        for name, layer in layers.items()
+        if sum(map(torch.numel, layer.parameters(recurse=False))) >= _WORTH_A_MESSAGE
+        and not name.startswith(in_a_block)
+    ]
+    return [layer for name, layer in reversed(layers.items()) if name in blocks or name in large]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.func import functional_call
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
+from lockstep.core.world import ALONE, World
 from lockstep.engines.backward import NOTHING, Observed
 from lockstep.engines.settings import StepSettings
 from lockstep.engines.state import State
@@ -18,7 +19,7 @@ from lockstep.modules.tensors import named_tensors, preserved, stored_state_dict
 from lockstep.optim.groups import ParamGroup
 from lockstep.precision.network import Network
 from lockstep.precision.stochastic import pass_key, rounding_seed
-from lockstep.precision.storage import FP8, Packed, Stored, pack, store, store_like, unpack
+from lockstep.precision.storage import FP8, Packed, Stored, store, store_all, store_like, unpack
 from lockstep.precision.tape import Operands
 
 
@@ -47,14 +48,17 @@ class Learner:
     clips: bool = False  # whether any member does
 
     @torch.no_grad()
-    def start(self, tensors: Mapping[str, Tensor], seed: int = 0, replica: int = 0) -> State:
-        """The state before the first step, from a plain model's parameters and buffers, which it takes over."""
+    def start(
+        self, tensors: Mapping[str, Tensor], seed: int = 0, replica: int = 0, shard_group: World = ALONE
+    ) -> State:
+        """The state before the first step. It takes over a model's parameters and buffers, or a rank's pieces."""
         network, device = self.network, self.network.device
         level = network.precision.level
         buffers = {name: tensor.detach().to(device) for name, tensor in tensors.items()}
         trained = {name: buffers.pop(name) for name in network.shapes}
         master = dict.fromkeys(network.packed, level.master) if level else {}
-        weights = {name: store(weight, master.get(name)) for name, weight in trained.items()}
+        stored = store_all([(weight, master.get(name)) for name, weight in trained.items()], shard_group)
+        weights = dict(zip(trained, stored, strict=True))
 
         def counter() -> Tensor:
             return torch.zeros((), dtype=torch.int64, device=device)
@@ -70,7 +74,7 @@ class Learner:
                     parameter_steps[name] = counter()
         return State(
             weights=weights,
-            working=self._working(weights),
+            working=self._working(weights, shard_group),
             buffers=buffers,
             moments=moments,
             parameter_steps=parameter_steps,
@@ -83,10 +87,11 @@ class Learner:
             rounding_seed=rounding_seed(seed, device, replica),
         )
 
-    def _working(self, weights: dict[str, Stored]) -> dict[str, Packed]:
+    def _working(self, weights: dict[str, Stored], shard_group: World = ALONE) -> dict[str, Any]:
         level = self.network.precision.level
-        dtype = level and level.working
-        return {name: pack(unpack(weights[name]), dtype) for name in self.network.packed} if dtype else {}
+        dtype = level.working if level else None
+        names = self.network.packed if dtype else []
+        return dict(zip(names, store_all([(unpack(weights[name]), dtype) for name in names], shard_group), strict=True))
 
     def leaves(self, state: State, readings: int) -> Leaves:
         zero = torch.zeros((), dtype=FP8, device=self.network.device) if self.network.packed else torch.empty(())

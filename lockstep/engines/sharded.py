@@ -1,86 +1,94 @@
-"""One model whose weights, gradients and moments are divided among the ranks.
+"""One model whose weights, gradients and moments are divided among the ranks. No device ever has the whole of them.
 
-FSDP2 or DeepSpeed moves the data. The update stays ours, on each rank's flat piece of each tensor, with norms and
-amaxes taken over all pieces. So LAMB, clipping, the loss scale and the checkpoint are those of a single process.
+FSDP2 or DeepSpeed moves the data. The update is the functional one, on each rank's flat piece of each tensor, with
+norms and amaxes taken over all pieces. So clipping, the loss scale and the checkpoint are those of a single process.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lockstep.core.batch import Batch, Inputs
-from lockstep.core.serialization import deserialize, serialize
-from lockstep.core.trees import named_leaves, select, tree_map, under
+from lockstep.core.pieces import Divided, Pieces, gather_on_host, joined, run_of
+from lockstep.core.trees import named_leaves, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
-from lockstep.engines.backward import forward_backward
+from lockstep.engines.backward import Observed, forward_backward
 from lockstep.engines.call_order import CallOrder
-from lockstep.engines.derivatives import bind, health_of, live, nonfinite_in
-from lockstep.engines.engine import MODEL_STATE, Predict, one_member
+from lockstep.engines.diagnosis import first_nonfinite, health
+from lockstep.engines.engine import MODEL_STATE, JointPredict, Predict, load_model_state, model_state, one_member
 from lockstep.engines.learner import Gradients, Learner, Leaves
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.shards import Shards
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.modules.attributes import ExtraState, write_extra_state
-from lockstep.modules.tensors import fit_buffers, named_tensors
-from lockstep.precision.network import Network
-from lockstep.precision.storage import Packed, Stored, unpack
+from lockstep.modules.attributes import ExtraState
+from lockstep.modules.tensors import fit_buffers, preserved
+from lockstep.optim.on_dtensors import DTensorOptimizer
+from lockstep.precision.arithmetic import READINGS
+from lockstep.precision.storage import Packed, store_all, stored_dtype, unpack
 from lockstep.precision.tape import Operands
-
-
-class Shards(Protocol):
-    """A network as a library has divided it."""
-
-    shard_group: World  # the ranks that each hold a piece of a tensor
-    pieces: dict[str, Tensor]  # this rank's run of each flattened weight: the library's own fp32 memory
-    starts: dict[str, int]  # where in the flattened weight it begins
-    gathering: list[nn.Module]  # the modules whose every call is a message between the ranks
-
-    def forward(self, inputs: Inputs, operands: Operands) -> Tensor: ...
-
-    def backward(self, loss: Tensor, last: bool) -> None:
-        """Add to the gradients. `last` is the update's last micro-batch."""
-
-    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        """Call `apply` once, with the pieces of the gradients that there are, averaged over the ranks."""
-
-    def publish(self) -> None:
-        """Take notice of `pieces` that were changed outside a step."""
 
 
 class ShardedEngine:
     def __init__(
-        self, whole: Learner, divided: Learner, shard: Callable[[Network], Shards], member: Member, seeds: StepSeeds
+        self,
+        learner: Learner,
+        shards: Shards,
+        member: Member,
+        shapes: Mapping[str, torch.Size],
+        seeds: StepSeeds,
+        example: Inputs,
     ) -> None:
-        """`divided` trains. `whole` has a network of its own, where gathered weights are scored or inspected."""
-        state, device, model = member.state, whole.network.device, divided.network.model
-        self._whole = whole
-        self._learner = divided
+        """The member's state is made of the `shards`' pieces, of parameters that have these `shapes`.
+
+        A rank that has run out of batches to score passes the `example` through the model, to serve the others.
+        """
+        assert member.optimizer is None or isinstance(member.optimizer, DTensorOptimizer)
+        self._learner = learner
+        self._network = learner.network
+        self._shards = shards
+        self._state = member.state
+        self._hyperparameters = member.hyperparameters_on(member.state.steps.device)
+        self._optimizer = member.optimizer
+        self._shapes = shapes
         self._seeds = seeds
-        self._hyperparameters = member.hyperparameters_on(device)
-        for name, tensor in named_tensors(model).items():
-            tensor.data = unpack((state.buffers | state.weights)[name]).clone(memory_format=torch.contiguous_format)
-        self._shards = shards = shard(divided.network)
-        self._call_order = CallOrder(model, shards.gathering, World.current())
-        self._extra_state = ExtraState(model)
-        own = _by_weight(state, lambda name, tensor: self._piece(name, tensor).clone())
-        self._state = own._replace(
-            weights={name: w if isinstance(w, Packed) else shards.pieces[name] for name, w in own.weights.items()},
-            buffers=own.buffers | dict(model.named_buffers()),
-        )
-        self._release()
+        self._example = example
+        self._call_order = CallOrder(self._network.model, shards.gathering, World.current())
+        self._extra_state = ExtraState(self._network.model)
+        self._network.register_forward_pre_hook(lambda _, arguments: (*arguments, self._operands))
+        self._widen()
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        learner, network, shard = self._learner, self._learner.network, batch.shard
+        model, shard = self._network.model, batch.shard
         metrics = {}
-        if observe and network.layers:
-            with self._bound(step) as state:
-                metrics = health_of(self._whole, partial(live, self._whole), shard, state, *batch.member(0))
+        if observe and self._network.layers and self._learner.settings.reads_health:
+            with preserved(model):
+                metrics = health(self._network, self._passes(batch, step, len(READINGS)).readings)
+                self._shards.step(lambda _: None)
+
+        buffers = BufferAverage(dict(model.named_buffers()))
+        observed = self._passes(batch, step)
+        self._state.buffers.update(model.named_buffers())  # the model may have assigned new ones
+        changes = buffers.changes(self._state.buffers, shard.own / shard.total)
+        observed, sums = all_reduce_observed(observed, changes, shard.world)
+        buffers.apply(self._state.buffers, sums)
+        buffers.average_new(dict(model.named_buffers()), shard.own / shard.total, shard.world)
+
+        self._shards.step(lambda means: metrics.update(self._update(means, observed, shard.world)))
+        for name in self._state.weights:
+            if f"gradient/{name}" in metrics:
+                gradient = self._divided(name, metrics[f"gradient/{name}"])
+                metrics[f"gradient/{name}"] = gather_on_host({name: gradient}, everywhere=True)[name][0]
+        return one_member(metrics) if observe else {}
+
+    def _passes(self, batch: Batch, step: int, readings: int | None = None) -> Observed:
+        """Leave the gradients with the library, until its next `step`."""
+        learner, shard = self._learner, batch.shard
         passes_left = len(shard.micro_batches(learner.settings.micro_batch))
 
         def backward(loss: Tensor) -> None:
@@ -91,31 +99,30 @@ class ShardedEngine:
             self._shards.backward(loss, last=not passes_left)
 
         def differentiate(state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor) -> Gradients:
-            arguments = (inputs, targets, learner.operands(state, leaves), factor, self._shards.forward, backward)
-            return Gradients({}, forward_backward(network, learner.settings.task, *arguments))
+            arguments = (inputs, targets, learner.operands(state, leaves), factor, self._forward, backward)
+            return Gradients({}, forward_backward(self._network, learner.settings.task, *arguments))
 
         self._seeds.enter(step)
-        buffers = BufferAverage(dict(network.model.named_buffers()))
-        weightless = self._state._replace(weights={}, working={})
-        observed = learner.gradients(differentiate, shard, weightless, *batch.member(0)).observed
-        self._state.buffers.update(network.model.named_buffers())  # the model may have assigned new ones
-        changes = buffers.changes(self._state.buffers, shard.own / shard.total)
-        observed, sums = all_reduce_observed(observed, changes, shard.world)
-        buffers.apply(self._state.buffers, sums)
-        buffers.average_new(dict(network.model.named_buffers()), shard.own / shard.total, shard.world)
+        return learner.gradients(differentiate, shard, self._weightless(), *batch.member(0), readings).observed
 
-        def apply(grads: dict[str, Any]) -> None:
-            # The libraries average over the ranks. Undoing that in the loss would change how gradients are quantised.
-            gradients = Gradients({name: grad * shard.world.size for name, grad in grads.items()}, observed)
-            group = self._shards.shard_group
-            metrics.update(update(learner, self._state, self._hyperparameters, gradients, shard_group=group))
-            self._widen()
+    def _forward(self, inputs: Inputs, operands: Operands) -> Tensor:
+        """A hook adds the operands, unseen by the library. That would wrap the probe, which then gets no `.grad`."""
+        self._operands = operands
+        return self._shards.forward(inputs)
 
-        self._shards.step(apply)
-        for name in self._state.weights:
-            if f"gradient/{name}" in metrics:
-                metrics[f"gradient/{name}"] = self._gather(name, metrics[f"gradient/{name}"])
-        return one_member(metrics) if observe else {}
+    def _weightless(self) -> State:
+        """For a pass, which finds the weights in the network."""
+        return self._state._replace(weights={}, working={})
+
+    @torch.no_grad()
+    def _update(self, means: dict[str, Any], observed: Observed, world: World) -> dict[str, Tensor]:
+        # The libraries average. Making up for that in the loss would move the gradients before they are quantised.
+        for mean in means.values():
+            mean.mul_(world.size)
+        arguments = (self._learner, self._state, self._hyperparameters, Gradients(means, observed))
+        metrics = update(*arguments, optimizer=self._optimizer, shard_group=self._shards.shard_group)
+        self._widen()
+        return metrics
 
     @torch.no_grad()
     def _widen(self) -> None:
@@ -124,84 +131,103 @@ class ShardedEngine:
             if isinstance(weight, Packed):
                 self._shards.pieces[name].copy_(unpack(weight))
 
-    def _piece(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.reshape(-1).narrow(0, self._shards.starts[name], len(self._shards.pieces[name]))
-
-    def _gather(self, name: str, piece: Tensor) -> Tensor:
-        """No two pieces overlap, so adding up their bytes is exact in every type."""
-        tensor = piece.new_zeros(self._whole.network.shapes[name])
-        self._piece(name, tensor).copy_(piece.detach())
-        return self._shards.shard_group.sum(tensor.view(-1).view(torch.uint8)).view(piece.dtype).view(tensor.shape)
-
-    def _gathered(self) -> State:
-        whole = self._whole.network
-        fit_buffers(whole.model, self._state.buffers, whole.device)
-        write_extra_state(whole.model, self._extra_state.read(), whole.device)
-        return _by_weight(self._state._replace(moments={}), self._gather)
+    def _scored_weights(self) -> dict[str, Tensor]:
+        """The pieces that predictions use in place of the trained ones, if there are any."""
+        return self._state.average or (self._optimizer.evaluation_weights() if self._optimizer else {})
 
     @contextmanager
-    def _bound(self, step: int) -> Iterator[State]:
-        state = self._gathered()
-        self._seeds.enter(step)
-        yield bind(self._whole, state._replace(buffers=tree_map(torch.clone, state.buffers)))
-        self._release()
+    def _swapped(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        trained = {name: self._shards.pieces[name].clone() for name in weights}
+        try:
+            self._publish(weights)
+            yield
+        finally:
+            self._publish(trained)
 
-    def _release(self) -> None:
-        for tensor in named_tensors(self._whole.network.model).values():
-            tensor.data = tensor.new_zeros(()).expand(tensor.shape)
+    def _publish(self, weights: Mapping[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self._shards.pieces[name].copy_(weight)
+        if weights:
+            self._shards.publish()
 
     def predictor(self) -> Predict:
-        state = self._gathered()
-        return lambda inputs: self._whole.predict(state, inputs)[None]
+        scored = self._scored_weights()
+        pairs = [(weight, stored_dtype(self._state.weights[name])) for name, weight in scored.items()]
+        weights = dict(zip(scored, map(unpack, store_all(pairs, self._shards.shard_group)), strict=True))
+        operands = self._learner.operands(self._weightless(), self._learner.leaves(self._weightless(), 0))
+
+        def predict(inputs: Inputs) -> Tensor:
+            with preserved(self._network.model), self._swapped(weights), self._network.evaluating():
+                outputs = self._forward(inputs, operands)
+            self._call_order.check()
+            return outputs[None]
+
+        return JointPredict(predict, self._example, World.current())
 
     def diverged_at(self) -> Tensor:
         return self._state.diverged_at()[None]
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
-        with self._bound(step) as state:
-            return nonfinite_in(self._whole, batch.shard, state, *batch.member(0))
+        def replay() -> tuple[Tensor, dict[str, Tensor]]:
+            grads: dict[str, Tensor] = {}
+            loss = self._passes(batch, step).loss
+            self._shards.step(lambda means: grads.update(tree_map(torch.clone, means)))
+            return loss, grads
+
+        return first_nonfinite(self._network, self._state.weights, replay)
+
+    def _divided(self, name: str, values: Tensor) -> Divided:
+        """This rank's values of something that is shaped like a parameter or a buffer, with the member axis."""
+        if name not in self._shards.pieces:
+            return values.detach()[None]
+        shape = torch.Size([1, *self._shapes[name]])
+        if self._shards.shard_group.size == 1 or not shape.numel():
+            return values.detach().view(shape)
+        return Pieces(shape, {self._shards.starts[name]: values.detach()})
+
+    def own_weights(self) -> dict[str, Divided]:
+        tensors = self._learner.export(self._state._replace(average=self._scored_weights()))
+        divided = {alias: self._divided(name, tensors[alias]) for alias, name in self._learner.aliases.items()}
+        return divided | one_member(self._learner.extra_entries())
+
+    def own_state(self) -> dict[str, Divided]:
+        tensors = named_leaves(self._state) | (self._optimizer.state() if self._optimizer else {})
+        tensors |= model_state(self._extra_state)
+        return {path: self._divided(_owner(path), tensor.to_dense()) for path, tensor in tensors.items()}
 
     def weights(self) -> dict[str, Tensor]:
-        return one_member(self._whole.export(self._gathered()) | self._whole.extra_entries())
+        return gather_on_host(self.own_weights(), everywhere=True)
 
     def state(self) -> dict[str, Tensor]:
-        whole = _by_weight(self._state, lambda name, piece: self._gather(name, piece).cpu())
-        state = named_leaves(tree_map(Tensor.cpu, whole))
-        if extra := self._extra_state.read():
-            state[MODEL_STATE] = serialize(extra)
-        return one_member(state)
+        return gather_on_host(self.own_state(), everywhere=True)
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        network = self._learner.network
-        stored = under("buffers/", select(state, 0))
-        frozen = dict(network.model.named_parameters())  # which the library may have cut into pieces
-        fit_buffers(network.model, {name: t for name, t in stored.items() if name not in frozen}, network.device)
-        self._state.buffers.update(network.model.named_buffers())
-        owners = named_leaves(_by_weight(self._state, lambda name, _: name))
-        own = {
-            path: self._piece(name, state[path][0])[None] if isinstance(name, str) else state[path]
-            for path, name in owners.items()
-        }
-        restore(self._state, own, 0)
+    def load(self, state: Mapping[str, Divided]) -> None:
+        model, pieces = self._network.model, self._shards.pieces
+        stored = under("buffers/", dict(state))
+        buffers = {name: joined(tensor)[0] for name, tensor in stored.items() if name not in pieces}
+        fit_buffers(model, buffers, self._network.device)
+        self._state.buffers.update(model.named_buffers())
+
+        def own(path: str) -> Tensor:
+            name = _owner(path)
+            if name not in pieces:
+                return joined(state[path])
+            return run_of(state[path], self._shards.starts[name], len(pieces[name]))[None]
+
+        restore(self._state, {path: own(path) for path in named_leaves(self._state)}, 0)
+        if self._optimizer:
+            self._optimizer.load_divided(state)
         self._widen()
         self._shards.publish()
-        if MODEL_STATE in state:
-            write_extra_state(network.model, deserialize(state[MODEL_STATE][0]) or {}, network.device)
+        extra = {path: joined(tensor)[0] for path, tensor in state.items() if path == MODEL_STATE}
+        load_model_state(model, extra, self._network.device)
 
 
-def _by_weight(state: State, function: Callable[[str, Tensor], Any]) -> State:
-    """Apply `function` to all that has the shape of a weight, given that weight's name."""
-
-    def each(tensors: dict[str, Any]) -> dict[str, Any]:
-        def one(name: str, stored: Stored) -> Any:
-            packed = isinstance(stored, Packed)
-            return Packed(function(name, stored[0]), stored[1]) if packed else function(name, unpack(stored))
-
-        return {name: one(name, stored) for name, stored in tensors.items()}
-
-    return state._replace(
-        weights=each(state.weights),
-        working=each(state.working),
-        moments={moment: each(tensors) for moment, tensors in state.moments.items()},
-        average=each(state.average),
-    )
+def _owner(path: str) -> str:
+    """The name of the parameter or buffer whose shape an entry of the state has, if it has one's."""
+    match path.split("/"):
+        case ["weights" | "working" | "average" | "buffers", name] | ["weights" | "working", name, "data"]:
+            return name
+        case ["moments", _, name] | ["moments", _, name, "data"]:
+            return name
+    return ""

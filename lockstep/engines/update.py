@@ -1,8 +1,7 @@
 """The second half of a functional step: unscale, check, clip, apply the rules, average, and move the scales."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +11,8 @@ from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.settings import Limits
 from lockstep.engines.state import State, commit
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.optim.rules import LambRule, Update, squared_norm
-from lockstep.precision.storage import store_like, unpack
+from lockstep.optim.rules import LambRule, Rule, Update, squared_norm
+from lockstep.precision.storage import Stored, store_all, stored_dtype, unpack
 from lockstep.tasks.loss import reciprocal
 
 # One member's, as tensors, so that one compiled step serves every value: its limits, and each group's under its number.
@@ -80,9 +79,10 @@ def update(
         proposals = _by_optimizer(optimizer, state, gradients, grad_of, rate_factor) if condition else iter(())
     else:
         proposals = _by_rules(learner, state, hyperparameters, gradients, grad_of, rate_factor, condition, shard_group)
-    for name, new in proposals:
-        _take(state, name, new, condition, shard_group)
-        metrics |= {f"lamb/{name}/{statistic}": value for statistic, value in new.statistics.items()}
+    shares_amaxes = shard_group.size > 1 and network.precision.level  # which then travel together
+    for taken in [dict(proposals)] if shares_amaxes else (dict([proposal]) for proposal in proposals):
+        _take(state, taken, condition, shard_group)
+        metrics |= {f"lamb/{name}/{key}": value for name, new in taken.items() for key, value in new.statistics.items()}
 
     for name, average in state.average.items():
         commit(average, average.lerp(unpack(state.weights[name]), 1 - (settings.ema or 0)), condition)
@@ -108,18 +108,24 @@ def _by_rules(
     shard_group: World,
 ) -> Iterator[tuple[str, Update]]:
     """The new weights and moments: one at a time, so that a storage level holds only one in fp32."""
+
+    def tensors(rule: Rule, name: str) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        moments = {moment: unpack(state.moments[moment][name]) for moment in rule.moments}
+        return unpack(state.weights[name]), grad_of(name), moments
+
     for number, (rule, names) in enumerate(learner.groups or ()):
         reached = [name for name in names if name in gradients.weights]
         shared = dict(hyperparameters[str(number)])
         if rate_factor is not None:
             shared["lr"] = shared["lr"] * rate_factor
-        if isinstance(rule, LambRule):
-            rule = replace(rule, shard_group=shard_group)
         corrections = _bias_corrections(state, reached, shared, condition) if rule.counts_steps and reached else {}
-        for index, name in enumerate(reached):
-            own = shared | {key: values[index] for key, values in corrections.items()}
-            moments = {moment: unpack(state.moments[moment][name]) for moment in rule.moments}
-            yield name, rule(unpack(state.weights[name]), grad_of(name), moments, own)
+        own = {name: shared | {key: of[index] for key, of in corrections.items()} for index, name in enumerate(reached)}
+        if isinstance(rule, LambRule) and shard_group.size > 1:
+            squares = shard_group.sum_all([rule.squares(*tensors(rule, name), own[name]) for name in reached])
+            for name, of_the_whole in zip(reached, squares, strict=True):
+                own[name]["squares"] = of_the_whole
+        for name in reached:
+            yield name, rule(*tensors(rule, name), own[name])
 
 
 def _bias_corrections(
@@ -145,10 +151,12 @@ def _by_optimizer(
         yield name, Update(weight, {}, {})
 
 
-def _take(state: State, name: str, new: Update, condition: Tensor | bool, shard_group: World) -> None:
-    weight = state.weights[name]
-    commit(weight, store_like(new.weight, weight, shard_group), condition)
-    if name in state.working:
-        commit(state.working[name], store_like(unpack(weight), state.working[name], shard_group), condition)
-    for moment, values in new.moments.items():
-        commit(state.moments[moment][name], store_like(values, state.moments[moment][name], shard_group), condition)
+def _take(state: State, updates: dict[str, Update], condition: Tensor | bool, shard_group: World) -> None:
+    def write(pairs: Sequence[tuple[Stored, Tensor]]) -> None:
+        stored = store_all([(values, stored_dtype(old)) for old, values in pairs], shard_group)
+        commit([old for old, _ in pairs], stored, condition)
+
+    weights = [(state.weights[name], new.weight) for name, new in updates.items()]
+    moments = [(state.moments[key][name], of) for name, new in updates.items() for key, of in new.moments.items()]
+    write(weights + moments)
+    write([(state.working[name], unpack(state.weights[name])) for name in updates if name in state.working])

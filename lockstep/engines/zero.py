@@ -3,7 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,8 @@ from torch import Tensor
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
+from lockstep.modules.info import ModelInfo
 from lockstep.precision.network import Network
-from lockstep.precision.tape import Operands
 
 
 class _Callback(torch.optim.Optimizer):
@@ -26,6 +28,19 @@ class _Callback(torch.optim.Optimizer):
         if self.on_step:  # ZeRO-3 takes a trial step while it starts
             on_step, self.on_step = self.on_step, None
             on_step(self.param_groups[0]["params"])
+
+
+@dataclass(frozen=True)
+class Zero:
+    settings: dict[str, Any]  # DeepSpeed's JSON
+    has_dtensors = False
+
+    @property
+    def divides_weights(self) -> bool:
+        return self.settings["zero_optimization"]["stage"] == 3
+
+    def __call__(self, network: Network, info: ModelInfo) -> "ZeroShards":
+        return ZeroShards(network, self.settings)
 
 
 class ZeroShards:
@@ -43,18 +58,26 @@ class ZeroShards:
         owners = [module for module in network.model.modules() if any(True for _ in module.parameters(recurse=False))]
         self.gathering = owners if self._stage == 3 else []
         self._optimizer = _Callback(list(self._parameters.values()))
+        for weight in parameters.values():
+            weight.data = weight.data.contiguous()
         try:
-            self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
+            with _on_device(network.device):
+                deepspeed.init_distributed()
+                if self._stage == 3:  # each parameter goes to the device, and is cut there, before the next
+                    deepspeed.zero.Init(network, config_dict_or_path=settings, dtype=torch.float32)
+                    for buffer in network.buffers():
+                        buffer.data = buffer.to(network.device)
+                self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error
         self.pieces: dict[str, Tensor] = {}
         self.starts: dict[str, int] = {}
-        for name, weight in self._parameters.items():
+        for name, weight in (parameters if self._stage == 3 else self._parameters).items():
             piece, start = weight.new_zeros(0), 0
             if self._stage == 0:
                 piece = weight.view(-1)
             elif self._stage == 3:  # the last ranks' pieces are padded
-                piece = deepspeed.utils.safe_get_local_fp32_param(weight)
+                piece = deepspeed.utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
                 start = min(weight.ds_numel, world.rank * len(piece))
                 piece = piece[: weight.ds_numel - start]
             elif fragment := weight._hp_mapping:
@@ -64,8 +87,8 @@ class ZeroShards:
     def _note(self, name: str, _weight: Tensor) -> None:
         self._reached.add(name)
 
-    def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
-        return self._engine(inputs, operands)
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self._engine(inputs)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -78,7 +101,13 @@ class ZeroShards:
         self._engine.step()
         if self._optimizer.on_step is not None:  # ZeRO met an overflow, of which the loss scale must hear
             self._optimizer.on_step = None
-            apply({name: torch.full_like(piece, torch.nan) for name, piece in self.pieces.items()})
+            apply(
+                {
+                    name: torch.full_like(piece, torch.nan)
+                    for name, piece in self.pieces.items()
+                    if name in self._parameters
+                }
+            )
         self._reached.clear()
 
     def _gradients(self, buffers: list[Any]) -> dict[str, Tensor]:
@@ -96,8 +125,20 @@ class ZeroShards:
     def publish(self) -> None:
         if self._stage == 3:
             self._engine.optimizer._reassign_or_swap_out_partitioned_parameters(0)
+            self._engine.empty_partition_cache()  # small parameters stay gathered between passes
         elif self._stage:
             self._engine.optimizer.update_lp_params()
+
+
+@contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
+    """DeepSpeed takes the GPU whose index is LOCAL_RANK, whatever `accelerator.index` has chosen."""
+    local_rank = os.environ["LOCAL_RANK"]
+    os.environ["LOCAL_RANK"] = local_rank if device.index is None else str(device.index)
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = local_rank
 
 
 def _deepspeed(device: torch.device) -> Any:

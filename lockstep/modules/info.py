@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class ModelInfo:
     activation_bytes: int  # kept for the backward pass, per sample
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
     vmap_obstacle: str | None  # what vmap would get wrong without raising an error
+    self_contained: list[str] = field(default_factory=list)  # the modules that FSDP2 may gather one by one
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Inputs, samples: int, signature: Signature) -> "ModelInfo":
@@ -77,7 +78,7 @@ class ModelInfo:
             parameters=sum(weight.numel() for weight in model.parameters()),
             frozen=frozen,
             calls=dict(calls),
-            unreached=[name for name, w in model.named_parameters() if w.requires_grad and w.grad is None],
+            unreached=[name for name, w in model.named_parameters() if w.requires_grad and not accumulated[w]],
             moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
             accumulates_twice=max(accumulated.values(), default=0) > 1,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lockstep.core.pieces import full_tensor, is_dtensor
 from lockstep.core.shortcuts import add_adam_direction, host_norm
 from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
 
@@ -75,11 +76,13 @@ def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, 
     eps = group["eps"] * root_correction2
     add_adam_direction(direction, grad, *moments, (beta1, beta2), eps, root_correction2 / correction1)
     cap = group["max_weight_norm"] or math.inf
-    if weight.is_cpu:  # where reading a number is free, and every operation on a tensor costs
+    if weight.is_cpu and not is_dtensor(
+        weight
+    ):  # where reading a number is free, and every operation on a tensor costs
         weight_norm, update_norm = host_norm([weight]), host_norm([direction])
         ratio = min(weight_norm, cap) / update_norm if weight_norm > 0 and update_norm > 0 else 1.0
         state.update(zip(LAMB_STATISTICS, weight.new_tensor([weight_norm, update_norm, ratio]).unbind(), strict=True))
         weight.add_(direction, alpha=-group["lr"] * (1 if group["pin_ratio"] else ratio))
     else:
-        state.update(trust_ratio(torch.stack([squared_norm(weight), squared_norm(direction)]), cap))
+        state.update(trust_ratio(full_tensor(torch.stack([squared_norm(weight), squared_norm(direction)])), cap))
         weight.add_(direction if group["pin_ratio"] else direction.mul_(state["trust_ratio"]), alpha=-group["lr"])

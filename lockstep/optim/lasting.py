@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import deserialize, is_serializable, serialize
 from lockstep.core.shortcuts import bare_step
+from lockstep.core.trees import under
 from lockstep.modules.tensors import swapped
 from lockstep.optim.groups import read_groups
 from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
@@ -151,7 +152,7 @@ class LastingOptimizer:
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if self.groups is None:
-            self._load_state_dict(deserialize(state[OPTIMIZER_STATE]))
+            self._load_state_dict(self._with_moments(deserialize(state[OPTIMIZER_STATE]), state))
             return
         self.optimizer.state.clear()
         for (rule, names), group in zip(self.groups, self.optimizer.param_groups, strict=True):
@@ -164,6 +165,22 @@ class LastingOptimizer:
                         steps = state[f"parameter_steps/{name}"]
                         device = weight.device if group.get("fused") or group.get("capturable") else "cpu"
                         own["step"] = int(steps) if isinstance(rule, LambRule) else steps.to(device, torch.float32)
+
+    def _numbered(self, stored: dict[str, Any]) -> dict[int, str]:
+        """The name of the parameter that each number in a `_state_dict` stands for."""
+        names = {weight: name for name, weight in self.parameters.items()}
+        groups = zip(stored["state_dict"]["param_groups"], self.optimizer.param_groups, strict=False)
+        pairs = (pair for then, now in groups for pair in zip(then["params"], now["params"], strict=False))
+        return {number: names[weight] for number, weight in pairs}
+
+    def _with_moments(self, stored: dict[str, Any], state: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Put back into a `_state_dict` the tensors that FSDP2 has kept out of it, to store them in pieces."""
+        moments = under("moments/", dict(state))
+        numbers = {name: number for number, name in self._numbered(stored).items()} if moments else {}
+        for path, moment in moments.items():
+            key, _, name = path.partition("/")
+            stored["state_dict"]["state"].setdefault(numbers[name], {}).setdefault(key, moment)
+        return stored
 
     def _load_state_dict(self, stored: dict[str, Any]) -> None:
         groups = zip(self.optimizer.param_groups, stored["state_dict"]["param_groups"], strict=False)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from lockstep.core.errors import UserError, nearest
+from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.shortcuts import add_adam_direction
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
 
@@ -120,7 +121,8 @@ def _muon_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[
         state["momentum_buffer"] = torch.zeros_like(weight)
     mean = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
     update = grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
-    weight.add_(muon_direction(update, group["adjust_lr_fn"], group["bf16"]), alpha=-group["lr"])
+    direction = muon_direction(full_tensor(update), group["adjust_lr_fn"], group["bf16"])
+    weight.add_(placed_like(direction, weight), alpha=-group["lr"])
 
 
 def _adamw_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.core.world import ALONE, World
 from lockstep.optim.orthogonal import muon_direction
 
 Tensors = Mapping[str, Tensor]
@@ -103,22 +102,28 @@ class LambRule(_WithAdamMoments):
 
     u = m / (sqrt(v) + eps) + decay * w;  ratio = min(|w|, max_weight_norm) / |u|;  w -= lr * ratio * u
 
-    With `pin_ratio` the ratio is reported but not applied.
+    With `pin_ratio` the ratio is reported but not applied. A piece of a tensor is given the whole one's `squares`.
     """
 
     bias_correction: bool = False
     pin_ratio: bool = False
-    shard_group: World = ALONE  # the ranks that each have a piece of the tensor
 
     def hyperparameters(self, group: Mapping[str, Any]) -> dict[str, float]:
         return super().hyperparameters(group) | {"max_weight_norm": float(group["max_weight_norm"] or torch.inf)}
 
+    def _full_direction(self, weight: Tensor, moved: Tensors, h: Tensors) -> Tensor:
+        direction = self._direction(moved, h, self.bias_correction)
+        return direction + h["weight_decay"] * weight if self.decays else direction
+
+    def squares(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Tensor:
+        """The squared norms of w and u, which add up over the pieces of a tensor."""
+        direction = self._full_direction(weight, self._moved(grad, moments, h), h)
+        return torch.stack([squared_norm(weight), squared_norm(direction)])
+
     def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
         moved = self._moved(grad, moments, h)
-        direction = self._direction(moved, h, self.bias_correction)
-        if self.decays:
-            direction = direction + h["weight_decay"] * weight
-        squares = self.shard_group.sum(torch.stack([squared_norm(weight), squared_norm(direction)]))
+        direction = self._full_direction(weight, moved, h)
+        squares = h["squares"] if "squares" in h else torch.stack([squared_norm(weight), squared_norm(direction)])
         statistics = trust_ratio(squares, h["max_weight_norm"])
         lr = h["lr"] if self.pin_ratio else h["lr"] * statistics["trust_ratio"]
         return Update(weight - lr * direction, moved, statistics)

@@ -39,6 +39,7 @@ class Half:
     whole_model: bool = False  # apex's O2: weights and inputs are cast, BatchNorm excepted, in place of autocast
     emulated: bool = False
     vmapped: bool = False
+    casts_weights: bool = True  # of a whole model, unless FSDP2 gathers them in 16 bits
 
 
 HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
@@ -99,7 +100,7 @@ class HalfScope:
         cast_names = [
             f"{prefix}.{name}".lstrip(".")
             for prefix, child in module.named_modules()
-            if not isinstance(child, _BatchNorm)
+            if half.casts_weights and not isinstance(child, _BatchNorm)
             for name, _ in child.named_parameters(recurse=False)
         ]
 

@@ -26,6 +26,8 @@ from lockstep.precision.tape import Clock, Operands, Tape
 class Network(nn.Module):
     """Takes over `model`, whose parameters keep their names, and gives the output that counts, in at least fp32.
 
+    The model is on the `device` already, unless a sharding library is going to put it there.
+
     With `capture` it keeps its layers' outputs, and has no dropout. `calls` estimates how often a pass calls each
     module, which sets how much room a probe starts with.
     """
@@ -41,7 +43,7 @@ class Network(nn.Module):
         clock: Clock | None = None,
     ) -> None:
         super().__init__()
-        self.model = model.to(device)
+        self.model = model
         for buffer in model.buffers():
             if buffer.layout == torch.strided and 0 in buffer.stride():  # nothing can be copied into an expanded one
                 buffer.data = buffer.clone(memory_format=torch.contiguous_format)
@@ -53,7 +55,7 @@ class Network(nn.Module):
         self.tape = Tape(clock or Clock())
         self.layers: dict[str, QuantizedLayer] = {}
         self.unconverted: list[str] = []
-        self.packed: list[str] = []  # the weights that a storage level took out of the model
+        self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
         self._frozen = frozen_modules(model)
         if precision.recipe:
             backend: Backend = "emulated" if precision.emulated else "torch"
@@ -63,7 +65,7 @@ class Network(nn.Module):
         self._ranges = delayed_ranges([layer.recipes for layer in self.layers.values()], device)
         self.stochastic = precision.stochastic
         self._probe_rows = max([1, *(self.calls.get(name, 1) for name in self.layers)])
-        if precision.level and not precision.stays_wide:
+        if precision.level:
             self._give_up_weights()
         self._vendor = precision.takeover(model, self.layers, capture) if precision.takeover else None
         if precision.half:
@@ -138,4 +140,5 @@ class Network(nn.Module):
                     f"do not add. Leave it out with 'precision.exclude=[{name}]', or set precision.level=null."
                 )
             self.packed.append(layer.weight_name)
-            layer.give_up_weight()
+            if not self.precision.stays_wide:
+                layer.give_up_weight()

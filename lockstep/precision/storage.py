@@ -1,5 +1,6 @@
 """MS-AMP's levels: weights, gradients and moments kept in scaled 8- and 16-bit types."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +23,12 @@ class Packed(NamedTuple):
 Stored = Tensor | Packed
 
 
-def pack(values: Tensor, dtype: torch.dtype, shard_group: World = ALONE) -> Packed:
+def pack(values: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Packed:
     """Scale by 2 ** floor(log2(largest / amax)), and round. A value that is not finite makes the whole tensor NaN.
 
-    Each of the `shard_group` has a piece of the tensor, which may be empty.
+    A piece of a tensor is given the `amax` of the whole.
     """
-    amax = shard_group.max(values.abs().amax() if values.numel() else values.new_zeros(()))
+    amax = _amax(values) if amax is None else amax
     scale = floor_power_of_two((torch.finfo(dtype).max / amax).clamp(max=2.0**126))
     return Packed((values * scale).to(dtype), torch.where(amax <= FP32_MAX, 1 / scale, torch.nan))
 
@@ -40,8 +41,24 @@ def store(values: Tensor, dtype: torch.dtype | None) -> Stored:
     return values if dtype is None else pack(values, dtype)
 
 
-def store_like(values: Tensor, model: Stored, shard_group: World = ALONE) -> Stored:
-    return pack(values, model.data.dtype, shard_group) if isinstance(model, Packed) else values
+def store_like(values: Tensor, model: Stored) -> Stored:
+    return store(values, stored_dtype(model))
+
+
+def stored_dtype(stored: Stored) -> torch.dtype | None:
+    return stored.data.dtype if isinstance(stored, Packed) else None
+
+
+def store_all(tensors: Sequence[tuple[Tensor, torch.dtype | None]], shard_group: World = ALONE) -> list[Stored]:
+    """`store` for each pair. Each rank of the group has a piece of every tensor, and the amaxes share one message."""
+    if shard_group.size == 1 or not any(dtype for _, dtype in tensors):
+        return [store(values, dtype) for values, dtype in tensors]
+    amaxes = iter(shard_group.max(torch.stack([_amax(values) for values, dtype in tensors if dtype])))
+    return [pack(values, dtype, next(amaxes)) if dtype else values for values, dtype in tensors]
+
+
+def _amax(values: Tensor) -> Tensor:
+    return values.abs().amax() if values.numel() else values.new_zeros(())
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
-"""All writing of a run's results. Every rank tracks the same results, and only rank 0 has a folder for them."""
+"""All writing of a run's results. Every rank tracks the same results, and only rank 0 writes them."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from lockstep.core.world import ALONE, World
 from lockstep.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
 from lockstep.runs.folder import PAGE, RunFolder
 from lockstep.runs.loggers import Logger
@@ -11,7 +13,11 @@ from lockstep.runs.metrics import Metrics
 
 
 class Archive:
-    """Takes everything and keeps nothing, as on the other ranks."""
+    """That of the other ranks, which keep nothing but their own pieces of a checkpoint."""
+
+    def __init__(self, path: Path, world: World) -> None:
+        self._path = path
+        self._world = world
 
     def record(self, step: int, values: dict[str, float]) -> None:
         """Add to a step's row of metrics."""
@@ -19,7 +25,9 @@ class Archive:
     def flush(self) -> None:
         """Write the rows so far."""
 
-    def save(self, checkpoint: Checkpoint) -> None: ...
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.flush()
+        save_checkpoint(self._path, checkpoint, self._world)
 
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None: ...
 
@@ -30,7 +38,8 @@ class Archive:
 
 
 class FolderArchive(Archive):
-    def __init__(self, folder: RunFolder, resumed_at: int, logger: Logger | None = None) -> None:
+    def __init__(self, folder: RunFolder, resumed_at: int, logger: Logger | None = None, world: World = ALONE) -> None:
+        super().__init__(folder.path, world)
         self._folder, self._logger = folder, logger
         self._metrics = Metrics(folder.path / "metrics.jsonl", resumed_at)
         self._unsent: dict[int, dict[str, float]] = {}
@@ -46,10 +55,6 @@ class FolderArchive(Archive):
     def flush(self) -> None:
         self._metrics.flush()
         self._send()
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        self.flush()
-        save_checkpoint(self._folder.path, checkpoint)
 
     def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
         save_weights(self._folder.path / f"{stem}.safetensors", weights)

@@ -182,13 +182,15 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
     models, task, most = members.models, members.settings.task, members.settings.micro_batch
     if not (task.user_loss or isinstance(task, OwnLoss)):
         return []
-    model = models.create(0).to(models.setup.device)
+    model = models.for_trial()
     model.eval()
     signature = models.signature(model)
     batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
     if task.user_loss:
         with torch.no_grad():
-            shape = signature.call(model, select(batches[0][0], torch.zeros(2, dtype=torch.int64))).shape[1:]
+            shape = signature.call(
+                model, models.to_trial(select(batches[0][0], torch.zeros(2, dtype=torch.int64)))
+            ).shape[1:]
 
         def parts(total: int) -> list[slice]:
             if models.setup.layout:
@@ -199,7 +201,7 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
         name, fix = task.user_loss.name, "Let it return the pair (sum, count), if it is a weighted mean, or use"
     else:
         pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
-        errors = [loss_trial.own_split_error(task, model, signature, *pair) for pair in pairs]
+        errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
         name, fix = "The model's own loss", "Use"
     if max(errors, default=0.0) <= loss_trial.TOLERANCE:
         return []

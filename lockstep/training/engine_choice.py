@@ -7,7 +7,6 @@ from functools import partial
 from torch import Tensor
 
 from lockstep.core.batch import Inputs
-from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.data_parallel import DataParallel
@@ -18,18 +17,17 @@ from lockstep.engines.memory import Footprint, block_size
 from lockstep.engines.narrow import is_narrow
 from lockstep.engines.plain import PlainEngine
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.sharded import ShardedEngine
 from lockstep.engines.stacked import StackedEngine
 from lockstep.engines.turns import InTurnEngine
 from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
-from lockstep.optim.rules import MuonRule
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
 from lockstep.training.members import Members
+from lockstep.training.sharding import sharded_engine
 from lockstep.training.stack_trial import try_vmap
 
 
@@ -109,16 +107,8 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
 
 
 def _sharded(members: Members, compile: bool, world: World) -> Execution:
-    shard, groups = members.models.setup.shard, members.groups(range(1))
-    assert shard
-    if groups is None or any(isinstance(group.rule, MuonRule) for group in groups):
-        raise UserError("FSDP2 and ZeRO hand out pieces of tensors, which this optimizer cannot take. Use engine=ddp.")
-    whole = members.learner(groups)
-    divided = members.in_precision(replace(members.precision, stays_wide=True)).learner(groups)
-    if compile:
-        compile_full_batches(divided.network, members.settings.micro_batch)
-    engine = ShardedEngine(whole, divided, shard, members.start(whole, 0), _seeds(members, 0, world))
-    return Execution(engine, whole.network, compile, whole)
+    engine, learner = sharded_engine(members, _seeds(members, 0, world), compile)
+    return Execution(engine, learner.network, compile, learner)
 
 
 def _stacked(members: Members, footprint: Footprint, compiled_size: int | None, world: World) -> Execution:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lockstep.core.batch import EvalSplit
 from lockstep.core.world import ALONE, World
-from lockstep.engines.engine import Predict
+from lockstep.engines.engine import Predict, finish_predicting
 from lockstep.tasks.task import Scores, Task
 from lockstep.training.samples import EvalSamples
 
@@ -33,6 +33,7 @@ def evaluate(
             accumulator.add(outputs[group], labels, counted[group])
         if samples:
             samples.add(batch.inputs, labels, outputs)
+    finish_predicting(predict)
     totals = iter(world.sum_all([total for accumulator in accumulators for total in accumulator.totals.values()]))
     for accumulator in accumulators:
         accumulator.totals = {name: next(totals) for name in accumulator.totals}

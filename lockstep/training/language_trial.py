@@ -24,10 +24,10 @@ def try_language_model(setup: Setup) -> None:
 
     def logits(ids: Tensor) -> Tensor:
         seed_host(0)
-        return signature.call(model, tree_map(torch.clone, with_token_ids(inputs, ids)))
+        return signature.call(model, tree_map(torch.clone, models.to_trial(with_token_ids(inputs, ids))))
 
     try:
-        model = models.create(0).to(setup.device).eval()
+        model = models.for_trial().eval()
         signature = models.signature(model)
         shape = logits(ids.clamp(max=1)).shape
     except Exception:  # the next trial meets it again, and tells it

@@ -1,5 +1,8 @@
 """Building the members of a training: each one's model, network and optimizer."""
 
+import ctypes
+import gc
+import platform
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +32,16 @@ from lockstep.precision.tape import Clock
 from lockstep.replicas.local import as_one_replica
 from lockstep.training.setup import Job, ModelSetup
 
+_LARGE = 2**22  # parameters, from which a model takes longer to build than a collection of garbage takes
+
+
+def release_memory(parameters: int) -> None:
+    """Free the spare models, whose hooks and `forward`s form cycles, and hand their memory back to the system."""
+    if parameters >= _LARGE:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
 
 @dataclass(frozen=True)
 class Models:
@@ -37,6 +50,7 @@ class Models:
     setup: ModelSetup
     example: Inputs  # for the dry run of a lazy model, which stays lazy if this is None
     dry_run: bool = False  # for a model that creates layers in its first pass without saying so
+    parameters: int = 0  # of one model, once a trial has counted them
 
     def job(self, member: int) -> Job:
         return self.setup.jobs[member // len(self.setup.members)]
@@ -48,6 +62,7 @@ class Models:
         return self.setup.signature(model, self.example)
 
     def create(self, member: int, replica: int = 0) -> nn.Module:
+        release_memory(self.parameters)
         seed_host(self.seed(member))
         model = self.setup.model()
         if self.example is not None and (self.dry_run or is_lazy(model)):
@@ -57,6 +72,18 @@ class Models:
         if self.setup.initialize:
             self.setup.initialize(member, model)
         return as_one_replica(model, self.setup.layout, replica) if self.setup.layout else model
+
+    def for_trial(self) -> nn.Module:
+        """The first member's model. If the ranks divide the weights, it drops each gradient as soon as it has it."""
+        model = self.create(0).to(self.setup.whole_model_device)
+        for weight in model.parameters() if self.setup.divides_weights else ():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+        return model
+
+    def to_trial(self, inputs: Inputs) -> Inputs:
+        """Put the inputs where that model is."""
+        return tree_map(lambda values: values.to(self.setup.whole_model_device), inputs)
 
 
 @dataclass(frozen=True)
@@ -88,6 +115,16 @@ class Members:
         signature = self.models.signature(model)
         captures = capture or setup.capture
         return Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
+
+    def trial_network(self, model: nn.Module) -> Network:
+        """A vendor's stack starts once, and a storage level would leave an optimizer no tensors of the model's own."""
+        setup = self.models.setup
+        device = setup.whole_model_device
+        precision = self.precision if device == setup.device else self.precision.on(device)
+        precision = replace(precision, stays_wide=True, takeover=None)
+        return Network(
+            model, self.models.signature(model), precision, device, self.info.calls, setup.capture, self.clock
+        )
 
     def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
         clips = any(job.clip_norm for job in self.models.setup.jobs)

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_map_with_path
 
 from lockstep.core.errors import UserError
+from lockstep.core.pieces import cut_like, host_copy, joined, local_values
 from lockstep.core.trees import named_leaves, select, under
-from lockstep.engines.engine import concatenate, one_member
+from lockstep.engines.engine import concatenate, one_member, own_state, own_weights
 from lockstep.precision.storage import pack
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.training.assembly import Training
@@ -25,14 +26,30 @@ _FORMAT_1_MOMENTS = {"velocity": "momentum_buffer", "mean": "exp_avg", "square":
 _OPTIONAL = ("moments/", "parameter_steps/", "serialized/model", "rounding_seed")
 
 
-def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Tensor]:
-    """The state of an engine that trains these runs together."""
-    fresh = {name: tensor.cpu() for name, tensor in training.engine.state().items()}
+def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
+    """Load the engine, and leave in each checkpoint only this rank's part of its best weights. That frees the rest."""
+    training.engine.load(stored_state(checkpoints, training))
+    has_best = any(name.startswith(BEST) for checkpoint in checkpoints for name in checkpoint.tensors)
+    weights = own_weights(training.engine) if has_best else {}
+    for checkpoint in checkpoints:
+        best = under(BEST, checkpoint.tensors)
+        checkpoint.tensors.clear()
+        for name, tensor in best.items():
+            checkpoint.tensors[BEST + name] = host_copy(cut_like(tensor, weights.get(name)))
+
+
+def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Any]:
+    """The state of an engine that trains these runs together. Only a sharded one is left tensors in pieces."""
+    own = own_state(training.engine)
+    is_sharded = training.members.models.setup.shard is not None
+    fresh: dict[str, Any] = {name: t.cpu() if isinstance(t, Tensor) else t for name, t in own.items()}
     size = len(fresh["steps"]) // len(checkpoints)
     parts = []
     for job, checkpoint in enumerate(checkpoints):
-        blank = select(fresh, slice(job * size, (job + 1) * size))
-        stored = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(BEST)}
+        blank = fresh if is_sharded else select(fresh, slice(job * size, (job + 1) * size))
+        stored: dict[str, Any] = {
+            name: t if is_sharded else joined(t) for name, t in checkpoint.tensors.items() if not name.startswith(BEST)
+        }
         if checkpoint.format_version == 1:
             stored = _from_format_1(stored, blank, training, job * size)
         stored = {name: tensor for name, tensor in blank.items() if name.startswith(_OPTIONAL)} | stored
@@ -45,12 +62,12 @@ def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[
                     "or choose another output_dir."
                 )
         parts.append(stored)
-    return concatenate(parts)
+    return concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def stored_scales(checkpoint: Checkpoint, training: Training) -> Tensor:
     """Only the delayed FP8 scales, for a training with another optimizer."""
-    stored = checkpoint.tensors
+    stored: dict[str, Any] = checkpoint.tensors
     if checkpoint.format_version == 1:
         stored = _history(stored, {_SCALES: training.engine.state()[_SCALES].cpu()}, training)
     return stored[_SCALES]
@@ -88,7 +105,7 @@ def _as_weight(name: str, values: Tensor, blank: dict[str, Tensor]) -> dict[str,
     forms: dict[str, Tensor] = {}
     for path in (f"weights/{name}", f"working/{name}"):
         if f"{path}/data" in blank:
-            data, step = pack(values, blank[f"{path}/data"].dtype)
+            data, step = pack(values, local_values(blank[f"{path}/data"]).dtype)
             forms |= named_leaves({path: {"data": data, "step": step.expand_as(blank[f"{path}/step"])}})
     return forms
 

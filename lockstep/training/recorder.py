@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch, EvalSplit
 from lockstep.core.errors import describe
+from lockstep.core.pieces import Divided, local_values
 from lockstep.core.world import ALONE, World
-from lockstep.engines.engine import Engine
+from lockstep.engines.engine import Engine, finish_predicting, own_state, own_weights
 from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
@@ -117,6 +118,7 @@ class Recorder:
     def _save_samples(self, own: EvalSamples) -> None:
         (samples, *others), predict = self._world.gather(own), self._engine.predictor()
         if self._world.rank:
+            finish_predicting(predict)
             return
         try:
             for other in others:
@@ -126,12 +128,13 @@ class Recorder:
                 run.archive.save_samples(files[index])
         except Exception as error:  # a boundary shows the model inputs that it has never metrics
             log.warning(f"The page will not show the predictions. {describe(error)}")
+        finish_predicting(predict)
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
             splits = [split for split in ("val", "test") if split in self._splits]
             scores = self._score(step, splits)
-            weights = self._engine.weights() if "val" in splits else None
+            weights = own_weights(self._engine) if "val" in splits else None
             for index, run, members in self._going():
                 run.archive.record(step, results.brief(scores[index]))
                 if weights:
@@ -142,9 +145,11 @@ class Recorder:
 
     def save(self, step: int) -> None:
         with self._clock.paused():
-            state = self._engine.state()
-            weights = [tensor for name, tensor in state.items() if name.startswith("weights/") and tensor.itemsize > 1]
-            sound = self._alive & torch.stack([w.reshape(len(w), -1).isfinite().all(1) for w in weights]).all(0).cpu()
+            state = own_state(self._engine)
+            weights = [local_values(tensor) for name, tensor in state.items() if name.startswith("weights/")]
+            rows = [w.reshape(len(self._alive), -1) for w in weights if w.itemsize > 1 and w.numel()]
+            overflows = sum((~row.isfinite().all(1).cpu() for row in rows), torch.zeros(len(self._alive)))
+            sound = self._alive & (self._world.sum(overflows) == 0)
             for _, run, members in self._going():
                 if sound[members].any():  # an update that overflowed shows in the loss only a step later
                     run.save(step, _of(state, members))
@@ -168,7 +173,7 @@ class Recorder:
         self.save(step)
         if self._samples:
             self._save_samples(self._samples)
-        weights = self._engine.weights()
+        weights = own_weights(self._engine)
         for index, run, members in self._going():
             run.finish(step, usage, scores[index], _of(weights, members))
 
@@ -177,5 +182,6 @@ def _mean_headline(scores: Sequence[Scores]) -> str:
     return ", ".join(f"{key} {show(key, fmean(of.vote[key] for of in scores))}" for key in scores[0].headline)
 
 
-def _of(tensors: dict[str, Tensor], members: slice) -> dict[str, Tensor]:
-    return {name: tensor[members] for name, tensor in tensors.items()}
+def _of(tensors: dict[str, Divided], members: slice) -> dict[str, Divided]:
+    """Ranks only ever divide a lone member."""
+    return {name: tensor[members] if isinstance(tensor, Tensor) else tensor for name, tensor in tensors.items()}

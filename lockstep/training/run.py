@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.core.pieces import Divided, gather_on_host, host_copy
 from lockstep.core.trees import under
 from lockstep.engines.engine import BY_REPLICA
 from lockstep.runs.archive import Archive
@@ -27,7 +28,7 @@ class Goal:
 @dataclass(frozen=True)
 class _Best:
     scores: dict[str, Any]
-    weights: dict[str, Tensor]
+    weights: dict[str, Divided]
 
 
 class Run:
@@ -57,33 +58,35 @@ class Run:
     def size(self) -> int:
         return len(self._seeds)
 
-    def consider(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
+    def consider(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
         """Keep these weights if they are the best so far on the validation split."""
         metric = self._goal.metric
         sign, score = 1 if metric == "accuracy" else -1, scores["val"].vote[metric]
         better = self._best is None or sign * score > sign * self._best.scores["val"][metric]
         if better and math.isfinite(scores["val"].vote["loss"]):
             kept = {split: of.headline for split, of in scores.items()}
-            self._best = _Best({"step": step, **kept}, {name: t.to("cpu", copy=True) for name, t in weights.items()})
+            self._best = None  # whose memory the new one can take
+            self._best = _Best({"step": step, **kept}, {name: host_copy(t) for name, t in weights.items()})
 
-    def save(self, step: int, state: dict[str, Tensor]) -> None:
+    def save(self, step: int, state: dict[str, Divided]) -> None:
         best = {BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
         notes = {"faults": self.faults, "best": self._best and self._best.scores}
         self.archive.save(Checkpoint(step, state | best, notes))
         self._saved_at = step
 
-    def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Tensor]) -> None:
+    def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
         outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
-        self._save_weights("model", weights)
         if "val" in scores:
             self.consider(step, scores, weights)
         if self._best:
-            self._save_weights("best", self._best.weights)
+            self._save_weights("best", gather_on_host(self._best.weights))
             outcome["best"] = self._best.scores
+        whole = gather_on_host(weights)
+        self._save_weights("model", whole)
         if self.size > 1:
             outcome["members"] = results.members(self._seeds, self.faults, scores)
         if self._goal.review:
-            outcome |= self._goal.review(step, weights)
+            outcome |= self._goal.review(step, whole)
         gate = self._goal.min_accuracy
         if gate is not None and (accuracy := scores["test"].vote["accuracy"]) < gate:
             error = f"The test accuracy of {accuracy:.2%} is below train.min_accuracy, {gate:.2%}."

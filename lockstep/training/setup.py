@@ -11,10 +11,9 @@ from torch import nn
 from lockstep.core.batch import Inputs
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
-from lockstep.engines.sharded import Shards
+from lockstep.engines.shards import Sharding
 from lockstep.modules.calling import Signature
 from lockstep.optim.lasting import MakeOptimizer
-from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss
@@ -43,7 +42,7 @@ class ModelSetup(ABC):
     precision: Precision = field(default_factory=Precision)
     backend: str = "auto"
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    shard: Callable[[Network], Shards] | None = None  # FSDP2 or ZeRO
+    shard: Sharding | None = None  # FSDP2 or ZeRO
     compile: bool | Literal["auto"] = False
     functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
 
@@ -54,6 +53,15 @@ class ModelSetup(ABC):
     def size(self) -> int:
         """The number of members, over all jobs."""
         return len(self.jobs) * len(self.members)
+
+    @property
+    def divides_weights(self) -> bool:
+        return self.shard is not None and self.shard.divides_weights
+
+    @property
+    def whole_model_device(self) -> torch.device:
+        """Where a model is built and tried. If the ranks divide the weights, it may fit on no device but the host."""
+        return torch.device("cpu") if self.divides_weights else self.device
 
     @abstractmethod
     def signature(self, model: nn.Module, example: Inputs) -> Signature:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.serialization import Unserializable, serialize, standalone
+from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.engines.backward import forward_backward
@@ -21,6 +21,7 @@ from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import entries
 from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import start_training
+from lockstep.modules.self_contained import self_contained
 from lockstep.modules.tensors import stored_state_dict
 from lockstep.precision.coverage import Counted
 from lockstep.precision.network import Network
@@ -90,12 +91,21 @@ def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
 
 def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
     """Make a plain pass on the example. If that creates parameters, every later model gets a dry run."""
-    model = models.create(0).to(models.setup.device)
+    model = models.for_trial()
     names = set(dict(model.named_parameters()))
-    info = ModelInfo.of(model, models.example, samples, models.signature(model))
+    example, signature = models.to_trial(models.example), models.signature(model)
+    info = ModelInfo.of(model, example, samples, signature)
     if names != set(dict(model.named_parameters())) and not models.dry_run:
         return inspect_model(replace(models, dry_run=True), samples)
-    return models, info
+
+    def in_both_modes() -> None:
+        signature.outputs(model.eval(), tree_map(torch.clone, example))
+        start_training(model, info.frozen)
+        signature.outputs(model, tree_map(torch.clone, example))
+
+    if models.setup.divides_weights:
+        info = replace(info, self_contained=self_contained(model, in_both_modes))
+    return replace(models, parameters=info.parameters), info
 
 
 def try_training(
@@ -103,35 +113,38 @@ def try_training(
 ) -> Counted | None:
     """A whole life in small: a step in the real precision, an evaluation, and a save. Gives what ran quantised."""
     models, task = members.models, members.settings.task
-    model = models.create(0).to(models.setup.device)
+    model = models.for_trial()
     _check_outputs(setup, models, members.info, task, model, notes)
     optimizer = members.optimizer(0, model)
-    # A vendor's stack starts once, and a storage level leaves an optimizer no tensors of the model's own.
-    network = members.in_precision(replace(members.precision, stays_wide=True, takeover=None)).network(model)
+    network = members.trial_network(model)
     extra_state = ExtraState(model)
     operands = Operands(network.new_history().scales, network.probe(0))
+
+    def forward(inputs: Inputs, operands: Operands) -> Tensor:
+        return network(models.to_trial(inputs), operands).to(setup.device)
 
     def train() -> Tensor:
         network.zero_grad()
         with torch.enable_grad():
-            return forward_backward(network, task, inputs, targets, operands, 1.0).loss
+            return forward_backward(network, task, inputs, targets, operands, 1.0, forward).loss
 
     in_fewer_bits = ", in this precision," if network.precision.half or network.layers else ""
     with _as_a_mistake(f"The model or its loss{in_fewer_bits} fails in training", inputs):
         counted = count_flops(network, train)
     if task.user_loss:
         with torch.no_grad():
-            check_stateless(task.user_loss, task, network(inputs, operands), targets)
-    if optimizer.groups is None:
+            check_stateless(task.user_loss, task, forward(inputs, operands), targets)
+    if optimizer.groups is None and not setup.shard:
         with _as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
             optimizer.step(1.0, train if optimizer.needs_closure else None)
             optimizer.evaluation_weights()
     for size in eval_sizes:
         held_out = first_samples(setup.data, size)
         with _as_a_mistake("The model fails in evaluation", held_out), network.evaluating():
-            _check_shape(setup.data, task, network(held_out, operands), size, " in evaluation")
+            _check_shape(setup.data, task, forward(held_out, operands), size, " in evaluation")
     try:
-        serialize([standalone(stored_state_dict(model)), extra_state.read(), optimizer.state()])
+        dtypes = [tensor.new_zeros(1) for tensor in stored_state_dict(model).values()]
+        serialize([dtypes, extra_state.read(), optimizer.state() if optimizer.groups is None else {}])
     except (Unserializable, KeyError, ValueError) as error:  # safetensors raises the last two for a dtype
         raise UserError(
             f"No checkpoint could hold the {error} in the state of the model or its optimizer. "
@@ -153,7 +166,7 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 def _check_outputs(
     setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
 ) -> None:
-    signature, inputs = models.signature(model), models.example
+    signature, inputs = models.signature(model), models.to_trial(models.example)
     outputs: dict[str, Any] = {}
     for mode in ("evaluation", "training"):
         start_training(model, info.frozen)

@@ -118,7 +118,7 @@ def test_help_lists_groups_and_examples_without_torch():
         ("search=optuna", "data.val_fraction"),
         ("engine=fsdp", "Use engine=ddp, or ensemble.size=1"),
         ("engine.zero_stage=1", "Add engine=deepspeed"),
-        ("model=vit engine=fsdp train.compile=true", "Drop train.compile"),
+        ("model=vit engine=deepspeed engine.zero_stage=3 train.compile=true", "Drop train.compile"),
         ("model=gemm data=digits", "Use data=described"),
     ],
 )

@@ -8,12 +8,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 from lockstep.core.errors import UserError
+from lockstep.core.pieces import joined
 from lockstep.core.world import ALONE
 from lockstep.data.augment import Augmentation
 from lockstep.experiments.builders.engines import build_sharding
+from lockstep.runs.checkpoints import load_checkpoint
 from tests import library
 from tests.library import ADAMW, AWKWARD, LAMB, LENET, PLAIN_SGD, VIT, dynamic, images, precision, seeded, trained
 from tests.ranks import lead, on_each
@@ -56,6 +57,11 @@ def updates_of(world, engine, options, steps):
 def state_of(world, engine, options, steps):
     advance(built := under(world, engine, options), steps)
     return snapshot(built.engine.state())
+
+
+def stored(folder):
+    """The tensors of the newest checkpoint, each joined from the ranks' parts."""
+    return {name: joined(tensor) for name, tensor in load_checkpoint(Path(folder)).tensors.items()}
 
 
 def assert_same_update(ranks, engine, **options):
@@ -173,7 +179,7 @@ def test_zero_rounds_each_tensor_as_one_process_would_and_says_so():
     base = f"{MLP} optimizer=adamw precision=fp8 precision.level=O3 train.max_steps=4"
     run(base, "alone")
     lead(2, run, f"{base} engine=deepspeed")
-    alone, shared = (load_file(f"{name}/checkpoints/step-000000004.safetensors") for name in ("alone", "run"))
+    alone, shared = (stored(name) for name in ("alone", "run"))
     assert {name: (t.dtype, t.shape) for name, t in shared.items()} == {n: (t.dtype, t.shape) for n, t in alone.items()}
     for name, data in shared.items():
         if name.endswith("/data"):  # scaled by the whole tensor's amax, to the top binade of its type
@@ -210,7 +216,7 @@ def test_twenty_steps_equal_seven_and_thirteen_bit_for_bit(engine):
     base = f"{MLP} optimizer=adamw train.epochs=4 {noisy} {engine}"
     for overrides, folder in ((base, "whole"), (f"{base} train.max_steps=7", "run"), (base, "run")):
         lead(2, run, overrides, folder)
-    assert same_bits(*(load_file(f"{name}/checkpoints/step-000000020.safetensors") for name in ("run", "whole")))
+    assert same_bits(*(stored(name) for name in ("run", "whole")))
 
 
 @pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed"])

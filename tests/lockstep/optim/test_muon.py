@@ -10,6 +10,7 @@ from torch import nn
 from lockstep import Layout, replicate
 from lockstep.core.errors import UserError
 from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.zero import Zero
 from lockstep.optim import Muon
 from lockstep.optim.schedule import Schedule
 from lockstep.training.setup import Job
@@ -129,11 +130,10 @@ def test_it_resumes_to_the_bit(options):
 
 
 def test_what_would_cut_a_matrix_apart_is_refused():
-    for engine in ("engine=fsdp", "engine=deepspeed"):
-        with pytest.raises(UserError, match=r"whole matrices. Use engine=ddp"):
-            config(f"{MLP_COMMAND} optimizer=muon {engine}")
+    with pytest.raises(UserError, match=r"whole matrices. Use engine=ddp"):
+        config(f"{MLP_COMMAND} optimizer=muon engine=deepspeed")
     with pytest.raises(UserError, match="engine=ddp"):
-        trained(optimizer=MUON, shard=lambda network: None)
+        trained(optimizer=MUON, shard=Zero({"zero_optimization": {"stage": 2}}))
     model = nn.Linear(2, 2)
     with pytest.raises(UserError, match="Replicas do not know Muon"):
         replicate(model, Muon(model), Layout(replicas=2))

@@ -1,0 +1,100 @@
+"""Tensors that are divided among the ranks, in a form that FSDP2, ZeRO and a checkpoint share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.core.world import World
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Some runs of a flattened tensor, by where each starts. A rank has its own run, and a checkpoint has them all."""
+
+    shape: torch.Size
+    runs: dict[int, Tensor]
+
+    @property
+    def own(self) -> tuple[int, Tensor]:
+        """The start and the values of the only run."""
+        (only,) = self.runs.items()
+        return only
+
+    def gather(self, world: World) -> Tensor:
+        """The whole tensor, from every rank's run. No two overlap, so adding up their bytes is exact in every type."""
+        start, values = self.own
+        flat = values.new_zeros(self.shape.numel())
+        flat[start : start + len(values)] = values
+        return world.sum(flat.view(torch.uint8)).view(values.dtype).view(self.shape)
+
+
+Divided = Tensor | Pieces
+
+
+def run_of(tensor: Divided, start: int, count: int) -> Tensor:
+    """`count` values of the flattened tensor. No others are read, so the rest of a mapped file stays on the disk."""
+    if isinstance(tensor, Tensor):
+        return tensor.reshape(-1)[start : start + count]
+    ordered = sorted(tensor.runs.items())
+    found = torch.cat([run[max(start - first, 0) : max(start + count - first, 0)] for first, run in ordered])
+    assert len(found) == count, "some of these values are on another rank"
+    return found
+
+
+def joined(tensor: Divided) -> Tensor:
+    """The whole of a tensor of which all runs are here."""
+    return tensor if isinstance(tensor, Tensor) else run_of(tensor, 0, tensor.shape.numel()).view(tensor.shape)
+
+
+def local_values(tensor: Divided) -> Tensor:
+    return tensor if isinstance(tensor, Tensor) else tensor.own[1]
+
+
+def cut_like(tensor: Divided, like: Divided | None) -> Divided:
+    """The part of `tensor` that `like` has of its own: one run, or all."""
+    if not isinstance(like, Pieces):
+        return joined(tensor)
+    start, values = like.own
+    return replace(like, runs={start: run_of(tensor, start, len(values))})
+
+
+def host_copy(tensor: Divided) -> Divided:
+    if isinstance(tensor, Tensor):
+        return tensor.to("cpu", copy=True)
+    return replace(tensor, runs={start: run.to("cpu", copy=True) for start, run in tensor.runs.items()})
+
+
+def gather_on_host(tensors: Mapping[str, Divided], everywhere: bool = False) -> dict[str, Tensor]:
+    """Make each divided tensor whole, one at a time. Only rank 0 keeps them, unless they are wanted `everywhere`."""
+    world = World.current()
+    whole = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor):
+            whole[name] = tensor
+        elif everywhere or world.rank == 0:
+            whole[name] = tensor.gather(world).cpu()
+        else:
+            tensor.gather(world)
+    return whole
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing torch's module for them, which is slow."""
+    return hasattr(tensor, "full_tensor")
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """A DTensor's whole value on every rank, or any other tensor as it is."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+
+
+def placed_like(whole: Tensor, like: Any) -> Tensor:
+    """`whole`, which every rank has, cut as `like` is if that is a DTensor."""
+    if not is_dtensor(like):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,45 @@
+"""What the sharded engine asks of a library that divides a model: FSDP2, or DeepSpeed."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from lockstep.core.batch import Inputs
+from lockstep.core.world import World
+from lockstep.modules.info import ModelInfo
+from lockstep.precision.network import Network
+
+
+class Shards(Protocol):
+    """A network as a library has divided it."""
+
+    shard_group: World  # the ranks that each hold a piece of a tensor
+    pieces: dict[str, Tensor]  # this rank's run of each flattened parameter that is divided: the library's own memory
+    starts: dict[str, int]  # where in the flattened parameter it begins
+    gathering: list[nn.Module]  # the modules whose every call is a message between the ranks
+
+    def forward(self, inputs: Inputs) -> Tensor: ...
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradients. `last` is the update's last micro-batch."""
+
+    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
+        """Call `apply` once, with the pieces of the gradients that there are, averaged over the ranks."""
+
+    def publish(self) -> None:
+        """Take notice of `pieces` that were changed outside a step."""
+
+
+class Sharding(Protocol):
+    """A library with its settings."""
+
+    @property
+    def divides_weights(self) -> bool:
+        """If so, it takes the model from the host, and no device ever has the whole of it."""
+
+    @property
+    def has_dtensors(self) -> bool:
+        """If so, an optimizer still sees parameters of the model's own shapes."""
+
+    def __call__(self, network: Network, info: ModelInfo) -> Shards: ...

@@ -1,0 +1,139 @@
+"""A torch optimizer on FSDP2's DTensors. It sees whole tensors, and each rank keeps its own piece of their state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lockstep.core.errors import UserError
+from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, run_of
+from lockstep.core.serialization import deserialize, serialize
+from lockstep.core.trees import tree_map
+from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer, MakeOptimizer
+from lockstep.optim.rules import AdamRule
+
+
+class _CompleteReductions(TorchFunctionMode):
+    """A DTensor's norm or sum is at first only this rank's term, and `item()` would give that without a word."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.data.__set__ and is_dtensor(args[0]):  # type: ignore[attr-defined]
+            raise TypeError("it assigns to `.data`, which FSDP2 would not notice.")
+        result = func(*args, **kwargs or {})
+        return type(result)(map(_completed, result)) if type(result) in (list, tuple) else _completed(result)
+
+
+def _completed(value: Any) -> Any:
+    from torch.distributed.tensor import Replicate
+
+    is_partial = is_dtensor(value) and any(placement.is_partial() for placement in value.placements)
+    return value.redistribute(placements=[Replicate()]) if is_partial else value
+
+
+class DTensorOptimizer(LastingOptimizer):
+    def __init__(self, model: nn.Module, make: MakeOptimizer, starts: Mapping[str, int]) -> None:
+        """`starts` says where in each flattened parameter this rank's piece begins."""
+        super().__init__(model, make)
+        self._starts = starts
+        if all(isinstance(group.rule, AdamRule) for group in self.groups or ()):  # DTensors have no fused SGD
+            self.fuse()
+
+    def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
+        """The weights and the gradients are this rank's pieces, which are the parameters' own memory already."""
+        for name, grad in grads.items():
+            _piece(self.parameters[name].grad).copy_(grad)
+        kind = type(self.optimizer).__name__
+        try:
+            with self._as_whole_tensors():
+                self.step(factor)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise UserError(f"{kind} fails on FSDP2's DTensors: {error}\nUse engine=ddp.") from error
+        return {}
+
+    @contextmanager
+    def _as_whole_tensors(self) -> Iterator[None]:
+        """The optimizers that have rules are known to need no help."""
+        from torch.distributed.tensor.experimental import implicit_replication
+
+        with implicit_replication(), _CompleteReductions() if self.groups is None else nullcontext():
+            yield
+
+    @torch.no_grad()
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        """This rank's pieces of them."""
+        if not self._has_modes:
+            return {}
+        pieces = {name: _piece(weight) for name, weight in self.parameters.items() if weight.requires_grad}
+        trained = tree_map(torch.clone, pieces)
+        with self._as_whole_tensors():
+            self.optimizer.eval()
+            scored = tree_map(torch.clone, pieces)
+            self.optimizer.train()
+        tree_map(Tensor.copy_, pieces, trained)
+        return scored
+
+    def state(self) -> dict[str, Tensor]:
+        """Each entry under `moments/` is this rank's flat piece. All others are whole."""
+        if self.groups is not None:
+            return {name: _piece(tensor) if is_dtensor(tensor) else tensor for name, tensor in super().state().items()}
+        moments: dict[str, Tensor] = {}
+        stored = self._state_dict()
+        rest = stored["state_dict"]["state"] = dict(stored["state_dict"]["state"])
+        for number, name in self._numbered(stored).items():
+            own = rest.get(number, {})
+            divided = [key for key, value in own.items() if _is_cut_like(value, self.parameters[name])]
+            moments |= {f"moments/{key}/{name}": _piece(own[key]) for key in divided}
+            if divided:
+                rest[number] = {key: value for key, value in own.items() if key not in divided}
+        return moments | {OPTIMIZER_STATE: serialize(tree_map(full_tensor, stored))}
+
+    def load_divided(self, state: Mapping[str, Divided]) -> None:
+        """Like `load`, with the member axis still first. Of each moment, only this rank's piece is read."""
+        own = {
+            path: self._cut(tensor, path.split("/", 2)[2]) if path.startswith("moments/") else joined(tensor)[0]
+            for path, tensor in state.items()
+            if path.startswith(("moments/", "parameter_steps/", OPTIMIZER_STATE))
+        }
+        if self.groups is not None:
+            self.load(own)
+            return
+        stored = deserialize(own[OPTIMIZER_STATE])
+        for number, name in self._numbered(stored).items():
+            entries = stored["state_dict"]["state"].get(number, {})
+            entries.update({key: self._as_dtensors(value, name) for key, value in entries.items()})
+        self._load_state_dict(self._with_moments(stored, own))
+
+    def _as_dtensors(self, entry: Any, name: str) -> Any:
+        """Of a weight's serialized state, cut what has the weight's shape, and replicate all else but numbers."""
+        from torch.distributed.tensor import DTensor
+
+        weight: Any = self.parameters[name]
+
+        def convert(value: Any) -> Any:
+            if not (isinstance(value, Tensor) and value.ndim):
+                return value
+            if value.shape == weight.shape:
+                return self._cut(value, name)
+            return DTensor.from_local(value.to(weight.device), weight.device_mesh)
+
+        return tree_map(convert, entry)
+
+    def _cut(self, stored: Divided, name: str) -> Tensor:
+        weight = self.parameters[name]
+        values = run_of(stored, self._starts[name], _piece(weight).numel())
+        moment = torch.empty_like(weight, dtype=values.dtype)
+        _piece(moment).copy_(values)
+        return moment
+
+
+def _piece(tensor: Any) -> Tensor:
+    return tensor.detach().to_local().view(-1)
+
+
+def _is_cut_like(value: Any, weight: Any) -> bool:
+    return is_dtensor(value) and value.shape == weight.shape and value.placements == weight.placements

@@ -1,0 +1,69 @@
+"""Building a sharded engine: the model is made once, is divided, and only then gets its moments."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from lockstep.core.errors import UserError
+from lockstep.engines.compiling import compile_blocks, compile_full_batches
+from lockstep.engines.learner import Learner
+from lockstep.engines.member import Member
+from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.sharded import ShardedEngine
+from lockstep.engines.update import hyperparameters_of
+from lockstep.modules.attributes import hook_count
+from lockstep.modules.tensors import named_tensors
+from lockstep.optim.groups import ParamGroup
+from lockstep.optim.on_dtensors import DTensorOptimizer
+from lockstep.optim.rules import LambRule, MuonRule
+from lockstep.training.members import Members, release_memory
+
+
+def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
+    models, setup = members.models, members.models.setup
+    sharding = setup.shard
+    assert sharding
+    model = models.create(0).to(setup.whole_model_device)
+    groups, numbers = _read_optimizer(members, model, sharding.has_dtensors)
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+
+    half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
+    network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
+    shards = sharding(network, members.info)
+    release_memory(members.info.parameters)
+
+    optimizer = DTensorOptimizer(model, models.job(0).optimizer, shards.starts) if groups is None else None
+    learner = Learner(network, members.settings, groups, clips=bool(models.job(0).clip_norm))
+    state = learner.start(named_tensors(model) | shards.pieces, seeds.seed, shard_group=shards.shard_group)
+    state.buffers.update(model.named_buffers())
+    engine = ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example)
+
+    if compile and sharding.divides_weights:
+        compile_blocks(network, shards.gathering, members.settings.micro_batch)
+    elif compile:
+        compile_full_batches(network, members.settings.micro_batch)
+    return engine, learner
+
+
+def _read_optimizer(
+    members: Members, model: nn.Module, has_dtensors: bool
+) -> tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]:
+    """The groups whose rules make the update, or None if the optimizer itself does, and the hyperparameters.
+
+    Only the rules keep moments at a storage level, and send all of LAMB's norms in one message.
+    """
+    hooks = hook_count(model)
+    optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model
+    kind, rules = type(optimizer.optimizer).__name__, [group.rule for group in optimizer.groups or ()]
+    if optimizer.needs_closure or hook_count(model) != hooks:
+        raise UserError(
+            f"{kind} needs a closure, or hooks into the model, which FSDP2 and ZeRO cannot follow. Use engine=ddp."
+        )
+    needs_whole_tensors = not rules or any(isinstance(rule, MuonRule) for rule in rules)
+    if needs_whole_tensors and (members.precision.level or not has_dtensors):
+        raise UserError(
+            f"ZeRO, and FSDP2 at a precision.level, hand out pieces of tensors, which {kind} cannot take. "
+            "Use engine=ddp, or engine=fsdp without a level."
+        )
+    by_rule = not has_dtensors or bool(members.precision.level) or any(isinstance(rule, LambRule) for rule in rules)
+    return optimizer.groups if by_rule else None, hyperparameters_of(optimizer, members.limits(0), by_rule)

@@ -1,0 +1,229 @@
+"""What FSDP2 and ZeRO add to several ranks: no whole copy of anything, checkpoints in parts, and few messages."""
+
+import gc
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves
+from lockstep.core.world import ALONE
+from lockstep.optim import Lamb, Muon
+from lockstep.optim.built_in import built_in
+from tests import library
+from tests.library import ADAM, CLASSES, LAMB, VIT, precision, seeded, trained
+from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of
+from tests.ranks import lead, on_each
+from tests.support import MLP, distance, run, same_bits, updates, weights
+
+slow = pytest.mark.slow
+FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
+
+
+@engines
+def test_the_first_fp8_updates_are_those_of_one_process(engine):
+    """The delayed scales start at 1, where a gradient twice the size would be rounded differently."""
+    options = {"model": VIT, "optimizer": ADAM, "precision": precision("fp8", include=library.BLOCKS)}
+    ours, _ = on_each(2, updates_of, engine, options, 3)
+    assert distance(ours, updates(trained(**options), 3)) < 1e-3
+
+
+@pytest.mark.parametrize("engine", ["engine=ddp", FSDP])
+def test_current_scaling_treats_a_rank_as_a_micro_batch(engine):
+    ours, _ = on_each(2, updates_of, engine, {"precision": "fp8_current"}, 3)
+    alone = partial(trained, optimizer=library.PLAIN_SGD, precision="fp8_current")
+    assert distance(ours, updates(alone(accumulate=2), 3)) < 1e-5 < 1e-3 < distance(ours, updates(alone(), 3))
+
+
+class OwnLamb(Lamb):
+    """A subclass has no rule, so its own `step` gets the DTensors."""
+
+
+class NormalisedSgd(torch.optim.Optimizer):
+    """Reads a norm as a number, which must be that of the whole tensor."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.sub_(weight.grad / weight.grad.norm().item(), alpha=self.param_groups[0]["lr"])
+
+
+OPTIMIZERS = {
+    "muon": partial(Muon, lr=0.02, eps=1e-4),
+    "adafactor": partial(built_in, torch.optim.Adafactor, lr=0.01),
+    "lamb": partial(built_in, OwnLamb, lr=0.01, eps=1e-4),
+    "normalised": NormalisedSgd,
+}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_fsdp_shows_an_optimizer_whole_tensors(optimizer):
+    assert_same_update(2, FSDP, optimizer=optimizer, clip_norm=0.5)
+
+
+class Assigning(NormalisedSgd):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data = weight.data - weight.grad
+
+
+def test_an_optimizer_that_assigns_new_tensors_is_refused():
+    with pytest.raises(UserError, match=r"Assigning fails .* assigns to `.data`"):
+        updates_of(ALONE, FSDP, {"optimizer": Assigning}, 1)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "optimizer=custom optimizer._target_=torch.optim.Adagrad",
+        pytest.param("optimizer=custom optimizer._target_=torch.optim.Adafactor", marks=slow),
+        pytest.param("optimizer=muon", marks=slow),
+    ],
+)
+def test_such_an_optimizer_and_the_best_weights_resume_with_and_without_fsdp(optimizer):
+    base = f"{MLP} {optimizer} optimizer.lr=0.01 data.val_fraction=0.2 train.epochs=4 train.eval_every=2"
+    for steps, ranks, engine in [(4, 1, ""), (8, 2, FSDP), (12, 2, FSDP), (16, 1, "")]:
+        run(f"{base} train.max_steps={steps}", "whole")
+        lead(ranks, run, f"{base} {engine} train.max_steps={steps}")
+    initial = seeded(library.MLP).state_dict()
+    for stem in ("model", "best"):
+        ours, whole = ({n: t - initial[n] for n, t in weights(folder, stem).items()} for folder in ("run", "whole"))
+        assert distance(ours, whole) < 1e-4
+
+
+class Tied(nn.Module):
+    """Its head is its first layer's transpose, and one block's weight is read from outside that block."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(128, 512)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(2))
+        self.wide = nn.Linear(512, 128)
+        self.again = nn.Linear(128, 512)
+        self.again.weight = self.first.weight
+        self.head = nn.Linear(512, CLASSES)
+
+    def forward(self, images):
+        x = self.first(images.flatten(1)[:, None])
+        x = self.blocks[1](self.blocks[0](x)) + self.blocks[1][0].bias
+        return self.head(self.again(self.wide(x).relu_()))[:, 0]
+
+
+def units(world):
+    from torch.distributed.fsdp import FSDPModule
+
+    model = under(world, FSDP, {"model": Tied}).execution.network.model
+    return [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
+
+
+def test_tied_weights_leave_the_other_blocks_their_own_units():
+    assert on_each(2, units)[0] == ["blocks.0", "wide"]
+    assert_same_update(2, FSDP, model=Tied)
+
+
+def test_fsdp_gathers_in_16_bits_for_o2():
+    options = {
+        "model": partial(library.MLP, batch_norm=True),
+        "precision": precision("fp16_o2", loss_scaling=library.dynamic(256)),
+    }
+    (ours, _), (theirs, _) = (on_each(2, updates_of, engine, options, 3) for engine in (FSDP, "engine=ddp"))
+    assert distance(ours, theirs) < 1e-5
+
+
+def messages(world, engine, depth):
+    options = {"model": partial(VIT, depth=depth), "optimizer": LAMB, "precision": precision("fp8", level="O3")}
+    built = under(world, engine, options)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduced:
+        built.engine.step(built.loader.batch(1), 1)
+    return sum(call.args[0].dtype == torch.float32 for call in reduced.call_args_list)
+
+
+def test_norms_and_amaxes_travel_in_a_few_messages():
+    assert on_each(2, messages, FSDP, 1) == on_each(2, messages, FSDP, 3) <= [6, 6]
+
+
+@pytest.mark.parametrize("engine", [FSDP, pytest.param(ZERO_3, marks=slow)])
+def test_each_rank_writes_its_own_part_and_a_damaged_one_is_noticed(engine):
+    base = f"{MLP} optimizer=adamw {engine} train.checkpoint_every=2 train.epochs=2"
+    lead(2, run, base, "whole")
+    lead(2, run, f"{base} train.max_steps=6")
+    parts = sorted(Path("run/checkpoints").glob("*.rank*"))
+    assert [part.name[:20] for part in parts] == [f"step-00000000{n}.rank{rank}" for n in (4, 6) for rank in (0, 1)]
+    assert [load_file(part)["moments/exp_avg/head.weight"].numel() for part in parts] == [24 * CLASSES // 2] * 4
+    assert not any(
+        "head.weight" in name for name in load_file("run/checkpoints/step-000000006.safetensors") if "steps" not in name
+    )
+
+    content = parts[-1].read_bytes()
+    parts[-1].write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    lead(2, run, base)
+    assert "Resuming after step 4" in Path("run/train.log").read_text()
+    assert same_bits(stored("run"), stored("whole"))
+
+
+def _is_allocated(tensor):
+    """A mapped file's storage cannot be resized, and takes memory only where it is read."""
+    return not tensor.is_meta and tensor.untyped_storage().resizable()
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most memory that the tensors made in this block have held together."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = {}, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back with the local tensors
+        result = func(*args, **kwargs or {})
+        for tensor in leaves(result):
+            if type(tensor) is torch.Tensor and tensor.numel() > 1000 and _is_allocated(tensor):
+                self.storages.setdefault(StorageWeakRef(tensor.untyped_storage()), None)
+                live = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in self.storages)
+                sizes = {
+                    each: storage.nbytes()
+                    for each, storage in zip(self.storages, live, strict=True)
+                    if storage is not None
+                }
+                self.storages = sizes
+                self.peak = max(self.peak, sum(sizes.values()))
+        return result
+
+
+DEEP = f"{MLP} model.hidden=[{','.join(['512'] * 17)}] optimizer=adamw"
+DEEP_PARAMETERS = 16 * 512 * 512
+
+
+def peak_of_a_life(world, overrides):
+    from lockstep.experiments.running.jobs import _resume_and_train
+    from tests.support import job
+
+    gc.collect()
+    with LiveBytes() as memory:
+        _resume_and_train(world, [job(overrides, "run")])
+    return memory.peak / DEEP_PARAMETERS
+
+
+@slow
+@pytest.mark.parametrize("engine", [FSDP, f"{ZERO_3} engine.config=own.json"])
+def test_no_rank_holds_a_whole_copy_from_its_start_to_its_resumed_end(engine):
+    Path("own.json").write_text(
+        '{"zero_optimization": {"reduce_bucket_size": 300000, "stage3_max_live_parameters": 300000}}'
+    )
+    Path("run").mkdir()
+    for steps in (2, 4):
+        peaks = on_each(3, peak_of_a_life, f"{DEEP} {engine} train.max_steps={steps}")
+        print(peaks)
+        assert 16 / 3 < min(peaks[1:]) <= max(peaks[1:]) < 16 / 3 + 3
