@@ -40,6 +40,8 @@ def zero_settings(config: Config, ranks: int) -> dict[str, Any] | None:
         "zero_optimization": {"stage": config.zero_stage, "sub_group_size": 10**12},
         "zero_allow_untested_optimizer": True,
     }
+    if config.zero_stage == 3:  # it would replace `F.linear` for the whole process, by one that no precision converts
+        settings["zero_optimization"]["memory_efficient_linear"] = False
     fixed = named_leaves(settings, ".")
     settings["zero_optimization"] |= {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
     for key, value in named_leaves(_read(config.engine.config), ".").items():

@@ -43,6 +43,18 @@ def test_current_scaling_treats_a_rank_as_a_micro_batch(engine):
     assert distance(ours, updates(alone(accumulate=2), 3)) < 1e-5 < 1e-3 < distance(ours, updates(alone(), 3))
 
 
+def attention():
+    layer = nn.TransformerEncoderLayer(64, 2, 16, dropout=0.0, batch_first=True)
+    return nn.Sequential(nn.Flatten(2), layer, nn.Flatten(), nn.Linear(128, CLASSES))
+
+
+@pytest.mark.parametrize("engine", [FSDP, ZERO_3])
+def test_torchs_attention_is_quantised_as_in_one_process(engine):
+    options = {"model": attention, "precision": "fp8"}
+    expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 2)
+    assert distance(on_each(2, updates_of, engine, options, 2)[0], expected) < 1e-3
+
+
 class OwnLamb(Lamb):
     """A subclass has no rule, so its own `step` gets the DTensors."""
 
