@@ -21,7 +21,7 @@ _CHUNK_PIXELS = 2**20
 
 def find(folder: Path) -> list[str]:
     """The images at any depth, relative to `folder`, by name. Hidden entries do not count; other files are reported."""
-    files = list(_walk(str(folder), "", ()))
+    files = list(walk(str(folder)))
     if strays := [file for file in files if not file.lower().endswith(SUFFIXES)]:
         leave_out(folder, strays, "not named as images")
     return [file for file in files if file.lower().endswith(SUFFIXES)]
@@ -32,7 +32,8 @@ def leave_out(folder: Path, files: Sequence[str], reason: str) -> None:
     log.warning(f"Leaving out {len(files):,} of the files under {folder}, as they are {reason}: {examples}")
 
 
-def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+def walk(folder: str, prefix: str = "", ancestors: tuple[str, ...] = ()) -> Iterator[str]:
+    """The files at any depth that are not hidden, relative to `folder`, by name."""
     if (real := os.path.realpath(folder)) in ancestors:
         raise UserError(f"{folder} is a link to a folder that holds it. Remove the link.")
     try:
@@ -42,7 +43,7 @@ def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[str]
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
     for name, is_folder in entries:
         if is_folder:
-            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", (*ancestors, real))
+            yield from walk(f"{folder}/{name}", f"{prefix}{name}/", (*ancestors, real))
         else:
             yield prefix + name
 

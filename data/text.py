@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
+from lockstep.data.images import walk
 from lockstep.data.token_ids import id_chunks, id_limit, is_ids
 from lockstep.data.tokens import Cuts, Tokens, as_data_set
 from lockstep.data.vocabulary import Vocabulary, code_points
@@ -60,20 +60,16 @@ def text_data(
 
 
 def _files(path: Path) -> list[Path]:
-    """A folder's files and those of its folders, in the order of their paths, without the hidden ones."""
     if not path.exists():
         raise UserError(f"There is no {path}. Give a text file, a folder of them, or a .bin or .npy of token ids.")
-    files = [path] if path.is_file() else []
-    for folder, folders, names in os.walk(path, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    files = [path / name for name in walk(str(path))] if path.is_dir() else [path]
     try:
         empty = not sum(file.stat().st_size for file in files)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if empty:
         raise UserError(f"{path} is empty. Give it some text.")
-    return sorted(files)
+    return files
 
 
 def _version(files: Sequence[Path]) -> str:

@@ -53,7 +53,7 @@ class Tokens:
         """It is read and not mapped: mapped pages count as memory."""
         ids = np.empty(count, self.dtype)
         self.file.seek(start * self.dtype.itemsize)
-        if self.file.readinto(ids.view(np.uint8)) != ids.nbytes:
+        if self.file.readinto(ids.data) != ids.nbytes:
             raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
         return ids
 

@@ -24,7 +24,7 @@ from lockstep.data.sentences import Sentences
 from lockstep.data.splitting import Holdout
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.builders.texts import build_text
+from lockstep.experiments.builders.texts import build_text, with_own_tokenizer
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.experiments.schema.model import Hf
@@ -77,9 +77,10 @@ def _own(config: Folder | Csv | CustomData, whole: Config) -> DataSet:
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
-            return from_datasets(
+            data = from_datasets(
                 _datasets(config, root), root, holdout, whole.task, whole.loss.target is not None, sentences
             )
+        return with_own_tokenizer(data, whole.model)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 

@@ -1,5 +1,7 @@
-"""data=shakespeare and data=text."""
+"""data=shakespeare and data=text, and the tokenizer that model=hf brings to any text."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lockstep.core.errors import UserError
@@ -20,6 +22,14 @@ def build_text(config: Corpus, model: AnyModel, root: Path, vocabulary: Vocabula
     cuts = Cuts(config.context, config.val_fraction, config.test_fraction, config.train_tokens)
     test_path = Path(config.test_path).expanduser() if config.test_path else None
     return text_data(Path(config.path).expanduser(), test_path, root, cuts, vocabulary, config.dtype)
+
+
+def with_own_tokenizer(data: DataSet, model: AnyModel) -> DataSet:
+    """A Dataset's ids are those of the model's tokenizer, if it has one, so that prompts and samples are text."""
+    if isinstance(model, Hf) and data.task == "language":
+        with suppress(UserError):
+            return replace(data, vocabulary=Vocabulary.of_tokenizer(model.name))
+    return data
 
 
 def _vocabulary(config: Corpus, model: AnyModel) -> Vocabulary | None:

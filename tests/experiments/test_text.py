@@ -108,7 +108,8 @@ def test_predict_continues_a_prompt_past_the_context(command):
         assert (status, message in said) == (2, True)
 
 
-@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
 def test_an_export_gives_log_probabilities_for_any_length(command, suffix):
     run(f"{GPT} train.max_steps=2")
     assert command(f"export run=run output=model.{suffix}")[0] == 0
@@ -141,6 +142,13 @@ def test_a_model_and_a_dataset_of_ones_own_continue_ids(command):
     assert run(f"model=custom model._target_=tests.texts.Recurrent {data} train.epochs=1")["test"]["perplexity"] > 1
     status, said = command("predict run=run prompt=3 tokens=4 allow_custom=true")
     assert (status, len(list(map(int, said.split())))) == (0, 5)
+
+
+def test_a_datasets_ids_are_shown_by_the_models_own_tokenizer():
+    _, tokenizer = llama_folder()
+    sample = run("model=hf model.name=llama data=custom data._target_=tests.texts.Padded train.max_steps=1")["sample"]
+    unpadded = [each["input_ids"][each["attention_mask"] == 1] for each in map(texts.Padded().__getitem__, range(30))]
+    assert sample["prompt"] in map(tokenizer.decode, unpadded)
 
 
 def test_a_pretrained_model_is_tuned_and_loads_back_into_transformers(command):
