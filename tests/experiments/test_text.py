@@ -148,7 +148,7 @@ def test_a_datasets_ids_are_shown_by_the_models_own_tokenizer():
     _, tokenizer = llama_folder()
     sample = run("model=hf model.name=llama data=custom data._target_=tests.texts.Padded train.max_steps=1")["sample"]
     unpadded = [each["input_ids"][each["attention_mask"] == 1] for each in map(texts.Padded().__getitem__, range(30))]
-    assert sample["prompt"] in map(tokenizer.decode, unpadded)
+    assert sample["prompt"] in [tokenizer.decode(ids[:-1]) for ids in unpadded]  # the last predicts nothing
 
 
 def test_a_pretrained_model_is_tuned_and_loads_back_into_transformers(command):
