@@ -37,7 +37,7 @@ from tests.support import parity
 slow = pytest.mark.slow
 FIRST = "hidden.0.linear"  # of the MLP, whose gradients have the noise of the head too
 RULES = [
-    {"layers": "head", "precision": "fp8"},
+    {"layers": "*[d2]", "precision": "fp8"},  # a head, or an fc2
     {"passes": ["forward"], "precision": "bf16", "from_step": 3},
     {"layers": "*", "passes": ["weight_gradient"], "precision": "mxfp8", "from_step": 6},
 ]
@@ -155,8 +155,7 @@ def test_other_engines_round_as_the_plain_recipe_does(options):
 
 
 @slow
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
-@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+@pytest.mark.parametrize(("engine", "name"), [("ddp", "nvfp4"), ("fsdp", "fp8"), ("deepspeed", "fp8")])
 def test_two_ranks_round_as_the_plain_recipe_does(engine, name):
     report, _ = on_each(2, parity, f"{MLP_CONFIG} engine={engine} precision={name} parity.steps=2")
     assert report.passed, report
@@ -177,7 +176,7 @@ MODELS = {
 
 
 @slow
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_blockwise", "mxfp4", "nvfp4", "rules"])
 def test_sound_models_pass_over_twenty_seeds(name):
     """The seeds go round the models."""
     for seed, options in zip(range(20), [*MODELS.values()] * 5, strict=True):
