@@ -58,6 +58,8 @@ train:
   checkpoint_every: 1000 # steps
   log_every: 100 # steps
   compile: auto # auto, true or false
+  deterministic: false # on a GPU, trade speed for the same bits in every run; a CPU gives them anyway
+  sync_batchnorm: false # let BatchNorm normalise over the samples of all ranks
 
 ensemble:
   size: 1 # models trained at once

@@ -42,15 +42,19 @@ class BatchLoader:
         self._device, self._world = data.train.labels.device, world
         self.batch_size = min(batch_size, sampler.slots)
         self.steps_per_epoch = math.ceil(sampler.slots / self.batch_size)
-        self._rows = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
-        self._seeds = np.array([[stream.seed] for stream in self._rows])
-        self._folds = np.array([[stream.fold] for stream in self._rows])
-        smoothing = [stream.label_smoothing for stream in self._rows]
-        self._smoothing = torch.tensor(smoothing, device=self._device)[:, None, None] if any(smoothing) else None
-        self._soft = bool(augmentation.mixup) or any(smoothing)
+        self._streams = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
+        self._smooths = any(stream.label_smoothing for stream in streams)
+        self._soft = bool(augmentation.mixup) or self._smooths
+        self._serve(self._streams)
+        self._on_disk = [rows for rows in leaves(data.train.inputs) if isinstance(rows, OnDisk)]
+
+    def _serve(self, rows: Sequence[Stream]) -> None:
+        self._rows = rows
+        self._seeds, self._folds = _columns(rows)
+        smoothing = [stream.label_smoothing for stream in rows]
+        self._smoothing = torch.tensor(smoothing, device=self._device)[:, None, None] if self._smooths else None
         self._epoch: tuple[int, Indices, Tensor] | None = None
         self._constant: Batch | None = None
-        self._on_disk = [rows for rows in leaves(data.train.inputs) if isinstance(rows, OnDisk)]
 
     def batch(self, step: int) -> Batch:
         """The batch of a step, counting from 1."""
@@ -93,18 +97,19 @@ class BatchLoader:
             rows.prefetch([each.flatten() for each in wanted])
 
     def unshared(self) -> "BatchLoader":
-        """The same batches, whole."""
-        whole = copy.copy(self)
-        whole._sharing, whole._constant = ALONE, None
-        return whole
+        """The batches of all members, whole."""
+        return self.of_members(range(len(self._streams)))
 
     def first_stream(self) -> "BatchLoader":
         """The first member's batches alone, whole."""
-        first = self.unshared()
-        first._rows, first._seeds, first._folds = self._rows[:1], self._seeds[:1], self._folds[:1]
-        first._smoothing = None if self._smoothing is None else self._smoothing[:1]
-        first._epoch = None
-        return first
+        return self.of_members(range(1))
+
+    def of_members(self, members: range) -> "BatchLoader":
+        """Some members' batches, whole. What there is to score stays that of all."""
+        part = copy.copy(self)
+        part._sharing = ALONE
+        part._serve(self._streams if len(self._streams) == 1 else [self._streams[member] for member in members])
+        return part
 
     def _drawn(self, epoch: int, positions: slice) -> tuple[Indices, Tensor]:
         """The slots at some positions of an epoch, and their samples."""
@@ -156,7 +161,7 @@ class BatchLoader:
         return dict(splits)
 
     def _scored(self, split: Split, batch_size: int, only_unseen: bool = False) -> Iterator[EvalBatch]:
-        unseen = torch.from_numpy(self._sampler.unseen(self._seeds, self._folds)) if only_unseen else None
+        unseen = torch.from_numpy(self._sampler.unseen(*_columns(self._streams))) if only_unseen else None
         for start in range(self._world.rank * batch_size, split.size, self._world.size * batch_size):
             stop = min(start + batch_size, split.size)
             samples = torch.arange(start, stop)
@@ -165,6 +170,11 @@ class BatchLoader:
             if len(samples):
                 inputs, labels = split.take(samples)
                 yield EvalBatch(self._data.prepare(inputs), labels, None if unseen is None else unseen[:, samples])
+
+
+def _columns(streams: Sequence[Stream]) -> tuple[Indices, Indices]:
+    """Their seeds and their folds."""
+    return np.array([[stream.seed] for stream in streams]), np.array([[stream.fold] for stream in streams])
 
 
 def _mixed(shares: Tensor, own: Tensor, partner: Tensor) -> Tensor:

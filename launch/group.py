@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from lockstep.core.world import World
-from lockstep.launch.dist_env import cores, dist_env, meeting_point
+from lockstep.launch.dist_env import DistEnv, cores, dist_env, meeting_point
 
 
 def join() -> World:
@@ -24,7 +24,8 @@ def join() -> World:
         # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
         hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         store = TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
-        _start(PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), own.rank, own.size)
+        attempt = PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        _start(attempt, own.rank, own.size, only_gloo=share_gpus(attempt, own))
     return World.current()
 
 
@@ -35,9 +36,18 @@ def ensure_group() -> None:
         _start(HashStore(), 0, 1)
 
 
-def _start(store: Store, rank: int, size: int) -> None:
+def share_gpus(store: Store, own: DistEnv) -> bool:
+    """Whether any two ranks would take the same GPU, which NCCL refuses. Under srun each may see only its own."""
+    count = torch.cuda.device_count()
+    crowded = 0 < count < own.local_size
+    gpu = torch.cuda.get_device_properties(own.local_rank % count).uuid if crowded else own.rank
+    store.set(f"gpu/{own.rank}", f"{socket.gethostname()} {gpu}")
+    return len(set(store.multi_get([f"gpu/{rank}" for rank in range(own.size)]))) < own.size
+
+
+def _start(store: Store, rank: int, size: int, only_gloo: bool = False) -> None:
     backend, device = "gloo", torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    if device and device.type != "mps":  # nccl, or hccl; it starts only when a tensor on the device is first sent
+    if device and device.type != "mps" and not only_gloo:  # nccl or hccl, which starts when it is first used
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,6 +42,16 @@ class RankStatusDir:
 
     def leave(self, rank: int) -> None:
         (self.path / f"rank-{rank}.pid").unlink(missing_ok=True)
+
+    def beat(self, rank: int) -> None:
+        with suppress(OSError):
+            os.utime(self.path / f"rank-{rank}.pid")
+
+    def last_beat(self, rank: int) -> int | None:
+        """None unless the rank is present. Opening the file makes a network file system look at it afresh."""
+        with suppress(OSError), (self.path / f"rank-{rank}.pid").open() as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+        return None
 
     def present(self) -> dict[int, int]:
         """The process of each rank that has arrived and not left."""

@@ -33,6 +33,7 @@ def run_ranks(
         try:
             while True:
                 ended, failure = process.poll() is not None, status_dir.first_failure()
+                failure = failure or (_frozen(status_dir) if stopping() else None)
                 if failure or ended:
                     break
                 for pid in set(status_dir.present().values()) - asked if stopping() else ():
@@ -75,6 +76,15 @@ def _killed(status_dir: RankStatusDir) -> Failure | None:
                 continue
         if rank in status_dir.present():
             return Failure(0, rank, False, "It was killed, by a signal or for lack of memory.")
+    return None
+
+
+def _frozen(status_dir: RankStatusDir) -> Failure | None:
+    """A stopped rank cannot save, and nor can those that wait for it."""
+    for rank, pid in sorted(status_dir.present().items()):
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                return Failure(0, rank, False, "It was frozen when the job was told to end, so nothing was saved.")
     return None
 
 

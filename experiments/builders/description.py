@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from lockstep.core.world import ALONE, World
@@ -47,6 +48,8 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     )
     device = _in_worker(config) if config.worker else str(network.device)
     log.info(f"device     {device}{ranks}, {'scored on the cpu' if config.worker else mode}")
+    if network.device.type == "cuda" and training.batch_world.size > 1 and "nccl" not in dist.get_backend():
+        log.warning("Some ranks share a GPU, so their messages go through the host. Expect that to be slow.")
     metric = config.metric if config.metric != "auto" else "accuracy" if data.classes else "loss"
     whole: dict[str, Any] = {"metric": metric, "engine": engine, "world_size": world.size}
     if job := own_job():
@@ -104,7 +107,7 @@ def _engine_name(config: Config, training: Training, world: World) -> str:
     if config.engine.name != "auto":
         return config.engine.name
     if world.size > 1:
-        return "ddp"
+        return "ddp" if training.batch_world.size > 1 else "member_parallel"
     return (
         "in_turn" if training.execution.in_turn else "stacked" if training.members.models.setup.size > 1 else "single"
     )

@@ -1,6 +1,7 @@
 """The device, and the process-wide settings that training wants."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -13,7 +14,7 @@ from lockstep.vendors import npu
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def build_device(accelerator: AnyAccelerator) -> torch.device:
+def build_device(accelerator: AnyAccelerator, deterministic: bool = False) -> torch.device:
     """Where this process computes. That is the CPU if a worker under `accelerator.python` has the device."""
     in_worker = getattr(accelerator, "python", None)
     if accelerator.name == "cpu" or in_worker or (accelerator.name == "auto" and not torch.cuda.is_available()):
@@ -27,23 +28,36 @@ def build_device(accelerator: AnyAccelerator) -> torch.device:
         return npu.select_npu(_index("npu", accelerator.index, npu.npu_count()))
     index = _index("cuda", accelerator.index if isinstance(accelerator, Cuda) else 0, torch.cuda.device_count())
     torch.cuda.set_device(index)
-    torch.backends.cudnn.allow_tf32 = False  # fp32 must mean fp32
-    torch.backends.cudnn.deterministic = True
+    tf32 = isinstance(accelerator, Cuda) and accelerator.tf32
+    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # emulation counts on sums in fp32
+    _choose_algorithms(deterministic)
     return torch.device("cuda", index)
 
 
+def _choose_algorithms(deterministic: bool) -> None:
+    """torch's switch covers attention's backward pass, atomic additions, cuDNN and the compiler's autotuning."""
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(deterministic)
+
+
 def _index(kind: str, first: int, count: int) -> int:
-    """This rank's device, of `count`."""
+    """This rank's device, of `count`. Ranks that outnumber the GPUs may each see only their own, or else share them."""
     own = dist_env()
     if first >= count:
         fix = "Lower accelerator.index" if count else "Check the driver and torch's build, or use accelerator=cpu"
         raise UserError(
             f"accelerator={kind} asks for device {first}, and torch sees {count} {kind.upper()} devices. {fix}."
         )
+    if own and kind == "cuda" and not first:
+        return own.local_rank % count
     if own and first + own.local_size > count:
         raise UserError(
             f"{own.local_size} ranks on this node need a device each, and torch sees {count - first}. "
-            "Lower launcher.nproc, or use accelerator=cpu."
+            "Lower launcher.nproc or accelerator.index, or use accelerator=cpu."
         )
     return first + (own.local_rank if own else 0)
 

@@ -33,7 +33,7 @@ def build(
 ) -> Training:
     """One engine for all members of `configs`, which differ only where a stack allows. `Setup` explains the rest."""
     config, train = configs[0], configs[0].train
-    device = build_device(config.accelerator)
+    device = build_device(config.accelerator, train.deterministic)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
     data = build_data(config, vocabulary)
@@ -68,6 +68,8 @@ def build(
         functional=config.worker is not None,
         initialize=initialize,
         capture=capture,
+        divides_members=config.engine.name == "auto",
+        sync_batchnorm=train.sync_batchnorm,
         trains=trains,
     )
     training = assemble(setup, world)

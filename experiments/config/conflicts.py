@@ -8,7 +8,7 @@ from lockstep.experiments.config.text_conflicts import text_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Outline
-from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.schema.model import Gemm, LeNet, Timm, ViT
 from lockstep.experiments.schema.optimizer import Sgd
 from lockstep.experiments.schema.precision import LossScaled, Quantized
@@ -111,6 +111,8 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
                 yield f"precision.{key} needs precision.loss_scale=dynamic. Add that, or set precision.{key}=null."
     if not isinstance(precision, Quantized):
         return
+    if isinstance(config.accelerator, Cuda) and config.accelerator.tf32:
+        yield f"accelerator.tf32=true would round the emulation of {precision.name} a second time. Set it to false."
     four_bits = precision.name.endswith("fp4")
     if (precision.format == "e2m1") != four_bits:
         fits = "e2m1" if four_bits else "e4m3"
@@ -153,7 +155,7 @@ def _launch_conflicts(config: Config) -> Iterator[str]:
     launcher = config.launcher
     if not isinstance(launcher, Slurm):
         return
-    if 0 < launcher.gpus < launcher.nproc:
+    if 0 < (launcher.gpus or 0) < launcher.nproc:
         yield f"launcher.nproc={launcher.nproc} ranks need a GPU each, and launcher.gpus={launcher.gpus}. Raise it."
     if launcher.grace >= 60 * launcher.minutes:
         yield f"launcher.grace={launcher.grace} seconds leave nothing of launcher.minutes={launcher.minutes}. Lower it."

@@ -22,7 +22,7 @@ def check_parity(world: World, config: Config) -> Report:
     training = build([config], world, capture=True)
     introduce(config, training, world)
     optimizer = build_optimizer(config.optimizer, vendors=False) if config.uses_apex else None
-    return check_training(training, _tolerances(config, usual_tolerances(training)), steps, world, optimizer, notes)
+    return check_training(training, _tolerances(config, usual_tolerances(training)), steps, optimizer, notes)
 
 
 def _tolerances(config: Config, usual: Tolerances) -> Tolerances:

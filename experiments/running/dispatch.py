@@ -14,7 +14,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.jobs import leave_pages, run_together
 from lockstep.experiments.running.resuming import is_done
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.machine import Tool
+from lockstep.experiments.schema.machine import Fused, Tool
 from lockstep.launch.dist_env import dist_env
 from lockstep.launch.status import RankStatusDir
 from lockstep.launch.tools import run_ranks
@@ -40,37 +40,44 @@ def starts_ranks(config: Config) -> bool:
 
 def run_job(configs: Sequence[Config]) -> bool:
     """Like `run_together`, under the job's launcher."""
-    config, folder = configs[0], RunFolder(Path(configs[0].output_dir))
-    if not starts_ranks(config) or is_done(config):
+    if not starts_ranks(configs[0]) or all(map(is_done, configs)):
         return run_together(configs)
-    existed = folder.path.exists()
+    folders = [RunFolder(Path(config.output_dir)) for config in configs]
+    existed = [folder.path.exists() for folder in folders]
     try:
-        return on_ranks(run_together, config) and folder.summary().get("status") != "interrupted"
+        ended = on_ranks(run_together, *configs)
+        return ended and all(folder.summary().get("status") != "interrupted" for folder in folders)
     except (RankFailed, UserError) as error:
-        with suppress(UserError), locked(folder.path):  # unless the folder is another process's
-            summary = folder.summary()
-            if summary.get("status") == "running" or (isinstance(error, RankFailed) and summary.get("error")):
-                append(folder.path / "train.log", f"{error}\n")
-                folder.summarize(summary | {"status": "failed", "error": describe(error)})
-                (folder.path / PAGE).unlink(missing_ok=True)
-                leave_pages([config])
-            elif not existed and is_vacant(folder.path):  # the first rank was ended before it could clear up
-                shutil.rmtree(folder.path)
+        for config, was_there in zip(configs, existed, strict=True):
+            _note_failure(config, error, was_there)
         raise
 
 
-def on_ranks(work: Work, config: Config) -> bool:
-    """Call `work` on the first of the ranks that the config's tool starts. False if a signal came."""
-    launcher = config.launcher
-    assert isinstance(launcher, Tool)
+def _note_failure(config: Config, error: Exception, existed: bool) -> None:
+    folder = RunFolder(Path(config.output_dir))
+    with suppress(UserError), locked(folder.path):  # unless the folder is another process's
+        summary = folder.summary()
+        if summary.get("status") == "running" or (isinstance(error, RankFailed) and summary.get("error")):
+            append(folder.path / "train.log", f"{error}\n")
+            folder.summarize(summary | {"status": "failed", "error": describe(error)})
+            (folder.path / PAGE).unlink(missing_ok=True)
+            leave_pages([config])
+        elif not existed and is_vacant(folder.path):  # the first rank was ended before it could clear up
+            shutil.rmtree(folder.path)
+
+
+def on_ranks(work: Work, *configs: Config) -> bool:
+    """Call `work` on the first of the ranks that the configs' tool starts. False if a signal came."""
+    launcher = configs[0].launcher
+    assert isinstance(launcher, Tool | Fused)
+    tool = "deepspeed" if launcher.name == "deepspeed" else "torchrun"
+    order = {"function": f"{work.__module__}.{work.__name__}", "configs": [config.plain() for config in configs]}
     print_messages()
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, deferred_signals() as stopping:
         status_dir = RankStatusDir(Path(scratch))
         for restarts_left in reversed(range(launcher.max_restarts + 1)):
-            status_dir.post({"function": f"{work.__module__}.{work.__name__}", "config": config.plain()})
-            failure = run_ranks(
-                launcher.name, launcher.nproc, "lockstep.experiments.running.rank", status_dir, stopping
-            )
+            status_dir.post(order)
+            failure = run_ranks(tool, launcher.nproc, "lockstep.experiments.running.rank", status_dir, stopping)
             if failure is None:
                 break
             if failure.mistake or stopping() or not restarts_left:

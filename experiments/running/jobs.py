@@ -127,7 +127,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     ):
         try:
             splits = loader.splits(settings.eval_batch_size)
-            recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, world)
+            recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, training.batch_world)
             train(engine, loader.batch, plan, recorder, lambda: world.any(interrupted()))
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.

@@ -16,7 +16,7 @@ from lockstep.experiments.running.jobs import run_together
 from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
 from lockstep.experiments.running.resuming import is_done
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.sweeps.tabulation import roll
 from lockstep.launch import slurm
 from lockstep.launch.snapshot import OURS, YOURS, snapshot
@@ -41,7 +41,7 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
     for folder, job in live.items():
         log.info(f"{folder} is in the queue already, as job {job}.")
     if launcher.dry_run:
-        console.print(_submission(launcher, top)[0].script(len(waiting)), soft_wrap=True)
+        console.print(_submission(configs[0], top)[0].script(len(waiting)), soft_wrap=True)
         return False
     if waiting:
         submit(run_together, waiting, top, _mark_queued)
@@ -56,17 +56,19 @@ def _job_of(config: Config) -> str:
     return RunFolder(Path(config.output_dir)).summary().get("slurm_job", "")
 
 
-def _submission(launcher: Slurm, top: Path) -> tuple[slurm.Submission, Path]:
+def _submission(config: Config, top: Path) -> tuple[slurm.Submission, Path]:
     """Each submission has a snapshot of its own, since jobs of an earlier one may still be waiting."""
     code = top / SLURM_DIR / f"code-{len(list((top / SLURM_DIR).glob('code-*'))) + 1}"
-    return slurm.Submission(launcher.model_dump(), top / SLURM_DIR, code / OURS), code
+    launcher = config.launcher.model_dump()
+    if launcher["gpus"] is None and isinstance(config.accelerator, Cuda):
+        launcher["gpus"] = config.accelerator.index + launcher["nproc"]
+    return slurm.Submission(launcher, top / SLURM_DIR, code / OURS), code
 
 
 def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Config, str], None]) -> list[str]:
     """Queue `work` for each config, and give the jobs' ids. `mark(config, id)` is called before a job can start."""
-    launcher, folders = configs[0].launcher, [Path(config.output_dir) for config in configs]
-    assert isinstance(launcher, Slurm)
-    submission, code = _submission(launcher, top)
+    folders = [Path(config.output_dir) for config in configs]
+    submission, code = _submission(configs[0], top)
     check_before_queueing(configs)
     for folder in folders:
         with locked(folder):  # a live run refuses
@@ -119,7 +121,7 @@ def _order(work: Work, config: Config, code: Path, sweep: Path | None) -> dict[s
             files[file] = str(shutil.copy(file, code.absolute() / f"{key}-{Path(file).name}"))
     return {
         "function": f"{work.__module__}.{work.__name__}",
-        "config": values,
+        "configs": [values],
         "own_code": str((code / YOURS).absolute()),
         "files": files,
         "sweep": sweep and str(sweep),
@@ -149,7 +151,7 @@ def call_in_queue(work: Work, config: Config, result: Path) -> bool:
     launcher, folder = config.launcher, Path(config.output_dir)
     assert isinstance(launcher, Slurm)
     if launcher.dry_run:
-        console.print(_submission(launcher, folder)[0].script(1), soft_wrap=True)
+        console.print(_submission(config, folder)[0].script(1), soft_wrap=True)
         return False
     (job,) = submit(work, [config], folder, lambda *_: result.unlink(missing_ok=True))
     for pause in _pauses():

@@ -16,6 +16,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.schema import Config
 from lockstep.launch import slurm
 from lockstep.launch.dist_env import dist_env
+from lockstep.launch.heartbeat import heartbeat
 from lockstep.launch.status import RankStatusDir
 from lockstep.launch.tools import LIFELINE
 from lockstep.runs.folder import RunFolder
@@ -23,12 +24,15 @@ from lockstep.runs.folder import RunFolder
 
 def _work(status_dir: RankStatusDir) -> None:
     """How the job went is in its folder. A rank fails only if it could not see the job through."""
-    order, rank = status_dir.order(), own.rank if (own := dist_env()) else 0
+    order = status_dir.order()
+    own = dist_env()
+    rank = own.rank if own else 0
     module, _, name = order["function"].rpartition(".")
     status_dir.arrive(rank)
     try:
-        configs = [Config.model_validate(order["config"])]
-        ranks.lead_or_follow(lambda: getattr(importlib.import_module(module), name)(configs))
+        configs = [Config.model_validate(values) for values in order["configs"]]
+        with heartbeat(status_dir, own, order["configs"][0]["launcher"]["timeout"]):
+            ranks.lead_or_follow(lambda: getattr(importlib.import_module(module), name)(configs))
     except Exception as error:
         mistake = isinstance(error, UserError)
         status_dir.fail(rank, mistake, str(error) if mistake else traceback.format_exc())
@@ -65,7 +69,7 @@ def under_slurm(path: str) -> None:
             _work(RankStatusDir(Path(path)))
             if (own := dist_env()) and own.rank:
                 return
-            if RunFolder(Path(order["config"]["output_dir"])).summary().get("status") == "interrupted":
+            if RunFolder(Path(order["configs"][0]["output_dir"])).summary().get("status") == "interrupted":
                 slurm.requeue()
             elif order["sweep"]:
                 from lockstep.experiments.sweeps.tabulation import tabulate

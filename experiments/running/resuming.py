@@ -27,6 +27,7 @@ _FREE = {
         "data.download",
     ),
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.checkpoint_every", "train.log_every"),
+    *("train.deterministic", "train.sync_batchnorm"),
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}

@@ -27,6 +27,8 @@ class Train(Section):
     checkpoint_every: Count
     log_every: Count
     compile: Literal["auto"] | bool
+    deterministic: bool
+    sync_batchnorm: bool
 
 
 class Ensemble(Section):

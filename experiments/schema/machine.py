@@ -10,6 +10,7 @@ from lockstep.replicas import layout as layouts
 
 # sbatch reads its script's header by rules of its own, in which no quoting makes these characters safe.
 SlurmWord = Annotated[str, Field(pattern=r"^[^\s'\"\\#]+$")]
+Silence = Annotated[int, Field(ge=3)]  # seconds; a rank shows that it lives once a second
 
 
 class Accelerator(Section):
@@ -19,6 +20,7 @@ class Accelerator(Section):
 class Cuda(Section):
     name: Literal["cuda"]
     index: Whole
+    tf32: bool
     python: Text | None
 
 
@@ -47,15 +49,23 @@ class Local(Launcher):
     name: Literal["local"]
 
 
-class Fused(Launcher):
+class OnThisMachine(Launcher):
+    nproc: Annotated[Count, Field(le=1024)]
+    max_restarts: Whole
+    timeout: Silence
+
+
+class Fused(OnThisMachine):
     name: Literal["fused"]
     max_jobs: Count
 
+    @property
+    def ranks(self) -> int | None:
+        return self.nproc if self.nproc > 1 else None
 
-class Tool(Launcher):
+
+class Tool(OnThisMachine):
     name: Literal["torchrun", "deepspeed"]
-    nproc: Annotated[Count, Field(le=1024)]
-    max_restarts: Whole
 
     @property
     def ranks(self) -> int:
@@ -66,11 +76,12 @@ class Slurm(Launcher):
     name: Literal["slurm"]
     nodes: Count
     nproc: Count
-    gpus: Whole
+    gpus: Whole | None
     cpus: Count | None
     memory: Annotated[str, Field(pattern=r"^\d+[KMGT]$")] | None
     minutes: Count
     grace: Annotated[Count, Field(le=65535)]
+    timeout: Silence
     partition: SlurmWord | None
     account: SlurmWord | Whole | None
     qos: SlurmWord | None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
+from lockstep.precision.matmuls import PUBLIC_MATMUL, is_blockwise
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.tape import Operands
@@ -60,6 +61,8 @@ def should_compile(
 def missing_tool(precision: Precision) -> str | None:
     if precision.half and precision.half.emulated and not KEEPS_CASTS:
         return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
+    if not (PUBLIC_MATMUL or precision.emulated) and any(map(is_blockwise, precision.matmuls)):
+        return "torch 2.14, whose compiler keeps the layout that blockwise matmuls need"
     return missing_build_tool()
 
 

@@ -1,4 +1,4 @@
-"""Many members, all on every rank: one member's step, vmapped."""
+"""Many members at once: one member's step, vmapped."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from lockstep.core.errors import UserError
-from lockstep.core.world import ALONE, World
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
 from lockstep.parity.engines import EngineCheck
@@ -24,7 +23,6 @@ def check_training(
     training: Training,
     tolerances: Tolerances | None = None,
     steps: int = 5,
-    world: World = ALONE,
     optimizer: MakeOptimizer | None = None,
     notes: Sequence[str] = (),
 ) -> Report:
@@ -57,7 +55,7 @@ def check_training(
         limits.clip_norm,
         members.settings.micro_batch,
         tolerances or usual_tolerances(training),
-        world,
+        training.batch_world,
         [PlainRecipe(members, precision, member) for member in range(models.setup.size) if runs_plainly],
         {name: layer.weight_name for name, layer in network.layers.items()},
     )

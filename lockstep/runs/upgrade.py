@@ -6,11 +6,24 @@ A new config key needs a line here, with the value that means what runs did befo
 from typing import Any
 
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
-_ADDED_KEYS: dict[str, Any] = {"task": "auto", "schedule.cooldown": None}
+_ADDED_KEYS: dict[str, Any] = {
+    "task": "auto",
+    "schedule.cooldown": None,
+    "train.deterministic": False,
+    "train.sync_batchnorm": False,
+}
 _QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
 _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
+}
+_ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
+    "precision": _ADDED_BY_PRECISION,
+    "accelerator": {"cuda": {"tf32": False}},
+    "launcher": {
+        **{name: {"timeout": 600} for name in ("torchrun", "deepspeed", "slurm")},
+        "fused": {"nproc": 1, "max_restarts": 0, "timeout": 600},
+    },
 }
 
 
@@ -18,8 +31,9 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     upgraded = dict(config)
     for key, value in _ADDED_KEYS.items():
         _set_default(upgraded, key.split("."), value)
-    if isinstance(precision := upgraded.get("precision"), dict):
-        upgraded["precision"] = _ADDED_BY_PRECISION.get(str(precision.get("name")), {}) | precision
+    for group, added in _ADDED_BY_NAME.items():
+        if isinstance(section := upgraded.get(group), dict):
+            upgraded[group] = added.get(str(section.get("name")), {}) | section
     model = upgraded.get("model")
     if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}

@@ -17,6 +17,7 @@ from lockstep.data.loader import BatchLoader, bytes_per_member
 from lockstep.data.sampling import Sampler, Stream
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
+from lockstep.engines.member_parallel import MemberParallelEngine, own_members
 from lockstep.engines.memory import check_memory
 from lockstep.engines.phased import PhasedEngine
 from lockstep.engines.settings import StepSettings
@@ -33,6 +34,7 @@ from lockstep.tasks.loss_only import CustomTask, OwnLoss
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Task
 from lockstep.training import loss_trial
+from lockstep.training.batch_norm import settle_batch_norm
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.language_trial import try_language_model
 from lockstep.training.members import Members
@@ -52,6 +54,7 @@ class Training:
     notes: list[str]  # for the user, on what was chosen or found
     warnings: list[str]
     coverage: Coverage | None  # of an 8- or 4-bit precision, over all steps
+    batch_world: World  # the ranks that divide each batch, which ranks that divide the members do not
 
     @property
     def engine(self) -> Engine:
@@ -68,14 +71,18 @@ class Training:
         return [[member_seed(job.seed, k) for k in setup.members] for job in setup.jobs]
 
 
-def assemble(setup: Setup, world: World = ALONE) -> Training:
+def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     setup = replace(setup, data=setup.data.to(setup.device))
+    by_member = setup.divides_members and not setup.layout and 1 < ranks.size <= setup.size
+    world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
+    own = own_members(setup.size, member_world)
     task = _task(setup)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
     sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed)
     iterations = setup.layout.iterations if setup.layout else 1
     batch_size = min(setup.batch_size * iterations, sampler.slots)
-    micro_batches = _micro_batch_sizes(setup, {batch_size, sampler.slots % batch_size or batch_size}, world)
+    batch_sizes = {batch_size, sampler.slots % batch_size or batch_size}
+    micro_batches = _micro_batch_sizes(setup, batch_sizes, world)
     steps = setup.epochs * math.ceil(sampler.slots / batch_size)
     warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
     schedule = Schedule(setup.decay, warmup, steps * iterations, setup.cooldown)
@@ -91,7 +98,7 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     clock = Clock(first_steps(setup.precision.rules))
     members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
     footprint = members.footprint(bytes_per_member(data, batch_size, setup.eval_batch_size))
-    rows = layouts.per_rank(setup.layout, world.size) if setup.layout else setup.size
+    rows = layouts.per_rank(setup.layout, world.size) if setup.layout else len(own)
     if rows > 1:
         check_memory(footprint, setup.device, rows, "Lower ensemble.size or, in a fused sweep, launcher.max_jobs.")
 
@@ -117,7 +124,13 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
 
     values = batch_size * math.prod(data.input_shape)
     compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)
-    execution = build_engine(members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world)
+    execution = build_engine(
+        members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world
+    )
+    warnings += settle_batch_norm(setup, execution.network.model, batch_sizes, settings.micro_batch, world)
+    if by_member:
+        execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
+        loader = loader.of_members(own)
     if len(clock.first_steps) > 1:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
         if setup.trains and clock.first_steps[-1] > steps:
@@ -125,7 +138,7 @@ def assemble(setup: Setup, world: World = ALONE) -> Training:
     coverage = counted.coverage(execution.network.low_shares(steps)) if counted else None
     if coverage and (low := coverage.warning()):
         warnings.append(low)
-    return Training(execution, loader, members, data, steps, notes, warnings, coverage)
+    return Training(execution, loader, members, data, steps, notes, warnings, coverage, world)
 
 
 def _task(setup: Setup) -> Task:

@@ -7,12 +7,13 @@ from functools import partial
 from torch import Tensor
 
 from lockstep.core.batch import Inputs
-from lockstep.core.world import World
+from lockstep.core.world import ALONE, World
 from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
 from lockstep.engines.learner import Learner
+from lockstep.engines.member_parallel import own_members
 from lockstep.engines.memory import Footprint, block_size
 from lockstep.engines.narrow import is_narrow
 from lockstep.engines.plain import PlainEngine
@@ -48,10 +49,12 @@ def build_engine(
     batch_size: int,
     compiles: Callable[[Precision, int], bool],
     world: World,
+    member_world: World = ALONE,
 ) -> Execution:
     """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`.
 
-    `compiles` says whether to compile a step of a precision and a number of members.
+    `compiles` says whether to compile a step of a precision and a number of members. The ranks of `world` divide
+    each batch. Those of `member_world` divide the members, and the engine is then of this rank's.
     """
     setup = members.models.setup
     if setup.size == 1 and not setup.layout:
@@ -59,20 +62,25 @@ def build_engine(
         return _sharded(members, compile, world) if setup.shard else _one_model(members, 0, compile, world)
 
     rows = LocalReplicas(setup.layout, world).count if setup.layout else setup.size
+    own = own_members(setup.size, member_world)
     stack = _for_vmap(members)
+    reason = None
     try:
         try_vmap(stack, *batch, micro_batches)
         compile = compiles(stack.precision, rows)
         if setup.layout:
             return _replicas(stack, compile, world)
-        return _stacked(stack, footprint, batch_size if compile else None, world)
+        stacked = _stacked(stack, own, footprint, batch_size if compile else None, world)
     except CannotVmap as obstacle:
         reason = str(obstacle)
+    reason = next(filter(None, member_world.gather(reason)), None)  # one rank's members may be all that differ
+    if reason is None:
+        return stacked
     compile = compiles(members.precision, 1)
     if setup.layout:
         return _replicas(members, compile, world, reason)
-    each = [_one_model(members, member, compile, world) for member in range(setup.size)]
-    return Execution(InTurnEngine([own.engine for own in each]), each[0].network, compile, in_turn=reason)
+    each = [_one_model(members, member, compile, world) for member in own]
+    return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, in_turn=reason)
 
 
 def _for_vmap(members: Members) -> Members:
@@ -111,14 +119,15 @@ def _sharded(members: Members, compile: bool, world: World) -> Execution:
     return Execution(engine, learner.network, compile, learner)
 
 
-def _stacked(members: Members, footprint: Footprint, compiled_size: int | None, world: World) -> Execution:
+def _stacked(members: Members, own: range, footprint: Footprint, compiled_size: int | None, world: World) -> Execution:
     setup = members.models.setup
     groups = members.groups(range(0, setup.size, len(setup.members)))
     learner = members.learner(groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
     start = partial(members.start, learner, like=fingerprints(members.prepared(0)))
-    block = block_size(footprint, setup.device, setup.size, in_cache=narrow)
-    engine = StackedEngine(learner, start, setup.size, block, _seeds(members, 0, world), compiled_size, narrow)
+    block = block_size(footprint, setup.device, len(own), in_cache=narrow)
+    seeds = _seeds(members, own[0], world)
+    engine = StackedEngine(learner, lambda row: start(own[row]), len(own), block, seeds, compiled_size, narrow)
     return Execution(engine, learner.network, compiled_size is not None, learner)
 
 

@@ -90,6 +90,8 @@ class Setup(ModelSetup):
     sampling: Literal["shared", "shuffle", "bootstrap", "kfold"] = "shuffle"
     folds: int | None = None  # for kfold; by default, one for each member
     data_seed: int = 0  # of the folds
+    divides_members: bool = False  # among the ranks, if there are enough of them, and not each batch
+    sync_batchnorm: bool = False
     trains: bool = True  # false for weights that are only to be scored
 
     def signature(self, model: nn.Module, example: Inputs) -> Signature:

@@ -15,7 +15,6 @@ import pytest
 from safetensors.torch import load_file
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.launch.tools import free_port
 from lockstep.runs.folder import RunFolder
@@ -203,11 +202,3 @@ def test_a_conflict_in_it_is_refused(text, message):
     Path("own.json").write_text(text)
     with pytest.raises(UserError, match=message):
         zero_settings(config(f"{MLP} engine=deepspeed engine.config=own.json"), 2)
-
-
-def test_more_ranks_than_devices(monkeypatch):
-    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    with pytest.raises(UserError, match=r"4 ranks on this node .* 2"):
-        build_device(config("accelerator=cuda").accelerator)

@@ -171,7 +171,7 @@ def test_a_storage_level_sends_weight_gradients_as_bytes():
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_gradients_that_travel_as_bytes_have_parity(members):
-    report, _ = on_each(2, parity, f"{MLP} precision=fp8_current precision.level=O1 ensemble.size={members}")
+    report, _ = on_each(2, parity, f"{MLP} precision=fp8_current precision.level=O1 engine=ddp ensemble.size={members}")
     assert report.passed, report
 
 

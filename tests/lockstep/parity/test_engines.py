@@ -216,7 +216,7 @@ def without_the_all_reduce(world, members):
         mock.patch.object(data_parallel, "_sum_bucket", keep_the_bucket),
         mock.patch.object(stacked, "all_reduce_gradients", lambda own, *rest: (own, *real(own, *rest)[1:])),
     ):
-        return check_training(trained(members=members, world=world, capture=True), world=world)
+        return check_training(trained(members=members, world=world, capture=True))
 
 
 @pytest.mark.parametrize("members", [1, 2], ids=["ddp", "stack"])
