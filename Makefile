@@ -42,8 +42,8 @@ lint: setup ## Check style, types and the direction of imports
 bench: .venv/.has-bench ## Time Lockstep against its peers on the CPU; ONLY="mnist vit" picks some
 	$(BIN)/python -m benchmarks $(ONLY)
 
-bench-gpu: .venv/.has-base ## Time real FP8 against its emulation and bf16, by width
-	$(BIN)/python -m benchmarks gpu
+bench-gpu: setup ## Run the GPU tests and benchmarks into outputs/gpu.json; ONLY="tests step" picks some
+	$(BIN)/python -m benchmarks.gpu $(ONLY)
 
 $(BIN)/pip:
 	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('Lockstep needs Python 3.11 or later: make PYTHON=python3.12')"

@@ -15,13 +15,13 @@ from lockstep.experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
 
-NAMES = ("single", "ensemble", "sweep", "mnist", "vit", "gpt", "accuracy", "ranks", "startup", "gpu")
+NAMES = ("single", "ensemble", "sweep", "mnist", "vit", "gpt", "accuracy", "ranks", "startup")
 _KEPT = Path("outputs/benchmarks")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; by default all but gpu")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; by default all")
     parser.add_argument("--rounds", type=int, default=3, help="how often each contender is timed")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
@@ -30,7 +30,7 @@ def main() -> None:
     console.print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     _KEPT.mkdir(parents=True, exist_ok=True)
     ratios: list[Ratio] = []
-    for name in arguments.names or NAMES[:-1]:
+    for name in arguments.names or NAMES:
         ratios += (own := importlib.import_module(f"benchmarks.{name}").compare(arguments.rounds))
         (_KEPT / f"{name}.json").write_text(json.dumps(own))
     rows = [[ratio.work, ratio.against, *spread(ratio.values), _verdict(ratio)] for ratio in ratios]

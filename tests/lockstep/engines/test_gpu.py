@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lockstep.data.augment import Augmentation
+from lockstep.engines.compiling import missing_tool
 from lockstep.experiments.builders.machine import build_device
-from lockstep.precision.loss_scale import LossScaling
 from tests import support
 from tests.library import ADAMW, BLOCKS, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, trained
 from tests.lockstep.precision.layer import CURRENT, DELAYED, operands, through
@@ -51,15 +51,17 @@ def test_real_matmuls_equal_emulated_ones(recipe, rows):
 
 
 @pytest.mark.usefixtures("fp8_gpu")
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    ("name", "level"), [("fp8", None), ("fp8_current", None), ("fp8_rowwise", None), ("mxfp8", None), ("fp8", "O3")]
+    ("name", "level"),
+    [*((name, None) for name in ("fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8")), ("fp8", "O3")],
 )
 def test_real_training_is_nearer_to_its_emulation_than_to_bf16(name, level, compile):
-    if name == "mxfp8" and torch.cuda.get_device_capability() < (10, 0):
-        pytest.skip("needs compute capability 10.0")
     build = partial(on_gpu, VIT, partial(ADAMW, eps=1, lr=0.1))
     quantized = precision(name, around="bf16", level=level, include=BLOCKS)
+    settled = quantized.on(torch.device("cuda"))
+    if lack := settled.reason or (compile and missing_tool(settled)):
+        pytest.skip(lack)
     real = build(precision=quantized, compile=compile)
     assert real.execution.network.precision.backend == "torch"
     ours, emulated = updates(real, 2), updates(build(precision=quantized, backend="emulated"), 2)
@@ -72,27 +74,28 @@ def test_a_config_gets_real_matmuls_with_bf16_around_them():
     assert (chosen["backend"], chosen["around"]) == ("torch", "bf16")
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     ("members", "level", "scaling"),
-    [(1, None, LossScaling(64)), (1, "O3", dynamic()), (2, None, dynamic())],  # a plain step reads a dynamic scale
+    [(1, None, dynamic()), (1, "O3", dynamic()), (2, None, dynamic())],
     ids=["plain", "level", "stack"],
 )
 def test_a_step_never_waits_for_the_device(members, level, scaling, compile):
     fp8 = precision("fp8", around="bf16", level=level, include=BLOCKS, loss_scaling=scaling)
-    built = on_gpu(VIT, ADAMW, members, precision=fp8, clip_norm=1, ema=0.9, compile=compile)
+    options = {"augmentation": Augmentation(1, True, 0.2), "clip_norm": 1, "ema": 0.9, "decay": "cosine"}
+    built = on_gpu(VIT, ADAMW, members, precision=fp8, compile=compile, **options)
     advance(built, 2)
-    batch = built.loader.batch(3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        built.engine.step(batch, 3)
+        built.engine.step(built.loader.batch(3), 3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert built.engine.state()["steps"].tolist() == [3] * members
 
 
-def test_a_run_resumes_bit_for_bit():
-    base = f"{support.MLP} accelerator=cuda precision=fp8 model.dropout=0.2 train.epochs=4"
+@pytest.mark.parametrize("model", [f"{support.MLP} model.dropout=0.2", support.VIT], ids=["mlp", "vit"])
+def test_a_run_resumes_bit_for_bit(model):
+    base = f"{model} accelerator=cuda precision=fp8 train.deterministic=true train.epochs=4"
     run(base, "whole")
     run(f"{base} train.max_steps=7")
     run(base)
