@@ -31,7 +31,8 @@ def test_a_walkthrough(name, request):
 
 
 @pytest.mark.parametrize(
-    ("page", "name"), [("replicas.md", "losses"), ("parity.md", "report"), ("ensembles.md", "losses")]
+    ("page", "name"),
+    [("replicas.md", "losses"), ("parity.md", "report"), ("ensembles.md", "losses"), ("verdict.md", "result")],
 )
 def test_a_program(page, name):
     (program,), names = blocks(page, "python"), {}

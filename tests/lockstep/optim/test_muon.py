@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -144,6 +145,7 @@ def test_the_command_trains_as_a_plain_loop_with_muon_and_the_trapezoid():
     run(f"{MLP_COMMAND} {keys} train.epochs=2 train.log_every=1")
     factors = [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
     assert [row["train/lr"] / 0.02 for row in rows("run") if "train/lr" in row] == pytest.approx(factors)
+    assert "Muon leaves to AdamW: head.weight, all vectors." in Path("run/train.log").read_text()
 
     model, loader = seeded(MLP), trained().loader
     optimizer = MUON(model, weight_decay=0, adamw_lr=0.002, adamw_weight_decay=0, betas=(0.9, 0.95))
