@@ -31,11 +31,13 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """There is no public way to ask."""
+    """There is no public way to ask. The hook by which `quantize` counts steps changes no update, and is left out."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or "step" in vars(optimizer))
+    shared = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    others = [hook for hook in shared if not getattr(hook, "__module__", "").startswith("lockstep.")]
+    return bool(own or others or "step" in vars(optimizer))
 
 
 def host_norm(tensors: Sequence[Tensor]) -> float:
@@ -67,6 +69,11 @@ def add_adam_direction(
 def is_in_backward() -> bool:
     """There is no public way to ask."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_in_transform() -> bool:
+    """Whether a transform of `torch.func` is running. There is no public way to ask."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

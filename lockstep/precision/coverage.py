@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from lockstep.core.shortcuts import is_in_backward
 
 LOW_COVERAGE = 0.5
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}  # among the args
+_INDEXING = {"index", "index_select", "gather"}
 # Each of these multiplies every token of its first argument with each of its matrices.
 _FUSED = {"mkldnn_rnn_layer", "_cudnn_rnn", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
@@ -65,12 +65,12 @@ class Counted:
 
 
 class FlopMeter(TorchDispatchMode):
-    """Follows every tensor back to a weight or to the data, and counts the matmuls that have a weight as a factor."""
+    """Follows what is computed from weights alone, and counts the matmuls in which that meets anything else."""
 
     def __init__(self) -> None:
         super().__init__()
         self.counted = Counted()
-        self._origins = WeakTensorKeyDictionary()  # a layer's name, or None for what depends on the data
+        self._origins = WeakTensorKeyDictionary()  # a layer's name, or None for a constant; all else is data
         self._depth = 0  # of the calls of the model's modules
         self._paused = False
 
@@ -80,7 +80,7 @@ class FlopMeter(TorchDispatchMode):
             for path, module in model.named_modules():
                 self._label(path, module)
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True))
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
                     stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self)
@@ -99,14 +99,15 @@ class FlopMeter(TorchDispatchMode):
             self._paused = False
 
     def _label(self, path: str, module: nn.Module) -> None:
-        is_parametrization = ".parametrizations." in f".{path}"  # whose buffers are as much the weight's
-        for tensor in chain(module.parameters(recurse=False), module.buffers(False) if is_parametrization else ()):
-            self._origins[tensor] = f".{path}".partition(".parametrizations.")[0][1:]
+        name, _, below = f".{path}".partition(".parametrizations.")
+        constants = [*module.buffers(recurse=False), *(v for v in vars(module).values() if isinstance(v, Tensor))]
+        for tensor in constants:
+            if tensor.grad_fn is None:  # one that has a history is a weight which a hook has derived
+                self._origins[tensor] = name[1:] if below else None
+        self._origins.update(dict.fromkeys(module.parameters(recurse=False), name[1:]))
 
-    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, path: str, module: nn.Module, _args: Any) -> None:
         self._label(path, module)  # again, since a weight may be tied, or have just been gathered from its shards
-        if not self._depth:
-            self._origins.update(dict.fromkeys(_tensors((args, kwargs))))
         self._depth += 1
 
     def _leave(self, *_: Any) -> None:
@@ -114,19 +115,26 @@ class FlopMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._depth or is_in_backward():
+        if is_in_backward():
             return func(*args, **kwargs)
-        if torch.is_inference_mode_enabled():  # where `linear` and its like arrive in one piece
-            with self:
+        inputs = _tensors((args, kwargs))
+        if torch.is_inference_mode_enabled() and not any(tensor.is_nested for tensor in inputs):
+            with self:  # there, `linear` and its like arrive in one piece
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         result = func(*args, **kwargs)
         operation = func.overloadpacket.__name__
-        origins = [self._origins[tensor] for tensor in _tensors((args, kwargs)) if tensor in self._origins]
-        if self._paused or operation == "embedding" or self._count(operation, args, result):
-            origins = [None]
-        for tensor in _tensors(result) if origins else ():
-            self._origins[tensor] = None if None in origins else origins[0]
+        if operation in _INDEXING and self._is_weight(args[0]) and args[0].ndim > 2:
+            inputs = [args[0]]  # the experts that the data has picked are still weights
+        inputs = [tensor for tensor in inputs if tensor.ndim]
+        is_data = any(tensor not in self._origins for tensor in inputs) or not (inputs or self._depth)
+        if self._paused or operation == "embedding" or self._count(operation, args, result) or is_data:
+            for tensor in _tensors(result):
+                if not isinstance(tensor, nn.Parameter):  # which an optimizer has updated in place
+                    self._origins.pop(tensor, None)
+        else:
+            name = next((self._origins[tensor] for tensor in inputs if self._is_weight(tensor)), None)
+            self._origins.update(dict.fromkeys(_tensors(result), name))
         return result
 
     def _count(self, operation: str, args: Any, result: Any) -> bool:

@@ -12,7 +12,7 @@ _EXPONENT_MASK = 0x7F800000
 _FP32_MANTISSA_BITS = 23
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Format:
     """A signed floating-point format with subnormals and IEEE 754's exponent bias.
 
@@ -28,18 +28,26 @@ class Format:
 
     exponent_bits: int
     mantissa_bits: int
-    largest: float = 0.0
+    # In units of the smallest subnormal. The compiler would take a float for a variable, and fail on two formats.
+    _largest: int
 
-    def __post_init__(self) -> None:
-        if self.exponent_bits not in range(1, 7) or self.mantissa_bits not in range(11):
+    def __init__(self, exponent_bits: int, mantissa_bits: int, largest: float | None = None) -> None:
+        if exponent_bits not in range(1, 7) or mantissa_bits not in range(11):
             raise UserError(
                 "A Format has 1 to 6 exponent bits and 0 to 10 mantissa bits, "
-                f"not {self.exponent_bits!r} and {self.mantissa_bits!r}."
+                f"not {exponent_bits!r} and {mantissa_bits!r}."
             )
-        highest = _smallest_normal(self) * 2.0 ** (2**self.exponent_bits - 2) * (2 - 2.0**-self.mantissa_bits)
-        if not 0 <= self.largest <= highest:
-            raise UserError(f"These bits hold values up to {highest:g}, so largest cannot be {self.largest!r}.")
-        object.__setattr__(self, "largest", float(self.largest or highest))
+        highest = (2 ** (mantissa_bits + 1) - 1) * 2 ** (2**exponent_bits - 2)
+        vars(self).update(exponent_bits=exponent_bits, mantissa_bits=mantissa_bits, _largest=highest)
+        if largest is not None:
+            nearest = round_to(self, torch.tensor(float(largest), dtype=torch.float32, device="cpu")).item()
+            if not 0 < largest == nearest:
+                raise UserError(f"largest must be a positive value of the format, such as {nearest:g}, not {largest}.")
+            vars(self)["_largest"] = int(largest / _smallest_normal(self) * 2**mantissa_bits)
+
+    @property
+    def largest(self) -> float:
+        return self._largest * _smallest_normal(self) / 2**self.mantissa_bits
 
 
 def _smallest_normal(format: Format) -> float:
@@ -61,16 +69,15 @@ def round_to(format: Format, values: Tensor, noise: Tensor | None = None) -> Ten
     return (values + offset) - offset
 
 
-E4M3 = Format(4, 3, largest=448)
-E5M2 = Format(5, 2, largest=57344)
-E2M1 = Format(2, 1)
-
-
 def floor_power_of_two(values: Tensor) -> Tensor:
     """2 ** floor(log2(|x|)) of fp32 values, exactly; 0 for subnormals, and infinity for infinities and NaN."""
     return (values.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
 
 
-# torch 2.9 cannot vmap the reinterpretation above. It moves no axis.
+E4M3 = Format(4, 3, largest=448)
+E5M2 = Format(5, 2, largest=57344)
+E2M1 = Format(2, 1)
+
+# torch 2.9 cannot vmap the reinterpretation in `floor_power_of_two`. It moves no axis.
 if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"):
     torch.library.register_vmap("aten::view.dtype", lambda _, dims, x, dtype: (x.view(dtype), dims[0]))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lockstep.core.shortcuts import is_in_transform
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.storage import FP8, Packed, pack, unpack
 
@@ -42,10 +43,21 @@ class Matmul(torch.autograd.Function):
         arithmetic, scaling = ctx.arithmetic, Scaling(scales, key)
         dx = arithmetic.input_gradient(g, w, scaling, x.dtype) if ctx.needs_input_grad[5] else None
         dw = arithmetic.weight_gradient(g, x, scaling) if ctx.needs_input_grad[6] else None
+        if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_in_transform()):
+            dx = _straight_through(dx, g, w)
+            dw = _straight_through(dw, g.mT, x)
         readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])
         if ctx.listener:
             ctx.listener(readings)
         return None, None, None, None, readings, dx, dw
+
+
+def _straight_through(rounded: Tensor | None, left: Tensor, right: Tensor) -> Tensor | None:
+    """For a second derivative: the value of a quantised matmul, with the gradient of the exact one."""
+    if rounded is None:
+        return None
+    exact = (left.to(right.dtype) @ right).to(rounded.dtype)
+    return rounded.detach() + (exact - exact.detach())
 
 
 class PackedMatmul(Matmul):

@@ -68,6 +68,8 @@ class _Interception(TorchFunctionMode):
         elif func in _MATMULS and len(args) == 2 and not kwargs:
             if (layer := self._layer_of(args[1])) and args[1].ndim == 2:
                 return layer.linear(args[0], args[1].T)
+            if (layer := self._layer_of(args[0])) and args[0].ndim == 2 and args[1].ndim > 1:
+                return layer.linear(args[1].mT, args[0]).mT.contiguous()
         elif func is torch.addmm and len(args) == 3 and not kwargs and (layer := self._layer_of(args[2])):
             return layer.linear(args[1], args[2].T, args[0])
         result = func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """A converted layer: one weight, whose linear maps and convolutions go through the quantised matmul."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.core.errors import UserError
 from lockstep.core.shortcuts import without_torch_functions
-from lockstep.precision.arithmetic import Arithmetic
+from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.functions import Matmul, PackedMatmul, Widen
 from lockstep.precision.recipes import PASSES, casts_of, quantized_passes
-from lockstep.precision.stochastic import layer_key
 from lockstep.precision.tape import Tape
 
 
@@ -31,6 +31,7 @@ class QuantizedLayer:
         self.index = index
         self.phases = tuple(phases)
         self.tape = tape
+        self._slot = tape.slot(index)
         self.packed = False  # whether a storage level has taken the weight away
         self.recipes = [arithmetic.recipe for arithmetic in phases]
         casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
@@ -43,9 +44,9 @@ class QuantizedLayer:
             return self.module._parameters[self.attribute]
         return vars(self.module).get(self.attribute)
 
-    def low_share(self, phase: int) -> float:
-        """How many of its three matmuls are quantised, from 0 to 1."""
-        return len(quantized_passes(self.recipes[phase])) / len(PASSES)
+    def low_share(self, phase: int, passes: Collection[str] = PASSES) -> float:
+        """How many of these matmuls are quantised, from 0 to 1."""
+        return len(quantized_passes(self.recipes[phase]).keys() & passes) / len(passes)
 
     def forward(self, input: Tensor) -> Tensor:
         """Stands in for `nn.Linear.forward`."""
@@ -54,7 +55,7 @@ class QuantizedLayer:
 
     def linear(self, input: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
         """`F.linear`, where no weight stands for the packed one."""
-        if not input.numel():  # an expert to which no sample was routed has no amax
+        if not self._has_values(input):
             return F.linear(input, self.widened() if weight is None else weight, bias)
         y = self._matmul(input.reshape(-1, input.shape[-1]), weight)
         # A following in-place operation must not get a view of a custom Function's output.
@@ -74,14 +75,22 @@ class QuantizedLayer:
         """`F.conv1d` to `F.conv3d`, as the matmul of the input's patches with the flattened filters."""
         if input.ndim < weight.ndim:  # one sample, without a batch axis
             return self.convolution(input[None], weight, bias, stride, padding, dilation, groups)[0]
+        if not self._has_values(input):
+            return getattr(F, f"conv{weight.ndim - 2}d")(input, weight, bias, stride, padding, dilation, groups)
         patches = _patches(input, weight.shape[2:], stride, padding, dilation)
         positions = patches.shape[:-1]
         rows = patches.reshape(math.prod(positions), groups, patches.shape[-1] // groups).transpose(0, 1)
         filters = weight.reshape(groups, len(weight) // groups, -1)
-        y = self._matmul(rows, filters) if input.numel() else rows @ filters.mT
-        y = y.transpose(0, 1).reshape(*positions, len(weight))
+        y = self._matmul(rows, filters).transpose(0, 1).reshape(*positions, len(weight))
         y = y if bias is None else y + bias.to(y.dtype)
         return y.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+
+    def _has_values(self, input: Tensor) -> bool:
+        """An expert to which no sample was routed has none to quantise, nor has a pass on the meta device."""
+        if not input.is_floating_point() or input.is_nested or input.layout != torch.strided:
+            kind = "nested" if input.is_nested else f"{input.dtype}, {input.layout}"
+            raise UserError(f"{self.name} is quantised, and takes dense floats, not {kind}. Convert or exclude it.")
+        return input.numel() > 0 and not input.is_meta
 
     def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
         tape, device = self.tape, x.device
@@ -89,20 +98,19 @@ class QuantizedLayer:
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
-        scales = tape.operands.scales[self.index].to(device) if self._delayed else None
-        key = self._key().to(device) if self._stochastic else None
-        probe, listener = tape.probe(self.index)
+        is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
+        probe, listener = self._slot.probe(is_differentiated)
+        scales = self._slot.scales().to(device) if self._delayed else None
+        key = self._slot.key().to(device) if self._stochastic else None
         arguments = (arithmetic, listener, scales, key, None if probe is None else probe.to(device), x)
         with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
             if weight is None:
                 return PackedMatmul.apply(*arguments, *self._packed_weight()).to(dtype)
             with tape.meter.converted(self.name, 2 * x.numel() * weight.shape[-2]) if tape.meter else nullcontext():
+                if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
+                    operands = (x, weight, x.new_zeros(1, 1))
+                    listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1]))
                 return Matmul.apply(*arguments, weight).to(dtype)
-
-    def _key(self) -> Tensor:
-        operands = self.tape.operands
-        key = operands.scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
-        return layer_key(key, self.index)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:
         operands = self.tape.operands
@@ -137,6 +145,8 @@ def _patches(input: Tensor, kernel: Sequence[int], stride: Any, padding: Any, di
     for axis in range(axes):
         # Slices and not `Tensor.unfold`, whose gradient vmap cannot batch.
         last = patches.shape[2 + axis] - spans[axis]
+        if last < 0:
+            raise UserError(f"A kernel of {list(kernel)} does not fit an input shaped {list(input.shape)}.")
         before = (slice(None),) * (2 + axis)
         offsets = range(0, spans[axis], dilations[axis])
         patches = torch.stack([patches[(*before, slice(at, at + last + 1, strides[axis]))] for at in offsets], -1)

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.hooks import RemovableHandle
 
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, is_converted
 from lockstep.precision.coverage import LOW_COVERAGE
+from lockstep.precision.layer import layer_name
 from lockstep.precision.loop_tape import LoopTape
 from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import ROLES, Recipe, Rule, find_recipe
+from lockstep.precision.recipes import GRADIENT, PASSES, ROLES, Recipe, Rule, find_recipe
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RECORD = "_lockstep_quantized"  # the attribute of a model that `quantize` was given
@@ -24,6 +28,7 @@ _RECORD = "_lockstep_quantized"  # the attribute of a model that `quantize` was 
 class _Record(NamedTuple):
     conversion: Conversion
     tape: LoopTape
+    hook: RemovableHandle
 
 
 def quantize(
@@ -59,8 +64,10 @@ def quantize(
         raise UserError(f"quantize takes an nn.Module, not a {type(model).__name__}.")
     if any(map(is_converted, model.modules())):
         raise UserError("This model is quantised already. Call lockstep.precision.unquantize first, or use rules.")
-    if isinstance(rules, Mapping):
-        raise UserError("rules is a list of dicts. Put this one in brackets.")
+    if not isinstance(rules, list | tuple):
+        raise UserError(f"rules is a list of dicts, not {rules!r}.")
+    if not isinstance(convolutions, bool):
+        raise UserError(f"convolutions is True or False, not {convolutions!r}.")
     asked = Precision(
         recipe=find_recipe(precision),
         include=_patterns("include", include),
@@ -68,12 +75,18 @@ def quantize(
         convolutions=convolutions,
         rules=tuple(map(Rule.parse, rules)),
     )
-    tape = LoopTape(asked, torch.initial_seed())
+    if not asked.matmuls:
+        raise UserError("This recipe quantises no matmul. Give it a pair of casts, or use Recipe.of(cast).")
+    tape = LoopTape(model, asked, torch.initial_seed())
     conversion = Conversion(model, asked, "auto", tape)
     tape.start(list(conversion.layers.values()))
-    vars(model)[_RECORD] = _Record(conversion, tape)
+    vars(model)[_RECORD] = _Record(conversion, tape, model.register_forward_pre_hook(_close_fused_path))
     _warn_of_what_is_left(model, conversion)
     return model
+
+
+def _close_fused_path(*_: Any) -> None:
+    """Should the model be a part of one of torch's transformer layers, any hook on it makes that layer call it."""
 
 
 def _patterns(name: str, patterns: Any) -> tuple[str, ...]:
@@ -84,25 +97,27 @@ def _patterns(name: str, patterns: Any) -> tuple[str, ...]:
 
 def _warn_of_what_is_left(model: nn.Module, conversion: Conversion) -> None:
     """Nothing has run yet, so this goes by the weights' sizes, and leaves out those that the user has excluded."""
-    converted = {layer.module for layer in conversion.layers.values()}
+    converted = {layer.weight_name for layer in conversion.layers.values()}
     sizes = {
-        name: sum(w.numel() for w in module.parameters(recurse=False) if not nn.parameter.is_lazy(w) and w.ndim > 1)
-        for name, module in model.named_modules()
-        if module in converted or isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase | nn.RNNCellBase)
+        f"{path}.{attribute}".lstrip("."): weight.numel()
+        for path, module in model.named_modules()
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag | ParametrizationList)
+        for attribute, weight in module.named_parameters(recurse=False)
+        if layer_name(path, attribute) not in conversion.unconverted and not is_lazy(weight) and weight.ndim > 1
     }
-    left = {name: size for name, size in sizes.items() if model.get_submodule(name) not in converted}
-    left = {name: size for name, size in left.items() if name not in conversion.unconverted}
+    left = {name: size for name, size in sizes.items() if name not in converted}
     if sum(left.values()) > (1 - LOW_COVERAGE) * sum(sizes.values()):
         warnings.warn(
             f"Most weights are in layers that stay unquantised, such as {max(left, key=left.__getitem__)}. "
-            "convolutions=True converts convolutions, and lockstep.precision.health measures the coverage.",
+            "lockstep.precision.health measures the coverage. For convolutions, pass convolutions=True.",
             stacklevel=3,
         )
 
 
 def _find(model: nn.Module) -> tuple[nn.Module, _Record]:
     """The module that `quantize` was given, which may since have been wrapped."""
-    found = {name: module for name, module in model.named_modules() if _RECORD in vars(module)}
+    searched = [("", model)] if _RECORD in vars(model) else model.named_modules()
+    found = {name: module for name, module in searched if _RECORD in vars(module)}
     if len(found) != 1:
         problem = f"{', '.join(found)} were quantised one by one" if found else "This model was not quantised"
         raise UserError(f"{problem}. Pass the module that lockstep.quantize was given.")
@@ -121,6 +136,7 @@ def unquantize(model: _Model) -> _Model:
     """
     module, record = _find(model)
     record.conversion.undo()
+    record.hook.remove()
     del vars(module)[_RECORD]
     return model
 
@@ -151,8 +167,9 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """
     tape = _find(model)[1].tape
     own = tape.state_dict()
-    if own.keys() != state.keys() or any(state[key].shape != tensor.shape for key, tensor in own.items()):
-        raise UserError("This state is not that of lockstep.precision.state_dict for these layers and this precision.")
+    fits = isinstance(state, Mapping) and own.keys() == state.keys()
+    if not fits or any(state[key].shape != tensor.shape for key, tensor in own.items()):
+        raise UserError("This state is not that of lockstep.precision.state_dict for a model with these layers.")
     tape.load_state_dict(dict(state))
 
 
@@ -172,9 +189,9 @@ def health(model: nn.Module) -> Iterator[Health]:
 
     Yields:
         An object that is filled in when the block ends. Its `coverage` is the share of the FLOPs of weight matmuls and
-        convolutions that was quantised, and `left` has the other layers' shares, the largest first. After a backward
-        pass, `layers[name][role][reading]` has the "amax", "scale", "saturated", "flushed" and "snr_db" of each
-        layer's "input", "weight" and "gradient".
+        convolutions that was quantised, and `left` has the other layers' shares, the largest first.
+        `layers[name][role][reading]` has the "amax", "scale", "saturated", "flushed" and "snr_db" of each layer's
+        "input", "weight" and, if a backward pass has reached it, "gradient".
 
     Example:
         >>> model = quantize(nn.Sequential(nn.Linear(32, 32)), "mxfp8")
@@ -183,9 +200,9 @@ def health(model: nn.Module) -> Iterator[Health]:
         >>> found.coverage, found.layers["0"]["weight"]["snr_db"] > 25
         (1.0, True)
     """
-    module, (conversion, tape) = _find(model)
+    module, (conversion, tape, _) = _find(model)
     found = Health()
-    low_shares = {name: layer.low_share(tape.clock.phase) for name, layer in conversion.layers.items()}
+    phase = tape.clock.phase
     readings: dict[int, list[Tensor]] = {}
     tape.health = readings
     try:
@@ -193,13 +210,15 @@ def health(model: nn.Module) -> Iterator[Health]:
             yield found
     finally:
         tape.health = None
-    coverage = counted.coverage(low_shares)
+    by_index = {index: over_calls(torch.stack(calls)).tolist() for index, calls in readings.items()}
+    has_gradients = any(rows[GRADIENT][0] for rows in by_index.values())
+    passes = PASSES if has_gradients else ["forward"]
+    coverage = counted.coverage({name: layer.low_share(phase, passes) for name, layer in conversion.layers.items()})
     if not coverage.flops:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
     found.coverage = coverage.share
     found.left = coverage.left()
     for name, layer in conversion.layers.items():
-        if layer.index in readings:
-            rows = over_calls(torch.stack(readings[layer.index])).tolist()
-            by_role = zip(ROLES, rows, strict=True)
+        if rows := by_index.get(layer.index):
+            by_role = zip(ROLES if rows[GRADIENT][0] else ROLES[:GRADIENT], rows, strict=False)
             found.layers[name] = {role: dict(zip(READINGS, row, strict=True)) for role, row in by_role}

@@ -1,15 +1,16 @@
 """The tape of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
 
+import warnings
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lockstep.core.shortcuts import after_backward
+from lockstep.core.shortcuts import after_backward, is_in_backward, is_in_transform
 from lockstep.core.world import World
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.delayed import History, delayed_ranges
@@ -17,137 +18,209 @@ from lockstep.precision.functions import Listener
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES, WEIGHT, first_steps
-from lockstep.precision.stochastic import pass_key, rounding_seed
-from lockstep.precision.tape import Clock, Operands, Tape
+from lockstep.precision.stochastic import layer_key, pass_key, rounding_seed
+from lockstep.precision.tape import Clock, Tape
 
 _HOST = torch.device("cpu")
-_waiting: WeakSet["LoopTape"] = WeakSet()  # those that have seen a backward pass since the last optimizer step
+_STANDS_STILL = "so delayed scales, stochastic rounding and rules stay at their first step."
+_counting: WeakSet["LoopTape"] = WeakSet()  # the tapes that need to hear of optimizer steps
 
 
 class LoopTape(Tape):
-    """A step is the backward passes up to a `step()` of any torch optimizer.
+    """A step is the backward passes up to a `step()` of the model's optimizer or, if it has none, one backward pass.
 
-    In a loop that updates the weights by hand, it is one backward pass. Tensors here are replaced and never changed,
-    since a graph that waits for its backward pass may hold them.
+    Tensors here are replaced and never changed, since a graph that waits for its backward pass may hold them.
     """
 
-    def __init__(self, precision: Precision, seed: int) -> None:
+    def __init__(self, model: nn.Module, precision: Precision, seed: int) -> None:
         super().__init__(Clock(first_steps(precision.rules)))
         self.health: dict[int, list[Tensor]] | None = None  # each layer's full readings, while they are wanted
-        self._has_state = precision.delayed or precision.stochastic or len(self.clock.first_steps) > 1
+        self.counts_steps = precision.delayed or precision.stochastic or len(self.clock.first_steps) > 1
+        self._model = model
+        self._slots: list[_LoopSlot] = []
         self._window = precision.window
         self._history_steps = precision.window.steps if precision.delayed else 0
         self._seed = rounding_seed(seed, _HOST)
         self._steps = 0
         self._passes = 0  # in this step
-        self._by_hand: bool | None = None  # whether the loop updates the weights without an optimizer, once known
-        self._pass: dict[int, Tensor] = {}  # the amaxes of the running backward pass, by layer
-        self._step: Tensor | None = None  # those of this step's earlier passes
+        self._amaxes: Tensor | None = None  # of those passes
+        self._backward_has_run = False  # since the last pass ended
+        self._has_optimizer = False
+        self._by_hand = False  # whether the loop updates without an optimizer
+
+    def slot(self, layer: int) -> "_LoopSlot":
+        self._slots.append(_LoopSlot(self, layer))
+        return self._slots[-1]
 
     def start(self, layers: Sequence[QuantizedLayer]) -> None:
-        self._module = layers[0].module  # whose device the state follows
         self._ranges = delayed_ranges([layer.recipes for layer in layers], _HOST)
         self._history = History.start(len(layers), self._history_steps, _HOST)
         self._refresh()
+        _watch_optimizers(self)
 
-    def probe(self, layer: int) -> tuple[Tensor | None, Listener | None]:
-        if self.health is not None:
-            return self.operands.scales.new_zeros(len(ROLES), len(READINGS)), partial(self._listen, layer)
-        if not (self._has_state and torch.is_grad_enabled()):
-            return None, None
-        if torch.compiler.is_compiling():  # the amaxes of several calls add up, which errs towards a smaller scale
-            return self.operands.probe[layer, 0], None
-        return self.operands.probe.detach()[layer, 0], partial(self._listen, layer)
+    def note_backward(self) -> None:
+        self._backward_has_run = True
 
-    def _listen(self, layer: int, readings: Tensor) -> None:
-        readings = readings.detach()
-        if self.health is not None:
-            self.health.setdefault(layer, []).append(readings)
-        if self._has_state:
-            after_backward(self._end_pass)
-            self._pass[layer] = readings[:, 0].maximum(self._pass.get(layer, readings[:, 0]))
-
-    def _listen_to_compiled(self, probe: Tensor) -> None:
-        after_backward(self._end_pass)
-        own = dict(enumerate(probe.grad[:, 0, :, 0]))  # type: ignore[index]
-        self._pass |= {layer: amax.maximum(self._pass.get(layer, amax)) for layer, amax in own.items()}
-        probe.grad = None
-
-    def _end_pass(self) -> None:
-        if not self._pass:
+    def end_pass(self) -> None:
+        """Close a backward pass that has run. The next forward pass does so: reentrant checkpointing nests several."""
+        if not self._backward_has_run:
             return
-        scales = self._history.scales
-        rows = [self._pass.pop(layer, blank).to(scales.device) for layer, blank in enumerate(torch.zeros_like(scales))]
-        amaxes = torch.stack(rows)
-        amaxes = torch.where(amaxes.isfinite().all(), amaxes, 0)  # a loss scaler will skip that step
-        if self._by_hand is None and self._step is not None and _weights_differ(self._step, amaxes):
-            self._by_hand = True
-            self._end_step()
-        self._step = amaxes if self._step is None else self._step.to(amaxes.device).maximum(amaxes)
-        self._passes += 1
-        if self._by_hand:
-            self._end_step()
-        else:
+        self._backward_has_run = False
+        with torch.inference_mode(False):
+            amaxes = torch.stack([slot.take_amaxes(self._ranges) for slot in self._slots])
+            amaxes = torch.where(amaxes.isfinite().all(), amaxes, 0)  # a loss scaler will skip that step
+            if self._amaxes is not None and not self._has_optimizer and self._is_updated(self._amaxes, amaxes):
+                self._by_hand = True
+                self._end_step()
+            self._amaxes = amaxes if self._amaxes is None else self._amaxes.to(amaxes.device).maximum(amaxes)
+            self._passes += 1
+            if self._by_hand:
+                self._end_step()
             self._refresh()
-        _watch_optimizers()
-        _waiting.add(self)
 
-    def after_optimizer_step(self) -> None:
-        self._by_hand = False
-        self._end_step()
+    def _is_updated(self, before: Tensor, now: Tensor) -> bool:
+        """Whether the loop has updated the weights between two passes, or can only be updating something else."""
+        before, now = before[:, WEIGHT].to(now.device), now[:, WEIGHT]
+        is_frozen = not any(weight.requires_grad for weight in self._model.parameters())
+        return is_frozen or bool(((before != now) & (before > 0) & (now > 0)).any())
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Another optimizer counts only until the model's own is seen: it may hold master copies of the weights."""
+        own = set(map(id, self._model.parameters()))
+        is_own = any(id(weight) in own for group in optimizer.param_groups for weight in group["params"])
+        if self._has_optimizer and not is_own:
+            return
+        if is_own and not (self._backward_has_run or self._passes or self._steps or self._has_optimizer):
+            warnings.warn(f"The quantised layers have seen no backward pass, {_STANDS_STILL}", stacklevel=1)
+        self._has_optimizer = is_own
+        if self._backward_has_run or self._passes:
+            self._by_hand = False
+            self.end_pass()
+            if getattr(optimizer, "found_inf", False):  # a fused optimizer is called even to skip a step
+                self._amaxes = None
+            self._end_step()
+            self._refresh()
 
     def _end_step(self) -> None:
-        if self._step is None:
-            return
-        if self._history_steps:
-            self._history = self._history.after(self._step.to(self._ranges.device), self._ranges, self._window)
-        self._step = None
-        self._steps += 1
+        if self._amaxes is not None:
+            if self._history_steps:
+                self._history = self._history.after(self._amaxes.to(self._ranges.device), self._ranges, self._window)
+            self._steps += 1
+        self._amaxes = None
         self._passes = 0
-        self._refresh()
 
     @torch.inference_mode(False)
     def _refresh(self) -> None:
-        device = next(self._module.parameters()).device
+        """Give the layers what the next pass needs, on the device that the model is on by now."""
+        device = next(self._model.parameters()).device
         device = _HOST if device.type == "meta" else device
         self._history = History(*(tensor.to(device) for tensor in self._history))
         self._ranges = self._ranges.to(device)
         self._seed = self._seed.to(device)
-        probe = self._history.scales.new_zeros(len(self._ranges), 1, len(ROLES), 1).requires_grad_()
-        probe.register_post_accumulate_grad_hook(self._listen_to_compiled)
         key = pass_key(self._seed, self._steps, self._passes, World.current())
-        self.operands = Operands(self._history.scales, probe, key=key)
+        keys = layer_key(key, torch.arange(len(self._slots), device=device))
+        for slot, scales, own_key in zip(self._slots, self._history.scales, keys, strict=True):
+            slot.load(scales, own_key)
         self.clock.enter(self._steps + 1)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self._history._asdict() | {"seed": self._seed, "steps": torch.tensor(self._steps)}
+        self.end_pass()
+        counters = {"steps": torch.tensor(self._steps), "by_hand": torch.tensor(self._by_hand)}
+        return self._history._asdict() | {"seed": self._seed} | counters
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.end_pass()
+        self._end_step()
         self._history = History(state["scales"].clone(), state["amaxes"].clone())
         self._seed = state["seed"].clone()
         self._steps = int(state["steps"])
-        self._step = None
-        self._passes = 0
+        self._by_hand = bool(state["by_hand"])
         self._refresh()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _watch_optimizers(self)
+
+
+class _LoopSlot:
+    """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
+
+    def __init__(self, tape: LoopTape, layer: int) -> None:
+        self._tape = tape
+        self._layer = layer
+        self._amaxes: Tensor | None = None  # by role, in the running pass
+        self._probe = torch.empty(0, device="meta")  # until `load` knows the device
+
+    def load(self, scales: Tensor, key: Tensor) -> None:
+        self._scales = scales
+        self._key = key
+        if self._probe.device != scales.device:
+            self._new_probe()
+
+    def _new_probe(self) -> None:
+        self._probe = self._scales.new_zeros(len(ROLES), 1).requires_grad_()
+        self._probe.register_post_accumulate_grad_hook(self._listen_to_compiled)
+
+    def scales(self) -> Tensor:
+        return self._scales
+
+    def key(self) -> Tensor:
+        return self._key
+
+    def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
+        tape = self._tape
+        counts = tape.counts_steps and torch.is_grad_enabled()
+        if torch.compiler.is_compiling():  # the amaxes of several calls add up, which errs towards a smaller scale
+            return self._probe if counts else None, None
+        if is_in_transform():
+            if tape.counts_steps:
+                warnings.warn(f"Under torch.func no step is counted, {_STANDS_STILL}", stacklevel=1)
+            return None, None
+        if not is_in_backward():
+            tape.end_pass()
+        if tape.health is None and not counts:
+            return None, None
+        probe = self._scales.new_zeros(len(ROLES), 1 if tape.health is None else len(READINGS))
+        return probe, self._listen
+
+    def _listen(self, readings: Tensor) -> None:
+        tape, readings = self._tape, readings.detach()
+        if tape.health is not None:
+            tape.health.setdefault(self._layer, []).append(readings)
+        if tape.counts_steps and (is_in_backward() or torch.is_grad_enabled()):
+            self._amaxes = readings[:, 0] if self._amaxes is None else self._amaxes.maximum(readings[:, 0])
+            if is_in_backward():
+                tape.note_backward()
+
+    def _listen_to_compiled(self, probe: Tensor) -> None:
+        assert probe.grad is not None
+        self._listen(probe.grad)
+        probe.grad = None
+        after_backward(self._tape.end_pass)  # which a compiled forward pass cannot do
+
+    def take_amaxes(self, like: Tensor) -> Tensor:
+        amaxes = like.new_zeros(len(ROLES)) if self._amaxes is None else self._amaxes.to(like.device)
+        self._amaxes = None
+        return amaxes
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"operands": self.operands._replace(probe=self.operands.probe.detach())}
+        return vars(self) | {"_probe": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy of a tensor has no hooks."""
         vars(self).update(state)
-        self.operands.probe.requires_grad_().register_post_accumulate_grad_hook(self._listen_to_compiled)
+        self._new_probe()  # a copy of a tensor has no hooks
 
 
-def _weights_differ(before: Tensor, now: Tensor) -> bool:
-    before, now = before[:, WEIGHT].to(now.device), now[:, WEIGHT]
-    return bool(((before != now) & (before > 0) & (now > 0)).any())
+def _watch_optimizers(tape: LoopTape) -> None:
+    if tape.counts_steps:
+        _counting.add(tape)
+        _register_hook()
 
 
 @cache
-def _watch_optimizers() -> None:
-    def after_step(*_: Any) -> None:
-        while _waiting:
-            _waiting.pop().after_optimizer_step()
+def _register_hook() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for tape in list(_counting):
+            tape.after_step(optimizer)
 
     register_optimizer_step_post_hook(torch.compiler.disable(after_step))

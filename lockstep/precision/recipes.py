@@ -120,8 +120,8 @@ class Rule:
             raise UserError(f"A rule is a dict such as {{'layers': 'head', 'precision': 'fp32'}}, not {entry!r}.")
         for key in entry.keys() - keys:
             raise UserError(f"A rule has no key {key!r}. Nearest: {nearest(str(key), keys)}")
-        passes = entry.get("passes", PASSES)
-        if not passes or isinstance(passes, str) or not set(passes) <= set(PASSES):
+        passes = entry.get("passes", tuple(PASSES))
+        if not isinstance(passes, list | tuple) or not passes or not set(passes) <= set(PASSES):
             raise UserError(f"A rule's passes are a list of some of {', '.join(PASSES)}, not {passes!r}.")
         rule = cls(**{**entry, "precision": find_recipe(entry["precision"], RECIPES | _UNQUANTIZED)})
         if not isinstance(rule.layers, str) or not isinstance(rule.from_step, int) or rule.from_step < 0:

@@ -23,7 +23,7 @@ def pass_key(seed: Tensor, steps_taken: Tensor | int, micro_batch: int, world: W
     return seed + (steps_taken * _STEP + (micro_batch * world.size + world.rank) * _PART)
 
 
-def layer_key(key: Tensor, layer: int) -> Tensor:
+def layer_key(key: Tensor, layer: int | Tensor) -> Tensor:
     return key + layer * _LAYER
 
 

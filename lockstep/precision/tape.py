@@ -4,13 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.precision.coverage import Counted, FlopMeter
 from lockstep.precision.functions import Listener
+from lockstep.precision.stochastic import layer_key
 from lockstep.precision.storage import Packed
 
 
@@ -65,22 +66,51 @@ class Tape:
         self.probes = [operands.probe]
         self.calls = {}
 
-    def probe(self, layer: int) -> tuple[Tensor | None, Listener | None]:
-        """Where the readings of a layer's next call go, if any are wanted."""
+    def slot(self, layer: int) -> "Slot":
+        return _OperandSlot(self, layer)
+
+    def probe(self, layer: int) -> Tensor:
+        """The row for the next call of a layer."""
         first = self.operands.probe
-        if not first.shape[-1]:
-            return None, None
         # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
         # estimated, its amaxes add up, which errs towards a smaller scale.
         if torch.compiler.is_compiling() and first.shape[1] == 1:
-            return first[layer, 0], None
+            return first[layer, 0]
         call = self.calls.get(layer, 0)
         self.calls[layer] = call + 1
         number, row = call // first.shape[1], call % first.shape[1]
         if number == len(self.probes):
             self.probes.append(torch.zeros_like(first).requires_grad_())
-        return self.probes[number][layer, row], None
+        return self.probes[number][layer, row]
 
     def readings(self) -> list[Tensor]:
         """What a backward pass has left in the probes."""
         return [torch.zeros_like(probe) if probe.grad is None else probe.grad for probe in self.probes]
+
+
+class Slot(Protocol):
+    """One layer's place on a tape."""
+
+    def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
+        """Begin a call, and say where its readings go, if any are wanted."""
+
+    def scales(self) -> Tensor: ...
+
+    def key(self) -> Tensor: ...
+
+
+class _OperandSlot:
+    def __init__(self, tape: Tape, layer: int) -> None:
+        self._tape = tape
+        self._layer = layer
+
+    def probe(self, is_differentiated: bool) -> tuple[Tensor | None, None]:
+        return self._tape.probe(self._layer) if self._tape.operands.probe.shape[-1] else None, None
+
+    def scales(self) -> Tensor:
+        return self._tape.operands.scales[self._layer]
+
+    def key(self) -> Tensor:
+        operands = self._tape.operands
+        key = operands.scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
+        return layer_key(key, self._layer)

@@ -223,7 +223,7 @@ class _Takeover:
                 )
             theirs.train(torch.is_grad_enabled())
             if tape.operands.probe.shape[-1]:
-                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index)[0] for layer in layers))
+                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index) for layer in layers))
             return forward(x, *args)
 
         ours.forward = replaced

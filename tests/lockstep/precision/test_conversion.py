@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,6 +111,40 @@ def test_coverage_counts_recurrent_weights_and_no_matmul_of_activations(kind, ga
     assert found.coverage == pytest.approx(16 * 8 / (16 * 8 + gates * 16 * (8 + 16)))
 
 
+class Hidden(nn.Module):
+    """Three ways for a weight's matmul to stay out of sight."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.excluded, self.converted = nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.experts = nn.Parameter(torch.randn(9, 8, 8))
+        self.table = nn.Embedding(8, 8)
+
+    def forward(self, batch):
+        x = self.converted(self.excluded(self.norm(batch.x)))
+        return torch.bmm(self.experts[x.argmax(-1)], x[..., None])[..., 0]
+
+    def logits(self, batch):
+        return F.linear(self(batch), self.table.weight)
+
+
+def test_coverage_sees_objects_as_batches_stacked_experts_and_other_methods_than_forward():
+    with pytest.warns(UserWarning, match="such as experts"):
+        model = quantize(Hidden(), "mxfp8", exclude=["excluded"])
+    with health(model) as found:
+        model.logits(SimpleNamespace(x=noise(5, 8))).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert (found.coverage, found.left) == (0.25, dict.fromkeys(["excluded", "", "table"], 0.25))
+
+
+def test_a_part_of_torchs_transformer_layer_is_not_bypassed_in_evaluation():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    with torch.no_grad():
+        exact = layer(noise(2, 4, 16))
+        quantize(layer.linear1, "nvfp4")
+        assert distance(layer(noise(2, 4, 16)), exact) > 1e-3
+
+
 class OwnWeight(nn.Module):
     def __init__(self, use):
         super().__init__()
@@ -119,6 +154,8 @@ class OwnWeight(nn.Module):
     def forward(self, x):
         if self.use == "masked":
             return F.linear(x, weight=self.kernel * self.mask).relu_()
+        if self.use == "on the left":
+            return (self.kernel @ x.mT).mT
         return x @ self.kernel.T if self.use == "transposed" else self.project(x)
 
     def project(self, x):
@@ -158,7 +195,7 @@ def patched():
 
 
 LAYERS = {
-    **{use: partial(OwnWeight, use) for use in ("masked", "transposed", "in a method")},
+    **{use: partial(OwnWeight, use) for use in ("masked", "transposed", "on the left", "in a method")},
     "a subclass": Adapted,
     "hooks": hooked,
     "a patched forward": patched,

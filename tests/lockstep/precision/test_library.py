@@ -111,7 +111,7 @@ def test_a_copy_and_a_checkpoint_go_on_as_the_original_does(name):
     assert [same_bits(train(each, range(3, 6)), expected) for each in (*copies, forgetful)] == [True] * 3 + [False]
 
 
-@pytest.mark.parametrize(("name", "reentrant"), [("fp8", False), ("fp8", True), ("nvfp4", False), ("mxfp8", True)])
+@pytest.mark.parametrize(("name", "reentrant"), [("fp8", False), ("fp8", True), ("nvfp4", False), ("nvfp4", True)])
 def test_activation_checkpointing_changes_nothing(name, reentrant):
     assert same_bits(train(quantize(Net(reentrant), name)), train(quantize(Net(), name)))
 
@@ -139,6 +139,98 @@ def test_delayed_scales_move_in_a_loop_without_an_optimizer():
             weight.data -= 0.05 * grad
     state = precision.state_dict(model)
     assert (state["steps"], state["amaxes"][0, 1, -1]) == (4, amax)
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+def test_a_loop_without_an_optimizer_counts_its_steps_and_resumes(reentrant):
+    def by_hand(model, steps):
+        for step in steps:
+            model.zero_grad()
+            loss_of(model, step).backward()
+            for weight in model.parameters():
+                weight.data -= 0.05 * weight.grad
+        return dict(model.named_parameters())
+
+    model = quantize(Net(reentrant), "nvfp4")
+    by_hand(model, range(3))
+    resumed = from_checkpoint(model, "nvfp4")
+    assert precision.state_dict(model)["steps"] == 3
+    assert same_bits(by_hand(resumed, range(3, 6)), by_hand(model, range(3, 6)))
+
+
+def test_the_scales_of_frozen_layers_move_whether_the_rest_or_only_the_input_is_trained():
+    x = torch.randn(8, 16) * 1e-3
+    for frozen in (1, 2):
+        model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16))
+        model[:frozen].requires_grad_(False)
+        exact = model[0](x)
+        quantize(model, "fp8")
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            model(x.clone().requires_grad_(frozen == 2)).sum().backward()
+            if frozen == 1:
+                optimizer.step()
+        with precision.health(model) as found:
+            assert distance(model[0](x), exact) < 0.05
+        assert list(found.layers["0"]) == ["input", "weight"]
+
+
+def test_only_its_own_optimizers_real_steps_count():
+    model, other = quantize(Net(), "fp8"), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler("cpu")
+    for factor in (1, torch.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, 0) * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        loss_of(model, 1).backward()  # as a generator's loss passes through a discriminator
+        other.step()
+    assert precision.state_dict(model)["steps"] == 2
+
+
+def test_a_loop_whose_steps_cannot_be_seen_is_told_so():
+    model = quantize(nn.Linear(16, 16), "fp8")
+    with pytest.warns(UserWarning, match="torch.func"):
+        torch.vmap(torch.func.grad(lambda x: model(x).sum()))(torch.ones(2, 16))
+    fast = torch.compile(model, backend="aot_eager")
+    fast(torch.ones(2, 16)).sum().backward(inputs=list(model.parameters()))
+    with pytest.warns(UserWarning, match="no backward pass"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+def test_a_gradient_penalty_keeps_its_size():
+    def penalty_gradient(model):
+        x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model[0].weight)[0].flatten()
+
+    plain = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    exact, rounded = penalty_gradient(plain), penalty_gradient(quantize(copy.deepcopy(plain), "fp8_rowwise"))
+    assert 0 < distance(rounded, exact) < 0.1
+    assert rounded @ exact / (exact @ exact) == pytest.approx(1, abs=0.04)
+
+
+def test_blocks_share_one_graph_and_formats_can_be_compared_in_one_process():
+    torch.compiler.reset()
+    x = torch.randn(4, 16, requires_grad=True)
+    for number, name in enumerate(["fp8", "mxfp4"], 1):
+        model = quantize(nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)) for _ in range(3))), name)
+        expected = model(x)
+        with torch._dynamo.config.patch(recompile_limit=number):
+            y = x
+            for block in model:
+                y = run_compiled(block, y)
+        assert distance(y, expected) < 1e-6
+
+
+@torch.compile(backend="aot_eager", fullgraph=True)
+def run_compiled(block, x):
+    return block(x)
+
+
+def test_other_trainings_in_the_process_keep_their_vectorised_optimizers():
+    train(quantize(Net(), "fp8"))
+    assert commands.trained(members=2).execution.learner.groups
 
 
 def test_a_step_that_a_loss_scaler_skips_leaves_no_trace_in_the_scales():
@@ -252,10 +344,13 @@ CAST = Cast(Format(3, 2))
         (lambda: quantize(Net(), "fp8", rules=[{"layer": "head", "precision": "fp32"}]), "Nearest: layers"),
         (lambda: quantize(Net(), "fp8", rules=[{"passes": "forward", "precision": "fp32"}]), "passes are a list"),
         (lambda: quantize(Net(), "fp8", rules=[{"layers": "embed", "precision": "fp32"}]), "no converted layer"),
+        (lambda: quantize(Net(), Recipe()), "quantises no matmul"),
+        (lambda: quantize(nn.Linear(2, 2), "fp8")(torch.ones(2, dtype=torch.uint8)), "takes dense floats"),
+        (lambda: quantize(nn.Conv1d(1, 1, 3), "fp8", convolutions=True)(torch.ones(1, 1, 2)), "does not fit"),
         (lambda: precision.state_dict(Net()), "was not quantised"),
         (lambda: precision.load_state_dict(quantize(Net(), "fp8"), {}), "not that of"),
         (lambda: Format(8, 7), "1 to 6 exponent bits"),
-        (lambda: Format(2, 1, largest=8), "up to 6"),
+        (lambda: Format(2, 1, largest=8), "such as 6, not 8"),
         (lambda: Cast(Format(3, 2), 32), "a pair of sizes"),
         (lambda: Cast(Format(3, 2), scale="ceil"), "no scale rule"),
         (lambda: Cast(Format(3, 2), (1, 32), "delayed"), "one scale"),
