@@ -25,7 +25,7 @@ def join() -> World:
         hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         store = TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
         attempt = PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        _start(attempt, own.rank, own.size, only_gloo=share_gpus(attempt, own))
+        _start(attempt, own.rank, own.size, only_gloo=torch.accelerator.is_available() and share_gpus(attempt, own))
     return World.current()
 
 

@@ -66,7 +66,7 @@ def _machine(rehearse: bool) -> dict[str, Any]:
     return found | gpu | {"cuda": torch.version.cuda}
 
 
-def run_part(part: str, device: str, limit: float = _LIMIT) -> dict[str, Any]:
+def run_part(part: str, device: str) -> dict[str, Any]:
     """In a process of its own, which a crash of a kernel or a lack of memory then ends alone."""
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report")
@@ -76,7 +76,7 @@ def run_part(part: str, device: str, limit: float = _LIMIT) -> dict[str, Any]:
         else:
             command = ["benchmarks.gpu.parts", part, device, str(report)]
         start = time.monotonic()
-        exit_status, output = _run([sys.executable, "-m", *command], device, limit)
+        exit_status, output = _run([sys.executable, "-m", *command], device)
         seconds = time.monotonic() - start
         rows = [] if not report.exists() else _test_rows(report) if part in _TESTS else _measured_rows(report)
     statuses = {row["status"] for row in rows}
@@ -85,13 +85,13 @@ def run_part(part: str, device: str, limit: float = _LIMIT) -> dict[str, Any]:
     return {"status": status, "seconds": seconds, "rows": rows, "output": output[-_OUTPUT_KEPT:]}
 
 
-def _run(command: list[str], device: str, limit: float) -> tuple[int | None, str]:
+def _run(command: list[str], device: str) -> tuple[int | None, str]:
     """The exit status, which is None at the time limit, and the output. The compiler's workers end with it."""
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}) | {"PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=_ROOT, env=env, stdout=log, stderr=log, start_new_session=True)
         try:
-            status = process.wait(limit)
+            status = process.wait(_LIMIT)
         except subprocess.TimeoutExpired:
             status = None
         finally:

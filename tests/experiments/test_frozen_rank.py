@@ -10,13 +10,13 @@ from tests.support import MLP, start, summary
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("timeout", "words"), [(3, "no sign of life for 3 seconds"), (600, "It was frozen")])
+@pytest.mark.parametrize(("timeout", "words"), [(10, "no sign of life for 10 seconds"), (600, "It was frozen")])
 def test_a_frozen_rank_is_named_after_the_timeout_or_at_once_on_sigterm(timeout, words):
     process = start(f"{MLP} train.epochs=100000 launcher=torchrun launcher.timeout={timeout} output_dir=run")
     try:
         wait_for(Path("run/summary.json").exists, process)
-        children = psutil.Process(process.pid).children(recursive=True)
-        (second,) = (child for child in children if child.environ().get("RANK") == "1")
+        (torchrun,) = psutil.Process(process.pid).children()
+        (second,) = (child for child in torchrun.children() if child.environ().get("RANK") == "1")
         second.suspend()
         if timeout == 600:
             os.kill(process.pid, signal.SIGTERM)

@@ -99,7 +99,9 @@ def test_tied_frozen_unused_and_recomputed_layers(engine, model):
 
 
 @slow
-@pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed", "ensemble.size=2", "layout.replicas=2"])
+@pytest.mark.parametrize(
+    "engine", ["engine=ddp", "engine=deepspeed", "engine=ddp ensemble.size=2", "layout.replicas=2"]
+)
 def test_compiled(engine):
     report, _ = on_each(2, parity, f"{MLP} train.compile=true {engine} parity.steps=2")
     assert report.passed, report
