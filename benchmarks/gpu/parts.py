@@ -187,7 +187,7 @@ def measure(contenders: Contenders) -> Iterator[Row]:
     first = None
     for number, (name, contender) in enumerate(contenders):
         try:
-            row = {"status": "passed"} | contender()
+            row: Row = {"status": "passed"} | contender()
             first = row["ms"] if number == 0 else first
             row |= {"speedup": first / row["ms"]} if first else {}
         except Unavailable as reason:

@@ -21,14 +21,13 @@ def synchronize(layer: nn.Module, world: World) -> None:
     """In training, every rank must then call the layer equally often."""
     forward: Callable[..., Any] = layer.forward
 
-    @torch.compiler.disable
     def synchronized(*args: Any, **kwargs: Any) -> Any:
         if not layer.training:
             return forward(*args, **kwargs)
         with _OverRanks(world):
             return forward(*args, **kwargs)
 
-    layer.forward = synchronized
+    layer.forward = torch.compiler.disable(synchronized)
 
 
 class _OverRanks(TorchFunctionMode):
