@@ -103,7 +103,7 @@ class Ensemble:
     @property
     def in_turn(self) -> str | None:
         """Why the members take turns, or None. It is known after the first step."""
-        return self._execution and self._execution.in_turn
+        return self._execution.in_turn if self._execution else None
 
     @property
     def diverged(self) -> dict[int, int]:

@@ -90,8 +90,8 @@ class Noise:
             output = outputs.get(module if module in self._outputs else module.rpartition(".")[0])
             gradient = gradients.get(weight)
             if output or gradient:
-                errors = (output and output.relative, gradient and gradient.relative, gradient and gradient.scale)
-                yield LayerNoise(layer, *errors)
+                of_gradient = (gradient.relative, gradient.scale) if gradient else (None, None)
+                yield LayerNoise(layer, output.relative if output else None, *of_gradient)
 
 
 def _measured(sums: Mapping[str, _Sums]) -> dict[str, _Sums]:

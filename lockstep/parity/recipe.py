@@ -41,7 +41,7 @@ class PlainRecipe:
         scales = state["history/scales"].to(network.device)
         loss_scale = state["loss_scale/value"].item()
         total = count = 0.0
-        outputs = {}
+        outputs: dict[str, Tensor] = {}
         for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
             network.recorder.replacing = under(f"{number}/", along)
             operands = Operands(scales, network.probe(0), key=pass_key(self._seed, step - 1, number, world))

@@ -24,6 +24,7 @@ from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import PASSES, ROLES, Recipe, with_casts
 from lockstep.precision.tape import Clock, Operands, Tape
 from lockstep.training.assembly import Training, assemble
+from lockstep.training.setup import Setup
 
 Matmul = tuple[str, str]  # a layer's name, and one of `PASSES`
 Gradients = dict[str, list[Tensor]]  # by module
@@ -36,7 +37,9 @@ def damage_in_training(
 ) -> dict[Matmul, float]:
     """The mean damage at evenly spaced points of the same training in fp32, which has one member."""
     members, layers = training.members, list(training.execution.network.layers)
-    exact = assemble(replace(members.models.setup, precision=Precision(), backend="auto", ema=None))
+    setup = members.models.setup
+    assert isinstance(setup, Setup)
+    exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None))
     model = members.prepared(0)
     start_training(model, frozen_modules(model))
     signature = members.models.signature(model)
