@@ -23,6 +23,14 @@ _OURS = {
 }
 # These move or cut up the flat buffer in which the update finds each tensor.
 _UNSUPPORTED = ("offload", "sub_group_size", "zenflow", "mics_", "zero_hpz", "zero_quantized", "tensor_parallel")
+_OFFLOAD = "zero_optimization.offload_optimizer"  # to the host, where the update then runs
+_BUCKETS = {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
+# By DeepSpeed's own limits, a model of up to a billion parameters would stay gathered from one pass to the next.
+_GATHERED = {
+    "stage3_max_reuse_distance": 0,
+    "stage3_prefetch_bucket_size": 5 * 10**6,
+    "stage3_param_persistence_threshold": 10**4,
+}
 
 
 def zero_settings(config: Config, ranks: int) -> dict[str, Any] | None:
@@ -39,16 +47,17 @@ def zero_settings(config: Config, ranks: int) -> dict[str, Any] | None:
         "bf16": {"enabled": False},
         "zero_optimization": {"stage": config.zero_stage, "sub_group_size": 10**12},
         "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
     }
     if config.zero_stage == 3:  # it would replace `F.linear` for the whole process, by one that no precision converts
         settings["zero_optimization"]["memory_efficient_linear"] = False
     fixed = named_leaves(settings, ".")
-    settings["zero_optimization"] |= {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
+    settings["zero_optimization"] |= _BUCKETS | (_GATHERED if config.zero_stage == 3 else {})
     for key, value in named_leaves(_read(config.engine.config), ".").items():
         if value == "auto" or value == fixed.get(key, ...):
             continue
         ours = _OURS.get(key) or _OURS.get(key.partition(".")[0])
-        if ours or key in fixed or (any(word in key for word in _UNSUPPORTED) and value not in (False, "none")):
+        if ours or key in fixed or not _is_supported(key, value, config.zero_stage):
             fix = f"Remove it, and set {ours} in its place" if ours else "Lockstep's update cannot follow it. Remove it"
             raise UserError(f"{config.engine.config} sets {key} to {json.dumps(value)}, which conflicts. {fix}.")
         *sections, name = key.split(".")
@@ -57,6 +66,11 @@ def zero_settings(config: Config, ranks: int) -> dict[str, Any] | None:
             place = place.setdefault(section, {})
         place[name] = value
     return settings
+
+
+def _is_supported(key: str, value: Any, stage: int) -> bool:
+    offloads = stage > 0 and ((key, value) == (f"{_OFFLOAD}.device", "cpu") or key == f"{_OFFLOAD}.pin_memory")
+    return offloads or value in (False, "none") or not any(word in key for word in _UNSUPPORTED)
 
 
 def _read(file: str | None) -> dict[str, Any]:

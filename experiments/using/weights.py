@@ -8,11 +8,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.core.serialization import deserialize
 from lockstep.core.trees import select, under
-from lockstep.engines.engine import MODEL_STATE
+from lockstep.engines.engine import MODEL_STATE, load_model_state
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.modules.attributes import write_extra_state
 from lockstep.modules.tensors import fit_buffers, load_stored_state_dict
 from lockstep.runs.checkpoints import read_entries
 
@@ -60,5 +58,4 @@ class StoredWeights:
         for name, buffer in model.named_buffers():
             if name in buffers and buffer.layout == torch.strided:
                 buffer.data = buffers[name].clone()
-        if MODEL_STATE in rest:
-            write_extra_state(model, deserialize(rest[MODEL_STATE]) or {}, device)
+        load_model_state(model, rest, device)

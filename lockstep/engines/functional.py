@@ -5,18 +5,17 @@ from functools import partial
 from torch import Tensor
 
 from lockstep.core.batch import Batch
-from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import named_leaves, select, under
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_gradients
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import bind, health_of, live, nonfinite_in
-from lockstep.engines.engine import MODEL_STATE, Predict, one_member
+from lockstep.engines.engine import Predict, load_model_state, model_state, one_member
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member, scored_weights
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import update
-from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, preserved
 
 
@@ -72,8 +71,7 @@ class FunctionalEngine:
 
     def state(self) -> dict[str, Tensor]:
         state = {name: tensor.to_dense() for name, tensor in named_leaves(self._state).items()}
-        if extra := self._extra_state.read():
-            state[MODEL_STATE] = serialize(extra)
+        state |= model_state(self._extra_state)
         return one_member(state | (self._optimizer.state() if self._optimizer else {}))
 
     def load(self, state: dict[str, Tensor]) -> None:
@@ -83,5 +81,4 @@ class FunctionalEngine:
         restore(self._state, state, 0)
         if self._optimizer:
             self._optimizer.load(own)
-        if MODEL_STATE in own:
-            write_extra_state(network.model, deserialize(own[MODEL_STATE]) or {}, network.device)
+        load_model_state(network.model, own, network.device)

@@ -49,13 +49,22 @@ class Learner:
 
     @torch.no_grad()
     def start(
-        self, tensors: Mapping[str, Tensor], seed: int = 0, replica: int = 0, shard_group: World = ALONE
+        self,
+        tensors: Mapping[str, Tensor],
+        seed: int = 0,
+        replica: int = 0,
+        shard_group: World = ALONE,
+        update_device: torch.device | None = None,
     ) -> State:
-        """The state before the first step. It takes over a model's parameters and buffers, or a rank's pieces."""
-        network, device = self.network, self.network.device
+        """The state before the first step. It takes over a model's parameters and buffers, or a rank's pieces.
+
+        An `update_device` other than the network's gets the weights, the moments and the counters.
+        """
+        network = self.network
         level = network.precision.level
-        buffers = {name: tensor.detach().to(device) for name, tensor in tensors.items()}
-        trained = {name: buffers.pop(name) for name in network.shapes}
+        device = update_device or network.device
+        buffers = {name: t.detach().to(network.device) for name, t in tensors.items() if name not in network.shapes}
+        trained = {name: tensors[name].detach().to(device) for name in network.shapes}
         master = dict.fromkeys(network.packed, level.master) if level else {}
         stored = store_all([(weight, master.get(name)) for name, weight in trained.items()], shard_group)
         weights = dict(zip(trained, stored, strict=True))

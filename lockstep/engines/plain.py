@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
-from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.shortcuts import host_norm
 from lockstep.core.trees import named_leaves, select, under
 from lockstep.core.world import World
 from lockstep.engines.backward import NOTHING, Observed, forward_backward
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.diagnosis import first_nonfinite, health
-from lockstep.engines.engine import MODEL_STATE, Predict, one_member
+from lockstep.engines.engine import Predict, load_model_state, model_state, one_member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.settings import Limits, StepSettings
 from lockstep.engines.state import State, commit, restore
-from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.precision.arithmetic import READINGS
@@ -261,9 +260,7 @@ class PlainEngine:
     def state(self) -> dict[str, Tensor]:
         self._check_ranks()
         state = {name: tensor.to_dense() for name, tensor in named_leaves(self._state()).items()}
-        if extra := self._extra_state.read():
-            state[MODEL_STATE] = serialize(extra)
-        return one_member(state | self._optimizer.state())
+        return one_member(state | model_state(self._extra_state) | self._optimizer.state())
 
     def load(self, state: dict[str, Tensor]) -> None:
         own = select(state, 0)
@@ -273,5 +270,4 @@ class PlainEngine:
         self._updates = int(own["updates"])
         self._alive = bool(own["alive"])
         self._optimizer.load(own)
-        if MODEL_STATE in own:
-            write_extra_state(self._network.model, deserialize(own[MODEL_STATE]) or {}, self._network.device)
+        load_model_state(self._network.model, own, self._network.device)

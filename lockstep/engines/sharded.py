@@ -119,10 +119,13 @@ class ShardedEngine:
         # The libraries average. Making up for that in the loss would move the gradients before they are quantised.
         for mean in means.values():
             mean.mul_(world.size)
-        arguments = (self._learner, self._state, self._hyperparameters, Gradients(means, observed))
-        metrics = update(*arguments, optimizer=self._optimizer, shard_group=self._shards.shard_group)
+        device, group = self._state.steps.device, self._shards.shard_group
+        loss, counted = (torch.as_tensor(value, device=device) for value in (observed.loss, observed.counted))
+        gradients = Gradients(means, observed._replace(loss=loss, counted=counted))
+        arguments = (self._learner, self._state, self._hyperparameters, gradients)
+        metrics = update(*arguments, optimizer=self._optimizer, host_sync=device.type == "cpu", shard_group=group)
         self._widen()
-        return metrics
+        return {name: value.to(self._network.device) for name, value in metrics.items()}
 
     @torch.no_grad()
     def _widen(self) -> None:

@@ -70,19 +70,24 @@ class ZeroShards:
                 self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error
+        offloads = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
         self.pieces: dict[str, Tensor] = {}
         self.starts: dict[str, int] = {}
         for name, weight in (parameters if self._stage == 3 else self._parameters).items():
-            piece, start = weight.new_zeros(0), 0
+            piece, start = weight.new_zeros(0, device="cpu" if offloads else None), 0
             if self._stage == 0:
                 piece = weight.view(-1)
             elif self._stage == 3:  # the last ranks' pieces are padded
-                piece = deepspeed.utils.safe_get_local_fp32_param(weight) if weight.requires_grad else weight.ds_tensor
+                piece = self._master(weight) if weight.requires_grad else weight.ds_tensor
                 start = min(weight.ds_numel, world.rank * len(piece))
                 piece = piece[: weight.ds_numel - start]
             elif fragment := weight._hp_mapping:
                 piece, start = fragment.hp_fragment, fragment.lp_fragment_address.start
             self.pieces[name], self.starts[name] = piece.detach(), start
+
+    def _master(self, weight: Tensor) -> Tensor:
+        """`safe_get_local_fp32_param` would give a copy of one that is offloaded."""
+        return self._engine.optimizer._get_fp32_opt_state_partition(weight, release_swap_buffers=True)[0]
 
     def _note(self, name: str, _weight: Tensor) -> None:
         self._reached.add(name)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.core.serialization import deserialize
 from lockstep.core.trees import under
-from lockstep.engines.engine import MODEL_STATE
-from lockstep.modules.attributes import first_difference, write_extra_state
+from lockstep.engines.engine import MODEL_STATE, load_model_state
+from lockstep.modules.attributes import first_difference
 from lockstep.modules.tensors import fit_buffers, named_tensors
 from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
 
@@ -28,8 +27,7 @@ def fill_model(model: nn.Module, optimizer: LastingOptimizer, row: dict[str, Ten
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
             tensor.copy_(stored[name])
-    if MODEL_STATE in row:
-        write_extra_state(model, deserialize(row[MODEL_STATE]) or {}, device)
+    load_model_state(model, row, device)
     if OPTIMIZER_STATE in row:
         optimizer.load(row)
         for name, weight in optimizer.evaluation_weights().items():

@@ -8,19 +8,19 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.serialization import deserialize, serialize
+from lockstep.core.serialization import serialize
 from lockstep.core.trees import select, tree_map
 from lockstep.engines.all_reduce import BufferAverage, zero_gradient
 from lockstep.engines.backward import Observed
 from lockstep.engines.derivatives import bind, health_of, live
-from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, one_member
+from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, load_model_state, one_member
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacked import Block, StackedEngine
 from lockstep.engines.state import State, commit
 from lockstep.engines.vmapping import over_members
-from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import preserved
 from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack
@@ -53,7 +53,7 @@ class _Stack(StackedEngine):
     def load(self, state: dict[str, Tensor]) -> None:
         super().load(state)
         for own, stored in zip(self._in_turn, state.get(MODEL_STATE, ()), strict=False):
-            write_extra_state(own.network.model, deserialize(stored) or {}, own.network.device)
+            load_model_state(own.network.model, {MODEL_STATE: stored}, own.network.device)
 
     def scored_rows(self) -> State:
         return self._scored(self._blocks[0])._replace(moments={})

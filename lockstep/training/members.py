@@ -1,14 +1,12 @@
 """Building the members of a training: each one's model, network and optimizer."""
 
-import ctypes
-import gc
-import platform
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
@@ -31,16 +29,6 @@ from lockstep.precision.policy import Precision
 from lockstep.precision.tape import Clock
 from lockstep.replicas.local import as_one_replica
 from lockstep.training.setup import Job, ModelSetup
-
-_LARGE = 2**22  # parameters, from which a model takes longer to build than a collection of garbage takes
-
-
-def release_memory(parameters: int) -> None:
-    """Free the spare models, whose hooks and `forward`s form cycles, and hand their memory back to the system."""
-    if parameters >= _LARGE:
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 @dataclass(frozen=True)

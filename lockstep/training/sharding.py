@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from lockstep.core.allocator import release_memory
 from lockstep.core.errors import UserError
 from lockstep.engines.compiling import compile_blocks, compile_full_batches
 from lockstep.engines.learner import Learner
@@ -16,7 +17,7 @@ from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.on_dtensors import DTensorOptimizer
 from lockstep.optim.rules import LambRule, MuonRule
-from lockstep.training.members import Members, release_memory
+from lockstep.training.members import Members
 
 
 def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
@@ -34,7 +35,9 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
 
     optimizer = DTensorOptimizer(model, models.job(0).optimizer, shards.starts) if groups is None else None
     learner = Learner(network, members.settings, groups, clips=bool(models.job(0).clip_norm))
-    state = learner.start(named_tensors(model) | shards.pieces, seeds.seed, shard_group=shards.shard_group)
+    device = shards.pieces[next(iter(network.shapes))].device  # the host, if DeepSpeed offloads
+    tensors = named_tensors(model) | shards.pieces
+    state = learner.start(tensors, seeds.seed, shard_group=shards.shard_group, update_device=device)
     state.buffers.update(model.named_buffers())
     engine = ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example)
 

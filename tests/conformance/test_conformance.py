@@ -180,5 +180,5 @@ def test_a_zero_gradient_in_place_of_none_is_noticed(monkeypatch):
 
 
 def test_a_checkpoint_without_the_models_attributes_is_noticed(monkeypatch):
-    monkeypatch.setattr("lockstep.engines.plain.write_extra_state", lambda *_: None)
+    monkeypatch.setattr("lockstep.engines.plain.load_model_state", lambda *_: None)
     assert "head.weight" in changed_by_resuming(ALONE, "python_counter", 1)

@@ -10,19 +10,22 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
+from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
 from tests import library
 from tests.library import ADAM, CLASSES, LAMB, VIT, precision, seeded, trained
 from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of
 from tests.ranks import lead, on_each
-from tests.support import MLP, distance, run, same_bits, updates, weights
+from tests.support import MLP, distance, job, run, same_bits, updates, weights
 
 slow = pytest.mark.slow
 FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
@@ -133,8 +136,6 @@ class Tied(nn.Module):
 
 
 def units(world):
-    from torch.distributed.fsdp import FSDPModule
-
     model = under(world, FSDP, {"model": Tied}).execution.network.model
     return [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]
 
@@ -151,6 +152,41 @@ def test_fsdp_gathers_in_16_bits_for_o2():
     }
     (ours, _), (theirs, _) = (on_each(2, updates_of, engine, options, 3) for engine in (FSDP, "engine=ddp"))
     assert distance(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=slow), 2, pytest.param(3, marks=slow)])
+def test_deepspeed_offloads_the_update(stage):
+    Path("offload.json").write_text('{"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}')
+    engine = f"{ENGINES[f'ZeRO-{stage}']} engine.config=offload.json"
+    assert_same_update(2, engine, optimizer=partial(LAMB, eps=1e-4), accumulate=2, ema=0.5)
+
+
+def scatters(world, engine):
+    built = under(world, engine, {"accumulate": 4})
+    with mock.patch.object(_fsdp_param_group, "foreach_reduce", wraps=_fsdp_param_group.foreach_reduce) as reduced:
+        built.engine.step(built.loader.batch(1), 1)
+    return reduced.call_count
+
+
+def test_fsdp_can_reduce_once_for_all_micro_batches():
+    once = f"{FSDP} engine.reduce_micro_batches=false"
+    assert on_each(2, scatters, FSDP)[0] == 4 * on_each(2, scatters, once)[0] > 0
+    assert_same_update(2, once, accumulate=4)
+
+
+def compiled_blocks(world):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    built = under(world, FSDP, {"model": partial(library.MLP, hidden=[8, 8]), "compile": True})
+    return updates(built, 2), counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+@slow
+def test_fsdp_compiles_each_block():
+    (ours, graphs, breaks), _ = on_each(2, compiled_blocks)
+    assert (graphs, breaks) == (2, 0)
+    assert distance(ours, updates(trained(partial(library.MLP, hidden=[8, 8]), library.PLAIN_SGD), 2)) < 1e-5
 
 
 def messages(world, engine, depth):
@@ -219,9 +255,6 @@ DEEP_PARAMETERS = 16 * 512 * 512
 
 
 def peak_of_a_life(world, overrides):
-    from lockstep.experiments.running.jobs import _resume_and_train
-    from tests.support import job
-
     gc.collect()
     with LiveBytes() as memory:
         _resume_and_train(world, [job(overrides, "run")])
@@ -232,7 +265,7 @@ def peak_of_a_life(world, overrides):
 @pytest.mark.parametrize("engine", [FSDP, f"{ZERO_3} engine.config=own.json"])
 def test_no_rank_holds_a_whole_copy_from_its_start_to_its_resumed_end(engine):
     Path("own.json").write_text(
-        '{"zero_optimization": {"reduce_bucket_size": 300000, "stage3_max_live_parameters": 300000}}'
+        '{"zero_optimization": {"reduce_bucket_size": 300000, "stage3_prefetch_bucket_size": 300000}}'
     )
     Path("run").mkdir()
     for steps in (2, 4):

@@ -1,0 +1,27 @@
+"""Handing the host's memory back to the system, which matters only for a large model."""
+
+import ctypes
+import gc
+import platform
+
+from lockstep.core.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names for two settings of `mallopt`
+_LARGE = 2**22  # parameters, from which a model takes longer to build than garbage takes to collect
+
+
+def release_memory(parameters: int) -> None:
+    """Free the spare models, whose hooks and `forward`s form cycles.
+
+    On several ranks, large blocks also go back from now on. The buffers of the ranks' messages would otherwise
+    fragment the heap, until it is several times the size of the tensors.
+    """
+    if parameters < _LARGE:
+        return
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        if World.current().size > 1:
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**25)
