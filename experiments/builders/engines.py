@@ -23,4 +23,4 @@ def build_sharding(config: Config, world: World) -> Sharding | None:
         return Zero(settings)
     from lockstep.engines.fsdp import Fsdp
 
-    return Fsdp()
+    return Fsdp(config.engine.reduce_micro_batches)

@@ -134,6 +134,8 @@ def _engine_conflicts(config: Config) -> Iterator[str]:
     engine, precision = config.engine, config.precision
     if config.zero_stage is None and (engine.zero_stage is not None or engine.config):
         yield "engine.zero_stage and engine.config are DeepSpeed's, which does not run here. Add engine=deepspeed."
+    if engine.name != "fsdp" and not engine.reduce_micro_batches:
+        yield "engine.reduce_micro_batches is FSDP2's, which does not run here. Drop it, or add engine=fsdp."
     if engine.name != "fsdp" and config.zero_stage is None:
         return
     name = "engine=fsdp" if engine.name == "fsdp" else f"ZeRO-{config.zero_stage}"

@@ -103,6 +103,7 @@ class Engine(Section):
     name: Literal["auto", "ddp", "fsdp", "deepspeed"]
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None
     config: Text | None
+    reduce_micro_batches: bool
 
 
 class Group(Section):

@@ -10,6 +10,7 @@ _ONLY_WITH = {
     "precision.level": ("fp8", "fp8_current"),
     "schedule.cooldown": ("trapezoid",),
     "engine.zero_stage": ("auto", "deepspeed"),
+    "engine.reduce_micro_batches": ("fsdp",),
     "engine.config": ("auto", "deepspeed"),
 }
 _ABSENT = object()

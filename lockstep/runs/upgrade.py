@@ -9,6 +9,7 @@ _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "ml
 _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
     "schedule.cooldown": None,
+    "engine.reduce_micro_batches": True,
     "train.deterministic": False,
     "train.sync_batchnorm": False,
 }

@@ -23,6 +23,7 @@ from lockstep.engines.phased import PhasedEngine
 from lockstep.engines.settings import StepSettings
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule
+from lockstep.precision.casts import DELAYED
 from lockstep.precision.coverage import Coverage
 from lockstep.precision.recipes import first_steps
 from lockstep.precision.tape import Clock
@@ -121,6 +122,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
         warnings += _split_warning(members, trial_loader, world)
     notes += _findings(info)
+    if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
+        notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
 
     values = batch_size * math.prod(data.input_shape)
     compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)

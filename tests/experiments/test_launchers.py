@@ -193,7 +193,7 @@ def test_a_users_deepspeed_json_is_merged():
         ('{"optimizer": {"type": "Lamb"}}', "set optimizer"),
         ('{"train_batch_size": 32}', "set train.batch_size"),
         ('{"zero_optimization": {"stage": 3}}', "set engine.zero_stage"),
-        ('{"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}', "cannot follow"),
+        ('{"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}', "cannot follow"),
         ('{"steps_per_print": ', "Cannot read"),
         ("[]", "one JSON object"),
     ],
