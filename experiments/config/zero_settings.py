@@ -27,6 +27,7 @@ _OFFLOAD = "zero_optimization.offload_optimizer"  # to the host, where the updat
 _BUCKETS = {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
 # By DeepSpeed's own limits, a model of up to a billion parameters would stay gathered from one pass to the next.
 _GATHERED = {
+    "stage3_max_live_parameters": 10**7,
     "stage3_max_reuse_distance": 0,
     "stage3_prefetch_bucket_size": 5 * 10**6,
     "stage3_param_persistence_threshold": 10**4,

@@ -5,11 +5,12 @@ norms and amaxes taken over all pieces. So clipping, the loss scale and the chec
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
 from lockstep.core.pieces import Divided, Pieces, gather_on_host, joined, run_of
@@ -22,6 +23,7 @@ from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.engine import MODEL_STATE, JointPredict, Predict, load_model_state, model_state, one_member
 from lockstep.engines.learner import Gradients, Learner, Leaves
 from lockstep.engines.member import Member
+from lockstep.engines.saved_weights import without_saved_weights
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.shards import Shards
 from lockstep.engines.state import State, restore
@@ -60,7 +62,8 @@ class ShardedEngine:
         self._example = example
         self._call_order = CallOrder(self._network.model, shards.gathering, World.current())
         self._extra_state = ExtraState(self._network.model)
-        self._network.register_forward_pre_hook(lambda _, arguments: (*arguments, self._operands))
+        self._operands: list[Operands] = []
+        self._network.register_forward_pre_hook(partial(_with_operands, self._operands))
         self._widen()
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
@@ -107,8 +110,9 @@ class ShardedEngine:
 
     def _forward(self, inputs: Inputs, operands: Operands) -> Tensor:
         """A hook adds the operands, unseen by the library. That would wrap the probe, which then gets no `.grad`."""
-        self._operands = operands
-        return self._shards.forward(inputs)
+        self._operands[:] = [operands]
+        with without_saved_weights() if self._shards.gathering else nullcontext():
+            return self._shards.forward(inputs)
 
     def _weightless(self) -> State:
         """For a pass, which finds the weights in the network."""
@@ -224,6 +228,10 @@ class ShardedEngine:
         self._shards.publish()
         extra = {path: joined(tensor)[0] for path, tensor in state.items() if path == MODEL_STATE}
         load_model_state(model, extra, self._network.device)
+
+
+def _with_operands(operands: list[Operands], _network: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*arguments, *operands)
 
 
 def _owner(path: str) -> str:

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,7 +55,7 @@ class ZeroShards:
         self._parameters = {name: parameters[name] for name in network.shapes}
         self._reached: set[str] = set()  # the flat buffer has zeros for the others, on which the update would act
         for name, weight in self._parameters.items():
-            weight.register_post_accumulate_grad_hook(partial(self._note, name))
+            weight.register_post_accumulate_grad_hook(partial(_note, self._reached, name))
         owners = [module for module in network.model.modules() if any(True for _ in module.parameters(recurse=False))]
         self.gathering = owners if self._stage == 3 else []
         self._optimizer = _Callback(list(self._parameters.values()))
@@ -70,6 +71,8 @@ class ZeroShards:
                 self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error
+        # Its hooks would keep it, and its buffers, alive through the later jobs of a sweep.
+        weakref.finalize(self, self._engine.destroy).atexit = False
         offloads = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
         self.pieces: dict[str, Tensor] = {}
         self.starts: dict[str, int] = {}
@@ -88,9 +91,6 @@ class ZeroShards:
     def _master(self, weight: Tensor) -> Tensor:
         """`safe_get_local_fp32_param` would give a copy of one that is offloaded."""
         return self._engine.optimizer._get_fp32_opt_state_partition(weight, release_swap_buffers=True)[0]
-
-    def _note(self, name: str, _weight: Tensor) -> None:
-        self._reached.add(name)
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self._engine(inputs)
@@ -133,6 +133,10 @@ class ZeroShards:
             self._engine.empty_partition_cache()  # small parameters stay gathered between passes
         elif self._stage:
             self._engine.optimizer.update_lp_params()
+
+
+def _note(reached: set[str], name: str, _weight: Tensor) -> None:
+    reached.add(name)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What FSDP2 and ZeRO add to several ranks: no whole copy of anything, checkpoints in parts, and few messages."""
 
 import gc
+import json
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -262,13 +263,32 @@ def peak_of_a_life(world, overrides):
 
 
 @slow
-@pytest.mark.parametrize("engine", [FSDP, f"{ZERO_3} engine.config=own.json"])
+@pytest.mark.parametrize("engine", [FSDP, f"{ZERO_3} engine.config=small.json"], ids=["FSDP2", "ZeRO-3"])
 def test_no_rank_holds_a_whole_copy_from_its_start_to_its_resumed_end(engine):
-    Path("own.json").write_text(
-        '{"zero_optimization": {"reduce_bucket_size": 300000, "stage3_prefetch_bucket_size": 300000}}'
-    )
+    """Half of the weights, the gradients and two moments is 8 bytes a parameter, and a whole copy is 4 more.
+
+    ZeRO has a flat buffer beside them. Only rank 0 gathers the final weights.
+    """
+    limits = {"reduce_bucket_size": 300_000, "stage3_max_live_parameters": 300_000}
+    Path("small.json").write_text(json.dumps({"zero_optimization": limits}))
     Path("run").mkdir()
+    needed = 8 if engine == FSDP else 10
     for steps in (2, 4):
-        peaks = on_each(3, peak_of_a_life, f"{DEEP} {engine} train.max_steps={steps}")
-        print(peaks)
-        assert 16 / 3 < min(peaks[1:]) <= max(peaks[1:]) < 16 / 3 + 3
+        first, second = on_each(2, peak_of_a_life, f"{DEEP} {engine} train.max_steps={steps}")
+        print(first, second)
+        assert 8 <= second < needed + 2
+        assert first < needed + 4 + 2
+
+
+def held_for_the_backward_pass(world, engine):
+    built = under(world, engine, {"model": partial(library.MLP, hidden=[512] * 17), "precision": "bf16"})
+    held = []
+    built.execution.network.model.head.register_forward_hook(lambda *_: held.append(sum(memory.storages.values())))
+    with LiveBytes() as memory:
+        advance(built, 1)
+    return held[0] / DEEP_PARAMETERS
+
+
+@pytest.mark.parametrize("engine", [FSDP, pytest.param(ZERO_3, marks=slow)])
+def test_a_forward_pass_saves_no_copy_of_the_weights(engine):
+    assert max(on_each(2, held_for_the_backward_pass, engine)) < 1
