@@ -39,7 +39,9 @@ def run_of(tensor: Divided, start: int, count: int) -> Tensor:
     if isinstance(tensor, Tensor):
         return tensor.reshape(-1)[start : start + count]
     ordered = sorted(tensor.runs.items())
-    found = torch.cat([run[max(start - first, 0) : max(start + count - first, 0)] for first, run in ordered])
+    parts = [run[max(start - first, 0) : max(start + count - first, 0)] for first, run in ordered]
+    enough = [part for part in parts if len(part) == count]  # which saves a copy
+    found = enough[0] if enough else torch.cat(parts)
     assert len(found) == count, "some of these values are on another rank"
     return found
 
