@@ -26,7 +26,7 @@ from tests import library
 from tests.library import ADAM, CLASSES, LAMB, VIT, precision, seeded, trained
 from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of
 from tests.ranks import lead, on_each
-from tests.support import MLP, advance, distance, job, run, same_bits, updates, weights
+from tests.support import MLP, distance, job, run, same_bits, updates, weights
 
 slow = pytest.mark.slow
 FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
@@ -53,6 +53,7 @@ def attention():
 
 
 @pytest.mark.parametrize("engine", [FSDP, ZERO_3])
+@slow
 def test_torchs_attention_is_quantised_as_in_one_process(engine):
     options = {"model": attention, "precision": "fp8"}
     expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 2)
@@ -103,10 +104,11 @@ def test_an_optimizer_that_assigns_new_tensors_is_refused():
     "optimizer",
     [
         "optimizer=custom optimizer._target_=torch.optim.Adagrad",
-        pytest.param("optimizer=custom optimizer._target_=torch.optim.Adafactor", marks=slow),
-        pytest.param("optimizer=muon", marks=slow),
+        "optimizer=custom optimizer._target_=torch.optim.Adafactor",
+        "optimizer=muon",
     ],
 )
+@slow
 def test_such_an_optimizer_and_the_best_weights_resume_with_and_without_fsdp(optimizer):
     base = f"{MLP} {optimizer} optimizer.lr=0.01 data.val_fraction=0.2 train.epochs=4 train.eval_every=2"
     for steps, ranks, engine in [(4, 1, ""), (8, 2, FSDP), (12, 2, FSDP), (16, 1, "")]:
@@ -146,6 +148,7 @@ def test_tied_weights_leave_the_other_blocks_their_own_units():
     assert_same_update(2, FSDP, model=Tied)
 
 
+@slow
 def test_fsdp_gathers_in_16_bits_for_o2():
     options = {
         "model": partial(library.MLP, batch_norm=True),
@@ -169,6 +172,7 @@ def scatters(world, engine):
     return reduced.call_count
 
 
+@slow
 def test_fsdp_can_reduce_once_for_all_micro_batches():
     once = f"{FSDP} engine.reduce_micro_batches=false"
     assert on_each(2, scatters, FSDP)[0] == 4 * on_each(2, scatters, once)[0] > 0
@@ -198,6 +202,7 @@ def messages(world, engine, depth):
     return sum(call.args[0].dtype == torch.float32 for call in reduced.call_args_list)
 
 
+@slow
 def test_norms_and_amaxes_travel_in_a_few_messages():
     assert on_each(2, messages, FSDP, 1) == on_each(2, messages, FSDP, 3) <= [6, 6]
 
@@ -279,15 +284,14 @@ def test_no_rank_holds_a_whole_copy_from_its_start_to_its_resumed_end(engine):
         assert first < needed + 4 + 2
 
 
-def held_for_the_backward_pass(world, engine):
-    built = under(world, engine, {"model": partial(library.MLP, hidden=[512] * 17), "precision": "bf16"})
+@pytest.mark.parametrize("engine", [FSDP, pytest.param(ZERO_3, marks=slow)])
+def test_a_forward_pass_saves_no_copy_of_the_weights_and_gives_the_same_update(engine):
+    options = {"model": partial(library.MLP, hidden=[512] * 9), "precision": "bf16"}
+    built = under(ALONE, engine, options)
     held = []
     built.execution.network.model.head.register_forward_hook(lambda *_: held.append(sum(memory.storages.values())))
     with LiveBytes() as memory:
-        advance(built, 1)
-    return held[0] / DEEP_PARAMETERS
-
-
-@pytest.mark.parametrize("engine", [FSDP, pytest.param(ZERO_3, marks=slow)])
-def test_a_forward_pass_saves_no_copy_of_the_weights(engine):
-    assert max(on_each(2, held_for_the_backward_pass, engine)) < 1
+        built.engine.step(built.loader.batch(1), 1)
+    assert held[0] < 2 * 4 * 512 * 512, "more than two of its eight layers"
+    expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 1)
+    assert distance(updates_of(ALONE, engine, options, 1), expected) < 1e-5
