@@ -292,6 +292,7 @@ def test_a_forward_pass_saves_no_copy_of_the_weights_and_gives_the_same_update(e
     built.execution.network.model.head.register_forward_hook(lambda *_: held.extend(memory.storages.values()))
     with LiveBytes() as memory:
         built.engine.step(built.loader.batch(1), 1)
-    assert held.count(4 * 512 * 512) <= 2, "of its eight layers, each the size of a gathered or a rounded weight"
+    copies = [size for size in held if size in (2 * 512 * 512, 4 * 512 * 512)]  # in 16 bits, or in 32
+    assert len(copies) <= 2, "of eight layers"
     expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 1)
     assert distance(updates_of(ALONE, engine, options, 1), expected) < 1e-5
