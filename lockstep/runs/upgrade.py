@@ -57,5 +57,5 @@ def upgrade_data_info(info: dict[str, Any]) -> dict[str, Any]:
     """In format 1 a model got one float32 tensor, and the task followed from the labels."""
     task = "classification" if info["classes"] else "regression" if info["target"] else "unlabelled"
     inputs = [{"path": [], "shape": info["input_shape"], "dtype": "float32"}]
-    without_text = {"vocabulary": None, "largest_id": 0, "text_columns": []}
+    without_text: dict[str, Any] = {"vocabulary": None, "largest_id": 0, "text_columns": []}
     return {"inputs": inputs, "task": task, "label_shape": [], **without_text} | info
