@@ -8,12 +8,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import RankFailed, UserError, nearest
-from lockstep.experiments.config.composition import check_choices, defer_to_jobs, explain
+from lockstep.experiments.config.composition import check_choices, defer_to_jobs, explain, resolved
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _COMMANDS = {
@@ -55,6 +59,15 @@ def compose_and_call(main: Callable[[], object]) -> None:
         main()
 
     ranks.under_any_launcher(lead)
+
+
+def call_job(job: Callable[[dict[str, Any]], None], composed: DictConfig) -> None:
+    """Give `job` its config: alone, or in a sweep of Hydra's own, which chooses its folder."""
+    if HydraConfig.get().mode == RunMode.MULTIRUN:
+        job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir})
+        return
+    with exit_statuses():
+        job(resolved(composed))
 
 
 @contextmanager

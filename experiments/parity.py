@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
-from lockstep.experiments.config.composition import CONF, resolved
+from lockstep.experiments.config.composition import CONF
 
 if TYPE_CHECKING:
     from lockstep.experiments.schema import Config
@@ -23,11 +21,7 @@ _OWN_FILES = {_RESULT, "report.html", "slurm", ".lock"}
 
 @hydra.main(str(CONF), "parity", version_base="1.3")
 def main(composed: DictConfig) -> None:
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir})
-        return
-    with cli.exit_statuses():
-        _job(resolved(composed))
+    cli.call_job(_job, composed)
 
 
 def _job(values: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ def fill_model(model: nn.Module, optimizer: LastingOptimizer, row: dict[str, Ten
     """Give a member's new model its row of the state. Its optimizer may know better weights to score."""
     stored = under("weights/", row) | under("buffers/", row)
     for name, tensor in named_tensors(model).items():
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             tensor.materialize(stored[name].shape)
     fit_buffers(model, under("buffers/", row), device)
     tensors = named_tensors(model)
