@@ -27,9 +27,9 @@ def test_an_own_optimizer_and_loss_follow_a_plain_loop(target, create, members):
     built, model = training(overrides), plain_model(overrides)
     start, optimizer = {n: w.detach().clone() for n, w in model.named_parameters()}, create(model.parameters(), 0.01)
     for step in range(1, 7):
-        inputs, targets, _ = built.loader.batch(step)
+        inputs, targets = built.loader.batch(step).member(0)
         optimizer.zero_grad()
-        focal(model(inputs[0]), targets[0], 2).backward()
+        focal(model(inputs), targets, 2).backward()
         optimizer.step()
     expected = {name: weight.detach() - start[name] for name, weight in model.named_parameters()}
     assert distance({name: rows[0] for name, rows in updates(built, 6).items()}, expected) < 1e-4

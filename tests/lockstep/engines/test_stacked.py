@@ -99,8 +99,8 @@ LOW_PRECISIONS["O3"] = precision("fp8", level="O3")
 def test_a_member_equals_its_solo_run_in_every_precision(chosen):
     """One value that rounds the other way is far above 1e-4, so the yardstick is the precision's distance from fp32."""
     adam = partial(ADAM, eps=0.1, lr=0.05)
-    ensemble = stack(MLP, adam, members=2, precision=chosen)
-    solo = partial(trained, MLP, adam, seed=ensemble.seeds[0][1])
+    ensemble = stack(MLP, adam, members=2, precision=chosen, backend="emulated")
+    solo = partial(trained, MLP, adam, seed=ensemble.seeds[0][1], backend="emulated")
     alone = updates(solo(precision=chosen), 4)
     assert distance(member(updates(ensemble, 4), 1), alone) < distance(updates(solo(), 4), alone) / 10
 

@@ -260,6 +260,9 @@ def test_a_precision_moves_the_update_a_little_and_members_equal_their_solo_runs
         assert outputs.dtype == torch.float32
         return F.cross_entropy(outputs, batch["y"])
 
+    def mlp():  # on 16-bit hardware, vmap rounds a matmul before it adds the bias, and one model after
+        return nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
+
     together = Ensemble(mlp, loss, sgd, SEEDS, precision=precision)
     alone = Ensemble(mlp, loss, lambda model, _: sgd(model, 1), SEEDS[1:2], precision=precision)
     for batch in batches():

@@ -44,7 +44,8 @@ def bytes_alive():
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]  # which Python may not have seen yet
     real = (t for t in tensors if not torch._C._functorch.is_functorch_wrapped_tensor(t) and t.layout == torch.strided)
-    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in real}.values())
+    storages = {t.untyped_storage() for t in real if t.is_cpu}  # not by address: what compiling leaves has none
+    return sum(storage.nbytes() for storage in storages)
 
 
 @pytest.mark.parametrize(
