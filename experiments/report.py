@@ -22,7 +22,8 @@ def command() -> None:
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
 
     from lockstep.experiments.running.outcome import Outcome
-    from lockstep.experiments.sweeps.tabulation import MARKER, print_sweep, roll, tabulate
+    from lockstep.experiments.sweeps.roster import MARKER
+    from lockstep.experiments.sweeps.tabulation import print_sweep, roll, tabulate
 
     print_messages()
     folder = Path(given["run"])

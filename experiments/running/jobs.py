@@ -16,7 +16,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import as_begun, check_data, is_done
 from lockstep.experiments.schema import Config
-from lockstep.experiments.sweeps.tabulation import sweep_size
+from lockstep.experiments.sweeps.roster import sweep_size
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked

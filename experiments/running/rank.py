@@ -72,9 +72,9 @@ def under_slurm(path: str) -> None:
             if RunFolder(Path(order["configs"][0]["output_dir"])).summary().get("status") == "interrupted":
                 slurm.requeue()
             elif order["sweep"]:
-                from lockstep.experiments.sweeps.tabulation import tabulate
+                from lockstep.experiments.sweeps.tabulation import tabulate_after_a_job
 
-                tabulate(Path(order["sweep"]))
+                tabulate_after_a_job(Path(order["sweep"]))
 
     cli.run(command, Path(order["own_code"]))
 

@@ -5,22 +5,27 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.config.composition import explain, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.partial_keys import applies, is_under_a_group
+from lockstep.experiments.sweeps.roster import ABSENT, Point
 from lockstep.experiments.sweeps.tabulation import label
+from lockstep.experiments.sweeps.values import bare, parsed, spelled
 
 log = logging.getLogger("lockstep.sweep")
 
@@ -31,7 +36,8 @@ _SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict")
 @dataclass(frozen=True)
 class Job:
     number: int
-    point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
+    point: Point  # over the keys that this command sweeps
+    folder: str  # within the sweep's
     config: Config
 
 
@@ -42,8 +48,8 @@ class Grid:
 
     def __init__(self, arguments: Sequence[str], base: DictConfig, loader: ConfigLoader) -> None:
         self._base, self._loader = base, loader
-        self._parser = OverridesParser.create(config_loader=loader)
-        self._overrides = self._parser.parse_overrides(list(arguments))
+        self.arguments = list(arguments)
+        self._overrides = OverridesParser.create(config_loader=loader).parse_overrides(self.arguments)
         self.folder = Path(str(base.output_dir))
         swept = [override for override in self._overrides if override.is_sweep_override()]
         self.swept = {override.get_key_element(): override for override in swept if _count(override) != 1}
@@ -56,18 +62,34 @@ class Grid:
                 raise UserError(f"{override.input_line} has no values, so the sweep has no jobs.")
             if uses[key] > 1:
                 raise UserError(f"{key} is swept and also given again, which would undo the sweep. Give it once.")
-        self._plain = [key for key, override in self.swept.items() if self._is_plain(override)]
-        self._groups = [key for key, override in self.swept.items() if loader.get_group_options(override.key_or_group)]
+        self._is_group: dict[str, bool] = {}
+        self._groups = [key for key in self.swept if self.is_group(key)]
+        # A mapping merges into what is there, so the order of the overrides matters.
+        merges = any("{" in argument.replace("${", "") for argument in arguments)
+        # Those whose every value simply replaces the one before.
+        self._plain = [key for key in self.swept if not (merges or key in self._groups or key.startswith("~"))]
         self._ignored = self._find_ignored()
         self._composed: dict[tuple[str, ...], DictConfig] = {}
-        self._values: dict[str, Any] = {}
+        self._asks_hydra: dict[int, bool] = {}  # whether a config reads its job's number or folder, by its id
 
-    def _is_plain(self, override: Override) -> bool:
-        """Whether each value simply replaces the one before: it chooses no group and adds no key."""
-        key = override.key_or_group
-        if any("{" in (other.input_line or "").replace("${", "") for other in self._overrides):
-            return False  # a mapping merges into what is there, so the order of the overrides matters
-        return override.get_key_element() == key and not self._loader.get_group_options(key)
+    def over(self, arguments: Sequence[str], points: Sequence[Point]) -> "Grid":
+        """The grid of `arguments`, if they swept the values of these points."""
+        keys = set(map(bare, points[0]))
+        lines = [line for line in arguments if bare(line.partition("=")[0]) not in keys]
+        for key in points[0]:
+            if values := dict.fromkeys(point[key] for point in points if point[key] != ABSENT):
+                lines.append(f"{key}=choice({','.join(values)})")
+        return Grid(lines, self._base, self._loader)
+
+    def is_group(self, key: str) -> bool:
+        if key not in self._is_group:
+            hydra = self._base.hydra
+            group = key.lstrip("+~").partition("@")[0]
+            options = self._loader.get_group_options(
+                group, config_name=hydra.job.config_name, overrides=list(hydra.overrides.hydra)
+            )
+            self._is_group[key] = bool(options)
+        return self._is_group[key]
 
     def _find_ignored(self) -> dict[tuple[str, ...], set[str]]:
         """For each choice of the swept groups, the given keys that it lacks and another has.
@@ -95,13 +117,13 @@ class Grid:
                 chosen = label(dict(zip(self._groups, choice, strict=True)))
                 log.info(f"The jobs with {chosen} ignore what they have no use for: {', '.join(sorted(keys))}.")
 
-    def first_point(self) -> dict[str, str]:
+    def first_point(self) -> Point:
         return {
             key: str(value.start) if isinstance(value := o.value(), IntervalSweep) else next(o.sweep_string_iterator())
             for key, o in self.swept.items()
         }
 
-    def points(self, limit: int) -> Iterator[dict[str, str]]:
+    def points(self, limit: int) -> Iterator[Point]:
         """Every combination, the last key changing fastest."""
         for key, override in self.swept.items():
             if not override.is_discrete_sweep():
@@ -117,35 +139,78 @@ class Grid:
     def _lines(self, point: Mapping[str, str], without: set[str]) -> list[str]:
         def line(override: Override) -> str:
             key = override.get_key_element()
-            if not override.is_sweep_override():
-                return override.input_line or ""
-            return f"{key}={point[key] if key in point else next(override.sweep_string_iterator())}"
+            if override.is_sweep_override():
+                return f"{key}={point[key] if key in point else next(override.sweep_string_iterator())}"
+            return str(override.input_line) if override.is_delete() else f"{key}={override.get_value_element_as_str()}"
 
+        without = without | {key for key, value in point.items() if value == ABSENT}
         return [line(override) for override in self._overrides if override.get_key_element() not in without]
 
-    def job(self, number: int, point: dict[str, str]) -> Job:
+    def job(self, number: int, point: Point, folder: str | None = None) -> Job:
+        """Without a `folder`, it gets the one that hydra.sweep.subdir names."""
+        with self._explained(number, point):
+            config, folder = self._compose(number, point, folder)
+            return Job(number, point, folder, validate(resolved(config) | {"output_dir": str(self.folder / folder)}))
+
+    def value_of(self, key: str, point: Point) -> str:
+        """Of any key or group, swept or not."""
+        with self._explained(0, point):
+            config, _ = self._compose(0, point, "0")
+            if self.is_group(key):
+                return config.hydra.runtime.choices.get(bare(key)) or ABSENT
+            value = OmegaConf.select(config, bare(key), default=...)
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+            return ABSENT if value is ... else spelled(value)
+
+    def enter(self, job: Job) -> None:
+        """Make `HydraConfig.get()` this job's, for the user's code."""
+        self._describe(self._at(job.point), job.number, job.point, job.folder)
+
+    @contextmanager
+    def _explained(self, number: int, point: Point) -> Iterator[None]:
         try:
-            values = resolved(self._compose(point)) | {"output_dir": str(self.folder / str(number))}
-            return Job(number, point, validate(values))
-        except (UserError, HydraException) as error:
+            yield
+        except (UserError, HydraException, OmegaConfBaseException) as error:
             cause = str(error) if isinstance(error, UserError) else explain(error, self.overrides(point))
             raise UserError(f"In job {number} ({label(point)}): {cause}" if point else cause) from None
 
-    def _compose(self, point: dict[str, str]) -> DictConfig:
-        """Valid until the next call."""
-        choice = tuple(value for key, value in point.items() if key not in self._plain)
+    def _compose(self, number: int, point: Point, folder: str | None) -> tuple[DictConfig, str]:
+        """The config is valid until the next call."""
+        config = self._at(point)
+        if self._asks_hydra[id(config)]:
+            return config, self._describe(config, number, point, folder)
+        return config, folder or str(number)
+
+    def _at(self, point: Point) -> DictConfig:
+        plain = [key for key in self._plain if point[key] != ABSENT]
+        choice = tuple("?" if key in plain else value for key, value in point.items())
         if choice not in self._composed:
-            self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
-            with open_dict(self._composed[choice]):
-                del self._composed[choice]["hydra"]
+            config = self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
+            config.output_dir = str(self.folder)
+            config.hydra.sweep = self._base.hydra.sweep
+            raw: Any = OmegaConf.to_container(config)
+            is_numbered = raw.pop("hydra")["sweep"]["subdir"] == "${hydra.job.num}"
+            self._asks_hydra[id(config)] = not is_numbered or "${hydra" in f"{raw}{self.arguments}"
         ignored = self._ignored_at(point)
-        for key in self._plain:
-            if key in ignored:
-                continue
-            if point[key] not in self._values:  # Hydra's parser takes a millisecond
-                self._values[point[key]] = self._parser.parse_override(f"key={point[key]}").value()
-            OmegaConf.update(self._composed[choice], key, self._values[point[key]])
+        for key in plain:
+            if key not in ignored:
+                OmegaConf.update(self._composed[choice], bare(key), parsed(point[key]))
         return self._composed[choice]
+
+    def _describe(self, config: DictConfig, number: int, point: Point, folder: str | None) -> str:
+        """Fill in what Hydra's launchers do, for interpolations to read. Returns the job's folder."""
+        HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it for each job
+        hydra, lines = config.hydra, self.overrides(point)
+        style = hydra.job.config.override_dirname
+        named = sorted(line for line in lines if line.lstrip("+~").partition("=")[0] not in style.exclude_keys)
+        hydra.job.override_dirname = style.item_sep.join(named).replace("=", style.kv_sep)
+        hydra.job.num = number
+        hydra.job.id = number
+        hydra.overrides.task = lines
+        folder = folder or PurePath(hydra.sweep.subdir).as_posix()
+        hydra.runtime.output_dir = str((self.folder / folder).absolute())
+        return folder
 
 
 def check_size(jobs: float, limit: int) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from hydra.types import HydraContext
@@ -15,9 +16,11 @@ from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Slurm
-from lockstep.experiments.sweeps.grid import Grid, Job, check_size
+from lockstep.experiments.sweeps.grid import Grid, check_size
+from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner
-from lockstep.experiments.sweeps.tabulation import MARKER, Result, print_failures, read_points, tabulate
+from lockstep.experiments.sweeps.tabulation import Result, print_failures, tabulate
+from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console, print_messages
 from lockstep.report.ranking import coverage_caveats
 from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, with_interval
@@ -61,7 +64,7 @@ def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> 
             trial.run()
         except KeyboardInterrupt:
             status = "interrupted"
-        if trial.runner.points:
+        if trial.runner.numbers:
             trial.write(status)
             print_failures(tabulate(folder))
     if status == "interrupted":
@@ -88,18 +91,18 @@ class _Trial:
 
         others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
         self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
-        self.runner = Runner(self.grid, arguments)
-        self._numbers: dict[tuple[str, str], int] = {}  # of the jobs, by value and seed
-        self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}  # by value, and then by seed
+        self._arguments = arguments
+        self._results: dict[str, list[Result]] = {value: [] for value in self._values}  # by value, and then by seed
         self._verdicts: dict[str, Verdict] = {}
 
+    @cached_property
+    def runner(self) -> Runner:
+        """It reads the folder's roster, so the folder must be locked by then."""
+        return Runner(self.grid, self._arguments)
+
     def run(self) -> None:
-        # Earlier jobs keep their numbers, so that the margin, the seeds and the candidates may change on a resume.
-        points = read_points(self.grid.folder)
-        if any(list(point) != [self._key, "seed"] for point in points):
+        if set(map(bare, self.runner.numbering.roster.keys)) - {bare(self._key), "seed"}:
             raise UserError(f"{self.grid.folder} holds a sweep over other keys. Choose another output_dir.")
-        self._numbers = {(point[self._key], point["seed"]): number for number, point in enumerate(points)}
-        self.runner.points = dict(enumerate(points))
         for found in add_seeds(self._values, self._train, self._margin, len(self._seeds)):
             self._verdicts |= found
             self.write("running")
@@ -108,22 +111,21 @@ class _Trial:
                 gap = with_interval(own.gap, own.interval)
                 log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {own.outcome}: {gap}")
 
-    def _job(self, value: str, seed: int) -> Job:
-        number = self._numbers.setdefault((value, str(seed)), len(self._numbers))
-        return self.grid.job(number, {self._key: value, "seed": str(seed)})
-
     def _train(self, values: Sequence[str], seeds: int) -> dict[str, list[float]]:
-        new = self._seeds[len(self._outcomes[values[0]]) : seeds]
-        jobs = [self._job(value, seed) for seed in new for value in values]
+        new = self._seeds[len(self._results[values[0]]) : seeds]
+        jobs = self.runner.numbering.jobs({self._key: value, "seed": str(seed)} for seed in new for value in values)
         for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
-            self._outcomes[job.point[self._key]].append(outcome)
-        return {value: list(map(_loss, self._outcomes[value])) for value in values if not self._obstacle(value)}
+            self._results[job.point[self._key]].append(Result(job.number, job.point, job.folder, outcome))
+        return {value: self._losses(value) for value in values if not self._obstacle(value)}
+
+    def _losses(self, value: str) -> list[float]:
+        return [_loss(result.outcome) for result in self._results[value]]
 
     def _obstacle(self, value: str) -> str | None:
         """Why this value's losses cannot be compared, if they cannot."""
         is_baseline = value == self._values[0]
-        for outcome in self._outcomes[value]:
-            job = f"Job {outcome.folder.name}{', of the baseline,' if is_baseline else ''}"
+        for number, _, _, outcome in self._results[value]:
+            job = f"Job {number}{', of the baseline,' if is_baseline else ''}"
             if _has_diverged(outcome):
                 if is_baseline:
                     return f"{job} diverged, so there is nothing to compare with."
@@ -135,7 +137,7 @@ class _Trial:
 
     def write(self, status: str) -> None:
         baseline, *candidates = self._values
-        entries = [Result(int(o.folder.name), {}, o).entry() for own in self._outcomes.values() for o in own]
+        entries = [result.entry() for own in self._results.values() for result in own]
         report = {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -148,11 +150,10 @@ class _Trial:
         write_atomically(self.grid.folder / VERDICT_FILE, to_json(report, indent=2))
 
     def _trainings(self, value: str) -> dict[str, Any]:
-        outcomes = self._outcomes[value]
         return {
             "overrides": [f"{self._key}={value}"],
-            "jobs": [int(outcome.folder.name) for outcome in outcomes],
-            "losses": list(map(_loss, outcomes)),
+            "jobs": [result.number for result in self._results[value]],
+            "losses": self._losses(value),
         }
 
     def _finding(self, value: str) -> dict[str, Any]:

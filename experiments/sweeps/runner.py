@@ -3,13 +3,13 @@
 import logging
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 
 from hydra.plugins.launcher import Launcher
 
 from lockstep.core.errors import RankFailed, UserError, describe
-from lockstep.experiments.cli import Unfinished
+from lockstep.experiments.cli import INTERRUPTED, Unfinished
 from lockstep.experiments.config.conflicts import NO_VALIDATION
 from lockstep.experiments.running import ranks
 from lockstep.experiments.running.dispatch import run_job
@@ -18,7 +18,9 @@ from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import is_done
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.sweeps.grid import Grid, Job
-from lockstep.experiments.sweeps.tabulation import keep_roster, label
+from lockstep.experiments.sweeps.numbering import Numbering
+from lockstep.experiments.sweeps.tabulation import label
+from lockstep.experiments.sweeps.values import spelled
 from lockstep.launch import stacks
 
 log = logging.getLogger("lockstep.sweep")
@@ -29,16 +31,19 @@ class Runner:
         self._grid = grid
         self._arguments = list(arguments)
         self._hydra_launcher = hydra_launcher
-        self.points: dict[int, dict[str, str]] = {}  # of the jobs so far, by their numbers
+        self.numbering = Numbering(grid)
+        self._roster = self.numbering.roster
+        self.numbers: list[int] = []  # of this command's jobs so far
         self.pending: tuple[str, ...] = ()  # the statuses of jobs that are left to a queue
-        self._errors: dict[int, str] = {}
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         waiting = [job for job in jobs if not is_done(job.config)]
         jobs[0].config.logger.require()
         check_data_sets(waiting)
-        self.points |= {job.number: job.point for job in jobs}
-        self._keep_roster()
+        self.numbers += [job.number for job in jobs]
+        self._roster.overrides = self._arguments
+        self._note(jobs, None)
+        self._roster.write()
         if len(waiting) < len(jobs):
             log.info(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have finished already.")
         try:
@@ -49,11 +54,12 @@ class Runner:
             elif not enqueue([job.config for job in jobs], self._grid.folder):
                 self.pending = ("queued", "running")
         finally:
-            self._keep_roster()
+            self._roster.write()
         return Outcome.read_all([Path(job.config.output_dir) for job in jobs])
 
-    def _keep_roster(self) -> None:
-        keep_roster(self._grid.folder, self._arguments, list(self.points.values()), self._errors)
+    def _note(self, jobs: Sequence[Job], error: str | None) -> None:
+        for job in jobs:
+            self._roster.jobs[job.number].error = error
 
     def _launch(self, jobs: Sequence[Job]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
@@ -63,6 +69,7 @@ class Runner:
             log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
         for index, (stack, title) in enumerate(zip(plan, titles, strict=True), 1):
             log.info(f"\n[{index}/{len(plan)}] {title}")
+            self._grid.enter(stack[0])
             try:
                 if not run_job([job.config for job in stack]):
                     raise KeyboardInterrupt
@@ -70,22 +77,31 @@ class Runner:
                 if not ranks.in_step():
                     raise
                 log.warning(str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc())
-                self._errors |= {job.number: describe(error) for job in stack}
+                self._note(stack, describe(error))
 
     def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
-        """Such a launcher numbers the jobs itself, so it gets them all. A finished one returns at once."""
+        """Such a launcher numbers the jobs itself, so it gets runs of consecutive numbers, finished or not."""
         assert self._hydra_launcher
         if jobs[0].config.launcher.name in ("fused", "slurm"):
             raise UserError(
                 f"launcher={jobs[0].config.launcher.name} runs the jobs itself. Drop either it or hydra/launcher."
             )
-        returns = self._hydra_launcher.launch([self._grid.overrides(job.point) for job in jobs], jobs[0].number)
-        for job, returned in zip(jobs, returns, strict=True):
-            try:
-                with suppress(Unfinished):  # its folder says why
+        in_order = enumerate(sorted(jobs, key=lambda job: job.number))
+        for _, consecutive in groupby(in_order, lambda placed: placed[1].number - placed[0]):
+            batch = [job for _, job in consecutive]
+            returns = self._hydra_launcher.launch(list(map(self._overrides, batch)), batch[0].number)
+            for job, returned in zip(batch, returns, strict=True):
+                try:
                     _ = returned.return_value
-            except Exception as error:
-                self._errors[job.number] = describe(error)
+                except Unfinished as ending:  # its folder says why
+                    if ending.args[1] == INTERRUPTED:
+                        raise KeyboardInterrupt from ending
+                except Exception as error:
+                    self._note([job], describe(error))
+
+    def _overrides(self, job: Job) -> list[str]:
+        place = {"hydra.sweep.dir": str(self._grid.folder), "hydra.sweep.subdir": job.folder}
+        return [*self._grid.overrides(job.point), *(f"{key}={spelled(path)}" for key, path in place.items())]
 
 
 def check_data_sets(jobs: Sequence[Job]) -> None:

@@ -1,16 +1,13 @@
 """search=optuna: a sweep whose next points follow from the results so far."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.schema import Search
 from lockstep.experiments.sweeps.grid import Grid, Job
-
-RunJobs = Callable[[Sequence[Job]], list[Outcome]]
+from lockstep.experiments.sweeps.runner import Runner
 
 
 class OptunaSearch:
@@ -36,12 +33,12 @@ class OptunaSearch:
         first = {key: values[0] for key, values in ends.items()}
         return [self._grid.job(0, first | {key: value}) for key, values in ends.items() for value in values]
 
-    def run(self, run_jobs: RunJobs) -> None:
+    def run(self, runner: Runner) -> None:
         total, batch = self._settings.trials, self._settings.batch
         for done in range(0, total, batch):
             trials = [self._study.ask(self._space) for _ in range(min(batch, total - done))]
-            jobs = [self._grid.job(t.number, {key: str(t.params[key]) for key in self._space}) for t in trials]
-            for trial, outcome in zip(trials, run_jobs(jobs), strict=True):
+            jobs = runner.numbering.jobs({key: str(trial.params[key]) for key in self._space} for trial in trials)
+            for trial, outcome in zip(trials, runner.run(jobs), strict=True):
                 # Told as a failure, a diverged trial would not keep the sampler away from its neighbours.
                 self._study.tell(trial, outcome.cost)
 

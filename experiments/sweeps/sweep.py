@@ -1,4 +1,4 @@
-"""A sweep: validate every job, run those that are unfinished, and tabulate them all."""
+"""A sweep: validate every job, run those that are unfinished, and tabulate all that its folder has."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,11 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.sweeps.grid import Grid, check_size
+from lockstep.experiments.sweeps.numbering import Numbering
+from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner, check_data_sets
 from lockstep.experiments.sweeps.search import OptunaSearch
-from lockstep.experiments.sweeps.tabulation import MARKER, print_sweep, tabulate
+from lockstep.experiments.sweeps.tabulation import print_sweep, tabulate
 from lockstep.report.console import console, print_messages
 from lockstep.report.verdict_text import VERDICT_FILE
 from lockstep.runs.folder import is_vacant, locked
@@ -27,13 +29,14 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
     if settings.search:
         check_size(settings.search.trials, limit)
         search = OptunaSearch(grid, settings.search)
-    jobs = search.extremes() if search else [grid.job(*numbered) for numbered in enumerate(grid.points(limit))]
+    extremes = search.extremes() if search else []
+    points = [] if search else list(grid.points(limit))
     is_sweep = (grid.folder / MARKER).is_file() and not (grid.folder / VERDICT_FILE).exists()
     if not is_vacant(grid.folder) and not is_sweep:
         raise UserError(f"{grid.folder} holds something other than a Lockstep sweep. Choose another output_dir.")
 
     if getattr(settings.launcher, "dry_run", False):
-        enqueue([job.config for job in jobs], grid.folder)
+        enqueue([job.config for job in extremes or Numbering(grid).jobs(points)], grid.folder)
         return []
 
     grid.tell_ignored()
@@ -45,18 +48,21 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
         interrupted = False
         try:
             if search:
-                check_data_sets(jobs)
-                search.run(runner.run)
+                check_data_sets(extremes)
+                search.run(runner)
             else:
+                jobs = runner.numbering.jobs(points)
                 runner.run(jobs)
+                runner.numbering.tell_other_lengths(jobs)
         except KeyboardInterrupt:
             interrupted = True
-        results = tabulate(grid.folder) if runner.points else []
+        results = tabulate(grid.folder) if runner.numbers else []
     if results:
         print_sweep(results)
     console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)
     if interrupted:
         raise Unfinished(f"Interrupted. To resume, run the same command with output_dir={grid.folder}", INTERRUPTED)
-    if failures := sum(result.outcome.status not in ("finished", *runner.pending) for result in results):
-        raise Unfinished(f"{failures} of {len(results)} jobs did not finish.", FAILED)
-    return [result.outcome.value for result in results]
+    own = [results[number].outcome for number in runner.numbers]
+    if failures := sum(outcome.status not in ("finished", *runner.pending) for outcome in own):
+        raise Unfinished(f"{failures} of {len(own)} jobs did not finish.", FAILED)
+    return [outcome.value for outcome in own]

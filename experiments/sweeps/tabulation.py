@@ -1,18 +1,16 @@
 """A sweep's results, from its folder alone: results.csv, its page, and the table that is printed."""
 
-import json
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from lockstep.core.errors import UserError
-from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.sweeps.roster import TABLE, Point, Roster
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
@@ -31,15 +29,15 @@ from lockstep.report.ranking import (
 from lockstep.report.spreadsheet import write_csv
 from lockstep.report.tables import print_table
 from lockstep.report.verdict_text import VERDICT_FILE
-from lockstep.runs.folder import FORMAT_VERSION
 
-MARKER = "sweep.json"
 _ROWS = 40  # that are printed; results.csv has them all
+_FRESH_SECONDS = 60
 
 
 class Result(NamedTuple):
     number: int
-    point: dict[str, str]  # the swept keys and their values here, in Hydra's grammar
+    point: Point
+    folder: str  # within the sweep's
     outcome: Outcome
 
     def entry(self) -> Entry:
@@ -47,7 +45,9 @@ class Result(NamedTuple):
         scores = _numbers_at(summary, SCORES, "/")
         readings = _numbers_at(summary, READINGS, ".")
         error = summary.get("error")
-        return Entry(self.number, self.point, outcome.status, error, scores, outcome.value, outcome.cost, readings)
+        return Entry(
+            self.number, self.folder, self.point, outcome.status, error, scores, outcome.value, outcome.cost, readings
+        )
 
 
 def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -> dict[str, float]:
@@ -60,59 +60,45 @@ def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -
     return found
 
 
-def keep_roster(
-    folder: Path, overrides: Sequence[str], points: Sequence[dict[str, str]], errors: dict[int, str]
-) -> None:
-    """`errors` are those of jobs that failed before they had a folder to say so in."""
-    jobs = [{"point": point, "error": errors.get(number)} for number, point in enumerate(points)]
-    write_atomically(folder / MARKER, to_json({"format_version": FORMAT_VERSION, "overrides": overrides, "jobs": jobs}))
-
-
-def _roster(folder: Path) -> dict[str, Any]:
-    with suppress(ValueError):
-        if "jobs" in (roster := json.loads((folder / MARKER).read_bytes())):
-            return roster
-    raise UserError(f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it.")
-
-
-def read_points(folder: Path) -> list[dict[str, str]]:
-    """Those of the jobs that the folder has so far."""
-    return [job["point"] for job in _roster(folder)["jobs"]] if (folder / MARKER).is_file() else []
-
-
-def sweep_size(run: Path) -> int:
-    """The number of jobs in the sweep that a run is a job of, or 0."""
-    return len(_roster(run.parent)["jobs"]) if run.name.isdecimal() and (run.parent / MARKER).is_file() else 0
-
-
-def read_results(folder: Path) -> list[Result]:
-    jobs, results = _roster(folder)["jobs"], []
-    for number, outcome in enumerate(Outcome.read_all([folder / str(number) for number in range(len(jobs))])):
-        if jobs[number]["error"] and outcome.status not in ("finished", "diverged"):
-            outcome = Outcome(outcome.folder, {"status": "failed", "error": jobs[number]["error"]})
-        results.append(Result(number, jobs[number]["point"], outcome))
+def read_results(roster: Roster) -> list[Result]:
+    outcomes, results = Outcome.read_all([roster.folder / job.folder for job in roster.jobs]), []
+    for number, (job, outcome) in enumerate(zip(roster.jobs, outcomes, strict=True)):
+        if job.error and outcome.status not in ("finished", "diverged"):
+            outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
+        results.append(Result(number, job.point, job.folder, outcome))
     return results
 
 
 def tabulate(folder: Path) -> list[Result]:
-    """Write results.csv and the page. Under SLURM every job does so as it ends."""
+    """Write results.csv and the page."""
     with FileLock(folder / ".results.lock"):
-        results = read_results(folder)
+        roster = Roster.read(folder)
+        results = read_results(roster)
         entries = [result.entry() for result in results]
         names = score_names(entries)
         readings = readings_of(entries)
         rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *names, *readings, "error"]]
-        for (number, point, outcome), entry in zip(results, entries, strict=True):
+        for (number, point, _, outcome), entry in zip(results, entries, strict=True):
             numbers = [outcome.summary.get("steps"), *map(entry.scores.get, names), *map(entry.readings.get, readings)]
             rows.append([number, *point.values(), outcome.status, *numbers, entry.error])
-        write_csv(folder / "results.csv", rows)
-        overrides = _roster(folder)["overrides"]
+        if any(result.folder != str(result.number) for result in results):
+            for row, name in zip(rows, ["folder", *(result.folder for result in results)], strict=True):
+                row.append(name)
+        write_csv(folder / TABLE, rows)
         if (folder / VERDICT_FILE).is_file():
-            write_verdict_page(folder, entries, overrides)
+            write_verdict_page(folder, entries, roster.overrides)
         else:
             metric = min((result.outcome for result in results), key=lambda outcome: outcome.cost).metric
-            write_sweep_page(folder, entries, metric, overrides)
+            write_sweep_page(folder, entries, metric, roster.overrides)
     return results
+
+
+def tabulate_after_a_job(folder: Path) -> None:
+    """A large sweep's table is rewritten once a minute at most, as long as a job is still to come that will do it."""
+    jobs, table = Roster.read(folder).jobs, folder / TABLE
+    is_fresh = len(jobs) > _ROWS and table.exists() and time.time() - table.stat().st_mtime < _FRESH_SECONDS
+    if not (is_fresh and Outcome.read(folder / jobs[-1].folder).status == "queued"):
+        tabulate(folder)
 
 
 def print_sweep(results: Sequence[Result]) -> None:
@@ -150,7 +136,7 @@ def print_failures(results: Sequence[Result]) -> None:
         console.print(f"{len(failures) - _ROWS} more failures are in results.csv.")
 
 
-def label(point: dict[str, str]) -> str:
+def label(point: Point) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 

@@ -31,6 +31,7 @@ READINGS = {
 @dataclass(frozen=True)
 class Entry:
     job: int
+    folder: str  # within the sweep's
     point: dict[str, str]  # the swept keys and their values here
     status: str
     error: str | None

@@ -1,6 +1,6 @@
 """Learning curves of several settings, each as the mean over its seeds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from lockstep.report.canvas import (
     logarithmic_if_wide,
 )
 from lockstep.report.history import Curve, read_curves
+from lockstep.report.ranking import Entry
 
 Curves = dict[str, Curve]  # one job's, by metric
 
@@ -26,8 +27,8 @@ _MOST_SEEDS = 32  # whose files are read, of each setting
 _TITLES = {"train/loss": "Training loss", "val/loss": "Validation loss", "test/loss": "Test loss"}
 
 
-def curves_of(folder: Path, jobs: Iterable[int]) -> list[Curves]:
-    return [read_curves(folder / str(job) / "metrics.jsonl") for job in list(jobs)[:_MOST_SEEDS]]
+def curves_of(folder: Path, jobs: Sequence[Entry]) -> list[Curves]:
+    return [read_curves(folder / job.folder / "metrics.jsonl") for job in jobs[:_MOST_SEEDS]]
 
 
 def learning_curves(settings: Mapping[str, Sequence[Curves]]) -> dict[str, Chart]:

@@ -38,7 +38,7 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
     decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
     keys = settings[0].point or entries[0].point
     draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
-    curves = {_name(s.point): curves_of(folder, [entry.job for entry in s.entries]) for s in scored[:_LINES]}
+    curves = {_name(s.point): curves_of(folder, s.entries) for s in scored[:_LINES]}
     return {
         "arguments": overrides,
         "entries": entries,
@@ -52,7 +52,7 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
         "pairing": Pairing.of(settings),
         "readings": readings_of(entries),
         "caveats": coverage_caveats(entries),
-        "pages": {entry.job for entry in entries if (folder / str(entry.job) / PAGE).exists()},
+        "pages": {entry.job for entry in entries if (folder / entry.folder / PAGE).exists()},
         "short": short,
     }
 

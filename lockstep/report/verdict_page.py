@@ -37,7 +37,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
     baseline, candidates = report["baseline"], report["candidates"]
     sides = {side["overrides"][0]: side for side in (baseline, *candidates)}
     settings = {name: Setting({}, [entries[job] for job in side["jobs"]]) for name, side in sides.items()}
-    curves = {name: curves_of(folder, side["jobs"]) for name, side in sides.items()}
+    curves = {name: curves_of(folder, setting.entries) for name, setting in settings.items()}
     first, *others = curves
     pairs = {name: gaps for name in others if (gaps := _paired_gaps(curves[first], curves[name]))}
     draw_pairs = chart(*(HALF if len(pairs) > 1 else WIDE))(_gap_over_time)
@@ -52,7 +52,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
         "intervals": draw_intervals(measured, report["margin"]) if measured else None,
         "curves": learning_curves(dict(list(curves.items())[: len(PALETTE)])),
         "pairs": {name: draw_pairs(gaps, report["margin"]) for name, gaps in pairs.items()},
-        "pages": {entry.job for entry in entries if (folder / str(entry.job) / PAGE).exists()},
+        "pages": {entry.job for entry in entries if (folder / entry.folder / PAGE).exists()},
     }
 
 

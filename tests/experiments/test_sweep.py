@@ -208,8 +208,10 @@ def test_a_mistake_in_any_job_stops_the_sweep_before_its_first(command, argument
 def test_a_changed_sweep_and_a_strangers_folder_are_refused(command):
     assert command(f"{SWEEP} {MLP} train.epochs=1 seed=0,1")[0] == 0
     before = table()
-    status, output = command(f"{SWEEP} {MLP} train.epochs=1 seed=0,2,3")
-    assert (status, "seed: 1 there, 2 now" in output, Path("sweep/2").exists(), table()) == (2, True, False, before)
+    for seeds in ("0,2", "2,3"):
+        status, output = command(f"{SWEEP} {MLP} train.epochs=1 seed={seeds} train.ema=0.5")
+        assert (status, "train.ema: None there, 0.5 now" in output) == (2, True)
+        assert (Path("sweep/2").exists(), table()) == (False, before)
     assert "something other than a Lockstep sweep" in command(f"{SWEEP} seed=0,1 output_dir=sweep/0")[1]
 
 

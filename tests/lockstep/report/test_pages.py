@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.core.files import to_json
 from lockstep.data.loader import BatchLoader
-from lockstep.experiments.sweeps.tabulation import keep_roster
+from lockstep.experiments.sweeps.roster import Listing, Roster
 from lockstep.report.pages import write_parity_page, write_run_page
 from lockstep.runs.folder import RunFolder
 from lockstep.training.recorder import Recorder
@@ -180,7 +180,7 @@ def test_a_sweep_over_seeds_shows_paired_differences_coverage_time_and_memory(vi
         coverage = {"coverage": 0.9 if job < 6 else 0.25} if job > 2 else {}
         usage = {"train_seconds": job + 0.5, "peak_memory_bytes": job * 2**20}
         RunFolder(folder).summarize(found | usage | {"precision": coverage})
-    keep_roster(Path("s"), [], points, {})
+    Roster(Path("s"), [], [Listing(point, str(job)) for job, point in enumerate(points)]).write()
     status, output = command("report run=s")
     # The gaps are 1, 2 and 3%, whose standard error is 0.577%, and t(0.95, 2) is 2.92.
     gap, caveat = "+2.00% (+0.31% to +3.69%)", "In 3 of 9 jobs, under half of the matmul FLOPs"
@@ -228,7 +228,8 @@ def test_swept_text_stays_text_in_the_page_its_chart_and_the_csv(visit, command)
     for job in range(4):
         (folder / str(job)).mkdir(parents=True)
         RunFolder(folder / str(job)).summarize({"status": "finished", "metric": "loss", "test": {"loss": job + 1.0}})
-    keep_roster(folder, HOSTILE, [{"data.target": text} for text in [*HOSTILE, "y"]], {4: HOSTILE[0]})
+    jobs = [Listing({"data.target": text}, str(job)) for job, text in enumerate(HOSTILE)]
+    Roster(folder, HOSTILE, [*jobs, Listing({"data.target": "y"}, "4", HOSTILE[0])]).write()
     assert command("report run=s")[0] == 0
     page = visit("s")
     assert texts(page, "#jobs code")[:4] == HOSTILE

@@ -1,0 +1,147 @@
+"""A job is known by its settings. So a command finds the jobs that earlier ones began, and new jobs get new numbers."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from pathlib import PurePath
+from typing import Any
+
+from lockstep.core.errors import UserError
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.roster import MARKER, Listing, Point, Roster
+from lockstep.experiments.sweeps.values import bare, meaning, spelled
+from lockstep.runs.folder import RunFolder
+
+log = logging.getLogger("lockstep.sweep")
+
+
+class Numbering:
+    """Adds one command's jobs to the folder's roster, which it does not write."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        try:
+            self.roster = Roster.read(grid.folder) if (grid.folder / MARKER).is_file() else Roster(grid.folder)
+        except UserError:
+            self.roster = Roster.recover(grid.folder, grid.arguments)
+        self._earlier = list(self.roster.jobs)
+        self._keys = self._widen()
+        self._folders = {job.folder for job in self._earlier}
+        self._parents = {parent.as_posix() for folder in self._folders for parent in PurePath(folder).parents}
+        self._spellings = {(key, meaning(value)): value for job in self._earlier for key, value in job.point.items()}
+        self._unclaimed: dict[Hashable, list[int]] = defaultdict(list)  # a list, since a sweep may repeat a value
+        for number, job in enumerate(self._earlier):
+            self._unclaimed[_identity(job.point)].append(number)
+
+    def _widen(self) -> list[str]:
+        """Give the earlier jobs their values of the keys that this command is the first to vary. Returns all keys."""
+        keys = self.roster.keys
+        known = set(map(bare, keys))
+        added = [key for key in self._grid.swept if bare(key) not in known]
+        if self._earlier and "seed" not in map(bare, keys + added):
+            seed = self._grid.value_of("seed", self._grid.first_point())
+            if self._earlier_values(0, ["seed"])["seed"] != seed:
+                added.append("seed")
+        values = [self._earlier_values(number, added) for number in range(len(self._earlier))] if added else []
+        for job, own in zip(self._earlier, values, strict=False):
+            job.point |= own
+        return keys + added
+
+    def _earlier_values(self, number: int, keys: Sequence[str]) -> Point:
+        """From the job's own config where it has them, since a YAML file may have been edited since."""
+        job = self._earlier[number]
+        frozen = self._frozen(job)
+        return {
+            key: spelled(frozen[bare(key)]) if bare(key) in frozen else self._last_command.value_of(key, job.point)
+            for key in keys
+        }
+
+    def _frozen(self, job: Listing) -> dict[str, Any]:
+        return named_leaves(RunFolder(self._grid.folder / job.folder).config() or {}, ".")
+
+    @cached_property
+    def _last_command(self) -> Grid:
+        return self._grid.over(self.roster.overrides, [job.point for job in self._earlier])
+
+    def jobs(self, points: Iterable[Point]) -> list[Job]:
+        jobs = list(map(self._job, points))
+        self._check_against_the_rest(jobs)
+        return jobs
+
+    def tell_other_lengths(self, jobs: Sequence[Job]) -> None:
+        """A longer run is still the same job, so a command can train some jobs further than the rest."""
+        own = {job.number for job in jobs}
+        wanted = {self._choices(self.roster.jobs[job.number].point): job.config.train for job in jobs}
+        rest = [job for number, job in enumerate(self._earlier) if number not in own]
+        differing = Counter(
+            key
+            for job in rest
+            if (train := wanted.get(self._choices(job.point))) and (frozen := self._frozen(job))
+            for key in ("epochs", "max_steps")
+            if frozen[f"train.{key}"] != getattr(train, key) and f"train.{key}" not in self._keys
+        )
+        for key, count in differing.items():
+            log.warning(f"The table compares runs of different lengths: train.{key} is another in {count} of its jobs.")
+
+    def _job(self, point: Point) -> Job:
+        given = {bare(key): value for key, value in point.items()}
+        whole = {key: given[bare(key)] if bare(key) in given else self._grid.value_of(key, point) for key in self._keys}
+        if numbers := self._unclaimed.get(_identity(whole)):
+            number = numbers.pop(0)
+            return self._grid.job(number, point, self.roster.jobs[number].folder)
+        job = self._grid.job(len(self.roster.jobs), point)
+        self._take_folder(job)
+        as_before = {key: self._spellings.get((key, meaning(value)), value) for key, value in whole.items()}
+        self.roster.jobs.append(Listing(as_before, job.folder))
+        return job
+
+    def _take_folder(self, job: Job) -> None:
+        path = PurePath(job.folder)
+        parents = {parent.as_posix() for parent in path.parents}
+        is_outside = not path.parts or path.is_absolute() or ".." in path.parts
+        if is_outside or job.folder in self._folders or job.folder in self._parents or parents & self._folders:
+            raise UserError(
+                f"hydra.sweep.subdir gives job {job.number} the folder '{job.folder}', and each job needs one of its "
+                "own within the sweep's. Use ${hydra.job.num} or ${hydra.job.override_dirname} in it."
+            )
+        self._folders.add(job.folder)
+        self._parents |= parents
+
+    def _check_against_the_rest(self, jobs: Sequence[Job]) -> None:
+        """New jobs will share a table with earlier ones that this command leaves out, and so must share their recipe.
+
+        Each is checked against the most similar job that has begun: this command must be able to resume that one.
+        """
+        new = [self.roster.jobs[job.number].point for job in jobs if job.number >= len(self._earlier)]
+        if not new or not self._begun:
+            return
+        nearest = {next(self._begun[kin] for kin in self._kinships(point) if kin in self._begun) for point in new}
+        if left_out := sorted(nearest - {job.number for job in jobs}):
+            grid = self._grid.over(self._grid.arguments, [job.point for job in self.roster.jobs])
+            for number in left_out:
+                is_done(grid.job(number, self._earlier[number].point, self._earlier[number].folder).config)
+
+    @cached_property
+    def _begun(self) -> dict[Hashable, int]:
+        """For each kinship, the first job of it that has a config in its folder."""
+        return {
+            kin: number
+            for number, job in reversed(list(enumerate(self._earlier)))
+            if (self._grid.folder / job.folder / "config.yaml").is_file()
+            for kin in self._kinships(job.point)
+        }
+
+    def _kinships(self, point: Point) -> list[Hashable]:
+        """What a job may share with another, the closest first: all but the seed, the choices of groups, nothing."""
+        setting = {key: value for key, value in point.items() if bare(key) != "seed"}
+        return [_identity(setting), self._choices(point), _identity({})]
+
+    def _choices(self, point: Point) -> Hashable:
+        return _identity({key: value for key, value in point.items() if self._grid.is_group(key)})
+
+
+def _identity(point: Point) -> Hashable:
+    return tuple((key, meaning(value)) for key, value in point.items())

@@ -1,0 +1,88 @@
+"""sweep.json: every job that a sweep's folder has ever been given. A job's number is its place in this list."""
+
+import csv
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import takewhile
+from pathlib import Path
+
+from lockstep.core.errors import UserError
+from lockstep.core.files import to_json, write_atomically
+from lockstep.report.spreadsheet import inert
+from lockstep.runs.folder import FORMAT_VERSION
+
+MARKER = "sweep.json"
+TABLE = "results.csv"
+
+Point = dict[str, str]  # swept keys and their values in one job, in Hydra's grammar
+ABSENT = ""  # the value of a key that a job's config does not have
+
+
+@dataclass
+class Listing:
+    point: Point  # over every key that any command has swept in this folder
+    folder: str  # within the sweep's
+    error: str | None = None  # of a job that failed before it had a folder to say so in
+
+
+@dataclass
+class Roster:
+    folder: Path
+    overrides: list[str] = field(default_factory=list)  # of the latest command
+    jobs: list[Listing] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Roster":
+        try:
+            stored = json.loads((folder / MARKER).read_bytes())
+            jobs = [
+                Listing(job["point"], job.get("folder", str(number)), job["error"])
+                for number, job in enumerate(stored["jobs"])
+            ]
+            return cls(folder, stored["overrides"], jobs)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(
+                f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it."
+            ) from error
+
+    @classmethod
+    def recover(cls, folder: Path, overrides: list[str]) -> "Roster":
+        """From the table, if there is one, for a folder whose roster is damaged."""
+        if not (folder / TABLE).is_file():
+            return cls(folder, overrides)
+        with (folder / TABLE).open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            rows = [{_text(key): _text(cell) for key, cell in row.items()} for row in csv.DictReader(file, restval="")]
+        jobs = [
+            Listing(dict(takewhile(lambda cell: cell[0] != "status", list(row.items())[1:])), row.get("folder", str(k)))
+            for k, row in enumerate(rows)
+        ]
+        return cls(folder, overrides, jobs)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self.jobs[0].point) if self.jobs else []
+
+    def write(self) -> None:
+        stored = {"format_version": FORMAT_VERSION, "overrides": self.overrides, "jobs": list(map(vars, self.jobs))}
+        write_atomically(self.folder / MARKER, to_json(stored), durable=True)
+
+
+def _text(cell: str) -> str:
+    return cell[1:] if cell and inert(cell[1:]) == cell else cell
+
+
+def sweep_size(run: Path) -> int:
+    """The number of jobs in the sweep that a run is a job of, or 0."""
+    for parent in run.parents:
+        if (parent / MARKER).is_file():
+            status = (parent / MARKER).stat()
+            folders = _job_folders(parent.absolute(), status.st_mtime_ns, status.st_size)
+            return len(folders) if run.relative_to(parent).as_posix() in folders else 0
+    return 0
+
+
+@lru_cache(maxsize=1)
+def _job_folders(sweep: Path, *_version: int) -> frozenset[str]:
+    """Cached, because every job asks."""
+    return frozenset(job.folder for job in Roster.read(sweep).jobs)
