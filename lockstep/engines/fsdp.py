@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
+from lockstep.core.pieces import is_dtensor
 from lockstep.core.world import World
 from lockstep.modules.info import ModelInfo
 from lockstep.precision.network import Network
@@ -40,7 +41,6 @@ class FsdpShards:
         for name, weight in model.named_parameters():
             if not weight.ndim:
                 raise UserError(f"FSDP2 cannot divide {name}, which has no axis. Shape it [1], or use engine=ddp.")
-            weight.data = weight.data.contiguous()
 
         in_fp32, narrow = [], MixedPrecisionPolicy()
         if half and half.whole_model:  # as in apex's O2, BatchNorm keeps fp32
@@ -49,6 +49,9 @@ class FsdpShards:
         self.gathering = [*in_fp32, *(unit for unit in _units(model, self_contained) if unit not in in_fp32)]
         mesh = init_device_mesh(network.device.type, (group.size,))
         for unit in (*self.gathering, network):  # each goes to the device, and is cut there, before the next
+            for weight in unit.parameters():
+                if not is_dtensor(weight):
+                    weight.data = group.first(weight.data.to(network.device)).contiguous()
             unit.register_forward_hook(_without_views)
             policy = MixedPrecisionPolicy() if unit in in_fp32 else narrow
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)

@@ -36,7 +36,7 @@ class Sharding(Protocol):
 
     @property
     def divides_weights(self) -> bool:
-        """If so, it takes the model from the host, and no device ever has the whole of it."""
+        """If so, it takes them from rank 0's host, a block at a time. The other ranks bring only their shapes."""
 
     @property
     def has_dtensors(self) -> bool:

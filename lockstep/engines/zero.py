@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
@@ -59,15 +59,18 @@ class ZeroShards:
         owners = [module for module in network.model.modules() if any(True for _ in module.parameters(recurse=False))]
         self.gathering = owners if self._stage == 3 else []
         self._optimizer = _Callback(list(self._parameters.values()))
-        for weight in parameters.values():
-            weight.data = weight.data.contiguous()
         try:
             with _on_device(network.device):
                 deepspeed.init_distributed()
-                if self._stage == 3:  # each parameter goes to the device, and is cut there, before the next
-                    deepspeed.zero.Init(network, config_dict_or_path=settings, dtype=torch.float32)
-                    for buffer in network.buffers():
-                        buffer.data = buffer.to(network.device)
+                first = next(iter(parameters.values()))
+                for weight in parameters.values():  # ZeRO-3 broadcasts and cuts each before the next takes memory
+                    weight.data = weight.data.contiguous()
+                    if self._stage == 3 and weight is first:
+                        deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=settings, dtype=torch.float32)
+                    elif self._stage == 3:
+                        first.convert_to_zero_parameters([weight])
+                for buffer in network.buffers():
+                    buffer.data = buffer.to(network.device)
                 self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         except (ValueError, AssertionError) as error:
             raise UserError(f"DeepSpeed refuses its settings: {error}\nCorrect engine.config.") from error

@@ -93,7 +93,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     warnings: list[str] = []
     smallest = min(2, *micro_batches)
     if isinstance(task, Language):
-        try_language_model(setup)
+        setup.run_trial(partial(try_language_model, setup))
     setup, models, info = try_model(setup, smallest, notes)
     data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
@@ -114,13 +114,12 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
         loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
-    counted = try_training(
-        setup, members, *select((inputs, targets), slice(smallest)), _eval_sizes(setup, sampler), notes
-    )
+    few = select((inputs, targets), slice(smallest))
+    counted = setup.run_trial(partial(try_training, setup, members, *few, _eval_sizes(setup, sampler), notes))
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
-        warnings += _split_warning(members, trial_loader, world)
+        warnings += setup.run_trial(partial(_split_warning, members, trial_loader, world))
     notes += _findings(info)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
 from lockstep.core.batch import Inputs
+from lockstep.core.taking_turns import on_rank_zero
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
 from lockstep.engines.shards import Sharding
@@ -17,6 +18,8 @@ from lockstep.optim.lasting import MakeOptimizer
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss
+
+Finding = TypeVar("Finding")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,10 @@ class ModelSetup(ABC):
     def whole_model_device(self) -> torch.device:
         """Where a model is built and tried. If the ranks divide the weights, it may fit on no device but the host."""
         return torch.device("cpu") if self.divides_weights else self.device
+
+    def run_trial(self, trial: Callable[[], Finding]) -> Finding:
+        """A trial holds a whole model. So if the ranks divide the weights, rank 0 makes it for all of them."""
+        return on_rank_zero(trial) if self.divides_weights else trial()
 
     @abstractmethod
     def signature(self, model: nn.Module, example: Inputs) -> Signature:

@@ -1,35 +1,42 @@
-"""Building a sharded engine: the model is made once, is divided, and only then gets its moments."""
+"""Building a sharded engine: a host holds the model once, it is divided, and only then it gets its moments."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.errors import UserError
+from lockstep.core.taking_turns import in_turn
+from lockstep.core.world import World
 from lockstep.engines.compiling import compile_blocks, compile_full_batches
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.sharded import ShardedEngine
+from lockstep.engines.shards import Sharding
 from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import hook_count
 from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.on_dtensors import DTensorOptimizer
 from lockstep.optim.rules import LambRule, MuonRule
+from lockstep.precision.network import Network
 from lockstep.training.members import Members
+
+# The groups whose rules make the update, or None if the optimizer itself does, and the hyperparameters.
+_Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
 def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
     models, setup = members.models, members.models.setup
     sharding = setup.shard
     assert sharding
-    model = models.create(0).to(setup.whole_model_device)
-    groups, numbers = _read_optimizer(members, model, sharding.has_dtensors)
+    release_memory(members.info.parameters)
+    build = partial(_undivided, members, sharding)
+    network, (groups, numbers) = in_turn(build) if sharding.divides_weights else build()
+    model = network.model
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
-
-    half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
-    network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
     shards = sharding(network, members.info)
     release_memory(members.info.parameters)
 
@@ -48,13 +55,24 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     return engine, learner
 
 
-def _read_optimizer(
-    members: Members, model: nn.Module, has_dtensors: bool
-) -> tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]:
-    """The groups whose rules make the update, or None if the optimizer itself does, and the hyperparameters.
+def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]:
+    """Every rank runs the real constructor, for all that it makes beside the weights.
 
-    Only the rules keep moments at a storage level, and send all of LAMB's norms in one message.
+    If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.
     """
+    model = members.models.create(0).to(members.models.setup.whole_model_device)
+    reading = _read_optimizer(members, model, sharding.has_dtensors)
+    half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
+    network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
+    if sharding.divides_weights and World.current().rank:
+        for weight in model.parameters():
+            weight.data = weight.new_zeros(()).expand(weight.shape)
+        release_memory(members.info.parameters)
+    return network, reading
+
+
+def _read_optimizer(members: Members, model: nn.Module, has_dtensors: bool) -> _Reading:
+    """Only the rules keep moments at a storage level, and send all of LAMB's norms in one message."""
     hooks = hook_count(model)
     optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model
     kind, rules = type(optimizer.optimizer).__name__, [group.rule for group in optimizer.groups or ()]

@@ -4,7 +4,7 @@ Each trial uses up a model of its own. It may refuse, warn and estimate. It neve
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.engines.backward import forward_backward
+from lockstep.engines.saved_weights import without_saved_weights
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import entries
 from lockstep.modules.info import ModelInfo
@@ -85,8 +86,14 @@ def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Mode
 
 def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
     inputs = first_samples(setup.data, samples)
-    with _as_a_mistake("The model fails", inputs):
-        return setup, *inspect_model(Models(setup, inputs), samples)
+
+    def trial() -> tuple[bool, ModelInfo]:
+        with _as_a_mistake("The model fails", inputs):
+            models, info = inspect_model(Models(setup, inputs), samples)
+        return models.dry_run, info
+
+    dry_run, info = setup.run_trial(trial)
+    return setup, Models(setup, inputs, dry_run, info.parameters), info
 
 
 def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
@@ -121,7 +128,8 @@ def try_training(
     operands = Operands(network.new_history().scales, network.probe(0))
 
     def forward(inputs: Inputs, operands: Operands) -> Tensor:
-        return network(models.to_trial(inputs), operands).to(setup.device)
+        with without_saved_weights() if setup.divides_weights else nullcontext():
+            return network(models.to_trial(inputs), operands).to(setup.device)
 
     def train() -> Tensor:
         network.zero_grad()

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import tempfile
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -26,7 +28,7 @@ from tests import library
 from tests.library import ADAM, CLASSES, LAMB, VIT, precision, seeded, trained
 from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of
 from tests.ranks import lead, on_each
-from tests.support import MLP, distance, job, run, same_bits, updates, weights
+from tests.support import MLP, distance, job, run, same_bits, snapshot, updates, weights
 
 slow = pytest.mark.slow
 FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
@@ -229,6 +231,68 @@ def test_each_rank_writes_its_own_part_and_a_damaged_one_is_noticed(engine):
 def _is_allocated(tensor):
     """A mapped file's storage cannot be resized, and takes memory only where it is read."""
     return not tensor.is_meta and tensor.untyped_storage().resizable()
+
+
+class Counted(nn.Sequential):
+    """Has a file for as long as a whole weight of it lives, and notes how many other models have one."""
+
+    def __init__(self):
+        with Path("beside.txt").open("a") as notes:
+            print(len(list(Path().glob("*.whole"))), file=notes)
+        super().__init__(nn.Flatten(), nn.Linear(128, 2**15), nn.Linear(2**15, CLASSES))
+        with tempfile.NamedTemporaryFile(suffix=".whole", dir=".", delete=False) as file:
+            weakref.finalize(self[1].weight.untyped_storage(), Path(file.name).unlink)
+
+
+@pytest.mark.parametrize("engine", [FSDP, ZERO_3], ids=["FSDP2", "ZeRO-3"])
+def test_a_host_holds_the_weights_once(engine):
+    on_each(2, updates_of, engine, {"model": Counted}, 0)
+    assert Path("beside.txt").read_text().split() == ["0"] * 4, "two trials on rank 0, and a model for each rank"
+
+
+class Computed(nn.Module):
+    """Its constructor reads its weights, and then draws a constant that no `state_dict` holds."""
+
+    def __init__(self, talks=False):
+        super().__init__()
+        self.talks = talks and dist.is_initialized()
+        if self.talks:
+            dist.barrier()
+        self.first = nn.Linear(128, 9)
+        nn.init.orthogonal_(self.first.weight)
+        self.head = nn.Linear(9, CLASSES)
+        self.head.weight.data /= torch.linalg.matrix_norm(self.head.weight, 2).item()
+        self.mixing = torch.randn(9, 9)
+
+    def forward(self, images):
+        if self.talks:
+            dist.all_reduce(torch.ones(1))
+        return self.head(self.first(images.flatten(1)) @ self.mixing)
+
+
+def start_of(world, engine, model):
+    return snapshot(under(world, engine, {"model": model}).engine.weights())
+
+
+@pytest.mark.parametrize("engine", [FSDP, ZERO_3], ids=["FSDP2", "ZeRO-3"])
+@pytest.mark.parametrize("model", [Computed, partial(Computed, talks=True)], ids=["silent", "with-collectives"])
+def test_ranks_that_take_turns_start_from_the_model_of_one_process(engine, model):
+    for start in on_each(2, start_of, engine, model):
+        assert same_bits({name: weight[0] for name, weight in start.items()}, seeded(Computed).state_dict())
+    assert_same_update(2, engine, model=model)
+
+
+def refusal(world, options):
+    with pytest.raises(UserError) as caught:
+        under(world, FSDP, options)
+    return str(caught.value)
+
+
+def test_a_mistake_that_one_rank_finds_is_raised_on_all():
+    for message in on_each(2, refusal, {"model": partial(nn.Linear, 3, CLASSES)}):
+        assert message.startswith("The model fails on inputs")
+    for message in on_each(2, refusal, {"optimizer": partial(built_in, torch.optim.LBFGS)}):
+        assert message.startswith("LBFGS needs a closure")
 
 
 class LiveBytes(TorchDispatchMode):

@@ -1,0 +1,77 @@
+"""Work that needs so much of a host's memory that only one of its ranks may do it at a time."""
+
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lockstep.core.errors import UserError
+from lockstep.core.world import World
+
+Result = TypeVar("Result")
+
+
+def on_rank_zero(work: Callable[[], Result]) -> Result:
+    """Give every rank what `work` returns on rank 0. That is a world of one meanwhile, so no collective can hang."""
+    world = World.current()
+    if world.size == 1:
+        return work()
+    everyone = dist.group.WORLD
+    only_zero = dist.new_group([0])
+
+    def alone() -> Result:
+        dist.group.WORLD = only_zero
+        try:
+            return work()
+        finally:
+            dist.group.WORLD = everyone
+            dist.destroy_process_group(only_zero)
+
+    return world.gather(_while_others_wait(alone, world.rank == 0, world))[0]
+
+
+def in_turn(work: Callable[[], Result]) -> Result:
+    """Call `work` on one rank of each host at a time, and on rank 0 last. If it needs a collective, on all at once."""
+    world = World.current()
+    hosts = world.gather(socket.gethostname())
+    turns = max(map(hosts.count, hosts))
+    if turns == 1:
+        return work()
+    own_turn = turns - 1 - hosts[: world.rank].count(hosts[world.rank])
+    try:
+        results = [_while_others_wait(partial(_silently, work), turn == own_turn, world) for turn in range(turns)]
+    except _NeedsOtherRanks:
+        return work()
+    return results[own_turn]
+
+
+def _while_others_wait(work: Callable[[], Any], is_chosen: bool, world: World) -> Any:
+    """A mistake that a chosen rank meets is raised on all of them."""
+    result = None
+    failure = None
+    try:
+        result = work() if is_chosen else None
+    except (UserError, _NeedsOtherRanks) as error:
+        failure = error
+    if first := next(filter(None, world.gather(failure)), None):
+        raise failure or first
+    return result
+
+
+class _NeedsOtherRanks(BaseException):
+    """No `except Exception` of the user's may swallow this."""
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise _NeedsOtherRanks
+        return func(*args, **kwargs or {})
+
+
+def _silently(work: Callable[[], Result]) -> Result:
+    with _NoCollectives():
+        return work()
