@@ -129,6 +129,10 @@ def _compute(func, args, kwargs):
         return decomposition_table[func](*args, **kwargs)
     if kind in (aten._softmax, aten._log_softmax) and args[2]:
         return func(args[0].float(), args[1], False)
+    if func is aten.bmm.dtype:
+        assert (args[0].dtype, args[1].dtype, machine.capability >= (8, 0)) == (torch.bfloat16, torch.bfloat16, True)
+        operations["bmm in bf16"] += 1
+        return torch.bmm(args[0].float(), args[1].float()).to(args[2])
     if kind in _ADD_IN_FP32:
         results = func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), results)

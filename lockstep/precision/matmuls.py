@@ -1,5 +1,7 @@
 """The back ends of a quantised matmul. Each computes a @ b.T and accumulates in fp32."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,16 +31,57 @@ _CAPABILITIES = {
 
 def emulated(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
     """A matmul of the rounded operands that adds in fp32, which holds the product of two 8-bit values exactly."""
-    if a.values.is_cuda and dtype == torch.bfloat16 and _fits_bf16(casts[0]) and _fits_bf16(casts[1]):
-        return a.dequantized().to(dtype) @ b.dequantized().to(dtype).mT
+    is_outer_product = a.inner == 1  # whose result the compiler would round to bf16
+    if _adds_bf16_in_fp32(a.values.device) and _fits_bf16(casts[0]) and _fits_bf16(casts[1]) and not is_outer_product:
+        (left, left_scale), (right, right_scale) = _in_bf16(a, casts[0]), _in_bf16(b, casts[1])
+        return (_bf16_matmul(left, right.mT) * (left_scale * right_scale.mT)).to(dtype)
     if a.inverse_scale.ndim == b.inverse_scale.ndim == 0:
         return (a.values @ b.values.mT * (a.inverse_scale * b.inverse_scale)).to(dtype)
     return (a.dequantized() @ b.dequantized().mT).to(dtype)
 
 
 def _fits_bf16(cast: Cast) -> bool:
-    """Whether bf16 holds every value that the cast gives, with its scale undone."""
-    return cast.format.mantissa_bits <= _BF16_MANTISSA_BITS and cast.scale in _POWERS_OF_TWO
+    """Whether bf16 holds every value that the cast gives, but for a scale that can wait until after the matmul."""
+    if cast.scale == "two_level":  # the product of two significands has the bits of both
+        return cast.format.mantissa_bits + E4M3.mantissa_bits + 1 <= _BF16_MANTISSA_BITS
+    is_exact = cast.scale in _POWERS_OF_TWO or cast.block in (TENSOR, ROW)
+    return is_exact and cast.format.mantissa_bits <= _BF16_MANTISSA_BITS
+
+
+def _adds_bf16_in_fp32(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _in_bf16(operand: Quantized, cast: Cast) -> tuple[Tensor, Tensor]:
+    """The operand as a matrix in bf16 times an fp32 scale, which is one number or a column of them."""
+    values, inverse_scale = operand.values, operand.inverse_scale
+    if cast.block in (TENSOR, ROW):
+        column = inverse_scale.view(1, 1) if cast.block == TENSOR else inverse_scale[..., 0, 0]
+        return operand.unblocked(values).bfloat16(), column
+    unit = inverse_scale.new_ones(())
+    if cast.scale == "two_level":  # the tensor's scale, by which the largest block's factor is E4M3's largest value
+        unit = (inverse_scale.amax() / E4M3.largest).clamp(min=torch.finfo(torch.float32).tiny)
+    return operand.unblocked(values * (inverse_scale / unit)).bfloat16(), unit.view(1, 1)
+
+
+def _bf16_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """With an fp32 result, since one in bf16 would be rounded both before and after it is scaled."""
+    if left.ndim == 3:
+        return torch.bmm(left, right, torch.float32)
+    return torch.bmm(left[None], right[None], torch.float32)[0]
+
+
+def _vmapped_bmm(info: Any, dims: Any, left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, int]:
+    left, right = (
+        (each.expand(info.batch_size, *each.shape) if dim is None else each.movedim(dim, 0)).flatten(0, 1)
+        for each, dim in zip((left, right), dims, strict=False)
+    )
+    return torch.bmm(left, right, dtype).unflatten(0, (info.batch_size, -1)), 0
+
+
+# Without a rule, vmap would loop over the members.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::bmm.dtype", "FuncTorchBatched"):
+    torch.library.register_vmap("aten::bmm.dtype", _vmapped_bmm)
 
 
 def is_blockwise(casts: tuple[Cast, Cast]) -> bool:
