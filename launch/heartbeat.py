@@ -1,13 +1,17 @@
 """Noticing a rank that has frozen, which the others would wait for without a word."""
 
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from lockstep.launch.dist_env import DistEnv
+from lockstep.launch.dist_env import DistEnv, dist_env
 from lockstep.launch.status import RankStatusDir
+
+_beating = threading.Event()
 
 
 @contextmanager
@@ -16,10 +20,31 @@ def heartbeat(status_dir: RankStatusDir, own: DistEnv | None, timeout: int) -> I
     ended = threading.Event()
     if own and own.size > 1:
         threading.Thread(target=_watch, args=(status_dir, own, timeout, ended), daemon=True).start()
+    _beating.set()
     try:
         yield
     finally:
         ended.set()
+        _beating.clear()
+
+
+@contextmanager
+def heartbeat_in(run_folder: Path, timeout: int) -> Iterator[None]:
+    """For ranks that the user's own launcher has started, which share nothing but the run folder."""
+    own = dist_env()
+    if _beating.is_set() or not own or own.size == 1:
+        yield
+        return
+    status_dir = RankStatusDir(run_folder / ".ranks")
+    status_dir.path.mkdir(parents=True, exist_ok=True)
+    status_dir.arrive(own.rank)
+    try:
+        with heartbeat(status_dir, own, timeout):
+            yield
+    finally:
+        status_dir.leave(own.rank)
+        if own.rank == 0:
+            shutil.rmtree(status_dir.path, ignore_errors=True)
 
 
 def _watch(status_dir: RankStatusDir, own: DistEnv, timeout: int, ended: threading.Event) -> None:
