@@ -1,6 +1,6 @@
 """Tensors that are divided among the ranks, in a form that FSDP2, ZeRO and a checkpoint share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +49,13 @@ def run_of(tensor: Divided, start: int, count: int) -> Tensor:
 def joined(tensor: Divided) -> Tensor:
     """The whole of a tensor of which all runs are here."""
     return tensor if isinstance(tensor, Tensor) else run_of(tensor, 0, tensor.shape.numel()).view(tensor.shape)
+
+
+def on_the_whole(
+    function: Callable[[Tensor], Tensor], shape: torch.Size, start: int, world: World
+) -> Callable[[Tensor], Tensor]:
+    """From a function of a whole tensor, one that takes this rank's run of it and gives that run of the result."""
+    return lambda own: run_of(function(Pieces(shape, {start: own}).gather(world)), start, len(own))
 
 
 def local_values(tensor: Divided) -> Tensor:

@@ -27,6 +27,7 @@ class Fsdp:
     reduce_micro_batches: bool = True  # or else the gradients stay whole until an update's last one
     divides_weights = True
     has_dtensors = True
+    divides_nothing = False
 
     def __call__(self, network: Network, info: ModelInfo) -> "FsdpShards":
         return FsdpShards(network, info.self_contained, self.reduce_micro_batches)

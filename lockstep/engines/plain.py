@@ -57,8 +57,9 @@ class PlainEngine:
         self._rounding_seed = rounding_seed(seeds.seed, network.device)
         self._average = {name: self._parameters[name].detach().clone() for name in network.shapes if settings.ema}
         self._on_cpu = network.device.type == "cpu"
-        # The host decides whether to step, unless that would make it wait for a device whose fused optimizer can skip.
-        self._host_sync = not optimizer.fuse() or self._on_cpu
+        optimizer.fuse()
+        # The host decides whether to step, unless that would make it wait for a device whose optimizer can skip.
+        self._host_sync = self._on_cpu or not optimizer.can_skip
         self._device_skips = self._scaling.dynamic and not self._host_sync  # then only it knows the scale and the rate
         self._loss_scale = self._scaling.start(network.device if self._device_skips else _HOST)
         self._alive: Any = True  # a tensor where the device decides, and so is `_steps`

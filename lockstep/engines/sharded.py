@@ -31,6 +31,7 @@ from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, preserved
 from lockstep.optim.on_dtensors import DTensorOptimizer
+from lockstep.optim.undivided import UndividedOptimizer
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.storage import Packed, store_all, stored_dtype, unpack
 from lockstep.precision.tape import Operands
@@ -50,7 +51,7 @@ class ShardedEngine:
 
         A rank that has run out of batches to score passes the `example` through the model, to serve the others.
         """
-        assert member.optimizer is None or isinstance(member.optimizer, DTensorOptimizer)
+        assert member.optimizer is None or isinstance(member.optimizer, DTensorOptimizer | UndividedOptimizer)
         self._learner = learner
         self._network = learner.network
         self._shards = shards
@@ -123,11 +124,17 @@ class ShardedEngine:
         # The libraries average. Making up for that in the loss would move the gradients before they are quantised.
         for mean in means.values():
             mean.mul_(world.size)
-        device, group = self._state.steps.device, self._shards.shard_group
+        device = self._state.steps.device
         loss, counted = (torch.as_tensor(value, device=device) for value in (observed.loss, observed.counted))
         gradients = Gradients(means, observed._replace(loss=loss, counted=counted))
         arguments = (self._learner, self._state, self._hyperparameters, gradients)
-        metrics = update(*arguments, optimizer=self._optimizer, host_sync=device.type == "cpu", shard_group=group)
+        metrics = update(
+            *arguments,
+            optimizer=self._optimizer,
+            host_sync=device.type == "cpu",
+            shard_group=self._shards.shard_group,
+            starts=self._shards.starts,
+        )
         self._widen()
         return {name: value.to(self._network.device) for name, value in metrics.items()}
 

@@ -42,4 +42,8 @@ class Sharding(Protocol):
     def has_dtensors(self) -> bool:
         """If so, an optimizer still sees parameters of the model's own shapes."""
 
+    @property
+    def divides_nothing(self) -> bool:
+        """If so, each piece is a whole tensor, flattened."""
+
     def __call__(self, network: Network, info: ModelInfo) -> Shards: ...

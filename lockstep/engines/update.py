@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lockstep.core.pieces import on_the_whole
 from lockstep.core.world import ALONE, World
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.settings import Limits
 from lockstep.engines.state import State, commit
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.optim.rules import LambRule, Rule, Update, squared_norm
+from lockstep.optim.rules import LambRule, MuonRule, Rule, Update, squared_norm
 from lockstep.precision.storage import Stored, store_all, stored_dtype, unpack
 from lockstep.tasks.loss import reciprocal
 
@@ -36,11 +37,13 @@ def update(
     optimizer: LastingOptimizer | None = None,
     host_sync: bool = False,
     shard_group: World = ALONE,
+    starts: Mapping[str, int] | None = None,
 ) -> dict[str, Tensor]:
     """Apply the gradients in place, unless the step is skipped or the member has diverged. Return the step's metrics.
 
-    With `host_sync` the host reads that decision, which is free on a CPU and saves a pass over every tensor. A
-    member's own `optimizer` needs it. Each rank of the `shard_group` has a piece of every tensor.
+    With `host_sync` the host reads that decision, which is free on a CPU and saves a pass over every tensor. So
+    it does for a member's own `optimizer` that cannot skip. Each rank of the `shard_group` has a flat piece of every
+    tensor, and `starts` says where that begins.
     """
     network, settings, member = learner.network, learner.settings, hyperparameters["member"]
     scaling, observed = network.precision.loss_scaling, gradients.observed
@@ -71,14 +74,16 @@ def update(
         clip = (member["clip_norm"] / (metrics["train/grad_norm"] + 1e-6)).clamp(max=1)
         factor = clip if factor is None else factor * clip
 
-    condition = bool(applied) if host_sync or optimizer else applied
+    condition = bool(applied) if host_sync or (optimizer and not optimizer.can_skip) else applied
     schedule = settings.schedule
     rate_factor = None if schedule.is_constant else schedule.factor(state.updates, member["warmup_steps"])
     metrics["train/lr"] = member["lr"] if rate_factor is None else member["lr"] * rate_factor
     if optimizer:
-        proposals = _by_optimizer(optimizer, state, gradients, grad_of, rate_factor) if condition else iter(())
+        proposals = _by_optimizer(optimizer, state, gradients, grad_of, rate_factor, condition)
     else:
-        proposals = _by_rules(learner, state, hyperparameters, gradients, grad_of, rate_factor, condition, shard_group)
+        proposals = _by_rules(
+            learner, state, hyperparameters, gradients, grad_of, rate_factor, condition, shard_group, starts
+        )
     shares_amaxes = shard_group.size > 1 and network.precision.level  # which then travel together
     for taken in [dict(proposals)] if shares_amaxes else (dict([proposal]) for proposal in proposals):
         _take(state, taken, condition, shard_group)
@@ -106,6 +111,7 @@ def _by_rules(
     rate_factor: Tensor | None,
     condition: Tensor | bool,
     shard_group: World,
+    starts: Mapping[str, int] | None,
 ) -> Iterator[tuple[str, Update]]:
     """The new weights and moments: one at a time, so that a storage level holds only one in fp32."""
 
@@ -125,7 +131,12 @@ def _by_rules(
             for name, of_the_whole in zip(reached, squares, strict=True):
                 own[name]["squares"] = of_the_whole
         for name in reached:
-            yield name, rule(*tensors(rule, name), own[name])
+            if isinstance(rule, MuonRule) and starts:
+                shape = torch.Size(learner.network.shapes[name])
+                orthogonalize = on_the_whole(rule.direction, shape, starts[name], shard_group)
+                yield name, rule(*tensors(rule, name), own[name], orthogonalize)
+            else:
+                yield name, rule(*tensors(rule, name), own[name])
 
 
 def _bias_corrections(
@@ -144,10 +155,15 @@ def _by_optimizer(
     gradients: Gradients,
     grad_of: Callable[[str], Tensor],
     rate_factor: Tensor | None,
+    condition: Tensor | bool,
 ) -> Iterator[tuple[str, Update]]:
+    if condition is False:
+        return
+    skip = ~condition if isinstance(condition, Tensor) else None
+    factor = 1.0 if rate_factor is None else rate_factor.item() if skip is None else rate_factor
     weights = {name: unpack(weight) for name, weight in state.weights.items()}
     grads = {name: grad_of(name) for name in gradients.weights}
-    for name, weight in optimizer.step_on(weights, grads, 1.0 if rate_factor is None else rate_factor.item()).items():
+    for name, weight in optimizer.step_on(weights, grads, factor, skip).items():
         yield name, Update(weight, {}, {})
 
 

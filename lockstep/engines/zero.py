@@ -40,6 +40,10 @@ class Zero:
     def divides_weights(self) -> bool:
         return self.settings["zero_optimization"]["stage"] == 3
 
+    @property
+    def divides_nothing(self) -> bool:
+        return self.settings["zero_optimization"]["stage"] == 0
+
     def __call__(self, network: Network, info: ModelInfo) -> "ZeroShards":
         return ZeroShards(network, self.settings)
 
@@ -66,7 +70,9 @@ class ZeroShards:
                 for weight in parameters.values():  # ZeRO-3 broadcasts and cuts each before the next takes memory
                     weight.data = weight.data.contiguous()
                     if self._stage == 3 and weight is first:
-                        deepspeed.zero.Init(nn.ParameterList([first]), config_dict_or_path=settings, dtype=torch.float32)
+                        deepspeed.zero.Init(
+                            nn.ParameterList([first]), config_dict_or_path=settings, dtype=torch.float32
+                        )
                     elif self._stage == 3:
                         first.convert_to_zero_parameters([weight])
                 for buffer in network.buffers():

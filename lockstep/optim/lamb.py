@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lockstep.core.pieces import full_tensor, is_dtensor
 from lockstep.core.shortcuts import add_adam_direction, host_norm
 from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
+from lockstep.optim.skipping import State, adam_states, adamw_unless
 
 
 class Lamb(torch.optim.Optimizer):
@@ -52,11 +53,35 @@ class Lamb(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        skip = getattr(self, "found_inf", None)
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if skip is None:
+                for weight in weights:
                     _step(weight, weight.grad, self.state[weight], group)
+            elif weights:
+                _step_unless(skip, weights, adam_states(self, weights), group)
         return loss
+
+
+def _step_unless(skip: Tensor, weights: list[Tensor], states: list[State], group: dict[str, Any]) -> None:
+    """All tensors together. At a rate of -1, AdamW's kernel adds Adam's direction to what it is given."""
+    moments = states
+    if not group["bias_correction"]:
+        torch._foreach_add_([state["step"] for state in states], [1 - skip] * len(states))
+        late = skip.new_full((), 1e30)  # a count of steps at which nothing is corrected
+        moments = [state | {"step": late} for state in states]
+    directions = torch._foreach_mul(weights, group["weight_decay"])
+    grads = [weight.grad for weight in weights]
+    adamw_unless(skip, directions, grads, moments, group | {"lr": -1.0, "weight_decay": 0.0})
+    squares = torch.stack(torch._foreach_norm([*weights, *directions])).square().view(2, -1)
+    squares[1] *= 1 - skip  # a skipped step has no update
+    statistics = trust_ratio(squares, group["max_weight_norm"] or math.inf)
+    ratios = statistics["trust_ratio"]
+    rates = (torch.ones_like(ratios) if group["pin_ratio"] else ratios) * (group["lr"] * (1 - skip))
+    for index, (weight, state) in enumerate(zip(weights, states, strict=True)):
+        weight.addcmul_(directions[index], rates[index], value=-1)
+        state.update({key: values[index] for key, values in statistics.items()})
 
 
 def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
@@ -76,9 +101,7 @@ def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, 
     eps = group["eps"] * root_correction2
     add_adam_direction(direction, grad, *moments, (beta1, beta2), eps, root_correction2 / correction1)
     cap = group["max_weight_norm"] or math.inf
-    if weight.is_cpu and not is_dtensor(
-        weight
-    ):  # where reading a number is free, and every operation on a tensor costs
+    if weight.is_cpu and not is_dtensor(weight):  # there, reading a number is free and every operation costs
         weight_norm, update_norm = host_norm([weight]), host_norm([direction])
         ratio = min(weight_norm, cap) / update_norm if weight_norm > 0 and update_norm > 0 else 1.0
         state.update(zip(LAMB_STATISTICS, weight.new_tensor([weight_norm, update_norm, ratio]).unbind(), strict=True))

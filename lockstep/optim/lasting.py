@@ -13,6 +13,8 @@ from lockstep.core.shortcuts import bare_step
 from lockstep.core.trees import under
 from lockstep.modules.tensors import swapped
 from lockstep.optim.groups import read_groups
+from lockstep.optim.lamb import Lamb
+from lockstep.optim.muon import Muon
 from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
 
 MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
@@ -33,6 +35,7 @@ class LastingOptimizer:
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
         self._bare_step = None if self.groups is None else bare_step(self.optimizer)
         self._factor: Tensor | float = 1.0
+        self.can_skip = False  # on the device, once it is fused
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._has_modes:
             self.optimizer.train()
@@ -52,8 +55,8 @@ class LastingOptimizer:
         pairs = zip(self.groups or (), self.optimizer.param_groups, strict=False)
         return [own.rule.hyperparameters(group) for own, group in pairs]
 
-    def fuse(self) -> bool:
-        """Choose torch's fused kernel where the user has not chosen. Say whether every group now runs fused."""
+    def fuse(self) -> None:
+        """Choose torch's fused kernel where the user has not chosen."""
         for own, group in zip(self.groups or (), self.optimizer.param_groups, strict=False):
             has_kernel = isinstance(own.rule, AdamRule | SgdRule)
             if isinstance(own.rule, SgdRule) and own.rule.momentum:  # on a CPU, stored runs have the unfused bits
@@ -61,12 +64,16 @@ class LastingOptimizer:
             is_open = "fused" in group and group["fused"] is group["foreach"] is None
             if has_kernel and is_open and all(map(_is_fusable, group["params"])):
                 group["fused"] = True
-        return bool(self.groups) and all(group.get("fused") for group in self.optimizer.param_groups)
+        is_ours = type(self.optimizer) in (Lamb, Muon)
+        self.can_skip = bool(self.groups) and all(
+            all(map(_is_fusable, group["params"])) if is_ours else group.get("fused")
+            for group in self.optimizer.param_groups
+        )
 
     def step(
         self, factor: Tensor | float, closure: Callable[[], Tensor] | None = None, skip: Tensor | None = None
     ) -> None:
-        """Step at each group's own rate times `factor`. Fused kernels can read that and `skip` on the device."""
+        """Step at each group's own rate times `factor`. If it `can_skip`, that and `skip` are read on the device."""
         if isinstance(factor, Tensor) or isinstance(self._factor, Tensor) or factor != self._factor:
             self._factor = factor
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
@@ -83,16 +90,22 @@ class LastingOptimizer:
     def _start_momenta(self) -> None:
         """Fused SGD would leave a momentum undefined if it skips its first step, and cannot start one late."""
         for group in self.optimizer.param_groups:
-            for weight in group["params"] if group.get("momentum") else ():
+            for weight in group["params"] if group.get("momentum") and group.get("fused") else ():
                 if weight.grad is not None and "momentum_buffer" not in self.optimizer.state[weight]:
                     self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
-    def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
+    def step_on(
+        self,
+        weights: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor],
+        factor: Tensor | float,
+        skip: Tensor | None = None,
+    ) -> dict[str, Tensor]:
         """Step weights that lie elsewhere, such as in the rows of a stack. Give their new values."""
         self.point_at(weights)
         for name, grad in grads.items():
             self.parameters[name].grad = torch.empty_like(weights[name]).copy_(grad)
-        self.step(factor)
+        self.step(factor, skip=skip)
         self.optimizer.zero_grad()
         return {name: self.parameters[name].data for name in weights}
 

@@ -13,6 +13,7 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.shortcuts import add_adam_direction
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
+from lockstep.optim.skipping import adam_states, adamw_unless
 
 
 class Muon(torch.optim.Optimizer):
@@ -103,26 +104,41 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        skip = getattr(self, "found_inf", None)
         for group in self.param_groups:
-            step = _muon_step if group["use_muon"] else _adamw_step
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if weight.grad.is_sparse:
-                    raise RuntimeError("Muon needs dense gradients; build the embedding with sparse=False")
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if any(weight.grad.is_sparse for weight in weights):
+                raise RuntimeError("Muon needs dense gradients; build the embedding with sparse=False")
+            if not weights:
+                continue
+            if skip is not None and not group["use_muon"]:
+                adamw_unless(skip, weights, [weight.grad for weight in weights], adam_states(self, weights), group)
+                continue
+            rate = group["lr"] if skip is None else group["lr"] * (1 - skip)
+            kept = 1 - rate * group["weight_decay"]
+            for weight in weights:
                 if group["weight_decay"]:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                step(weight, weight.grad, self.state[weight], group)
+                    weight.mul_(kept)
+                if group["use_muon"]:
+                    _muon_step(weight, self.state[weight], group, rate, skip)
+                else:
+                    _adamw_step(weight, weight.grad, self.state[weight], group)
         return loss
 
 
-def _muon_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
+def _muon_step(weight: Any, state: dict[str, Any], group: dict[str, Any], rate: Any, skip: Tensor | None) -> None:
     if not state:
         state["momentum_buffer"] = torch.zeros_like(weight)
+    grad = weight.grad
+    if skip is not None:  # a step towards the mean leaves it where it is
+        grad = torch.where(skip.bool(), state["momentum_buffer"], grad)
     mean = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
     update = grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
-    direction = muon_direction(full_tensor(update), group["adjust_lr_fn"], group["bf16"])
-    weight.add_(placed_like(direction, weight), alpha=-group["lr"])
+    direction = placed_like(muon_direction(full_tensor(update), group["adjust_lr_fn"], group["bf16"]), weight)
+    if skip is None:
+        weight.add_(direction, alpha=-rate)
+    else:
+        weight.addcmul_(direction, rate, value=-1)
 
 
 def _adamw_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:

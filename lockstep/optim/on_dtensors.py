@@ -13,7 +13,7 @@ from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, run_o
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import tree_map
 from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer, MakeOptimizer
-from lockstep.optim.rules import AdamRule
+from lockstep.optim.rules import SgdRule
 
 
 class _CompleteReductions(TorchFunctionMode):
@@ -38,17 +38,23 @@ class DTensorOptimizer(LastingOptimizer):
         """`starts` says where in each flattened parameter this rank's piece begins."""
         super().__init__(model, make)
         self._starts = starts
-        if all(isinstance(group.rule, AdamRule) for group in self.groups or ()):  # DTensors have no fused SGD
+        if not any(isinstance(group.rule, SgdRule) for group in self.groups or ()):  # DTensors have no fused SGD
             self.fuse()
 
-    def step_on(self, weights: Mapping[str, Tensor], grads: Mapping[str, Tensor], factor: float) -> dict[str, Tensor]:
+    def step_on(
+        self,
+        weights: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor],
+        factor: Tensor | float,
+        skip: Tensor | None = None,
+    ) -> dict[str, Tensor]:
         """The weights and the gradients are this rank's pieces, which are the parameters' own memory already."""
         for name, grad in grads.items():
             _piece(self.parameters[name].grad).copy_(grad)
         kind = type(self.optimizer).__name__
         try:
             with self._as_whole_tensors():
-                self.step(factor)
+                self.step(factor, skip=skip)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError, TypeError) as error:

@@ -4,7 +4,7 @@ A rule's fields fix its form. Its hyperparameters arrive as tensors, and so can 
 moments have the names that `torch.optim` gives them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -131,7 +131,7 @@ class LambRule(_WithAdamMoments):
 
 @dataclass(frozen=True)
 class MuonRule:
-    """Muon (Jordan et al., 2024), for a whole matrix.
+    """Muon (Jordan et al., 2024).
 
     v = momentum * v + (1 - momentum) * g;  u = momentum * v + (1 - momentum) * g if nesterov else v
     w -= lr * (orthogonalised u + decay * w)
@@ -148,10 +148,21 @@ class MuonRule:
         numbers = {key: float(group[key]) for key in ("lr", "weight_decay", "momentum")}
         return numbers | {"one_minus_momentum": 1 - numbers["momentum"]}
 
-    def __call__(self, weight: Tensor, grad: Tensor, moments: Tensors, h: Tensors) -> Update:
+    def direction(self, update: Tensor) -> Tensor:
+        return muon_direction(update, self.adjust_lr_fn, self.bf16)
+
+    def __call__(
+        self,
+        weight: Tensor,
+        grad: Tensor,
+        moments: Tensors,
+        h: Tensors,
+        direction_of: Callable[[Tensor], Tensor] | None = None,
+    ) -> Update:
+        """A piece of a matrix needs a `direction_of` that gathers the rest."""
         mean = moments["momentum_buffer"].lerp(grad, h["one_minus_momentum"].to(grad.dtype))
         update = grad.lerp(mean, h["momentum"].to(grad.dtype)) if self.nesterov else mean
-        direction = muon_direction(update, self.adjust_lr_fn, self.bf16)
+        direction = (direction_of or self.direction)(update)
         if self.decays:
             direction = direction + h["weight_decay"] * weight
         return Update(weight - h["lr"] * direction, {"momentum_buffer": mean}, {})

@@ -19,8 +19,10 @@ from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import hook_count
 from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
+from lockstep.optim.lasting import LastingOptimizer
 from lockstep.optim.on_dtensors import DTensorOptimizer
-from lockstep.optim.rules import LambRule, MuonRule
+from lockstep.optim.rules import LambRule, SgdRule
+from lockstep.optim.undivided import UndividedOptimizer
 from lockstep.precision.network import Network
 from lockstep.training.members import Members
 
@@ -40,7 +42,12 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     shards = sharding(network, members.info)
     release_memory(members.info.parameters)
 
-    optimizer = DTensorOptimizer(model, models.job(0).optimizer, shards.starts) if groups is None else None
+    optimizer: LastingOptimizer | None = None
+    if groups is None:
+        make = models.job(0).optimizer
+        optimizer = (
+            DTensorOptimizer(model, make, shards.starts) if sharding.has_dtensors else UndividedOptimizer(model, make)
+        )
     learner = Learner(network, members.settings, groups, clips=bool(models.job(0).clip_norm))
     device = shards.pieces[next(iter(network.shapes))].device  # the host, if DeepSpeed offloads
     tensors = named_tensors(model) | shards.pieces
@@ -61,7 +68,7 @@ def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]
     If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.
     """
     model = members.models.create(0).to(members.models.setup.whole_model_device)
-    reading = _read_optimizer(members, model, sharding.has_dtensors)
+    reading = _read_optimizer(members, model, sharding)
     half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
     network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
     if sharding.divides_weights and World.current().rank:
@@ -71,8 +78,8 @@ def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]
     return network, reading
 
 
-def _read_optimizer(members: Members, model: nn.Module, has_dtensors: bool) -> _Reading:
-    """Only the rules keep moments at a storage level, and send all of LAMB's norms in one message."""
+def _read_optimizer(members: Members, model: nn.Module, sharding: Sharding) -> _Reading:
+    """Only the rules keep moments at a storage level, send LAMB's norms in one message, and skip SGD on a device."""
     hooks = hook_count(model)
     optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model
     kind, rules = type(optimizer.optimizer).__name__, [group.rule for group in optimizer.groups or ()]
@@ -80,11 +87,12 @@ def _read_optimizer(members: Members, model: nn.Module, has_dtensors: bool) -> _
         raise UserError(
             f"{kind} needs a closure, or hooks into the model, which FSDP2 and ZeRO cannot follow. Use engine=ddp."
         )
-    needs_whole_tensors = not rules or any(isinstance(rule, MuonRule) for rule in rules)
-    if needs_whole_tensors and (members.precision.level or not has_dtensors):
+    if not rules and not (sharding.divides_nothing or (sharding.has_dtensors and not members.precision.level)):
         raise UserError(
-            f"ZeRO, and FSDP2 at a precision.level, hand out pieces of tensors, which {kind} cannot take. "
-            "Use engine=ddp, or engine=fsdp without a level."
+            f"ZeRO-1 to ZeRO-3, and FSDP2 at a precision.level, hand out pieces of tensors, which {kind} may take for "
+            "whole ones. Use engine=ddp, or engine=fsdp without a level."
         )
-    by_rule = not has_dtensors or bool(members.precision.level) or any(isinstance(rule, LambRule) for rule in rules)
+    on_cpu = members.models.setup.device.type == "cpu"
+    better_by_rule = any(isinstance(rule, LambRule) or (isinstance(rule, SgdRule) and not on_cpu) for rule in rules)
+    by_rule = bool(rules) and (better_by_rule or not sharding.has_dtensors or bool(members.precision.level))
     return optimizer.groups if by_rule else None, hyperparameters_of(optimizer, members.limits(0), by_rule)

@@ -142,7 +142,7 @@ def try_training(
     if task.user_loss:
         with torch.no_grad():
             check_stateless(task.user_loss, task, forward(inputs, operands), targets)
-    if optimizer.groups is None and not setup.shard:
+    if optimizer.groups is None and not setup.divides_weights:
         with _as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
             optimizer.step(1.0, train if optimizer.needs_closure else None)
             optimizer.evaluation_weights()

@@ -12,10 +12,14 @@ from lockstep.data import cache
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import Split, Target
 from lockstep.models import mlp, vit
+from lockstep.optim import Muon
+from lockstep.precision import Cast, Format, Recipe
+from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.policy import precision_named
 from lockstep.precision.recipes import RECIPES
+from lockstep.precision.stochastic import rounding_seed
 from tests import fake_cuda, support
-from tests.library import ADAMW, MLP, PRECISIONS, SGD, SHAPE, dynamic, images, precision, trained
+from tests.library import ADAMW, LAMB, MLP, PRECISIONS, SGD, SHAPE, dynamic, images, precision, trained
 from tests.support import advance, distance, snapshot, updates
 
 CUDA = fake_cuda.DEVICE
@@ -58,7 +62,16 @@ def test_one_output_and_any_number_of_rows_suit_the_scaled_matmul(name, rows, mo
     assert counted(built, 1)["_scaled_mm_v2"] == 8
 
 
-@pytest.mark.parametrize("optimizer", [ADAMW, SGD], ids=["adamw", "momentum"])
+SKIPPING = {
+    "adamw": ADAMW,
+    "momentum": SGD,
+    "lamb": partial(LAMB, exclude_bias_and_norm=True, max_weight_norm=2),
+    "corrected lamb": partial(LAMB, bias_correction=True),
+    "muon": partial(Muon, lr=0.02, bf16=False),
+}
+
+
+@pytest.mark.parametrize("optimizer", SKIPPING.values(), ids=SKIPPING)
 def test_the_device_skips_the_steps_that_the_host_would(optimizer):
     overflowing = precision("fp16", loss_scaling=dynamic(2.0**21))
     build = partial(trained, MLP, optimizer, precision=overflowing, decay="cosine", warmup_steps=3, ema=0.9)
@@ -70,6 +83,8 @@ def test_the_device_skips_the_steps_that_the_host_would(optimizer):
     assert 0 < expected["train/skipped_steps"] < 7
     for name in ("train/skipped_steps", "train/loss_scale", "train/lr"):
         assert ours[name].item() == pytest.approx(expected[name].item())
+    for name in (name for name in expected if name.startswith("lamb/")):
+        assert ours[name].item() == pytest.approx(expected[name].item(), rel=1e-2)
     ends = ({name: w.cpu() - start[name] for name, w in each.engine.weights().items()} for each in (resumed, host))
     assert distance(*ends) < 1e-3
     counted(resumed, 13)
@@ -119,15 +134,31 @@ def test_a_users_own_loop_never_waits(name):
     assert all(weight.grad.is_cuda for weight in model.parameters())
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "fp8_blockwise", "fp8_current", "nvfp4"])
-def test_emulation_on_the_device_has_the_bits_of_the_cpus(name, monkeypatch):
-    """Some of these go through bf16 matmuls there."""
+E3M2 = Format(3, 2)
+IN_BF16 = {**RECIPES, "exact rows": Recipe.of(Cast(E3M2, (1, None)))}
+NOT_IN_BF16 = {
+    "exact blocks": Recipe.of(Cast(E3M2, (1, 16))),
+    "ten bits": Recipe.of(Cast(Format(5, 10))),
+    "two levels of five bits": Recipe.of(Cast(Format(2, 4), (1, 16), "two_level")),
+}
+
+
+@pytest.mark.parametrize("name", IN_BF16 | NOT_IN_BF16)
+def test_emulation_multiplies_in_bf16_where_that_gives_the_result_of_the_cpu(name, monkeypatch):
+    """One more rounding to bf16, of an operand or of the result, would be an error of 1e-3."""
     monkeypatch.setattr(fake_cuda.machine, "capability", (8, 0))
-    gradients = []
-    for device in ("cpu", CUDA):
-        torch.manual_seed(0)
-        layer = nn.Linear(40, 24, bias=False).bfloat16().to(device)
-        model = lockstep.quantize(nn.Sequential(layer), name)
-        model(torch.randn(9, 40).bfloat16().to(device)).square().sum().backward()
-        gradients.append(layer.weight.grad.cpu())
-    assert torch.equal(*gradients)
+    arithmetic = Arithmetic((IN_BF16 | NOT_IN_BF16)[name], "emulated")
+    x, w, g = (torch.randn(2, *shape) * torch.rand(2, shape[0], 1) for shape in ((9, 40), (24, 40), (9, 24)))
+    x[1] = 0
+
+    def matmuls(x, w, g):
+        scaling = Scaling(torch.full((3,), 3.0, device=x.device), rounding_seed(0, x.device))
+        backward = arithmetic.input_gradient(g, w, scaling, x.dtype), arithmetic.weight_gradient(g, x, scaling)
+        return torch.cat([each.flatten() for each in (arithmetic.forward(x, w, scaling), *backward)])
+
+    expected = torch.stack([matmuls(*operands) for operands in zip(x, w, g, strict=True)])
+    x, w, g = (each.to(CUDA) for each in (x, w, g))
+    assert distance(matmuls(x[0], w[0], g[0]).cpu(), expected[0]) < 1e-6
+    fake_cuda.operations.clear()
+    assert distance(torch.vmap(matmuls)(x, w, g).cpu(), expected) < 1e-6
+    assert fake_cuda.operations["bmm in bf16"] == (3 if name in IN_BF16 else 0)

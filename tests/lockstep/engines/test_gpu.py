@@ -8,8 +8,9 @@ import torch
 from lockstep.data.augment import Augmentation
 from lockstep.engines.compiling import missing_tool
 from lockstep.experiments.builders.machine import build_device
+from lockstep.optim import Muon
 from tests import support
-from tests.library import ADAMW, BLOCKS, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, trained
+from tests.library import ADAMW, BLOCKS, LAMB, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, trained
 from tests.lockstep.precision.layer import CURRENT, DELAYED, operands, through
 from tests.support import advance, distance, run, same_bits, updates, weights
 
@@ -48,6 +49,20 @@ def test_real_matmuls_equal_emulated_ones(recipe, rows):
     real, emulated = (through(recipe, x, w, g, scales, emulated) for emulated in (False, True))
     # Tensor cores keep about 14 bits in a partial sum. FP8's own error is 4e-2.
     assert max(distance(a, b) for a, b in zip(real[:3], emulated[:3], strict=True)) < 2e-3
+
+
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize("name", ["fp8_current", "nvfp4"])
+def test_emulation_through_bf16_matmuls_is_that_of_the_cpu(name, members, compile):
+    options = {"members": members, "precision": name, "backend": "emulated"}
+    gpu, cpu = on_gpu(MLP, PLAIN_SGD, compile=compile, **options), trained(MLP, PLAIN_SGD, **options)
+    assert distance(on_cpu(updates(gpu, 1)), updates(cpu, 1)) < 1e-3
+
+
+@pytest.mark.parametrize("optimizer", [LAMB, partial(Muon, lr=0.02, bf16=False)], ids=["lamb", "muon"])
+def test_lamb_and_muon_step_as_on_the_cpu(optimizer):
+    assert distance(on_cpu(updates(on_gpu(MLP, optimizer), 3)), updates(trained(MLP, optimizer), 3)) < 1e-3
 
 
 @pytest.mark.usefixtures("fp8_gpu")

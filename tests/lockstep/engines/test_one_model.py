@@ -47,7 +47,7 @@ def test_a_functional_step_can_do_without_reading_a_value_and_gives_the_same_bit
 
 def without_host_sync(built):
     assert isinstance(built.engine, PlainEngine)
-    assert built.engine._optimizer.fuse()
+    assert built.engine._optimizer.can_skip
     built.engine._host_sync = built.engine._on_cpu = False
     return built
 

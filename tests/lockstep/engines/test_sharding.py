@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -21,11 +21,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
+from lockstep.engines import sharded
+from lockstep.engines.update import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
 from tests import library
-from tests.library import ADAM, CLASSES, LAMB, VIT, precision, seeded, trained
+from tests.library import ADAM, CLASSES, LAMB, LENET, VIT, precision, seeded, trained
 from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of
 from tests.ranks import lead, on_each
 from tests.support import MLP, distance, job, run, same_bits, snapshot, updates, weights
@@ -91,10 +93,45 @@ def test_fsdp_shows_an_optimizer_whole_tensors(optimizer):
     assert_same_update(2, FSDP, optimizer=optimizer, clip_norm=0.5)
 
 
+@pytest.mark.parametrize("engine", [ENGINES["ZeRO-2"], pytest.param(ZERO_3, marks=slow)])
+def test_zero_gathers_each_matrix_for_muon(engine):
+    assert_same_update(2, engine, model=LENET, optimizer=OPTIMIZERS["muon"], clip_norm=0.5)
+
+
+def skipping_on_the_device(world, optimizer):
+    """A CPU takes the branch that only other devices get."""
+    options = {"optimizer": optimizer, "precision": precision("fp16", loss_scaling=library.dynamic(2.0**19))}
+    on_host, on_device = (under(world, FSDP, options | {"decay": "cosine"}) for _ in range(2))
+    expected = updates(on_host, 7)
+    assert 0 < on_host.engine.state()["updates"] < 7
+
+    def without_reading(*arguments, **named):
+        with mock.patch.multiple(Tensor, __bool__=None, __float__=None, item=None):
+            return update(*arguments, **named | {"host_sync": False})
+
+    with mock.patch.object(sharded, "update", without_reading):
+        return distance(updates(on_device, 7), expected)
+
+
+@pytest.mark.parametrize("optimizer", [ADAM, OPTIMIZERS["muon"]], ids=["adam", "muon"])
+def test_fsdp_can_leave_the_skipping_of_a_step_to_the_device(optimizer):
+    assert max(on_each(2, skipping_on_the_device, optimizer)) < 1e-3
+
+
 class Assigning(NormalisedSgd):
     def step(self):
         for weight in self.param_groups[0]["params"]:
             weight.data = weight.data - weight.grad
+
+
+@pytest.mark.parametrize("optimizer", [OPTIMIZERS["adafactor"], Assigning], ids=["adafactor", "assigning"])
+def test_zero_0_takes_any_optimizer(optimizer):
+    assert_same_update(2, ENGINES["ZeRO-0"], optimizer=optimizer, clip_norm=0.5, ema=0.5)
+
+
+def test_flat_pieces_are_given_to_no_optimizer_of_the_users():
+    with pytest.raises(UserError, match="NormalisedSgd may take for whole ones"):
+        under(ALONE, ENGINES["ZeRO-1"], {"optimizer": NormalisedSgd})
 
 
 def test_an_optimizer_that_assigns_new_tensors_is_refused():
@@ -113,7 +150,7 @@ def test_an_optimizer_that_assigns_new_tensors_is_refused():
 @slow
 def test_such_an_optimizer_and_the_best_weights_resume_with_and_without_fsdp(optimizer):
     base = f"{MLP} {optimizer} optimizer.lr=0.01 data.val_fraction=0.2 train.epochs=4 train.eval_every=2"
-    for steps, ranks, engine in [(4, 1, ""), (8, 2, FSDP), (12, 2, FSDP), (16, 1, "")]:
+    for steps, ranks, engine in [(4, 1, ""), (8, 2, FSDP), (10, 2, FSDP), (12, 2, ENGINES["ZeRO-0"]), (16, 1, "")]:
         run(f"{base} train.max_steps={steps}", "whole")
         lead(ranks, run, f"{base} {engine} train.max_steps={steps}")
     initial = seeded(library.MLP).state_dict()
@@ -244,6 +281,7 @@ class Counted(nn.Sequential):
             weakref.finalize(self[1].weight.untyped_storage(), Path(file.name).unlink)
 
 
+@slow
 @pytest.mark.parametrize("engine", [FSDP, ZERO_3], ids=["FSDP2", "ZeRO-3"])
 def test_a_host_holds_the_weights_once(engine):
     on_each(2, updates_of, engine, {"model": Counted}, 0)

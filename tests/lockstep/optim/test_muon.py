@@ -11,7 +11,6 @@ from torch import nn
 from lockstep import Layout, replicate
 from lockstep.core.errors import UserError
 from lockstep.engines.stacked import StackedEngine
-from lockstep.engines.zero import Zero
 from lockstep.optim import Muon
 from lockstep.optim.schedule import Schedule
 from lockstep.training.setup import Job
@@ -130,11 +129,7 @@ def test_it_resumes_to_the_bit(options):
     assert same_bits(second.engine.state(), whole.engine.state())
 
 
-def test_what_would_cut_a_matrix_apart_is_refused():
-    with pytest.raises(UserError, match=r"whole matrices. Use engine=ddp"):
-        config(f"{MLP_COMMAND} optimizer=muon engine=deepspeed")
-    with pytest.raises(UserError, match="engine=ddp"):
-        trained(optimizer=MUON, shard=Zero({"zero_optimization": {"stage": 2}}))
+def test_replicas_refuse_it():
     model = nn.Linear(2, 2)
     with pytest.raises(UserError, match="Replicas do not know Muon"):
         replicate(model, Muon(model), Layout(replicas=2))
