@@ -22,8 +22,16 @@ defaults:
 
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
-metric: auto # accuracy or loss, to choose the best weights and rank jobs; auto is accuracy wherever there are classes
+metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights and rank jobs; auto is custom_metric, else accuracy, else loss
 task: auto # classification, binary (one logit), regression, language or custom (labels as they are); auto follows from the labels
+normalize_images: auto # data, or [means, deviations] for pixels from 0 to 1; auto is that of pretrained weights, or else the data's
+
+model:
+  freeze: null # patterns for the layers and parameters that do not train
+  init_from: null # a run folder or a safetensors file to take the initial weights from
+
+optimizer:
+  groups: null # a list of {match, lr_scale, weight_decay}, by the names of layers and parameters; the last match wins
 
 data:
   root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
@@ -38,6 +46,11 @@ loss: # further keys, added with +loss.KEY=VALUE, are its arguments
   _target_: null # a class or function of (outputs, targets) to train on; null is cross-entropy, or the squared error
   file: null # the path of its module, where its name does not find it
 
+custom_metric: # further keys, added with +custom_metric.KEY=VALUE, are its arguments
+  _target_: null # a function of (answers, targets) for a whole split, or one of sklearn.metrics
+  file: null # the path of its module, where its name does not find it
+  better: null # higher or lower
+
 schedule:
   name: constant # constant, cosine, linear or trapezoid; all but the first end at zero
   cooldown: null # the last share of the run, over which a trapezoid falls; null is 0.2
@@ -47,10 +60,13 @@ schedule:
 train:
   epochs: 10 # the length, which the schedule spans
   max_steps: null # stop after this step, without changing the schedule; 0 saves the initial weights
+  patience: null # stop after this many validations without a better one
   batch_size: 64 # samples per update, over all ranks and micro-batches
+  drop_last: false # leave out the short last batch of each epoch
   accumulate: 1 # micro-batches per update, on each rank or replica
   clip_norm: null # clip the norm of all gradients together to this
   label_smoothing: 0.0 # the share of each label that is spread over all classes
+  class_weights: null # in the training loss: balanced, or a list with a weight for each class
   ema: null # decay of a moving average of the weights, which is then what is scored and saved
   min_accuracy: null # the run fails if its final test accuracy, from 0 to 1, is lower
   eval_batch_size: 1000 # samples per forward pass in evaluation

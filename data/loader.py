@@ -35,13 +35,15 @@ class BatchLoader:
         augmentation: Augmentation,
         world: World = ALONE,
         whole_batches: bool = False,
+        drop_last: bool = False,
     ) -> None:
         """`whole_batches` is for an engine that deals out the training samples itself."""
         self._sharing = ALONE if whole_batches else world
         self._data, self._sampler, self._augmentation = data, sampler, augmentation
         self._device, self._world = data.train.labels.device, world
         self.batch_size = min(batch_size, sampler.slots)
-        self.steps_per_epoch = math.ceil(sampler.slots / self.batch_size)
+        self.steps_per_epoch = sampler.steps_per_epoch(self.batch_size, drop_last)
+        self._full_batch = self.batch_size == sampler.slots
         self._streams = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
         self._smooths = any(stream.label_smoothing for stream in streams)
         self._soft = bool(augmentation.mixup) or self._smooths
@@ -72,7 +74,7 @@ class BatchLoader:
             counted = targets.sum(-1, keepdim=True) > 0  # an ignored label has no probability to spread
             targets = targets * (1 - self._smoothing) + self._smoothing * counted / len(self._data.classes)
         batch = Batch(inputs, self._for_task(targets), shard)
-        if self.steps_per_epoch == 1 and not self._augmentation:
+        if self._full_batch and not self._augmentation:
             self._constant = batch
         elif self._on_disk:
             self._prefetch(step + 1)
@@ -123,7 +125,7 @@ class BatchLoader:
     def _order(self, epoch: int) -> tuple[Indices, Tensor]:
         """The slots of an epoch in order, and their samples. Within a full batch there is no order to shuffle."""
         if self._epoch is None or self._epoch[0] != epoch:
-            if self.steps_per_epoch == 1:
+            if self._full_batch:
                 slots = np.tile(np.arange(self._sampler.slots), (len(self._rows), 1))
             else:
                 slots = permutation(self._sampler.slots, self._seeds, Purpose.ORDER, epoch)

@@ -44,6 +44,10 @@ class Sampler:
         """Folds differ by a sample. So that all members step together, one with a larger fold sees a sample twice."""
         return self.samples - self.samples // self.folds if self.folds else self.samples
 
+    def steps_per_epoch(self, batch_size: int, drop_last: bool) -> int:
+        whole, rest = divmod(self.slots, batch_size)
+        return whole + bool(rest and not drop_last)
+
     @cached_property
     def _dealt(self) -> Indices:
         return permutation(self.samples, self.seed, Purpose.FOLDS)

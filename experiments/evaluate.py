@@ -6,7 +6,7 @@ Usage: python -m experiments.evaluate run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
   weights=model        or best: those that did best on the validation split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
-  precision, data, accelerator, their keys, and train.eval_batch_size replace the run's own
+  precision, data, accelerator, their keys, metric and train.eval_batch_size replace the run's own
 
 Example: python -m experiments.evaluate run=outputs/vit precision=mxfp4
 """
@@ -25,7 +25,7 @@ from lockstep.experiments.using.stored import StoredRun, arguments
 
 _GROUPS = ("precision", "data", "accelerator")
 _KEPT = ("root", "download", "context")  # of the run's data, when other data is chosen
-_OWN = ("run", "weights", "output", "allow_custom")
+_OWN = ("run", "weights", "output", "allow_custom", "metric")
 
 
 def command() -> None:
@@ -38,6 +38,10 @@ def command() -> None:
         run.permit("loss")
     else:
         run.frozen["loss"] = {"_target_": None, "file": None}
+    if "metric" in given and given["metric"] != "custom":
+        run.frozen["custom_metric"] = dict.fromkeys(("_target_", "file", "better"))
+    run.frozen["metric"] = given.pop("metric", run.frozen["metric"])
+    run.permit("custom_metric")
     config = _changed(run.frozen, given)
 
     from lockstep.experiments.using.scoring import score
@@ -76,7 +80,9 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
         raise UserError("PopTorch and MS-AMP only train. Evaluate without accelerator=ipu or precision.backend=msamp.")
     # The steps that calibrate delayed scales must apply in any precision, and move nothing.
     values["optimizer"] = plain["optimizer"]
-    values["train"] |= {"compile": False, "ema": None}
+    values["train"] |= {"compile": False, "ema": None, "patience": None, "class_weights": None}
+    if values["normalize_images"] == "auto":  # a run has stored any other than its data's own
+        values["normalize_images"] = "data"
     if "loss_scale" in values["precision"]:
         values["precision"] |= dict.fromkeys(("loss_scale", "initial_scale", "growth_interval", "hysteresis"))
     return validate(values)

@@ -5,8 +5,15 @@ from typing import Any
 
 from lockstep.core.trees import named_leaves
 
-# The keys that may differ within a stack. So may every float under `optimizer`.
-PER_MEMBER = ("seed", "output_dir", "train.clip_norm", "train.label_smoothing", "schedule.warmup_steps")
+# The keys that may differ within a stack. So may every float under `optimizer`, those in its `groups` too.
+PER_MEMBER = (
+    "seed",
+    "output_dir",
+    "train.clip_norm",
+    "train.label_smoothing",
+    "train.patience",
+    "schedule.warmup_steps",
+)
 
 
 def _shared(job: dict[str, Any]) -> str:
@@ -16,9 +23,12 @@ def _shared(job: dict[str, Any]) -> str:
         numbers = value if isinstance(value, list) and value else [value]
         return key in PER_MEMBER or (key.startswith("optimizer.") and all(type(each) is float for each in numbers))
 
+    groups = {str(number): group for number, group in enumerate(job["optimizer"]["groups"] or ())}
+    values = named_leaves(job | {"optimizer": job["optimizer"] | {"groups": groups}}, ".")
     # A user's loss may weigh probabilities otherwise than class numbers, so it gets one kind or the other.
     smooths = bool(job["loss"]["_target_"] and job["train"]["label_smoothing"])
-    return repr([smooths, *(item for item in named_leaves(job, ".").items() if not may_differ(*item))])
+    validates_every_epoch = job["train"]["patience"] is not None
+    return repr([smooths, validates_every_epoch, *(item for item in values.items() if not may_differ(*item))])
 
 
 def plan(jobs: Sequence[dict[str, Any]]) -> list[list[int]]:

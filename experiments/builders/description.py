@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from lockstep.core.world import ALONE, World
+from lockstep.experiments.builders.metrics import chosen_metric
+from lockstep.experiments.builders.normalization import with_normalization
 from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
@@ -31,6 +33,9 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
     text = f"; context {data.train.labels.shape[1]:,}, over {data.vocabulary}" if data.task == "language" else ""
     log.info(f"data       {config.data.name}: {counts}{text}")
+    if isinstance(moments := with_normalization(config, data).normalize_images, list):
+        mean, std = (", ".join(f"{value:.3g}" for value in each) for each in moments)
+        log.info(f"           normalised with means of {mean} and deviations of {std}")
     stack = f", {members:,} members{'' if execution.in_turn else ' in one vmapped step'}" if members > 1 else ""
     log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
     if execution.in_turn:
@@ -50,8 +55,9 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     log.info(f"device     {device}{ranks}, {'scored on the cpu' if config.worker else mode}")
     if network.device.type == "cuda" and training.batch_world.size > 1 and "nccl" not in dist.get_backend():
         log.warning("Some ranks share a GPU, so their messages go through the host. Expect that to be slow.")
-    metric = config.metric if config.metric != "auto" else "accuracy" if data.classes else "loss"
-    whole: dict[str, Any] = {"metric": metric, "engine": engine, "world_size": world.size}
+    metric, higher_is_better = chosen_metric(config, data)
+    whole: dict[str, Any] = {"metric": metric, "higher_is_better": higher_is_better}
+    whole |= {"engine": engine, "world_size": world.size}
     if job := own_job():
         whole["slurm_job"] = job
     if layout := training.members.models.setup.layout:

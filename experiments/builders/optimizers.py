@@ -11,10 +11,11 @@ from torch import nn
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.schema.optimizer import AnyOptimizer, CustomOptimizer
+from lockstep.experiments.schema.optimizer import AnyOptimizer, BuiltInOptimizer, CustomOptimizer, Optimizer
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
 from lockstep.optim.lasting import MakeOptimizer
+from lockstep.optim.regrouping import GroupOverride, regrouped
 from lockstep.vendors.apex import as_apex
 
 log = logging.getLogger("lockstep.build")
@@ -34,9 +35,16 @@ _FROM_THE_MODEL: dict[str, Callable[[nn.Module], Any]] = {
 
 def build_optimizer(chosen: AnyOptimizer, vendors: bool = True) -> MakeOptimizer:
     """Without `vendors`, torch's own stands in for apex's."""
-    if isinstance(chosen, CustomOptimizer):
-        return _custom(chosen)
-    arguments = chosen.model_dump(exclude={"name", "backend"})
+    make = _custom(chosen) if isinstance(chosen, CustomOptimizer) else _built_in(chosen, vendors)
+    if not chosen.groups:
+        return make
+    overrides = [GroupOverride(**group.model_dump()) for group in chosen.groups]
+    excludes = isinstance(chosen, Optimizer) and chosen.exclude_bias_and_norm
+    return partial(regrouped, make, overrides, exclude_bias_and_norm=excludes)
+
+
+def _built_in(chosen: BuiltInOptimizer, vendors: bool) -> MakeOptimizer:
+    arguments = chosen.model_dump(exclude={"name", "backend", "groups"})
     if "beta1" in arguments:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
     if chosen.name == "muon":

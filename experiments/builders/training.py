@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.vocabulary import Vocabulary
@@ -13,11 +14,15 @@ from lockstep.experiments.builders.engines import build_sharding, can_compile
 from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.losses import build_loss
 from lockstep.experiments.builders.machine import build_device
-from lockstep.experiments.builders.modules import chosen_output, model_spec
+from lockstep.experiments.builders.metrics import build_metric
+from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec, output_count
+from lockstep.experiments.builders.normalization import normalized
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.builders.precisions import build_precision
+from lockstep.experiments.builders.starting_weights import StartingWeights
 from lockstep.experiments.builders.vendors import in_worker
 from lockstep.experiments.config.conflicts import check
+from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATION
 from lockstep.experiments.schema import Config
 from lockstep.training.assembly import Training, assemble
 from lockstep.training.setup import Job, Setup
@@ -30,23 +35,37 @@ def build(
     capture: bool = False,
     trains: bool = True,
     vocabulary: Vocabulary | None = None,
+    resumes: bool = False,
 ) -> Training:
-    """One engine for all members of `configs`, which differ only where a stack allows. `Setup` explains the rest."""
+    """One engine for all members of `configs`, which differ only where a stack allows. `Setup` explains the rest.
+
+    If it `resumes`, a checkpoint has all its weights, and `model.init_from` need not exist any more.
+    """
     config, train = configs[0], configs[0].train
     device = build_device(config.accelerator, train.deterministic)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
     data = build_data(config, vocabulary)
     check(config, (list(data.input_shape), len(data.classes)))
-    spec = model_spec(config, data.info())
+    if train.patience and not data.val:
+        raise UserError(PATIENCE_NEEDS_VALIDATION)
+    data_info = data.info()
+    spec = model_spec(config, data_info)
+    start = None
+    if (source := init_from(config)) and not (initialize or resumes):
+        start = StartingWeights(source, config.ensemble.members, output_count(data_info), data.classes)
     setup = Setup(
         model=spec,
-        data=data,
+        freeze=frozen_patterns(config),
+        data=normalized(config, data),
         jobs=[_job(each) for each in configs],
         output=chosen_output(config),
         loss=build_loss(config.loss, len(data.classes) or 1, device),
+        class_weights=train.class_weights,
+        metric=build_metric(config, data),
         task_is_chosen=config.task != "auto",
         batch_size=train.batch_size,
+        drop_last=train.drop_last,
         accumulate=train.accumulate,
         epochs=train.epochs,
         eval_batch_size=train.eval_batch_size,
@@ -66,13 +85,15 @@ def build(
         shard=build_sharding(config, world),
         compile=can_compile(config) and train.compile,
         functional=config.worker is not None,
-        initialize=initialize,
+        initialize=start.load if start else initialize,
         capture=capture,
         divides_members=config.engine.name == "auto",
         sync_batchnorm=train.sync_batchnorm,
         trains=trains,
     )
     training = assemble(setup, world)
+    if start:
+        training = replace(training, notes=start.notes + training.notes, warnings=start.warnings + training.warnings)
     if config.worker:
         return replace(training, execution=replace(training.execution, engine=in_worker(config, training, spec, world)))
     return training

@@ -47,6 +47,8 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
         raise UserError(
             f"{config.worker} has no loss over tokens here. Train a language model on Lockstep's own engines."
         )
+    if members.models.setup.freeze:
+        raise UserError(f"{config.worker} builds the model itself. Freeze in its constructor, and drop model.freeze.")
     if training.data.has_ignored:
         raise UserError(
             f"{config.worker} cannot weigh micro-batches by their labels. Leave out the samples labelled -100."
@@ -109,7 +111,7 @@ def _ipu_settings(config: Config, accelerator: Ipu, loader: BatchLoader) -> dict
         samples = first.shard.total * (loader.steps_per_epoch - 1) + last.shard.total
         raise UserError(
             f"An IPU's program has one batch size, and {samples} training samples leave a last batch of "
-            f"{last.shard.total}. Choose a train.batch_size that divides them."
+            f"{last.shard.total}. Add train.drop_last=true, or choose a train.batch_size that divides them."
         )
     inputs, targets = first.member(0)
     layout = asdict(config.layout.built(config.train.accumulate))

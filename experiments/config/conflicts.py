@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.config.text_conflicts import text_conflicts
+from lockstep.experiments.config.tuning_conflicts import tuning_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Outline
@@ -21,7 +22,7 @@ def check(config: Config, outline: Outline | None) -> None:
     """Data that must be read to be known has no outline at first, and is checked again when it has."""
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
-    found += [*text_conflicts(config), *vendor_conflicts(config)]
+    found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]
     if found := found + (list(_data_conflicts(config, *outline)) if outline else []):
         raise UserError("\n".join(found))
 

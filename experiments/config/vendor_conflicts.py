@@ -72,6 +72,7 @@ def _te(config: Config) -> Needs:
 def _apex(config: Config) -> Needs:
     return {
         "optimizer=adam, adamw or lamb": config.optimizer.name != "sgd",
+        "optimizer.groups=null with LAMB": not (config.optimizer.groups and config.optimizer.name == "lamb"),
         "precision.level=null or O1": config.precision.level not in ("O2", "O3"),
         "whole tensors, as under engine=ddp": config.engine.name != "fsdp" and config.zero_stage is None,
     }
@@ -82,6 +83,8 @@ def _in_worker(config: Config) -> Needs:
         "optimizer.backend=native": not config.uses_apex,
         "loss._target_=null": config.loss.target is None,
         "train.ema=null": config.train.ema is None,
+        "train.class_weights=null": config.train.class_weights is None,
+        "optimizer.groups=null": not config.optimizer.groups,
     }
 
 

@@ -50,15 +50,15 @@ def run_together(configs: Sequence[Config]) -> bool:
             else:
                 waiting.append(as_begun(config, frozen))
         try:
-            # Jobs that an earlier format began convert other layers than new ones, so they cannot share a stack.
-            alike = groupby(sorted(waiting, key=_linear_only), _linear_only)
+            alike = groupby(sorted(waiting, key=_kept_settings), _kept_settings)
             return all(run_on_all_ranks(_resume_and_train, list(jobs)) for _, jobs in alike)
         finally:
             leave_pages(configs)
 
 
-def _linear_only(config: Config) -> bool:
-    return getattr(config.precision, "linear_only", False)
+def _kept_settings(config: Config) -> str:
+    """What a job keeps from when it began. Those that differ in it cannot share a stack."""
+    return repr((getattr(config.precision, "linear_only", False), config.normalize_images))
 
 
 def leave_pages(configs: Sequence[Config]) -> None:
@@ -96,7 +96,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
 
     configs, settings = [config for config, _ in jobs], jobs[0][0].train
     train_log.write_to([])
-    training = build(configs, world)
+    training = build(configs, world, resumes=jobs[0][1] is not None)
     facts = introduce(configs[0], training, world)
     data_info = training.data.info()
     engine, loader = training.engine, training.loader
@@ -117,8 +117,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
-    epochs_apart = math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
+    epochs_apart = 1 if settings.patience else math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
     eval_every = settings.eval_every or epochs_apart * loader.steps_per_epoch
+    if settings.patience and training.steps // eval_every <= settings.patience:
+        log.warning(f"train.patience={settings.patience} is more than this run has room for. Lower train.eval_every.")
     plan = Plan(done, last, settings.log_every, eval_every, settings.checkpoint_every)
     with (
         deferred_signals() as interrupted,
@@ -153,15 +155,17 @@ def _open(
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
     from lockstep.experiments.builders.hugging_face import keep_files
+    from lockstep.experiments.builders.normalization import with_normalization
     from lockstep.experiments.builders.text_sample import text_sample
     from lockstep.experiments.builders.unsharded import distance_from_unsharded
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 
-    archive, goal = Archive(Path(config.output_dir), world), Goal(facts["metric"], config.train.min_accuracy)
+    archive = Archive(Path(config.output_dir), world)
+    goal = Goal(facts["metric"], facts["higher_is_better"], config.train.patience, config.train.min_accuracy)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
-        folder.freeze(config.plain())
+        folder.freeze(with_normalization(config, training.data).plain())
         folder.keep("data", data_info)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):

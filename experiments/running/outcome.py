@@ -50,7 +50,9 @@ class Outcome:
     @property
     def cost(self) -> float:
         """The value, turned so that less is better. Without one it is infinite."""
-        return math.inf if self.value is None else -self.value if self.metric == "accuracy" else self.value
+        if self.value is None:
+            return math.inf
+        return -self.value if self.summary.get("higher_is_better", self.metric == "accuracy") else self.value
 
     def tell(self) -> None:
         """Print the closing lines of a single run."""
@@ -59,6 +61,8 @@ class Outcome:
             print_scores(summary)
         if lost := [member for member in summary.get("members", []) if member["status"] == "diverged"]:
             console.print(f"{len(lost)} of {len(summary['members'])} members diverged and are left out of the vote.")
+        if reason := summary.get("stopped_early"):
+            console.print(f"Stopped early: {reason}. To use the best weights and not the last, add weights=best.")
         if best := summary.get("best"):
             score = show(self.metric, best["test"][self.metric])
             console.print(f"Best on val: step {best['step']}, where the test {self.metric} was {score}")

@@ -40,7 +40,13 @@ def is_done(config: Config) -> bool:
     if frozen is None:
         return False
     changes = _changes(frozen, as_begun(config, frozen).plain())
-    if refused := {key: change for key, change in changes.items() if key not in _ENDING}:
+    refused = {key: change for key, change in changes.items() if key not in _ENDING}
+    if config.train.patience and (patience := frozen["train"]["patience"]):
+        if config.train.patience > patience:  # the run goes on, as it would have
+            del refused["train.patience"]
+        if frozen["train"]["eval_every"] != config.train.eval_every:  # which then decides where it stops
+            refused["train.eval_every"] = frozen["train"]["eval_every"], config.train.eval_every
+    if refused:
         renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
         shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
         lines = "".join(f"\n  {key}: {refused[key][0]} there, {refused[key][1]} now" for key in shown)
@@ -58,7 +64,9 @@ def is_done(config: Config) -> bool:
 
 
 def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
-    """A run that began by converting only plain linear layers keeps to those, though its command never said so."""
+    """A run keeps its images' normalisation. One that began by converting only plain linear layers keeps to those."""
+    if frozen and config.normalize_images == "auto":
+        config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
     if not (frozen and frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):
         return config
     return config.model_copy(update={"precision": config.precision.model_copy(update={"linear_only": True})})

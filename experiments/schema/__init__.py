@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from lockstep.experiments.schema.base import Count, Fraction, Positive, Section, Seed, Target, Text, Whole
+from lockstep.experiments.schema.base import Count, Fraction, NonNegative, Positive, Section, Seed, Target, Text, Whole
 from lockstep.experiments.schema.data import AnyData
 from lockstep.experiments.schema.logging import AnyLogger
 from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
@@ -16,10 +16,13 @@ from lockstep.experiments.schema.precision import AnyPrecision
 class Train(Section):
     epochs: Count
     max_steps: Whole | None
+    patience: Count | None
     batch_size: Count
+    drop_last: bool
     accumulate: Count
     clip_norm: Positive | None
     label_smoothing: Fraction
+    class_weights: Literal["balanced"] | list[NonNegative] | None
     ema: Annotated[Fraction, Field(gt=0)] | None
     min_accuracy: Annotated[float, Field(ge=0, le=1)] | None
     eval_batch_size: Count
@@ -29,6 +32,10 @@ class Train(Section):
     compile: Literal["auto"] | bool
     deterministic: bool
     sync_batchnorm: bool
+
+
+class CustomMetric(Target):
+    better: Literal["higher", "lower"] | None
 
 
 class Ensemble(Section):
@@ -74,11 +81,13 @@ class SensitivitySettings(Section):
 class Config(Section):
     seed: Seed
     output_dir: Text
-    metric: Literal["auto", "accuracy", "loss"]
+    metric: Literal["auto", "accuracy", "loss", "auc", "f1", "custom"]
     task: Literal["auto", "classification", "binary", "regression", "language", "custom"]
+    normalize_images: Literal["auto", "data"] | Annotated[list[list[float]], Field(min_length=2, max_length=2)]
     model: AnyModel
     data: AnyData
     loss: Target
+    custom_metric: CustomMetric
     optimizer: AnyOptimizer
     schedule: Schedule
     precision: AnyPrecision

@@ -4,12 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from lockstep.experiments.schema.base import Count, Fraction, Positive, Section, Target, Text
+from lockstep.experiments.schema.base import Count, Fraction, Pattern, Positive, Section, Target, Text
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
 
 
-class Mlp(Section):
+class Model(Section):
+    freeze: list[Pattern] | Pattern | None
+    init_from: Text | None
+
+
+class Mlp(Model):
     name: Literal["mlp"]
     hidden: list[Count]
     activation: Activation
@@ -17,13 +22,13 @@ class Mlp(Section):
     dropout: Fraction
 
 
-class LeNet(Section):
+class LeNet(Model):
     name: Literal["lenet"]
     channels: Annotated[list[Count], Field(min_length=2, max_length=2)]
     hidden: Count
 
 
-class ViT(Section):
+class ViT(Model):
     name: Literal["vit"]
     patch: Count
     width: Count
@@ -42,7 +47,7 @@ class ViT(Section):
     head: bool
 
 
-class Gpt(Section):
+class Gpt(Model):
     name: Literal["gpt"]
     width: Count
     depth: Count
@@ -50,19 +55,19 @@ class Gpt(Section):
     dropout: Fraction
 
 
-class Gemm(Section):
+class Gemm(Model):
     name: Literal["gemm"]
     columns: Count
 
 
-class Timm(Section):
+class Timm(Model):
     model_config = ConfigDict(extra="allow")
     library: Literal["timm"]
     name: Text
     pretrained: bool
 
 
-class Hf(Section):
+class Hf(Model):
     model_config = ConfigDict(extra="allow")
     library: Literal["transformers"]
     name: Text
@@ -73,6 +78,9 @@ class Hf(Section):
 class CustomModel(Target):
     name: Literal["custom"]
     output: int | Text | None
+    # The constructor may have arguments of these names, and of any type.
+    freeze: Any
+    init_from: Any
 
 
 def _choice(model: Any) -> Any:

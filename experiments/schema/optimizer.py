@@ -7,7 +7,17 @@ from pydantic import Field
 from lockstep.experiments.schema.base import BY_NAME, Fraction, NonNegative, Pattern, Positive, Section, Target, Whole
 
 
-class Optimizer(Section):
+class ParameterGroup(Section):
+    match: Pattern
+    lr_scale: NonNegative | None = None
+    weight_decay: NonNegative | None = None
+
+
+class Grouped(Section):
+    groups: list[ParameterGroup] | None
+
+
+class Optimizer(Grouped):
     lr: NonNegative
     weight_decay: NonNegative
     exclude_bias_and_norm: bool
@@ -37,7 +47,7 @@ class Lamb(Moments):
     pin_ratio: bool
 
 
-class Muon(Section):
+class Muon(Grouped):
     name: Literal["muon"]
     lr: NonNegative
     weight_decay: NonNegative
@@ -54,12 +64,13 @@ class Muon(Section):
     eps: Positive
 
 
-class CustomOptimizer(Target):
+class CustomOptimizer(Grouped, Target):
     name: Literal["custom"]
     lr: NonNegative
 
 
-AnyOptimizer = Annotated[Sgd | Adam | Lamb | Muon | CustomOptimizer, BY_NAME]
+BuiltInOptimizer = Sgd | Adam | Lamb | Muon
+AnyOptimizer = Annotated[BuiltInOptimizer | CustomOptimizer, BY_NAME]
 
 
 class Schedule(Section):

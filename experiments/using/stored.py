@@ -69,7 +69,8 @@ class StoredRun:
             }
             frozen["model"] = kept | {"pretrained": False}
         if frozen["model"].get("library") == "transformers":
-            kept = {key: frozen["model"][key] for key in ("library", "max_length")}  # its copy has the changes
+            # Its copy of the config has the changes that further keys made.
+            kept = {key: frozen["model"][key] for key in ("library", "max_length", "freeze", "init_from")}
             frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
         return run
 

@@ -22,6 +22,7 @@ from lockstep.modules.tensors import named_tensors
 @dataclass(frozen=True)
 class ModelInfo:
     parameters: int
+    trainable: int  # of those
     frozen: list[str]  # the modules that stay in evaluation mode
     calls: dict[str, int]  # how often the pass called each module
     unreached: list[str]  # the trainable parameters that got no gradient from it
@@ -76,6 +77,7 @@ class ModelInfo:
         only_linear = linears.issuperset(map(id, matrices))
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
+            trainable=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=frozen,
             calls=dict(calls),
             unreached=[name for name, w in model.named_parameters() if w.requires_grad and not accumulated[w]],

@@ -1,13 +1,37 @@
-"""Training mode, for a model of which some parts were built to stay in evaluation mode."""
+"""Training mode, for a model of which some parts are frozen and stay in evaluation mode."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+
+from lockstep.core.errors import UserError
+from lockstep.modules.patterns import matching
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Stop the gradients of what the patterns match, and the running statistics of its layers. Dropout goes on."""
+    start_training(model, frozen_modules(model))  # or a model that came in evaluation mode would lose its dropout
+    candidates: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    with_statistics = {}
+    for name, layer in model.named_modules():
+        if list(layer.buffers(recurse=False)) and not list(layer.children()):
+            # One without parameters, such as BatchNorm with affine=False, is known by its buffers.
+            own = dict(layer.named_parameters(name)) or dict(layer.named_buffers(name))
+            with_statistics[layer] = set(own.values())
+            candidates.update(own)
+    frozen = matching(candidates, patterns, "model.freeze")
+    for tensor in frozen:
+        tensor.requires_grad_(False)
+    for layer, tensors in with_statistics.items():
+        if tensors <= frozen:
+            layer.eval()
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("model.freeze leaves nothing to train. Let its patterns spare the head.")
 
 
 def frozen_modules(model: nn.Module) -> list[str]:
-    """The submodules that the constructor has put in evaluation mode and left with nothing to train.
+    """The submodules that the constructor, or `freeze`, has put in evaluation mode and left with nothing to train.
 
     A whole pretrained model also comes in evaluation mode, and there its dropout layers do not count as frozen.
     """

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from lockstep.core.errors import UserError, nearest
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.shortcuts import add_adam_direction
+from lockstep.modules.patterns import matching
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
 from lockstep.optim.skipping import adam_states, adamw_unless
 
@@ -189,11 +188,4 @@ def _last_matrix(model: nn.Module, norms: set[Tensor]) -> set[Tensor]:
 
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> set[Tensor]:
-    named = dict(model.named_parameters(remove_duplicate=False))
-    matched: set[Tensor] = set()
-    for pattern in patterns:
-        found = [w for name, w in named.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-        if not found:
-            raise UserError(f"Muon's head has '{pattern}', which matches no layer. Nearest: {nearest(pattern, named)}")
-        matched.update(found)
-    return matched
+    return matching(dict(model.named_parameters(remove_duplicate=False)), patterns, "Muon's head")

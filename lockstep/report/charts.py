@@ -44,7 +44,7 @@ def curves(axes: Axes, metric: str, splits: Mapping[str, Curve]) -> Legend:
     in_whole_numbers(axes.xaxis)
     axes.set_xlabel("step")
     axes.set_xlim(0, 1.03 * max(1, *(curve.steps[-1] for curve in splits.values())))
-    return [(split, _SPLITS[split]) for split in splits] if metric in ("loss", "accuracy", "rmse") else []
+    return [(split, _SPLITS[split]) for split in splits] if metric not in ("lr", "grad_norm", "loss_scale") else []
 
 
 @chart(*HALF)

@@ -16,6 +16,9 @@ from lockstep.runs.folder import RunFolder
 _SPLITS = ("test", "val", "out_of_bag", "out_of_fold")
 _SCORES = {
     "accuracy": "accuracy",
+    "auc": "AUC",
+    "f1": "F1",
+    "custom": "custom metric",
     "rmse": "RMSE",
     "mae": "MAE",
     "r2": "R²",
@@ -24,7 +27,7 @@ _SCORES = {
     "calibration_error": "calibration error",
     "disagreement": "disagreement",
 }
-_CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "RMSE"}
+_CURVES = {"loss": "Loss", "accuracy": "Accuracy", "auc": "AUC", "f1": "F1", "custom": "Custom metric", "rmse": "RMSE"}
 _SMALL_CURVES = {"lr": "Learning rate", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
 _TABLE_CLASSES = 16  # with more, the confusion matrix is a picture
 _CONFUSIONS = 10

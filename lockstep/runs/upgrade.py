@@ -12,6 +12,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "engine.reduce_micro_batches": True,
     "train.deterministic": False,
     "train.sync_batchnorm": False,
+    "train.drop_last": False,
+    **dict.fromkeys(("model.freeze", "model.init_from", "optimizer.groups", "train.patience", "train.class_weights")),
 }
 _QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
 _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
@@ -35,7 +37,10 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     for group, added in _ADDED_BY_NAME.items():
         if isinstance(section := upgraded.get(group), dict):
             upgraded[group] = added.get(str(section.get("name")), {}) | section
+    upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     model = upgraded.get("model")
+    is_pretrained = isinstance(model, dict) and model.get("library") == "timm" and model.get("pretrained")
+    upgraded.setdefault("normalize_images", "data" if is_pretrained else "auto")
     if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}
     return upgraded

@@ -20,6 +20,7 @@ class Classification(Task):
     classes: tuple[str, ...]
     ignores: bool = False  # whether some labels are `IGNORED`, whose probabilities are all 0
     without_indexing: bool = False  # for vmap, under which a mask is quicker than picking the true class
+    weights: Tensor | None = None  # of the classes in the training loss, which is then their weighted mean
 
     @property
     def output_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -27,14 +28,14 @@ class Classification(Task):
 
     @property
     def counts(self) -> bool:
-        return self.ignores or super().counts
+        return self.ignores or self.weights is not None or super().counts
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         if self.user_loss:
             return self.user_loss(outputs, targets)
         if targets.is_floating_point():
             probabilities = targets
-        elif self.without_indexing:
+        elif self.without_indexing or self.weights is not None:
             probabilities = targets[..., None] == torch.arange(len(self.classes), device=targets.device)
         elif self.ignores:
             total = F.cross_entropy(outputs, targets, reduction="sum")
@@ -43,7 +44,14 @@ class Classification(Task):
             return Loss(F.cross_entropy(outputs, targets))
         log_p = outputs.log_softmax(-1)
         terms = log_p * probabilities if targets.is_floating_point() else log_p.where(probabilities, 0)
+        if self.weights is not None:
+            weights = self.weights.to(outputs)
+            return Loss((terms * weights).sum() / -len(targets), (probabilities * weights).sum() / len(targets))
         return Loss(terms.sum() / -len(targets), probabilities.sum() / len(targets) if self.ignores else 1.0)
+
+    def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """In fp32, confident probabilities would tie at 1."""
+        return outputs.double().softmax(-1), labels
 
     def accumulator(self, members: int) -> MetricAccumulator:
         return _Accumulator(self.classes, members)
@@ -60,6 +68,9 @@ class BinaryClassification(Classification):
         targets = targets.reshape(outputs.shape).to(outputs)
         if self.user_loss:
             return self.user_loss(outputs, targets)
+        if self.weights is not None:
+            second = targets.reshape(-1, 1)
+            return super().loss(F.pad(outputs.reshape(-1, 1), (1, 0)), torch.cat([1 - second, second], 1))
         return Loss(F.binary_cross_entropy_with_logits(outputs, targets))
 
     def read_out(self, outputs: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lockstep.tasks.task import MetricAccumulator, Scores, Task
 @dataclass(frozen=True)
 class Regression(Task):
     unit: float  # the target's standard deviation, which brings errors back to its own units
+    mean: float = 0.0
 
     @property
     def output_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -23,6 +24,9 @@ class Regression(Task):
 
     def read_out(self, outputs: Tensor) -> Tensor:
         return outputs.reshape(len(outputs), -1, 1)
+
+    def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[..., 0].double() * self.unit + self.mean, labels.double() * self.unit + self.mean
 
     def accumulator(self, members: int) -> MetricAccumulator:
         return _Accumulator(self.unit, members)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.tasks.loss import Loss, UserLoss
+from lockstep.tasks.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class MetricAccumulator(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     user_loss: UserLoss | None = None  # trained in place of the task's own, which is still what is scored
+    metric: Metric | None = None  # scored beside the task's own
 
     @property
     def output_shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -65,6 +67,10 @@ class Task(ABC):
     def for_metrics(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """What the accumulator takes of the outputs. It is computed on their device, and only it goes to the host."""
         return self.read_out(outputs)
+
+    def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs that were read out, and their labels, as a `Metric` takes them. Members vote by their mean."""
+        return outputs, labels
 
     @abstractmethod
     def accumulator(self, members: int) -> MetricAccumulator: ...

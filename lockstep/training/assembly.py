@@ -1,7 +1,6 @@
 """From a `Setup` to a training that is ready to step, in order: task, batches, trials, and the engine."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +10,7 @@ from lockstep.core.batch import BatchShard, all_micro_batches
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
+from lockstep.core.wording import some
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, bytes_per_member
@@ -28,18 +28,19 @@ from lockstep.precision.coverage import Coverage
 from lockstep.precision.recipes import first_steps
 from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
-from lockstep.tasks.classification import BinaryClassification, Classification
+from lockstep.tasks.classification import Classification
 from lockstep.tasks.language import Language
-from lockstep.tasks.loss import UserLoss
-from lockstep.tasks.loss_only import CustomTask, OwnLoss
-from lockstep.tasks.regression import Regression
+from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.metrics import BUILT_IN
 from lockstep.tasks.task import Task
 from lockstep.training import loss_trial
 from lockstep.training.batch_norm import settle_batch_norm
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.language_trial import try_language_model
 from lockstep.training.members import Members
+from lockstep.training.metric_trial import try_metric
 from lockstep.training.setup import Setup
+from lockstep.training.task_choice import choose_task
 from lockstep.training.trial import try_model, try_training
 
 _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
@@ -77,14 +78,14 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     by_member = setup.divides_members and not setup.layout and 1 < ranks.size <= setup.size
     world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
     own = own_members(setup.size, member_world)
-    task = _task(setup)
+    task = choose_task(setup)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
     sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed)
     iterations = setup.layout.iterations if setup.layout else 1
     batch_size = min(setup.batch_size * iterations, sampler.slots)
-    batch_sizes = {batch_size, sampler.slots % batch_size or batch_size}
+    batch_sizes = {batch_size} if setup.drop_last else {batch_size, sampler.slots % batch_size or batch_size}
     micro_batches = _micro_batch_sizes(setup, batch_sizes, world)
-    steps = setup.epochs * math.ceil(sampler.slots / batch_size)
+    steps = setup.epochs * sampler.steps_per_epoch(batch_size, setup.drop_last)
     warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
     schedule = Schedule(setup.decay, warmup, steps * iterations, setup.cooldown)
     settings = StepSettings(task, max(micro_batches), schedule, setup.ema)
@@ -109,18 +110,22 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         for job in setup.jobs
         for k in setup.members
     ]
-    loader = BatchLoader(data, sampler, streams, batch_size, setup.augmentation, world, setup.layout is not None)
+    loader = BatchLoader(
+        data, sampler, streams, batch_size, setup.augmentation, world, setup.layout is not None, setup.drop_last
+    )
     trial_loader = loader.first_stream()
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
         loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
     few = select((inputs, targets), slice(smallest))
     counted = setup.run_trial(partial(try_training, setup, members, *few, _eval_sizes(setup, sampler), notes))
+    if task.metric:
+        setup.run_trial(partial(try_metric, task, data, models))
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
         warnings += setup.run_trial(partial(_split_warning, members, trial_loader, world))
-    notes += _findings(info)
+    notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
 
@@ -143,42 +148,18 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     return Training(execution, loader, members, data, steps, notes, warnings, coverage, world)
 
 
-def _task(setup: Setup) -> Task:
-    data, loss = setup.data, setup.loss
-    soft = setup.augmentation.mixup or any(job.label_smoothing for job in setup.jobs)
-    if data.has_ignored and (data.binary or setup.augmentation.mixup or (soft and loss)):
-        raise UserError(
-            "Some labels are -100, and such a label can be neither mixed, nor binary, nor smoothed for a loss of your "
-            "own. Drop data.mixup, task=binary or train.label_smoothing, or leave those samples out."
-        )
-    if data.classes:
-        kind = BinaryClassification if data.binary else Classification
-        return kind(data.classes, data.has_ignored, user_loss=loss)
-    if data.target:
-        return Regression(data.target.std, user_loss=loss)
-    return Language(user_loss=loss) if data.task == "language" else _without_metrics(data, loss)
-
-
-def _without_metrics(data: DataSet, loss: UserLoss | None) -> Task:
-    if data.custom_labels and not loss:
-        raise UserError(
-            f"Labels shaped {list(data.train.labels.shape[1:])} have no built-in loss. Name one: for instance, "
-            "loss._target_=torch.nn.MSELoss, torch.nn.BCEWithLogitsLoss or torch.nn.CrossEntropyLoss. "
-            "If they are tokens to predict, add task=language."
-        )
-    if loss and not data.custom_labels:
-        raise UserError(f"The data has no labels to give to {loss.name}. Let the model return its loss.")
-    return CustomTask(user_loss=loss) if loss else OwnLoss()
-
-
 def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set[int]:
     """Every number of samples that the model will get in a training pass."""
     if setup.layout:
-        sizes = {layouts.micro_batch(setup.layout, size) for size in batch_sizes}
+        sizes = {layouts.micro_batch(setup.layout, max(batch_sizes))}
+        try:
+            sizes.add(layouts.micro_batch(setup.layout, min(batch_sizes)))
+        except UserError as error:
+            raise UserError(f"{error} It is the short last batch of an epoch: add train.drop_last=true.") from None
         if len(sizes) > 1 and setup.accumulate > 1:
             raise UserError(
                 f"A layout that accumulates needs equal batches, and the last of an epoch has {min(batch_sizes)} "
-                f"samples, not {max(batch_sizes)}. Choose a train.batch_size that divides the data."
+                f"samples, not {max(batch_sizes)}. Add train.drop_last=true."
             )
         return sizes
     most = math.ceil(min(setup.batch_size // setup.accumulate, max(batch_sizes)) / world.size)
@@ -226,16 +207,19 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
     ]
 
 
-def _findings(info: ModelInfo) -> list[str]:
+def _findings(info: ModelInfo, task: Task) -> list[str]:
     notes = []
+    if info.trainable < info.parameters:
+        notes.append(f"{info.trainable:,} parameters train, and {info.parameters - info.trainable:,} are frozen.")
     if info.frozen:
-        notes.append(f"These stay in evaluation mode, as the constructor left them: {_some(info.frozen)}.")
+        notes.append(f"These are frozen, and stay in evaluation mode: {some(info.frozen)}.")
     if info.unreached:
         layers = dict.fromkeys(name.rpartition(".")[0] or name for name in info.unreached)
-        notes.append(f"A trial pass gave no gradient to {_some(layers)}. They train only in steps that reach them.")
+        notes.append(f"A trial pass gave no gradient to {some(layers)}. They train only in steps that reach them.")
+    if isinstance(task, Classification) and task.weights is not None:
+        weights = zip(task.classes, task.weights.tolist(), strict=True)
+        notes.append(f"Class weights: {some(f'{name} {weight:.3g}' for name, weight in weights)}.")
+    if isinstance(task, Classification) and task.metric and task.metric in BUILT_IN.values():
+        of = f"that of the class {task.classes[1]}" if len(task.classes) == 2 else "the mean over the classes"
+        notes.append(f"The {task.metric.name.upper()} is {of}.")
     return notes
-
-
-def _some(names: Iterable[str], shown: int = 6) -> str:
-    listed = list(names)
-    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")

@@ -51,5 +51,5 @@ def _check_every_pass_has_samples(batch_sizes: Collection[int], micro_batch: int
         if not all(share for _, share in last_rank.micro_batches(micro_batch)):
             raise UserError(
                 f"With train.sync_batchnorm every rank needs samples in every pass, and a batch of {size} leaves one "
-                "without. Choose another train.batch_size."
+                "without. Add train.drop_last=true, or choose another train.batch_size."
             )

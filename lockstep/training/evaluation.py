@@ -1,6 +1,7 @@
 """Scoring the members of an engine, in groups that each vote as one ensemble."""
 
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ def evaluate(
 ) -> list[Scores]:
     """The scores of each group of members. Only those marked in `voting` count. `samples` sees each batch."""
     accumulators = [task.accumulator(group.stop - group.start) for group in groups]
+    kept = []  # for a metric that needs the whole split
     for batch in split():
         outputs = task.for_metrics(predict(batch.inputs), batch.labels).cpu()
         labels = batch.labels.cpu()
@@ -31,10 +33,21 @@ def evaluate(
         )
         for accumulator, group in zip(accumulators, groups, strict=True):
             accumulator.add(outputs[group], labels, counted[group])
+        if task.metric:
+            kept.append((outputs, labels, counted))
         if samples:
             samples.add(batch.inputs, labels, outputs)
     finish_predicting(predict)
     totals = iter(world.sum_all([total for accumulator in accumulators for total in accumulator.totals.values()]))
     for accumulator in accumulators:
         accumulator.totals = {name: next(totals) for name in accumulator.totals}
-    return [accumulator.scores() for accumulator in accumulators]
+    scores = [accumulator.scores() for accumulator in accumulators]
+    if task.metric and (batches := list(filter(None, chain(*zip_longest(*world.gather(kept)))))):  # in their order
+        outputs, labels, counted = (
+            torch.cat(parts, axis) for parts, axis in zip(zip(*batches, strict=True), (1, 0, 1), strict=True)
+        )
+        for of, group in zip(scores, groups, strict=True):
+            vote, each = task.metric.of_members(*task.answers(outputs[group], labels), counted[group])
+            of.vote[task.metric.name] = vote
+            of.members[task.metric.name] = each
+    return scores

@@ -22,11 +22,13 @@ class Plan:
 def train(
     engine: Engine, batch_of: Callable[[int], Batch], plan: Plan, recorder: Recorder, interrupted: Callable[[], bool]
 ) -> None:
-    """Train until the last step, an interruption, or the divergence of every member.
+    """Train until the last step or an interruption, or until every run has stopped early or diverged.
 
     The host reads from the device only at steps that log, evaluate or save. A member that diverges between them is
     frozen by the engine, and found here a little later.
     """
+    if not recorder.finish_stopped(plan.done):  # a run may have been killed as it stopped
+        return
     for step in range(plan.done + 1, plan.last + 1):
         last = step == plan.last
         log = last or step % plan.log_every == 0
@@ -43,6 +45,8 @@ def train(
             recorder.log(step, metrics)
         if evaluate:
             recorder.evaluate(step)
+            if not last and not recorder.finish_stopped(step):
+                return
         if save:
             recorder.save(step)
         if stop:

@@ -20,6 +20,7 @@ from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
+from lockstep.modules.modes import freeze
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
@@ -59,6 +60,8 @@ class Models:
             materialize(model, lambda: self.signature(model).outputs(model, tree_map(torch.clone, example)))
         if self.setup.initialize:
             self.setup.initialize(member, model)
+        if self.setup.freeze:
+            freeze(model, self.setup.freeze)
         return as_one_replica(model, self.setup.layout, replica) if self.setup.layout else model
 
     def for_trial(self) -> nn.Module:

@@ -1,4 +1,7 @@
-"""Hands what an engine did to the runs that share it. An ordinary training has one run, a fused sweep many."""
+"""Hands what an engine did to the runs that share it. An ordinary training has one run, a fused sweep many.
+
+A run may end before the others do. Its members then keep their rows in the engine, and nothing reads those again.
+"""
 
 import logging
 import math
@@ -44,21 +47,23 @@ class Recorder:
     ) -> None:
         """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
 
-        Splits other than `val` and `test` are scored at the `last` step only.
+        Splits other than `val` and `test` are scored only when a run finishes.
         """
         self._engine, self._task, self._runs = engine, task, runs
         self._splits, self._progress, self._last, self._world = splits, progress, last, world
         self._peak_memory = peak_memory
         self._size = runs[0].size
+        # Whether each member still counts: it has not diverged, and its run has not ended.
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
+        self._lost = int((~self._alive).sum())
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
         self._samples: EvalSamples | None = None
         self._clock, self._flushed = Clock(), time.monotonic()
         self.count = self._clock.count
 
-    def _going(self) -> Iterator[tuple[int, Run, slice]]:
+    def _going(self, only_stopped: bool = False) -> Iterator[tuple[int, Run, slice]]:
         for index, run in enumerate(self._runs):
-            if not run.ended:
+            if not run.ended and (run.stop_reason or not only_stopped):
                 yield index, run, slice(index * self._size, (index + 1) * self._size)
 
     def _usage(self, step: int) -> Usage:
@@ -76,8 +81,9 @@ class Recorder:
     def _lose(self, member: int, step: int, cause: str) -> None:
         run, k = self._runs[member // self._size], member % self._size
         self._alive[member] = False
+        self._lost += 1
         run.faults[k] = f"Diverged at step {step}: {cause}."
-        if len(self._alive) > 1 and (~self._alive).sum() <= _WARNINGS:
+        if len(self._alive) > 1 and self._lost <= _WARNINGS:
             log.warning(f"Member {k} of {run.name} is frozen and left out. {run.faults[k]}")
         if len(run.faults) == run.size:
             run.diverge(step, self._usage(step))
@@ -96,14 +102,14 @@ class Recorder:
             run.archive.record(step, row)
         self._progress(step, fmean(row["train/loss"] for _, row in rows))
 
-    def _score(self, step: int, splits: Sequence[str]) -> list[dict[str, Scores]]:
-        """Each run's scores by split. A step's are computed once."""
+    def _score(self, step: int, splits: Sequence[str], final: bool) -> list[dict[str, Scores]]:
+        """Each run's scores by split. A step's are computed once. `final` ones also gather what a page shows."""
         known = self._scored[1] if self._scored[0] == step else {}
         groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         for split in splits:
             if split not in known:
                 predict, batches = self._engine.predictor(), self._splits[split]
-                samples = self._begin_samples() if (step, split) == (self._last, "test") else None
+                samples = self._begin_samples() if final and split == "test" else None
                 known[split] = evaluate(predict, self._task, batches, groups, self._alive, self._world, samples)
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
@@ -115,7 +121,7 @@ class Recorder:
             self._samples = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
         return self._samples
 
-    def _save_samples(self, own: EvalSamples) -> None:
+    def _save_samples(self, own: EvalSamples, only_stopped: bool) -> None:
         (samples, *others), predict = self._world.gather(own), self._engine.predictor()
         if self._world.rank:
             finish_predicting(predict)
@@ -124,33 +130,33 @@ class Recorder:
             for other in others:
                 samples.merge(other)
             files = samples.tensors(lambda inputs: self._task.read_out(predict(inputs)))
-            for index, run, _ in self._going():
+            for index, run, _ in self._going(only_stopped):
                 run.archive.save_samples(files[index])
-        except Exception as error:  # a boundary shows the model inputs that it has never metrics
+        except Exception as error:  # a boundary shows the model inputs that it has never seen
             log.warning(f"The page will not show the predictions. {describe(error)}")
         finish_predicting(predict)
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
             splits = [split for split in ("val", "test") if split in self._splits]
-            scores = self._score(step, splits)
+            scores = self._score(step, splits, final=step == self._last)
             weights = own_weights(self._engine) if "val" in splits else None
             for index, run, members in self._going():
                 run.archive.record(step, results.brief(scores[index]))
                 if weights:
-                    run.consider(step, scores[index], _of(weights, members))
+                    run.validate(step, scores[index], _of(weights, members))
             going = [scores[index] for index, _, _ in self._going()]
             lines = [f"{split} {_mean_headline([of[split] for of in going])}" for split in splits]
             log.info(f"step {step}: {'; '.join(lines)}{f' (mean of {len(going)} jobs)' if len(going) > 1 else ''}")
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, only_stopped: bool = False) -> None:
         with self._clock.paused():
             state = own_state(self._engine)
             weights = [local_values(tensor) for name, tensor in state.items() if name.startswith("weights/")]
             rows = [w.reshape(len(self._alive), -1) for w in weights if w.itemsize > 1 and w.numel()]
             overflows = sum((~row.isfinite().all(1).cpu() for row in rows), torch.zeros(len(self._alive)))
             sound = self._alive & (self._world.sum(overflows) == 0)
-            for _, run, members in self._going():
+            for _, run, members in self._going(only_stopped):
                 if sound[members].any():  # an update that overflowed shows in the loss only a step later
                     run.save(step, _of(state, members))
 
@@ -159,23 +165,37 @@ class Recorder:
         for _, run, _ in self._going():
             run.end("interrupted", step, usage)
 
-    def finish(self, step: int) -> None:
+    def finish_stopped(self, step: int) -> bool:
+        """Finish the runs that are to stop early, just as if this were their last step. Say whether any is left."""
+        if stopped := [run for _, run, _ in self._going(only_stopped=True)]:
+            if len(self._runs) > 1:
+                more = f" and {len(stopped) - 1} more" if stopped[1:] else ""
+                log.info(f"step {step}: stopping {stopped[0].name}{more}: {stopped[0].stop_reason}")
+            self._scored = (-1, {})  # which has gathered nothing for a page
+            self.finish(step, only_stopped=True)
+        return bool(self._alive.any())
+
+    def finish(self, step: int, only_stopped: bool = False) -> None:
         usage = self._usage(step)
-        # No later loss would show what the last update did.
-        losses = [loss for scores in self._score(step, ["test"]) for loss in scores["test"].members["loss"]]
-        for member, loss in enumerate(losses):
-            if self._alive[member] and not math.isfinite(loss):
-                self._lose(member, step, "the test loss is not finite")
-                self._scored = (-1, {})
-        scores = self._score(step, list(self._splits))
-        for index, run, _ in self._going():
-            run.archive.record(step, results.brief(scores[index]))
-        self.save(step)
-        if self._samples:
-            self._save_samples(self._samples)
-        weights = own_weights(self._engine)
-        for index, run, members in self._going():
-            run.finish(step, usage, scores[index], _of(weights, members))
+        with self._clock.paused():
+            # No later loss would show what the last update did.
+            scores = self._score(step, ["test"], final=True)
+            for index, _, members in self._going(only_stopped):
+                for member, loss in enumerate(scores[index]["test"].members["loss"], members.start):
+                    if self._alive[member] and not math.isfinite(loss):
+                        self._lose(member, step, "the test loss is not finite")
+                        self._scored = (-1, {})
+            scores = self._score(step, list(self._splits), final=True)
+            for index, run, _ in self._going(only_stopped):
+                run.archive.record(step, results.brief(scores[index]))
+        self.save(step, only_stopped)
+        with self._clock.paused():
+            if self._samples:
+                self._save_samples(self._samples, only_stopped)
+            weights = own_weights(self._engine)
+            for index, run, members in self._going(only_stopped):
+                run.finish(step, usage, scores[index], _of(weights, members))
+                self._alive[members] = False
 
 
 def _mean_headline(scores: Sequence[Scores]) -> str:

@@ -21,6 +21,8 @@ Usage = Mapping[str, float | None]  # of time and memory, as the summary has it
 @dataclass(frozen=True)
 class Goal:
     metric: str = "accuracy"  # chooses the best weights, on the validation split
+    higher_is_better: bool = True
+    patience: int | None = None  # the validations without a better one after which the run stops
     min_accuracy: float | None = None  # on the test split, judged once at the end
     review: Callable[[int, dict[str, Tensor]], dict[str, Any]] | None = None  # final step, weights -> further results
 
@@ -44,40 +46,61 @@ class Run:
         """`facts` go into the summary as they are."""
         self.name, self.archive, self._seeds, self._goal, self._facts = name, archive, seeds, goal, facts
         self.faults: dict[int, str] = {}  # why each diverged member did
+        self.stop_reason: str | None = None  # once it is to finish before the last step
         self.ended = False
         self._best: _Best | None = None
+        self._since_best = 0  # validations
         self._saved_at = resumed.step if resumed else 0
         if resumed:
             self.faults = {int(member): fault for member, fault in resumed.notes["faults"].items()}
             if resumed.notes["best"]:
                 weights = under(BEST, resumed.tensors)
                 self._best = _Best(resumed.notes["best"], weights)
+            self._since_best = resumed.notes.get("since_best", 0)
+            self._check_patience()
         archive.summarize({"status": "running", "steps": self._saved_at, **facts})
 
     @property
     def size(self) -> int:
         return len(self._seeds)
 
-    def consider(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
-        """Keep these weights if they are the best so far on the validation split."""
-        metric = self._goal.metric
-        sign, score = 1 if metric == "accuracy" else -1, scores["val"].vote[metric]
-        better = self._best is None or sign * score > sign * self._best.scores["val"][metric]
-        if better and math.isfinite(scores["val"].vote["loss"]):
-            kept = {split: of.headline for split, of in scores.items()}
-            self._best = None  # whose memory the new one can take
-            self._best = _Best({"step": step, **kept}, {name: host_copy(t) for name, t in weights.items()})
+    def stop(self, reason: str) -> None:
+        """Have the run finish at the step that was just evaluated. The others of its stack go on."""
+        self.stop_reason = reason
+
+    def validate(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
+        self._since_best = 0 if self._keep_if_best(step, scores, weights) else self._since_best + 1
+        self._check_patience()
+
+    def _check_patience(self) -> None:
+        count = self._since_best
+        if self._goal.patience and count >= self._goal.patience:
+            self.stop(f"no better val {self._goal.metric} in {count} validation{'s' * (count > 1)}")
+
+    def _keep_if_best(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> bool:
+        metric, sign = self._goal.metric, 1 if self._goal.higher_is_better else -1
+        score = scores["val"].vote[metric]
+        if not (math.isfinite(score) and math.isfinite(scores["val"].vote["loss"])):
+            return False
+        if self._best and sign * score <= sign * self._best.scores["val"][metric]:
+            return False
+        kept = {split: of.headline for split, of in scores.items()}
+        self._best = None  # whose memory the new one can take
+        self._best = _Best({"step": step, **kept}, {name: host_copy(t) for name, t in weights.items()})
+        return True
 
     def save(self, step: int, state: dict[str, Divided]) -> None:
         best = {BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
-        notes = {"faults": self.faults, "best": self._best and self._best.scores}
+        notes = {"faults": self.faults, "best": self._best and self._best.scores, "since_best": self._since_best}
         self.archive.save(Checkpoint(step, state | best, notes))
         self._saved_at = step
 
     def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
         outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
         if "val" in scores:
-            self.consider(step, scores, weights)
+            self._keep_if_best(step, scores, weights)
+        if self.stop_reason:
+            outcome["stopped_early"] = self.stop_reason
         if self._best:
             self._save_weights("best", gather_on_host(self._best.weights))
             outcome["best"] = self._best.scores

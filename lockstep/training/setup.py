@@ -18,6 +18,7 @@ from lockstep.optim.lasting import MakeOptimizer
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss
+from lockstep.tasks.metrics import Metric
 
 Finding = TypeVar("Finding")
 
@@ -50,6 +51,7 @@ class ModelSetup(ABC):
     functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
 
     initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
+    freeze: Sequence[str] = ()  # patterns of the layers and parameters that do not train
     capture: bool = False  # makes steps show what parity needs, without dropout
 
     @property
@@ -82,9 +84,12 @@ class Setup(ModelSetup):
     data: DataSet
     output: int | str | None = None  # which of the model's outputs counts
     loss: UserLoss | None = None
+    class_weights: Literal["balanced"] | Sequence[float] | None = None
+    metric: Metric | None = None
     task_is_chosen: bool = False  # whether the user has said what the labels mean
 
     batch_size: int
+    drop_last: bool = False
     accumulate: int = 1
     epochs: int = 1
     eval_batch_size: int = 1000

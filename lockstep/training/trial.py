@@ -51,7 +51,8 @@ def _as_a_mistake(what: str, inputs: Inputs) -> Iterator[None]:
         if "more than 1 value per channel" in str(error):
             raise UserError(
                 "BatchNorm cannot normalise one sample, and the data leaves a micro-batch of one. "
-                "Change train.batch_size or train.accumulate; in evaluation, train.eval_batch_size."
+                "Add train.drop_last=true, or change train.batch_size or train.accumulate; in evaluation, "
+                "train.eval_batch_size."
             ) from error
         raise ModelFails(f"{what} on {_described(inputs)}: {error}") from error
 

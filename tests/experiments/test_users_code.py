@@ -189,7 +189,7 @@ def test_a_frozen_backbone_stays_in_evaluation_mode(options):
     run(f"{model('FrozenBackbone')} train.eval_every=2 {options}")
     assert not weights("run")["0.2.running_mean"].any()
     assert weights("run")["1.running_mean"].any()
-    assert "stay in evaluation mode, as the constructor left them: 0." in log()
+    assert "are frozen, and stay in evaluation mode: 0." in log()
 
 
 @pytest.mark.parametrize(

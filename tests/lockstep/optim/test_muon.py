@@ -72,7 +72,7 @@ def test_embeddings_the_head_and_vectors_get_adamw():
     assert rates(language_model(tied=True)) == {"hidden.weight": 1, "positions.weight": 2}
     assert rates(language_model(), head=["hid*"]) == {"out.weight": 1, "embed.weight": 2, "positions.weight": 2}
     assert rates(nn.Sequential(nn.Conv2d(3, 4, 3), nn.Linear(4, 4), nn.Linear(4, 1))) == {"0.weight": 1, "1.weight": 1}
-    with pytest.raises(UserError, match=r"'output', which matches no layer. Nearest: out.weight"):
+    with pytest.raises(UserError, match=r"'output', which matches no layer or parameter. Nearest: out$"):
         Muon(language_model(), head=["output"])
 
 

@@ -1,0 +1,109 @@
+"""`model.init_from`: the weights of another run, or of a safetensors file, as a model's initial ones."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from lockstep.core.errors import UserError
+from lockstep.core.trees import select
+from lockstep.core.wording import some
+from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict
+from lockstep.runs.folder import RunFolder
+
+
+def source_run(path: Path) -> RunFolder | None:
+    """The run that this is the folder of, or the final or best weights of."""
+    folder = path.parent if path.name in ("model.safetensors", "best.safetensors") else path
+    return RunFolder(folder) if (folder / "summary.json").is_file() and (folder / "config.yaml").is_file() else None
+
+
+class StartingWeights:
+    def __init__(self, path: Path, members: range, outputs: int, classes: tuple[str, ...]) -> None:
+        """For jobs with these `members`, whose head has `outputs` rows."""
+        self._file = path / "model.safetensors" if path.is_dir() else path
+        self._members = members
+        self._outputs = outputs
+        self._weights = _read(self._file)
+        run = source_run(path)
+        config = run and run.config()
+        is_ensemble = config and config["ensemble"]["size"] > 1 and config["ensemble"]["member"] is None
+        self._by_member = bool(is_ensemble)
+        if run and config and is_ensemble:
+            self._check_members(config["ensemble"]["size"], run.summary())
+        their_classes = ((run and run.data_info()) or {}).get("classes") or classes
+        self._other_classes = tuple(their_classes) != classes and len(their_classes) == len(classes)
+        self.notes: list[str] = []  # for the user, once a model has been loaded
+        self.warnings: list[str] = []
+
+    def _check_members(self, size: int, summary: dict[str, Any]) -> None:
+        if self._members.stop > size:
+            raise UserError(
+                f"{self._file} has {size} members, and member k starts from its member k. "
+                f"Use an ensemble.size of at most {size}."
+            )
+        for k, member in enumerate(summary.get("members", [])):
+            if k in self._members and member["status"] == "diverged":
+                raise UserError(
+                    f"Member {k} of {self._file} diverged. Choose another with ensemble.size={size} ensemble.member=K."
+                )
+
+    @torch.no_grad()
+    def load(self, member: int, model: nn.Module) -> None:
+        """What the file lacks, and a head for another number of classes, stay as the constructor made them."""
+        k = self._members[member % len(self._members)]
+        given = select(self._weights, k) if self._by_member else self._weights
+        own = stored_state_dict(model)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        numbers = [key for key in own if key in given and own[key].dtype != torch.uint8]  # the rest is serialized state
+        resized = [key for key in numbers if given[key].shape != own[key].shape]
+        for key in resized:
+            if not self._is_head(own[key], given[key]):
+                raise UserError(
+                    f"{key} is shaped {list(given[key].shape)} in {self._file}, and {list(own[key].shape)} in this "
+                    "model. Only the number of classes may differ: give the model the keys that it had there."
+                )
+        taken = {key: given[key] for key in own if key in given and key not in resized}
+        if not taken.keys() & parameters.keys():
+            raise UserError(
+                f"No weight of {self._file} fits this model. It has {some(given, 3)}, and the model has {some(own, 3)}."
+            )
+        # A file may hold a tied weight under only one of its names, and the other name must not undo it.
+        tied = {parameters[key]: tensor for key, tensor in taken.items() if key in parameters}
+        taken |= {key: tied[weight] for key, weight in parameters.items() if weight in tied and key in own}
+        load_stored_state_dict(model, own | taken)
+        self._describe(resized, [key for key in own if key not in taken and key not in resized], given.keys() - own)
+
+    def _is_head(self, own: Tensor, given: Tensor) -> bool:
+        differing = [ours for ours, theirs in zip(own.shape, given.shape, strict=False) if ours != theirs]
+        return own.ndim == given.ndim and differing == [self._outputs]
+
+    def _describe(self, new_head: list[str], missing: list[str], unused: set[str]) -> None:
+        source = str(self._file)
+        if self._by_member:
+            source = f"{'the members' if len(self._members) > 1 else f'member {self._members[0]}'} of {source}"
+        head = f", with a new {some(new_head)}" if new_head else ""
+        if self._other_classes:
+            head = ", whose head was for other classes and is kept"
+        self.notes = [f"It starts from {source}{head}."]
+        self.warnings = []
+        if missing:
+            self.warnings.append(f"{self._file} lacks {some(missing)}, which keep their initial values.")
+        if unused:
+            self.warnings.append(f"The model has no place for {some(sorted(unused))} of {self._file}.")
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    if not file.is_file():
+        raise UserError(
+            f"There is no {file}. Give model.init_from the folder of a finished run, or a safetensors file."
+        )
+    try:
+        return load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"Cannot read {file} as safetensors: {error}. To convert a state_dict, use safetensors.torch.save_file."
+        ) from error
