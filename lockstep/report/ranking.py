@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lockstep.report.numerals import number, percent
 from lockstep.report.tables import show
 
-SCORES = [f"{split}/{key}" for split in ("val", "test") for key in ("accuracy", "rmse", "loss")]
+SCORES = [f"{split}/{key}" for split in ("val", "test") for key in ("custom", "auc", "f1", "accuracy", "rmse", "loss")]
 COVERAGE = "precision.coverage"
 _LOW_COVERAGE = 0.5
 

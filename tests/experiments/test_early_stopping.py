@@ -12,6 +12,7 @@ from sklearn import metrics
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.running.jobs import run_together
+from lockstep.experiments.running.outcome import Outcome
 from lockstep.training.run import Run
 from tests.experiments.tuning_code import Net
 from tests.ranks import lead
@@ -70,7 +71,8 @@ def test_a_metric_is_scikit_learns_for_the_vote_and_for_each_member(overrides, o
 def test_an_own_metric_gets_a_regressions_own_units_and_ranks_a_sweep(command):
     own = f"custom_metric._target_={CODE}.worst_error +custom_metric.scale=2 custom_metric.better=lower"
     overrides = f"{NET} +data.values=true {own} ensemble.size=2 train.epochs=3 train.eval_every=1"
-    status, said = command(f"train -m {overrides} launcher=fused optimizer.lr=0,0.05 output_dir=sweep")
+    with mock.patch("lockstep.experiments.running.jobs.write_run_page"):
+        status, said = command(f"train -m {overrides} launcher=fused optimizer.lr=0,0.05 output_dir=sweep")
     assert status == 0, said
     data, result = training(overrides).data, summary("sweep/1")
     guesses, labels = outputs_of("sweep/1", data, 1)
@@ -79,7 +81,7 @@ def test_an_own_metric_gets_a_regressions_own_units_and_ranks_a_sweep(command):
     assert result["best"]["val"]["custom"] == min(row["val/custom"] for row in rows("sweep/1") if "val/loss" in row)
     table = list(csv.DictReader(Path("sweep/results.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert float(table[1]["val/custom"]) < float(table[0]["val/custom"])
-    assert said.index("\n  0.05 ") < said.index("\n  0 ")
+    assert Outcome.read(Path("sweep/1")).cost < Outcome.read(Path("sweep/0")).cost
 
     assert command("evaluate run=sweep/1 allow_custom=true output=scores.json")[0] == 0
     assert json.loads(Path("scores.json").read_text())["test"]["custom"] == pytest.approx(2 * worst, rel=1e-5)
@@ -144,7 +146,7 @@ def without_pages(configs):
 )
 def test_fused_jobs_stop_at_their_own_steps_and_equal_their_solo_runs(ranks, engine):
     shared = f"{PATIENT} metric=auc ensemble.size=2 ensemble.sampling=bootstrap train.epochs=8"
-    jobs = [f"{shared} {own}" for own in ("train.patience=1", "seed=1 optimizer.lr=0.02", "train.patience=3")]
+    jobs = [f"{shared} {own}" for own in ("train.patience=1", "seed=1 optimizer.lr=1e-6", "train.patience=3")]
     alone = [run(overrides, f"alone/{k}") for k, overrides in enumerate(jobs)]
     ends = sorted(result["steps"] for result in alone)
     assert len(set(ends)) == 3
