@@ -76,8 +76,11 @@ def missing_build_tool() -> str | None:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for fixed shapes. Without this option Inductor drops a cast to 16 bits and back."""
-    return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})
+    """`torch.compile` for fixed shapes.
+
+    Without these options Inductor drops a cast to 16 bits and back, and draws other dropout masks than eager mode.
+    """
+    return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True, "fallback_random": True})
 
 
 def compile_full_batches(network: Network, size: int) -> None:

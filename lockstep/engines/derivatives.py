@@ -1,5 +1,6 @@
 """Two ways to differentiate a learner's loss: autograd on the live network, and `torch.func` for vmap."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from lockstep.core.trees import tree_map
 from lockstep.engines.backward import Observed, forward_backward
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.learner import Differentiate, Gradients, Learner, Leaves
+from lockstep.engines.noise import drawing_by_member
 from lockstep.engines.state import State, commit
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.arithmetic import READINGS
@@ -46,8 +48,9 @@ def live(learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets
 
 
 def functional(
-    learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor
+    learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor, noisy: bool = False
 ) -> Gradients:
+    """With `noisy`, the members of a stack draw their random numbers each from a generator of its own."""
     reached: set[str] = set()  # `torch.func.grad` gives zeros for the others, on which an optimizer would act
     recorded: list[dict[str, Tensor]] = []  # to which the backward pass adds, after the loss has returned
     reads = leaves.probe.shape[-1] > 0
@@ -60,8 +63,9 @@ def functional(
         own = leaves._replace(**dict(zip(Leaves._fields, varied, strict=False)))
         for name, leaf in (own.weights | {name: sink.step for name, sink in own.sinks.items()}).items():
             leaf.register_hook(partial(note, name))
-        outputs, buffers = learner.outputs(state._replace(buffers=buffers), own, inputs)
-        total, count = learner.settings.task.loss(outputs, targets)
+        with drawing_by_member() if noisy else nullcontext():
+            outputs, buffers = learner.outputs(state._replace(buffers=buffers), own, inputs)
+            total, count = learner.settings.task.loss(outputs, targets)
         count = count if isinstance(count, Tensor) else torch.full_like(total, count)
         recorded.append(learner.network.activations())
         return total * factor, (total, count, buffers)

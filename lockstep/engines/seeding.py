@@ -17,10 +17,13 @@ class StepSeeds:
         self._first = int(integers(2**62, seed, Purpose.STEP, *([rank] if rank else []))[0])
         self._device = None if device.type == "cpu" else torch.get_device_module(device)
 
+    def at(self, step: int) -> int:
+        return self._first + step
+
     def enter(self, step: int) -> None:
-        seed_host(self._first + step)
+        seed_host(self.at(step))
         if self._device:
-            self._device.manual_seed(self._first + step)
+            self._device.manual_seed(self.at(step))
 
 
 @contextmanager

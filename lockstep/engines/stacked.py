@@ -17,6 +17,7 @@ from lockstep.engines.derivatives import functional, health_of, nonfinite_in
 from lockstep.engines.engine import Predict, concatenate, one_member
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member, scored_weights
+from lockstep.engines.noise import Generators, as_global
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.update import Hyperparameters, update
@@ -30,6 +31,7 @@ class Block:
     state: State
     hyperparameters: Hyperparameters
     optimizers: list[LastingOptimizer]  # the members' own, where no rules stand in for them
+    generators: Generators
 
 
 class StackedEngine:
@@ -39,28 +41,32 @@ class StackedEngine:
         self,
         learner: Learner,
         start: Callable[[int], Member],
-        members: int,
+        seeds: Sequence[StepSeeds],
         block_size: int,
-        seeds: StepSeeds,
+        noisy: bool,
         compiled_size: int | None = None,
         members_last: bool = False,
     ) -> None:
-        """Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`."""
+        """There is a member for each of `seeds`. A `noisy` model draws random numbers in a training pass.
+
+        Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`.
+        """
         self._learner = learner
-        self._differentiate = partial(functional, learner)
-        self._seeds = seeds
+        self._differentiate = partial(functional, learner, noisy=noisy)
+        self._seeds = seeds[0]
         self._compiled_size = compiled_size
         self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # by the number of members, and the phase
         self._irregular = False  # whether the current batch is
         self._members_last = members_last
         self._last_batch: tuple[Batch, list[tuple[Inputs, Tensor]]] | None = None
         self._blocks = []
-        for first in range(0, members, block_size):
-            rows = slice(first, min(first + block_size, members))
+        for first in range(0, len(seeds), block_size):
+            rows = slice(first, min(first + block_size, len(seeds)))
             own = [start(member) for member in range(rows.start, rows.stop)]
             state = self._stack(torch.stack, [member.state for member in own])
             numbers = self._stack(partial(torch.tensor, dtype=torch.float32), [m.hyperparameters for m in own])
-            self._blocks.append(Block(rows, state, numbers, [m.optimizer for m in own if m.optimizer]))
+            optimizers = [member.optimizer for member in own if member.optimizer]
+            self._blocks.append(Block(rows, state, numbers, optimizers, Generators(seeds[rows], members_last)))
 
     def _stack(self, join: Callable[[Any], Tensor], trees: Sequence[Tree]) -> Any:
         return tree_map(lambda *values: self._laid_out(join(values).to(self._learner.network.device)), *trees)
@@ -69,15 +75,20 @@ class StackedEngine:
         return narrow.members_last(tensor) if self._members_last else tensor
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        parts = list(zip(self._blocks, self._parts(batch), strict=True))
         metrics = {}
         if observe and self._learner.network.layers and self._learner.settings.reads_health:
-            self._seeds.enter(step)
-            metrics = concatenate([self._health(block, batch.shard, *part) for block, part in parts])
-        self._seeds.enter(step)
+            metrics = concatenate(self._each_block(self._health, batch, step))
         self._irregular = batch.irregular
-        results = [self._step_block(block, batch.shard, *part) for block, part in parts]
+        results = self._each_block(self._step_block, batch, step)
         return concatenate(results) | metrics if observe else {}
+
+    def _each_block(self, function: Callable[..., Any], batch: Batch, step: int) -> list[dict[str, Tensor]]:
+        self._seeds.enter(step)
+        results = []
+        for block, part in zip(self._blocks, self._parts(batch), strict=True):
+            with block.generators.in_step(step):
+                results.append(function(block, batch.shard, *part))
+        return results
 
     def _parts(self, batch: Batch) -> list[tuple[Inputs, Tensor]]:
         """Each block's rows of a batch. Full-batch training brings the same batch every step."""
@@ -123,10 +134,11 @@ class StackedEngine:
         trees: tuple[Any, ...] = (block.state, block.hyperparameters, *arguments)
         if not block.optimizers:
             return over_members(partial(update, self._learner))(*trees)
-        rows = [
-            (partial(update, self._learner, optimizer=own), select(trees, k)) for k, own in enumerate(block.optimizers)
-        ]
-        return concatenate([one_member(apply(*row)) for apply, row in rows])
+        rows = []
+        for k, generator in enumerate(block.generators.on(self._learner.network.device)):
+            with as_global(generator):  # an optimizer may add noise
+                rows.append(one_member(update(self._learner, *select(trees, k), optimizer=block.optimizers[k])))
+        return concatenate(rows)
 
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""

@@ -66,11 +66,11 @@ def build_engine(
     stack = _for_vmap(members)
     reason = None
     try:
-        try_vmap(stack, *batch, micro_batches)
+        noisy = try_vmap(stack, *batch, micro_batches)
         compile = compiles(stack.precision, rows)
         if setup.layout:
             return _replicas(stack, compile, world)
-        stacked = _stacked(stack, own, footprint, batch_size if compile else None, world)
+        stacked = _stacked(stack, own, footprint, batch_size if compile else None, noisy, world)
     except CannotVmap as obstacle:
         reason = str(obstacle)
     reason = next(filter(None, member_world.gather(reason)), None)  # one rank's members may be all that differ
@@ -119,15 +119,17 @@ def _sharded(members: Members, compile: bool, world: World) -> Execution:
     return Execution(engine, learner.network, compile, learner)
 
 
-def _stacked(members: Members, own: range, footprint: Footprint, compiled_size: int | None, world: World) -> Execution:
+def _stacked(
+    members: Members, own: range, footprint: Footprint, compiled_size: int | None, noisy: bool, world: World
+) -> Execution:
     setup = members.models.setup
     groups = members.groups(range(0, setup.size, len(setup.members)))
     learner = members.learner(groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
     start = partial(members.start, learner, like=fingerprints(members.prepared(0)))
     block = block_size(footprint, setup.device, len(own), in_cache=narrow)
-    seeds = _seeds(members, own[0], world)
-    engine = StackedEngine(learner, lambda row: start(own[row]), len(own), block, seeds, compiled_size, narrow)
+    seeds = [_seeds(members, member, world) for member in own]
+    engine = StackedEngine(learner, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow)
     return Execution(engine, learner.network, compiled_size is not None, learner)
 
 

@@ -12,6 +12,8 @@ from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import select, tree_map
 from lockstep.engines.derivatives import bind, functional, live
 from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.noise import Generators, NoOtherDraws
+from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State
 from lockstep.engines.vmapping import CannotVmap, explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
@@ -25,8 +27,11 @@ _COMPARED_SAMPLES = 16
 _TOLERANCE = 1e-3  # far above the order of sums, and far below a term that is missing
 
 
-def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> None:
-    """Raises `CannotVmap`. What vmap can take depends on shapes alone, so each size of micro-batch is tried once."""
+def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> bool:
+    """Returns whether a training pass draws random numbers, or raises `CannotVmap`.
+
+    What vmap can take depends on shapes alone, so each size of micro-batch is tried once.
+    """
     if obstacle := members.info.vmap_obstacle or static_vmap_obstacle(members.prepared(0)):
         raise CannotVmap(obstacle)
 
@@ -39,20 +44,23 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
             warnings.filterwarnings("error", "There is a performance drop")
             learner = members.learner(None)
             state = tree_map(lambda t: t[None], learner.start(named_tensors(members.models.create(0))))
-            for size in sizes:
-                _vmapped(learner, state, *first(size))
+            generators = Generators([StepSeeds(0, learner.network.device)])
+            with generators.in_step(0), NoOtherDraws():
+                for size in sizes:
+                    _vmapped(learner, state, *first(size), noisy=True)
             over_members(learner.predict, in_dims=(0, None))(state, first(2)[0])
             agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)))
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, CannotVmap):
         raise
     except Exception as error:  # the same model has run alone, so vmap is the cause
         raise CannotVmap(explain_vmap_error(error)) from error
     if not agrees:
         raise CannotVmap("vmap gives this model other gradients or buffers than a plain pass does")
+    return generators.turn is not None
 
 
-def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
-    gradients = partial(learner.gradients, partial(functional, learner), BatchShard(len(targets)))
+def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, noisy: bool = False) -> Gradients:
+    gradients = partial(learner.gradients, partial(functional, learner, noisy=noisy), BatchShard(len(targets)))
     rows = tree_map(lambda tensor: tensor.expand(len(state.alive), *tensor.shape), (inputs, targets))
     return over_members(gradients)(state, *rows)
 

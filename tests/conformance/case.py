@@ -53,7 +53,6 @@ class Case:
     sample: Callable[[], Any] = vector  # draws the inputs of one
     in_turn: str | None = None  # part of the reason why the members of an ensemble take turns; None if it is vmapped
     by_rank: bool = False  # it has batch statistics or draws, so that two halves do not add up to the whole batch
-    without_dropout: Callable[[], nn.Module] | None = None  # to compare in a vmapped stack, which draws for all at once
     optimizer: Callable[[nn.Module], torch.optim.Optimizer] = sgd
     output: int | str | None = None
     steps: int = 4

@@ -164,7 +164,7 @@ def scripted():
 
 
 CASES = {
-    "dropout": Case(partial(Residual, 0.3), by_rank=True, without_dropout=Residual),
+    "dropout": Case(partial(Residual, 0.3), by_rank=True),
     "layer_drop_by_torch": Case(partial(LayerDrop, partial(torch.rand, ())), by_rank=True, in_turn="a tensor's value"),
     "layer_drop_by_random": Case(
         partial(LayerDrop, random.random), by_rank=True, optimizer=adamw, in_turn="from Python"

@@ -114,7 +114,6 @@ CASES = {
         googlenet,
         double_image,
         by_rank=True,
-        without_dropout=partial(googlenet, dropout=0.0, dropout_aux=0.0),
         output=0,
         logits=main_logits,
         steps=2,

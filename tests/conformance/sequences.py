@@ -135,7 +135,7 @@ CASES = {
     "lstm_cell": Case(partial(Unrolled, nn.LSTMCell), sequence, in_turn="no rule"),
     "gru_cell": Case(partial(Unrolled, nn.GRUCell), sequence, in_turn="no rule"),
     "packed_sequence": Case(Packed, tokens, in_turn="no rule"),
-    "transformer_encoder": Case(Encoder, tokens, by_rank=True, without_dropout=partial(Encoder, 0.0)),
+    "transformer_encoder": Case(Encoder, tokens, by_rank=True),
     "transformer_decoder": Case(Decoder, sequence),
     "multihead_attention": Case(CrossAttention, sequence),
     "tied_language_model": Case(TiedLanguageModel, tokens),

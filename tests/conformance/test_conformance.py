@@ -1,7 +1,6 @@
 """Whatever trains in plain PyTorch trains the same in Lockstep: alone, in an ensemble and on two ranks."""
 
 import copy
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -50,11 +49,6 @@ def build(case, members, world=ALONE):
     return assemble(setup, world)
 
 
-def comparable(name, members):
-    case = ZOO[name]
-    return replace(case, model=case.without_dropout) if members > 1 and case.without_dropout else case
-
-
 def relative_error(pairs):
     """Over all tensors together. Where all that is expected is zero, any other value is far off."""
     error = sum((actual - expected).abs().double().square().sum().item() for actual, expected in pairs)
@@ -91,7 +85,7 @@ def update_errors(actual, expected, before, buffer_names):
 
 def deviations(world, name, members):
     """Train each member beside its plain loop, and give the errors that are too large. Both evaluate halfway, too."""
-    case = comparable(name, members)
+    case = ZOO[name]
     training = build(case, members, world)
     held_out, _ = training.data.test.take(torch.arange(training.data.test.size))
     whole_batches = training.loader.unshared()

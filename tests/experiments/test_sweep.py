@@ -164,6 +164,15 @@ def test_a_job_that_diverges_leaves_its_stack_going(command):
     assert len(rows("sweep/2")) == 10
 
 
+def test_a_stack_with_dropout_resumes_bit_for_bit_without_a_job_that_diverged(monkeypatch):
+    monkeypatch.setattr("lockstep.experiments.running.jobs.write_run_page", lambda _: None)
+    jobs = [f"{MLP} model.dropout=0.3 train.epochs=2 optimizer.lr={lr}" for lr in (1e30, 0.01, 0.02)]
+    for folder, length in [("whole", ""), ("resumed", "train.max_steps=4"), ("resumed", "")]:
+        run_together([job(f"{overrides} {length}", f"{folder}{k}") for k, overrides in enumerate(jobs)])
+    assert summary("resumed0")["status"] == "diverged"
+    assert all(same_bits(weights(f"resumed{k}"), weights(f"whole{k}")) for k in (1, 2))
+
+
 @pytest.mark.slow
 @launchers
 def test_an_interrupted_sweep_resumes_bit_for_bit(command, launcher):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep.data.augment import Augmentation
-from tests.library import ADAMW, LENET, precision, trained
+from tests.library import ADAMW, LENET, MLP, precision, trained
 from tests.ranks import lead, on_each
 from tests.support import MLP as MLP_JOB
 from tests.support import advance, cli, distance, parity, rows, run, same_bits, snapshot, summary, weights
@@ -16,6 +16,7 @@ from tests.support import advance, cli, distance, parity, rows, run, same_bits, 
 CASES = {
     "bootstrap": {"sampling": "bootstrap", "augmentation": Augmentation(1, True, 0.2), "label_smoothing": 0.1},
     "shared": {"sampling": "shared", "accumulate": 2, "optimizer": ADAMW},
+    "dropout": {"model": partial(MLP, dropout=0.3)},
     "8-bit state": {"precision": precision("fp8", level="O3"), "optimizer": ADAMW},
     "own optimizer": {"model": LENET, "optimizer": lambda model: torch.optim.RMSprop(model.parameters(), lr=1e-3)},
 }

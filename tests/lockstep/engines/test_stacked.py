@@ -157,11 +157,10 @@ def test_diverged_members_are_reported_and_left_out_of_the_vote():
     assert result["test"]["loss"] == pytest.approx(-vote[range(50), labels].log().mean().item(), rel=1e-4)
 
 
-def test_dropout_masks_differ_between_members_and_between_steps():
-    twins = partial(stack, jobs=[Job(partial(PLAIN_SGD, lr=0))] * 2, batch_size=40)
-    assert len(set(advance(twins(MLP), 1)["train/loss"].tolist())) == 1
-    built = twins(partial(MLP, dropout=0.5))
-    assert len({*advance(built, 1)["train/loss"].tolist(), *advance(built, 1, first=2)["train/loss"].tolist()}) == 4
+def test_dropout_masks_differ_between_steps_and_not_between_jobs_of_one_seed():
+    built = stack(partial(MLP, dropout=0.5), jobs=[Job(partial(PLAIN_SGD, lr=0))] * 2, batch_size=40)
+    first, second = (advance(built, 1, first=step)["train/loss"].tolist() for step in (1, 2))
+    assert first[0] == first[1] != pytest.approx(second[0])
 
 
 def test_no_operation_of_the_vit_falls_back_to_a_loop(capfd):

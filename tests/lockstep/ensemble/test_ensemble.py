@@ -20,7 +20,7 @@ from lockstep import Ensemble, UserError
 from lockstep.core.trees import select
 from lockstep.optim import Lamb
 from tests.conformance.plain import PlainLoop
-from tests.conformance.test_conformance import ZOO, comparable, update_errors
+from tests.conformance.test_conformance import ZOO, update_errors
 from tests.support import ROOT, distance, same_bits
 
 slow = pytest.mark.slow
@@ -232,7 +232,7 @@ def test_a_hugging_face_model_with_its_own_batch_and_loss():
 @pytest.mark.parametrize("name", [name for name, case in ZOO.items() if not case.slow])
 def test_the_models_of_the_conformance_suite(name):
     """Where a model draws random numbers, the plain loop must be given the same."""
-    case = comparable(name, members=2)
+    case = ZOO[name]
     data = [torch.utils.data.default_collate([(case.sample(), k % 3) for k in range(7)]) for _ in range(case.steps)]
     data = [(tuple(inputs) if isinstance(inputs, list) else inputs, labels) for inputs, labels in data]
     ensemble = Ensemble(
