@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
@@ -64,6 +65,11 @@ def add_adam_direction(
     mean.lerp_(grad, 1 - beta1)
     square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
     total.addcdiv_(mean, square.sqrt().add_(eps), value=factor)
+
+
+def recomputing_when_compiled() -> Any:
+    """A context in which the compiler saves as little as it can without repeating a matmul. There is no public way."""
+    return torch._functorch.config.patch(aggressive_recomputation=True)  # type: ignore[attr-defined]
 
 
 def is_in_backward() -> bool:

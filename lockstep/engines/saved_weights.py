@@ -4,19 +4,24 @@ A linear layer saves its weight's transpose or, under autocast, its 16-bit copy.
 by the end of the pass they would add up to the whole model. So they are made again once it has been gathered again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.shortcuts import recomputing_when_compiled
+
 Step = Callable[[Tensor], Tensor]
 
 
-def without_saved_weights() -> torch.autograd.graph.saved_tensors_hooks:
-    """A context for the forward pass."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+@contextmanager
+def without_saved_weights() -> Iterator[None]:
+    """Around a forward pass. The hooks cannot tell what a compiled block's copies are, so the compiler drops those."""
+    with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), recomputing_when_compiled():
+        yield
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, list[Step]]:

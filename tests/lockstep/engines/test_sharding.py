@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
-from lockstep.engines import sharded
+from lockstep.engines import compiling, saved_weights, sharded
 from lockstep.engines.update import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
@@ -398,3 +398,16 @@ def test_a_forward_pass_saves_no_copy_of_the_weights_and_gives_the_same_update(e
     assert len(copies) <= 2, "of eight layers"
     expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 1)
     assert distance(updates_of(ALONE, engine, options, 1), expected) < 1e-5
+
+
+@slow
+@pytest.mark.parametrize(("engine", "name"), [(FSDP, "bf16"), (FSDP, "fp8"), (ZERO_3, "bf16")])
+def test_nor_does_a_compiled_block(engine, name, monkeypatch):
+    """This back end chooses what to save as Inductor does, and generates no code."""
+    monkeypatch.setattr(compiling, "compiled", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    options = {"model": partial(library.MLP, hidden=[96, 96]), "precision": name}
+    with mock.patch.object(saved_weights, "_unpack", wraps=saved_weights._unpack) as unpacked:
+        ours = updates_of(ALONE, engine, options | {"compile": True}, 1)
+    saved = [call.args[0][0] for call in unpacked.call_args_list]
+    assert [each.shape for each in saved if not isinstance(each, nn.Parameter) and each.numel() >= 96 * 96] == []
+    assert distance(ours, updates(trained(optimizer=library.PLAIN_SGD, **options), 1)) < 1e-5
