@@ -3,7 +3,7 @@ defaults:
 
 name: fp8_current # one scale a tensor, from the tensor itself
 format: hybrid # hybrid (E4M3 forward, E5M2 gradients), e4m3 or, in four bits, e2m1
-around: auto # fp32, bf16, fp16 or fp16_o2 for all but the matmuls; auto is bf16 on CUDA, else fp32
+around: auto # fp32, bf16, bf16_o2, fp16 or fp16_o2 for all but the matmuls; auto is bf16 on CUDA, else fp32
 include: null # patterns for the layers to convert; null is the ViT's blocks, else all but a small head of gpt or hf
 exclude: [] # patterns for those to leave alone
 convolutions: false # true converts convolutions too, which are always emulated

@@ -8,7 +8,8 @@ from lockstep.launch.group import ensure_group
 
 
 def can_compile(config: Config) -> bool:
-    return config.zero_stage != 3
+    """Under ZeRO-3 only single layers can be compiled, which `auto` does not count on to pay."""
+    return config.zero_stage != 3 or config.train.compile is True
 
 
 def build_sharding(config: Config, world: World) -> Sharding | None:

@@ -142,16 +142,14 @@ def _engine_conflicts(config: Config) -> Iterator[str]:
     name = "engine=fsdp" if engine.name == "fsdp" else f"ZeRO-{config.zero_stage}"
     if len(config.ensemble.members) > 1 or config.launcher.name == "fused" or config.layout.used:
         yield f"{name} divides one model, not a stack of them. Use engine=ddp, or ensemble.size=1 without a layout."
-    if engine.name != "fsdp" and config.optimizer.name == "custom":
+    if config.zero_stage and config.optimizer.name == "custom":
         yield f"{name} gives an optimizer flat pieces, which yours may take for whole tensors. Use engine=ddp or fsdp."
-    if engine.name != "fsdp" and config.optimizer.name == "muon":
-        yield f"{name} cuts tensors into flat pieces, and Muon needs whole matrices. Use engine=ddp or fsdp."
-    if config.zero_stage == 3:
-        other = "engine=ddp, engine=fsdp or engine.zero_stage=2"
-        if "fp16_o2" in (precision.name, getattr(precision, "around", None)):
-            yield f"fp16_o2 casts all weights at once, and {name} never holds them all. Use fp16, or {other}."
-        if config.train.compile is True:
-            yield f"{name} gathers weights in hooks, which cannot be compiled. Drop train.compile, or use {other}."
+    half = getattr(precision, "around", precision.name)
+    if config.zero_stage == 3 and half.endswith("_o2"):
+        yield (
+            f"{half} casts all weights at once, and {name} never holds them all. Use {half.removesuffix('_o2')}, or "
+            "engine=ddp, engine=fsdp or engine.zero_stage=2."
+        )
 
 
 def _launch_conflicts(config: Config) -> Iterator[str]:

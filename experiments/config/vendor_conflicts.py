@@ -104,7 +104,7 @@ def _msamp(config: Config) -> Needs:
             "precision.amax=max": precision.amax == "max",
             "precision.format=hybrid": precision.format == "hybrid",
             "precision.stochastic_rounding=false": not precision.stochastic_rounding,
-            "precision.around=bf16 or fp32": not precision.around.startswith("fp16"),
+            "precision.around=bf16 or fp32": precision.around in ("auto", "bf16", "fp32"),
             "precision.loss_scale=null": precision.loss_scale in (None, "auto"),
         }
     if sharded:

@@ -66,7 +66,7 @@ def _analyse(config: Config) -> dict[str, Any]:
         }
         for name in training.execution.network.layers
     ]
-    high = "bf16" if facts["around"] == "bf16" else "fp32"
+    high = "bf16" if facts["around"].startswith("bf16") else "fp32"
     rules = [
         {"layers": glob.escape(layer["name"]), "precision": high, "passes": layer["spared"]}
         for layer in layers

@@ -13,7 +13,7 @@ class Precision(Section):
 
 
 class Unscaled(Precision):
-    name: Literal["fp32", "bf16"]
+    name: Literal["fp32", "bf16", "bf16_o2"]
 
 
 class LossScaled(Precision):
@@ -43,7 +43,7 @@ class Rule(Section):
 
 class Quantized(LossScaled):
     format: Literal["hybrid", "e4m3", "e2m1"]
-    around: Literal["auto", "fp32", "bf16", "fp16", "fp16_o2"]
+    around: Literal["auto", "fp32", "bf16", "bf16_o2", "fp16", "fp16_o2"]
     include: list[Pattern] | None
     exclude: list[Pattern]
     convolutions: bool

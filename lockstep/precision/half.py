@@ -42,7 +42,12 @@ class Half:
     casts_weights: bool = True  # of a whole model, unless FSDP2 gathers them in 16 bits
 
 
-HALVES = {"bf16": Half(torch.bfloat16), "fp16": Half(torch.float16), "fp16_o2": Half(torch.float16, whole_model=True)}
+HALVES = {
+    "bf16": Half(torch.bfloat16),
+    "bf16_o2": Half(torch.bfloat16, whole_model=True),
+    "fp16": Half(torch.float16),
+    "fp16_o2": Half(torch.float16, whole_model=True),
+}
 
 
 class _ExplicitCasts(TorchFunctionMode):

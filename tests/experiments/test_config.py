@@ -81,7 +81,7 @@ def test_a_mistake_exits_2_without_torch_a_traceback_or_a_folder(overrides, mess
 def test_help_lists_groups_and_examples_without_torch():
     result = cli("--help", python=["-X", "importtime"])
     assert result.returncode == 0
-    assert "bf16, fp16, fp16_o2, fp32, fp8" in result.stdout
+    assert "bf16, bf16_o2, fp16, fp16_o2, fp32, fp8" in result.stdout
     assert "python -m experiments.train model=vit precision=fp8" in result.stdout
     assert " torch\n" not in result.stderr
 
@@ -118,7 +118,7 @@ def test_help_lists_groups_and_examples_without_torch():
         ("search=optuna", "data.val_fraction"),
         ("engine=fsdp", "Use engine=ddp, or ensemble.size=1"),
         ("engine.zero_stage=1", "Add engine=deepspeed"),
-        ("model=vit engine=deepspeed engine.zero_stage=3 train.compile=true", "Drop train.compile"),
+        ("model=vit engine=deepspeed engine.zero_stage=3 precision=bf16_o2", "Use bf16, or"),
         ("model=gemm data=digits", "Use data=described"),
     ],
 )

@@ -135,6 +135,18 @@ def test_ones_own_srun(cluster):
 
 
 @slow
+def test_the_tasks_of_ones_own_srun_divide_a_fused_sweep(cluster, command):
+    sweep = f"-m launcher=fused accelerator=cpu {MLP} train.epochs=2 optimizer=sgd seed=0,1 optimizer.lr=0.05,0.1"
+    srun = ["srun", "--nodes=2", sys.executable, "-m", "experiments.train", *sweep.split(), "output_dir=tasks"]
+    subprocess.run(srun, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True, timeout=240)
+    assert command(f"train {sweep} output_dir=alone")[0] == 0
+    for job in range(4):
+        found = summary(f"tasks/{job}")
+        assert (found["engine"], found["world_size"]) == ("member_parallel", 2)
+        assert same_bits(weights(f"tasks/{job}"), weights(f"alone/{job}"))
+
+
+@slow
 def test_a_parity_check_waits_for_its_job(cluster):
     result = cli(f"{SLURM} {MLP} launcher.nodes=2", "parity")
     assert (result.returncode, "Parity holds" in result.stdout) == (0, True), result.stderr

@@ -187,14 +187,22 @@ def test_tied_weights_leave_the_other_blocks_their_own_units():
     assert_same_update(2, FSDP, model=Tied)
 
 
+def gathered_types(world, options):
+    built, types = under(world, FSDP, options), set()
+    built.execution.network.model.head.register_forward_hook(lambda head, *_: types.add(head.weight.dtype))
+    return updates(built, 3), types
+
+
 @slow
-def test_fsdp_gathers_in_16_bits_for_o2():
-    options = {
-        "model": partial(library.MLP, batch_norm=True),
-        "precision": precision("fp16_o2", loss_scaling=library.dynamic(256)),
-    }
-    (ours, _), (theirs, _) = (on_each(2, updates_of, engine, options, 3) for engine in (FSDP, "engine=ddp"))
-    assert distance(ours, theirs) < 1e-5
+@pytest.mark.parametrize("model", [partial(library.MLP, batch_norm=True), VIT], ids=["batch-norm", "vit"])
+@pytest.mark.parametrize(
+    "half", [precision("fp16_o2", loss_scaling=library.dynamic(256)), precision("bf16_o2")], ids=["fp16", "bf16"]
+)
+def test_fsdp_gathers_in_16_bits_for_o2(model, half):
+    options = {"model": model, "precision": half}
+    (ours, types), _ = on_each(2, gathered_types, options)
+    assert types == {half.half.dtype}
+    assert distance(ours, on_each(2, updates_of, "engine=ddp", options, 3)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("stage", [pytest.param(1, marks=slow), 2, pytest.param(3, marks=slow)])

@@ -13,22 +13,23 @@ from tests.support import advance, distance, run, same_bits, snapshot, updates
 
 
 def native_update(model, batch, name):
-    """One step of torch's own autocast, or of a real fp16 model, under a loss scale of 1024."""
+    """One step of torch's own autocast, or of a real 16-bit model, under a loss scale of 1024."""
     inputs, targets = batch.member(0)
-    if name == "fp16_o2":
-        logits = model.half()(inputs.half())
+    dtype = torch.bfloat16 if name.startswith("bf16") else torch.float16
+    if name.endswith("_o2"):
+        logits = model.to(dtype)(inputs.to(dtype))
     else:
-        with torch.autocast("cpu", torch.bfloat16 if name == "bf16" else torch.float16):
+        with torch.autocast("cpu", dtype):
             logits = model(inputs)
     (F.cross_entropy(logits.float(), targets) * 1024).backward()
     return {key: -weight.grad.float()[None] / 1024 for key, weight in model.named_parameters()}
 
 
 def with_static_scale(name, scale):
-    return precision(name, loss_scaling=LossScaling(1 if name == "bf16" else scale))
+    return precision(name, loss_scaling=LossScaling(1 if name.startswith("bf16") else scale))
 
 
-@pytest.mark.parametrize("name", ["bf16", "fp16", "fp16_o2"])
+@pytest.mark.parametrize("name", ["bf16", "bf16_o2", "fp16", "fp16_o2"])
 @pytest.mark.parametrize("model", [MLP, LENET], ids=["mlp", "lenet"])
 @pytest.mark.parametrize("backend", ["emulated", "torch"])
 def test_both_back_ends_follow_torchs_own_half_precision_far_closer_than_fp32_does(model, name, backend):
