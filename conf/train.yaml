@@ -21,7 +21,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0 # initial weights, sample order, augmentation and dropout
-output_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}_${unique:} # the run folder; in a sweep, the parent of 0/, 1/, ...
+output_dir: ${new_folder:outputs} # the run folder, which a requeued SLURM job finds again; in a sweep, the parent of 0/, 1/, ...
 metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights and rank jobs; auto is custom_metric, else accuracy, else loss
 task: auto # classification, binary (one logit), regression, language or custom (labels as they are); auto follows from the labels
 normalize_images: auto # data, or [means, deviations] for pixels from 0 to 1; auto is that of pretrained weights, or else the data's
@@ -70,9 +70,10 @@ train:
   ema: null # decay of a moving average of the weights, which is then what is scored and saved
   min_accuracy: null # the run fails if its final test accuracy, from 0 to 1, is lower
   eval_batch_size: 1000 # samples per forward pass in evaluation
-  eval_every: null # steps; null is every epoch, or every few epochs where one has under 500 steps
+  eval_every: auto # steps; null is whole epochs of at least 500 steps, and auto is that or, in a short run, more often
   checkpoint_every: 1000 # steps
-  log_every: 100 # steps
+  checkpoint_minutes: 10.0 # also save when this long has passed since the last checkpoint; null is off
+  log_every: auto # steps; auto is 100, or fewer where that would log under 30 points
   compile: auto # auto, true or false
   deterministic: false # on a GPU, trade speed for the same bits in every run; a CPU gives them anyway
   sync_batchnorm: false # let BatchNorm normalise over the samples of all ranks

@@ -1,7 +1,6 @@
 """What every command shares: the `lockstep` entry point, the exit statuses and the reporting of mistakes."""
 
 import importlib
-import io
 import os
 import signal
 import sys
@@ -15,9 +14,12 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
-from lockstep.core.errors import RankFailed, UserError, nearest
+from lockstep.core.errors import RankFailed, UserError, machine_errors, nearest
 from lockstep.experiments.config.composition import check_choices, defer_to_jobs, explain, resolved
+from lockstep.experiments.running.interruption import hang_ups
+from lockstep.experiments.streams import outlive_lost_output
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _COMMANDS = {
@@ -41,9 +43,9 @@ def run(command: Callable[[], object], own_code: Path | None = None) -> None:
     """The user's modules are imported from `own_code`, by default the current folder."""
     sys.path.insert(0, str(own_code or Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a character that the terminal lacks must not end a run
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    outlive_lost_output()
+    for number in (signal.SIGTERM, *hang_ups()):
+        signal.signal(number, signal.default_int_handler)
     with exit_statuses():
         command()
 
@@ -73,7 +75,8 @@ def call_job(job: Callable[[dict[str, Any]], None], composed: DictConfig) -> Non
 @contextmanager
 def exit_statuses() -> Iterator[None]:
     try:
-        yield
+        with machine_errors():
+            yield
     except Unfinished as ending:
         _exit(*ending.args)
     except KeyboardInterrupt:
@@ -82,6 +85,8 @@ def exit_statuses() -> Iterator[None]:
         _exit(str(error), FAILED)
     except UserError as error:
         _exit(f"Error: {error}", MISTAKE)
+    except YAMLError as error:
+        _exit(f"Error: A config file is not valid YAML. Correct it, and indent with spaces only.\n{error}", MISTAKE)
     except (HydraException, OmegaConfBaseException) as error:
         _exit(f"Error: {explain(error, sys.argv[1:])}", MISTAKE)
 

@@ -1,17 +1,23 @@
 """python -m experiments.evaluate: score a trained model, in its own precision or in another.
 
-Usage: python -m experiments.evaluate run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
+Usage: python -m experiments.evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
 
-  run=DIR              a run folder, which is only read
+  run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   weights=model        or best: those that did best on the validation split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
   precision, data, accelerator, their keys, metric and train.eval_batch_size replace the run's own
+  -m                   score every combination of values that commas divide, and print a table
 
 Example: python -m experiments.evaluate run=outputs/vit precision=mxfp4
+         python -m experiments.evaluate -m run=outputs/vit precision=fp32,fp8,mxfp4
 """
 
+import copy
+import logging
 import sys
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +27,11 @@ from lockstep.experiments import cli
 from lockstep.experiments.config.composition import check_choices, compose, resolved, unknown_key
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
-from lockstep.experiments.using.stored import StoredRun, arguments
+from lockstep.experiments.streams import require_output
+from lockstep.experiments.sweeps.partial_keys import choice_takes
+from lockstep.experiments.using.stored import StoredRun, arguments, combinations
+
+log = logging.getLogger("lockstep.evaluate")
 
 _GROUPS = ("precision", "data", "accelerator")
 _KEPT = ("root", "download", "context")  # of the run's data, when other data is chosen
@@ -29,9 +39,60 @@ _OWN = ("run", "weights", "output", "allow_custom", "metric")
 
 
 def command() -> None:
-    check_choices(sys.argv[1:])
-    given = arguments(__doc__, None)
-    run, output = StoredRun.open(given), given.pop("output", None)
+    from lockstep.report.console import print_messages
+    from lockstep.report.tables import print_scores, print_scores_by_setting
+
+    print_messages()
+    words = [word for word in sys.argv[1:] if word not in ("-m", "--multirun")]
+    is_sweep = len(words) < len(sys.argv[1:])
+    points = combinations(words) if is_sweep else [{}]
+    commands = [_arguments(words, point) for point in points]
+    output = commands[0].get("output")
+    if output and not Path(output).parent.is_dir():
+        raise UserError(f"output must be in a folder that exists, not {output}.")
+    jobs = _jobs(commands)  # so that no mistake shows only after the first has been scored
+
+    from lockstep.experiments.using.scoring import score
+
+    scores = [score(*job) for job in jobs]
+    result: dict[str, Any] = scores[0]
+    if is_sweep:
+        print_scores_by_setting(points, scores)
+        overrides = ([f"{key}={value}" for key, value in point.items()] for point in points)
+        result = {"evaluations": [{"overrides": own, **of} for own, of in zip(overrides, scores, strict=True)]}
+    else:
+        print_scores(result)
+    if output:
+        write_atomically(Path(output), to_json(result, indent=2))
+    else:
+        require_output()
+
+
+def _arguments(words: Sequence[str], point: dict[str, str]) -> dict[str, Any]:
+    own = [word for word in words if word.partition("=")[0] not in point]
+    own += [f"{key}={value}" for key, value in point.items()]
+    check_choices(own)
+    return arguments(__doc__, None, own)
+
+
+def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, bool]]:
+    """Each one's config, its run, and whether it is scored as it trained. A key goes to the choices that have it."""
+    runs = [_open(given) for given in commands]
+    chosen = [_with_groups(run.frozen, given) for run, given in zip(runs, commands, strict=True)]
+    jobs = []
+    for run, given, values in zip(runs, commands, chosen, strict=True):
+        ignored = [key for key in given if not _takes(values, key) and any(_takes(other, key) for other in chosen)]
+        if ignored:
+            log.info(f"{_choice(values, ignored[0])} ignores what it has no use for: {', '.join(ignored)}.")
+        config = _changed(values, {key: value for key, value in given.items() if key not in ignored})
+        own = _changed(_with_groups(run.frozen, {}), {})
+        jobs.append((config, run, run.stem == "model" and config.precision == own.precision))
+    return jobs
+
+
+def _open(given: dict[str, Any]) -> StoredRun:
+    run = StoredRun.open(given)
+    given.pop("output", None)
     if "data" not in given:
         run.permit("data")
     if run.data_info["task"] == "custom":  # whose only score is the user's loss
@@ -42,29 +103,40 @@ def command() -> None:
         run.frozen["custom_metric"] = dict.fromkeys(("_target_", "file", "better"))
     run.frozen["metric"] = given.pop("metric", run.frozen["metric"])
     run.permit("custom_metric")
-    config = _changed(run.frozen, given)
-
-    from lockstep.experiments.using.scoring import score
-    from lockstep.report.console import print_messages
-    from lockstep.report.tables import print_scores
-
-    print_messages()
-    as_trained = run.file.stem == "model" and config.precision == _changed(run.frozen, {}).precision
-    print_scores(scores := score(config, run, as_trained))
-    if output:
-        write_atomically(Path(output), to_json(scores, indent=2))
+    return run
 
 
-def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
-    values = {key: dict(value) if isinstance(value, dict) else value for key, value in frozen.items()}
-    plain = resolved(compose(["optimizer=adam", "optimizer.lr=0"]))
-    values |= {key: plain[key] for key in ("accelerator", "launcher", "engine", "logger")} | {"search": None}
+def _takes(values: dict[str, Any], key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section in _GROUPS and name in values[section] and choice_takes(key, values[section]["name"])
+
+
+def _choice(values: dict[str, Any], key: str) -> str:
+    group = key.partition(".")[0]
+    return f"{group}={values[group]['name']}"
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return resolved(compose(["optimizer=adam", "optimizer.lr=0"]))
+
+
+def _with_groups(frozen: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the run's config, with the choices of groups that it takes out of `given`."""
+    # The steps that calibrate delayed scales must apply in any precision, and so get an optimizer that moves nothing.
+    replaced = {key: _defaults()[key] for key in ("accelerator", "launcher", "engine", "logger", "optimizer")}
+    values = copy.deepcopy(frozen | replaced | {"search": None})
     if values["precision"]["backend"] in ("te", "msamp"):  # which this machine may lack
         values["precision"]["backend"] = "auto"
     for group in _GROUPS:
         if group in given:
             values[group] = resolved(compose([f"{group}={given.pop(group)}"]))[group]
     values["data"] |= {key: frozen["data"][key] for key in _KEPT if key in frozen["data"] and key in values["data"]}
+    return values
+
+
+def _changed(values: dict[str, Any], given: dict[str, Any]) -> Config:
+    values = copy.deepcopy(values)
     if "data.tokenizer" in given:
         raise UserError("evaluate cannot change data.tokenizer: a model reads only the tokens that it was trained on.")
     for key, value in given.items():
@@ -78,8 +150,6 @@ def _changed(frozen: dict[str, Any], given: dict[str, Any]) -> Config:
         values[section][name] = value
     if values["accelerator"]["name"] == "ipu" or values["precision"]["backend"] == "msamp":
         raise UserError("PopTorch and MS-AMP only train. Evaluate without accelerator=ipu or precision.backend=msamp.")
-    # The steps that calibrate delayed scales must apply in any precision, and move nothing.
-    values["optimizer"] = plain["optimizer"]
     values["train"] |= {"compile": False, "ema": None, "patience": None, "class_weights": None}
     if values["normalize_images"] == "auto":  # a run has stored any other than its data's own
         values["normalize_images"] = "data"

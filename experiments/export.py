@@ -2,7 +2,7 @@
 
 Usage: python -m experiments.export run=DIR output=FILE.{pt2,onnx} [KEY=VALUE ...]
 
-  run=DIR              a run folder, which is only read
+  run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   output=FILE          .pt2 for torch.export, or .onnx; FILE.json gets the classes and a table's preprocessing
   output=FOLDER        for model=hf, a new folder that transformers' from_pretrained loads
   member=K             export only this member of an ensemble

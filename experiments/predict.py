@@ -3,7 +3,7 @@
 Usage: python -m experiments.predict run=DIR input=PATH output=FILE.csv [KEY=VALUE ...]
        python -m experiments.predict run=DIR prompt=TEXT [KEY=VALUE ...]
 
-  run=DIR              a run folder, which is only read
+  run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   input=PATH           an image, a folder of images, a table, a text, a .npy array or, for several, a .npz file
   output=FILE.csv      gets a row for each input: its prediction, the probabilities and an ensemble's disagreement
   member=K             use only this member of an ensemble
@@ -26,6 +26,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.schema.machine import Accelerator
+from lockstep.experiments.streams import require_output
 from lockstep.experiments.using.stored import StoredRun, arguments
 
 _SAMPLING = {"tokens": 200, "temperature": 0.8, "seed": 0}
@@ -92,6 +93,7 @@ def _continue(run: StoredRun, given: dict[str, Any]) -> None:
         print(f"Wrote {paths[1]}, with a row for each of {len(prompts):,} prompts.")
     else:
         print(prompts[0] + texts[0])
+        require_output()
 
 
 if __name__ == "__main__":

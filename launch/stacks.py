@@ -1,5 +1,6 @@
 """Dividing a sweep's jobs into stacks, each of which is one training. Jobs come as their plain configs."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ PER_MEMBER = (
     "train.patience",
     "schedule.warmup_steps",
 )
+_OTHER_FILES = 64  # that a training may have open
+_ENOUGH_FILES = 10240  # which is the most that macOS grants
 
 
 def _shared(job: dict[str, Any]) -> str:
@@ -54,4 +57,20 @@ def obstacle(job: dict[str, Any]) -> str | None:
 
 
 def _capacity(job: dict[str, Any]) -> int:
-    return job["launcher"]["max_jobs"] if job["launcher"]["name"] == "fused" and not obstacle(job) else 1
+    if job["launcher"]["name"] != "fused" or obstacle(job):
+        return 1
+    files_per_job = 1 if job["logger"]["name"] == "none" else 4  # its lock, and what a logger keeps open
+    return max(1, min(job["launcher"]["max_jobs"], (_most_open_files() - _OTHER_FILES) // files_per_job))
+
+
+def _most_open_files() -> int:
+    """The process's limit, once that has been raised as far as the system allows."""
+    if sys.platform == "win32":
+        return _ENOUGH_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(soft, wanted)

@@ -5,7 +5,6 @@ train:
   epochs: 40
   batch_size: 128
   clip_norm: 1.0
-  eval_every: 120
 schedule:
   name: cosine
   warmup_steps: 50

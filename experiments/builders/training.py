@@ -25,6 +25,7 @@ from lockstep.experiments.config.conflicts import check
 from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATION
 from lockstep.experiments.schema import Config
 from lockstep.training.assembly import Training, assemble
+from lockstep.training.intervals import LONGEST_LOG_INTERVAL
 from lockstep.training.setup import Job, Setup
 
 
@@ -68,6 +69,8 @@ def build(
         drop_last=train.drop_last,
         accumulate=train.accumulate,
         epochs=train.epochs,
+        max_steps=train.max_steps,
+        health_every=LONGEST_LOG_INTERVAL if train.log_every == "auto" else 1,
         eval_batch_size=train.eval_batch_size,
         augmentation=Augmentation(config.data.crop, config.data.flip, config.data.mixup),
         decay=config.schedule.name,

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
+from lockstep.launch.new_folder import new_folder
 
 CONF = (Path(__file__).parents[2] / "conf").resolve()
 GROUPS = (
@@ -36,6 +37,7 @@ def choices(group: str) -> list[str]:
 
 
 # Hydra hands a sweep's cache on to its jobs, so that those in other processes get the same folder.
+OmegaConf.register_new_resolver("new_folder", new_folder, replace=True, use_cache=True)
 OmegaConf.register_new_resolver("unique", lambda: secrets.token_hex(3), replace=True, use_cache=True)
 OmegaConf.register_new_resolver(
     "groups", lambda: "\n".join(f"  {group:<12} {', '.join(choices(group))}" for group in GROUPS), replace=True

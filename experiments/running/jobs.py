@@ -1,7 +1,7 @@
 """Running jobs in this process, and in the ranks that follow it: claim their folders, build, resume, train."""
 
 import logging
-import math
+import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,11 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.core.errors import UserError, describe
+from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import as_begun, check_data, is_done
+from lockstep.experiments.running.resuming import as_begun, binding_config, check_length, unfinished
+from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.roster import sweep_size
 from lockstep.report.console import print_messages, progress
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("lockstep.jobs")
 
-_FEWEST_STEPS_BETWEEN_EVALUATIONS = 500
 _MOST_JOBS_WITH_PAGES = 16
 _ENDED = ("finished", "interrupted", "diverged", "failed")
 
@@ -40,15 +40,14 @@ def run_together(configs: Sequence[Config]) -> bool:
     """Train one job, or several that can share a stack. Their folders tell how they ended; False if interrupted."""
     print_messages()
     configs[0].logger.require()
-    with ExitStack() as locks:
-        waiting = []
-        for config in configs:
-            frozen = RunFolder(Path(config.output_dir)).config()  # a stranger's folder does not even get a lock file
-            locks.enter_context(locked(Path(config.output_dir)))
-            if is_done(config):
-                log.info(f"{config.output_dir} has finished; there is nothing to do.")
-            else:
-                waiting.append(as_begun(config, frozen))
+    with machine_errors(), ExitStack() as locks:
+        folders = {config.output_dir: RunFolder(Path(config.output_dir)) for config in configs}
+        for folder in folders.values():
+            folder.config()  # a stranger's folder does not even get a lock file
+            locks.enter_context(locked(folder.path))
+        waiting = [as_begun(config, binding_config(folders.pop(config.output_dir))) for config in unfinished(configs)]
+        for finished in folders:
+            log.info(f"{finished} has finished; there is nothing to do.")
         try:
             alike = groupby(sorted(waiting, key=_kept_settings), _kept_settings)
             return all(run_on_all_ranks(_resume_and_train, list(jobs)) for _, jobs in alike)
@@ -58,7 +57,8 @@ def run_together(configs: Sequence[Config]) -> bool:
 
 def _kept_settings(config: Config) -> str:
     """What a job keeps from when it began. Those that differ in it cannot share a stack."""
-    return repr((getattr(config.precision, "linear_only", False), config.normalize_images))
+    intervals = config.train.eval_every, config.train.log_every
+    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, intervals))
 
 
 def leave_pages(configs: Sequence[Config]) -> None:
@@ -89,6 +89,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
     from lockstep.experiments.builders import build, introduce
+    from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
     from lockstep.training.loop import Plan, train
     from lockstep.training.migration import resume
     from lockstep.training.peak_memory import peak_memory
@@ -101,13 +102,13 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     data_info = training.data.info()
     engine, loader = training.engine, training.loader
     last = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
-    if done > last:
-        raise UserError(
-            f"{configs[0].output_dir} has taken {done} steps, and this command ends at {last}. "
-            "Raise train.epochs or train.max_steps, or choose another output_dir."
-        )
+    for config, checkpoint in jobs:
+        folder = RunFolder(Path(config.output_dir))
+        check_length(folder, done, last)
+        if checkpoint:
+            check_data(folder, data_info, checkpoint.notes.get("fingerprint"))
+    check_against_sweep(configs[0], data_info)
     if checkpoints := [checkpoint for _, checkpoint in jobs if checkpoint]:
-        check_data(RunFolder(Path(configs[0].output_dir)), data_info)
         resume(training, checkpoints)
         log.info(f"Resuming after step {done}")
 
@@ -117,11 +118,14 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
-    epochs_apart = 1 if settings.patience else math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / loader.steps_per_epoch)
-    eval_every = settings.eval_every or epochs_apart * loader.steps_per_epoch
+    given, epoch = settings.eval_every, loader.steps_per_epoch
+    if settings.patience and not isinstance(given, int):  # where it stops must not depend on its length
+        given = epoch
+    eval_every = steps_between_evaluations(given, epoch, training.steps, last, validates=training.data.val is not None)
     if settings.patience and training.steps // eval_every <= settings.patience:
         log.warning(f"train.patience={settings.patience} is more than this run has room for. Lower train.eval_every.")
-    plan = Plan(done, last, settings.log_every, eval_every, settings.checkpoint_every)
+    log_every = steps_between_logs(settings.log_every, last)
+    plan = Plan(done, last, log_every, eval_every, settings.checkpoint_every, settings.checkpoint_minutes)
     with (
         deferred_signals() as interrupted,
         progress(done, last, shown=not world.rank) as advance,
@@ -130,7 +134,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         try:
             splits = loader.splits(settings.eval_batch_size)
             recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, training.batch_world)
-            train(engine, loader.batch, plan, recorder, lambda: world.any(interrupted()))
+            train(engine, loader.batch, plan, recorder, interrupted, world)
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
             stopped = interrupted() or isinstance(error, KeyboardInterrupt)
@@ -165,18 +169,21 @@ def _open(
     goal = Goal(facts["metric"], facts["higher_is_better"], config.train.patience, config.train.min_accuracy)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
-        folder.freeze(with_normalization(config, training.data).plain())
+        done = resumed.step if resumed else 0
+        folder.begin(with_normalization(config, training.data).plain(), {"status": "running", "steps": done, **facts})
+        if not resumed:  # an earlier start may have had another recipe
+            shutil.rmtree(folder.path / TRANSFORMERS, ignore_errors=True)
+            (folder.path / "wandb/id").unlink(missing_ok=True)
         folder.keep("data", data_info)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)
-        done = resumed.step if resumed else 0
         archive = FolderArchive(folder, done, _start_logger(config, done), world)
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
         if training.data.task == "language":
             goal = replace(goal, review=partial(text_sample, config, training))
-    return Run(config.output_dir, archive, seeds, goal, facts, resumed)
+    return Run(config.output_dir, archive, seeds, goal, facts, resumed, data_info["fingerprint"])
 
 
 def _start_logger(config: Config, done: int) -> "Logger | None":

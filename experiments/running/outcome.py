@@ -32,7 +32,7 @@ class Outcome:
         """The queue is asked before the folders are read, or a job that ends in between would look lost."""
         if queue is None and any((folder / SLURM_DIR).is_dir() for folder in folders):
             queue = slurm.queue()
-        return [cls(folder, _with_queue(folder, RunFolder(folder).summary(), queue)) for folder in folders]
+        return [cls(folder, _with_queue(folder, queue)) for folder in folders]
 
     @property
     def status(self) -> str:
@@ -84,9 +84,9 @@ class Outcome:
         return self.value
 
 
-def _with_queue(folder: Path, summary: dict[str, Any], queue: dict[str, str] | None) -> dict[str, Any]:
-    if queue is None or "slurm_job" not in summary:
-        return summary
+def _with_queue(folder: Path, queue: dict[str, str] | None) -> dict[str, Any]:
+    if queue is None or "slurm_job" not in (summary := RunFolder(folder).summary()):
+        return RunFolder(folder).current_summary()
     job, status, failure = summary["slurm_job"], summary["status"], RankStatusDir(folder / SLURM_DIR).first_failure()
     if job in queue and status in _OPEN:
         return summary | {"status": "queued" if queue[job] == "queued" else "running"}

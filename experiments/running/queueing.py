@@ -14,7 +14,7 @@ from lockstep.experiments.running import rank
 from lockstep.experiments.running.dispatch import Work, starts_ranks
 from lockstep.experiments.running.jobs import run_together
 from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
-from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.running.resuming import as_begun, binding_config, unfinished
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.sweeps.tabulation import roll
@@ -36,7 +36,7 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
     assert isinstance(launcher, Slurm)
     queue = None if launcher.dry_run else slurm.queue()
     live = {c.output_dir: job for c in configs if (job := _job_of(c)) in (queue or {})}
-    waiting = [config for config in configs if starts_ranks(config) and not is_done(config)]
+    waiting = unfinished([config for config in configs if starts_ranks(config)])
     waiting = [config for config in waiting if config.output_dir not in live]
     for folder, job in live.items():
         log.info(f"{folder} is in the queue already, as job {job}.")
@@ -106,8 +106,8 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
 def _mark_queued(config: Config, job: str) -> None:
     folder = RunFolder(Path(config.output_dir))
     steps = folder.summary().get("steps", 0)
-    folder.freeze(config.plain())
-    folder.summarize({"status": "queued", "steps": steps, "slurm_job": job})
+    begun = as_begun(config, binding_config(folder))
+    folder.begin(begun.plain(), {"status": "queued", "steps": steps, "slurm_job": job})
 
 
 def _targets(values: dict[str, Any]) -> list[str]:

@@ -1,12 +1,13 @@
 """What it means to run a command again in a folder that it has used."""
 
-import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lockstep.core.errors import UserError
-from lockstep.core.files import to_json
 from lockstep.core.trees import named_leaves
+from lockstep.experiments.running.same_data import check_finished_data, is_same_file
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.runs.folder import RunFolder
@@ -14,32 +15,74 @@ from lockstep.runs.folder import RunFolder
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
 # A name without a dot covers its whole section.
 _FREE = {
-    *(
-        "output_dir",
-        "task",
-        "accelerator",
-        "launcher",
-        "engine",
-        "logger",
-        "sweep",
-        "search",
-        "data.root",
-        "data.download",
-    ),
-    *("train.compile", "train.eval_batch_size", "train.eval_every", "train.checkpoint_every", "train.log_every"),
-    *("train.deterministic", "train.sync_batchnorm"),
+    *("output_dir", "task", "accelerator", "launcher", "engine", "logger", "sweep", "search"),
+    *("data.root", "data.download"),
+    *("train.compile", "train.eval_batch_size", "train.eval_every", "train.log_every"),
+    *("train.checkpoint_every", "train.checkpoint_minutes", "train.deterministic", "train.sync_batchnorm"),
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}
 
 
+def unfinished(configs: Sequence[Config]) -> list[Config]:
+    """The jobs that are not done. Those that are must still have the data that they were trained on."""
+    done = list(map(is_done, configs))
+    finished = (config for config, is_finished in zip(configs, done, strict=True) if is_finished)
+    check_finished_data(as_begun(config, RunFolder(Path(config.output_dir)).config()) for config in finished)
+    return [config for config, is_finished in zip(configs, done, strict=True) if not is_finished]
+
+
 def is_done(config: Config) -> bool:
-    """Whether the job's folder already holds all that the config asks for. One with another recipe is refused."""
+    """Whether the job's folder already holds all that the config asks for. One that it cannot go on from is refused."""
     folder = RunFolder(Path(config.output_dir))
-    frozen = folder.config()
+    frozen = binding_config(folder)
     if frozen is None:
         return False
-    changes = _changes(frozen, as_begun(config, frozen).plain())
+    config = as_begun(config, frozen)
+    changes = _changes(frozen, config.plain())
+    _check_recipe(config, frozen, changes)
+    if not changes and folder.is_complete():
+        return True
+    if folder.is_trained() and not folder.checkpoints():
+        raise UserError(
+            f"{folder.path} has trained weights and no checkpoint to go on from, so this command would replace them. "
+            "Restore its checkpoints, choose another output_dir, or delete the folder to train from the start."
+        )
+    return False
+
+
+def check_length(folder: RunFolder, done: int, last: int) -> None:
+    """Refuse to end before the checkpoint of step `done`, or before the weights that are there."""
+    taken = max(done, folder.weights_step() or 0)
+    if taken > last:
+        raise UserError(
+            f"{folder.path} has taken {taken} steps, and this command ends at {last}. "
+            "Raise train.epochs or train.max_steps, or choose another output_dir."
+        )
+
+
+def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
+    """A run keeps what it began with, where its command leaves the choice to a default that has changed since."""
+    if not frozen:
+        return config
+    kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}
+    config = config.model_copy(update={"train": config.train.model_copy(update=kept)})
+    if config.normalize_images == "auto":
+        config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
+    if not (frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):
+        return config
+    return config.model_copy(update={"precision": config.precision.model_copy(update={"linear_only": True})})
+
+
+def binding_config(folder: RunFolder) -> dict[str, Any] | None:
+    """The frozen config, unless the run has nothing to lose, as after a divergence before its first checkpoint."""
+    frozen, summary = folder.config(), folder.summary()
+    may_be_queued = "slurm_job" in summary and summary["status"] in ("queued", "running")
+    return frozen if frozen and (folder.is_trained() or "test" in summary or may_be_queued) else None
+
+
+def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tuple[Any, Any]]) -> None:
+    folder, schedule = Path(config.output_dir), config.schedule.name
     refused = {key: change for key, change in changes.items() if key not in _ENDING}
     if config.train.patience and (patience := frozen["train"]["patience"]):
         if config.train.patience > patience:  # the run goes on, as it would have
@@ -50,40 +93,31 @@ def is_done(config: Config) -> bool:
         renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
         shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
         lines = "".join(f"\n  {key}: {refused[key][0]} there, {refused[key][1]} now" for key in shown)
-        raise UserError(
-            f"{folder.path} holds a run of another recipe.{lines}\nRestore these, or choose another output_dir."
-        )
-    if "train.epochs" in changes:
+        raise UserError(f"{folder} holds a run of another recipe.{lines}\nRestore these, or choose another output_dir.")
+    if "train.epochs" in changes and schedule != "constant":
         before, now = changes["train.epochs"]
-        if config.schedule.name != "constant":
-            raise UserError(
-                f"{folder.path} has a {config.schedule.name} schedule over train.epochs={before}, and {now} would "
-                "change the steps already taken. Restore it, or choose another output_dir."
-            )
-    return not changes and folder.summary().get("status") == "finished"
-
-
-def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
-    """A run keeps its images' normalisation. One that began by converting only plain linear layers keeps to those."""
-    if frozen and config.normalize_images == "auto":
-        config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
-    if not (frozen and frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):
-        return config
-    return config.model_copy(update={"precision": config.precision.model_copy(update={"linear_only": True})})
-
-
-def check_data(folder: RunFolder, data_info: dict[str, Any]) -> None:
-    """Refuse to go on with data that is not what the run began with."""
-    before = folder.data_info() or {}  # an earlier format has fewer keys
-    now = json.loads(to_json(data_info))
-    if changed := [key for key, value in before.items() if now[key] != value]:
         raise UserError(
-            f"The data has changed since {folder.path} began, in its {changed[0]}. "
-            "Restore it, or choose another output_dir."
+            f"{folder} has a {schedule} schedule over train.epochs={before}, and {now} would "
+            "change the steps already taken. Restore it, or choose another output_dir."
         )
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     old, new = named_leaves(before, "."), named_leaves(now, ".")
-    keys = (key for key in old | new if key not in _FREE and key.partition(".")[0] not in _FREE)
-    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+    def is_free(key: str) -> bool:
+        if key == "train.accumulate":  # unless a layout adds up the gradients of the micro-batches
+            return new["layout.reduction"] == "mean"
+        has_moved = _names_data(key, now) and isinstance(old.get(key), str) and isinstance(new.get(key), str)
+        return has_moved or key in _FREE or key.partition(".")[0] in _FREE or is_same_file(old.get(key), new.get(key))
+
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and not is_free(key)}
+
+
+def _names_data(key: str, config: dict[str, Any]) -> bool:
+    """Whether the key says where the data is. Its contents are compared in place of it."""
+    section, _, name = key.partition(".")
+    if section != "data":
+        return False
+    is_argument = config["data"]["name"] == "custom" and name not in ("name", "_target_")
+    return name in ("path", "test_path") or (is_argument and os.path.exists(str(config["data"].get(name))))  # noqa: PTH110

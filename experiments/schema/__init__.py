@@ -26,9 +26,10 @@ class Train(Section):
     ema: Annotated[Fraction, Field(gt=0)] | None
     min_accuracy: Annotated[float, Field(ge=0, le=1)] | None
     eval_batch_size: Count
-    eval_every: Count | None
+    eval_every: Literal["auto"] | Count | None
     checkpoint_every: Count
-    log_every: Count
+    checkpoint_minutes: Positive | None
+    log_every: Literal["auto"] | Count
     compile: Literal["auto"] | bool
     deterministic: bool
     sync_batchnorm: bool

@@ -28,8 +28,13 @@ def applies(override: Override, config: DictConfig) -> bool:
     adds = override.is_add() or override.is_force_add()
     if adds and ("_target_" in section or "library" in section):  # it goes to a constructor
         return True
-    if key in _ONLY_WITH:
-        return section.get("name") in _ONLY_WITH[key]
-    if key == "precision.backend":
-        return section.get("name") != "fp32"
+    if not choice_takes(key, section.get("name")):
+        return False
     return OmegaConf.select(config, key, default=_ABSENT, throw_on_resolution_failure=False) is not _ABSENT
+
+
+def choice_takes(key: str, choice: str | None) -> bool:
+    """Whether a key that stands in the config means something under this choice of its group."""
+    if key == "precision.backend":
+        return choice != "fp32"
+    return key not in _ONLY_WITH or choice in _ONLY_WITH[key]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
@@ -74,15 +75,25 @@ def _text(cell: str) -> str:
 
 def sweep_size(run: Path) -> int:
     """The number of jobs in the sweep that a run is a job of, or 0."""
+    return len(_sweep_of(run)[1])
+
+
+def sweep_folders(run: Path) -> Iterator[Path]:
+    """Those of all jobs in the sweep that a run is a job of, if it is one."""
+    sweep, folders = _sweep_of(run)
+    return (sweep / folder for folder in folders)
+
+
+def _sweep_of(run: Path) -> tuple[Path, Collection[str]]:
     for parent in run.parents:
         if (parent / MARKER).is_file():
             status = (parent / MARKER).stat()
             folders = _job_folders(parent.absolute(), status.st_mtime_ns, status.st_size)
-            return len(folders) if run.relative_to(parent).as_posix() in folders else 0
-    return 0
+            return parent, folders if run.relative_to(parent).as_posix() in folders else ()
+    return run, ()
 
 
 @lru_cache(maxsize=1)
-def _job_folders(sweep: Path, *_version: int) -> frozenset[str]:
+def _job_folders(sweep: Path, *_version: int) -> Collection[str]:
     """Cached, because every job asks."""
-    return frozenset(job.folder for job in Roster.read(sweep).jobs)
+    return dict.fromkeys(job.folder for job in Roster.read(sweep).jobs)

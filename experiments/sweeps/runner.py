@@ -15,7 +15,7 @@ from lockstep.experiments.running import ranks
 from lockstep.experiments.running.dispatch import run_job
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.queueing import enqueue
-from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.running.resuming import unfinished
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.sweeps.grid import Grid, Job
 from lockstep.experiments.sweeps.numbering import Numbering
@@ -37,7 +37,8 @@ class Runner:
         self.pending: tuple[str, ...] = ()  # the statuses of jobs that are left to a queue
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        waiting = [job for job in jobs if not is_done(job.config)]
+        open_folders = {config.output_dir for config in unfinished([job.config for job in jobs])}
+        waiting = [job for job in jobs if job.config.output_dir in open_folders]
         jobs[0].config.logger.require()
         check_data_sets(waiting)
         self.numbers += [job.number for job in jobs]

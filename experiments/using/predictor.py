@@ -14,7 +14,7 @@ from lockstep.core.trees import from_paths
 from lockstep.data.dataset import normalize
 from lockstep.experiments.builders.modules import chosen_output, model_spec
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.experiments.using.weights import StoredWeights
+from lockstep.experiments.using.weights import stored_weights
 from lockstep.modules.calling import Signature
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import is_lazy, materialize
@@ -34,14 +34,14 @@ class Predictor(nn.Module):
         self.mean, self.std = data_info["mean"], data_info["std"]
         self.paths = [described["path"] for described in data_info["inputs"]]
         example = from_paths(self.paths, [*map(_example, data_info["inputs"])])
-        spec, weights = model_spec(config, data_info), StoredWeights(run)
+        spec, weights = model_spec(config, data_info), stored_weights(run)
         self.members = nn.ModuleList()
         for position in _chosen(config.ensemble.members, run.voting, member):
             # With the member's own seed, since a constructor may draw constants that no `state_dict` holds.
             seed_host(member_seed(config.seed, config.ensemble.members[position]))
             model = spec()
             self.signature = Signature.of(model, example, chosen_output(config))
-            if is_lazy(model) or weights.state_dict.keys() - model.state_dict().keys():
+            if is_lazy(model) or weights.names - model.state_dict().keys():
                 materialize(model, partial(self.signature.outputs, model, example))
             weights.load(position, model)
             self.members.append(model)

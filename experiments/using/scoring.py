@@ -13,7 +13,7 @@ from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.experiments.using.weights import StoredWeights
+from lockstep.experiments.using.weights import stored_weights
 from lockstep.runs.checkpoints import load_checkpoint
 from lockstep.training import results
 from lockstep.training.assembly import Training
@@ -30,11 +30,8 @@ _SCALES = "history/scales"
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
     vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
-    training = build([config], initialize=StoredWeights(run).load, trains=False, vocabulary=vocabulary)
+    training = build([config], initialize=stored_weights(run).load, trains=False, vocabulary=vocabulary)
     facts = introduce(config, training)
-    ended = "test" in run.folder.summary()
-    if not ended:
-        log.warning(f"{run.file} is from an earlier end of this run, which has since gone on without finishing.")
     now = json.loads(to_json(training.data.info()))
     then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
     if differing := [key for key in then if key not in _MAY_DIFFER and now[key] != then[key]]:
@@ -48,16 +45,20 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
                 "To apply the model to new data, use experiments.predict."
             )
         log.warning(f"This data is prepared in another way than the run's was: in its {', '.join(differing)}.")
+    elif config.data == run.config.data and now["fingerprint"] != then["fingerprint"]:
+        log.warning("The data has changed since the run began, so its test split may hold samples that it trained on.")
     if training.members.precision.delayed:
-        checkpoint = load_checkpoint(run.folder.path) if as_trained and ended else None
+        checkpoint = (run.checkpoint or load_checkpoint(run.folder.path)) if as_trained else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
-        scales = stored_scales(checkpoint, training) if checkpoint else _calibrated(training)
+        scales = (
+            stored_scales(checkpoint, training) if checkpoint and checkpoint.step == run.step else _calibrated(training)
+        )
         training.engine.load(state | {_SCALES: scales})
-    training.members.clock.enter(run.folder.summary().get("steps", 0))  # the rules that held when training ended
+    training.members.clock.enter(run.step)  # the rules that held when the weights were saved
 
     voting, splits = torch.tensor(run.voting), training.loader.splits(config.train.eval_batch_size)
     predict, task = training.engine.predictor(), training.task
-    scores: dict[str, Any] = {"precision": facts["precision"]}
+    scores: dict[str, Any] = {"steps": run.step, "precision": facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = results.in_full(of)

@@ -1,10 +1,13 @@
 """What the commands that take `run=DIR` share: their arguments, and the run that they read."""
 
+import itertools
+import logging
+import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
@@ -14,17 +17,25 @@ from lockstep.experiments.schema import Config
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 from lockstep.runs.upgrade import upgrade_data_info
 
+if TYPE_CHECKING:
+    from lockstep.runs.checkpoints import Checkpoint
+
+log = logging.getLogger("lockstep.weights")
+
+_MOST_COMBINATIONS = 1000
 _PATHS = ("run", "input", "output")  # taken as they are typed, whatever Hydra's grammar would make of them
 
 
-def arguments(usage: str | None, keys: Collection[str] | None) -> dict[str, Any]:
+def arguments(usage: str | None, keys: Collection[str] | None, words: Sequence[str] | None = None) -> dict[str, Any]:
     """The KEY=VALUE pairs of the command line, which must be among `keys` if those are given. `--help` ends here."""
     if {"-h", "--help"} & set(sys.argv):
         print(usage)
         raise SystemExit(0)
     given: dict[str, Any] = {}
-    for argument in sys.argv[1:]:
+    for argument in sys.argv[1:] if words is None else words:
         key, _, text = argument.partition("=")
+        if key.startswith("-"):
+            raise UserError(f"This command has no option {key}. --help shows what it takes.")
         if keys is not None and key not in keys:
             raise UserError(f"There is no key {key}. Nearest: {nearest(key, keys)}" if keys else "This takes no keys.")
         if key == "prompt":
@@ -35,9 +46,27 @@ def arguments(usage: str | None, keys: Collection[str] | None) -> dict[str, Any]
             continue
         override = OverridesParser.create().parse_override(argument)
         if override.is_sweep_override() or override.get_key_element() != override.key_or_group:
-            raise UserError(f"This command takes KEY=VALUE with one value, not {argument}.")
+            raise UserError(f"This command takes KEY=VALUE with one value, not {argument}. Only evaluate has -m.")
         given[key] = override.value()
     return given
+
+
+def combinations(words: Sequence[str]) -> list[dict[str, str]]:
+    """Of the keys that have several values, each combination, the last key changing fastest."""
+    swept: dict[str, list[str]] = {}
+    for key, _, text in (word.partition("=") for word in words if "=" in word and not word.startswith("-")):
+        if key == "run" and "," in text and not Path(text).expanduser().exists():
+            swept[key] = text.split(",")
+        elif key not in _PATHS:
+            override = OverridesParser.create().parse_override(f"{key}={text}")
+            if override.is_sweep_override():
+                values = override.sweep_string_iterator() if override.is_discrete_sweep() else ()
+                swept[key] = list(itertools.islice(values, _MOST_COMBINATIONS + 1))
+    if not 0 < math.prod(map(len, swept.values())) <= _MOST_COMBINATIONS:
+        raise UserError(f"-m takes from 1 to {_MOST_COMBINATIONS:,} combinations. List the values, as in a,b.")
+    if twice := [key for key in swept if sum(word.partition("=")[0] == key for word in words) > 1]:
+        raise UserError(f"{twice[0]} is swept and also given again, which would undo the sweep. Give it once.")
+    return [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
 
 
 @dataclass(frozen=True)
@@ -46,7 +75,8 @@ class StoredRun:
 
     folder: RunFolder
     frozen: dict[str, Any]
-    file: Path  # of the weights
+    stem: str  # model or best
+    checkpoint: "Checkpoint | None"  # if the weights come from one, as those of a run that has not finished do
     allow_custom: bool
 
     @classmethod
@@ -59,9 +89,7 @@ class StoredRun:
             raise UserError(f"There is no run in {folder.path}. Give the run folder that training printed.")
         if stem not in ("model", "best"):
             raise UserError(f"weights must be model or best, not {stem!r}.")
-        if not (file := folder.path / f"{stem}.safetensors").is_file():
-            raise UserError(f"There is no {file}. A run writes it when it finishes; best also needs data.val_fraction.")
-        run = cls(folder, frozen, file, given.pop("allow_custom", False) is True)
+        run = cls(folder, frozen, stem, _checkpoint_to_use(folder, stem), given.pop("allow_custom", False) is True)
         run.permit("model")
         if frozen["model"].get("library") == "timm":  # the run's own weights follow, so none are fetched or unpickled
             kept = {
@@ -73,6 +101,16 @@ class StoredRun:
             kept = {key: frozen["model"][key] for key in ("library", "max_length", "freeze", "init_from")}
             frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
         return run
+
+    @property
+    def file(self) -> Path:
+        """Of the weights."""
+        return self.folder.checkpoints()[self.checkpoint.step] if self.checkpoint else self.folder.weights(self.stem)
+
+    @property
+    def step(self) -> int:
+        """How far the run had come when it saved them."""
+        return self.checkpoint.step if self.checkpoint else self.folder.weights_step(self.stem) or 0
 
     @property
     def _transformers(self) -> str:
@@ -98,5 +136,30 @@ class StoredRun:
     @property
     def voting(self) -> list[bool]:
         """For each member, whether it did not diverge."""
+        size = len(self.config.ensemble.members)
+        if self.checkpoint:
+            return [str(member) not in self.checkpoint.notes["faults"] for member in range(size)]
         members = self.folder.summary().get("members")
-        return [m["status"] != "diverged" for m in members] if members else [True] * len(self.config.ensemble.members)
+        return [member["status"] != "diverged" for member in members] if members else [True] * size
+
+
+def _checkpoint_to_use(folder: RunFolder, stem: str) -> "Checkpoint | None":
+    """None where the file that the run wrote at its end has its newest weights."""
+    file = folder.weights(stem)
+    has_ended = "test" in folder.summary()
+    if has_ended and file.is_file():
+        return None
+
+    from lockstep.runs.checkpoints import load_checkpoint
+
+    checkpoint = load_checkpoint(folder.path)
+    is_newest = checkpoint and checkpoint.step >= (folder.weights_step(stem) or 0)
+    if checkpoint and is_newest and (stem == "model" or checkpoint.notes["best"]):
+        cause = f"has no {file.name}" if has_ended else "has not finished"
+        log.warning(f"{folder.path} {cause}, so the weights are from its checkpoint of step {checkpoint.step}.")
+        return checkpoint
+    if not file.is_file():
+        needs = "a validation, for which it needs data.val_fraction" if stem == "best" else "its first checkpoint"
+        raise UserError(f"There is no {file}, and no checkpoint has such weights. A run has them after {needs}.")
+    log.warning(f"{file} is from an earlier end of this run, which has no checkpoint that is as new.")
+    return None

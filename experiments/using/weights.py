@@ -1,6 +1,8 @@
 """Putting a stored run's weights into its model."""
 
+import copy
 import logging
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -8,54 +10,137 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
+from lockstep.core.pieces import joined
 from lockstep.core.trees import select, under
-from lockstep.engines.engine import MODEL_STATE, load_model_state
+from lockstep.core.world import ALONE
+from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, load_model_state
+from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.modules.tensors import fit_buffers, load_stored_state_dict
-from lockstep.runs.checkpoints import read_entries
+from lockstep.modules.tensors import fit_buffers, load_stored_state_dict, named_tensors
+from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
+from lockstep.precision.storage import Packed, unpack
+from lockstep.replicas.local import LocalReplicas, as_one_replica
+from lockstep.runs.checkpoints import BEST, Checkpoint, read_entries
 
 log = logging.getLogger("lockstep.weights")
 
 
-class StoredWeights:
+class StoredWeights(Protocol):
+    names: set[str]  # of tensors that the model must have before they can be loaded
+
+    def load(self, member: int, model: nn.Module) -> None: ...
+
+
+def stored_weights(run: StoredRun) -> StoredWeights:
+    return _TrainingState(run, run.checkpoint) if run.checkpoint and run.stem == "model" else _StateDict(run)
+
+
+class _StateDict:
+    """Weights in the plain model's form: those of a run's end, or the best so far."""
+
     def __init__(self, run: StoredRun) -> None:
-        self._file = run.file
+        self._run = run
+        self._weights = self._read()  # by member
+        self.names = set(self._weights)
+        self._rest = self._from_the_checkpoint()
+
+    def _read(self) -> dict[str, Tensor]:
+        run = self._run
+        if run.checkpoint:
+            best = under(BEST, run.checkpoint.tensors)
+            return {name: joined(tensor) for name, tensor in best.items() if not name.startswith(BY_REPLICA)}
         try:
+            run.file.open("rb").close()  # safetensors would call a file that it may not read missing
             weights = load_file(run.file)
         except SafetensorError as error:
-            raise UserError(
-                f"{run.file} is damaged. Delete it and summary.json, and run the training command again."
-            ) from error
-        self.state_dict = weights if len(run.config.ensemble.members) > 1 else select(weights, None)  # by member
-        self._rest = self._from_the_checkpoint(run)
+            raise UserError(f"{run.file} is damaged. Run the training command again, which rewrites it.") from error
+        return weights if len(run.config.ensemble.members) > 1 else select(weights, None)
 
-    def _from_the_checkpoint(self, run: StoredRun) -> dict[str, Tensor]:
+    def _from_the_checkpoint(self) -> dict[str, Tensor]:
         """What no `state_dict` holds: attributes that training has changed, and buffers that are not persistent."""
 
         def wanted(name: str) -> bool:
-            return name == MODEL_STATE or (
-                name.startswith("buffers/") and name.partition("/")[2] not in self.state_dict
-            )
+            return name == MODEL_STATE or (name.startswith("buffers/") and name.partition("/")[2] not in self.names)
 
-        summary = run.folder.summary()
-        rest = read_entries(run.folder.path, summary.get("steps", 0), wanted) or {}
-        if run.file.stem == "model" and "test" in summary:
+        run = self._run
+        rest = read_entries(run.folder.path, run.step, wanted) or {}
+        if run.stem == "model":
             return select(rest, (slice(None), 0)) if run.config.layout.used else rest
         if MODEL_STATE in rest:
-            log.warning(f"{run.file} lacks the attributes that training has changed, so they have their first values.")
+            log.warning(
+                "The best weights lack the attributes that training has changed, which keep their first values."
+            )
         return {}
 
     @torch.no_grad()
     def load(self, member: int, model: nn.Module) -> None:
         try:
-            load_stored_state_dict(model, select(self.state_dict, member))
+            load_stored_state_dict(model, select(self._weights, member))
         except RuntimeError as error:
-            raise UserError(f"{self._file} does not fit the model: {str(error).splitlines()[1].strip()}") from error
-        rest, device = select(self._rest, member), torch.device("cpu")
+            cause = str(error).splitlines()[1].strip()
+            raise UserError(f"{self._run.file} does not fit the model: {cause}") from error
+        rest = select(self._rest, member)
         modules = dict(model.named_modules())
-        buffers = {name: t for name, t in under("buffers/", rest).items() if name.rpartition(".")[0] in modules}
-        fit_buffers(model, buffers, device)
-        for name, buffer in model.named_buffers():
-            if name in buffers and buffer.layout == torch.strided:
-                buffer.data = buffers[name].clone()
-        load_model_state(model, rest, device)
+        _assign(model, {name: t for name, t in under("buffers/", rest).items() if name.rpartition(".")[0] in modules})
+        load_model_state(model, rest, torch.device("cpu"))
+
+
+class _TrainingState:
+    """The weights that a run would have saved had it ended at a checkpoint."""
+
+    def __init__(self, run: StoredRun, checkpoint: Checkpoint) -> None:
+        self._run = run
+        config = run.config
+        self._layout = config.layout.built(config.train.accumulate) if config.layout.used else None
+        # Only an optimizer of the user's may train on other weights than it scores, as the schedule-free ones do.
+        self._asks_optimizer = OPTIMIZER_STATE in checkpoint.tensors and not config.train.ema
+        if self._asks_optimizer:
+            run.permit("optimizer")
+        unused = (BEST,) if self._asks_optimizer else (BEST, "moments/")
+        self._state = {name: joined(t) for name, t in checkpoint.tensors.items() if not name.startswith(unused)}
+        self.names = {path.partition("/")[0] for path in under("weights/", self._state)}
+
+    @torch.no_grad()
+    def load(self, member: int, model: nn.Module) -> None:
+        state = select(self._state, member)
+        if self._layout:  # whose state has a row for each replica
+            rows = [self._scored(select(state, r), model, r) for r in range(self._layout.replicas)]
+            replicas = LocalReplicas(self._layout, ALONE)
+            tensors = {name: replicas.by_group(name, torch.stack([row[name] for row in rows])) for name in rows[0]}
+            state = select(state, 0)
+        else:
+            tensors = self._scored(state, model)
+        self._check_fit(model, tensors)
+        _assign(model, tensors)
+        load_model_state(model, state, torch.device("cpu"))
+
+    def _scored(self, state: dict[str, Tensor], model: nn.Module, replica: int = 0) -> dict[str, Tensor]:
+        tensors = under("buffers/", state) | {name: _weight(state, name) for name in self.names}
+        if not self._asks_optimizer:
+            return tensors | under("average/", state)
+        spare = as_one_replica(copy.deepcopy(model), self._layout, replica) if self._layout else copy.deepcopy(model)
+        self._check_fit(spare, tensors)
+        _assign(spare, tensors)
+        optimizer = LastingOptimizer(spare, build_optimizer(self._run.config.optimizer, vendors=False))
+        optimizer.load(state)
+        return tensors | optimizer.evaluation_weights()
+
+    def _check_fit(self, model: nn.Module, tensors: dict[str, Tensor]) -> None:
+        parameters, modules = dict(model.named_parameters()), dict(model.named_modules())
+        misfits = [name for name, own in parameters.items() if name not in tensors or tensors[name].shape != own.shape]
+        misfits += [name for name in tensors if name.rpartition(".")[0] not in modules]
+        if misfits := misfits or sorted(self.names - parameters.keys()):
+            raise UserError(f"{self._run.file} does not fit the model at '{misfits[0]}'. Restore the model's code.")
+
+
+def _weight(state: dict[str, Tensor], name: str) -> Tensor:
+    packed = under(f"weights/{name}/", state)
+    return unpack(Packed(**packed)) if packed else state[f"weights/{name}"]
+
+
+def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+    """Sparse buffers are constants, and are left alone."""
+    fit_buffers(model, tensors, torch.device("cpu"))
+    for name, own in named_tensors(model).items():
+        if name in tensors and own.layout == torch.strided:
+            own.data = tensors[name].to(own.device, own.dtype, copy=True)

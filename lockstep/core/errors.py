@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -12,6 +14,32 @@ class UserError(Exception):
 
 class RankFailed(Exception):
     """Another process met an error that is no such mistake. The message has its traceback."""
+
+
+@contextmanager
+def machine_errors() -> Iterator[None]:
+    """Tell a lack of memory, of file descriptors or of access as a mistake, wherever it is met."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise UserError("Too many files are open. Raise ulimit -n, or lower launcher.max_jobs.") from error
+        if error.filename is None:
+            raise
+        raise UserError(f"Cannot use {error.filename}: {error.strerror}. Put that right, and run again.") from error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"There is not enough memory. {str(error).partition(chr(10))[0]}\n"
+            "Make the model, ensemble.size or train.eval_batch_size smaller, or raise train.accumulate."
+        ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only a message on the CPU."""
+    is_named = type(error).__name__ == "OutOfMemoryError"
+    return is_named or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def describe(error: BaseException) -> str:

@@ -35,7 +35,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
 
 def append(path: Path, text: str) -> None:
     try:
-        with path.open("a", encoding="utf-8") as file:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
     except OSError as error:
         raise _cannot_write(path, error) from error
@@ -46,6 +46,11 @@ def _cannot_write(path: Path, error: OSError) -> UserError:
         f"Cannot write {path}: {error.strerror}. What was saved before is intact: make room or grant access, "
         "then run the same command again."
     )
+
+
+def printable(text: str) -> str:
+    """With the bytes of a file's name that are not UTF-8 spelled out, as in caf\\xe9."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -70,6 +70,10 @@ class World:
         """Between the hosts, so that it waits for no device."""
         return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
 
+    def any_each(self, *flags: bool) -> Sequence[bool]:
+        """`any` of each, in one message."""
+        return flags if self.size == 1 else self.sum(torch.tensor(flags).long()).bool().tolist()
+
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [value] * self.size
         if self.size > 1:

@@ -71,7 +71,7 @@ class PlainEngine:
             return {"train/loss": torch.full((1,), math.nan)} if observe else {}
         passes = partial(self._passes, *batch.member(0), batch.shard, step)
         metrics = {}
-        if observe and self._network.layers and self._settings.reads_health:
+        if observe and self._network.layers and self._settings.health_is_due(step):
             with preserved(self._network.model):
                 operands = self._operands._replace(probe=self._network.probe(len(READINGS)))
                 metrics = health(self._network, passes(operands, None).readings)

@@ -15,7 +15,12 @@ class StepSettings:
     micro_batch: int  # the most samples in one pass
     schedule: Schedule = field(default_factory=Schedule)
     ema: float | None = None
-    reads_health: bool = True  # whether an observed step makes a further pass, for the readings of quantised layers
+    reads_health: bool = True  # whether an observed step may make a further pass, for the readings of quantised layers
+    health_every: int = 1  # steps
+    last_step: int | None = None
+
+    def health_is_due(self, step: int) -> bool:
+        return self.reads_health and (step % self.health_every == 0 or step == self.last_step)
 
 
 class Limits(NamedTuple):

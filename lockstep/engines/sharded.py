@@ -70,7 +70,7 @@ class ShardedEngine:
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         model, shard = self._network.model, batch.shard
         metrics = {}
-        if observe and self._network.layers and self._learner.settings.reads_health:
+        if observe and self._network.layers and self._learner.settings.health_is_due(step):
             with preserved(model):
                 metrics = health(self._network, self._passes(batch, step, len(READINGS)).readings)
                 self._shards.step(lambda _: None)

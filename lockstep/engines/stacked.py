@@ -76,7 +76,7 @@ class StackedEngine:
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         metrics = {}
-        if observe and self._learner.network.layers and self._learner.settings.reads_health:
+        if observe and self._learner.network.layers and self._learner.settings.health_is_due(step):
             metrics = concatenate(self._each_block(self._health, batch, step))
         self._irregular = batch.irregular
         results = self._each_block(self._step_block, batch, step)

@@ -35,7 +35,7 @@ _CONFUSIONS = 10
 
 def contents(folder: Path) -> dict[str, Any]:
     run = RunFolder(folder)
-    config, summary, curves = run.config(), run.summary(), read_curves(folder / "metrics.jsonl")
+    config, summary, curves = run.config(), run.current_summary(), read_curves(folder / "metrics.jsonl")
     if not config or not summary:
         raise UserError(f"{folder} has no summary.json to report on. Run the training command again.")
     data_info, file = run.data_info() or {}, folder / "exhibits.safetensors"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lockstep.core.files import write_atomically
+from lockstep.core.files import printable, write_atomically
 
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
-    write_atomically(path, text.getvalue())
+    write_atomically(path, printable(text.getvalue()))
 
 
 def inert(cell: Any) -> Any:

@@ -68,3 +68,24 @@ def print_scores(summary: dict[str, Any]) -> None:
     down = -(-len(cells) // across)
     grid = [[text for cell in cells[row::down] for text in cell] for row in range(down)]
     print_table(["class", "test accuracy"] * across, grid)
+
+
+def print_scores_by_setting(points: Sequence[dict[str, str]], summaries: Sequence[dict[str, Any]]) -> None:
+    """A row for each point, which has the values of the swept keys."""
+    columns = [
+        (split, key)
+        for split in ("val", "test")
+        for key in ("loss", "perplexity", "accuracy", "rmse")
+        if any(key in summary.get(split, {}) for summary in summaries)
+    ]
+    header = [*points[0], *(f"{split} {key}" for split, key in columns)]
+    rows = [
+        [*point.values(), *(show(key, summary.get(split, {}).get(key)) for split, key in columns)]
+        for point, summary in zip(points, summaries, strict=True)
+    ]
+    shares = [summary["precision"].get("coverage") for summary in summaries]
+    if any(share is not None for share in shares):
+        header.append("coverage")
+        for row, share in zip(rows, shares, strict=True):
+            row.append("-" if share is None else f"{share:.1%}")
+    print_table(header, rows, labels=len(points[0]))

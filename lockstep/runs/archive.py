@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lockstep.core.world import ALONE, World
-from lockstep.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
+from lockstep.runs import tensor_files
+from lockstep.runs.checkpoints import Checkpoint, save_checkpoint
 from lockstep.runs.folder import PAGE, RunFolder
 from lockstep.runs.loggers import Logger
 from lockstep.runs.metrics import Metrics
@@ -29,7 +30,8 @@ class Archive:
         self.flush()
         save_checkpoint(self._path, checkpoint, self._world)
 
-    def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None: ...
+    def save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
+        """`step` is that at which the run has ended."""
 
     def save_samples(self, exhibits: dict[str, Tensor]) -> None: ...
 
@@ -44,8 +46,7 @@ class FolderArchive(Archive):
         self._metrics = Metrics(folder.path / "metrics.jsonl", resumed_at)
         self._unsent: dict[int, dict[str, float]] = {}
         self._first_unsent = resumed_at and resumed_at + 1
-        for outdated in (PAGE, "exhibits.safetensors"):
-            (folder.path / outdated).unlink(missing_ok=True)
+        (folder.path / "exhibits.safetensors").unlink(missing_ok=True)
 
     def record(self, step: int, values: dict[str, float]) -> None:
         self._metrics.add(step, values)
@@ -56,15 +57,18 @@ class FolderArchive(Archive):
         self._metrics.flush()
         self._send()
 
-    def save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
-        save_weights(self._folder.path / f"{stem}.safetensors", weights)
+    def save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
+        tensor_files.write(self._folder.weights(stem), tensor_files.on_host(weights), {"step": str(step)}, durable=True)
 
     def save_samples(self, exhibits: dict[str, Tensor]) -> None:
-        self.save_weights("exhibits", exhibits)
+        tensor_files.write(self._folder.path / "exhibits.safetensors", tensor_files.on_host(exhibits))
 
     def summarize(self, summary: dict[str, Any]) -> None:
+        has_ended = summary["status"] != "running"
+        if has_ended:  # a page that was asked for on the way is out of date
+            (self._folder.path / PAGE).unlink(missing_ok=True)
         self._folder.summarize(summary)
-        if self._logger and summary["status"] != "running":
+        if self._logger and has_ended:
             self._send()
             self._logger.close(summary)
 

@@ -18,7 +18,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.pieces import Divided, Pieces, joined
 from lockstep.core.world import ALONE, World
 from lockstep.runs import tensor_files
-from lockstep.runs.folder import FORMAT_VERSION
+from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 from lockstep.runs.tensor_files import Damaged, checked_header, on_host
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,12 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
         try:
             return _read(step, path, check=True)
         except Damaged as damaged:
-            log.warning(f"{damaged} is damaged; trying the checkpoint before it.")
+            log.warning(f"{damaged}; trying the checkpoint before it.")
     if stored:
-        raise UserError(f"Every checkpoint in {run} is damaged. Delete its checkpoints folder to train from the start.")
+        raise UserError(
+            f"Every checkpoint in {run} is damaged or unreadable. Restore one, or delete its checkpoints folder to "
+            "train from the start."
+        )
     return None
 
 
@@ -106,10 +109,5 @@ def read_entries(run: Path, step: int, wanted: Callable[[str], bool]) -> dict[st
     return {name: joined(tensor) for name, tensor in tensors.items() if wanted(name)}
 
 
-def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
-    tensor_files.write(path, on_host(weights))
-
-
 def _stored(run: Path) -> list[tuple[int, Path]]:
-    paths = run.glob(f"checkpoints/step-{'[0-9]' * 9}.safetensors")
-    return sorted(((int(path.stem.removeprefix("step-")), path) for path in paths), reverse=True)
+    return list(RunFolder(run).checkpoints().items())

@@ -1,6 +1,7 @@
-"""A run folder: its lock, its frozen config and its summary. Nothing here imports torch."""
+"""A run folder: its lock, its frozen config, its summary, and what else it holds. Nothing here imports torch."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from lockstep.core.errors import UserError
-from lockstep.core.files import PARTIAL, to_json, write_atomically
+from lockstep.core.files import PARTIAL, printable, to_json, write_atomically
 from lockstep.runs.upgrade import upgrade_config
 
 FORMAT_VERSION = 2
@@ -19,6 +21,8 @@ PAGE = "report.html"
 TRANSFORMERS = "transformers"  # the folder with the tokenizer and the config of model=hf
 _HEADER = "# A Lockstep run, format "
 _LOCK = ".lock"
+_LOCK_SECONDS = 0.5  # outlasts a process that only looks whether the lock is held
+_CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
@@ -27,7 +31,7 @@ _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 def locked(path: Path) -> Iterator[None]:
     """Hold a folder against other processes. The lock dies with this one, and a folder left empty is removed."""
     existed = path.exists()
-    lock = FileLock(path / _LOCK, timeout=0)
+    lock = FileLock(path / _LOCK, timeout=_LOCK_SECONDS)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -45,6 +49,15 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def _is_in_use(path: Path) -> bool:
+    """Where the lock cannot be tried, as in someone else's folder, it counts as held."""
+    try:
+        with FileLock(path / _LOCK, timeout=0):
+            return False
+    except OSError:  # a timeout is one
+        return True
+
+
 def is_vacant(path: Path) -> bool:
     """Whether nothing is there, but for what a process that was killed before its first write leaves."""
     if not path.is_dir():
@@ -58,6 +71,8 @@ class RunFolder:
 
     def config(self) -> dict[str, Any] | None:
         """The frozen config in today's format, or None for a free folder. One that holds anything else is refused."""
+        if (shown := printable(str(self.path))) != str(self.path):
+            raise UserError(f"safetensors opens only paths that are UTF-8, which {shown} is not. Rename the folder.")
         if is_vacant(self.path):
             return None
         file = self.path / "config.yaml"
@@ -74,7 +89,17 @@ class RunFolder:
                 return upgrade_config(config, int(version))
         raise UserError(f"{file} is damaged. Restore it, or choose another folder.")
 
-    def freeze(self, config: dict[str, Any]) -> None:
+    def begin(self, config: dict[str, Any], summary: dict[str, Any]) -> None:
+        """Take on a config. The old outcome goes first, so that no kill leaves it beside one that asks for more."""
+        (self.path / PAGE).unlink(missing_ok=True)
+        if is_vacant(self.path):  # which only the config makes a run
+            self._freeze(config)
+            self.summarize(summary)
+        else:
+            self.summarize(summary)
+            self._freeze(config)
+
+    def _freeze(self, config: dict[str, Any]) -> None:
         text = yaml.dump(config, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", f"{_HEADER}{FORMAT_VERSION}\n{text}")
 
@@ -94,9 +119,55 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Empty if there is none. A damaged one counts as none: running again rebuilds it from the checkpoint."""
         try:
-            return json.loads((self.path / "summary.json").read_bytes())
+            summary = json.loads((self.path / "summary.json").read_bytes())
         except (OSError, ValueError):
             return {}
+        return summary if isinstance(summary, dict) else {}
+
+    def current_summary(self) -> dict[str, Any]:
+        """The summary, put right where the run was killed and so could not say how it ended."""
+        summary = self.summary()
+        if summary.get("status", "running") != "running" or not (self.path / "config.yaml").exists():
+            return summary
+        if _is_in_use(self.path) or self.summary() != summary:  # or it has just ended
+            return self.summary()
+        error = "It was killed. To resume, run the same command with this folder as its output_dir."
+        return summary | {"status": "interrupted", "steps": max(self.checkpoints(), default=0), "error": error}
 
     def summarize(self, summary: dict[str, Any]) -> None:
         self.keep("summary", {"format_version": FORMAT_VERSION, **summary})
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, the newest first."""
+        folder = self.path / "checkpoints"
+        names = (_CHECKPOINT.fullmatch(path.name) for path in (folder.iterdir() if folder.is_dir() else ()))
+        return dict(sorted(((int(name[1]), folder / name[0]) for name in names if name), reverse=True))
+
+    def weights(self, stem: str = "model") -> Path:
+        return self.path / f"{stem}.safetensors"
+
+    def weights_step(self, stem: str = "model") -> int | None:
+        """The step at which the run ended and wrote these weights, or None if they are missing or cut short."""
+        try:
+            with safe_open(self.weights(stem), "numpy") as file:
+                header = file.metadata() or {}
+        except (OSError, SafetensorError):
+            return None
+        if "step" in header:
+            return int(header["step"])
+        summary = self.summary()  # all that format 1 has to tell it by
+        return summary["steps"] if "test" in summary else 0
+
+    def is_trained(self) -> bool:
+        """Whether there are weights or checkpoints, which beginning again would lose."""
+        return bool(self.checkpoints()) or any(self.weights(stem).exists() for stem in ("model", "best"))
+
+    def is_complete(self) -> bool:
+        """Whether the run has finished, and still has all that using it needs."""
+        summary = self.summary()
+        stems = ("model", "best") if "best" in summary else ("model",)
+        return (
+            summary.get("status") == "finished"
+            and all(self.weights_step(stem) == summary["steps"] for stem in stems)
+            and (self.path / "data.json").is_file()
+        )

@@ -14,7 +14,7 @@ from lockstep.runs.folder import FORMAT_VERSION
 
 
 class Damaged(Exception):
-    """The file is missing, cut short, or not what its checksum says."""
+    """The file is missing, unreadable, cut short, or not what its checksum says."""
 
 
 def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -48,14 +48,17 @@ def checked_header(tensors: dict[str, Tensor], notes: str) -> dict[str, str]:
 def read(path: Path, check: bool = True) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors and its header. They are mapped, so a tensor takes memory only where it is read."""
     try:
+        path.open("rb").close()  # safetensors says of any file that it cannot open that it is missing
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
         one_at_a_time = ((name, _mapped_alone(path, name)) for name in sorted(tensors))
         if check and header["crc32"] != _checksum(one_at_a_time, header["notes"]):
-            raise Damaged(path)
-    except (SafetensorError, KeyError, FileNotFoundError) as error:
-        raise Damaged(path) from error
+            raise Damaged(f"{path} is damaged")
+    except (SafetensorError, KeyError) as error:
+        raise Damaged(f"{path} is damaged") from error
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read ({error.strerror or error})") from error
     return tensors, header
 
 

@@ -10,6 +10,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
     "schedule.cooldown": None,
     "engine.reduce_micro_batches": True,
+    "train.checkpoint_minutes": None,
     "train.deterministic": False,
     "train.sync_batchnorm": False,
     "train.drop_last": False,

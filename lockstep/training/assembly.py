@@ -88,7 +88,10 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     steps = setup.epochs * sampler.steps_per_epoch(batch_size, setup.drop_last)
     warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
     schedule = Schedule(setup.decay, warmup, steps * iterations, setup.cooldown)
-    settings = StepSettings(task, max(micro_batches), schedule, setup.ema)
+    last = steps if setup.max_steps is None else min(steps, setup.max_steps)
+    settings = StepSettings(
+        task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
+    )
 
     notes: list[str] = []
     warnings: list[str] = []

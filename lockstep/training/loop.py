@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockstep.core.batch import Batch
+from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine
 from lockstep.training.recorder import Recorder
 
@@ -17,15 +18,21 @@ class Plan:
     log_every: int
     eval_every: int
     checkpoint_every: int
+    checkpoint_minutes: float | None = None  # the longest that work stays unsaved, to within a step
 
 
 def train(
-    engine: Engine, batch_of: Callable[[int], Batch], plan: Plan, recorder: Recorder, interrupted: Callable[[], bool]
+    engine: Engine,
+    batch_of: Callable[[int], Batch],
+    plan: Plan,
+    recorder: Recorder,
+    interrupted: Callable[[], bool],
+    world: World = ALONE,
 ) -> None:
     """Train until the last step or an interruption, or until every run has stopped early or diverged.
 
     The host reads from the device only at steps that log, evaluate or save. A member that diverges between them is
-    frozen by the engine, and found here a little later.
+    frozen by the engine, and found here a little later. A signal or the clock of any rank counts for all.
     """
     if not recorder.finish_stopped(plan.done):  # a run may have been killed as it stopped
         return
@@ -36,9 +43,10 @@ def train(
         metrics = engine.step(batch, step, observe=log)
         recorder.count(batch.shard.total)
 
-        stop = interrupted() and not last
+        signalled, overdue = world.any_each(interrupted(), recorder.is_overdue(plan.checkpoint_minutes))
+        stop = signalled and not last
         evaluate = step % plan.eval_every == 0
-        save = stop or (step % plan.checkpoint_every == 0 and not last)
+        save = stop or ((overdue or step % plan.checkpoint_every == 0) and not last)
         if (log or evaluate or save) and not recorder.check_divergence(batch_of):
             return
         if log:

@@ -59,6 +59,7 @@ class Recorder:
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
         self._samples: EvalSamples | None = None
         self._clock, self._flushed = Clock(), time.monotonic()
+        self._saved = time.monotonic()
         self.count = self._clock.count
 
     def _going(self, only_stopped: bool = False) -> Iterator[tuple[int, Run, slice]]:
@@ -149,6 +150,10 @@ class Recorder:
             lines = [f"{split} {_mean_headline([of[split] for of in going])}" for split in splits]
             log.info(f"step {step}: {'; '.join(lines)}{f' (mean of {len(going)} jobs)' if len(going) > 1 else ''}")
 
+    def is_overdue(self, minutes: float | None) -> bool:
+        """Whether so long has passed since the last checkpoint, or the start."""
+        return minutes is not None and time.monotonic() - self._saved >= 60 * minutes
+
     def save(self, step: int, only_stopped: bool = False) -> None:
         with self._clock.paused():
             state = own_state(self._engine)
@@ -159,6 +164,7 @@ class Recorder:
             for _, run, members in self._going(only_stopped):
                 if sound[members].any():  # an update that overflowed shows in the loss only a step later
                     run.save(step, _of(state, members))
+        self._saved = time.monotonic()
 
     def interrupt(self, step: int) -> None:
         usage = self._usage(step)

@@ -42,8 +42,10 @@ class Run:
         goal: Goal,
         facts: dict[str, Any],
         resumed: Checkpoint | None,
+        data_fingerprint: str,
     ) -> None:
         """`facts` go into the summary as they are."""
+        self._data_fingerprint = data_fingerprint
         self.name, self.archive, self._seeds, self._goal, self._facts = name, archive, seeds, goal, facts
         self.faults: dict[int, str] = {}  # why each diverged member did
         self.stop_reason: str | None = None  # once it is to finish before the last step
@@ -58,7 +60,6 @@ class Run:
                 self._best = _Best(resumed.notes["best"], weights)
             self._since_best = resumed.notes.get("since_best", 0)
             self._check_patience()
-        archive.summarize({"status": "running", "steps": self._saved_at, **facts})
 
     @property
     def size(self) -> int:
@@ -92,8 +93,9 @@ class Run:
     def save(self, step: int, state: dict[str, Divided]) -> None:
         best = {BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
         notes = {"faults": self.faults, "best": self._best and self._best.scores, "since_best": self._since_best}
-        self.archive.save(Checkpoint(step, state | best, notes))
+        self.archive.save(Checkpoint(step, state | best, notes | {"fingerprint": self._data_fingerprint}))
         self._saved_at = step
+        self.archive.summarize({"status": "running", "steps": step, **self._facts})
 
     def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
         outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
@@ -102,10 +104,10 @@ class Run:
         if self.stop_reason:
             outcome["stopped_early"] = self.stop_reason
         if self._best:
-            self._save_weights("best", gather_on_host(self._best.weights))
+            self._save_weights("best", gather_on_host(self._best.weights), step)
             outcome["best"] = self._best.scores
         whole = gather_on_host(weights)
-        self._save_weights("model", whole)
+        self._save_weights("model", whole, step)
         if self.size > 1:
             outcome["members"] = results.members(self._seeds, self.faults, scores)
         if self._goal.review:
@@ -121,7 +123,9 @@ class Run:
         fault = self.faults[min(self.faults)]
         error = f"Every member diverged. Member 0: {fault}" if self.size > 1 else fault
         kept = f" The checkpoint of step {self._saved_at} is kept." if self._saved_at else ""
-        self.end("diverged", step, usage, error=f"{error}{kept} Try a lower optimizer.lr, or train.clip_norm=1.")
+        where = ", in another output_dir" if self._saved_at else ""
+        advice = f"Try a lower optimizer.lr, or train.clip_norm=1{where}."
+        self.end("diverged", step, usage, error=f"{error}{kept} {advice}")
 
     def fail(self, status: str, error: str) -> None:
         """End for a reason outside the training, at the last step that was saved."""
@@ -133,8 +137,8 @@ class Run:
         self.archive.summarize({"status": status, "steps": step, **usage, **self._facts, **outcome})
         self.ended = True
 
-    def _save_weights(self, stem: str, weights: dict[str, Tensor]) -> None:
+    def _save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
         plain = weights if self.size > 1 else {name: tensor[0] for name, tensor in weights.items()}
-        self.archive.save_weights(stem, {name: t for name, t in plain.items() if not name.startswith(BY_REPLICA)})
         if copies := {name.removeprefix(BY_REPLICA): t for name, t in plain.items() if name.startswith(BY_REPLICA)}:
-            self.archive.save_weights(f"{stem}.replicas", copies)
+            self.archive.save_weights(f"{stem}.replicas", copies, step)
+        self.archive.save_weights(stem, {name: t for name, t in plain.items() if not name.startswith(BY_REPLICA)}, step)

@@ -92,6 +92,8 @@ class Setup(ModelSetup):
     drop_last: bool = False
     accumulate: int = 1
     epochs: int = 1
+    max_steps: int | None = None  # an earlier end, which leaves the schedule as it is
+    health_every: int = 1  # steps between the readings of quantised layers, which cost a pass
     eval_batch_size: int = 1000
     augmentation: Augmentation = field(default_factory=Augmentation)
     decay: Literal["constant", "cosine", "linear", "trapezoid"] = "constant"

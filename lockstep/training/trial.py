@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, is_out_of_memory
 from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.dataset import DataSet
@@ -45,9 +45,9 @@ def first_samples(data: DataSet, count: int) -> Inputs:
 def _as_a_mistake(what: str, inputs: Inputs) -> Iterator[None]:
     try:
         yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # the model's own code may raise anything
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         if "more than 1 value per channel" in str(error):
             raise UserError(
                 "BatchNorm cannot normalise one sample, and the data leaves a micro-batch of one. "

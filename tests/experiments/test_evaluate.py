@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -38,6 +39,19 @@ def test_fewer_bits_move_the_score_further(command):
     assert scores(command, "precision=fp8 precision.margin=14")["test"]["loss"] != found["fp8"]["test"]["loss"]
 
 
+def test_a_sweep_gives_a_table_of_what_each_command_gives_alone(command):
+    run(f"{MLP} train.max_steps=4")
+    status, output = command(
+        "evaluate -m run=run accelerator=cpu precision=fp32,fp8 precision.exclude=[head] output=all.json"
+    )
+    assert (status, "precision=fp32 ignores" in output, "coverage" in output) == (0, True, True), output
+    found = json.loads(Path("all.json").read_text())["evaluations"]
+    for entry, rest in zip(found, ("", "precision.exclude=[head]"), strict=True):
+        (override,) = entry.pop("overrides")
+        assert entry == scores(command, f"{override} {rest}")
+        assert re.search(rf"{entry['precision']['name']} +{entry['test']['loss']:#.4g}", output)
+
+
 def test_best_weights(command):
     trained = run(f"{MLP} data.val_fraction=0.2 train.eval_every=1")
     assert trained["best"]["step"] < trained["steps"]
@@ -61,6 +75,11 @@ def test_a_custom_class_is_built_only_when_allowed(command):
         ("run=run precision=fp9", "Nearest: precision=fp8"),
         ("run=run precision.margin=1", "no key precision.margin with precision=fp32"),
         ("run=run precision=fp8,fp16", "one value"),
+        ("-m run=run precision=fp8,fp9", "Nearest: precision=fp8"),
+        ("-m run=run,nowhere", "There is no run in nowhere"),
+        ("-m run=run precision=fp32,bf16 precision.margin=1", "no key precision.margin"),
+        ("-m run=run precision.margin=interval(0,1)", "List the values"),
+        ("--verbose run=run", "no option --verbose"),
         ("run=run data=digits", "does not fit the model"),
     ],
 )

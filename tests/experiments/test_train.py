@@ -30,7 +30,7 @@ def test_no_overrides_train_the_spirals_ensemble():
     assert found["test"]["accuracy"] >= 0.965
     assert all(member["test"]["accuracy"] > 0.9 for member in found["members"])
     assert weights(folder)["head.weight"].shape == (16, 2, 32)
-    assert [row["step"] for row in rows(folder)] == list(range(100, 2001, 100))
+    assert [row["step"] for row in rows(folder)] == list(range(50, 2001, 50))
     assert yaml.safe_load((folder / "config.yaml").read_text())["model"]["name"] == "mlp"
 
 

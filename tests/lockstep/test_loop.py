@@ -129,7 +129,7 @@ def test_ten_samples_in_micro_batches_of_four_equal_one_batch_of_ten(members):
 @pytest.mark.parametrize("members", [1, 2])
 def test_evaluating_and_logging_change_nothing(members):
     base = f"{VIT} model.backbone=[4] model.dropout=0.2 precision=fp8 train.epochs=2 ensemble.size={members}"
-    run(base, "quiet")
+    run(f"{base} train.log_every=100", "quiet")
     run(f"{base} train.eval_every=1 train.log_every=1", "watched")
     assert len(rows("quiet")) == 1 and len(rows("watched")) == 10  # noqa: PT018
     assert same_bits(*(load_file(f"{name}/checkpoints/step-000000010.safetensors") for name in ("quiet", "watched")))

@@ -218,7 +218,7 @@ def test_a_verdicts_page_agrees_with_its_file(visit, command, monkeypatch):
 def test_a_job_of_a_large_sweep_gets_its_page_on_request(visit, command):
     assert command(f"train -m launcher=fused {SPIRALS} ensemble.size=1 seed=range(17) output_dir=s")[0] == 0
     assert list(Path("s").rglob("report.html")) == [Path("s/report.html")]
-    assert texts(visit("s"), ".chart h3") == ["seed"]
+    assert texts(visit("s"), ".chart h3") == ["seed", "Training loss"]
     assert command("report run=s/7")[0] == 0
     assert "Decision boundary" in texts(visit("s/7"), "h2")
 
