@@ -10,6 +10,7 @@ from torch import nn
 
 from lockstep.core.world import ALONE, World
 from lockstep.experiments.builders.metrics import chosen_metric
+from lockstep.experiments.builders.modules import for_the_constructor
 from lockstep.experiments.builders.normalization import with_normalization
 from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
@@ -42,6 +43,8 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
         log.info(f"           The {'replicas' if config.layout.used else 'members'} take turns: {execution.in_turn}.")
     if config.optimizer.name == "muon":
         log.info(f"           {_left_to_adamw(training)}")
+    for key in for_the_constructor(config.model):
+        log.info(f"           model.{key} goes to the constructor, which takes an argument of that name.")
     for note in training.notes:
         log.info(f"           {note}")
     mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"

@@ -27,7 +27,7 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
             del offered["num_classes"]
         if data_info["vocabulary"]:
             offered["vocab_size"] = data_info["vocabulary"]["size"]
-        own = _for_the_constructor(model)
+        own = for_the_constructor(model)
         arguments = arguments_for("model", import_target("model", model), model, offered | own)
         return ModelSpec(model.target or "", arguments | own, model.file)
     if isinstance(model, Timm):
@@ -63,7 +63,7 @@ def output_count(data_info: dict[str, Any]) -> int:
     return data_info["label_shape"][0] if len(data_info["label_shape"]) == 1 else 1
 
 
-def _for_the_constructor(model: AnyModel) -> dict[str, Any]:
+def for_the_constructor(model: AnyModel) -> dict[str, Any]:
     """A user's constructor keeps the keys of fine-tuning that it has arguments for, as in `+model.freeze=true`."""
     given = {key: value for key in _TUNING_KEYS if (value := getattr(model, key)) is not None}
     if not (given and isinstance(model, CustomModel)):
@@ -75,14 +75,14 @@ def _for_the_constructor(model: AnyModel) -> dict[str, Any]:
 
 def frozen_patterns(config: Config) -> list[str]:
     given = config.model.freeze
-    if given is None or "freeze" in _for_the_constructor(config.model):
+    if given is None or "freeze" in for_the_constructor(config.model):
         return []
     return [str(pattern) for pattern in (given if isinstance(given, list) else [given])]
 
 
 def init_from(config: Config) -> Path | None:
     given = config.model.init_from
-    return None if given is None or "init_from" in _for_the_constructor(config.model) else Path(str(given)).expanduser()
+    return None if given is None or "init_from" in for_the_constructor(config.model) else Path(str(given)).expanduser()
 
 
 def chosen_output(config: Config) -> int | str | None:

@@ -1,5 +1,6 @@
 """`model.init_from`: the weights of another run, or of a safetensors file, as a model's initial ones."""
 
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select
 from lockstep.core.wording import some
+from lockstep.experiments.builders.modules import output_count
 from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict
 from lockstep.runs.folder import RunFolder
 
@@ -22,20 +24,22 @@ def source_run(path: Path) -> RunFolder | None:
 
 
 class StartingWeights:
-    def __init__(self, path: Path, members: range, outputs: int, classes: tuple[str, ...]) -> None:
-        """For jobs with these `members`, whose head has `outputs` rows."""
+    def __init__(self, path: Path, members: range, data_info: dict[str, Any]) -> None:
+        """For jobs with these `members`, on the data that `data_info` describes."""
         self._file = path / "model.safetensors" if path.is_dir() else path
         self._members = members
-        self._outputs = outputs
+        self._outputs = output_count(data_info)
         self._weights = _read(self._file)
-        run = source_run(path)
-        config = run and run.config()
-        is_ensemble = config and config["ensemble"]["size"] > 1 and config["ensemble"]["member"] is None
-        self._by_member = bool(is_ensemble)
-        if run and config and is_ensemble:
-            self._check_members(config["ensemble"]["size"], run.summary())
-        their_classes = ((run and run.data_info()) or {}).get("classes") or classes
-        self._other_classes = tuple(their_classes) != classes and len(their_classes) == len(classes)
+        self._by_member = False
+        self._has_other_classes = False
+        if run := source_run(path):
+            ensemble = (run.config() or {})["ensemble"]
+            self._by_member = ensemble["size"] > 1 and ensemble["member"] is None
+            if self._by_member:
+                self._check_members(ensemble["size"], run.summary())
+            theirs = run.data_info() or data_info
+            _check_inputs(run, theirs, data_info)
+            self._has_other_classes = theirs["classes"] != data_info["classes"]
         self.notes: list[str] = []  # for the user, once a model has been loaded
         self.warnings: list[str] = []
 
@@ -86,7 +90,7 @@ class StartingWeights:
         if self._by_member:
             source = f"{'the members' if len(self._members) > 1 else f'member {self._members[0]}'} of {source}"
         head = f", with a new {some(new_head)}" if new_head else ""
-        if self._other_classes:
+        if self._has_other_classes and not new_head:
             head = ", whose head was for other classes and is kept"
         self.notes = [f"It starts from {source}{head}."]
         self.warnings = []
@@ -94,6 +98,25 @@ class StartingWeights:
             self.warnings.append(f"{self._file} lacks {some(missing)}, which keep their initial values.")
         if unused:
             self.warnings.append(f"The model has no place for {some(sorted(unused))} of {self._file}.")
+
+
+def _check_inputs(run: RunFolder, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Weights of the right shape are of no use for tokens or features that mean something else."""
+    before, now = ((info.get("vocabulary") or {}).get("characters") for info in (theirs, ours))
+    if before != now:
+        raise UserError(
+            f"{run.path} numbers the characters of another text, so its tokens are not this text's. "
+            "Train both with the same data.tokenizer, such as gpt2."
+        )
+    before, now = (
+        [(c["name"], c.get("categories"), c.get("flag_missing")) for c in i["columns"]] for i in (theirs, ours)
+    )
+    if before and now and before != now:
+        name = next((new or old)[0] for old, new in zip_longest(before, now) if old != new)
+        raise UserError(
+            f"This table gives other features than that of {run.path}, from the column {name} on. "
+            "Give it the same columns in the same order, with the same categories and missing values."
+        )
 
 
 def _read(file: Path) -> dict[str, Tensor]:

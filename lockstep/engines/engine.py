@@ -80,6 +80,12 @@ def own_weights(engine: Engine) -> dict[str, Divided]:
     return dict(getattr(engine, "own_weights", engine.weights)())
 
 
+def retire(engine: Engine, members: range) -> None:
+    """Nothing will read these members again. An engine that can leave them out of its steps does."""
+    if method := getattr(engine, "retire", None):
+        method(members)
+
+
 def model_state(extra_state: ExtraState) -> dict[str, Tensor]:
     """A member's entry for what its model keeps outside its tensors. Most models need none."""
     return {MODEL_STATE: serialize(extra)} if (extra := extra_state.read()) else {}

@@ -7,7 +7,7 @@ from torch import Tensor
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.trees import select
 from lockstep.core.world import World
-from lockstep.engines.engine import Engine, Predict, concatenate
+from lockstep.engines.engine import Engine, Predict, concatenate, retire
 
 
 def own_members(count: int, world: World) -> range:
@@ -29,6 +29,10 @@ class MemberParallelEngine:
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         metrics = self._own.step(batch, step, observe)
         return self._joined(metrics) if observe else {}
+
+    def retire(self, members: range) -> None:
+        first = self._members.start
+        retire(self._own, range(members.start - first, members.stop - first))
 
     def predictor(self) -> Predict:
         predict_own = self._own.predictor()

@@ -15,9 +15,17 @@ ABSENT = "absent/"  # before the name of a metric that only some members have, w
 class InTurnEngine:
     def __init__(self, members: Sequence[Engine]) -> None:
         self._members = members
+        self._retired: set[int] = set()
+
+    def retire(self, members: range) -> None:
+        self._retired.update(members)
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        metrics = [member.step(_only(batch, k), step, observe) for k, member in enumerate(self._members)]
+        idle = {"train/loss": torch.full((1,), torch.nan)} if observe else {}
+        metrics = [
+            idle if k in self._retired else member.step(_only(batch, k), step, observe)
+            for k, member in enumerate(self._members)
+        ]
         joined = {}
         for name, like in {name: value for own in metrics for name, value in own.items()}.items():
             absent = [name not in own or own[name].shape != like.shape for own in metrics]

@@ -11,6 +11,7 @@ import torch
 from sklearn import metrics
 
 from lockstep.core.errors import UserError
+from lockstep.engines.plain import PlainEngine
 from lockstep.experiments.running.jobs import run_together
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.training.run import Run
@@ -163,6 +164,23 @@ def test_fused_jobs_stop_at_their_own_steps_and_equal_their_solo_runs(ranks, eng
         for stem in ("model", "best"):
             assert distance(weights(f"fused/{k}", stem), weights(f"alone/{k}", stem)) < 1e-5
         assert weights(f"fused/{k}", "exhibits")["confusion"].equal(weights(f"alone/{k}", "exhibits")["confusion"])
+
+
+def test_a_job_that_has_stopped_takes_no_more_turns():
+    shared = f"{PATIENT.replace('.Net', '.Counts')} train.epochs=4 train.log_every=1"
+    jobs = [f"{shared} optimizer.lr=0 train.patience=1", f"{shared} train.patience=3"]
+    with mock.patch.object(PlainEngine, "step", autospec=True, side_effect=PlainEngine.step) as step:
+        without_pages([job(each, f"fused/{k}") for k, each in enumerate(jobs)])
+    assert [summary(f"fused/{k}")[key] for k in range(2) for key in ("engine", "steps")] == [
+        "in_turn",
+        6,
+        "in_turn",
+        12,
+    ]
+    assert step.call_count == 6 + 12
+    run(jobs[1], "alone")
+    assert same_bits(weights("fused/1"), weights("alone"))
+    assert rows("fused/1") == rows("alone")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.world import ALONE
 from lockstep.experiments.builders import build
+from lockstep.experiments.builders.starting_weights import StartingWeights
 from lockstep.launch.stacks import plan
 from lockstep.modules.modes import freeze, frozen_modules
 from lockstep.runs.folder import RunFolder
@@ -191,6 +192,33 @@ def test_a_file_that_fits_in_part_is_described_and_one_that_does_not_is_refused(
     torch.save(state, "pickled.pt")
     with pytest.raises(UserError, match=r"Cannot read pickled\.pt as safetensors"):
         training(f"{NET} model.init_from=pickled.pt")
+
+
+def test_a_run_on_other_characters_or_columns_is_no_start():
+    gpt = "model=gpt model.width=8 model.depth=1 data=text data.context=4 train.max_steps=0 data.path="
+    table = "data=csv data.target=y train.max_steps=0 data.path="
+    numbers = "".join(f"{k / 7},{k / 3},{'pq'[k % 2]}\n" for k in range(30))
+    files = {"a.txt": "abc" * 50, "b.txt": "abd" * 50, "a.csv": f"u,v,y\n{numbers}", "b.csv": f"v,u,y\n{numbers}"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    for overrides, kind, message in (
+        (gpt, "txt", "the characters of another text"),
+        (table, "csv", "from the column v"),
+    ):
+        run(f"{overrides}a.{kind}", kind)
+        assert training(f"{overrides}a.{kind} model.init_from={kind}").warnings == []
+        with pytest.raises(UserError, match=message):
+            training(f"{overrides}b.{kind} model.init_from={kind}")
+
+
+def test_a_tied_weight_may_stand_in_the_file_under_one_name():
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5, bias=False))
+    model[1].weight = model[0].weight
+    save_file({"0.weight": torch.ones(5, 2)}, "tied.safetensors")
+    start = StartingWeights(Path("tied.safetensors"), range(1), {"task": "language", "vocabulary": {"size": 5}})
+    start.load(0, model)
+    assert model[1].weight.equal(torch.ones(5, 2))
+    assert start.warnings == []
 
 
 @pytest.fixture

@@ -31,6 +31,16 @@ class FreezesItself(Net):
         self.body.requires_grad_(not freeze)
 
 
+class Counts(Net):
+    """vmap cannot take it, so its members take turns."""
+
+    passes = 0
+
+    def forward(self, x):
+        self.passes += self.training
+        return super().forward(x)
+
+
 def worst_error(answers, targets, scale=1.0):
     return scale * (answers - targets).abs().max()
 
