@@ -15,7 +15,7 @@ from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.losses import build_loss
 from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.builders.metrics import build_metric
-from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec, output_count
+from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec
 from lockstep.experiments.builders.normalization import normalized
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.builders.precisions import build_precision
@@ -54,7 +54,7 @@ def build(
     spec = model_spec(config, data_info)
     start = None
     if (source := init_from(config)) and not (initialize or resumes):
-        start = StartingWeights(source, config.ensemble.members, output_count(data_info), data.classes)
+        start = StartingWeights(source, config.ensemble.members, data_info)
     setup = Setup(
         model=spec,
         freeze=frozen_patterns(config),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from lockstep.experiments.schema.base import Count, Fraction, NonNegative, Positive, Section, Seed, Target, Text, Whole
 from lockstep.experiments.schema.data import AnyData
@@ -11,6 +11,8 @@ from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Eng
 from lockstep.experiments.schema.model import AnyModel
 from lockstep.experiments.schema.optimizer import AnyOptimizer, Optimizer, Schedule
 from lockstep.experiments.schema.precision import AnyPrecision
+
+ByChannel = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
 
 class Train(Section):
@@ -84,7 +86,7 @@ class Config(Section):
     output_dir: Text
     metric: Literal["auto", "accuracy", "loss", "auc", "f1", "custom"]
     task: Literal["auto", "classification", "binary", "regression", "language", "custom"]
-    normalize_images: Literal["auto", "data"] | Annotated[list[list[float]], Field(min_length=2, max_length=2)]
+    normalize_images: Literal["auto", "data"] | Annotated[list[ByChannel], Field(min_length=2, max_length=2)]
     model: AnyModel
     data: AnyData
     loss: Target

@@ -221,7 +221,7 @@ def _findings(info: ModelInfo, task: Task) -> list[str]:
         notes.append(f"A trial pass gave no gradient to {some(layers)}. They train only in steps that reach them.")
     if isinstance(task, Classification) and task.weights is not None:
         weights = zip(task.classes, task.weights.tolist(), strict=True)
-        notes.append(f"Class weights: {some(f'{name} {weight:.3g}' for name, weight in weights)}.")
+        notes.append(f"Class weights: {some(f'{weight:.3g} for {name}' for name, weight in weights)}.")
     if isinstance(task, Classification) and task.metric and task.metric in BUILT_IN.values():
         of = f"that of the class {task.classes[1]}" if len(task.classes) == 2 else "the mean over the classes"
         notes.append(f"The {task.metric.name.upper()} is {of}.")

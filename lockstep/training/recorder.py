@@ -1,6 +1,6 @@
 """Hands what an engine did to the runs that share it. An ordinary training has one run, a fused sweep many.
 
-A run may end before the others do. Its members then keep their rows in the engine, and nothing reads those again.
+A run may end before the others do. Its members are then retired: they keep their rows, and nothing reads those again.
 """
 
 import logging
@@ -16,7 +16,7 @@ from lockstep.core.batch import Batch, EvalSplit
 from lockstep.core.errors import describe
 from lockstep.core.pieces import Divided, local_values
 from lockstep.core.world import ALONE, World
-from lockstep.engines.engine import Engine, finish_predicting, own_state, own_weights
+from lockstep.engines.engine import Engine, finish_predicting, own_state, own_weights, retire
 from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
@@ -164,7 +164,8 @@ class Recorder:
             for _, run, members in self._going(only_stopped):
                 if sound[members].any():  # an update that overflowed shows in the loss only a step later
                     run.save(step, _of(state, members))
-        self._saved = time.monotonic()
+        if not only_stopped:
+            self._saved = time.monotonic()
 
     def interrupt(self, step: int) -> None:
         usage = self._usage(step)
@@ -202,6 +203,7 @@ class Recorder:
             for index, run, members in self._going(only_stopped):
                 run.finish(step, usage, scores[index], _of(weights, members))
                 self._alive[members] = False
+                retire(self._engine, range(members.start, members.stop))
 
 
 def _mean_headline(scores: Sequence[Scores]) -> str:

@@ -256,7 +256,7 @@ def test_a_run_from_before_the_key_keeps_the_datas_normalisation(pretrained):
     run(f"{pretrained} normalize_images=data train.max_steps=2", "whole")
     run(f"{pretrained} normalize_images=data train.max_steps=1")
     folder = RunFolder(Path("run"))
-    folder.freeze({key: value for key, value in folder.config().items() if key != "normalize_images"})
+    folder.begin({key: of for key, of in folder.config().items() if key != "normalize_images"}, folder.summary())
     run(f"{pretrained} train.max_steps=2")
     assert same_bits(weights("run"), weights("whole"))
 
@@ -279,7 +279,7 @@ def test_a_run_from_before_the_key_keeps_the_datas_normalisation(pretrained):
         (f"{NET} train.class_weights=balanced +data.values=true", "need data with classes"),
         (f"{NET} train.class_weights=balanced loss._target_=torch.nn.CrossEntropyLoss", "for the built-in loss"),
         (f"{NET} model.init_from=nowhere", "There is no nowhere"),
-        (f"{NET} normalize_images=[[0.5],[0.5]]", "is for pixels"),
+        (f"{NET} normalize_images=[0.5,0.5]", "is for pixels"),
         (f"{MLP} normalize_images=[[0.5,0.5,0.5],[1,1,1]]", "3 means, and the images have 2 channels"),
         (f"{MLP} normalize_images=[[128],[64]]", "Divide its numbers by 255"),
         (f"{MLP} normalize_images=[[0.5],[0]]", "above 0"),
