@@ -1,7 +1,8 @@
-"""What the text in a table's cells means: numbers as they are written around the world, categories, or nothing."""
+"""What a table's cells mean: numbers and dates as they are written around the world, categories, or nothing."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from lockstep.core.errors import UserError
 from lockstep.data.sheet import Sheet
 
+FEW = 20  # a column with up to this many values may be one of categories
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 _NO_NUMBER = (*_MISSING, "none", "-", "\N{EN DASH}", "\N{EM DASH}", ".")  # among words, these may be categories
 _MINUS = "\N{MINUS SIGN}"
@@ -25,21 +27,80 @@ _NUMBER = {
 _SIGNS = f"[-+{_MINUS}()$€£¥%{_SPACERS}]*"
 _AMOUNT = f"{_SIGNS}[.,]?[0-9][0-9.,{_SPACERS}]*([eE][-+]?[0-9]+)?{_SIGNS}( [A-Za-z]{{1,3}})?"
 _QUANTITY = f"{_AMOUNT}|[0-9]+[-/][0-9]+[-/][0-9]+([ T].*)?"
+_DAY_AND_MONTH = "^([0-9]{1,2})[-/.]([0-9]{1,2})[-/.]"  # in either order
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[A-Za-z]*[.]?"
+_DATE = (
+    "([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
+    f"|({_DAY_AND_MONTH}|[0-9]{{1,2}}[- ]{_MONTH},?[- ]|{_MONTH} [0-9]{{1,2}},? )([0-9]{{2}}){{1,2}})([ T,].*)?"
+)
+_ID_NAME = re.compile(r"((^|[\W_])(?i:id)|[a-z]I[dD]|^[A-Z]ID)$|^(?i:id)[\W_]")
+
+Kind = Literal["number", "date", "code", "text"]
 
 
-def is_numeric(cells: pd.Series) -> bool:
-    """Whether most of the cells that are filled in look like quantities."""
+def kind(cells: pd.Series, dates: bool = True) -> Kind:
+    """What most cells that are filled in look like. Codes are a few recurring values such as 0, 1, 2 and 3+."""
     filled = _filled(cells).drop_null()
-    return 2 * _unlike(filled, _QUANTITY).true_count <= len(filled)
+    if dates and 2 * _unlike(filled, _DATE).true_count < len(filled):
+        return "date"
+    if 2 * _unlike(filled, _QUANTITY).true_count > len(filled):
+        return "text"
+    is_few = len(filled.unique()) <= min(FEW, len(filled) // 2)
+    return "code" if is_few and all(_unlike(filled, each).true_count > 1 for each in _NUMBER.values()) else "number"
 
 
-def numbers(sheet: Sheet, names: Iterable[str], advice: str) -> dict[str, np.ndarray]:
-    """Columns as float64, with NaN where a value is missing. One such as 1,234 follows the file's other numbers."""
+def is_id(cells: pd.Series, name: str, kind: Kind) -> bool:
+    """Whether a column names its rows: text that seldom recurs, row numbers, or distinct numbers called an id."""
+    if kind == "text":
+        return cells.nunique() > max(FEW, len(cells) // 2)
+    is_named = _ID_NAME.search(name)
+    if kind != "number" or len(cells) <= FEW or not (is_named or _key(cells.iloc[0]) in ("0", "1")):
+        return False
+    whole = cells.str.replace("[.,]00?$", "", regex=True)
+    if is_named:
+        return whole.is_unique and not whole.str.contains("[.,]").any()
+    return bool((whole == (np.arange(len(whole)) + int(whole.iloc[0])).astype(str)).all())
+
+
+def missing(cells: pd.Series) -> np.ndarray:
+    return np.array(_filled(cells).is_null() if kind(cells) == "number" else blanked(cells) == "", bool)
+
+
+def date_order(sheet: Sheet, name: str, otherwise: str) -> str:
+    """day_first or month_first if a cell shows it, and else `otherwise`, which may be auto if it does not matter."""
+    first, second = sheet.cells[name].str.extract(_DAY_AND_MONTH).fillna("0").to_numpy(int).T
+    if (first > 12).any() and (second > 12).any():
+        rarer = min(first > 12, second > 12, key=np.sum)
+        raise sheet.fault(name, rarer, "has its day and month the other way round from other rows. Correct it.")
+    if (first > 12).any() or (second > 12).any():
+        return "day_first" if (first > 12).any() else "month_first"
+    if otherwise == "auto" and (first != second).any():
+        fix = "Write dates as 2024-12-31, or train with data.dates=day_first or data.dates=month_first."
+        raise sheet.fault(name, first != second, f"may have the day or the month first. {fix}")
+    return otherwise
+
+
+def _days(sheet: Sheet, name: str, otherwise: str, advice: str) -> np.ndarray:
+    """Since the start of 1970, in UTC."""
+    month_first = r"\2/\1/" if date_order(sheet, name, otherwise) == "day_first" else r"\1/\2/"
+    filled = _filled(sheet.cells[name])
+    text = pc.if_else(_unlike(filled, _DATE), None, pc.replace_substring_regex(filled, _DAY_AND_MONTH, month_first))
+    times = pd.to_datetime(text.to_pandas(), format="mixed", utc=True, errors="coerce").dt.tz_localize(None)
+    if (wrong := times.isna() & np.array(filled.is_valid())).any():
+        raise sheet.fault(name, wrong, f"is not a date like the rest of its column. {advice}")
+    return (times.to_numpy("datetime64[ms]") - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+
+
+def numbers(sheet: Sheet, names: Iterable[str], dates: Mapping[str, str], advice: str) -> dict[str, np.ndarray]:
+    """Columns as float64, with NaN where a value is missing. One such as 1,234 follows the file's other numbers.
+
+    `dates` has further columns, each with the order of day and month to take if its cells do not show it.
+    """
     filled = {name: _filled(sheet.cells[name]) for name in names}
     possible = {name: _decimal_marks(sheet, name, cells, advice) for name, cells in filled.items()}
     shown = {marks for marks in possible.values() if len(marks) == 1}
     unmarked = "[^.,]*" if shown or sheet.separator == ";" else "[^,]*"  # elsewhere a point is a decimal point
-    columns = {}
+    columns = {name: _days(sheet, name, order, advice) for name, order in dates.items()}
     for name, cells in filled.items():
         marks = possible[name]
         if len(marks) > 1 and len(shown) == 1:

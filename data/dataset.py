@@ -72,6 +72,7 @@ class Numeric:
     mean: float = 0.0
     std: float = 1.0
     flag_missing: bool = False  # a second feature, which is 1 where the value is missing
+    dates: str | None = None  # if the values are days since 1970: day_first, month_first, or auto if no cell told
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,21 @@ Column = Numeric | Categorical
 
 
 @dataclass(frozen=True)
+class Clipping:
+    """Keeps a table's standardised numbers among those that the model was trained on."""
+
+    features: list[int]  # the positions of the numbers
+    limit: float  # of each number
+    norm: float  # the limit of the Euclidean norm of a row's numbers
+    scale: float  # by which they are then multiplied
+
+    def apply(self, rows: Tensor, is_number: Tensor) -> Tensor:
+        numbers = torch.where(is_number, rows.clamp(-self.limit, self.limit), 0.0)
+        norms = numbers.square().sum(-1, keepdim=True).sqrt()
+        return torch.where(is_number, numbers * self.scale / (norms / self.norm).clamp(min=1.0), rows)
+
+
+@dataclass(frozen=True)
 class DataSet:
     train: Split
     test: Split
@@ -96,6 +112,8 @@ class DataSet:
     target: Target | None = None  # for regression, which has no classes
     white: int | None = None  # the value of a white pixel, if image files can be made into inputs
     columns: tuple[Column, ...] = ()  # if a table can
+    clipping: Clipping | None = None  # which the stored inputs have been through
+    header: tuple[str, ...] = ()  # the names that a table without a header was given
     digest: bytes = b""  # of the inputs, where they are the user's and so may change
     keeps_dtypes: bool = False  # whether inputs reach the model as they are, and not as normalised float32
     binary: bool = False  # whether the model gives one logit for the two classes
@@ -135,7 +153,9 @@ class DataSet:
             "std": list(self.std),
             "target": self.target and asdict(self.target),
             "white": self.white,
-            "columns": [asdict(column) for column in self.columns],
+            "columns": [{key: of for key, of in asdict(column).items() if of is not None} for column in self.columns],
+            "clipping": self.clipping and asdict(self.clipping),
+            "header": list(self.header),
             "vocabulary": self.vocabulary and asdict(self.vocabulary),
             "largest_id": self.largest_id,
             "text_columns": list(self.text_columns),

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from lockstep.core.transfer import upload
 from lockstep.data import cells
-from lockstep.data.dataset import Categorical, Column, Numeric, moments
+from lockstep.data.dataset import Categorical, Clipping, Column, Numeric, moments
 from lockstep.data.sheet import Sheet
 
 log = logging.getLogger("lockstep.data")
 
 MAX_CATEGORIES = 10_000
+_LIMIT = 3.0  # standard deviations
+_ORDINARY_ROWS = 0.99
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,56 @@ class Features:
     def subset(self, index: Tensor) -> "Features":
         return replace(self, values=self.values[index], positions=self.positions[index])
 
+    def clipped(self, clipping: Clipping) -> "Features":
+        is_number = torch.isin(self.positions[0], torch.tensor(clipping.features))
+        return replace(self, values=clipping.apply(self.values, is_number))
+
     def to(self, device: torch.device, /) -> "Features":
         return replace(self, values=self.values.to(device), positions=self.positions.to(device))
 
 
-def fit(name: str, values: np.ndarray | pd.Series) -> Column:
+def fit(name: str, values: np.ndarray | pd.Series, dates: str | None, robust: bool) -> Column:
     """From the numbers, or else the cells, of the training rows."""
     if isinstance(values, np.ndarray):
         missing = np.isnan(values)
-        return Numeric(name, *moments(torch.from_numpy(values[~missing])), flag_missing=bool(missing.any()))
+        known = _without_wild(values[~missing]) if robust else values[~missing]
+        return Numeric(name, *moments(torch.from_numpy(known)), flag_missing=bool(missing.any()), dates=dates)
     column = Categorical(name, cells.categories(cells.blanked(values), name, MAX_CATEGORIES))
-    if len(column.categories) > max(20, len(values) // 2):
+    if len(column.categories) > max(cells.FEW, len(values) // 2):
         log.warning(f"Most values of column {name!r} occur once. If they are identifiers, add it to data.ignore.")
     return column
+
+
+def _without_wild(values: np.ndarray) -> np.ndarray:
+    """A slip of the hand, or a code such as 999999, would make the standard deviation dwarf all real differences."""
+    distinct = np.unique(values)
+    if len(distinct) <= 10:
+        return values
+    outer = 1 + len(distinct) // 100
+    low, high = distinct[outer], distinct[-1 - outer]
+    return values[abs(values - values.clip(low, high)) <= 3 * (high - low)]
+
+
+def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
+    """Beside categories, numbers are halved, which gives them the standard deviation of an evenly split 0 or 1."""
+    entries, entry = [], 0
+    for column in columns:
+        entries += [entry] * isinstance(column, Numeric)
+        entry += 2 if isinstance(column, Numeric) and column.flag_missing else 1
+    if not entries:
+        return None
+    norms = np.linalg.norm(rows.values.numpy()[:, entries].clip(-_LIMIT, _LIMIT).astype(float), axis=1)
+    norm = max(_LIMIT, round(float(np.quantile(norms, _ORDINARY_ROWS)), 2))
+    return Clipping(rows.positions[0, entries].tolist(), _LIMIT, norm, 1.0 if len(entries) == len(columns) else 0.5)
+
+
+def warn_of_clipping(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray], limit: float) -> None:
+    scores = {c.name: np.nan_to_num(abs(numbers[c.name] - c.mean) / c.std) for c in columns if isinstance(c, Numeric)}
+    if count := sum((score > limit).sum() for score in scores.values()):
+        name = max(scores, key=lambda name: scores[name].max())
+        worst = scores[name].max()
+        problem = f"is {worst:.3g} standard deviations from the mean, and is taken as {limit:g}. Such cells: {count:,}."
+        log.warning(str(sheet.fault(name, scores[name] == worst, problem)))
 
 
 def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> Features:
@@ -79,6 +118,6 @@ def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.nda
     shape = len(sheet.cells), len(entries)
     values, positions = np.empty(shape, np.float32), np.empty(shape, np.int32)
     for entry, (value, position) in enumerate(entries):
-        with np.errstate(over="ignore"):  # the answer for such a row is not finite, and is refused then
+        with np.errstate(over="ignore"):  # such a value is clipped, or its answer is not finite and is refused
             values[:, entry], positions[:, entry] = value, position
     return Features(torch.from_numpy(values), torch.from_numpy(positions), width)

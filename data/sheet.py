@@ -26,6 +26,8 @@ from lockstep.core.errors import UserError, nearest
 log = logging.getLogger("lockstep.data")
 
 MAX_COLUMNS = 20_000
+_NAME_THEM = "train with data.header=[NAME,...], or with data.header=false for the names column_1, column_2 and so on."
+NO_HEADER = f"It seems to have no header. Add one, or {_NAME_THEM}"
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100
 _TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -38,6 +40,7 @@ class Sheet:
     path: Path
     cells: pd.DataFrame  # without spaces around them, and indexed by their row in the file, from 1
     separator: str = ","
+    header: tuple[str, ...] = ()  # the names that the columns were given, if the file has none
 
     def fault(self, column: str, wrong: ArrayLike, problem: str) -> UserError:
         """An error that names the first cell that is marked as `wrong`."""
@@ -45,28 +48,37 @@ class Sheet:
         return UserError(f"{self.path}, row {row}, column {column!r}: {self.cells[column][row][:60]!r} {problem}")
 
 
-def read_sheet(path: Path, needed: Sequence[str], wanted: Callable[[str], bool]) -> Sheet:
-    """The `wanted` columns of a file that must have the `needed` ones, in any letter case, in its header."""
+def read_sheet(
+    path: Path, needed: Sequence[str], wanted: Callable[[str], bool], header: bool | Sequence[str] = True
+) -> Sheet:
+    """The `wanted` columns of a file that must have the `needed` ones, in any letter case, in its header.
+
+    For a file that may have none, `header` gives the names, or is False to number the columns.
+    """
     exact = set(needed)
 
-    def choose(header: list[str]) -> dict[str, int]:
-        if len(header) > MAX_COLUMNS:
-            raise UserError(f"{path} has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
-        respelled = {name.casefold(): name for name in exact - set(header)}
-        header = [name if name in exact else respelled.get(name.casefold(), name) for name in header]
-        counts = Counter(header)
+    def choose(names: list[str]) -> dict[str, int]:
+        if len(names) > MAX_COLUMNS:
+            raise UserError(f"{path} has {len(names):,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
+        respelled = {name.casefold(): name for name in exact - set(names)}
+        names = [name if name in exact else respelled.get(name.casefold(), name) for name in names]
+        counts = Counter(names)
+        hint = f" {NO_HEADER}" if any(re.fullmatch("-?[0-9.,]+", name) for name in names) else ""
+        if not hint and exact.isdisjoint(names):
+            hint = f" If it has no header, {_NAME_THEM}"
         for name in needed:
             if name not in counts:
-                raise UserError(f"{path} has no column {name!r}. Nearest: {nearest(name, header or [''])[:60]!r}")
-        chosen = {name: position for position, name in enumerate(header) if name and wanted(name)}
+                raise UserError(f"{path} has no column {name!r}. Nearest: {nearest(name, names or [''])[:60]!r}.{hint}")
+        chosen = {name: position for position, name in enumerate(names) if name and wanted(name)}
         if repeated := [name for name in chosen if counts[name] > 1]:
-            raise UserError(f"{path} has more than one column {repeated[0]!r}. Give each its own name.")
+            raise UserError(f"{path} has more than one column {repeated[0]!r}. Give each its own name.{hint}")
         return chosen
 
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
-        sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose)
+        given = header if isinstance(header, bool) else {name: wanted(name) for name in header}
+        sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose, given)
     except OSError as error:
         raise UserError(f"Cannot read the table {path}: {error.strerror or error}.") from error
     if sheet.cells.empty:
@@ -96,13 +108,28 @@ def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet
     return Sheet(path, pd.DataFrame(tidy).set_axis(range(1, len(table) + 1)))
 
 
-def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]]) -> Sheet:
+def _delimited(
+    path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]], given: bool | dict[str, bool]
+) -> Sheet:
+    """`given` is whether there is a header, or else the names to use without one, and whether each is wanted."""
     text = unicodedata.normalize("NFC", _text(path))
-    separator, above = _find_header(text, needed)
-    if above:
-        log.info(f"           {path}: the header is in row {above + 1}, and what is above it is left out")
-    records = _records(path, text, separator, above)
-    header = [_tidy(name) for name in next(records, (0, []))[1]]
+    lines = list(itertools.islice(_lines(text), _TITLE_LINES))
+    sought = needed if isinstance(given, bool) else [name for name in given if given[name]]
+    separator, above, is_whole = _find_header(lines, sought)
+    has_header = given if isinstance(given, bool) else is_whole
+    if has_header:
+        if above:
+            log.info(f"           {path}: the header is in row {above + 1}, and what is above it is left out")
+        records = _records(path, text, separator, above)
+        header = [_tidy(name) for name in next(records, (0, []))[1]]
+    else:  # commas come last, since they may be decimal marks
+        separator = max(reversed(_SEPARATORS), key=lambda each: sum(each in line for line in lines))
+        records = _records(path, text, separator, 0)
+        first: list[str] = next((record for _, record in _records(path, text, separator, 0) if any(record)), [""])
+        if isinstance(given, bool):
+            header = [f"column_{position + 1}" for position in range(len(first))]
+        else:
+            header = list(sought if len(first) == len(sought) else given)
     chosen = choose(header)
     if not header[0]:
         log.info(f"           {path}: the first column has no name, as an index has none, and is left out")
@@ -115,7 +142,7 @@ def _delimited(path: Path, needed: Sequence[str], choose: Callable[[list[str]], 
         chunks.append(pc.utf8_trim_whitespace(flat))
     every, index = pa.chunked_array(chunks, pa.large_string()).combine_chunks(), np.arange(len(numbers)) * width
     cells = {name: pd.array(every.take(index + position), dtype=_TEXT) for name, position in chosen.items()}
-    return Sheet(path, pd.DataFrame(cells, index=numbers), separator)
+    return Sheet(path, pd.DataFrame(cells, index=numbers), separator, () if has_header else tuple(header))
 
 
 def _text(path: Path) -> str:
@@ -140,20 +167,23 @@ def _tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 
 
-def _find_header(text: str, needed: Sequence[str]) -> tuple[str, int]:
-    """The separator, and the lines above the first that has the needed names. A title has a single cell."""
+def _find_header(lines: list[str], needed: Sequence[str]) -> tuple[str, int, bool]:
+    """The separator, the lines above the first with most of the needed names, and whether that has them all."""
 
     def promise(separator: str, above: int) -> tuple[int, bool, int, int]:
         try:
-            names = {*map(_tidy, next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True)))} - {""}
+            names = {*map(_tidy, next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), []))} - {
+                ""
+            }
         except csv.Error:
             names = set()
         found = len(sought.intersection(map(str.casefold, names)))
-        return found, len(names) > 1, -above if found else 0, len(names)
+        return found, len(names) > 1, -above if found else 0, len(names)  # a title has a single cell
 
-    sought, lines = set(map(str.casefold, needed)), list(itertools.islice(_lines(text), _TITLE_LINES))
+    sought = set(map(str.casefold, needed))
     candidates = [(separator, above) for above in range(len(lines)) for separator in _SEPARATORS]
-    return max(candidates, key=lambda candidate: promise(*candidate), default=(",", 0))
+    best = max(candidates, key=lambda candidate: promise(*candidate), default=(",", 0))
+    return *best, promise(*best)[0] == len(sought)
 
 
 def _lines(text: str) -> Iterator[str]:

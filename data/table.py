@@ -13,27 +13,32 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.data import cells, features
-from lockstep.data.dataset import Categorical, Column, DataSet, Numeric, Split, Target
+from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, Split, Target
 from lockstep.data.sentences import Sentences
-from lockstep.data.sheet import Sheet, read_sheet
+from lockstep.data.sheet import NO_HEADER, Sheet, read_sheet
 from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
 
 MAX_FEATURES = 100_000
-_FEW = 20  # whole numbers with up to this many values are classes
 _SHOWN = 12
+_SKIP = "Fill it in, or leave out such rows with data.skip_unlabelled=true."
 
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user says of the columns."""
+    """What the user says of the columns. conf/data/csv.yaml has the meanings."""
 
     target: str
     task: Literal["auto", "classification", "regression"] = "auto"
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     group: str | None = None
+    header: bool | Sequence[str] = True
+    skip_unlabelled: bool = False
+    ids: str = "auto"
+    dates: str = "auto"
+    scaling: str = "auto"
 
 
 def table(
@@ -41,7 +46,10 @@ def table(
 ) -> DataSet:
     """With `sentences`, the columns to predict from are texts."""
     target, named = roles.target, [roles.target, *filter(None, [roles.group])]
-    sheet = read_sheet(path, [*named, *roles.ignore, *roles.categorical], lambda n: n in named or n not in roles.ignore)
+    needed = [*named, *roles.ignore, *roles.categorical]
+    sheet = read_sheet(path, needed, lambda name: name in named or name not in roles.ignore, roles.header)
+    if roles.header is True and (sheet.cells[target] == target).any():
+        log.warning(f"{path} has {target!r} as a value of the column of that name. {NO_HEADER}")
     names = [name for name in sheet.cells if name not in named]
     if not names:
         raise UserError(f"{path} has no column to predict {target!r} from. Check its separator and data.ignore.")
@@ -50,17 +58,24 @@ def table(
             f"A sequence classifier reads one text or a pair, and {path} has the columns {', '.join(names[:_SHOWN])}. "
             "Leave out the others with data.ignore."
         )
+    whole, sheet = sheet, _labelled(sheet, roles)
+    undecided = [] if sentences else [name for name in names if name not in roles.categorical]
+    kinds = {name: cells.kind(sheet.cells[name], dates=roles.dates != "none") for name in undecided}
+    ids = [name for name in kinds if roles.ids == "auto" and cells.is_id(whole.cells[name], name, kinds[name])]
+    names = [name for name in names if name not in ids] or names
     sheets = {"train": sheet}
     if test_path:
-        sheets["test"] = read_sheet(test_path, [target, *names], {target, *names}.__contains__)
+        test = read_sheet(test_path, [target, *names], {target, *names}.__contains__, sheet.header or roles.header)
+        sheets["test"] = _labelled(test, roles)
 
-    may_be_numbers = [] if sentences else [name for name in names if name not in roles.categorical]
-    numeric = [name for name in may_be_numbers if cells.is_numeric(sheet.cells[name])]
-    may_regress = roles.task == "auto" and target not in roles.categorical and cells.is_numeric(sheet.cells[target])
+    numeric = [name for name in names if kinds.get(name) == "number"]
+    dates = {name: cells.date_order(sheet, name, roles.dates) for name in names if kinds.get(name) == "date"}
+    is_undecided = roles.task == "auto" and target not in roles.categorical
+    may_regress = is_undecided and cells.kind(sheet.cells[target], dates=False) == "number"
     if may_regress or roles.task == "regression":
         numeric.append(target)
     advice = "Correct it, or add the column to data.categorical or data.ignore."
-    numbers = {split: cells.numbers(of, numeric, advice) for split, of in sheets.items()}
+    numbers = {split: cells.numbers(of, numeric, dates, advice) for split, of in sheets.items()}
     regression = roles.task == "regression" or (may_regress and _is_quantity(numbers["train"][target]))
     classes = () if regression else _classes(sheet, roles)
     labels = torch.cat([_labels(of, target, classes, numbers[split]) for split, of in sheets.items()])
@@ -72,22 +87,31 @@ def table(
     if sentences:
         texts = {name: [text for of in sheets.values() for text in of.cells[name]] for name in names}
         log.info(f"table      {'regression' if quantity else 'classification'} of {target}, from {' and '.join(names)}")
-        return replace(sentences.data_set(texts, labels, samples), classes=classes, target=quantity)
+        data = sentences.data_set(texts, labels, samples)
+        return replace(data, classes=classes, target=quantity, header=sheet.header)
 
-    training = samples["train"].numpy()
-    columns = tuple(features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training)) for name in names)
+    training, robust = samples["train"].numpy(), roles.scaling == "auto"
+    columns = tuple(
+        features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training), dates.get(name), robust)
+        for name in names
+    )
     encoded = {split: features.encode(columns, of, numbers[split]) for split, of in sheets.items()}
     if (width := encoded["train"].width) > MAX_FEATURES:
         raise UserError(f"{path} gives {width:,} features, and the limit is {MAX_FEATURES:,}. Use data.ignore.")
-    splits = {
-        name: Split(encoded[name] if name in encoded and name != "train" else encoded["train"].subset(of), labels[of])
-        for name, of in samples.items()
-    }
     digest = hashlib.sha256()
     for of in encoded.values():
         digest.update(of.values.numpy().data)
         digest.update(of.positions.numpy().data)
-    _summarize(columns, target, classes, width)
+    clipping = features.fit_clipping(columns, encoded["train"].subset(samples["train"])) if robust else None
+    if clipping:
+        encoded = {split: of.clipped(clipping) for split, of in encoded.items()}
+    splits = {
+        name: Split(encoded[name] if name in encoded and name != "train" else encoded["train"].subset(of), labels[of])
+        for name, of in samples.items()
+    }
+    task = "classification" if classes else "regression"
+    log.info(f"table      {task} of {target}, from {len(columns):,} columns as {width:,} features")
+    _summarize(columns, kinds, classes, clipping)
     return DataSet(
         splits["train"],
         splits["test"],
@@ -95,19 +119,32 @@ def table(
         val=splits.get("val"),
         target=quantity,
         columns=columns,
+        clipping=clipping,
+        header=sheet.header,
         digest=digest.digest(),
     )
 
 
+def _labelled(sheet: Sheet, roles: Roles) -> Sheet:
+    if not roles.skip_unlabelled:
+        return sheet
+    column = sheet.cells[roles.target]
+    missing = np.array(column == "", bool) if roles.target in roles.categorical else cells.missing(column)
+    if missing.all():
+        raise UserError(f"No row of {sheet.path} has a label in column {roles.target!r}. Check data.target.")
+    log.info(f"           {sheet.path}: {missing.sum():,} of {len(missing):,} rows have no label, and are left out")
+    return replace(sheet, cells=sheet.cells[~missing])
+
+
 def _is_quantity(values: np.ndarray) -> bool:
     distinct = np.unique(values[~np.isnan(values)])
-    return len(distinct) > _FEW or bool((distinct % 1).any())
+    return len(distinct) > cells.FEW or bool((distinct % 1).any())
 
 
 def _classes(sheet: Sheet, roles: Roles) -> tuple[str, ...]:
     column = sheet.cells[roles.target]
     if (missing := (column if roles.target in roles.categorical else cells.blanked(column)) == "").any():
-        problem = "is no label. Fill it in or remove the row. If it is a class, add the column to data.categorical."
+        problem = f"is no label. {_SKIP} If it is a class, add the column to data.categorical."
         raise sheet.fault(roles.target, missing, problem)
     if column.nunique() > features.MAX_CATEGORIES:
         raise UserError(f"Column {roles.target!r} has over {features.MAX_CATEGORIES:,} classes. Check data.target.")
@@ -122,8 +159,9 @@ def _classes(sheet: Sheet, roles: Roles) -> tuple[str, ...]:
 def _labels(sheet: Sheet, target: str, classes: Sequence[str], numbers: Mapping[str, np.ndarray]) -> Tensor:
     labels = cells.codes(sheet.cells[target], classes) if classes else numbers[target]
     if (wrong := labels < 0 if classes else np.isnan(labels)).any():
-        problem = "is not a class of the training file" if classes else "is no label"
-        raise sheet.fault(target, wrong, f"{problem}. Correct it or remove the row.")
+        if classes and not cells.missing(sheet.cells[target])[wrong.argmax()]:
+            raise sheet.fault(target, wrong, "is not a class of the training file. Correct it or remove the row.")
+        raise sheet.fault(target, wrong, f"is no label. {_SKIP}")
     return torch.from_numpy(labels)
 
 
@@ -133,17 +171,23 @@ def _groups(sheet: Sheet, name: str) -> Tensor:
     return torch.from_numpy(sheet.cells[name].factorize()[0])
 
 
-def _summarize(columns: Sequence[Column], target: str, classes: Sequence[str], width: int) -> None:
-    numeric = [column for column in columns if isinstance(column, Numeric)]
-    kinds = {
-        "numeric, standardised": [column.name for column in numeric],
+def _summarize(
+    columns: Sequence[Column], kinds: Mapping[str, str], classes: Sequence[str], clipping: Clipping | None
+) -> None:
+    numeric, kept = [c for c in columns if isinstance(c, Numeric)], {column.name for column in columns}
+    clipped = ""
+    if clipping:
+        clipped = f", clipped{' and halved' * (clipping.scale < 1)} (unless data.scaling=standard)"
+    lines = {
+        "identifiers, left out (unless data.ids=keep)": [name for name in kinds if name not in kept],
+        f"numeric, standardised{clipped}": [column.name for column in numeric],
+        "dates, as days since 1970": [f"{c.name} ({c.dates})".removesuffix(" (auto)") for c in numeric if c.dates],
         "missing values filled with the mean and flagged": [column.name for column in numeric if column.flag_missing],
+        "not all numbers, so taken as categories": [name for name in kinds if kinds[name] == "code"],
         "categorical, one-hot": [f"{c.name} ({len(c.categories)})" for c in columns if isinstance(c, Categorical)],
         f"{len(classes)} classes": classes,
     }
-    task = "classification" if classes else "regression"
-    log.info(f"table      {task} of {target}, from {len(columns):,} columns as {width:,} features")
-    for kind, names in kinds.items():
+    for kind, names in lines.items():
         if names:
             more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
             log.info(f"           {kind}: {', '.join(names[:_SHOWN])}{more}")

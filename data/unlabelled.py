@@ -61,9 +61,14 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
 
     columns = [(Categorical if "categories" in column else Numeric)(**column) for column in data_info["columns"]]
     names = [column.name for column in columns]
-    sheet = read_sheet(path, names, set(names).__contains__)
-    numeric = [column.name for column in columns if isinstance(column, Numeric)]
-    rows = features.encode(columns, sheet, cells.numbers(sheet, numeric, "Correct it, or leave the cell empty."))
+    sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True)
+    numeric = [column for column in columns if isinstance(column, Numeric)]
+    dates = {column.name: column.dates for column in numeric if column.dates}
+    plain = [column.name for column in numeric if not column.dates]
+    numbers = cells.numbers(sheet, plain, dates, "Correct it, or leave the cell empty.")
+    if data_info["clipping"]:  # which the predictor applies, so that an exported model does too
+        features.warn_of_clipping(columns, sheet, numbers, data_info["clipping"]["limit"])
+    rows = features.encode(columns, sheet, numbers)
     count = len(sheet.cells)
     return Named(range(1, count + 1), ([rows.index_select(0, of)] for of in torch.arange(count).split(batch_size)))
 
@@ -75,7 +80,7 @@ def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
     if path.suffix.lower() == ".txt" and len(names) == 1:
         columns = [lines(path)]
     else:
-        sheet = read_sheet(path, names, set(names).__contains__)
+        sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True)
         columns = [sheet.cells[name].tolist() for name in names]
     sentences = Sentences(data_info["vocabulary"]["tokenizer"], inputs[0]["shape"][0])
     encoded = sentences.encode(columns)

@@ -66,10 +66,13 @@ def test_it_gets_its_page(name, command):
     assert "<svg" in Path("run/report.html").read_text() or "<img" in Path("run/report.html").read_text()
 
 
-def test_a_stored_table_model_predicts(command):
+def test_a_stored_table_model_predicts_without_the_clipping_of_a_new_one(command):
     restore("format-1/table")
-    assert command("predict run=run input=table.csv output=out.csv")[0] == 0
-    assert len(Path("out.csv").read_text().splitlines()) == 31
+    assert command(f"train {COMMANDS['format-1/table']} accelerator=cpu output_dir=new")[0] == 0
+    Path("wild.csv").write_text("size,colour\n1000,red\n2000,red\n")
+    for folder, answers in (("run", 2), ("new", 1)):
+        assert command(f"predict run={folder} input=wild.csv output=out.csv")[0] == 0
+        assert len({line.split(",")[1] for line in Path("out.csv").read_text().splitlines()[1:]}) == answers
 
 
 def test_it_resumes_as_if_it_had_never_stopped():

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,7 @@ def _own(config: Folder | Csv | CustomData, whole: Config) -> DataSet:
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
-    roles = Roles(config.target, config.task, config.ignore, config.categorical, config.group)
+    roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
     test_path = Path(config.test_path).expanduser() if config.test_path else None
     return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)
 

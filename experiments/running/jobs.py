@@ -14,7 +14,7 @@ from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import as_begun, binding_config, check_length, unfinished
+from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, binding_config, check_length, unfinished
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.roster import sweep_size
@@ -58,7 +58,8 @@ def run_together(configs: Sequence[Config]) -> bool:
 def _kept_settings(config: Config) -> str:
     """What a job keeps from when it began. Those that differ in it cannot share a stack."""
     intervals = config.train.eval_every, config.train.log_every
-    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, intervals))
+    table = [getattr(config.data, key, None) for key in TABLE_CHOICES]
+    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, intervals, table))
 
 
 def leave_pages(configs: Sequence[Config]) -> None:

@@ -22,6 +22,7 @@ _FREE = {
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}
+TABLE_CHOICES = ("ids", "dates", "scaling")
 
 
 def unfinished(configs: Sequence[Config]) -> list[Config]:
@@ -67,6 +68,9 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
         return config
     kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}
     config = config.model_copy(update={"train": config.train.model_copy(update=kept)})
+    if config.data.name == frozen["data"]["name"] == "csv":
+        kept = {key: frozen["data"][key] for key in TABLE_CHOICES if getattr(config.data, key) == "auto"}
+        config = config.model_copy(update={"data": config.data.model_copy(update=kept)})
     if config.normalize_images == "auto":
         config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
     if not (frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):

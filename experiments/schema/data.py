@@ -79,11 +79,16 @@ class Folder(Own):
 class Csv(Own):
     name: Literal["csv"]
     path: Text
+    header: bool | Annotated[list[Column], Field(min_length=1)]
     target: Column
     task: Literal["auto", "classification", "regression"]
     ignore: list[Column]
     categorical: list[Column]
     group: Column | None
+    skip_unlabelled: bool
+    ids: Literal["auto", "keep"]
+    dates: Literal["auto", "day_first", "month_first", "none"]
+    scaling: Literal["auto", "standard"]
     test_path: Text | None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import from_paths
-from lockstep.data.dataset import normalize
+from lockstep.data.dataset import Clipping, normalize
 from lockstep.experiments.builders.modules import chosen_output, model_spec
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import stored_weights
@@ -32,6 +32,10 @@ class Predictor(nn.Module):
         self.task = data_info["task"]
         self.target = data_info["target"]
         self.mean, self.std = data_info["mean"], data_info["std"]
+        self.clipping = data_info["clipping"] and Clipping(**data_info["clipping"])
+        if self.clipping:
+            is_number = torch.isin(torch.arange(*data_info["input_shape"]), torch.tensor(self.clipping.features))
+            self.is_number = nn.Buffer(is_number)
         self.paths = [described["path"] for described in data_info["inputs"]]
         example = from_paths(self.paths, [*map(_example, data_info["inputs"])])
         spec, weights = model_spec(config, data_info), stored_weights(run)
@@ -61,6 +65,8 @@ class Predictor(nn.Module):
         """Each member's probabilities, standardised value or own output, along a first axis."""
         if (self.mean, self.std) != ([0.0], [1.0]):
             inputs = (normalize(inputs[0], self.mean, self.std),)
+        if self.clipping:
+            inputs = (self.clipping.apply(inputs[0], self.is_number),)
         each = [
             self.signature.call(model, from_paths(self.paths, [*map(torch.clone, inputs)])) for model in self.members
         ]

@@ -22,6 +22,7 @@ _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
 }
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
+    "data": {"csv": {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}},
     "precision": _ADDED_BY_PRECISION,
     "accelerator": {"cuda": {"tf32": False}},
     "launcher": {
@@ -64,4 +65,4 @@ def upgrade_data_info(info: dict[str, Any]) -> dict[str, Any]:
     task = "classification" if info["classes"] else "regression" if info["target"] else "unlabelled"
     inputs = [{"path": [], "shape": info["input_shape"], "dtype": "float32"}]
     without_text: dict[str, Any] = {"vocabulary": None, "largest_id": 0, "text_columns": []}
-    return {"inputs": inputs, "task": task, "label_shape": [], **without_text} | info
+    return {"inputs": inputs, "task": task, "label_shape": [], "clipping": None, "header": [], **without_text} | info

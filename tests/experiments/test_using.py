@@ -111,6 +111,26 @@ def test_a_regression_predicts_in_the_targets_units(table, predict):
     assert rows.disagreement.to_numpy() == pytest.approx(members.std(0, ddof=1), 1e-4)
 
 
+def test_a_wild_value_gives_an_ordinary_prediction(table, command):
+    run(f"{TABLE} data.target=price")
+    table.assign(size=[1e99, -1e9, *table["size"][2:]]).to_csv("wild.csv", index=False)
+    status, said = command("predict run=run input=wild.csv output=out.csv")
+    assert (status, "row 2, column 'size': '1e+99' is" in said, "taken as 3." in said) == (0, True, True), said
+    assert pd.read_csv("out.csv").prediction.between(4900, 5300).all()
+
+
+def test_a_run_on_dates_without_a_header_predicts_for_rows_with_or_without_one(table, predict):
+    table.insert(0, "day", pd.date_range("2024-01-01", periods=50).strftime("%d/%m/%Y"))
+    for file in ("train.csv", "test.csv"):
+        table.to_csv(file, index=False, header=False)
+    scores = run(f"{TABLE} data.header=[day,size,town,kind,price] data.target=price")["test"]
+    rows = predict("run=run input=test.csv")
+    assert np.sqrt(((rows.prediction - table.price) ** 2).mean()) == pytest.approx(scores["rmse"], 1e-5)
+    for columns, header in ((["day", "size", "town", "kind"], False), (["kind", "town", "size", "day"], True)):
+        table[columns][:9].to_csv("new.csv", index=False, header=header)
+        assert predict("run=run input=new.csv").prediction.tolist() == pytest.approx(rows.prediction[:9].tolist())
+
+
 def test_a_diverged_member_is_left_out(predict, command):
     run("ensemble.size=3 train.epochs=2")
     Path("points.csv").write_text("y,x\n0.5,-0.25\n")
@@ -158,7 +178,7 @@ def test_a_run_is_not_resumed_on_an_edited_table(table, command):
 def test_mistakes_are_told_and_write_nothing(table, command):
     run(f"{TABLE} data.target=kind")
     table.rename(columns={"town": "towns"}).to_csv("renamed.csv", index=False)
-    table.assign(size=1e99).to_csv("vast.csv", index=False)
+    np.save("nan.npy", np.full((2, 6), np.nan))
     np.save("short.npy", np.zeros((2, 3)))
     np.save("pickled.npy", np.array([{}]))
     for arguments, message in {
@@ -166,7 +186,7 @@ def test_mistakes_are_told_and_write_nothing(table, command):
         "predict input=nothing.csv output=out.csv": "There is no nothing.csv",
         "predict input=test.csv output=./test.csv": "other than the input",
         "predict input=renamed.csv output=out.csv": "no column 'town'. Nearest: 'towns'",
-        "predict input=vast.csv output=out.csv": "input 1 is not finite",
+        "predict input=nan.npy output=out.csv": "input 1 is not finite",
         "predict input=run output=out.csv": "Give it a table or a .npy array",
         "predict input=short.npy output=out.csv": "shaped [samples, 6]",
         "predict input=pickled.npy output=out.csv": "not an array of numbers",
@@ -184,6 +204,8 @@ def test_an_export_runs_without_this_project_on_features_made_as_the_manual_says
     assert command(f"export run=run output={file}")[0] == 0
     described, manual = json.loads(Path(f"{file}.json").read_text()), {}
     exec(re.search(r"def features.*?(?=```)", (ROOT / "docs/using.md").read_text(), re.DOTALL)[0], manual)
+    table.loc[0, "size"] = 1e9
+    table.to_csv("test.csv", index=False)
     rows = json.loads(table.to_json(orient="records"))
     np.save("batch.npy", np.float32([list(manual["features"](row, described["columns"])) for row in rows]))
     subprocess.run([sys.executable, "-I", "-c", ALONE, file], check=True)
