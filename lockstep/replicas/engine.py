@@ -40,7 +40,9 @@ class _Stack(StackedEngine):
         in_turn: Sequence[Learner],
     ) -> None:
         size = learner.settings.micro_batch * replicas.layout.accumulate if compile else None
-        super().__init__(learner, lambda k: start(replicas.own.start + k), replicas.count, replicas.count, seeds, size)
+        rows, first = replicas.count, replicas.own.start
+        # Replicas are one model, so they draw their dropout together, from the rank's global generator.
+        super().__init__(learner, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
         self.replicas = replicas
         self.losses = torch.zeros(replicas.count)  # in the last update
         self._in_turn = in_turn
