@@ -41,7 +41,7 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
     if execution.in_turn:
         log.info(f"           The {'replicas' if config.layout.used else 'members'} take turns: {execution.in_turn}.")
-    if config.optimizer.name == "muon":
+    if config.optimizer.name == "muon" and not world.rank:  # which alone logs, since this builds a whole model
         log.info(f"           {_left_to_adamw(training)}")
     for key in for_the_constructor(config.model):
         log.info(f"           model.{key} goes to the constructor, which takes an argument of that name.")

@@ -13,7 +13,7 @@ from lockstep.experiments.schema import Config
 _PLAIN: dict[str, Any] = {
     "precision": {"name": "fp32", "backend": "auto", "level": None},
     "accelerator": {"name": "cpu"},
-    "launcher": {"name": "local"},
+    "launcher": {"name": "local", "timeout": 600},
 }
 _NO_LAYOUT = {"replicas": 1, "inputs": {"kind": "none"}, "weights": [], "iterations": 1}
 _NO_LAYOUT |= {"reduction": "mean", "outputs": "final", "read_back": "group"}

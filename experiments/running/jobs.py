@@ -18,6 +18,7 @@ from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, bindi
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.roster import sweep_size
+from lockstep.launch.heartbeat import heartbeat_in
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
@@ -127,8 +128,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         log.warning(f"train.patience={settings.patience} is more than this run has room for. Lower train.eval_every.")
     log_every = steps_between_logs(settings.log_every, last)
     plan = Plan(done, last, log_every, eval_every, settings.checkpoint_every, settings.checkpoint_minutes)
+    world.gather(None)  # no other rank writes into a folder until rank 0 has marked it as a run's
     with (
         deferred_signals() as interrupted,
+        heartbeat_in(Path(configs[0].output_dir), configs[0].launcher.timeout),
         progress(done, last, shown=not world.rank) as advance,
         peak_memory(training.execution.network.device) as peak,
     ):

@@ -123,7 +123,7 @@ class Config(Section):
     @property
     def zero_stage(self) -> int | None:
         """DeepSpeed's, or None if it is not the engine. `auto` takes it under its own launcher, where it can."""
-        needs_whole = self.optimizer.name in ("custom", "muon") or self.uses_apex
+        needs_whole = self.optimizer.name == "custom" or self.uses_apex
         shardable = len(self.ensemble.members) == 1 and not self.layout.used and not needs_whole
         if self.engine.name == "deepspeed" or (
             self.engine.name == "auto" and self.launcher.name == "deepspeed" and shardable

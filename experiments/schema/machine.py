@@ -39,6 +39,8 @@ AnyAccelerator = Annotated[Accelerator | Cuda | Npu | Ipu, BY_NAME]
 
 
 class Launcher(Section):
+    timeout: Silence
+
     @property
     def ranks(self) -> int | None:
         """How many processes it starts for a job. None runs the job where the command runs."""
@@ -52,7 +54,6 @@ class Local(Launcher):
 class OnThisMachine(Launcher):
     nproc: Annotated[Count, Field(le=1024)]
     max_restarts: Whole
-    timeout: Silence
 
 
 class Fused(OnThisMachine):
@@ -81,7 +82,6 @@ class Slurm(Launcher):
     memory: Annotated[str, Field(pattern=r"^\d+[KMGT]$")] | None
     minutes: Count
     grace: Annotated[Count, Field(le=65535)]
-    timeout: Silence
     partition: SlurmWord | None
     account: SlurmWord | Whole | None
     qos: SlurmWord | None

@@ -26,7 +26,7 @@ _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
     "precision": _ADDED_BY_PRECISION,
     "accelerator": {"cuda": {"tf32": False}},
     "launcher": {
-        **{name: {"timeout": 600} for name in ("torchrun", "deepspeed", "slurm")},
+        **{name: {"timeout": 600} for name in ("local", "torchrun", "deepspeed", "slurm")},
         "fused": {"nproc": 1, "max_restarts": 0, "timeout": 600},
     },
 }

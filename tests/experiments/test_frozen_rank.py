@@ -1,12 +1,13 @@
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.experiments.test_launchers import left_behind, wait_for
-from tests.support import MLP, start, summary
+from tests.experiments.test_launchers import TORCHRUN, left_behind, wait_for
+from tests.support import MLP, ROOT, start, summary
 
 
 @pytest.mark.slow
@@ -26,4 +27,20 @@ def test_a_frozen_rank_is_named_after_the_timeout_or_at_once_on_sigterm(timeout,
     assert (process.returncode, summary("run")["status"]) == (1, "failed")
     assert "Rank 1 failed" in errors
     assert words in errors
+    assert left_behind() == []
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_named_under_ones_own_torchrun():
+    arguments = f"-m experiments.train {MLP} train.epochs=100000 launcher.timeout=5 output_dir=run".split()
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.Popen([*TORCHRUN, *arguments], env=environment, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for(Path("run/.ranks/rank-1.pid").exists, process)
+        psutil.Process(int(Path("run/.ranks/rank-1.pid").read_text())).suspend()
+        errors = process.communicate(timeout=90)[1]
+    finally:
+        process.terminate()
+    assert process.returncode == 1
+    assert "Rank 1 failed. It gave no sign of life for 5 seconds" in errors
     assert left_behind() == []
