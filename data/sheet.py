@@ -4,16 +4,14 @@ import csv
 import io
 import itertools
 import logging
-import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -28,6 +26,8 @@ log = logging.getLogger("lockstep.data")
 MAX_COLUMNS = 20_000
 _NAME_THEM = "train with data.header=[NAME,...], or with data.header=false for the names column_1, column_2 and so on."
 NO_HEADER = f"It seems to have no header. Add one, or {_NAME_THEM}"
+# A guess among more code pages would garble some Windows-1252 files that have few accents.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100
 _TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
@@ -81,6 +81,8 @@ def read_sheet(
         sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose, given)
     except OSError as error:
         raise UserError(f"Cannot read the table {path}: {error.strerror or error}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not whole {error.encoding} ({error.reason}). Save it as CSV in UTF-8.") from error
     if sheet.cells.empty:
         raise UserError(f"{path} has no rows under its header.")
     for name, cell in sheet.cells.iloc[-1].items():
@@ -147,20 +149,12 @@ def _delimited(
 
 def _text(path: Path) -> str:
     content = path.read_bytes()
-    is_wide = b"\0" in content
-    if not is_wide:
-        with suppress(UnicodeDecodeError):
-            return content.decode("utf-8-sig")
-        if script := re.search(rb"[\x80-\xff]{4}", content):  # another script, which a guess often garbles
-            row = content.count(b"\n", 0, script.start()) + 1
-            raise UserError(f"{path}, row {row} is in an encoding that cannot be told for sure. Save it as UTF-8.")
-    encodings = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
-    guess = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=math.inf).best()
-    if guess is None or "\0" in str(guess):
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, no_match_encoding=None)
+    if not (encoding := found["encoding"]):
         raise UserError(f"{path} is neither Parquet nor text in a known encoding. Save it as CSV in UTF-8.")
-    if not guess.bom:
-        log.warning(f"{path} is not UTF-8, and is read as {guess.encoding}. If names look wrong, save it as UTF-8.")
-    return str(guess)
+    if encoding == "Windows-1252":
+        log.warning(f"{path} is not UTF-8, and is read as {encoding}. If names look wrong, save it as UTF-8.")
+    return content.decode(encoding)
 
 
 def _tidy(name: str) -> str:

@@ -95,9 +95,17 @@ def test_a_table_is_the_same_however_it_was_saved(form):
     assert torch.equal(inputs(other.train), inputs(clean.train))
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
-def test_names_survive_other_encodings(encoding):
-    assert load(("x,y\n" + "1,süß\n2,Öl €\n" * 20).encode(encoding), "y").classes == ("süß", "Öl €")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["Öl €", "ÅÄÖ", "°C", "½"])
+def test_names_survive_each_encoding_and_a_guess_is_told(encoding, name, said):
+    assert load(("x,y\n" + f"1,a\n2,{name}\n" * 20).encode(encoding), "y").classes == ("a", name)
+    assert ("is read as Windows-1252" in said()) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_a_long_file_survives(encoding):
+    content = "x,y\n" + f"{'u' * 500},a\n" * 600 + "v,é\n"
+    assert load(content.encode(encoding), "y").classes == ("a", "é")
 
 
 def test_features_are_scikit_learns_fitted_on_the_training_rows_and_matched_by_name():
@@ -304,7 +312,8 @@ def test_one_changed_cell_changes_the_fingerprint():
         ("x,y\n", "no rows"),
         ("", "no column 'y'"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x9d\x00", "Save it as CSV in UTF-8"),
-        ("x,y\n1,a\n2,Москва\n".encode("cp1251"), "row 3 is in an encoding .* Save it as UTF-8"),
+        ("x,y\n1,、\n".encode("shift-jis"), "Save it as CSV in UTF-8"),
+        (CLEAN.encode("utf-16")[:-1] + b"\xd8", "Save it as CSV in UTF-8"),
         (b"PAR1 cut short", "not a whole Parquet file"),
         pytest.param(pd.DataFrame({"x": [[1]], "y": ["a"]}).to_parquet(), "column 'x' holds list", id="nested"),
         pytest.param("y," + ",".join(f"c{n}" for n in range(20_000)), "limit is 20,000", id="columns"),
