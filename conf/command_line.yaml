@@ -1,12 +1,23 @@
-# Hydra's own settings. It writes nothing: a run folder belongs to whoever holds its lock.
+# Hydra's own settings. Unless asked to, it writes nothing: a run folder belongs to whoever holds its lock.
+defaults:
+  - override hydra/sweeper: lockstep
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
 hydra:
   output_subdir: null
   run:
-    dir: .
+    dir: . # any other is the run folder, as output_dir is
   sweep:
     dir: ${output_dir}
   job:
     chdir: false
+    config:
+      override_dirname:
+        exclude_keys: [output_dir]
+  callbacks:
+    output_folder:
+      _target_: lockstep.experiments.config.output_folder.OutputFolder
   help:
     template: |
       Train a model, an ensemble or a sweep.

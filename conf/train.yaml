@@ -1,5 +1,6 @@
 # Later entries win over earlier ones, and the command line over all.
 defaults:
+  - command_line # first, so that an experiment can change Hydra's settings too
   - _self_
   - data: spirals
   - optimizer: sgd
@@ -15,10 +16,6 @@ defaults:
   - search: null
   - experiment: null
   - optional tuned: ${experiment}_${precision} # so that an experiment runs in any precision
-  - command_line
-  - override hydra/sweeper: lockstep
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: ${new_folder:outputs} # the run folder, which a requeued SLURM job finds again; in a sweep, the parent of 0/, 1/, ...

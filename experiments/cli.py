@@ -5,21 +5,22 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lockstep.core.errors import RankFailed, UserError, machine_errors, nearest
-from lockstep.experiments.config.composition import check_choices, defer_to_jobs, explain, resolved
+from lockstep.experiments.config.composition import explain, for_hydra
+from lockstep.experiments.config.hydra_job import is_swept, job_values
 from lockstep.experiments.running.interruption import hang_ups
 from lockstep.experiments.streams import outlive_lost_output
+
+Result = TypeVar("Result")
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _COMMANDS = {
@@ -55,21 +56,16 @@ def compose_and_call(main: Callable[[], object]) -> None:
     from lockstep.experiments.running import ranks
 
     def lead() -> None:
-        check_choices(sys.argv[1:])
-        if {"-m", "--multirun"} & set(sys.argv):
-            sys.argv[1:] = defer_to_jobs(sys.argv[1:])
+        sys.argv[1:] = for_hydra(sys.argv[1:])
         main()
 
     ranks.under_any_launcher(lead)
 
 
-def call_job(job: Callable[[dict[str, Any]], None], composed: DictConfig) -> None:
-    """Give `job` its config: alone, or in a sweep of Hydra's own, which chooses its folder."""
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir})
-        return
-    with exit_statuses():
-        job(resolved(composed))
+def call_job(job: Callable[[dict[str, Any]], Result], composed: DictConfig) -> Result:
+    """Give `job` its config. A lone job's mistake is told here, before Hydra puts a line of its own above it."""
+    with nullcontext() if is_swept() else exit_statuses():
+        return job(job_values(composed))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lockstep.experiments.schema import Config
 
 _RESULT = "parity.json"
-_OWN_FILES = {_RESULT, "report.html", "slurm", ".lock"}
+_OWN_FILES = {_RESULT, "report.html", "slurm"}
 
 
 @hydra.main(str(CONF), "parity", version_base="1.3")
@@ -26,13 +26,14 @@ def main(composed: DictConfig) -> None:
 
 def _job(values: dict[str, Any]) -> None:
     from lockstep.experiments.config.validation import validate
+    from lockstep.runs.folder import contents
 
     config, folder = validate(values), Path(values["output_dir"])
     if config.search or config.logger.name != "none" or config.launcher.name == "fused":
         raise UserError(
             "A parity check has no use for search, logger or launcher=fused. For a stack, set ensemble.size."
         )
-    if folder.is_file() or (folder.exists() and {entry.name for entry in folder.iterdir()} - _OWN_FILES):
+    if folder.is_file() or (folder.exists() and set(contents(folder)) - _OWN_FILES):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
     from lockstep.experiments.parity import (

@@ -4,31 +4,27 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
-from lockstep.experiments.config.composition import CONF, resolved
+from lockstep.experiments.config.composition import CONF
+from lockstep.experiments.config.hydra_job import is_swept
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
 def main(composed: DictConfig) -> float | None:
-    """Run one job, and return its metric if it has ended. Any sweeper but our own calls this."""
-    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-        return _job(resolved(composed) | {"output_dir": HydraConfig.get().runtime.output_dir}, swept=True)
-    with cli.exit_statuses():  # here, before Hydra puts a line of its own above the message
-        return _job(resolved(composed), swept=False)
+    """Run one job, and return its metric if it has ended. In a sweep, only Hydra's launchers call this."""
+    return cli.call_job(_job, composed)
 
 
-def _job(values: dict[str, Any], swept: bool) -> float | None:
+def _job(values: dict[str, Any]) -> float | None:
     from lockstep.experiments.config.validation import validate
 
     config = validate(values)
-    if config.search and not swept:
+    if config.search and not is_swept():
         raise UserError("search=optuna is a sweep. Add -m, and a range such as 'optimizer.lr=interval(0.01,1)'.")
-    if config.launcher.name == "fused" and swept:
+    if config.launcher.name == "fused" and is_swept():
         raise UserError(
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
         )

@@ -10,7 +10,7 @@ import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import Container, DictConfig, OmegaConf
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
@@ -60,6 +60,34 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     }
 
 
+def raw(config: Container) -> Any:
+    """With its interpolations as they were written."""
+    return OmegaConf.to_container(config)
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """A command line with the habits of other Hydra projects, as our configs need it."""
+    arguments = [_with_home_quoted(without_needless_plus(argument)) for argument in arguments]
+    check_choices(arguments)
+    flags = {argument.partition("=")[0] for argument in arguments}
+    if flags & {"--config-path", "-cp"} and not flags & {"--config-dir", "-cd"}:
+        arguments.insert(0, f"--config-dir={CONF}")  # so that their config can have `train` among its defaults
+    return defer_to_jobs(arguments)
+
+
+def without_needless_plus(override: str) -> str:
+    """These groups have no default, but stand in the defaults list for their order. So Hydra would refuse a `+`."""
+    return re.sub(r"^\+\+?(?=(experiment|schedule|search)=)", "", override)
+
+
+def _with_home_quoted(override: str) -> str:
+    """A shell leaves the ~ in `data.path=~/t.csv` as it is, and Hydra's grammar takes one only in quotes."""
+    key, _, value = override.partition("=")
+    if key.startswith("-") or not value.startswith("~") or re.search(r"['\"\\]", value):
+        return override
+    return f"{key}={','.join(map(repr, value.split(',')))}"
+
+
 def check_choices(arguments: Sequence[str]) -> None:
     """Hydra meets `precision=8` or `model=null` with a bare ValueError."""
     for group, _, text in (argument.partition("=") for argument in arguments):
@@ -79,8 +107,8 @@ def defer_to_jobs(arguments: Sequence[str]) -> list[str]:
     Hydra first composes a sweep without its swept groups, and would miss the key there. It applies a sweep, even one
     over a single value, to the jobs alone.
     """
-    parser = OverridesParser.create()
-    keyed = {text: parser.parse_override(text) for text in arguments if re.match(r"[\w.]+=", text)}
+    lines = [text for text in arguments if re.match(r"[\w.]+=", text)]
+    keyed = dict(zip(lines, OverridesParser.create().parse_overrides(lines), strict=True))
     if not any(override.key_or_group in GROUPS and override.is_sweep_override() for override in keyed.values()):
         return list(arguments)
 

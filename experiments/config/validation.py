@@ -40,6 +40,16 @@ def validate(values: dict[str, Any]) -> Config:
     return config
 
 
+def unknown_keys(values: dict[str, Any]) -> list[str]:
+    """Those outside lists that the schema does not have."""
+    try:
+        Config.model_validate(values)
+    except ValidationError as error:
+        extra = [detail for detail in error.errors() if detail["type"] == "extra_forbidden"]
+        return [_key(detail, values) for detail in extra if all(isinstance(part, str) for part in detail["loc"])]
+    return []
+
+
 def _is_the_users(target: str) -> bool:
     """A command that began a run of format 1 may name one of our models as `models.mlp.MLP`, and must still resume."""
     module = target.rpartition(".")[0]

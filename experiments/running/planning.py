@@ -13,7 +13,7 @@ from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.schema import Config
 from lockstep.report.console import console, print_messages
 from lockstep.report.tables import print_table
-from lockstep.runs.folder import FORMAT_VERSION, locked
+from lockstep.runs.folder import FORMAT_VERSION, contents, locked
 
 log = logging.getLogger("lockstep.sensitivity")
 
@@ -22,7 +22,7 @@ _MOST_ROWS = 20
 
 
 def plan_into_folder(config: Config, folder: Path) -> None:
-    others = {entry.name for entry in folder.iterdir()} - {_RESULT, _PLAN, ".lock"} if folder.is_dir() else None
+    others = set(contents(folder)) - {_RESULT, _PLAN} if folder.is_dir() else None
     if others or folder.is_file():
         raise UserError(f"{folder} holds something other than a sensitivity analysis. Choose another output_dir.")
     print_messages()

@@ -3,10 +3,13 @@
 import itertools
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,7 +22,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.config.composition import explain, resolved
+from lockstep.core.trees import tree_map
+from lockstep.experiments.config.composition import explain, raw, resolved, without_needless_plus
+from lockstep.experiments.config.helper_keys import helper_keys, without
+from lockstep.experiments.config.hydra_job import per_job_settings
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.partial_keys import applies, is_under_a_group
@@ -39,6 +45,20 @@ class Job:
     point: Point  # over the keys that this command sweeps
     folder: str  # within the sweep's
     config: Config
+    hydra_settings: list[str]  # those in use that only a launcher of Hydra's carries out
+
+
+@dataclass
+class _Composition:
+    """The config of one choice of groups."""
+
+    config: DictConfig
+    as_written: dict[str, Any]
+    hydra_settings: list[str]
+    asks_hydra: bool  # for its job's number or folder
+    is_literal: bool  # without interpolations, and so the same in each job but for the swept values
+    values: dict[str, Any] | None = None  # of its first job
+    helpers: Sequence[str] = ()
 
 
 class Grid:
@@ -69,8 +89,7 @@ class Grid:
         # Those whose every value simply replaces the one before.
         self._plain = [key for key in self.swept if not (merges or key in self._groups or key.startswith("~"))]
         self._ignored = self._find_ignored()
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
-        self._asks_hydra: dict[int, bool] = {}  # whether a config reads its job's number or folder, by its id
+        self._compositions: dict[tuple[str, ...], _Composition] = {}
 
     def over(self, arguments: Sequence[str], points: Sequence[Point]) -> "Grid":
         """The grid of `arguments`, if they swept the values of these points."""
@@ -86,7 +105,7 @@ class Grid:
             hydra = self._base.hydra
             group = key.lstrip("+~").partition("@")[0]
             options = self._loader.get_group_options(
-                group, config_name=hydra.job.config_name, overrides=list(hydra.overrides.hydra)
+                group, config_name=hydra.job.config_name, overrides=raw(hydra.overrides.hydra)
             )
             self._is_group[key] = bool(options)
         return self._is_group[key]
@@ -103,7 +122,7 @@ class Grid:
         lacking = {}
         for choice in itertools.product(*(self.swept[group].sweep_string_iterator() for group in self._groups)):
             point = self.first_point() | dict(zip(self._groups, choice, strict=True))
-            config = self._loader.load_sweep_config(self._base, self._lines(point, without=keys))
+            config = self._loader.load_sweep_config(self._base, self._lines(point, left_out=keys))
             lacking[choice] = {override.get_key_element() for override in given if not applies(override, config)}
         unknown = set.intersection(*lacking.values())
         return {choice: own - unknown for choice, own in lacking.items()}
@@ -134,28 +153,46 @@ class Grid:
 
     def overrides(self, point: Mapping[str, str]) -> list[str]:
         """A job's command line."""
-        return self._lines(point, without=self._ignored_at(point))
+        return self._lines(point, left_out=self._ignored_at(point))
 
-    def _lines(self, point: Mapping[str, str], without: set[str]) -> list[str]:
+    def _lines(self, point: Mapping[str, str], left_out: set[str]) -> list[str]:
         def line(override: Override) -> str:
             key = override.get_key_element()
             if override.is_sweep_override():
                 return f"{key}={point[key] if key in point else next(override.sweep_string_iterator())}"
             return str(override.input_line) if override.is_delete() else f"{key}={override.get_value_element_as_str()}"
 
-        without = without | {key for key, value in point.items() if value == ABSENT}
-        return [line(override) for override in self._overrides if override.get_key_element() not in without]
+        left_out = left_out | {key for key, value in point.items() if value == ABSENT}
+        return [line(override) for override in self._overrides if override.get_key_element() not in left_out]
 
     def job(self, number: int, point: Point, folder: str | None = None) -> Job:
         """Without a `folder`, it gets the one that hydra.sweep.subdir names."""
         with self._explained(number, point):
-            config, folder = self._compose(number, point, folder)
-            return Job(number, point, folder, validate(resolved(config) | {"output_dir": str(self.folder / folder)}))
+            own = self._composition(point)
+            if own.asks_hydra:
+                folder = self._describe(number, point, folder)
+            folder = folder or str(number)
+            values = self._values(own, point) | {"output_dir": str(self.folder / folder)}
+            return Job(number, point, folder, validate(without(own.helpers, values)), own.hydra_settings)
+
+    def _values(self, own: _Composition, point: Point) -> dict[str, Any]:
+        if own.values and own.is_literal:  # resolving takes most of the time that a job costs here
+            for key, value in self._plain_values(point).items():
+                *path, name = key.split(".")
+                reduce(getitem, path, own.values)[name] = value
+            return tree_map(lambda value: value, own.values)
+        values = resolved(self._config_at(point))
+        if own.values is None:
+            own.values = tree_map(lambda value: value, values)
+            own.helpers = helper_keys(values, own.as_written, self.arguments)
+        return values
 
     def value_of(self, key: str, point: Point) -> str:
         """Of any key or group, swept or not."""
         with self._explained(0, point):
-            config, _ = self._compose(0, point, "0")
+            if self._composition(point).asks_hydra:
+                self._describe(0, point, "0")
+            config = self._config_at(point)
             if self.is_group(key):
                 return config.hydra.runtime.choices.get(bare(key)) or ABSENT
             value = OmegaConf.select(config, bare(key), default=...)
@@ -165,7 +202,7 @@ class Grid:
 
     def enter(self, job: Job) -> None:
         """Make `HydraConfig.get()` this job's, for the user's code."""
-        self._describe(self._at(job.point), job.number, job.point, job.folder)
+        self._describe(job.number, job.point, job.folder)
 
     @contextmanager
     def _explained(self, number: int, point: Point) -> Iterator[None]:
@@ -175,31 +212,35 @@ class Grid:
             cause = str(error) if isinstance(error, UserError) else explain(error, self.overrides(point))
             raise UserError(f"In job {number} ({label(point)}): {cause}" if point else cause) from None
 
-    def _compose(self, number: int, point: Point, folder: str | None) -> tuple[DictConfig, str]:
-        """The config is valid until the next call."""
-        config = self._at(point)
-        if self._asks_hydra[id(config)]:
-            return config, self._describe(config, number, point, folder)
-        return config, folder or str(number)
+    def _composition(self, point: Point) -> _Composition:
+        choice = tuple("?" if key in self._plain and value != ABSENT else value for key, value in point.items())
+        if choice not in self._compositions:
+            config = self._loader.load_sweep_config(self._base, self.overrides(point))
+            as_written = raw(config)
+            config.output_dir = config.hydra.sweep.dir = str(self.folder)
+            text = str([self.arguments, {key: value for key, value in raw(config).items() if key != "hydra"}])
+            settings = per_job_settings(config)
+            if raw(config.hydra.job.env_set) != raw(self._base.hydra.job.env_set):
+                settings.append("hydra.job.env_set")
+            asks_hydra = "${hydra" in text or as_written["hydra"]["sweep"]["subdir"] != "${hydra.job.num}"
+            is_literal = "${" not in text and not any(re.search(r"[.\[]\d", key) for key in self._plain)
+            self._compositions[choice] = _Composition(config, as_written, settings, asks_hydra, is_literal)
+        return self._compositions[choice]
 
-    def _at(self, point: Point) -> DictConfig:
-        plain = [key for key in self._plain if point[key] != ABSENT]
-        choice = tuple("?" if key in plain else value for key, value in point.items())
-        if choice not in self._composed:
-            config = self._composed[choice] = self._loader.load_sweep_config(self._base, self.overrides(point))
-            config.output_dir = str(self.folder)
-            config.hydra.sweep = self._base.hydra.sweep
-            raw: Any = OmegaConf.to_container(config)
-            is_numbered = raw.pop("hydra")["sweep"]["subdir"] == "${hydra.job.num}"
-            self._asks_hydra[id(config)] = not is_numbered or "${hydra" in f"{raw}{self.arguments}"
-        ignored = self._ignored_at(point)
-        for key in plain:
-            if key not in ignored:
-                OmegaConf.update(self._composed[choice], bare(key), parsed(point[key]))
-        return self._composed[choice]
+    def _plain_values(self, point: Point) -> dict[str, Any]:
+        keys = [key for key in self._plain if key not in self._ignored_at(point) and point[key] != ABSENT]
+        return {bare(key): parsed(point[key]) for key in keys}
 
-    def _describe(self, config: DictConfig, number: int, point: Point, folder: str | None) -> str:
+    def _config_at(self, point: Point) -> DictConfig:
+        """Valid until the next call."""
+        config = self._composition(point).config
+        for key, value in self._plain_values(point).items():
+            OmegaConf.update(config, key, value)
+        return config
+
+    def _describe(self, number: int, point: Point, folder: str | None) -> str:
         """Fill in what Hydra's launchers do, for interpolations to read. Returns the job's folder."""
+        config = self._config_at(point)
         HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it for each job
         hydra, lines = config.hydra, self.overrides(point)
         style = hydra.job.config.override_dirname
@@ -211,6 +252,16 @@ class Grid:
         folder = folder or PurePath(hydra.sweep.subdir).as_posix()
         hydra.runtime.output_dir = str((self.folder / folder).absolute())
         return folder
+
+
+def with_params(arguments: Sequence[str], params: Mapping[str, Any]) -> list[str]:
+    """The overrides of hydra.sweeper.params come first, and the command line's take their place."""
+    lines = {}
+    for line in (without_needless_plus(f"{key}={value}") for key, value in params.items()):
+        lines[bare(line.partition("=")[0])] = line
+    rest = [line for line in arguments if bare(line.partition("=")[0]) not in lines]
+    lines |= {key: line for line in arguments if (key := bare(line.partition("=")[0])) in lines}
+    return [*lines.values(), *rest]
 
 
 def check_size(jobs: float, limit: int) -> None:

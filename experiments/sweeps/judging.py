@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from hydra.types import HydraContext
@@ -17,6 +16,7 @@ from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Slurm
 from lockstep.experiments.sweeps.grid import Grid, check_size
+from lockstep.experiments.sweeps.launching import names_a_launcher
 from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner
 from lockstep.experiments.sweeps.tabulation import Result, print_failures, tabulate
@@ -24,7 +24,7 @@ from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console, print_messages
 from lockstep.report.ranking import coverage_caveats
 from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, with_interval
-from lockstep.runs.folder import FORMAT_VERSION, PAGE, is_vacant, locked
+from lockstep.runs.folder import FORMAT_VERSION, PAGE, is_vacant
 
 log = logging.getLogger("lockstep.verdict")
 
@@ -59,7 +59,7 @@ def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> 
 
     trial.grid.tell_ignored()
     status = "finished"
-    with locked(folder):
+    with trial.runner.numbering.holding_the_folder():
         try:
             trial.run()
         except KeyboardInterrupt:
@@ -91,11 +91,10 @@ class _Trial:
 
         others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
         self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
-        self._arguments = arguments
+        self.runner = Runner(self.grid, arguments)
         self._results: dict[str, list[Result]] = {value: [] for value in self._values}  # by value, and then by seed
         self._verdicts: dict[str, Verdict] = {}
 
-    @cached_property
     def runner(self) -> Runner:
         """It reads the folder's roster, so the folder must be locked by then."""
         return Runner(self.grid, self._arguments)
@@ -190,7 +189,7 @@ def _compared(grid: Grid) -> tuple[str, list[str]]:
 
 
 def _check_launch(config: Config, base: DictConfig) -> None:
-    if config.search or not base.hydra.launcher._target_.endswith(".BasicLauncher"):
+    if config.search or names_a_launcher(base):
         raise UserError("A verdict chooses and numbers its own jobs. Drop search and hydra/launcher.")
     if isinstance(config.launcher, Slurm) and (config.launcher.dry_run or not config.launcher.wait):
         raise UserError("A verdict adds seeds by the results so far. Add launcher.wait=true, without a dry run.")

@@ -2,18 +2,19 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
-from lockstep.experiments.running.resuming import is_done
+from lockstep.experiments.running.resuming import unfinished
 from lockstep.experiments.sweeps.grid import Grid, Job
 from lockstep.experiments.sweeps.roster import MARKER, Listing, Point, Roster
 from lockstep.experiments.sweeps.values import bare, meaning, spelled
-from lockstep.runs.folder import RunFolder
+from lockstep.runs.folder import RunFolder, locked
 
 log = logging.getLogger("lockstep.sweep")
 
@@ -23,8 +24,9 @@ class Numbering:
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
+        self._as_read = self._stored()
         try:
-            self.roster = Roster.read(grid.folder) if (grid.folder / MARKER).is_file() else Roster(grid.folder)
+            self.roster = Roster.read(grid.folder) if self._as_read is not None else Roster(grid.folder)
         except UserError:
             self.roster = Roster.recover(grid.folder, grid.arguments)
         self._earlier = list(self.roster.jobs)
@@ -35,6 +37,18 @@ class Numbering:
         self._unclaimed: dict[Hashable, list[int]] = defaultdict(list)  # a list, since a sweep may repeat a value
         for number, job in enumerate(self._earlier):
             self._unclaimed[_identity(job.point)].append(number)
+
+    def _stored(self) -> bytes | None:
+        marker = self._grid.folder / MARKER
+        return marker.read_bytes() if marker.is_file() else None
+
+    @contextmanager
+    def holding_the_folder(self) -> Iterator[None]:
+        """The roster is read before the lock is taken, so that a mistake in any job leaves no folder behind."""
+        with locked(self._grid.folder):
+            if self._stored() != self._as_read:
+                raise UserError(f"Another command has just changed {self._grid.folder}. Run this one again.")
+            yield
 
     def _widen(self) -> list[str]:
         """Give the earlier jobs their values of the keys that this command is the first to vary. Returns all keys."""
@@ -113,24 +127,24 @@ class Numbering:
     def _check_against_the_rest(self, jobs: Sequence[Job]) -> None:
         """New jobs will share a table with earlier ones that this command leaves out, and so must share their recipe.
 
-        Each is checked against the most similar job that has begun: this command must be able to resume that one.
+        Each is checked against the most similar job that has trained: this command must be able to resume that one.
         """
         new = [self.roster.jobs[job.number].point for job in jobs if job.number >= len(self._earlier)]
-        if not new or not self._begun:
+        if not new or not self._trained:
             return
-        nearest = {next(self._begun[kin] for kin in self._kinships(point) if kin in self._begun) for point in new}
+        nearest = {next(self._trained[kin] for kin in self._kinships(point) if kin in self._trained) for point in new}
         if left_out := sorted(nearest - {job.number for job in jobs}):
             grid = self._grid.over(self._grid.arguments, [job.point for job in self.roster.jobs])
-            for number in left_out:
-                is_done(grid.job(number, self._earlier[number].point, self._earlier[number].folder).config)
+            earlier = ((number, self._earlier[number]) for number in left_out)
+            unfinished([grid.job(number, job.point, job.folder).config for number, job in earlier])
 
     @cached_property
-    def _begun(self) -> dict[Hashable, int]:
-        """For each kinship, the first job of it that has a config in its folder."""
+    def _trained(self) -> dict[Hashable, int]:
+        """For each kinship, the first job of it that has trained."""
         return {
             kin: number
             for number, job in reversed(list(enumerate(self._earlier)))
-            if (self._grid.folder / job.folder / "config.yaml").is_file()
+            if RunFolder(self._grid.folder / job.folder).is_trained()
             for kin in self._kinships(job.point)
         }
 

@@ -3,13 +3,9 @@
 import logging
 import traceback
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
-from hydra.plugins.launcher import Launcher
-
 from lockstep.core.errors import RankFailed, UserError, describe
-from lockstep.experiments.cli import INTERRUPTED, Unfinished
 from lockstep.experiments.config.conflicts import NO_VALIDATION
 from lockstep.experiments.running import ranks
 from lockstep.experiments.running.dispatch import run_job
@@ -18,19 +14,20 @@ from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.numbering import Numbering
 from lockstep.experiments.sweeps.tabulation import label
-from lockstep.experiments.sweeps.values import spelled
 from lockstep.launch import stacks
 
 log = logging.getLogger("lockstep.sweep")
 
 
 class Runner:
-    def __init__(self, grid: Grid, arguments: Sequence[str], hydra_launcher: Launcher | None = None) -> None:
+    def __init__(self, grid: Grid, arguments: Sequence[str], hydra_launcher: HydraLauncher | None = None) -> None:
         self._grid = grid
         self._arguments = list(arguments)
         self._hydra_launcher = hydra_launcher
+        self._told: set[str] = set()  # Hydra's settings that are known to have no effect
         self.numbering = Numbering(grid)
         self._roster = self.numbering.roster
         self.numbers: list[int] = []  # of this command's jobs so far
@@ -40,6 +37,7 @@ class Runner:
         open_folders = {config.output_dir for config in unfinished([job.config for job in jobs])}
         waiting = [job for job in jobs if job.config.output_dir in open_folders]
         jobs[0].config.logger.require()
+        self._tell_unused(jobs)
         check_data_sets(waiting)
         self.numbers += [job.number for job in jobs]
         self._roster.overrides = self._arguments
@@ -48,8 +46,8 @@ class Runner:
         if len(waiting) < len(jobs):
             log.info(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have finished already.")
         try:
-            if self._hydra_launcher:
-                self._launch_through_hydra(jobs)
+            if self._hydra_launcher and self._hydra_launcher.is_named:
+                self._launch_through_hydra(jobs)  # with the finished ones, which keep the others in one batch
             elif jobs[0].config.launcher.name != "slurm":
                 self._launch(waiting)
             elif not enqueue([job.config for job in jobs], self._grid.folder):
@@ -57,6 +55,16 @@ class Runner:
         finally:
             self._roster.write()
         return Outcome.read_all([Path(job.config.output_dir) for job in jobs])
+
+    def _can_use_hydra(self, job: Job) -> bool:
+        return self._hydra_launcher is not None and job.config.launcher.name not in ("fused", "slurm")
+
+    def _tell_unused(self, jobs: Sequence[Job]) -> None:
+        unused = {name for job in jobs if not self._can_use_hydra(job) for name in job.hydra_settings} - self._told
+        if unused:
+            starter = f"launcher={jobs[0].config.launcher.name}" if self._hydra_launcher else "A verdict"
+            log.warning(f"{starter} starts the jobs itself, so these do nothing for them: {', '.join(sorted(unused))}.")
+        self._told |= unused
 
     def _note(self, jobs: Sequence[Job], error: str | None) -> None:
         for job in jobs:
@@ -70,6 +78,9 @@ class Runner:
             log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
         for index, (stack, title) in enumerate(zip(plan, titles, strict=True), 1):
             log.info(f"\n[{index}/{len(plan)}] {title}")
+            if stack[0].hydra_settings and self._can_use_hydra(stack[0]):
+                self._launch_through_hydra(stack)
+                continue
             self._grid.enter(stack[0])
             try:
                 if not run_job([job.config for job in stack]):
@@ -81,28 +92,13 @@ class Runner:
                 self._note(stack, describe(error))
 
     def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
-        """Such a launcher numbers the jobs itself, so it gets runs of consecutive numbers, finished or not."""
         assert self._hydra_launcher
-        if jobs[0].config.launcher.name in ("fused", "slurm"):
+        if not self._can_use_hydra(jobs[0]):
             raise UserError(
                 f"launcher={jobs[0].config.launcher.name} runs the jobs itself. Drop either it or hydra/launcher."
             )
-        in_order = enumerate(sorted(jobs, key=lambda job: job.number))
-        for _, consecutive in groupby(in_order, lambda placed: placed[1].number - placed[0]):
-            batch = [job for _, job in consecutive]
-            returns = self._hydra_launcher.launch(list(map(self._overrides, batch)), batch[0].number)
-            for job, returned in zip(batch, returns, strict=True):
-                try:
-                    _ = returned.return_value
-                except Unfinished as ending:  # its folder says why
-                    if ending.args[1] == INTERRUPTED:
-                        raise KeyboardInterrupt from ending
-                except Exception as error:
-                    self._note([job], describe(error))
-
-    def _overrides(self, job: Job) -> list[str]:
-        place = {"hydra.sweep.dir": str(self._grid.folder), "hydra.sweep.subdir": job.folder}
-        return [*self._grid.overrides(job.point), *(f"{key}={spelled(path)}" for key, path in place.items())]
+        for job, error in self._hydra_launcher.launch(jobs):
+            self._note([job], describe(error))
 
 
 def check_data_sets(jobs: Sequence[Job]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
@@ -10,14 +9,14 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.sweeps.grid import Grid, check_size
-from lockstep.experiments.sweeps.numbering import Numbering
+from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner, check_data_sets
 from lockstep.experiments.sweeps.search import OptunaSearch
 from lockstep.experiments.sweeps.tabulation import print_sweep, tabulate
 from lockstep.report.console import console, print_messages
 from lockstep.report.verdict_text import VERDICT_FILE
-from lockstep.runs.folder import is_vacant, locked
+from lockstep.runs.folder import is_vacant
 
 
 def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, task: TaskFunction) -> list[float | None]:
@@ -29,29 +28,24 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
     if settings.search:
         check_size(settings.search.trials, limit)
         search = OptunaSearch(grid, settings.search)
-    extremes = search.extremes() if search else []
-    points = [] if search else list(grid.points(limit))
     is_sweep = (grid.folder / MARKER).is_file() and not (grid.folder / VERDICT_FILE).exists()
     if not is_vacant(grid.folder) and not is_sweep:
         raise UserError(f"{grid.folder} holds something other than a Lockstep sweep. Choose another output_dir.")
 
+    runner = Runner(grid, arguments, HydraLauncher(grid, base, context, task))
+    jobs = search.extremes() if search else runner.numbering.jobs(grid.points(limit))
     if getattr(settings.launcher, "dry_run", False):
-        enqueue([job.config for job in extremes or Numbering(grid).jobs(points)], grid.folder)
+        enqueue([job.config for job in jobs], grid.folder)
         return []
 
     grid.tell_ignored()
-    with locked(grid.folder):
-        is_basic = base.hydra.launcher._target_.endswith(".BasicLauncher")
-        runner = Runner(
-            grid, arguments, None if is_basic else Plugins.instance().instantiate_launcher(context, task, base)
-        )
+    with runner.numbering.holding_the_folder():
         interrupted = False
         try:
             if search:
-                check_data_sets(extremes)
+                check_data_sets(jobs)
                 search.run(runner)
             else:
-                jobs = runner.numbering.jobs(points)
                 runner.run(jobs)
                 runner.numbering.tell_other_lengths(jobs)
         except KeyboardInterrupt:

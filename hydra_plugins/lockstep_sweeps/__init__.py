@@ -9,20 +9,24 @@ from omegaconf import DictConfig
 
 
 class LockstepSweeper(Sweeper):
-    def __init__(self, params: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, params: Mapping[str, Any] | None = None, max_batch_size: int | None = None) -> None:
         self.params = params or {}
+        self.max_batch_size = max_batch_size  # the sweep reads it from the config
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
 
     def sweep(self, arguments: list[str]) -> list[float | None]:
+        from lockstep.experiments.sweeps.grid import with_params
+        from lockstep.experiments.sweeps.launching import shared_environment
         from lockstep.experiments.sweeps.sweep import sweep
 
         assert self.hydra_context and self.config  # noqa: PT018
-        arguments = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
-        if "verdict" in self.config:
-            from lockstep.experiments.sweeps.judging import judge
+        arguments = with_params(arguments, self.params)
+        with shared_environment(self.config):
+            if "verdict" in self.config:
+                from lockstep.experiments.sweeps.judging import judge
 
-            judge(arguments, self.config, self.hydra_context)
-            return []
-        return sweep(arguments, self.config, self.hydra_context, self.task_function)
+                judge(arguments, self.config, self.hydra_context)
+                return []
+            return sweep(arguments, self.config, self.hydra_context, self.task_function)

@@ -1,6 +1,7 @@
 """A run folder: its lock, its frozen config, its summary, and what else it holds. Nothing here imports torch."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ FORMAT_VERSION = 2
 PAGE = "report.html"
 TRANSFORMERS = "transformers"  # the folder with the tokenizer and the config of model=hf
 _HEADER = "# A Lockstep run, format "
+_HYDRAS_FILES = ("hydra.yaml", "overrides.yaml")
 _LOCK = ".lock"
 _LOCK_SECONDS = 0.5  # outlasts a process that only looks whether the lock is held
 _CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
@@ -60,9 +62,18 @@ def _is_in_use(path: Path) -> bool:
 
 def is_vacant(path: Path) -> bool:
     """Whether nothing is there, but for what a process that was killed before its first write leaves."""
-    if not path.is_dir():
-        return not path.exists()
-    return all(entry.name == _LOCK or entry.suffix == PARTIAL for entry in path.iterdir())
+    return not any(contents(path)) if path.is_dir() else not path.exists()
+
+
+def contents(path: Path) -> Iterator[str]:
+    """The names in a folder, without the lock, unfinished writes, and what Hydra can be asked to put there first."""
+
+    def is_incidental(entry: Path) -> bool:
+        if entry.name in (_LOCK, ".hydra") or entry.suffix in (PARTIAL, ".log"):
+            return True
+        return all(os.path.isfile(entry / name) for name in _HYDRAS_FILES)  # noqa: PTH113 (Path's raises where it may not look)
+
+    return (entry.name for entry in path.iterdir() if not is_incidental(entry))
 
 
 @dataclass(frozen=True)

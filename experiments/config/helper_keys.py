@@ -1,0 +1,56 @@
+"""Keys of the user's own, such as a `base_lr` that others interpolate. They do their work as a config is resolved."""
+
+import logging
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from lockstep.core.errors import UserError, nearest
+from lockstep.core.trees import leaves_by_path, named_leaves
+from lockstep.experiments.config.composition import GROUPS
+from lockstep.experiments.config.validation import unknown_keys
+
+log = logging.getLogger("lockstep.config")
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*|oc\.dict\.\w+:\s*)?(\.*)([\w.-]+)\s*[}\[,]")
+
+
+def helper_keys(values: dict[str, Any], raw: dict[str, Any], overrides: Iterable[str]) -> list[str]:
+    """Those of the keys that Lockstep lacks which are no mistake. `raw` is the config before it was resolved.
+
+    A key at the top of a YAML file may have lost its only reference to an override, so that is just a warning.
+    """
+    referred = _references(raw)
+    given = {re.split(r"[.=/@]", line.lstrip("+~"))[0] for line in overrides}
+    unknown = unknown_keys(values)
+    known = [*GROUPS, *(key for key in values if key not in unknown)]
+    helpers = []
+    for key in unknown:
+        if any(f"{name}.".startswith(f"{key}.") for name in referred):
+            helpers.append(key)
+        elif key == "experiment":
+            raise UserError("An experiment's file must begin with the line `# @package _global_`.")
+        elif "." not in key and key not in given and not get_close_matches(key, known, cutoff=0.75):
+            others = [name for name in named_leaves(values, ".") if name.partition(".")[0] not in unknown]
+            log.warning(f"{key} has no effect, since no other key refers to it. Nearest: {nearest(key, others)}")
+            helpers.append(key)
+    return helpers
+
+
+def _references(raw: dict[str, Any]) -> set[str]:
+    found = set()
+    for path, text in leaves_by_path(raw).items():
+        for dots, name in _REFERENCE.findall(text) if isinstance(text, str) else ():
+            found.add(".".join([*map(str, path[: -len(dots)] if dots else ()), name]))
+    return found
+
+
+def without(keys: Iterable[str], values: dict[str, Any]) -> dict[str, Any]:
+    for key in keys:
+        first, _, rest = key.partition(".")
+        if key in values:
+            values = {name: value for name, value in values.items() if name != key}
+        elif isinstance(values.get(first), dict):
+            values = values | {first: without([rest], values[first])}
+    return values
