@@ -31,9 +31,10 @@ def build_metric(config: Config, data: DataSet) -> Metric | None:
     if inspect.isclass(target):
         arguments = arguments_for("custom_metric", target, section, {"num_classes": len(data.classes)})
         try:
-            return Metric("custom", target(**arguments), section.target)
+            instance: Any = target(**arguments)
         except (TypeError, ValueError) as error:
             raise UserError(f"{section.target} refuses its arguments: {error}") from error
+        return Metric("custom", instance, section.target)
     function = partial(target, **arguments_for("custom_metric", target, section, positional=2))
     first, second, *_ = [*inspect.signature(target).parameters, "", ""]
     if first in ("y_true", "y1"):

@@ -16,6 +16,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, binding_config, check_length, unfinished
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
+from lockstep.experiments.running.same_start import keep_start
 from lockstep.experiments.schema import Config
 from lockstep.experiments.sweeps.roster import sweep_size
 from lockstep.launch.heartbeat import heartbeat_in
@@ -178,6 +179,7 @@ def _open(
         if not resumed:  # an earlier start may have had another recipe
             shutil.rmtree(folder.path / TRANSFORMERS, ignore_errors=True)
             (folder.path / "wandb/id").unlink(missing_ok=True)
+            keep_start(folder, config)
         folder.keep("data", data_info)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):

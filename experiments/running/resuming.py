@@ -8,6 +8,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.running.same_data import check_finished_data, is_same_file
+from lockstep.experiments.running.same_start import check_start
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.runs.folder import RunFolder
@@ -43,6 +44,7 @@ def is_done(config: Config) -> bool:
     changes = _changes(frozen, config.plain())
     _check_recipe(config, frozen, changes)
     if not changes and folder.is_complete():
+        check_start(folder, config)
         return True
     if folder.is_trained() and not folder.checkpoints():
         raise UserError(

@@ -69,6 +69,7 @@ def test_a_metric_is_scikit_learns_for_the_vote_and_for_each_member(overrides, o
     assert result["best"]["val"][name] == max(row[f"val/{name}"] for row in rows("run") if "val/loss" in row)
 
 
+@pytest.mark.slow
 def test_an_own_metric_gets_a_regressions_own_units_and_ranks_a_sweep(command):
     own = f"custom_metric._target_={CODE}.worst_error +custom_metric.scale=2 custom_metric.better=lower"
     overrides = f"{NET} +data.values=true {own} ensemble.size=2 train.epochs=3 train.eval_every=1"

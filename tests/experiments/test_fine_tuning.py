@@ -168,6 +168,15 @@ def test_a_run_starts_from_another_with_a_new_head_and_then_needs_it_no_more(com
     assert json.loads(Path("scores.json").read_text())["test"] == whole["test"]
 
 
+def test_a_finished_run_notices_that_its_starting_weights_have_changed():
+    tuned = f"{NET} model.init_from=source train.max_steps=1"
+    run(f"{NET} train.epochs=1", "source")
+    assert run(tuned) == run(tuned)
+    run(f"{NET} train.epochs=2", "source")
+    with pytest.raises(UserError, match="The weights of source have changed since run started"):
+        run(tuned)
+
+
 def test_each_member_starts_from_the_same_member_of_an_ensemble():
     run(f"{NET} train.epochs=1 ensemble.size=3", "source")
     start = f"{NET} model.init_from=source/model.safetensors seed=5"

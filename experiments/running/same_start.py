@@ -1,0 +1,45 @@
+"""A run knows the weights of `model.init_from` by their contents. It does not need them, but notices if they change."""
+
+import hashlib
+import json
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from lockstep.core.errors import UserError
+from lockstep.experiments.schema import Config
+from lockstep.runs.folder import RunFolder
+
+_STEM = "init_from"
+
+
+def keep_start(folder: RunFolder, config: Config) -> None:
+    """For a run that begins."""
+    (folder.path / f"{_STEM}.json").unlink(missing_ok=True)
+    if digest := _digest(config):
+        folder.keep(_STEM, {"sha256": digest})
+
+
+def check_start(folder: RunFolder, config: Config) -> None:
+    """A finished run is no answer to a command whose starting weights are other ones by now."""
+    if digest := _digest(config):
+        with suppress(FileNotFoundError, ValueError):
+            if json.loads((folder.path / f"{_STEM}.json").read_bytes()) != {"sha256": digest}:
+                raise UserError(
+                    f"The weights of {config.model.init_from} have changed since {folder.path} started from them. "
+                    "Restore them, or choose another output_dir."
+                )
+
+
+def _digest(config: Config) -> str | None:
+    if not isinstance(config.model.init_from, str):
+        return None
+    path = Path(config.model.init_from).expanduser()
+    file = RunFolder(path).weights() if path.is_dir() else path
+    return _of_file(file.absolute(), file.stat().st_mtime_ns) if file.is_file() else None
+
+
+@lru_cache(maxsize=8)  # for the next job of a sweep
+def _of_file(file: Path, _written_at: int) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
