@@ -69,7 +69,7 @@ def add_adam_direction(
 
 def recomputing_when_compiled() -> Any:
     """A context in which the compiler saves as little as it can without repeating a matmul. There is no public way."""
-    return torch._functorch.config.patch(aggressive_recomputation=True)  # type: ignore[attr-defined]
+    return torch._functorch.config.patch(aggressive_recomputation=True)
 
 
 def is_in_backward() -> bool:

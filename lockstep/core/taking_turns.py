@@ -20,7 +20,7 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
     if world.size == 1:
         return work()
     everyone = dist.group.WORLD
-    only_zero = dist.new_group([0])
+    only_zero: Any = dist.new_group([0])
 
     def alone() -> Result:
         dist.group.WORLD = only_zero

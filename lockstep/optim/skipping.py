@@ -31,5 +31,5 @@ def adamw_unless(
     means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
     beta1, beta2 = group["betas"]
     numbers = {key: group[key] for key in ("lr", "weight_decay", "eps")} | {"beta1": beta1, "beta2": beta2}
-    tensors = (list(weights), list(grads), means, squares, [], steps)
-    adamw(*tensors, fused=True, found_inf=skip, amsgrad=False, maximize=False, **numbers)
+    options: dict[str, Any] = {"fused": True, "found_inf": skip, "amsgrad": False, "maximize": False}
+    adamw(list(weights), list(grads), means, squares, [], steps, **numbers, **options)
