@@ -50,7 +50,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable ".$(if $(filter base,$*),,[$*])"
+	@echo "Installing Lockstep and torch into .venv, which takes a few minutes."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable ".$(if $(filter base,$*),,[$*])"
 	@touch $@
 
 # TransformerEngine's Python alone, off the import path: its reference quantisers are the oracle of some slow tests.

@@ -24,7 +24,7 @@ def read_verdict(folder: Path) -> dict[str, Any]:
 def signed(share: float | None) -> str:
     if share is None or not math.isfinite(share):
         return "-"
-    return f"{100 * share:+.1g}%" if abs(share) < 5e-5 else f"{share:+.2%}"
+    return f"{share:+z.3%}" if abs(share) < 5e-5 else f"{share:+.2%}"
 
 
 def span(interval: Sequence[float | None]) -> str:
