@@ -4,9 +4,12 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from lockstep.experiments.sweeps import grid
+from lockstep.experiments.sweeps.roster import Roster
 from lockstep.experiments.sweeps.values import meaning, parsed, spelled
 from lockstep.runs.folder import RunFolder
 from tests.support import MLP, ROOT, custom, summary
@@ -96,3 +99,15 @@ def test_only_spellings_of_one_value_mean_the_same():
     alike = [["1", "1.0", "1e0"], ["true", "True"], ["[1,a]", "[1.0,'a']"], [str(2**62)], [str(2**62 + 1)], ["null"]]
     assert [len(set(map(meaning, texts))) for texts in alike] == [1] * len(alike)
     assert len({meaning(texts[0]) for texts in alike}) == len(alike)
+
+
+def test_the_costly_work_does_not_grow_with_the_jobs(command):
+    def calls(jobs):
+        with (
+            mock.patch.object(Roster, "read", wraps=Roster.read) as reads,
+            mock.patch.object(grid, "resolved", wraps=grid.resolved) as resolves,
+        ):
+            assert command(f"{SWEEP} launcher=fused launcher.max_jobs=2 seed=range({jobs}) output_dir={jobs}s")[0] == 0
+        return reads.call_count, resolves.call_count
+
+    assert calls(2) == calls(6)
