@@ -95,10 +95,6 @@ class _Trial:
         self._results: dict[str, list[Result]] = {value: [] for value in self._values}  # by value, and then by seed
         self._verdicts: dict[str, Verdict] = {}
 
-    def runner(self) -> Runner:
-        """It reads the folder's roster, so the folder must be locked by then."""
-        return Runner(self.grid, self._arguments)
-
     def run(self) -> None:
         if set(map(bare, self.runner.numbering.roster.keys)) - {bare(self._key), "seed"}:
             raise UserError(f"{self.grid.folder} holds a sweep over other keys. Choose another output_dir.")

@@ -125,13 +125,13 @@ class Numbering:
         self._parents |= parents
 
     def _check_against_the_rest(self, jobs: Sequence[Job]) -> None:
-        """New jobs will share a table with earlier ones that this command leaves out, and so must share their recipe.
+        """Jobs that start now will share a table with those that this command leaves out, and so need their recipe.
 
         Each is checked against the most similar job that has trained: this command must be able to resume that one.
         """
-        new = [self.roster.jobs[job.number].point for job in jobs if job.number >= len(self._earlier)]
-        if not new or not self._trained:
+        if not self._trained:
             return
+        new = [self.roster.jobs[job.number].point for job in jobs if not self._is_trained(job.folder)]
         nearest = {next(self._trained[kin] for kin in self._kinships(point) if kin in self._trained) for point in new}
         if left_out := sorted(nearest - {job.number for job in jobs}):
             grid = self._grid.over(self._grid.arguments, [job.point for job in self.roster.jobs])
@@ -144,9 +144,12 @@ class Numbering:
         return {
             kin: number
             for number, job in reversed(list(enumerate(self._earlier)))
-            if RunFolder(self._grid.folder / job.folder).is_trained()
+            if self._is_trained(job.folder)
             for kin in self._kinships(job.point)
         }
+
+    def _is_trained(self, folder: str) -> bool:
+        return RunFolder(self._grid.folder / folder).is_trained()
 
     def _kinships(self, point: Point) -> list[Hashable]:
         """What a job may share with another, the closest first: all but the seed, the choices of groups, nothing."""

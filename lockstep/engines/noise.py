@@ -94,7 +94,7 @@ class _Draw:
 
     def __call__(self, tensors: Sequence[Tensor], **generator: torch.Generator) -> Sequence[Tensor]:
         given = iter(tensors)
-        args = [next(given) if arg is Tensor else arg for arg in self._args]
+        args: list[Any] = [next(given) if arg is Tensor else arg for arg in self._args]
         if self.in_place:
             args[0] = torch.empty_like(args[0])
         drawn = self._operation(*args, **self._kwargs, **generator)

@@ -136,8 +136,9 @@ class StackedEngine:
             return over_members(partial(update, self._learner))(*trees)
         rows = []
         for k, generator in enumerate(block.generators.on(self._learner.network.device)):
+            apply = partial(update, self._learner, optimizer=block.optimizers[k])
             with as_global(generator):  # an optimizer may add noise
-                rows.append(one_member(update(self._learner, *select(trees, k), optimizer=block.optimizers[k])))
+                rows.append(one_member(apply(*select(trees, k))))
         return concatenate(rows)
 
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:

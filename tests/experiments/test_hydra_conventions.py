@@ -168,6 +168,7 @@ hydra: {job: {chdir: true, name: mine}, output_subdir: .hydra}
 
 
 @pytest.mark.parametrize("launcher", ["local", "fused"])
+@pytest.mark.slow
 def test_each_job_gets_its_environment_and_callbacks_or_the_sweep_says_that_it_does_not(command, launcher):
     variable = "${hydra:job.num}" if launcher == "local" else "0"
     hydras = f"+hydra.job.env_set.VARIABLE={variable} +hydra.callbacks.mine._target_={__name__}.Noting"

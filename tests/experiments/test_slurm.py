@@ -93,9 +93,9 @@ def test_queued_jobs_run_the_code_that_was_submitted_and_the_report_follows_them
     arguments += " launcher.gpus=1 launcher.memory=1G launcher.cpus=1 output_dir=sweep"
     partition("DOWN")
     try:
-        assert cli(arguments).returncode == 0
+        assert cli(arguments.replace(",0.02", "")).returncode == 0
+        assert cli(arguments.replace("0.01,1e30,0.02", "0.02,0.01,1e30")).stdout.count("is in the queue already") == 2
         assert "3 jobs: 3 queued" in command("report run=sweep")[1]
-        assert cli(arguments).stdout.count("is in the queue already") == 3
         Path("mine.py").write_text(OWN_MODEL.format(7, 7))
         Path("experiments").mkdir()
         Path("experiments/__init__.py").write_text("raise SystemExit('edited')")

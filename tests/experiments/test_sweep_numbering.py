@@ -72,6 +72,7 @@ def test_a_sweep_gains_keys_and_groups(command):
     assert (command(f"{SWEEP} optimizer.weight_decay=0.5")[0], stamps()) == (0, before)
 
 
+@pytest.mark.slow
 def test_the_exit_status_is_of_the_commands_own_jobs_and_the_others_keep_their_errors(command):
     sweep = SWEEP.replace(MLP, custom("Small"))
     assert command(sweep.replace("Small", "Small,nowhere.Net"))[0] == 1
@@ -79,6 +80,12 @@ def test_the_exit_status_is_of_the_commands_own_jobs_and_the_others_keep_their_e
     assert before[1].startswith("failed ")
     assert "nowhere" in before[1]
     assert (command(sweep)[0], columns("status", "error")) == (0, before)
+
+
+def test_a_job_that_starts_again_cannot_take_another_recipe_than_the_rest(command):
+    assert command(f"{SWEEP} optimizer.lr=0.1,1e30")[0] == 1
+    status, output = command(f"{SWEEP} optimizer.lr=1e30 train.clip_norm=1")
+    assert (status, "train.clip_norm: None there, 1.0 now" in output) == (2, True), output
 
 
 def test_a_sweep_of_the_first_format_keeps_its_numbers(command):
