@@ -7,6 +7,7 @@ SIGTERM, just before one of its writes to the folder. A week follows from its se
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -59,7 +60,8 @@ class Model(NamedTuple):
 
 def write_table(path, table):
     draw = random.Random(table)
-    Path(path).write_text("a,b,y\n" + "".join(f"{draw.random()},{draw.random()},{'pq'[k % 2]}\n" for k in range(30)))
+    cells = [[draw.random(), draw.random(), draw.random(), "pq"[k % 2]] for k in range(30)]
+    Path(path).write_text("".join(",".join(map(str, row)) + "\n" for row in ["abcy", *cells]))
 
 
 @cache
@@ -235,17 +237,25 @@ def hurried():
         yield
 
 
+def warm_up():
+    """So that no fork has to import what training needs, or to copy the pages that a collection of garbage touches."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        week = Week(list(KINDS).index("fused"), Counter())
+        week.train()
+    gc.freeze()
+
+
 def main(kills, first_seed=0):
     counts = Counter()
     with hurried():
-        unbroken(Model(0, 0, 1))  # so that no fork has to import what training needs
+        warm_up()
         for seed in itertools.takewhile(lambda _: counts["kills"] < kills, itertools.count(first_seed)):
             with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
                 week = Week(seed, counts)
                 try:
                     week.live()
                 except Exception as error:
-                    error.add_note("\n".join([f"In the week of seed {seed}:", *week.story]))
+                    error.add_note("\n".join([f"In the week of seed {seed}, after {dict(counts)}:", *week.story]))
                     raise
                 counts[f"weeks of a {week.kind}"] += 1
     print(json.dumps(counts))
