@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from lockstep.experiments.using.predictor import Predictor
+from lockstep.experiments.using.stored import StoredRun
 from lockstep.runs.upgrade import upgrade_config
 from tests.support import MLP, ROOT, config, distance, rows, run, summary, weights
 
@@ -26,13 +28,17 @@ EVERYTHING = (
     "ensemble.size=2 precision=fp8 precision.history=4 precision.level=O3 precision.loss_scale=dynamic "
     "train.log_every=1"
 )
+KILLED = (
+    "data=csv data.path=table.csv data.target=price data.val_fraction=0.2 model=mlp model.hidden=[4] optimizer=adamw "
+    "schedule=cosine train.batch_size=8 train.epochs=3 train.ema=0.5 train.checkpoint_every=4"
+)
 
 
 def restore(name):
     """Copy a stored run or sweep to `run`, with the files that its command names. Gives its run folders."""
     shutil.copytree(FIXTURES / name, "run")
     for file in ("table.csv", "stored_parts.py"):
-        shutil.copy((FIXTURES / name).parent / file, file)
+        shutil.copy(FIXTURES / "format-1" / file, file)
     return [file.parent for file in sorted(Path("run").rglob("config.yaml"))]
 
 
@@ -83,6 +89,18 @@ def test_it_resumes_as_if_it_had_never_stopped():
     assert [row["step"] for row in rows("run")] == list(range(1, 9))
     resumed, whole = ({name: t - before[name] for name, t in weights(of).items()} for of in ("run", "whole"))
     assert distance(resumed, whole) < 0.01
+
+
+def test_a_killed_run_of_format_2_opens_and_resumes(command):
+    restore("format-2/killed")
+    assert "Interrupted at step 4" in command("report run=run")[1]
+    assert command("predict run=run input=table.csv output=out.csv")[0] == 0
+    start = Predictor(StoredRun.open({"run": "run"})).members[0].state_dict()
+    status, said = command(f"train {KILLED} accelerator=cpu output_dir=run")
+    assert (status, "Resuming after step 4" in said) == (0, True), said
+    ends = weights("run"), load_file(FIXTURES / "format-2/ends/killed.safetensors")
+    assert distance(*({key: tensor - start[key] for key, tensor in end.items()} for end in ends)) < 1e-5
+    assert [row["step"] for row in rows("run")] == list(range(1, 10))
 
 
 def test_it_keeps_the_layers_that_it_began_with_and_a_new_run_converts_more(command):
