@@ -14,7 +14,7 @@ from lockstep.experiments.running import rank
 from lockstep.experiments.running.dispatch import Work, starts_ranks
 from lockstep.experiments.running.jobs import run_together
 from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
-from lockstep.experiments.running.resuming import as_begun, binding_config, unfinished
+from lockstep.experiments.running.resuming import as_begun, binding_config, check_data_of, unfinished
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.sweeps.tabulation import roll
@@ -44,6 +44,7 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
         console.print(_submission(configs[0], top)[0].script(len(waiting)), soft_wrap=True)
         return False
     if waiting:
+        check_data_of(waiting)
         submit(run_together, waiting, top, _mark_queued)
     if launcher.wait:
         follow(configs)

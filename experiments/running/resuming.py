@@ -1,15 +1,16 @@
 """What it means to run a command again in a folder that it has used."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
-from lockstep.experiments.running.same_data import check_finished_data, is_same_file
+from lockstep.experiments.running.same_data import is_same_file, read_and_check_data
 from lockstep.experiments.running.same_start import check_start
 from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.runs.folder import RunFolder
 
@@ -29,9 +30,14 @@ TABLE_CHOICES = ("ids", "dates", "scaling")
 def unfinished(configs: Sequence[Config]) -> list[Config]:
     """The jobs that are not done. Those that are must still have the data that they were trained on."""
     done = list(map(is_done, configs))
-    finished = (config for config, is_finished in zip(configs, done, strict=True) if is_finished)
-    check_finished_data(as_begun(config, RunFolder(Path(config.output_dir)).config()) for config in finished)
+    check_data_of(config for config, is_finished in zip(configs, done, strict=True) if is_finished)
     return [config for config, is_finished in zip(configs, done, strict=True) if not is_finished]
+
+
+def check_data_of(configs: Iterable[Config]) -> None:
+    """Without building a training, refuse the jobs that have trained on other contents of the user's data."""
+    folders = ((config, RunFolder(Path(config.output_dir))) for config in configs if isinstance(config.data, Own))
+    read_and_check_data(as_begun(config, folder.config()) for config, folder in folders if folder.is_trained())
 
 
 def is_done(config: Config) -> bool:

@@ -28,17 +28,16 @@ def check_data(folder: RunFolder, data_info: dict[str, Any], fingerprint: str | 
         )
 
 
-def check_finished_data(configs: Iterable[Config]) -> None:
-    """Read each data set of the user's own once, as a start would. Decoded images and tokens come from the cache."""
+def read_and_check_data(configs: Iterable[Config]) -> None:
+    """Read each data set once, as a start would. Decoded images and tokens come from the cache."""
     known: dict[str, dict[str, Any]] = {}
     for config in configs:
-        if isinstance(config.data, Own):
-            from lockstep.experiments.builders.datasets import build_data
+        from lockstep.experiments.builders.datasets import build_data  # which imports torch
 
-            source = _source(config.plain())
-            if source not in known:
-                known[source] = _contents(build_data(config).info())
-            check_data(RunFolder(Path(config.output_dir)), known[source])
+        source = _source(config.plain())
+        if source not in known:
+            known[source] = _contents(build_data(config).info())
+        check_data(RunFolder(Path(config.output_dir)), known[source])
 
 
 def check_against_sweep(config: Config, data_info: dict[str, Any]) -> None:

@@ -54,7 +54,11 @@ class Runner:
                 self.pending = ("queued", "running")
         finally:
             self._roster.write()
-        return Outcome.read_all([Path(job.config.output_dir) for job in jobs])
+        outcomes = Outcome.read_all([Path(job.config.output_dir) for job in jobs])
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if (error := self._roster.jobs[job.number].error) and outcome.status == "finished":
+                raise UserError(f"Job {job.number} was refused, and keeps its earlier result. {error}")
+        return outcomes
 
     def _can_use_hydra(self, job: Job) -> bool:
         return self._hydra_launcher is not None and job.config.launcher.name not in ("fused", "slurm")

@@ -50,7 +50,8 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
                 runner.numbering.tell_other_lengths(jobs)
         except KeyboardInterrupt:
             interrupted = True
-        results = tabulate(grid.folder) if runner.numbers else []
+        finally:
+            results = tabulate(grid.folder) if runner.numbers else []
     if results:
         print_sweep(results)
     console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)

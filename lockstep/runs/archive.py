@@ -58,7 +58,7 @@ class FolderArchive(Archive):
         self._send()
 
     def save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
-        tensor_files.write(self._folder.weights(stem), tensor_files.on_host(weights), {"step": str(step)}, durable=True)
+        tensor_files.write(self._folder.weights(stem), tensor_files.on_host(weights), {"step": str(step)})
 
     def save_samples(self, exhibits: dict[str, Tensor]) -> None:
         tensor_files.write(self._folder.path / "exhibits.safetensors", tensor_files.on_host(exhibits))

@@ -85,16 +85,31 @@ def test_a_checkpoint_knows_its_data_without_data_json():
     assert_refused(f"{TABLE} data.path=t.csv", "The data has changed")
 
 
-@pytest.mark.parametrize(("seeds", "status"), [("0,1", 2), ("1", 1)])
-def test_a_sweep_takes_no_mean_over_two_data_sets(command, monkeypatch, seeds, status):
+@pytest.mark.parametrize("seeds", ["0,1", "1"])
+def test_a_sweep_takes_no_mean_over_two_data_sets(command, monkeypatch, seeds):
     monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
     sweep = f"train -m {TABLE} data.path=t.csv accelerator=cpu output_dir=s"
     write_table("t.csv", 0)
     assert command(f"{sweep} seed=0,2")[0] == 0
     write_table("t.csv", 1)
     found, said = command(f"{sweep} seed={seeds}")
-    assert (found, "The data has changed" in said) == (status, True), said
+    assert (found, "The data has changed" in said) == (2, True), said
     assert len(list(Path("s").glob("*/model.safetensors"))) == 2
+
+
+def test_data_that_changes_between_two_jobs_fails_the_second(command, monkeypatch):
+    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: write_table("t.csv", 1))  # as the first job ends
+    write_table("t.csv", 0)
+    status, said = command(f"train -m {TABLE} data.path=t.csv accelerator=cpu output_dir=s seed=0,1")
+    assert (status, "The data has changed since s/0" in said, Path("s/1").exists()) == (1, True, False), said
+
+
+def test_a_sweep_does_not_pass_off_an_earlier_result_as_that_of_a_refused_job(command, monkeypatch):
+    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+    sweep = f"train -m {MLP} accelerator=cpu output_dir=s"
+    assert command(f"{sweep} train.max_steps=2")[0] == 0
+    status, said = command(f"{sweep} train.max_steps=1")
+    assert (status, "keeps its earlier result" in said) == (2, True), said
 
 
 @pytest.mark.parametrize("length", ["train.max_steps=2", "train.epochs=8"])
