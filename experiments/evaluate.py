@@ -77,7 +77,13 @@ def _arguments(words: Sequence[str], point: dict[str, str]) -> dict[str, Any]:
 
 def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, bool]]:
     """Each one's config, its run, and whether it is scored as it trained. A key goes to the choices that have it."""
-    runs = [_open(given) for given in commands]
+    opened: dict[str, StoredRun] = {}
+    runs = []
+    for given in commands:
+        named = {key: given.pop(key) for key in _OWN if key in given}
+        if (name := repr(named)) not in opened:
+            opened[name] = _open(named, other_data="data" in given)
+        runs.append(opened[name])
     chosen = [_with_groups(run.frozen, given) for run, given in zip(runs, commands, strict=True)]
     jobs = []
     for run, given, values in zip(runs, commands, chosen, strict=True):
@@ -90,18 +96,17 @@ def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, b
     return jobs
 
 
-def _open(given: dict[str, Any]) -> StoredRun:
-    run = StoredRun.open(given)
-    given.pop("output", None)
-    if "data" not in given:
+def _open(named: dict[str, Any], other_data: bool) -> StoredRun:
+    run = StoredRun.open(named)
+    if not other_data:
         run.permit("data")
     if run.data_info["task"] == "custom":  # whose only score is the user's loss
         run.permit("loss")
     else:
         run.frozen["loss"] = {"_target_": None, "file": None}
-    if "metric" in given and given["metric"] != "custom":
+    if "metric" in named and named["metric"] != "custom":
         run.frozen["custom_metric"] = dict.fromkeys(("_target_", "file", "better"))
-    run.frozen["metric"] = given.pop("metric", run.frozen["metric"])
+    run.frozen["metric"] = named.pop("metric", run.frozen["metric"])
     run.permit("custom_metric")
     return run
 
@@ -125,7 +130,7 @@ def _with_groups(frozen: dict[str, Any], given: dict[str, Any]) -> dict[str, Any
     """A copy of the run's config, with the choices of groups that it takes out of `given`."""
     # The steps that calibrate delayed scales must apply in any precision, and so get an optimizer that moves nothing.
     replaced = {key: _defaults()[key] for key in ("accelerator", "launcher", "engine", "logger", "optimizer")}
-    values = copy.deepcopy(frozen | replaced | {"search": None})
+    values: dict[str, Any] = copy.deepcopy(frozen | replaced | {"search": None})
     if values["precision"]["backend"] in ("te", "msamp"):  # which this machine may lack
         values["precision"]["backend"] = "auto"
     for group in _GROUPS:

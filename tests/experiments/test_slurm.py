@@ -127,6 +127,21 @@ def test_a_job_that_slurm_refuses_leaves_no_folder(cluster, command):
 
 
 @slow
+def test_ones_own_script_resumes_when_it_is_requeued(cluster):
+    train = f"{sys.executable} -m experiments.train accelerator=cpu {custom('Signalling')} train.epochs=4"
+    Path("job.sh").write_text(
+        "#!/bin/bash\n"
+        f'[ -n "$SLURM_RESTART_COUNT" ] || export SIGNAL={int(signal.SIGTERM)}\n'
+        f'set -f; {train} || scontrol requeue "$SLURM_JOB_ID"\n'
+    )
+    subprocess.run(["sbatch", "--requeue", "job.sh"], env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+    until(lambda: any("Resuming after step 11" in log.read_text() for log in Path().glob("outputs/*/train.log")))
+    until(lambda: not slurm.queue())
+    (folder,) = Path("outputs").iterdir()
+    assert summary(folder)["status"] == "finished"
+
+
+@slow
 def test_ones_own_srun(cluster):
     command = ["srun", "--nodes=2", sys.executable, "-m", "experiments.train", "accelerator=cpu", *MLP.split()]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True, timeout=240)
