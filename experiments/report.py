@@ -35,7 +35,7 @@ def command() -> None:
         print_verdict(read_verdict(folder))
     elif (folder / MARKER).is_file():
         print_sweep(results := tabulate(folder))
-        console.print(f"{len(results)} jobs: {roll([result.outcome for result in results])}")
+        console.print(f"{len(results)} jobs: {roll([result.entry() for result in results])}")
     elif RunFolder(folder).config():
         (outcome := Outcome.read(folder)).tell()
         if error := outcome.summary.get("error"):

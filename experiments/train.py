@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.config.composition import CONF
-from lockstep.experiments.config.hydra_job import is_swept
+from lockstep.experiments.config.hydra_job import has_our_sweeper, is_swept
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
@@ -23,7 +24,9 @@ def _job(values: dict[str, Any]) -> float | None:
 
     config = validate(values)
     if config.search and not is_swept():
-        raise UserError("search=optuna is a sweep. Add -m, and a range such as 'optimizer.lr=interval(0.01,1)'.")
+        raise UserError(f"search={config.search.name} is a sweep. Add -m, and values such as optimizer.lr=0.1,0.3,1.")
+    if config.search and config.search.rungs and not has_our_sweeper(HydraConfig.get()):
+        raise UserError(f"search={config.search.name} needs Lockstep's own sweeper. Drop hydra/sweeper.")
     if config.launcher.name == "fused" and is_swept():
         raise UserError(
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."

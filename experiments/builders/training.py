@@ -87,6 +87,7 @@ def build(
         device=device,
         shard=build_sharding(config, world),
         compile=can_compile(config) and train.compile,
+        compiled_share=config.length_share if len(configs) > 1 else 1,  # a stack is another at each rung
         functional=config.worker is not None,
         initialize=start.load if start else initialize,
         capture=capture,

@@ -7,7 +7,7 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.config.text_conflicts import text_conflicts
 from lockstep.experiments.config.tuning_conflicts import tuning_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
-from lockstep.experiments.schema import Config
+from lockstep.experiments.schema import Config, Optuna
 from lockstep.experiments.schema.data import Outline
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.schema.model import Gemm, LeNet, Timm, ViT
@@ -95,6 +95,8 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield f"ensemble.member={ensemble.member} is not in the ensemble. The last is {ensemble.size - 1}."
     if config.search and not data.val_fraction and data.name != "folder":  # which may have a val/ of its own
         yield NO_VALIDATION
+    if isinstance(config.search, Optuna) and config.search.rungs and config.search.batch == 1:
+        yield "search.rungs compares the trials of a batch, and search.batch=1 has only one. Raise it."
 
 
 def _precision_conflicts(config: Config) -> Iterator[str]:

@@ -17,7 +17,7 @@ from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, binding_config, check_length, unfinished
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.running.same_start import keep_start
-from lockstep.experiments.schema import Config
+from lockstep.experiments.schema import Config, Optuna
 from lockstep.experiments.sweeps.roster import sweep_size
 from lockstep.launch.heartbeat import heartbeat_in
 from lockstep.report.console import print_messages, progress
@@ -54,7 +54,8 @@ def run_together(configs: Sequence[Config]) -> bool:
             alike = groupby(sorted(waiting, key=_kept_settings), _kept_settings)
             return all(run_on_all_ranks(_resume_and_train, list(jobs)) for _, jobs in alike)
         finally:
-            leave_pages(configs)
+            if configs[0].length_share == 1:  # a search knows which of the others go on
+                leave_pages(configs)
 
 
 def _kept_settings(config: Config) -> str:
@@ -67,7 +68,9 @@ def _kept_settings(config: Config) -> str:
 def leave_pages(configs: Sequence[Config]) -> None:
     """For the jobs that have ended, however they did, unless they are of a large sweep."""
     search = configs[0].search
-    if (search.trials if search else sweep_size(Path(configs[0].output_dir))) <= _MOST_JOBS_WITH_PAGES:
+    if (
+        search.trials if isinstance(search, Optuna) else sweep_size(Path(configs[0].output_dir))
+    ) <= _MOST_JOBS_WITH_PAGES:
         for folder in (Path(config.output_dir) for config in configs):
             if RunFolder(folder).summary().get("status") in _ENDED and not (folder / PAGE).exists():
                 write_run_page(folder)
@@ -104,7 +107,11 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     facts = introduce(configs[0], training, world)
     data_info = training.data.info()
     engine, loader = training.engine, training.loader
-    last = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
+    length = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
+    last = length
+    if (share := configs[0].length_share) < 1:
+        last = min(length, max(1, round(length * share)))
+        facts |= {"length_share": share}
     for config, checkpoint in jobs:
         folder = RunFolder(Path(config.output_dir))
         check_length(folder, done, last)
@@ -124,10 +131,11 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     given, epoch = settings.eval_every, loader.steps_per_epoch
     if settings.patience and not isinstance(given, int):  # where it stops must not depend on its length
         given = epoch
-    eval_every = steps_between_evaluations(given, epoch, training.steps, last, validates=training.data.val is not None)
+    validates = training.data.val is not None
+    eval_every = steps_between_evaluations(given, epoch, training.steps, length, validates)
     if settings.patience and training.steps // eval_every <= settings.patience:
         log.warning(f"train.patience={settings.patience} is more than this run has room for. Lower train.eval_every.")
-    log_every = steps_between_logs(settings.log_every, last)
+    log_every = steps_between_logs(settings.log_every, length)
     plan = Plan(done, last, log_every, eval_every, settings.checkpoint_every, settings.checkpoint_minutes)
     world.gather(None)  # no other rank writes into a folder until rank 0 has marked it as a run's
     with (
@@ -189,6 +197,8 @@ def _open(
             goal = replace(goal, review=partial(distance_from_unsharded, config))
         if training.data.task == "language":
             goal = replace(goal, review=partial(text_sample, config, training))
+    if config.length_share < 1:  # these are for a job that has had its whole length
+        goal = replace(goal, min_accuracy=None, review=None)
     return Run(config.output_dir, archive, seeds, goal, facts, resumed, data_info["fingerprint"])
 
 

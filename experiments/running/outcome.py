@@ -11,6 +11,7 @@ from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.launch import slurm
 from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console
+from lockstep.report.numerals import fraction
 from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
 
@@ -39,6 +40,11 @@ class Outcome:
         return self.summary.get("status", "waiting")
 
     @property
+    def length_share(self) -> float:
+        """Below 1 if the job has finished at a rung of a search."""
+        return self.summary.get("length_share", 1) if self.status == "finished" else 1
+
+    @property
     def metric(self) -> str:
         return self.summary.get("metric", "loss")
 
@@ -63,6 +69,8 @@ class Outcome:
             console.print(f"{len(lost)} of {len(summary['members'])} members diverged and are left out of the vote.")
         if reason := summary.get("stopped_early"):
             console.print(f"Stopped early: {reason}. To use the best weights and not the last, add weights=best.")
+        if self.length_share < 1:
+            console.print(f"A search stopped it at {fraction(self.length_share)} of its length.")
         if best := summary.get("best"):
             score = show(self.metric, best["test"][self.metric])
             console.print(f"Best on val: step {best['step']}, where the test {self.metric} was {score}")

@@ -23,7 +23,7 @@ _FREE = {
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.deterministic", "train.sync_batchnorm"),
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
-_ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy"}
+_ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy", "search.share"}
 TABLE_CHOICES = ("ids", "dates", "scaling")
 
 
@@ -118,6 +118,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any
     old, new = named_leaves(before, "."), named_leaves(now, ".")
 
     def is_free(key: str) -> bool:
+        if key in _ENDING:
+            return False
         if key == "train.accumulate":  # unless a layout adds up the gradients of the micro-batches
             return new["layout.reduction"] == "mean"
         has_moved = _names_data(key, now) and isinstance(old.get(key), str) and isinstance(new.get(key), str)

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from lockstep.experiments.schema.base import Count, Fraction, NonNegative, Positive, Section, Seed, Target, Text, Whole
+from lockstep.experiments.schema.base import (
+    BY_NAME,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Seed,
+    Target,
+    Text,
+    Whole,
+)
 from lockstep.experiments.schema.data import AnyData
 from lockstep.experiments.schema.logging import AnyLogger
 from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
@@ -57,6 +68,16 @@ class Sweep(Section):
 
 
 class Search(Section):
+    rungs: Whole
+    factor: Annotated[Count, Field(ge=2)]
+    share: Annotated[Fraction, Field(gt=0)] | None = None  # of the length, at which a job ends; the search sets it
+
+
+class HalvingSearch(Search):
+    name: Literal["halving"]
+
+
+class Optuna(Search):
     name: Literal["optuna"]
     trials: Count
     batch: Count
@@ -102,7 +123,7 @@ class Config(Section):
     engine: Engine
     logger: AnyLogger
     sweep: Sweep
-    search: Search | None = None
+    search: Annotated[HalvingSearch | Optuna, BY_NAME] | None = None
     parity: Parity | None = None
     verdict: VerdictSettings | None = Field(None, exclude=True)  # each of its jobs is an ordinary run
     sensitivity: SensitivitySettings | None = Field(None, exclude=True)
@@ -110,6 +131,11 @@ class Config(Section):
     def plain(self) -> dict[str, Any]:
         """As it stands in config.yaml."""
         return self.model_dump(by_alias=True, exclude=None if self.parity else {"parity"})
+
+    @property
+    def length_share(self) -> float:
+        """Below 1 if the job is to end at a rung of a search."""
+        return (self.search and self.search.share) or 1
 
     @property
     def uses_apex(self) -> bool:

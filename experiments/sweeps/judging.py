@@ -119,8 +119,9 @@ class _Trial:
     def _obstacle(self, value: str) -> str | None:
         """Why this value's losses cannot be compared, if they cannot."""
         is_baseline = value == self._values[0]
-        for number, _, _, outcome in self._results[value]:
-            job = f"Job {number}{', of the baseline,' if is_baseline else ''}"
+        for result in self._results[value]:
+            outcome = result.outcome
+            job = f"Job {result.number}{', of the baseline,' if is_baseline else ''}"
             if _has_diverged(outcome):
                 if is_baseline:
                     return f"{job} diverged, so there is nothing to compare with."

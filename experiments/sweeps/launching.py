@@ -64,4 +64,5 @@ class HydraLauncher:
 
     def _overrides(self, job: Job) -> list[str]:
         place = {"hydra.sweep.dir": str(self._grid.folder), "hydra.sweep.subdir": job.folder}
-        return [*self._grid.overrides(job.point), *(f"{key}={spelled(path)}" for key, path in place.items())]
+        rung = [f"++search.share={job.config.length_share}"] if job.config.length_share < 1 else []
+        return [*self._grid.overrides(job.point), *rung, *(f"{key}={spelled(path)}" for key, path in place.items())]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
@@ -20,11 +21,20 @@ Point = dict[str, str]  # swept keys and their values in one job, in Hydra's gra
 ABSENT = ""  # the value of a key that a job's config does not have
 
 
+class RungScore(NamedTuple):
+    """On the validation split."""
+
+    value: float  # of the metric
+    cost: float  # the value, turned so that less is better
+    loss: float  # which decides a tie
+
+
 @dataclass
 class Listing:
     point: Point  # over every key that any command has swept in this folder
     folder: str  # within the sweep's
     error: str | None = None  # of a job that failed before it had a folder to say so in
+    rungs: dict[float, RungScore] = field(default_factory=dict)  # of successive halving, by share of the length
 
 
 @dataclass
@@ -38,7 +48,7 @@ class Roster:
         try:
             stored = json.loads((folder / MARKER).read_bytes())
             jobs = [
-                Listing(job["point"], job.get("folder", str(number)), job["error"])
+                Listing(job["point"], job.get("folder", str(number)), job["error"], _rungs(job))
                 for number, job in enumerate(stored["jobs"])
             ]
             return cls(folder, stored["overrides"], jobs)
@@ -67,6 +77,10 @@ class Roster:
     def write(self) -> None:
         stored = {"format_version": FORMAT_VERSION, "overrides": self.overrides, "jobs": list(map(vars, self.jobs))}
         write_atomically(self.folder / MARKER, to_json(stored), durable=True)
+
+
+def _rungs(job: dict[str, Any]) -> dict[float, RungScore]:
+    return {float(share): RungScore(*score) for share, score in job.get("rungs", {}).items()}
 
 
 def _text(cell: str) -> str:

@@ -39,7 +39,7 @@ class Runner:
         jobs[0].config.logger.require()
         self._tell_unused(jobs)
         check_data_sets(waiting)
-        self.numbers += [job.number for job in jobs]
+        self.numbers = list(dict.fromkeys(self.numbers + [job.number for job in jobs]))
         self._roster.overrides = self._arguments
         self._note(jobs, None)
         self._roster.write()

@@ -1,13 +1,18 @@
 """search=optuna: a sweep whose next points follow from the results so far."""
 
+import math
 from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.schema import Search
+from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.schema import Optuna
 from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.halving import Halving
 from lockstep.experiments.sweeps.runner import Runner
+
+_FULL_LENGTH = 10**9  # Optuna counts in whole steps, and trials may differ in their length
 
 
 class OptunaSearch:
@@ -15,7 +20,7 @@ class OptunaSearch:
     results in their folders.
     """
 
-    def __init__(self, grid: Grid, settings: Search) -> None:
+    def __init__(self, grid: Grid, settings: Optuna) -> None:
         try:
             import optuna
         except ImportError as error:
@@ -38,9 +43,21 @@ class OptunaSearch:
         for done in range(0, total, batch):
             trials = [self._study.ask(self._space) for _ in range(min(batch, total - done))]
             jobs = runner.numbering.jobs({key: str(trial.params[key]) for key in self._space} for trial in trials)
-            for trial, outcome in zip(trials, runner.run(jobs), strict=True):
-                # Told as a failure, a diverged trial would not keep the sampler away from its neighbours.
-                self._study.tell(trial, outcome.cost)
+            outcomes = Halving(runner, self._settings).run(jobs) if self._settings.rungs else runner.run(jobs)
+            for trial, outcome in zip(trials, outcomes, strict=True):
+                self._tell(trial, outcome)
+
+    def _tell(self, trial: Any, outcome: Outcome) -> None:
+        """Told as a failure, a diverged trial would not keep the sampler away from its neighbours."""
+        from optuna.trial import TrialState
+
+        has_diverged = math.isinf(outcome.cost)
+        if self._settings.rungs and (has_diverged or outcome.length_share < 1):
+            # The sampler ranks pruned trials below all others, by how far they got and then by their cost.
+            trial.report(outcome.cost, step=0 if has_diverged else round(outcome.length_share * _FULL_LENGTH))
+            self._study.tell(trial, state=TrialState.PRUNED)
+        else:
+            self._study.tell(trial, outcome.cost)
 
 
 def _distribution(distributions: Any, override: Override) -> Any:

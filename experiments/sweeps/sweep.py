@@ -8,7 +8,9 @@ from omegaconf import DictConfig
 from lockstep.core.errors import UserError
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.queueing import enqueue
+from lockstep.experiments.schema import HalvingSearch, Optuna
 from lockstep.experiments.sweeps.grid import Grid, check_size
+from lockstep.experiments.sweeps.halving import Halving, by_setting
 from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner, check_data_sets
@@ -25,7 +27,9 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
     grid = Grid(arguments, base, context.config_loader)
     settings = grid.job(0, grid.first_point()).config  # for what all jobs share
     limit, search = settings.sweep.max_jobs, None
-    if settings.search:
+    if settings.length_share < 1:
+        raise UserError("A search sets search.share itself. Drop it, and use search.rungs and search.factor.")
+    if isinstance(settings.search, Optuna):
         check_size(settings.search.trials, limit)
         search = OptunaSearch(grid, settings.search)
     is_sweep = (grid.folder / MARKER).is_file() and not (grid.folder / VERDICT_FILE).exists()
@@ -34,6 +38,8 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
 
     runner = Runner(grid, arguments, HydraLauncher(grid, base, context, task))
     jobs = search.extremes() if search else runner.numbering.jobs(grid.points(limit))
+    if isinstance(settings.search, HalvingSearch) and len(by_setting(jobs)) < 2:
+        raise UserError("search=halving needs settings to choose from. Sweep more than the seed: optimizer.lr=0.1,0.3")
     if getattr(settings.launcher, "dry_run", False):
         enqueue([job.config for job in jobs], grid.folder)
         return []
@@ -45,6 +51,8 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
             if search:
                 check_data_sets(jobs)
                 search.run(runner)
+            elif settings.search:
+                Halving(runner, settings.search).run(jobs)
             else:
                 runner.run(jobs)
                 runner.numbering.tell_other_lengths(jobs)

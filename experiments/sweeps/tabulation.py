@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from lockstep.experiments.running.outcome import Outcome
-from lockstep.experiments.sweeps.roster import TABLE, Point, Roster
+from lockstep.experiments.sweeps.roster import TABLE, Point, Roster, RungScore
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
@@ -20,6 +20,7 @@ from lockstep.report.ranking import (
     SCORES,
     Entry,
     Setting,
+    any_stopped,
     coverage_caveats,
     ranked,
     readings_of,
@@ -39,14 +40,23 @@ class Result(NamedTuple):
     point: Point
     folder: str  # within the sweep's
     outcome: Outcome
+    rungs: Mapping[float, RungScore] = {}
 
     def entry(self) -> Entry:
         outcome, summary = self.outcome, self.outcome.summary
-        scores = _numbers_at(summary, SCORES, "/")
-        readings = _numbers_at(summary, READINGS, ".")
-        error = summary.get("error")
         return Entry(
-            self.number, self.folder, self.point, outcome.status, error, scores, outcome.value, outcome.cost, readings
+            job=self.number,
+            folder=self.folder,
+            point=self.point,
+            status="stopped" if outcome.length_share < 1 else outcome.status,
+            error=summary.get("error"),
+            steps=summary.get("steps"),
+            scores=_numbers_at(summary, SCORES, "/"),
+            value=outcome.value,
+            cost=outcome.cost,
+            readings=_numbers_at(summary, READINGS, "."),
+            length_share=outcome.length_share,
+            rungs={share: score.value for share, score in self.rungs.items()},
         )
 
 
@@ -65,7 +75,7 @@ def read_results(roster: Roster) -> list[Result]:
     for number, (job, outcome) in enumerate(zip(roster.jobs, outcomes, strict=True)):
         if job.error and outcome.status not in ("finished", "diverged"):
             outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
-        results.append(Result(number, job.point, job.folder, outcome))
+        results.append(Result(number, job.point, job.folder, outcome, job.rungs))
     return results
 
 
@@ -78,9 +88,9 @@ def tabulate(folder: Path) -> list[Result]:
         names = score_names(entries)
         readings = readings_of(entries)
         rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *names, *readings, "error"]]
-        for (number, point, _, outcome), entry in zip(results, entries, strict=True):
-            numbers = [outcome.summary.get("steps"), *map(entry.scores.get, names), *map(entry.readings.get, readings)]
-            rows.append([number, *point.values(), outcome.status, *numbers, entry.error])
+        for entry in entries:
+            numbers = [entry.steps, *map(entry.scores.get, names), *map(entry.readings.get, readings)]
+            rows.append([entry.job, *entry.point.values(), entry.status, *numbers, entry.error])
         if any(result.folder != str(result.number) for result in results):
             for row, name in zip(rows, ["folder", *(result.folder for result in results)], strict=True):
                 row.append(name)
@@ -109,6 +119,8 @@ def print_sweep(results: Sequence[Result]) -> None:
     columns: dict[str, Callable[[Setting], str]] = {
         name.replace("/", " "): partial(Setting.spread, name=name) for name in names
     }
+    if any_stopped(entries):
+        columns = {"steps": Setting.steps, **columns}
     if pairing:
         columns[pairing.title] = pairing.gap
     if COVERAGE in readings_of(entries):

@@ -23,3 +23,8 @@ def percent(share: Any, decimals: int = 2) -> str:
 def score(value: Any, name: str) -> str:
     """A score in the form that suits its name, such as `loss` or `test/accuracy`."""
     return percent(value) if name.endswith(_SHARES) else number(value)
+
+
+def fraction(share: float) -> str:
+    """Of a share that is one over a whole number."""
+    return f"1/{round(1 / share)}"

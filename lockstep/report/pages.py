@@ -57,4 +57,5 @@ def _templates() -> "Environment":
         loader=PackageLoader("lockstep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(number=numerals.number, percent=numerals.percent, score=numerals.score)
+    templates.filters.update(fraction=numerals.fraction)
     return templates

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lockstep.report.ranking import Setting
+from lockstep.report.ranking import Setting, any_stopped
 from lockstep.report.verdict_text import with_interval
 
 
@@ -15,10 +15,12 @@ class Pairing:
 
     @classmethod
     def of(cls, settings: Sequence[Setting]) -> "Pairing | None":
-        """None unless there are several settings, and the first has several seeds."""
+        """None unless there are several settings, the first has several seeds, and a search has cut none short."""
         baseline = min(settings, key=lambda setting: setting.entries[0].job)
         scored = [entry for setting in settings for entry in setting.entries if entry.scores]
         if len(settings) < 2 or len({entry.point.get("seed") for entry in baseline.entries}) < 2:
+            return None
+        if any_stopped(scored):
             return None
         return cls(baseline, "val/loss" if all("val/loss" in entry.scores for entry in scored) else "test/loss")
 

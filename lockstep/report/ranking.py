@@ -35,10 +35,17 @@ class Entry:
     point: dict[str, str]  # the swept keys and their values here
     status: str
     error: str | None
+    steps: int | None
     scores: dict[str, float]  # those of SCORES that it has
     value: float | None  # the score that decides
     cost: float  # the value, turned so that less is better
     readings: dict[str, float]  # those of READINGS that it has
+    length_share: float  # below 1 if a search has stopped it at a rung
+    rungs: dict[float, float]  # its value at each rung that it reached, by share of the length
+
+    @property
+    def badness(self) -> tuple[bool, float, float]:
+        return self.value is None, -self.length_share, self.cost
 
 
 @dataclass(frozen=True)
@@ -53,10 +60,14 @@ class Setting:
         return [entry.value for entry in self.entries if entry.value is not None]
 
     @property
-    def badness(self) -> tuple[float, float]:
-        """A setting that failed for some seeds ranks below every one that did not."""
+    def badness(self) -> tuple[float, float, float]:
+        """A setting that failed for some seeds ranks below every one that did not. Next counts how far it got."""
         costs = [entry.cost for entry in self.entries if entry.value is not None]
-        return 1 - len(costs) / len(self.entries), statistics.fmean(costs) if costs else math.inf
+        share = min(entry.length_share for entry in self.entries)
+        return 1 - len(costs) / len(self.entries), -share, statistics.fmean(costs) if costs else math.inf
+
+    def steps(self) -> str:
+        return show("count", max(entry.steps or 0 for entry in self.entries))
 
     def spread(self, name: str) -> str:
         """The mean and standard deviation of a score."""
@@ -77,6 +88,10 @@ def ranked(entries: Iterable[Entry]) -> list[Setting]:
         point = {key: value for key, value in entry.point.items() if key != "seed"}
         settings.setdefault(tuple(point.values()), Setting(point, [])).entries.append(entry)
     return sorted(settings.values(), key=lambda setting: setting.badness)
+
+
+def any_stopped(entries: Iterable[Entry]) -> bool:
+    return any(entry.length_share < 1 for entry in entries)
 
 
 def score_names(entries: Sequence[Entry]) -> list[str]:

@@ -22,7 +22,17 @@ from lockstep.report.canvas import (
     logarithmic_if_wide,
 )
 from lockstep.report.pairing import Pairing
-from lockstep.report.ranking import Entry, Setting, coverage_caveats, ranked, readings_of, score_names, short
+from lockstep.report.ranking import (
+    Entry,
+    Setting,
+    any_stopped,
+    coverage_caveats,
+    ranked,
+    readings_of,
+    score_names,
+    short,
+)
+from lockstep.report.rungs import at_a_common_rung, rungs_chart
 from lockstep.report.seed_curves import curves_of, learning_curves
 from lockstep.runs.folder import PAGE
 
@@ -39,6 +49,8 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
     keys = settings[0].point or entries[0].point
     draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
     curves = {_name(s.point): curves_of(folder, s.entries) for s in scored[:_LINES]}
+    stopped = any_stopped(entries)
+    common, comparable = at_a_common_rung(scored) if stopped else (None, scored)
     return {
         "arguments": overrides,
         "entries": entries,
@@ -46,7 +58,10 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
         "best": scored[0] if scored else None,
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
-        "charts": {key: draw(key, scored, decisive) for key in keys if scored},
+        "charts": {key: draw(key, comparable, decisive) for key in keys if comparable},
+        "common_rung": common,
+        "stopped": stopped,
+        "rungs": rungs_chart(scored, decisive, _name) if stopped else None,
         "curves": learning_curves(curves),
         "most_curves": _LINES,
         "pairing": Pairing.of(settings),

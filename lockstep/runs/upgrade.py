@@ -24,6 +24,7 @@ _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
     "data": {"csv": {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}},
     "precision": _ADDED_BY_PRECISION,
+    "search": {"optuna": {"rungs": 0, "factor": 3}},
     "accelerator": {"cuda": {"tf32": False}},
     "launcher": {
         **{name: {"timeout": 600} for name in ("local", "torchrun", "deepspeed", "slurm")},

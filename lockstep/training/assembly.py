@@ -133,7 +133,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
 
     values = batch_size * math.prod(data.input_shape)
-    compiles = partial(should_compile, setup.compile, device=setup.device, steps=steps, batch_values=values)
+    ahead = round(steps * setup.compiled_share)
+    compiles = partial(should_compile, setup.compile, device=setup.device, steps=ahead, batch_values=values)
     execution = build_engine(
         members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world
     )

@@ -93,6 +93,7 @@ class Setup(ModelSetup):
     accumulate: int = 1
     epochs: int = 1
     max_steps: int | None = None  # an earlier end, which leaves the schedule as it is
+    compiled_share: float = 1  # of the steps, in which compiling must win back its cost
     health_every: int = 1  # steps between the readings of quantised layers, which cost a pass
     eval_batch_size: int = 1000
     augmentation: Augmentation = field(default_factory=Augmentation)
