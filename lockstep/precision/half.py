@@ -68,7 +68,7 @@ class _ExplicitCasts(TorchFunctionMode):
                 return OPEN_ATTENTION(*args, **kwargs)
         if func is F.batch_norm:
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
-        if func is F.layer_norm and self.half.emulated and args[0].dtype == dtype:
+        if func is F.layer_norm and self.device_type == "cpu" and args[0].dtype == dtype:
             # The CPU's kernel would add up the weight's gradient in 16 bits, and lose a quarter of it.
             wide, named = tree_map(lambda a: a.float() if _is_float(a) else a, (args, kwargs))
             return func(*wide, **named).to(dtype)
@@ -102,6 +102,7 @@ class HalfScope:
 
     def _scoped(self, module: nn.Module) -> Callable[..., Any]:
         forward, half = module.forward, self.half
+        explicit = half.emulated or half.vmapped or (half.whole_model and self.device_type == "cpu")
         cast_names = [
             f"{prefix}.{name}".lstrip(".")
             for prefix, child in module.named_modules()
@@ -114,7 +115,7 @@ class HalfScope:
                 return forward(*args, **kwargs)
             self.entered = True
             try:
-                with _ExplicitCasts(half, self.device_type) if half.emulated or half.vmapped else nullcontext():
+                with _ExplicitCasts(half, self.device_type) if explicit else nullcontext():
                     if half.whole_model:
                         weights = dict(module.named_parameters(remove_duplicate=False))
                         cast = {name: weights[name].to(half.dtype) for name in cast_names}

@@ -206,8 +206,9 @@ def test_the_compiled_fast_path_equals_the_eager_stack(options, monkeypatch):
 
 @pytest.mark.slow
 def test_a_compiled_stack_draws_new_noise_each_step_and_the_same_after_a_resume():
-    mxfp4 = precision("mxfp4", include=BLOCKS)
-    built = stack(partial(VIT, depth=1, dropout=0.3), ADAMW, members=2, precision=mxfp4, compile=True)
+    mxfp4 = precision("mxfp4", include=("head",))
+    built = stack(partial(MLP, dropout=0.3), ADAMW, members=2, precision=mxfp4, compile=True)
+    assert built.execution.compiled
     start, batch = snapshot(built.engine.state()), built.loader.batch(1)
     ends = []
     for step in (1, 2, 1):

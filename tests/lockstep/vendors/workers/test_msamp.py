@@ -1,10 +1,9 @@
+import json
 import os
+from pathlib import Path
 
 import pytest
 
-from lockstep.experiments.evaluate import _changed
-from lockstep.experiments.using.scoring import score
-from lockstep.experiments.using.stored import StoredRun
 from tests.lockstep.vendors.checks import parity, resumes_exactly
 from tests.support import LENET, MLP, ROOT, VIT, cli, distance, run, summary, training, updates, weights
 
@@ -44,10 +43,10 @@ def test_resume_is_exact(msamp, level):
 
 
 @slow
-def test_a_run_scores_alike_without_it(msamp):
+def test_a_run_scores_alike_without_it(msamp, command):
     trained = run(f"{msamp} {MLP} precision.level=O2 train.max_steps=4")
-    stored = StoredRun.open({"run": "run"})
-    scores = score(_changed(stored.frozen, {"accelerator": "cpu"}), stored, as_trained=True)
+    assert command("evaluate run=run accelerator=cpu output=scores.json")[0] == 0
+    scores = json.loads(Path("scores.json").read_text())
     assert (trained["precision"]["backend"], scores["precision"]["backend"]) == ("msamp", "emulated")
     assert scores["test"]["loss"] == pytest.approx(trained["test"]["loss"], rel=1e-5)
 
