@@ -81,6 +81,20 @@ def test_a_stored_table_model_predicts_without_the_clipping_of_a_new_one(command
         assert len({line.split(",")[1] for line in Path("out.csv").read_text().splitlines()[1:]}) == answers
 
 
+def test_the_new_jobs_of_a_stored_sweep_are_prepared_as_its_old_ones_were(command):
+    restore("format-1/table")
+    overrides = COMMANDS["format-1/table"].split()
+    Path("sweep").mkdir()
+    Path("run").rename("sweep/0")
+    roster = {"format_version": 1, "overrides": overrides, "jobs": [{"point": {"seed": "0"}, "error": None}]}
+    Path("sweep/sweep.json").write_text(json.dumps(roster))
+    for folder, seeds in (("sweep", "0,1"), ("sweep", "0,1,2"), ("new", "0,1")):
+        status, said = command(f"train -m {' '.join(overrides)} accelerator=cpu seed={seeds} output_dir={folder}")
+        assert status == 0, said
+    infos = [json.loads(Path(job, "data.json").read_text()) for job in ("sweep/0", "sweep/1", "sweep/2", "new/1")]
+    assert infos[0] == infos[1] == infos[2] != infos[3]
+
+
 def test_it_resumes_as_if_it_had_never_stopped():
     restore("format-1/everything")
     before = weights("run")

@@ -12,7 +12,9 @@ from lockstep.experiments.running.same_start import check_start
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.precision import Quantized
+from lockstep.experiments.sweeps.roster import sweep_format
 from lockstep.runs.folder import RunFolder
+from lockstep.runs.upgrade import with_format_1_defaults
 
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
 # A name without a dot covers its whole section.
@@ -71,7 +73,12 @@ def check_length(folder: RunFolder, done: int, last: int) -> None:
 
 
 def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
-    """A run keeps what it began with, where its command leaves the choice to a default that has changed since."""
+    """A run keeps what it began with, where its command leaves the choice to a default that has changed since.
+
+    A new job of an earlier format's sweep gets that format's defaults, since it will share a mean with the old jobs.
+    """
+    if not frozen and sweep_format(Path(config.output_dir)) == 1:
+        frozen = with_format_1_defaults(config.plain())
     if not frozen:
         return config
     kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}

@@ -42,6 +42,7 @@ class Roster:
     folder: Path
     overrides: list[str] = field(default_factory=list)  # of the latest command
     jobs: list[Listing] = field(default_factory=list)
+    first_format: int = FORMAT_VERSION  # that in which the sweep began, and whose defaults its new jobs get
 
     @classmethod
     def read(cls, folder: Path) -> "Roster":
@@ -51,7 +52,7 @@ class Roster:
                 Listing(job["point"], job.get("folder", str(number)), job["error"], _rungs(job))
                 for number, job in enumerate(stored["jobs"])
             ]
-            return cls(folder, stored["overrides"], jobs)
+            return cls(folder, stored["overrides"], jobs, stored.get("first_format", stored["format_version"]))
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"{folder / MARKER} is damaged. Run the sweep's command again, which rewrites it."
@@ -75,7 +76,8 @@ class Roster:
         return list(self.jobs[0].point) if self.jobs else []
 
     def write(self) -> None:
-        stored = {"format_version": FORMAT_VERSION, "overrides": self.overrides, "jobs": list(map(vars, self.jobs))}
+        formats = {"format_version": FORMAT_VERSION, "first_format": self.first_format}
+        stored = formats | {"overrides": self.overrides, "jobs": list(map(vars, self.jobs))}
         write_atomically(self.folder / MARKER, to_json(stored), durable=True)
 
 
@@ -89,25 +91,37 @@ def _text(cell: str) -> str:
 
 def sweep_size(run: Path) -> int:
     """The number of jobs in the sweep that a run is a job of, or 0."""
-    return len(_sweep_of(run)[1])
+    return len(_sweep_of(run).job_folders)
 
 
 def sweep_folders(run: Path) -> Iterator[Path]:
     """Those of all jobs in the sweep that a run is a job of, if it is one."""
-    sweep, folders = _sweep_of(run)
-    return (sweep / folder for folder in folders)
+    sweep = _sweep_of(run)
+    return (sweep.folder / folder for folder in sweep.job_folders)
 
 
-def _sweep_of(run: Path) -> tuple[Path, Collection[str]]:
+def sweep_format(run: Path) -> int:
+    """The format in which a run's sweep began, or today's."""
+    return _sweep_of(run).first_format
+
+
+class _Sweep(NamedTuple):
+    folder: Path
+    job_folders: Collection[str] = ()
+    first_format: int = FORMAT_VERSION
+
+
+def _sweep_of(run: Path) -> _Sweep:
     for parent in run.parents:
         if (parent / MARKER).is_file():
             status = (parent / MARKER).stat()
-            folders = _job_folders(parent.absolute(), status.st_mtime_ns, status.st_size)
-            return parent, folders if run.relative_to(parent).as_posix() in folders else ()
-    return run, ()
+            sweep = _read_sweep(parent.absolute(), status.st_mtime_ns, status.st_size)._replace(folder=parent)
+            return sweep if run.relative_to(parent).as_posix() in sweep.job_folders else _Sweep(run)
+    return _Sweep(run)
 
 
 @lru_cache(maxsize=1)
-def _job_folders(sweep: Path, *_version: int) -> Collection[str]:
+def _read_sweep(folder: Path, *_version: int) -> _Sweep:
     """Cached, because every job asks."""
-    return dict.fromkeys(job.folder for job in Roster.read(sweep).jobs)
+    roster = Roster.read(folder)
+    return _Sweep(folder, dict.fromkeys(job.folder for job in roster.jobs), roster.first_format)

@@ -49,6 +49,18 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     return upgraded
 
 
+def with_format_1_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Today's config, with format 1's values for the keys whose defaults have changed since."""
+    sections = {
+        "train": {"eval_every": None, "log_every": 100},
+        "data": _ADDED_BY_NAME["data"].get(config["data"]["name"], {}),
+        "precision": {"linear_only": not config["precision"].get("convolutions")},
+    }
+    earlier = config | {name: config[name] | values for name, values in sections.items()}
+    del earlier["normalize_images"]
+    return upgrade_config(earlier, 2)
+
+
 def _set_default(section: dict[str, Any], path: list[str], value: Any) -> None:
     if len(path) == 1:
         section.setdefault(path[0], value)
