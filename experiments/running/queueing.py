@@ -45,7 +45,8 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
         return False
     if waiting:
         check_data_of(waiting)
-        submit(run_together, waiting, top, _mark_queued)
+        begun = [as_begun(config, binding_config(RunFolder(Path(config.output_dir)))) for config in waiting]
+        submit(run_together, begun, top, _mark_queued)
     if launcher.wait:
         follow(configs)
     elif waiting or live:
@@ -107,8 +108,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
 def _mark_queued(config: Config, job: str) -> None:
     folder = RunFolder(Path(config.output_dir))
     steps = folder.summary().get("steps", 0)
-    begun = as_begun(config, binding_config(folder))
-    folder.begin(begun.plain(), {"status": "queued", "steps": steps, "slurm_job": job})
+    folder.begin(config.plain(), {"status": "queued", "steps": steps, "slurm_job": job})
 
 
 def _targets(values: dict[str, Any]) -> list[str]:
