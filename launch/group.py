@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import time
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from lockstep.core.world import World
 from lockstep.launch.dist_env import DistEnv, cores, dist_env, meeting_point
+
+_SECONDS_TO_SETTLE = 0.2
 
 
 def join() -> World:
@@ -50,7 +53,17 @@ def _start(store: Store, rank: int, size: int, only_gloo: bool = False) -> None:
     if device and device.type != "mps" and not only_gloo:  # nccl or hccl, which starts when it is first used
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """gloo's threads can outlive their group, and need the GIL to free the tensors of its last exchange.
+
+    Python ends a thread that asks for the GIL during shutdown, which aborts the process. So they get it first.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(_SECONDS_TO_SETTLE)
 
 
 def _stay_on_loopback() -> None:
