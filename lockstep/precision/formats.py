@@ -1,6 +1,6 @@
 """Small floats, and rounding to them without leaving fp32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -29,15 +29,18 @@ class Format:
     exponent_bits: int
     mantissa_bits: int
     # In units of the smallest subnormal. The compiler would take a float for a variable, and fail on two formats.
-    _largest: int
+    # torch 2.9's also rebuilds a dataclass by calling it with its fields, so the constructor takes this one too.
+    _largest: int = field(kw_only=True)
 
-    def __init__(self, exponent_bits: int, mantissa_bits: int, largest: float | None = None) -> None:
+    def __init__(
+        self, exponent_bits: int, mantissa_bits: int, largest: float | None = None, *, _largest: int | None = None
+    ) -> None:
         if exponent_bits not in range(1, 7) or mantissa_bits not in range(11):
             raise UserError(
                 "A Format has 1 to 6 exponent bits and 0 to 10 mantissa bits, "
                 f"not {exponent_bits!r} and {mantissa_bits!r}."
             )
-        highest = (2 ** (mantissa_bits + 1) - 1) * 2 ** (2**exponent_bits - 2)
+        highest = _largest or (2 ** (mantissa_bits + 1) - 1) * 2 ** (2**exponent_bits - 2)
         vars(self).update(exponent_bits=exponent_bits, mantissa_bits=mantissa_bits, _largest=highest)
         if largest is not None:
             nearest = round_to(self, torch.tensor(float(largest), dtype=torch.float32, device="cpu")).item()

@@ -30,7 +30,7 @@ class Matmul(torch.autograd.Function):
         x: Tensor,
         w: Tensor,
     ) -> Tensor:
-        return arithmetic.forward(x, w, Scaling(scales, key))
+        return _distinct(arithmetic.forward(x, w, Scaling(scales, key)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -50,6 +50,14 @@ class Matmul(torch.autograd.Function):
         if ctx.listener:
             ctx.listener(readings)
         return None, None, None, None, readings, dx, dw
+
+
+def _distinct(output: Tensor) -> Tensor:
+    """Under torch 2.11's compiler, an output that is also an intermediate value gets a gradient of zero.
+
+    A cast that changes nothing is enough for that. Inductor removes this copy.
+    """
+    return output.clone() if torch.compiler.is_compiling() else output
 
 
 def _straight_through(rounded: Tensor | None, left: Tensor, right: Tensor) -> Tensor | None:
@@ -80,7 +88,7 @@ class PackedMatmul(Matmul):
         sink: Tensor,
         sink_step: Tensor,
     ) -> Tensor:
-        return arithmetic.forward(x, Packed(data, step), Scaling(scales, key))
+        return _distinct(arithmetic.forward(x, Packed(data, step), Scaling(scales, key)))
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,7 +107,7 @@ class Widen(torch.autograd.Function):
 
     @staticmethod
     def forward(data: Tensor, step: Tensor, sink: Tensor, sink_step: Tensor) -> Tensor:
-        return unpack(Packed(data, step))
+        return _distinct(unpack(Packed(data, step)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -72,6 +72,8 @@ class _Interception(TorchFunctionMode):
                 return layer.linear(args[1].mT, args[0]).mT.contiguous()
         elif func is torch.addmm and len(args) == 3 and not kwargs and (layer := self._layer_of(args[2])):
             return layer.linear(args[1], args[2].T, args[0])
+        elif func is Tensor.unflatten:  # attention calls it, and torch 2.11 cannot compile the method from here
+            return torch.unflatten(*args, **kwargs)
         result = func(*args, **kwargs)
         if func in _VIEWS and (layer := self._layer_of(args[0])):
             self._weights += [(part, layer) for part in (result if isinstance(result, tuple | list) else [result])]

@@ -28,7 +28,7 @@ class Classification(Task):
 
     @property
     def counts(self) -> bool:
-        return self.ignores or self.weights is not None or super().counts
+        return self.ignores or self.weights is not None or self.user_loss is not None
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         if self.user_loss:
