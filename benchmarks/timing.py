@@ -22,6 +22,7 @@ from lockstep.runs.folder import RunFolder
 
 Contender = Callable[[], float]  # one measurement, of which less is better
 Results = dict[str, list[float]]  # each contender's, round by round
+_QUIET = "train.log_every=100 train.eval_every=null"  # as a long run has it; a short one would do both far more often
 
 
 class Ratio(NamedTuple):
@@ -52,7 +53,7 @@ def ours(overrides: str, steps: int, accelerator: str = "cpu") -> Contender:
     """Seconds per member and step in a real run, logging included, as its summary reports them."""
 
     def measure() -> float:
-        found = summary_of(f"{overrides} accelerator={accelerator} train.max_steps={steps}")
+        found = summary_of(f"{_QUIET} {overrides} accelerator={accelerator} train.max_steps={steps}")
         return found["config"].train.batch_size / found["samples_per_second"] / found["config"].ensemble.size
 
     return measure
