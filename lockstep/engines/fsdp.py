@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,7 @@ class FsdpShards:
             policy = MixedPrecisionPolicy() if unit in in_fp32 else narrow
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         # As it sets itself up, torch 2.9 moves each padded shard to new memory, which the views below must be of.
-        self._network._get_fsdp_state()._lazy_init()
+        cast(Any, network)._get_fsdp_state()._lazy_init()
 
         self._parameters: dict[str, Any] = dict(model.named_parameters())
         self.pieces = {name: weight.detach().to_local().view(-1) for name, weight in self._parameters.items()}
