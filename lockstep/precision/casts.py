@@ -125,4 +125,5 @@ def hadamard(matrix: Tensor) -> Tensor:
     """Rotate each run of 16 values, which spreads an outlier over its block."""
     if matrix.shape[-1] % 16:
         matrix = F.pad(matrix, (0, -matrix.shape[-1] % 16))
-    return (matrix.unflatten(-1, (-1, 16)) @ _HADAMARD.to(matrix.device, non_blocking=True)).flatten(-2)
+    runs = matrix.reshape(-1, 16)  # one matmul, where a transposed operand would take one for each of its rows
+    return (runs @ _HADAMARD.to(matrix.device, non_blocking=True)).reshape(matrix.shape)
