@@ -177,6 +177,9 @@ class StackedEngine:
         return predict
 
     def diverged_at(self) -> Tensor:
+        alive = torch.cat([block.state.alive for block in self._blocks])
+        if alive.is_cpu and alive.all():  # `Ensemble` asks in every step
+            return torch.zeros_like(alive, dtype=self._blocks[0].state.steps.dtype)
         return torch.cat([block.state.diverged_at() for block in self._blocks])
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
