@@ -22,7 +22,8 @@ from lockstep.runs.folder import RunFolder
 
 Contender = Callable[[], float]  # one measurement, of which less is better
 Results = dict[str, list[float]]  # each contender's, round by round
-_QUIET = "train.log_every=100 train.eval_every=null"  # as a long run has it; a short one would do both far more often
+# Timed runs are short, so by default they would log and evaluate far more often than a real one.
+_QUIET = "train.log_every=100 train.eval_every=null"
 
 
 class Ratio(NamedTuple):

@@ -56,7 +56,7 @@ class FsdpShards:
             unit.register_forward_hook(_without_views)
             policy = MixedPrecisionPolicy() if unit in in_fp32 else narrow
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        # As it sets itself up, torch 2.9 moves each padded shard to new memory, which the views below must be of.
+        # In torch 2.9, FSDP2's lazy set-up moves each padded shard to new memory. Run it before taking views of them.
         cast(Any, network)._get_fsdp_state()._lazy_init()
 
         self._parameters: dict[str, Any] = dict(model.named_parameters())

@@ -29,7 +29,7 @@ class Format:
     exponent_bits: int
     mantissa_bits: int
     # In units of the smallest subnormal. The compiler would take a float for a variable, and fail on two formats.
-    # torch 2.9's also rebuilds a dataclass by calling it with its fields, so the constructor takes this one too.
+    # The constructor takes it too, because torch 2.9's compiler rebuilds a dataclass by passing it every field.
     _largest: int = field(kw_only=True)
 
     def __init__(

@@ -28,6 +28,7 @@ class Classification(Task):
 
     @property
     def counts(self) -> bool:
+        # The last term repeats `super().counts`, at which torch 2.11's compiler would break the graph.
         return self.ignores or self.weights is not None or self.user_loss is not None
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
