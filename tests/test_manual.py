@@ -1,49 +1,99 @@
-"""The manual's commands and programs, run as they stand, and its links."""
+"""Runs every command and program of the manual, compares what they print with what the page shows, and follows links.
 
-import os
+A page's blocks run in order in an empty folder, with noise in place of MNIST, CIFAR-10 and Shakespeare. `bash` blocks
+share their variables and stop at the first command that fails. `python` blocks share one session. A block whose first
+line is a comment such as `# my_net.py` is written to that file. A block inside an HTML comment runs too, unseen.
+
+A `text` block is an excerpt of what the last block printed, in which `...` stands for lines or for part of one.
+Spacing, absolute paths, dates, times and sizes are free. Integers must be equal, percentages within 2 points, and other
+numbers within 10%, one unit of the last digit or 1e-4.
+
+Options follow the language, where a rendered page does not show them, as in ```bash exit=1 short="train.epochs=1".
+
+    exit=1           The block's exit status, or several with commas.
+    short="K=V ..."  Overrides for each command that trains. The output's words are compared, and not its numbers.
+    needs="a GPU"    The block cannot run here. Its syntax is checked, and its configs are composed and validated.
+    slurm            The page needs the test cluster.
+    file=NAME        The block is this file, in a language that has no comments.
+    tolerance=0.3    For a `text` block: three times the usual room, for integers too. `any` frees all numbers.
+    unchecked="why"  The block is neither a command nor an output.
+
+`python -m tests.manual PAGE ...` prints what each block gives; with `--full`, unshortened and on the real data sets.
+"""
+
 import re
-import subprocess
-import sys
-from pathlib import Path
+from contextlib import closing
 
 import pytest
 
-from tests.support import ROOT
+from tests.manual.blocks import read_blocks
+from tests.manual.outputs import first_missing_line
+from tests.manual.reader import ROOT, Reader, warm_python, write_stand_in_data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+NOT_RUN = ("architecture.md", "performance.md", "reference.md")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
+@pytest.fixture(scope="module")
+def variables(tmp_path_factory):
+    data_root = tmp_path_factory.mktemp("data-root")
+    write_stand_in_data(data_root)
+    with warm_python() as warm:
+        yield warm | {"LOCKSTEP_DATA": str(data_root)}
+
+
+def follow(page, folder, variables):
+    with closing(Reader(folder, variables)) as reader:
+        for block in read_blocks(page):
+            reader.follow(block)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fp8", "cluster", "uncertainty"])
-def test_a_walkthrough(name, request):
-    if name == "cluster":
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in NOT_RUN], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_a_page_does_what_it_shows(page, tmp_path, variables, request):
+    if any(block.slurm for block in read_blocks(page)):
         request.getfixturevalue("cluster")
-    script = "\n".join(blocks(f"walkthroughs/{name}.md", "bash"))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(["bash", "-e", "-c", script], env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert list(Path().rglob("report.html"))
+    follow(page, tmp_path, variables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```bash\npython -c 'raise SystemExit(3)'\ntrue\n```", "exit status 3"),
+        ("```bash exit=2\ntrue\n```", "exit status 0"),
+        ("```python\nx = 1\n```\n```python\nprint(x)\n```\n```text\n2\n```", "not in its place"),
+        ("```python\n1 / 0\n```", "ZeroDivisionError"),
+        ("```bash needs=GPU\nlockstep train -m seed=0,1 optimizer.lr=fast\n```", "optimizer.lr"),
+        ("```bash needs=GPU\nnvidia-smi\n```\n```text\nH100\n```", "no block that ran"),
+        ("```yaml\nseed: 1\n```", "name the file"),
+    ],
+)
+def test_a_wrong_page_fails(text, complaint, tmp_path, variables):
+    (tmp_path / "page.md").write_text(text)
+    with pytest.raises(Exception, match=complaint):
+        follow(tmp_path / "page.md", tmp_path, variables)
 
 
 @pytest.mark.parametrize(
-    ("page", "name"),
-    [("replicas.md", "losses"), ("parity.md", "report"), ("ensembles.md", "losses"), ("verdict.md", "result")],
+    ("shown", "agrees"),
+    [
+        ("step 20:  loss 0.52, accuracy 96.1%", True),
+        ("fp8 on cpu\n...\nFinished, 9 samples/s, in /home/you/run", True),
+        ("step 20: ... accuracy 97.0%", True),
+        ("step 20: loss 0.60, accuracy 97.0%", False),
+        ("step 20: loss 0.50, accuracy 94.0%", False),
+        ("step 21: loss 0.50, accuracy 97.0%", False),
+        ("fp4 on cpu", False),
+        ("fp8 on cpu\nFinished, ...", False),
+        ("Finished, ...\n...\nfp8 on cpu", False),
+    ],
 )
-def test_a_program(page, name):
-    (program,), names = blocks(page, "python"), {}
-    exec(program, names)
-    assert name in names
-
-
-def test_the_programs_of_the_quantize_page():
-    exec("\n".join(blocks("quantize.md", "python")), names := {})
-    assert (names["found"].coverage, names["found"].left) == (0.875, {"layers.1.linear2": 0.125})
-    assert names["found"].layers["layers.0.linear1"]["weight"]["snr_db"] == pytest.approx(20, abs=2)
+def test_an_excerpt_may_differ_only_as_machines_do(shown, agrees):
+    printed = "fp8 on cpu\n\nstep 20: loss 0.50, accuracy 97.0%\nFinished, 1,200 samples/s, in /tmp/a/run\n"
+    assert (first_missing_line(shown, printed) is None) == agrees
 
 
 def test_every_link_leads_somewhere():
