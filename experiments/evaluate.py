@@ -16,7 +16,7 @@ Example: python -m experiments.evaluate run=outputs/vit precision=mxfp4
 import copy
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, b
     for given in commands:
         named = {key: given.pop(key) for key in _OWN if key in given}
         if (name := repr(named)) not in opened:
-            opened[name] = _open(named, other_data="data" in given)
+            opened[name] = _open(named, replaced=given.keys() & _GROUPS)
         runs.append(opened[name])
     chosen = [_with_groups(run.frozen, given) for run, given in zip(runs, commands, strict=True)]
     jobs = []
@@ -96,10 +96,12 @@ def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, b
     return jobs
 
 
-def _open(named: dict[str, Any], other_data: bool) -> StoredRun:
+def _open(named: dict[str, Any], replaced: Collection[str]) -> StoredRun:
+    """The code that a run names is imported only with permission, and not for the groups that are `replaced`."""
     run = StoredRun.open(named)
-    if not other_data:
-        run.permit("data")
+    for group in ("data", "precision"):
+        if group not in replaced:
+            run.permit(group)
     if run.data_info["task"] == "custom":  # whose only score is the user's loss
         run.permit("loss")
     else:

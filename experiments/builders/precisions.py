@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from lockstep.core.errors import UserError
+from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import ViT
-from lockstep.experiments.schema.precision import Delayed, LossScaled, Quantized
+from lockstep.experiments.schema.precision import CustomPrecision, Delayed, LossScaled, Preset, Quantized
 from lockstep.models.vit import Block
 from lockstep.precision.casts import Cast
 from lockstep.precision.delayed import Window
@@ -15,7 +16,7 @@ from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.half import HALVES
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import GRADIENT, RECIPES, Recipe, Rule, with_casts
+from lockstep.precision.recipes import GRADIENT, RECIPES, Recipe, Rule, quantized_passes, with_casts
 from lockstep.precision.storage import LEVELS
 from lockstep.vendors import npu, te
 
@@ -30,11 +31,11 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
         precision = replace(precision, loss_scaling=_loss_scaling(chosen))
     if isinstance(chosen, Delayed):
         precision = replace(precision, window=Window(chosen.history, chosen.margin, chosen.amax == "most_recent"))
-    if isinstance(chosen, Quantized):
+    if isinstance(chosen, Preset | CustomPrecision):
         default = ["blocks.*" if config.model.name == "vit" else "*"]
         precision = replace(
             precision,
-            recipe=_varied(RECIPES[chosen.name], chosen),
+            recipe=_preset_recipe(chosen) if isinstance(chosen, Preset) else _custom_recipe(chosen),
             include=tuple(default if chosen.include is None else chosen.include),
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
@@ -45,7 +46,8 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
     return _with_vendor(config, precision, device, stacked)
 
 
-def _varied(preset: Recipe, chosen: Quantized) -> Recipe:
+def _preset_recipe(chosen: Preset) -> Recipe:
+    """The named recipe, with the formats, the scale rule and the rounding that the config's keys ask for."""
     forward, backward = _FORMATS[chosen.format]
 
     def varied(role: int, cast: Cast) -> Cast:
@@ -54,7 +56,17 @@ def _varied(preset: Recipe, chosen: Quantized) -> Recipe:
             return replace(cast, format=backward, stochastic=chosen.stochastic_rounding)
         return replace(cast, format=forward)
 
-    return with_casts(preset, varied)
+    return with_casts(RECIPES[chosen.name], varied)
+
+
+def _custom_recipe(chosen: CustomPrecision) -> Recipe:
+    function = import_target("precision", chosen)
+    recipe = function(**arguments_for("precision", function, chosen))
+    if not isinstance(recipe, Recipe):
+        raise UserError(f"{chosen.target} gave a {type(recipe).__name__}. It must give a lockstep.precision.Recipe.")
+    if not quantized_passes(recipe):
+        raise UserError(f"The Recipe from {chosen.target} quantises no matmul. Use Recipe.of(cast).")
+    return recipe
 
 
 def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:

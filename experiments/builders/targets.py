@@ -26,7 +26,7 @@ def import_target(group: str, section: Target) -> Callable[..., Any]:
         ) from error
     if not callable(getattr(module, name, None)):
         raise UserError(
-            f"{module.__file__} has no class {name}. Nearest: {nearest(name, vars(module))}. "
+            f"{module.__file__} has no class or function {name}. Nearest: {nearest(name, vars(module))}. "
             f"If you meant another file, add {group}.file=PATH."
         )
     return getattr(module, name)

@@ -12,7 +12,7 @@ from lockstep.experiments.schema.data import Outline
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.schema.model import Gemm, LeNet, Timm, ViT
 from lockstep.experiments.schema.optimizer import Sgd
-from lockstep.experiments.schema.precision import LossScaled, Quantized
+from lockstep.experiments.schema.precision import CustomPrecision, LossScaled, Preset, Quantized
 from lockstep.replicas.layout import per_rank
 
 NO_VALIDATION = "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
@@ -116,8 +116,10 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         return
     if isinstance(config.accelerator, Cuda) and config.accelerator.tf32:
         yield f"accelerator.tf32=true would round the emulation of {precision.name} a second time. Set it to false."
+    if isinstance(precision, CustomPrecision) and precision.target is None:
+        yield "precision=custom needs a function that returns a Recipe: add precision._target_=my_module.my_recipe."
     four_bits = precision.name.endswith("fp4")
-    if (precision.format == "e2m1") != four_bits:
+    if isinstance(precision, Preset) and (precision.format == "e2m1") != four_bits:
         fits = "e2m1" if four_bits else "e4m3"
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
     if precision.backend == "torch" and (four_bits or len(config.ensemble.members) > 1):

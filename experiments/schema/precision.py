@@ -4,19 +4,19 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from lockstep.experiments.schema.base import BY_NAME, Count, Pattern, Positive, Section, Whole
+from lockstep.experiments.schema.base import BY_NAME, Count, Pattern, Positive, Section, Target, Whole
 
 
-class Precision(Section):
+class PrecisionSection(Section):
     backend: Literal["auto", "emulated", "torch", "te", "msamp"]
     level: Literal["O1", "O2", "O3"] | None
 
 
-class Unscaled(Precision):
+class Unscaled(PrecisionSection):
     name: Literal["fp32", "bf16", "bf16_o2"]
 
 
-class LossScaled(Precision):
+class LossScaled(PrecisionSection):
     loss_scale: Literal["auto", "dynamic"] | Positive | None
     initial_scale: Annotated[Positive, Field(ge=1)] | None
     growth_interval: Count | None
@@ -34,7 +34,7 @@ class Fp16(LossScaled):
 Pass = Literal["forward", "input_gradient", "weight_gradient"]
 
 
-class Rule(Section):
+class RuleSection(Section):
     layers: Pattern = "*"
     precision: Literal["fp32", "bf16", "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"]
     passes: Annotated[list[Pass], Field(min_length=1)] = Field(default_factory=lambda: list(get_args(Pass)))
@@ -42,39 +42,48 @@ class Rule(Section):
 
 
 class Quantized(LossScaled):
-    format: Literal["hybrid", "e4m3", "e2m1"]
+    """Any precision that quantises matmuls."""
+
     around: Literal["auto", "fp32", "bf16", "bf16_o2", "fp16", "fp16_o2"]
     include: list[Pattern] | None
     exclude: list[Pattern]
     convolutions: bool
     linear_only: bool
-    rules: list[Rule]
-    stochastic_rounding: bool
+    rules: list[RuleSection]
 
     @property
     def dynamic(self) -> bool:
         return self.loss_scale == "dynamic" or (self.loss_scale == "auto" and self.around.startswith("fp16"))
 
 
-class Stateless(Quantized):
+class CustomPrecision(Quantized, Target):
+    name: Literal["custom"]
+
+
+class Preset(Quantized):
+    format: Literal["hybrid", "e4m3", "e2m1"]
+    stochastic_rounding: bool
+
+
+class Stateless(Preset):
     name: Literal["fp8_current", "fp8_rowwise", "nvfp4"]
 
 
-class Blockwise(Quantized):
+class Blockwise(Preset):
     name: Literal["fp8_blockwise"]
     scale_rule: Literal["power_of_two", "exact"]
 
 
-class Microscaled(Quantized):
+class Microscaled(Preset):
     name: Literal["mxfp8", "mxfp4"]
     scale_rule: Literal["mx_ceil", "mx_floor"]
 
 
-class Delayed(Quantized):
+class Delayed(Preset):
     name: Literal["fp8"]
     margin: Annotated[int, Field(ge=0, le=16)]
     history: Annotated[Count, Field(le=65536)]
     amax: Literal["max", "most_recent"]
 
 
-AnyPrecision = Annotated[Unscaled | Fp16 | Stateless | Blockwise | Microscaled | Delayed, BY_NAME]
+AnyPrecision = Annotated[Unscaled | Fp16 | Stateless | Blockwise | Microscaled | Delayed | CustomPrecision, BY_NAME]

@@ -46,7 +46,7 @@ VARIED = {
 }
 
 
-@pytest.mark.parametrize("choice", [*choices("precision"), *VARIED])
+@pytest.mark.parametrize("choice", [*(name for name in choices("precision") if name != "custom"), *VARIED])
 def test_a_config_means_the_precision_that_is_tested_under_its_name(choice):
     built = build_precision(config(f"optimizer=adamw precision={choice}"), torch.device("cpu"), stacked=False)
     assert built == (PRECISIONS | VARIED)[choice]
