@@ -131,6 +131,15 @@ class DataSet:
         return "custom" if self.custom_labels else "language" if self.vocabulary else "unlabelled"
 
     @property
+    def num_classes(self) -> int | None:
+        """For a user's loss or metric that takes an argument of this name. None where the labels do not tell it."""
+        if self.task == "language" and self.vocabulary:
+            return self.vocabulary.size
+        if self.custom_labels:
+            return self.train.labels.shape[1] if self.train.labels.ndim == 2 else None
+        return len(self.classes) or 1
+
+    @property
     def is_windows(self) -> bool:
         """Whether the samples are windows of a text, of which there may be too many to list."""
         return not isinstance(self.train.labels, Tensor)

@@ -32,7 +32,7 @@ from lockstep.modules.spec import seed_host
 
 
 def build_data(whole: Config, vocabulary: Vocabulary | None = None) -> DataSet:
-    """`vocabulary` is that of a trained model, by which a text is then encoded."""
+    """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one."""
     config, task = whole.data, whole.task
     if isinstance(config, Corpus):
         data = build_text(config, whole.model, data_root(config.root), vocabulary)
@@ -40,6 +40,11 @@ def build_data(whole: Config, vocabulary: Vocabulary | None = None) -> DataSet:
         data = _own(config, whole)
     else:
         data = _built_in(config)
+    if (config.crop or config.flip) and data.custom_labels and data.train.labels.ndim > 2:
+        raise UserError(
+            f"data.crop and data.flip move an image and not its label, which is shaped "
+            f"{list(data.train.labels.shape[1:])} as a mask or a list of boxes is. Turn both off."
+        )
     if task == "binary" and len(data.classes) == 2:
         return replace(data, binary=True)
     if task not in ("auto", data.task):

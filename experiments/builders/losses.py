@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lockstep.core.errors import UserError
+from lockstep.data.dataset import DataSet
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema.base import Target
 from lockstep.tasks.loss import UserLoss
@@ -17,7 +18,7 @@ from lockstep.tasks.loss import UserLoss
 _AS_CLASSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}  # whose counts are known
 
 
-def build_loss(section: Target, outputs: int, device: torch.device) -> UserLoss | None:
+def build_loss(section: Target, data: DataSet, device: torch.device) -> UserLoss | None:
     if section.target is None:
         return None
     target = import_target("loss", section)
@@ -25,7 +26,8 @@ def build_loss(section: Target, outputs: int, device: torch.device) -> UserLoss 
     if not inspect.isclass(target):
         arguments = _with_tensors(target, arguments_for("loss", target, section, positional=2), device)
         return UserLoss(partial(target, **arguments), section.target)
-    arguments = _with_tensors(target, arguments_for("loss", target, section, {"num_classes": outputs}), device)
+    offered = {"num_classes": data.num_classes} if data.num_classes else {}
+    arguments = _with_tensors(target, arguments_for("loss", target, section, offered), device)
     try:
         loss: Any = target(**arguments)
     except (TypeError, ValueError) as error:

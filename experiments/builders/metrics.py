@@ -29,7 +29,8 @@ def build_metric(config: Config, data: DataSet) -> Metric | None:
         return BUILT_IN.get(config.metric)
     target = import_target("custom_metric", section)
     if inspect.isclass(target):
-        arguments = arguments_for("custom_metric", target, section, {"num_classes": len(data.classes)})
+        offered = {"num_classes": data.num_classes} if data.num_classes else {}
+        arguments = arguments_for("custom_metric", target, section, offered)
         try:
             instance: Any = target(**arguments)
         except (TypeError, ValueError) as error:
@@ -38,7 +39,9 @@ def build_metric(config: Config, data: DataSet) -> Metric | None:
     function = partial(target, **arguments_for("custom_metric", target, section, positional=2))
     first, second, *_ = [*inspect.signature(target).parameters, "", ""]
     if first in ("y_true", "y1"):
-        function = partial(_as_in_scikit_learn, function, bool(data.classes), second in ("y_pred", "y2"))
+        # Older releases of scikit-learn call the probabilities of `log_loss` y_pred too.
+        wants_classes = second in ("y_pred", "y2") and "log_loss" not in section.target.rpartition(".")[2]
+        function = partial(_as_in_scikit_learn, function, bool(data.classes), wants_classes)
     return Metric("custom", function, section.target)
 
 

@@ -61,7 +61,7 @@ def build(
         data=normalized(config, data),
         jobs=[_job(each) for each in configs],
         output=chosen_output(config),
-        loss=build_loss(config.loss, len(data.classes) or 1, device),
+        loss=build_loss(config.loss, data, device),
         class_weights=train.class_weights,
         metric=build_metric(config, data),
         task_is_chosen=config.task != "auto",

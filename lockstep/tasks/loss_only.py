@@ -38,13 +38,14 @@ class _Losses(MetricAccumulator):
         self._task = task
 
     def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        by_sample = outputs.shape[1:2] == voting.shape[1:]
+        if not by_sample:  # one loss for the whole batch cannot leave out the samples that a member has trained on
+            voting = voting & voting.all(1, keepdim=True)
         for member, (own, counted) in enumerate(zip(outputs, voting, strict=True)):
             if counted.any():
-                by_sample = own.shape[:1] == counted.shape
                 loss = self._task.loss(own[counted], labels[counted]) if by_sample else self._task.loss(own, labels)
-                self.totals["members"][:, member] += counted.sum() * torch.tensor(
-                    [float(loss.counted), loss.total.item()]
-                )
+                count_and_sum = torch.tensor([float(loss.counted), loss.total.item()])
+                self.totals["members"][:, member] += counted.sum() * count_and_sum
         self.totals["samples"] += voting.any(0).sum()
 
     def scores(self) -> Scores:
