@@ -14,13 +14,17 @@ _DTYPES = {"feature": "float32", "token": "int64", "length": "int64", "mask": "b
 
 @dataclass(frozen=True)
 class Input:
-    """One argument of a model.
+    """A description of one argument of a model, from which `generate` makes random values.
 
     Args:
         kind: `feature` is normal floats, `token` integers below `limit`, and `length` integers from 1 to `limit`.
             A `mask` is set, along its last axis, at the positions before the sample's length.
-        shape: Of one sample.
+        shape: The shape of one sample, without the batch axis.
         dtype: The name of a torch dtype. By default that of the kind: float32, int64 or bool.
+        limit: The size of the vocabulary for a `token`, or the longest `length`. No other kind takes it.
+
+    Example:
+        >>> ids = Input("token", shape=[16], limit=1000)
     """
 
     kind: Literal["feature", "token", "length", "mask"]
@@ -39,7 +43,24 @@ class Input:
 
 
 def generate(inputs: Sequence[Input], samples: int, seed: int = 0) -> tuple[Tensor, ...]:
-    """A batch. Each mask follows the last length before it or, if there is none, the first after it."""
+    """Make a random batch for a model, such as `compare` takes, from a description of each of its arguments.
+
+    A mask follows the last length before it in `inputs` or, if there is none, the first after it.
+
+    Args:
+        inputs: An `Input` for each argument.
+        samples: The size of the batch.
+        seed: The same seed gives the same batch. torch's global generator is left alone.
+
+    Returns:
+        A tensor for each argument, with the samples along its first axis.
+
+    Example:
+        >>> described = [Input("token", [16], limit=1000), Input("length", limit=16), Input("mask", [16])]
+        >>> ids, lengths, mask = generate(described, samples=4)
+        >>> ids.shape, torch.equal(mask.sum(1), lengths)
+        (torch.Size([4, 16]), True)
+    """
     generator = torch.Generator().manual_seed(seed)
 
     def draw(each: Input) -> Tensor:

@@ -56,6 +56,11 @@ def verdict(
         max_seeds: Give it if you add seeds until the outcome is decided: the most that you would train. The interval
             then widens so that the error rate holds over all calls together, from the third seed on.
 
+    Returns:
+        An object whose `outcome` is "same", "worse", "better" or "undecided". Its `gap` is the mean of `gaps`, which
+        are the candidate's excess loss for each seed as a share of the baseline's, and `interval` is the gap's 90%
+        confidence interval. If it is undecided, `more_seeds` estimates how many more would decide it.
+
     Example:
         >>> result = verdict([1.871, 1.889, 1.864, 1.880], [1.872, 1.891, 1.864, 1.882], margin=0.0025)
         >>> result.outcome, round(result.gap, 4)

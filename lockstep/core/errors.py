@@ -9,7 +9,17 @@ from contextlib import contextmanager
 
 
 class UserError(Exception):
-    """A mistake in the config or the input. The message names the cause and the fix."""
+    """A mistake in the config, the arguments or the data. The message names the cause and the fix.
+
+    A command prints the message without a traceback, and exits with status 2.
+
+    Example:
+        >>> try:
+        ...     Layout(replicas=0)
+        ... except UserError as error:
+        ...     print(error)
+        replicas must be an integer of at least 1, not 0.
+    """
 
 
 class RankFailed(Exception):

@@ -115,12 +115,15 @@ class Ensemble:
         return {k: step for k, step in enumerate(steps.tolist()) if step}
 
     def step(self, batch: Any, *, per_member: bool = False) -> Tensor:
-        """Make one update of every member, and give their losses before it. That of a diverged member is NaN.
+        """Make one update of every member.
 
         Args:
             batch: Whatever the loss takes.
             per_member: Whether every tensor in the batch has a first axis with a row for each member. Otherwise all
                 members get the same batch.
+
+        Returns:
+            Each member's loss before the update, shaped [members]. That of a diverged member is NaN.
         """
         taken = self._setup.loss.template.take_apart(batch, len(self) if per_member else None, self._device)
         if self._schedule:
@@ -138,7 +141,14 @@ class Ensemble:
         return losses.to(self._device).masked_fill(dead, math.nan)
 
     def member(self, k: int) -> nn.Module:
-        """A new model from `make_model`, with a copy of the weights and buffers that member `k` has now."""
+        """Copy one member out of the ensemble.
+
+        Args:
+            k: The member's position among the seeds.
+
+        Returns:
+            A new model from `make_model`, with a copy of the weights and buffers that the member has now.
+        """
         if not -len(self) <= operator.index(k) < len(self):
             raise UserError(f"There is no member {k}. They are numbered from 0 to {len(self) - 1}.")
         k = operator.index(k) % len(self)
@@ -152,12 +162,16 @@ class Ensemble:
         return model
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of all that training has changed, as a flat dict of tensors for `torch.save` or safetensors."""
+        """Return a copy of all that training has changed, as a flat dict of tensors for `torch.save` or safetensors."""
         state = self._current_state() | {"seeds": torch.tensor(self._seeds), "step": torch.tensor(self._steps)}
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Go on from the `state_dict` of an ensemble that was built with the same arguments."""
+        """Resume a training, as if it had never stopped.
+
+        Args:
+            state: The `state_dict` of an ensemble that was built with the same arguments.
+        """
         if not isinstance(state, Mapping) or not {"seeds", "step"} <= state.keys():
             raise UserError("This is not the state_dict of an Ensemble, which has the entries seeds and step.")
         if state["seeds"].tolist() != self._seeds:

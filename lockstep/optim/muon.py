@@ -35,12 +35,13 @@ class Muon(torch.optim.Optimizer):
         adamw_lr: AdamW's learning rate.
         embedding_lr: AdamW's rate for the embeddings that are not tied to the head. None is `adamw_lr`.
         adamw_weight_decay: AdamW's weight decay.
-        betas: AdamW's.
-        eps: AdamW's.
+        betas: AdamW's decays of the gradient's mean and of its mean square.
+        eps: Is added to the root of AdamW's mean square.
 
     Example:
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
         >>> optimizer = Muon(model, lr=0.02, adamw_lr=0.002)
-        >>> loss.backward()
+        >>> model(torch.randn(8, 4)).square().mean().backward()
         >>> optimizer.step()
     """
 

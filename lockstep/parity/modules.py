@@ -53,11 +53,12 @@ def compare(
             the entry named `loss` or `logits`.
         loss_scale: Multiplies the candidate's loss for its backward pass.
         optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
-        precision: The candidate's, named as in the config. It sets the tolerances.
-        tolerance: Of every relative error, in place of those.
+        precision: The candidate's precision, named as in the config. It sets the tolerances.
+        tolerance: The largest relative error allowed in any tensor, in place of those tolerances.
 
     Returns:
-        A report with `passed`, `first` and `findings`, which prints as a table.
+        A report, which prints as a table. `passed` says whether every tensor was within its tolerance, `first` is the
+        first one that was not, and `findings` has each tensor's error at its worst step.
 
     Example:
         >>> model = nn.Linear(4, 2)

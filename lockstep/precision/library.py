@@ -131,6 +131,9 @@ def unquantize(model: _Model) -> _Model:
     Args:
         model: A quantised model, or a wrapper of one.
 
+    Returns:
+        The same model, which computes as it did before `quantize`.
+
     Example:
         >>> model = unquantize(quantize(nn.Linear(32, 32), "mxfp8"))
     """
@@ -142,10 +145,13 @@ def unquantize(model: _Model) -> _Model:
 
 
 def state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """What `quantize` adds to a checkpoint: the delayed scales, the seed of stochastic rounding, and the step count.
+    """Return the state that `quantize` adds to a training: delayed scales, the rounding seed and the step count.
 
     Args:
         model: A quantised model, or a wrapper of one, between two steps.
+
+    Returns:
+        A dict of tensors, to save beside the model's own `state_dict`.
 
     Example:
         >>> model = quantize(nn.Linear(32, 32), "fp8")

@@ -50,7 +50,16 @@ class Recipe:
 
     @classmethod
     def of(cls, input: Cast, weight: Cast | None = None, gradient: Cast | None = None) -> "Recipe":
-        """The same cast for a tensor in both of its matmuls. The weight and the gradient default to the input's."""
+        """Make a recipe in which each tensor gets the same cast in both of the matmuls that take it.
+
+        Args:
+            input: The cast of the layer's input.
+            weight: The cast of its weight. None is the input's.
+            gradient: The cast of its output's gradient. None is the input's.
+
+        Returns:
+            A recipe that quantises all three matmuls.
+        """
         weight = weight or input
         gradient = gradient or input
         return cls((input, weight), (gradient, weight), (gradient, input))

@@ -15,6 +15,10 @@ class Group:
         kind: `all` is one group, and `none` a group for each replica. `consecutive` groups are neighbours, as in
             {0,1} {2,3}. `orthogonal` ones interleave, as in {0,2} {1,3}.
         size: The replicas in a group (not the number of groups), for `consecutive` and `orthogonal`.
+
+    Example:
+        >>> pairs = Group("consecutive", size=2)
+        >>> layout = Layout(replicas=4, inputs=pairs)  # replicas 0 and 1 see the same samples, and so do 2 and 3
     """
 
     kind: Literal["all", "consecutive", "orthogonal", "none"]
@@ -38,10 +42,10 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Replicas of one model. Printing it gives a table of who has what.
+    """How one model is replicated: which replicas share data, and which share each weight. It prints as a table.
 
     Args:
-        replicas: Over all ranks of `torch.distributed`. Each rank vectorises an equal run of them.
+        replicas: How many there are, over all ranks of `torch.distributed`. Each rank vmaps an equal number.
         inputs: The replicas of a group see the same samples.
         weights: By parameter name, the groups that each share one shard. Such a parameter has the shards along its
             first axis, and `forward` sees one. All replicas share the other parameters.
@@ -52,6 +56,14 @@ class Layout:
         outputs: Of which micro-batches a replica gives its outputs: `all`, the `final` one, their `sum`, or for a
             number N those of every Nth iteration.
         read_back: Whether weights are read back one per `group`, or for every `replica`.
+
+    Example:
+        >>> print(Layout(replicas=4, inputs=Group("consecutive", size=2), weights={"W": Group("orthogonal", size=2)}))
+        replica  data slice  shard of W
+              0           0           0
+              1           0           1
+              2           1           0
+              3           1           1
     """
 
     replicas: int = 1

@@ -35,9 +35,20 @@ def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout
         optimizer: torch's SGD, Adam or AdamW, or `lockstep.optim.Lamb`, over the model's parameters.
         layout: How many replicas there are, and which of them share data and weights.
 
+    Returns:
+        A trainer. Calling it with the model's inputs makes one update, or `layout.iterations` of them, and returns the
+        model's outputs for each replica. Its `weights()` and `gradients()` return dicts by parameter name.
+
     Example:
+        >>> class Projection(nn.Linear):
+        ...     def forward(self, x):
+        ...         y = super().forward(x)
+        ...         return y, y.square().mean()
+        >>> model = Projection(3, 2)
         >>> trainer = replicate(model, torch.optim.SGD(model.parameters(), lr=0.01), Layout(replicas=4))
-        >>> *outputs, loss = trainer(x)
+        >>> outputs, losses = trainer(torch.randn(8, 3))  # two samples for each replica
+        >>> outputs.shape, losses.shape
+        (torch.Size([8, 2]), torch.Size([4]))
     """
     return Trainer(model, optimizer, layout)
 
