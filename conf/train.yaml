@@ -36,7 +36,7 @@ data:
   seed: 0 # generated data, splits and folds
   val_fraction: 0.0 # the share of the training data that is held out for validation
   crop: 0 # pad images with this many black pixels and crop them back at random
-  flip: false # mirror half of the images left to right
+  flip: false # true mirrors half of the images left to right; alternating mirrors each in every second epoch
   mixup: 0.0 # mixup's alpha; 0 is off
 
 loss: # further keys, added with +loss.KEY=VALUE, are its arguments

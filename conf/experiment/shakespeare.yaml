@@ -1,5 +1,18 @@
 # @package _global_
-# A small GPT on the characters of Tiny Shakespeare, with Muon. After nanoGPT and modded-nanogpt.
+# A small GPT on the characters of Tiny Shakespeare, with Muon, for two CPU cores. After nanoGPT and modded-nanogpt,
+# and tuned on the last twentieth of the training text.
 defaults:
   - override /model: gpt
   - override /optimizer: muon
+
+model:
+  width: 96
+  heads: 3
+optimizer:
+  lr: 0.04
+  adamw_lr: 0.015
+schedule:
+  name: linear
+  warmup_steps: 0
+train:
+  epochs: 2

@@ -12,7 +12,12 @@ from lockstep.experiments.schema.model import AnyModel, CustomModel, Gemm, Gpt, 
 from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
 
-_BUILT_IN = {"mlp": "lockstep.models.mlp.MLP", "lenet": "lockstep.models.lenet.LeNet", "vit": "lockstep.models.vit.ViT"}
+_BUILT_IN = {
+    "mlp": "lockstep.models.mlp.MLP",
+    "lenet": "lockstep.models.lenet.LeNet",
+    "cnn": "lockstep.models.cnn.CNN",
+    "vit": "lockstep.models.vit.ViT",
+}
 _TUNING_KEYS = ("freeze", "init_from")
 
 

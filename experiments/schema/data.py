@@ -28,7 +28,7 @@ class Data(Section):
     seed: Seed
     val_fraction: Fraction
     crop: Whole
-    flip: bool
+    flip: Literal["alternating"] | bool
     mixup: NonNegative
 
     def outline(self) -> Outline | None:

@@ -28,6 +28,14 @@ class LeNet(Model):
     hidden: Count
 
 
+class Cnn(Model):
+    name: Literal["cnn"]
+    channels: Annotated[list[Count], Field(min_length=1)]
+    stride: Annotated[Count, Field(le=2)]
+    activation: Activation
+    average_flips: bool
+
+
 class ViT(Model):
     name: Literal["vit"]
     patch: Count
@@ -92,6 +100,7 @@ def _choice(model: Any) -> Any:
 AnyModel = Annotated[
     Annotated[Mlp, Tag("mlp")]
     | Annotated[LeNet, Tag("lenet")]
+    | Annotated[Cnn, Tag("cnn")]
     | Annotated[ViT, Tag("vit")]
     | Annotated[Gpt, Tag("gpt")]
     | Annotated[Gemm, Tag("gemm")]

@@ -73,7 +73,7 @@ def test_a_samples_augmentation_depends_on_neither_the_batch_size_nor_the_other_
 
 def test_crop_and_flip_reach_every_window_of_the_padded_image_and_nothing_else():
     image = torch.randint(1, 255, (2, 5, 7), dtype=torch.uint8)
-    moved = Augmentation(crop=1, flip=True).move(image.expand(1, 500, -1, -1, -1), 0, np.arange(500)[None])[0]
+    moved = Augmentation(crop=1, flip=True).move(image.expand(1, 500, -1, -1, -1), 0, 0, np.arange(500)[None])[0]
     windows = [F.pad(image, [1] * 4)[:, top : top + 5, left : left + 7] for top in range(3) for left in range(3)]
     expected = {each.numpy().tobytes() for window in windows for each in (window, window.flip(-1))}
     assert {each.numpy().tobytes() for each in moved} == expected
