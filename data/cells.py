@@ -35,10 +35,10 @@ _DATE = (
 )
 _ID_NAME = re.compile(r"((^|[\W_])(?i:id)|[a-z]I[dD]|^[A-Z]ID)$|^(?i:id)[\W_]")
 
-Kind = Literal["number", "date", "code", "text"]
+ColumnKind = Literal["number", "date", "code", "text"]
 
 
-def kind(cells: pd.Series, dates: bool = True) -> Kind:
+def kind(cells: pd.Series, dates: bool = True) -> ColumnKind:
     """What most cells that are filled in look like. Codes are a few recurring values such as 0, 1, 2 and 3+."""
     filled = _filled(cells).drop_null()
     if dates and 2 * _unlike(filled, _DATE).true_count < len(filled):
@@ -49,7 +49,7 @@ def kind(cells: pd.Series, dates: bool = True) -> Kind:
     return "code" if is_few and all(_unlike(filled, each).true_count > 1 for each in _NUMBER.values()) else "number"
 
 
-def is_id(cells: pd.Series, name: str, kind: Kind) -> bool:
+def is_id(cells: pd.Series, name: str, kind: ColumnKind) -> bool:
     """Whether a column names its rows: text that seldom recurs, row numbers, or distinct numbers called an id."""
     if kind == "text":
         return cells.nunique() > max(FEW, len(cells) // 2)

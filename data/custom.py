@@ -17,7 +17,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
-from lockstep.data.dataset import DataSet, Target, pixel_moments
+from lockstep.data.dataset import DataSet, RegressionTarget, pixel_moments
 from lockstep.data.labels import read_label, stack_labels
 from lockstep.data.next_tokens import as_language, is_whole, token_ids
 from lockstep.data.sentences import Sentences, named_texts
@@ -87,7 +87,7 @@ def from_datasets(
     labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
     strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
     assigned = holdout.assign(strata, {split: len(of) for split, of in given.items()})
-    target = Target.fit("target", labels[assigned["train"]]) if kind == "regression" else None
+    target = RegressionTarget.fit("target", labels[assigned["train"]]) if kind == "regression" else None
 
     offsets = list(itertools.accumulate((tensor.nbytes for tensor in leaves(first)), initial=0))
     starts = iter(offsets)

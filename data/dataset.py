@@ -49,7 +49,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class RegressionTarget:
     """The quantity that a regression predicts. A label is (value - mean) / std."""
 
     name: str
@@ -57,7 +57,7 @@ class Target:
     std: float
 
     @classmethod
-    def fit(cls, name: str, values: Tensor) -> "Target":
+    def fit(cls, name: str, values: Tensor) -> "RegressionTarget":
         return cls(name, *moments(values))
 
     def labels(self, values: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class DataSet:
     mean: tuple[float, ...] = (0.0,)  # in the units of the stored inputs: one value, or one for each channel
     std: tuple[float, ...] = (1.0,)
     val: Split | None = None
-    target: Target | None = None  # for regression, which has no classes
+    target: RegressionTarget | None = None  # for regression, which has no classes
     white: int | None = None  # the value of a white pixel, if image files can be made into inputs
     columns: tuple[Column, ...] = ()  # if a table can
     clipping: Clipping | None = None  # which the stored inputs have been through

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.data import cells, features
-from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, Split, Target
+from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
 from lockstep.data.sentences import Sentences
 from lockstep.data.sheet import NO_HEADER, Sheet, read_sheet
 from lockstep.data.splitting import Holdout
@@ -82,7 +82,7 @@ def table(
 
     sizes = {split: len(of.cells) for split, of in sheets.items()}
     samples = holdout.assign(labels, sizes, _groups(sheet, roles.group) if roles.group else None)
-    quantity = Target.fit(target, labels[samples["train"]]) if regression else None
+    quantity = RegressionTarget.fit(target, labels[samples["train"]]) if regression else None
     labels = quantity.labels(labels) if quantity else labels
     if sentences:
         texts = {name: [text for of in sheets.values() for text in of.cells[name]] for name in names}

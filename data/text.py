@@ -14,7 +14,7 @@ from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
 from lockstep.data.images import walk
 from lockstep.data.token_ids import id_chunks, id_limit, is_ids
-from lockstep.data.tokens import Cuts, Tokens, as_data_set
+from lockstep.data.tokens import TextSplitting, Tokens, as_data_set
 from lockstep.data.vocabulary import Vocabulary, code_points
 
 log = logging.getLogger("lockstep.data")
@@ -31,7 +31,12 @@ def holds_ids(path: Path) -> bool:
 
 
 def text_data(
-    path: Path, test_path: Path | None, root: Path, cuts: Cuts, vocabulary: Vocabulary | None, dtype: str = "uint16"
+    path: Path,
+    test_path: Path | None,
+    root: Path,
+    splitting: TextSplitting,
+    vocabulary: Vocabulary | None,
+    dtype: str = "uint16",
 ) -> DataSet:
     """Without a vocabulary, that of a text is its characters, and that of ids goes up to the largest.
 
@@ -56,7 +61,7 @@ def text_data(
     else:
         vocabulary = vocabulary or _characters(str(path.resolve()), files, root)
         tokens = {each: _encoded(each, found, root, vocabulary) for each, found in sources.items()}
-    return as_data_set(tokens[path], tokens[test_path] if test_path else None, vocabulary, cuts)
+    return as_data_set(tokens[path], tokens[test_path] if test_path else None, vocabulary, splitting)
 
 
 def _files(path: Path) -> list[Path]:

@@ -89,7 +89,7 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Cuts:
+class TextSplitting:
     """How a text is cut into splits and windows. What is held out comes from its end: validation, then test."""
 
     context: int
@@ -98,33 +98,35 @@ class Cuts:
     train_tokens: int | None = None  # a budget, which is spread evenly over the training text
 
 
-def as_data_set(tokens: Tokens, test_tokens: Tokens | None, vocabulary: Vocabulary, cuts: Cuts) -> DataSet:
+def as_data_set(
+    tokens: Tokens, test_tokens: Tokens | None, vocabulary: Vocabulary, splitting: TextSplitting
+) -> DataSet:
     total = len(tokens)
     if test_tokens is not None:
         test_start = total
-    elif cuts.test_fraction:
-        test_start = total - math.ceil(total * cuts.test_fraction)
+    elif splitting.test_fraction:
+        test_start = total - math.ceil(total * splitting.test_fraction)
     else:
         test_start = total - min(math.ceil(total * _TEST_FRACTION), _MOST_TEST_TOKENS)
-    val_start = test_start - math.ceil(test_start * cuts.val_fraction)
-    if val_start <= cuts.context:
+    val_start = test_start - math.ceil(test_start * splitting.val_fraction)
+    if val_start <= splitting.context:
         raise UserError(
             f"The text has {total:,} tokens, of which {val_start:,} are to train on, and one window of "
-            f"data.context={cuts.context} takes {cuts.context + 1}. Give more text, or lower data.context."
+            f"data.context={splitting.context} takes {splitting.context + 1}. Give more text, or lower data.context."
         )
     if test_tokens is not None and len(test_tokens) < 2:
         raise UserError("data.test_path has fewer than two tokens, so there is nothing to predict. Give more text.")
 
     if test_tokens is None:
-        test = _predicting(tokens, test_start, total, cuts.context)
+        test = _predicting(tokens, test_start, total, splitting.context)
     else:
-        test = _predicting(test_tokens, 1, len(test_tokens), cuts.context)
+        test = _predicting(test_tokens, 1, len(test_tokens), splitting.context)
     sources = [each for each in (tokens, test_tokens) if each is not None]
     return DataSet(
-        _predicting(tokens, 1, val_start, cuts.context, cuts.train_tokens),
+        _predicting(tokens, 1, val_start, splitting.context, splitting.train_tokens),
         test,
         classes=(),
-        val=_predicting(tokens, val_start, test_start, cuts.context) if cuts.val_fraction else None,
+        val=_predicting(tokens, val_start, test_start, splitting.context) if splitting.val_fraction else None,
         digest=b"".join(digest_of(each.file) for each in sources),
         keeps_dtypes=True,
         vocabulary=vocabulary,

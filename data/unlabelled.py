@@ -17,12 +17,12 @@ from lockstep.data.sentences import Sentences
 from lockstep.data.text import pieces
 
 
-class Named(NamedTuple):
+class NamedInputs(NamedTuple):
     names: Sequence[str | int]
     batches: Iterator[Sequence[Tensor]]  # each with a tensor for every input of the model
 
 
-def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
+def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
     """From an image, a folder of images, a table, texts or NumPy arrays. They are not yet normalised."""
     inputs = data_info["inputs"]
     if path.suffix.lower() == ".npz" or (path.suffix.lower() == ".npy" and len(inputs) == 1):
@@ -44,7 +44,7 @@ def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Na
     )
 
 
-def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Named:
+def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> NamedInputs:
     folder, files = (path, images.find(path)) if path.is_dir() else (path.parent, [path.name])
     if not files:
         raise UserError(f"{path} holds no images. Their names must end in one of {', '.join(images.SUFFIXES)}.")
@@ -52,10 +52,10 @@ def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> Na
         raise UserError(f"This run takes {shape[0]} channels, and an image gives 1 or 3. Give it a .npy array.")
     chunks = (torch.from_numpy(chunk) * (white / 255) for chunk in images.decode_all(folder, files, shape))
     names = [os.fsencode(folder / file).decode(errors="backslashreplace") for file in files]
-    return Named(names, ([batch] for chunk in chunks for batch in chunk.split(batch_size)))
+    return NamedInputs(names, ([batch] for chunk in chunks for batch in chunk.split(batch_size)))
 
 
-def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
+def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
     from lockstep.data import cells, features
     from lockstep.data.sheet import read_sheet
 
@@ -70,10 +70,12 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
         features.warn_of_clipping(columns, sheet, numbers, data_info["clipping"]["limit"])
     rows = features.encode(columns, sheet, numbers)
     count = len(sheet.cells)
-    return Named(range(1, count + 1), ([rows.index_select(0, of)] for of in torch.arange(count).split(batch_size)))
+    return NamedInputs(
+        range(1, count + 1), ([rows.index_select(0, of)] for of in torch.arange(count).split(batch_size))
+    )
 
 
-def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
+def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
     from lockstep.data.sheet import read_sheet
 
     names, inputs = data_info["text_columns"], data_info["inputs"]
@@ -86,7 +88,7 @@ def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Named:
     encoded = sentences.encode(columns)
     sentences.tell_cuts()
     batches = zip(*(encoded[input_name(described)].split(batch_size) for described in inputs), strict=True)
-    return Named(range(1, len(columns[0]) + 1), batches)
+    return NamedInputs(range(1, len(columns[0]) + 1), batches)
 
 
 def lines(path: Path) -> list[str]:
@@ -102,7 +104,7 @@ def input_name(described: Mapping[str, Any]) -> str:
     return ".".join(map(str, path)) if path and isinstance(path[0], str) else "_".join(map(str, ["input", *path]))
 
 
-def _arrays(path: Path, inputs: Sequence[Mapping[str, Any]], batch_size: int) -> Named:
+def _arrays(path: Path, inputs: Sequence[Mapping[str, Any]], batch_size: int) -> NamedInputs:
     names = list(map(input_name, inputs))
     stored: dict[str, np.ndarray]
     try:
@@ -139,4 +141,4 @@ def _arrays(path: Path, inputs: Sequence[Mapping[str, Any]], batch_size: int) ->
             torch.from_numpy(part).to(getattr(torch, each["dtype"])) for part, each in zip(parts, inputs, strict=True)
         ]
 
-    return Named(range(1, count + 1), map(batch, range(0, count, batch_size)))
+    return NamedInputs(range(1, count + 1), map(batch, range(0, count, batch_size)))

@@ -34,7 +34,7 @@ EXTRAS = {
 _HARDWARE = "see docs/hardware.md"
 
 
-class Finding(NamedTuple):
+class Capability(NamedTuple):
     name: str
     found: str | None
     remedy: str = ""
@@ -50,18 +50,20 @@ def command() -> None:
     root = data_root(root and str(root))
     print(f"Lockstep {lockstep.__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     sections = {"Devices": _devices(), "Back ends": _back_ends(), "Extras": _extras(), "Data sets": _data_sets(root)}
-    for title, findings in sections.items():
+    for title, capabilities in sections.items():
         print(f"\n{title}")
-        for name, found, remedy in findings:
+        for name, found, remedy in capabilities:
             print(f"  {name:<18} {'ok' if found else 'missing':<8} {found or remedy}")
 
 
-def _devices() -> Iterator[Finding]:
+def _devices() -> Iterator[Capability]:
     import torch
 
-    yield Finding("cpu", f"{platform.machine()}, {os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}")
+    yield Capability(
+        "cpu", f"{platform.machine()}, {os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}"
+    )
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
-    yield Finding(
+    yield Capability(
         "cuda",
         "; ".join(
             f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor}" for gpu in gpus
@@ -70,25 +72,27 @@ def _devices() -> Iterator[Finding]:
         if torch.backends.cuda.is_built()
         else "this torch was built without CUDA: install another from pytorch.org",
     )
-    yield Finding("mps", "Apple GPU" if torch.backends.mps.is_available() else None, "needs macOS on Apple silicon")
+    yield Capability("mps", "Apple GPU" if torch.backends.mps.is_available() else None, "needs macOS on Apple silicon")
     npus = npu.device_count() if (npu := getattr(torch, "npu", None)) and npu.is_available() else 0
-    yield Finding("npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_HARDWARE}")
-    yield Finding("ipu", None, f"is looked for when a run starts, by PopTorch under accelerator.python; {_HARDWARE}")
+    yield Capability(
+        "npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_HARDWARE}"
+    )
+    yield Capability("ipu", None, f"is looked for when a run starts, by PopTorch under accelerator.python; {_HARDWARE}")
 
 
-def _back_ends() -> Iterator[Finding]:
+def _back_ends() -> Iterator[Capability]:
     import torch.distributed as dist
 
     from lockstep.engines.compiling import missing_build_tool
 
     missing = missing_build_tool()
-    yield Finding(
+    yield Capability(
         "compiler", None if missing else "for torch.compile", f"install {missing}, or set train.compile=false"
     )
     for name, ranks in (("gloo", "CPUs"), ("nccl", "NVIDIA GPUs")):
         built = dist.is_available() and getattr(dist, f"is_{name}_available")()
-        yield Finding(name, f"for ranks on {ranks}" if built else None, f"install a build of torch that has {name}")
-    yield Finding("SLURM", shutil.which("sbatch"), "sbatch is not on the PATH: run launcher=slurm from a login node")
+        yield Capability(name, f"for ranks on {ranks}" if built else None, f"install a build of torch that has {name}")
+    yield Capability("SLURM", shutil.which("sbatch"), "sbatch is not on the PATH: run launcher=slurm from a login node")
     vendors = {
         "TransformerEngine": ("transformer_engine", "pip install --no-build-isolation 'lockstep-lab[te]'"),
         "apex": ("apex", "NVIDIA's is not on PyPI: build it from source"),
@@ -96,23 +100,23 @@ def _back_ends() -> Iterator[Finding]:
         "PopTorch": ("poptorch", "not on PyPI: the Poplar SDK has it, for accelerator.python"),
     }
     for name, (module, remedy) in vendors.items():
-        yield Finding(name, "installed" if find_spec(module) else None, f"{remedy}; {_HARDWARE}")
+        yield Capability(name, "installed" if find_spec(module) else None, f"{remedy}; {_HARDWARE}")
 
 
-def _extras() -> Iterator[Finding]:
+def _extras() -> Iterator[Capability]:
     for extra, (purpose, packages) in EXTRAS.items():
         try:
             found = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
         except metadata.PackageNotFoundError:
             found = None
-        yield Finding(extra, found, f"for {purpose}: pip install 'lockstep-lab[{extra}]'")
+        yield Capability(extra, found, f"for {purpose}: pip install 'lockstep-lab[{extra}]'")
 
 
-def _data_sets(root: Path) -> Iterator[Finding]:
+def _data_sets(root: Path) -> Iterator[Capability]:
     from lockstep.data import cifar, mnist, shakespeare
 
     for name in ("spirals", "digits", "synthetic"):
-        yield Finding(name, "needs no download")
+        yield Capability(name, "needs no download")
     places = {
         "mnist": mnist.location("MNIST", root),
         "fashion_mnist": mnist.location("FashionMNIST", root),
@@ -121,7 +125,7 @@ def _data_sets(root: Path) -> Iterator[Finding]:
         "shakespeare": shakespeare.location(root),
     }
     for name, place in places.items():
-        yield Finding(
+        yield Capability(
             name, str(place) if place else None, f"the first run downloads it to {root}; offline, see docs/data.md"
         )
 

@@ -10,7 +10,7 @@ from torch import nn
 from lockstep.data.custom import from_datasets
 from lockstep.data.splitting import Holdout
 from lockstep.data.text import text_data
-from lockstep.data.tokens import Cuts
+from lockstep.data.tokens import TextSplitting
 from lockstep.models import gpt
 
 WORDS = ["the", "king", "queen", "café", "<b>", "speaks", "and", "sleeps.\n", "\n\n", "  ", "夜"]
@@ -27,7 +27,7 @@ def write(text=TEXT, name="text.txt"):
 
 
 def read(path, test_path=None, vocabulary=None, dtype="uint16", context=CONTEXT, **cuts):
-    return text_data(Path(path), test_path, Path("root"), Cuts(context, **cuts), vocabulary, dtype)
+    return text_data(Path(path), test_path, Path("root"), TextSplitting(context, **cuts), vocabulary, dtype)
 
 
 def corpus(**cuts):

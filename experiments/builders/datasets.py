@@ -31,13 +31,13 @@ from lockstep.experiments.schema.model import Hf
 from lockstep.modules.spec import seed_host
 
 
-def build_data(whole: Config, vocabulary: Vocabulary | None = None) -> DataSet:
+def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
     """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one."""
-    config, task = whole.data, whole.task
+    config, task = job.data, job.task
     if isinstance(config, Corpus):
-        data = build_text(config, whole.model, data_root(config.root), vocabulary)
+        data = build_text(config, job.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):
-        data = _own(config, whole)
+        data = _own(config, job)
     else:
         data = _built_in(config)
     if (config.crop or config.flip) and data.custom_labels and data.train.labels.ndim > 2:
@@ -74,18 +74,18 @@ def data_root(root: str | None) -> Path:
     return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
 
 
-def _own(config: Folder | Csv | CustomData, whole: Config) -> DataSet:
+def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     root = data_root(config.root)
     holdout = Holdout(config.seed, config.val_fraction, config.test_fraction)
-    sentences = Sentences(whole.model.name, whole.model.max_length) if isinstance(whole.model, Hf) else None
+    sentences = Sentences(job.model.name, job.model.max_length) if isinstance(job.model, Hf) else None
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
             data = from_datasets(
-                _datasets(config, root), root, holdout, whole.task, whole.loss.target is not None, sentences
+                _datasets(config, root), root, holdout, job.task, job.loss.target is not None, sentences
             )
-        return with_own_tokenizer(data, whole.model)
+        return with_own_tokenizer(data, job.model)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 

@@ -8,7 +8,7 @@ from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
 from lockstep.data.shakespeare import shakespeare
 from lockstep.data.text import holds_ids, text_data
-from lockstep.data.tokens import Cuts
+from lockstep.data.tokens import TextSplitting
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.schema.data import Corpus, OwnText
 from lockstep.experiments.schema.model import AnyModel, Hf
@@ -17,11 +17,11 @@ from lockstep.experiments.schema.model import AnyModel, Hf
 def build_text(config: Corpus, model: AnyModel, root: Path, vocabulary: Vocabulary | None) -> DataSet:
     vocabulary = vocabulary or _vocabulary(config, model)
     if not isinstance(config, OwnText):
-        cuts = Cuts(config.context, config.val_fraction, None, config.train_tokens)
-        return text_data(shakespeare(root, config.download), None, root, cuts, vocabulary)
-    cuts = Cuts(config.context, config.val_fraction, config.test_fraction, config.train_tokens)
+        splitting = TextSplitting(config.context, config.val_fraction, None, config.train_tokens)
+        return text_data(shakespeare(root, config.download), None, root, splitting, vocabulary)
+    splitting = TextSplitting(config.context, config.val_fraction, config.test_fraction, config.train_tokens)
     test_path = Path(config.test_path).expanduser() if config.test_path else None
-    return text_data(Path(config.path).expanduser(), test_path, root, cuts, vocabulary, config.dtype)
+    return text_data(Path(config.path).expanduser(), test_path, root, splitting, vocabulary, config.dtype)
 
 
 def with_own_tokenizer(data: DataSet, model: AnyModel) -> DataSet:

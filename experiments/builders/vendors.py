@@ -1,4 +1,4 @@
-"""A vendor's stack under another interpreter: PopTorch for `accelerator=ipu`, MS-AMP for `precision.backend=msamp`."""
+"""Training under another interpreter: PopTorch for `accelerator=ipu`, MS-AMP for `precision.backend=msamp`."""
 
 import logging
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""What a vendor's stack cannot express, as far as the config tells. It is refused, and never approximated."""
+"""What a vendor's software cannot express, as far as the config tells. It is refused, and never approximated."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from lockstep.vendors.installation import REMEDIES
 _IPUS_IN_A_PROCESS = 64
 _MSAMP_WINDOW = 16
 
-Needs = dict[str, bool]  # the settings that a stack needs, and whether the config has each
+Needs = dict[str, bool]  # the settings that a vendor needs, and whether the config has each
 
 
 def vendor_conflicts(config: Config) -> Iterator[str]:

@@ -20,14 +20,14 @@ class NoLogger(_Logger):
     name: Literal["none"]
 
 
-class TensorBoard(_Logger):
+class TensorBoardLogger(_Logger):
     name: Literal["tensorboard"]
 
 
-class WandB(_Logger):
+class WandBLogger(_Logger):
     name: Literal["wandb"]
     project: Text | None
     offline: bool
 
 
-AnyLogger = Annotated[NoLogger | TensorBoard | WandB, BY_NAME]
+AnyLogger = Annotated[NoLogger | TensorBoardLogger | WandBLogger, BY_NAME]

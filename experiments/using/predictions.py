@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from lockstep.core.errors import UserError
-from lockstep.data.unlabelled import Named
+from lockstep.data.unlabelled import NamedInputs
 from lockstep.experiments.using.predictor import Predictor
 from lockstep.modules.tensors import preserved
 
 
-def prediction_rows(predictor: Predictor, classes: Sequence[str], inputs: Named, device: torch.device) -> Iterator[Any]:
+def prediction_rows(
+    predictor: Predictor, classes: Sequence[str], inputs: NamedInputs, device: torch.device
+) -> Iterator[Any]:
     """The header, and then a row for each input."""
     is_ensemble, names = len(predictor.members) > 1, iter(inputs.names)
     for number, batch in enumerate(inputs.batches):

@@ -52,7 +52,7 @@ class ActivationRecorder:
         self._backward = backward
         self._activations: dict[str, Tensor] = {}
         self._taken: dict[str, Tensor] = {}
-        self._taps: dict[tuple[Any, ...], Tensor] = {}
+        self._zeros: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(self, name: str, output: Any) -> Any:
         first = output[0] if isinstance(output, tuple | list) and output else output
@@ -69,17 +69,17 @@ class ActivationRecorder:
         if key in self.replacing and self.replacing[key].shape == first.shape:
             passed = first + (self.replacing[key].to(first) - first).detach().nan_to_num(0, 0, 0)
         if name in self._backward and passed.requires_grad:
-            passed = self._watched(key + _GRADIENT, passed)
+            passed = self._with_gradient_recorded(key + _GRADIENT, passed)
         return passed if first is output else (passed, *output[1:])
 
-    def _watched(self, key: str, output: Tensor) -> Tensor:
+    def _with_gradient_recorded(self, key: str, output: Tensor) -> Tensor:
         """A compiled pass takes no hooks. It adds a zero that an eager pass has left, which gets the same gradient."""
         place = (key, *output.shape)
         if torch.compiler.is_dynamo_compiling():
-            return output + self._taps[place] if place in self._taps else output
-        if place not in self._taps:
-            self._taps[place] = torch.zeros(output.shape, dtype=output.dtype, device=output.device, requires_grad=True)
-            self._taps[place].register_hook(partial(self._keep_gradient, key))
+            return output + self._zeros[place] if place in self._zeros else output
+        if place not in self._zeros:
+            self._zeros[place] = torch.zeros(output.shape, dtype=output.dtype, device=output.device, requires_grad=True)
+            self._zeros[place].register_hook(partial(self._keep_gradient, key))
         output.register_hook(partial(self._keep_gradient, key))
         return output
 

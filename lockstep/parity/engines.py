@@ -20,9 +20,9 @@ from lockstep.engines.engine import Engine
 from lockstep.engines.turns import ABSENT
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.parity.findings import Finding, Report, report
-from lockstep.parity.noise import Noise
+from lockstep.parity.noise import RoundingNoise
 from lockstep.parity.recipe import PlainRecipe, recipe_differences
-from lockstep.parity.reference import Piece, Reference, pieces_by_rank, pieces_by_replica
+from lockstep.parity.reference import MicroBatch, Reference, micro_batches_by_rank, micro_batches_by_replica
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.traces import Trace, differences, uncut_differences, update_differences, zero_in_theory
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
@@ -42,7 +42,7 @@ class EngineCheck:
     world: World
     recipes: Sequence[PlainRecipe] = ()  # for each member, if the engine's recipe can be run plainly
     converted: Mapping[str, str] = field(default_factory=dict)  # the weight of each converted layer
-    _noise: dict[int, Noise] = field(default_factory=lambda: defaultdict(Noise))
+    _noise: dict[int, RoundingNoise] = field(default_factory=lambda: defaultdict(RoundingNoise))
     _optimizers: dict[tuple[int, int], LastingOptimizer] = field(default_factory=dict)
     _cuts_batch_statistics: bool = False
 
@@ -141,33 +141,35 @@ class EngineCheck:
         reference, tensors = self.references[member], self._replicas(state, member)
         inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
         layout = reference.layout
-        pieces: list[Piece] = list(
-            pieces_by_replica(len(targets), layout)
+        parts: list[MicroBatch] = list(
+            micro_batches_by_replica(len(targets), layout)
             if layout
-            else pieces_by_rank(len(targets), self.micro_batch, self.world)
+            else micro_batches_by_rank(len(targets), self.micro_batch, self.world)
         )
-        self._cuts_batch_statistics |= len(pieces) > 1 and reference.has_batch_statistics
+        self._cuts_batch_statistics |= len(parts) > 1 and reference.has_batch_statistics
         outputs = {
             key if layout else f"{rank}.{key}": output
             for rank, own in enumerate(self.world.gather(under("output/", metrics)))
             for key, output in own.items()
         }
         actual = Trace(metrics["train/loss"], outputs, under("gradient/", metrics))
-        given = (tensors, inputs, targets, pieces)
+        given = (tensors, inputs, targets, parts)
         expected = reference.trace(*given, {})
         vanishing = zero_in_theory(expected, partial(reference.in_fp64, *given))
         if is_warm:
-            along = reference.trace(*given, outputs) if outputs else expected
+            guided = reference.trace(*given, outputs) if outputs else expected
             if self.tolerances.roundoff:
-                along = along._replace(scrambled=replace(reference, scrambles=True).trace(*given, {}).gradients)
-            yield from differences(step, actual, expected, along, vanishing, self.tolerances)
-            self._noise[member].add(step, actual, along, vanishing)
+                guided = guided._replace(scrambled=replace(reference, scrambles=True).trace(*given, {}).gradients)
+            yield from differences(step, actual, expected, guided, vanishing, self.tolerances)
+            self._noise[member].add(step, actual, guided, vanishing)
         if self.recipes:
             on_this_rank = actual._replace(outputs=under("output/", metrics))
             plain = self.recipes[member].trace(step, select(state, member), own_batch, on_this_rank.outputs)
             yield from recipe_differences(step, on_this_rank, plain, vanishing, self.tolerances)
-        if len(pieces) > 1 and not reference.has_batch_statistics and (not layout or _only_splits_the_batch(layout)):
-            uncut = replace(reference, layout=None).trace(tensors, inputs, targets, [Piece("0.0", slice(None))], {})
+        if len(parts) > 1 and not reference.has_batch_statistics and (not layout or _only_splits_the_batch(layout)):
+            uncut = replace(reference, layout=None).trace(
+                tensors, inputs, targets, [MicroBatch("0.0", slice(None))], {}
+            )
             yield from uncut_differences(step, expected, uncut, self.tolerances)
 
     def _updates(

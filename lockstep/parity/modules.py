@@ -17,13 +17,13 @@ from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import start_training
 from lockstep.parity.findings import Finding, Report, report
-from lockstep.parity.noise import Noise
+from lockstep.parity.noise import RoundingNoise
 from lockstep.parity.tf32 import without_tf32
 from lockstep.parity.tolerances import tolerances_of
 from lockstep.parity.traces import Trace, differences, gradients_of, update_differences, zero_in_theory
 from lockstep.precision.policy import precision_named
 
-MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 def compare(
@@ -34,7 +34,7 @@ def compare(
     *,
     loss: Callable[[Any], Tensor] | None = None,
     loss_scale: float = 1.0,
-    optimizer: MakeOptimizer | None = None,
+    optimizer: OptimizerFactory | None = None,
     precision: str = "fp32",
     tolerance: float | None = None,
 ) -> Report:
@@ -85,16 +85,16 @@ def compare(
     optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
     spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
-    noise = Noise()
+    noise = RoundingNoise()
     with _borrowed(reference), _borrowed(candidate), without_tf32():
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
             run = partial(_trace, arguments=_arguments(reference, batch), loss=loss)
             actual = run(candidate, {}, scale=loss_scale)
             expected = run(reference, {})
-            along = run(reference, actual.outputs)
+            guided = run(reference, actual.outputs)
             vanishing = zero_in_theory(expected, partial(_in_fp64, run, reference))
-            findings += differences(step, actual, expected, along, vanishing, tolerances)
-            noise.add(step, actual, along, vanishing)
+            findings += differences(step, actual, expected, guided, vanishing, tolerances)
+            noise.add(step, actual, guided, vanishing)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
             _assign(theirs, before)
             for weights, each in zip((ours, theirs), optimizers, strict=True):
@@ -115,7 +115,7 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
 
 def _trace(
     model: nn.Module,
-    along: dict[str, Tensor],
+    their_outputs: dict[str, Tensor],
     arguments: tuple[Signature, Any],
     loss: Callable[[Any], Tensor] | None,
     scale: float = 1.0,
@@ -128,7 +128,7 @@ def _trace(
             return value
         return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
 
-    recorder = ActivationRecorder(under("0/", along))
+    recorder = ActivationRecorder(under("0/", their_outputs))
     with hooked(model, recorder):
         output = signature.outputs(model, map_leaves(moved, batch))
     terms = loss(output) if loss else _usual_terms(output)

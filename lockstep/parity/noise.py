@@ -51,24 +51,27 @@ class _Sums:
         return math.sqrt(max(0.0, self.aa / self.rr - self.scale**2))
 
 
-class Noise:
-    """Of one member. The reference was handed the candidate's outputs, so an output's error is its own layer's."""
+class RoundingNoise:
+    """Adds up one member's errors over the steps.
+
+    The reference was handed the candidate's outputs, so an output's error is its own layer's.
+    """
 
     def __init__(self) -> None:
         self._outputs: dict[str, _Sums] = defaultdict(_Sums)
         self._gradients: dict[str, _Sums] = defaultdict(_Sums)
         self._steps: list[int] = []
 
-    def add(self, step: int, actual: Trace, along: Trace, vanishing: set[str]) -> None:
+    def add(self, step: int, actual: Trace, guided: Trace, vanishing: set[str]) -> None:
         self._steps.append(step)
-        for key, output in along.outputs.items():
+        for key, output in guided.outputs.items():
             if key in actual.outputs:
                 self._outputs[key.partition("/")[2].partition("#")[0]].add(actual.outputs[key], output)
-        for name in backward_order(along, actual):
-            if name in along.gradients and name not in vanishing:
-                grad = along.gradients[name]
+        for name in backward_order(guided, actual):
+            if name in guided.gradients and name not in vanishing:
+                grad = guided.gradients[name]
                 ours = actual.gradients.get(name, torch.zeros_like(grad))
-                self._gradients[name].add(ours, grad, uncancelled_size(name, along))
+                self._gradients[name].add(ours, grad, uncancelled_size(name, guided))
 
     def scale_findings(self, tolerances: Tolerances) -> Iterator[Finding]:
         """Noise points every way, and so leaves a gradient's scale alone. A fault that multiplies it does not."""

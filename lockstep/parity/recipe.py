@@ -31,7 +31,7 @@ class PlainRecipe:
         self._seed = rounding_seed(members.models.seed(member), self._network.device)
         self._member = member
 
-    def trace(self, step: int, state: dict[str, Tensor], batch: Batch, along: dict[str, Tensor]) -> Trace:
+    def trace(self, step: int, state: dict[str, Tensor], batch: Batch, their_outputs: dict[str, Tensor]) -> Trace:
         """From the member's state before the step. Each rank passes its own samples, and gets the sum over all."""
         network, task, world = self._network, self._settings.task, batch.shard.world
         assert network.recorder
@@ -43,7 +43,7 @@ class PlainRecipe:
         total = count = 0.0
         outputs: dict[str, Tensor] = {}
         for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
-            network.recorder.replacing = under(f"{number}/", along)
+            network.recorder.replacing = under(f"{number}/", their_outputs)
             operands = Operands(scales, network.probe(0), key=pass_key(self._seed, step - 1, number, world))
             loss = task.loss(network(select(inputs, samples), operands), targets[samples])
             outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}

@@ -23,7 +23,7 @@ from lockstep.tasks.loss_only import OwnLoss
 from lockstep.tasks.task import Task
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """Samples that go through the model together, and so share BatchNorm's statistics."""
 
     key: str  # the rank or the replica, and the micro-batch
@@ -31,17 +31,17 @@ class Piece(NamedTuple):
     replica: int = 0
 
 
-def pieces_by_rank(total: int, most: int, world: World) -> Iterator[Piece]:
+def micro_batches_by_rank(total: int, most: int, world: World) -> Iterator[MicroBatch]:
     for (rank, number), samples in all_micro_batches(total, most, world.size).items():
-        yield Piece(f"{rank}.{number}", samples)
+        yield MicroBatch(f"{rank}.{number}", samples)
 
 
-def pieces_by_replica(total: int, layout: Layout) -> Iterator[Piece]:
+def micro_batches_by_replica(total: int, layout: Layout) -> Iterator[MicroBatch]:
     size, slices = micro_batch(layout, total), slices_of(layout)
     for index in range(layout.accumulate):
         for replica, own in enumerate(slices):
             start = (index * (max(slices) + 1) + own) * size
-            yield Piece(f"{replica}.{index}", slice(start, start + size), replica)
+            yield MicroBatch(f"{replica}.{index}", slice(start, start + size), replica)
 
 
 def take_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -67,20 +67,19 @@ class Reference:
         tensors: list[dict[str, Tensor]],
         inputs: Inputs,
         targets: Tensor,
-        pieces: list[Piece],
-        along: dict[str, Tensor],
+        parts: list[MicroBatch],
+        their_outputs: dict[str, Tensor],
     ) -> Trace:
-        """`tensors` has each replica's. The model takes the pieces one by one, and the loss takes the uncut batch."""
+        """Run the model on each micro-batch, and the loss on the whole batch. `tensors` has each replica's weights."""
         if self.layout:
-            return self._by_replica(self.layout, tensors, inputs, targets, pieces, along)
+            return self._by_replica(self.layout, tensors, inputs, targets, parts, their_outputs)
         take_tensors(self.model, tensors[0])
-        passes = [self._forward(inputs, piece, along) for piece in pieces]
+        passes = [self._forward(inputs, part, their_outputs) for part in parts]
         size = 0.0
         if isinstance(self.task, OwnLoss):
-            shares = [len(targets[piece.samples]) / len(targets) for piece in pieces]
+            shares = [len(targets[part.samples]) / len(targets) for part in parts]
             terms = [
-                (out, targets[piece.samples], share)
-                for (out, _), piece, share in zip(passes, pieces, shares, strict=True)
+                (out, targets[part.samples], share) for (out, _), part, share in zip(passes, parts, shares, strict=True)
             ]
             loss = torch.stack([self.task.loss(out, labels).total * share for out, labels, share in terms]).sum()
             size = sum(self.task.loss(out.abs(), labels).total.item() * share for out, labels, share in terms)
@@ -95,41 +94,45 @@ class Reference:
         tensors: list[dict[str, Tensor]],
         inputs: Inputs,
         targets: Tensor,
-        pieces: list[Piece],
-        along: dict[str, Tensor],
+        parts: list[MicroBatch],
+        their_outputs: dict[str, Tensor],
     ) -> Trace:
         """Each replica has a loss of its own. A sharded weight's gradient has a row for each shard."""
         total, count, size = torch.zeros(()), 0.0, 0.0
         activations: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
-        for piece in pieces:
-            take_tensors(self.model, tensors[piece.replica])
-            outputs, own = self._forward(inputs, piece, along)
+        for part in parts:
+            take_tensors(self.model, tensors[part.replica])
+            outputs, own = self._forward(inputs, part, their_outputs)
             activations |= own
-            loss = self.task.loss(outputs, targets[piece.samples])
+            loss = self.task.loss(outputs, targets[part.samples])
             total = total + loss.total.detach()
             count += float(loss.counted)
             if isinstance(self.task, OwnLoss):
-                size += self.task.loss(outputs.abs(), targets[piece.samples]).total.item() / len(pieces)
+                size += self.task.loss(outputs.abs(), targets[part.samples]).total.item() / len(parts)
             for name, grad in gradients_of(self.model, loss.total).items():
                 if is_sharded(layout, name):
                     shards = torch.tensor(shards_of(layout, name))
-                    grad = torch.stack([grad * (shard == shards[piece.replica]) for shard in shards.unique()])
+                    grad = torch.stack([grad * (shard == shards[part.replica]) for shard in shards.unique()])
                 gradients[name] = gradients.get(name, 0) + grad
-        factor = reciprocal(count) * (len(pieces) if layout.reduction == "sum" else 1)
+        factor = reciprocal(count) * (len(parts) if layout.reduction == "sum" else 1)
         return Trace(total * reciprocal(count), activations, {name: g * factor for name, g in gradients.items()}, size)
 
-    def _forward(self, inputs: Inputs, piece: Piece, along: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        recorder = ActivationRecorder(under(f"{piece.key}/", along))
+    def _forward(
+        self, inputs: Inputs, part: MicroBatch, their_outputs: dict[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        recorder = ActivationRecorder(under(f"{part.key}/", their_outputs))
         with hooked(self.model, recorder):
-            outputs = self.signature.call(self.model, tree_map(torch.clone, select(inputs, piece.samples)))
+            outputs = self.signature.call(self.model, tree_map(torch.clone, select(inputs, part.samples)))
         if self.scrambles and outputs.requires_grad:
-            outputs.register_hook(partial(_with_random_signs, seed=piece.samples.start or 0))
-        return outputs, {f"{piece.key}/{name}": output for name, output in recorder.take().items()}
+            outputs.register_hook(partial(_with_random_signs, seed=part.samples.start or 0))
+        return outputs, {f"{part.key}/{name}": output for name, output in recorder.take().items()}
 
-    def in_fp64(self, tensors: list[dict[str, Tensor]], inputs: Inputs, targets: Tensor, pieces: list[Piece]) -> Trace:
+    def in_fp64(
+        self, tensors: list[dict[str, Tensor]], inputs: Inputs, targets: Tensor, parts: list[MicroBatch]
+    ) -> Trace:
         inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (inputs, targets))
-        return replace(self, model=copy.deepcopy(self.model).double()).trace(tensors, inputs, targets, pieces, {})
+        return replace(self, model=copy.deepcopy(self.model).double()).trace(tensors, inputs, targets, parts, {})
 
 
 def _with_random_signs(grad: Tensor, seed: int) -> Tensor:

@@ -26,15 +26,15 @@ from lockstep.precision.tape import Clock, Operands, Tape
 from lockstep.training.assembly import Training, assemble
 from lockstep.training.setup import Setup
 
-Matmul = tuple[str, str]  # a layer's name, and one of `PASSES`
-Gradients = dict[str, list[Tensor]]  # by module
+LayerPass = tuple[str, str]  # a layer's name, and one of `PASSES`
+GradientsByModule = dict[str, list[Tensor]]
 
 _NEGLIGIBLE = 1e-8  # of the mean square of all gradients: below it, a module's own is mostly fp32's rounding
 
 
 def damage_in_training(
     training: Training, last_step: int, batches: int, advance: Callable[[int], None] = lambda _: None
-) -> dict[Matmul, float]:
+) -> dict[LayerPass, float]:
     """The mean damage at evenly spaced points of the same training in fp32, which has one member."""
     members, layers = training.members, list(training.execution.network.layers)
     setup = members.models.setup
@@ -43,7 +43,7 @@ def damage_in_training(
     model = members.prepared(0)
     start_training(model, frozen_modules(model))
     signature = members.models.signature(model)
-    totals: dict[Matmul, float] = defaultdict(float)
+    totals: dict[LayerPass, float] = defaultdict(float)
     done = 0
     for number in range(1, batches + 1):
         for step in range(done + 1, last_step * number // batches + 1):
@@ -65,7 +65,7 @@ def damage_in_training(
 
 def damage(
     model: nn.Module, loss: Callable[[], Tensor], precision: Precision, layers: Sequence[str], seed: int = 0
-) -> dict[Matmul, float]:
+) -> dict[LayerPass, float]:
     """For each matmul, the squared relative error of the gradient when it alone is quantised.
 
     The error is taken module by module, as an optimizer such as Adam sees it, and averaged over the parameters.
@@ -88,12 +88,12 @@ def damage(
     return found
 
 
-def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> Gradients:
+def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> GradientsByModule:
     torch.manual_seed(seed)  # for the same dropout in every pass
     model.zero_grad()
     with preserved(model):
         loss().backward()
-    grads: Gradients = defaultdict(list)
+    grads: GradientsByModule = defaultdict(list)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
@@ -101,7 +101,7 @@ def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> Gradi
     return grads
 
 
-def _relative_error(grads: Gradients, exact: Gradients) -> float:
+def _relative_error(grads: GradientsByModule, exact: GradientsByModule) -> float:
     sizes = {name: sum(map(torch.numel, own)) for name, own in exact.items()}
     signal = {name: sum(float(grad.abs().square().sum()) for grad in own) for name, own in exact.items()}
     floor = _NEGLIGIBLE * sum(signal.values()) / sum(sizes.values())
@@ -113,7 +113,7 @@ def _relative_error(grads: Gradients, exact: Gradients) -> float:
     return total / sum(sizes.values()) if math.isfinite(total) else math.inf
 
 
-def spared(damages: Mapping[Matmul, float], coverage: Coverage, share: float) -> tuple[list[Matmul], float]:
+def spared(damages: Mapping[LayerPass, float], coverage: Coverage, share: float) -> tuple[list[LayerPass], float]:
     """The matmuls to leave unquantised, taken by their damage for each FLOP, and the coverage that this leaves."""
     total = sum(coverage.flops.values())
     # A layer that the trial pass did not reach costs nothing that is known, and stays quantised.

@@ -27,17 +27,17 @@ def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 
 
 def differences(
-    step: int, actual: Trace, expected: Trace, along: Trace, vanishing: set[str], tolerances: Tolerances
+    step: int, actual: Trace, expected: Trace, guided: Trace, vanishing: set[str], tolerances: Tolerances
 ) -> Iterator[Finding]:
     """Against fp32, in the order of execution.
 
     A rounding that flips a ReLU or a max-pool changes gradients by whole terms, in any precision. So for those the
-    reference has made a second pass, `along`, in which each layer was handed the candidate's values.
+    reference has made a second pass, `guided`, in which each layer was handed the candidate's values.
     """
     yield from output_differences(step, actual, expected, tolerances.output)
     yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
     yield from gradient_differences(
-        step, actual, along, vanishing, tolerances.gradient, rounded=tolerances.roundoff > 0
+        step, actual, guided, vanishing, tolerances.gradient, rounded=tolerances.roundoff > 0
     )
 
 

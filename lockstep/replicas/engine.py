@@ -29,7 +29,7 @@ from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.tasks.loss import reciprocal
 
 
-class _Stack(StackedEngine):
+class _ReplicaStack(StackedEngine):
     def __init__(
         self,
         learner: Learner,
@@ -137,7 +137,7 @@ class ReplicaEngine:
         in_turn: Sequence[Learner] = (),
     ) -> None:
         """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has a learner `in_turn`."""
-        self._stack = _Stack(learner, start, seeds, replicas, compile, in_turn)
+        self._stack = _ReplicaStack(learner, start, seeds, replicas, compile, in_turn)
         self._learner = in_turn[0] if in_turn else learner
         self._vmapped = not in_turn
         self._replicas = replicas

@@ -55,7 +55,7 @@ class Classification(Task):
         return outputs.double().softmax(-1), labels
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _Accumulator(self.classes, members)
+        return _ClassificationAccumulator(self.classes, members)
 
 
 class BinaryClassification(Classification):
@@ -78,7 +78,7 @@ class BinaryClassification(Classification):
         return F.pad(outputs.reshape(len(outputs), -1, 1), (1, 0))
 
 
-class _Accumulator(MetricAccumulator):
+class _ClassificationAccumulator(MetricAccumulator):
     def __init__(self, classes: tuple[str, ...], members: int) -> None:
         super().__init__(
             members=(3, members),  # samples, loss, hits

@@ -30,10 +30,10 @@ class Language(Task):
         return torch.stack(losses).unflatten(1, labels.shape)
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _Accumulator(members=(2, members), vote=(2,))  # tokens, loss
+        return _LanguageAccumulator(members=(2, members), vote=(2,))  # tokens, loss
 
 
-class _Accumulator(MetricAccumulator):
+class _LanguageAccumulator(MetricAccumulator):
     def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
         losses = outputs.flatten(1).double()
         voting = (voting[..., None] & (labels != IGNORED)).flatten(1)

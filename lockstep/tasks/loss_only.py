@@ -17,7 +17,7 @@ class OwnLoss(Task):
         return Loss(outputs if outputs.ndim == 0 else outputs.sum() / len(targets))
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _Losses(self, members)
+        return _LossAccumulator(self, members)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +29,10 @@ class CustomTask(Task):
         return self.user_loss(outputs, targets)
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _Losses(self, members)
+        return _LossAccumulator(self, members)
 
 
-class _Losses(MetricAccumulator):
+class _LossAccumulator(MetricAccumulator):
     def __init__(self, task: Task, members: int) -> None:
         super().__init__(members=(2, members), samples=())
         self._task = task

@@ -29,10 +29,10 @@ class Regression(Task):
         return outputs[..., 0].double() * self.unit + self.mean, labels.double() * self.unit + self.mean
 
     def accumulator(self, members: int) -> MetricAccumulator:
-        return _Accumulator(self.unit, members)
+        return _RegressionAccumulator(self.unit, members)
 
 
-class _Accumulator(MetricAccumulator):
+class _RegressionAccumulator(MetricAccumulator):
     def __init__(self, unit: float, members: int) -> None:
         super().__init__(members=(2, members), vote=(6,))
         self._unit = unit

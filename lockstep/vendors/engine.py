@@ -1,4 +1,4 @@
-"""Steps that a worker takes, on a stack that cannot be imported beside our torch."""
+"""Steps that a worker takes, with software that cannot be imported beside our torch."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What to tell someone whose vendor stack is missing or half installed. Workers import this under Python 3.8."""
+"""What to tell someone whose vendor's software is missing or half installed. Workers import this under Python 3.8."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ REMEDIES = {
 }
 
 
-def unavailable(stack: str, cause: object) -> UserError:
-    return UserError(f"{stack} cannot run: {str(cause).strip().rstrip('.')}.\n{REMEDIES[stack]} See docs/hardware.md.")
+def unavailable(vendor: str, cause: object) -> UserError:
+    return UserError(
+        f"{vendor} cannot run: {str(cause).strip().rstrip('.')}.\n{REMEDIES[vendor]} See docs/hardware.md."
+    )
 
 
 @contextmanager
-def starting(stack: str) -> Iterator[None]:
-    """Around a stack's imports and first calls. One that lacks a library or a driver may raise anything."""
+def starting(vendor: str) -> Iterator[None]:
+    """Around a vendor's imports and first calls. A package that lacks a library or a driver may raise anything."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise unavailable(stack, f"{type(error).__name__}: {error}") from error
+        raise unavailable(vendor, f"{type(error).__name__}: {error}") from error

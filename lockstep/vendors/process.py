@@ -21,16 +21,16 @@ _START = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
     "from lockstep.vendors.workers.serving import serve; serve()"
 )
-_LAST_WORDS = 4000  # characters
+_OUTPUT_TAIL = 4000  # characters
 _SECONDS_TO_END = 30  # torch alone can take ten to unload on a busy machine
 
 
 class Worker:
     """Ends with this object, or with this process."""
 
-    def __init__(self, stack: str, python: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, vendor: str, python: str, environment: Mapping[str, str]) -> None:
         """`environment` is added to this process's."""
-        self._stack, self._python, self._greeted = stack, python, False
+        self._vendor, self._python, self._greeted = vendor, python, False
         folder = tempfile.TemporaryDirectory(prefix="lockstep-worker-")
         self._output = Path(folder.name, "output")
         # A link, because the package may lie among others, such as torch, of which the worker needs its own.
@@ -49,11 +49,11 @@ class Worker:
             except OSError as error:
                 ours.close()
                 folder.cleanup()
-                raise unavailable(stack, f"accelerator.python={python} does not start ({error.strerror})") from error
+                raise unavailable(vendor, f"accelerator.python={python} does not start ({error.strerror})") from error
         self._connection = ours
         threading.Thread(target=_hang_up_after, args=(self._process, ours), daemon=True).start()
         self.close = weakref.finalize(self, _end, self._process, ours, folder)
-        self.versions: dict[str, str] = self.call("greet", stack=stack, paths=_own_code())
+        self.versions: dict[str, str] = self.call("greet", vendor=vendor, paths=_own_code())
         self._greeted = True
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -61,19 +61,19 @@ class Worker:
             wire.send(self._connection, {"method": method, "arguments": arguments})
             reply = wire.receive(self._connection)
         except (EOFError, OSError):
-            raise self._death() from None
+            raise self._exit_error() from None
         if "mistake" in reply:
             raise UserError(reply["mistake"])
         if "failure" in reply:
-            raise RankFailed(f"The {self._stack} worker failed.\n{reply['failure']}")
+            raise RankFailed(f"The {self._vendor} worker failed.\n{reply['failure']}")
         return reply["result"]
 
-    def _death(self) -> Exception:
-        status, said = self._process.wait(), self._output.read_text(errors="replace")[-_LAST_WORDS:].strip()
+    def _exit_error(self) -> Exception:
+        status, said = self._process.wait(), self._output.read_text(errors="replace")[-_OUTPUT_TAIL:].strip()
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         if self._greeted:
-            return RankFailed(f"The {self._stack} worker {ending}.\n{said or 'It said nothing.'}")
-        return unavailable(self._stack, f"{self._python} {ending}: {(said.splitlines() or ['it said nothing'])[-1]}")
+            return RankFailed(f"The {self._vendor} worker {ending}.\n{said or 'It said nothing.'}")
+        return unavailable(self._vendor, f"{self._python} {ending}: {(said.splitlines() or ['it said nothing'])[-1]}")
 
 
 def _own_code() -> list[str]:

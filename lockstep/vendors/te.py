@@ -50,7 +50,7 @@ class Blocks:
 
 
 def take_over(recipe: Recipe, device: torch.device, blocks: Blocks | None) -> Callable[..., Scope]:
-    """A `Precision.takeover`, if the stack can run this recipe here."""
+    """A `Precision.takeover`, if TransformerEngine can run this recipe here."""
     cast = dict(casts_of(recipe))[GRADIENT]  # the config allows only recipes that this one cast tells apart
     with starting("TransformerEngine"):
         import transformer_engine.pytorch as te

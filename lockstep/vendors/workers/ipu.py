@@ -15,7 +15,7 @@ _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "lamb": "LAMB"}
 _GROUPS = {"consecutive": "Consecutive", "orthogonal": "Orthogonal", "none": "NoGrouping"}
 
 
-class Trainer:
+class IpuTrainer:
     def __init__(self, task: WorkerTask, layout: dict[str, Any], simulator: bool, inputs: Any, targets: Tensor) -> None:
         """`layout` has the fields of a Layout. The program is compiled for batches shaped as this one."""
         if not simulator and not poptorch.ipuHardwareIsAvailable(_rounded_up(layout["replicas"])):

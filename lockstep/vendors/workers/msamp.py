@@ -21,7 +21,7 @@ _MOMENTS = {"exp_avg": Dtypes.kfloat8_e4m3, "exp_avg_sq": Dtypes.kfloat16}  # fr
 _SCALING = ("scale", "scale_inv", "amax", "amax_counter")
 
 
-class Trainer:
+class MsAmpTrainer:
     def __init__(
         self,
         task: WorkerTask,

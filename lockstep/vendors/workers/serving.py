@@ -18,20 +18,21 @@ from lockstep.vendors.installation import starting
 from lockstep.vendors.workers import wire
 from lockstep.vendors.workers.task import WorkerTask
 
-_MODULES = {"PopTorch": "ipu", "MS-AMP": "msamp"}
+_TRAINERS = {"PopTorch": ("ipu", "IpuTrainer"), "MS-AMP": ("msamp", "MsAmpTrainer")}  # module and class
 
 
-class _Desk:
-    """Takes the first two calls itself, and passes the others to the vendor's `Trainer`."""
+class _Dispatcher:
+    """Takes the first two calls itself, and passes the others to the vendor's trainer."""
 
-    def greet(self, stack: str, paths: list[str]) -> dict[str, str]:
-        with starting(stack):
-            self._module = importlib.import_module(f"{__package__}.{_MODULES[stack]}")
+    def greet(self, vendor: str, paths: list[str]) -> dict[str, str]:
+        module, name = _TRAINERS[vendor]
+        with starting(vendor):
+            self._trainer_class = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         sys.path += paths
         return {"python": platform.python_version(), "torch": str(torch.__version__)}
 
     def start(self, task: dict[str, Any], **settings: Any) -> None:
-        self._trainer = self._module.Trainer(WorkerTask(**task), **settings)
+        self._trainer = self._trainer_class(WorkerTask(**task), **settings)
 
     def __getattr__(self, method: str) -> Any:
         return getattr(vars(self)["_trainer"], method)
@@ -41,12 +42,12 @@ def serve() -> None:
     # A terminal or a scheduler signals every process. The other side then still wants its checkpoint from this one.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    desk = _Desk()
+    dispatcher = _Dispatcher()
     with socket.socket(fileno=int(sys.argv[2])) as connection, suppress(EOFError, ConnectionError):
         while True:
             call = wire.receive(connection)
             try:
-                reply = {"result": getattr(desk, call["method"])(**call["arguments"])}
+                reply = {"result": getattr(dispatcher, call["method"])(**call["arguments"])}
             except UserError as error:
                 reply = {"mistake": str(error)}
             except Exception:

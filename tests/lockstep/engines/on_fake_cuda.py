@@ -10,7 +10,7 @@ from torch import nn
 import lockstep
 from lockstep.data import cache
 from lockstep.data.augment import Augmentation
-from lockstep.data.dataset import Split, Target
+from lockstep.data.dataset import RegressionTarget, Split
 from lockstep.models import mlp, vit
 from lockstep.optim import Muon
 from lockstep.precision import Cast, Format, Recipe
@@ -56,7 +56,9 @@ def test_a_step_moves_the_weights_and_never_waits(name, members):
 def test_one_output_and_any_number_of_rows_suit_the_scaled_matmul(name, rows, monkeypatch):
     monkeypatch.setattr(fake_cuda.machine, "capability", (10, 0) if name == "mxfp8" else (9, 0))
     split = Split(torch.randn(34, 1), torch.randn(34))
-    data = replace(images(), train=split, test=split, classes=(), target=Target("y", 0, 1), mean=(0,), std=(1,))
+    data = replace(
+        images(), train=split, test=split, classes=(), target=RegressionTarget("y", 0, 1), mean=(0,), std=(1,)
+    )
     model = partial(mlp.MLP, (1,), 1, hidden=[16, 5])
     built = trained(model, ADAMW, data=data, batch_size=rows, precision=precision_named(name, CUDA), device=CUDA)
     assert counted(built, 1)["_scaled_mm_v2"] == 8
