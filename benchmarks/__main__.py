@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.chart import draw
 from benchmarks.timing import Ratio, spread
-from lockstep.experiments.builders.machine import keep_freed_memory
+from lockstep.core.allocator import keep_freed_memory
 from lockstep.experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.errors import UserError
+from lockstep.core.wording import some
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
 from lockstep.data.sentences import Sentences
@@ -55,7 +56,7 @@ def table(
         raise UserError(f"{path} has no column to predict {target!r} from. Check its separator and data.ignore.")
     if sentences and len(names) > 2:
         raise UserError(
-            f"A sequence classifier reads one text or a pair, and {path} has the columns {', '.join(names[:_SHOWN])}. "
+            f"A sequence classifier reads one text or a pair, and {path} has the columns {some(names, _SHOWN)}. "
             "Leave out the others with data.ignore."
         )
     whole, sheet = sheet, _labelled(sheet, roles)
@@ -189,5 +190,4 @@ def _summarize(
     }
     for kind, names in lines.items():
         if names:
-            more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-            log.info(f"           {kind}: {', '.join(names[:_SHOWN])}{more}")
+            log.info(f"           {kind}: {some(names, _SHOWN)}")

@@ -1,17 +1,14 @@
 """The device, and the process-wide settings that training wants."""
 
-import ctypes
 import os
-import platform
 
 import torch
 
+from lockstep.core.allocator import keep_freed_memory
 from lockstep.core.errors import UserError
 from lockstep.experiments.schema.machine import AnyAccelerator, Cuda, Npu
 from lockstep.launch.dist_env import dist_env
 from lockstep.vendors import npu
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def build_device(accelerator: AnyAccelerator, deterministic: bool = False) -> torch.device:
@@ -60,11 +57,3 @@ def _index(kind: str, first: int, count: int) -> int:
             "Lower launcher.nproc or accelerator.index, or use accelerator=cpu."
         )
     return first + (own.local_rank if own else 0)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so that every step would fault its activations in afresh."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

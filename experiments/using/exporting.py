@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, first_line
 from lockstep.core.files import to_json, write_atomically
 from lockstep.data.unlabelled import input_name
 from lockstep.experiments.cli import FAILED, Unfinished
@@ -80,7 +80,7 @@ def _traced(predictor: Predictor, example: tuple[Tensor, ...], axes: dict[int, A
             with redirect_stderr(io.StringIO()):  # where torch prints the graph so far
                 return torch.export.export(predictor, example, dynamic_shapes=(shapes,), strict=strict)
         except Exception as error:  # tracing raises whatever the model's own code does
-            causes.append(_first_line(error))
+            causes.append(first_line(error))
     raise UserError(
         f"torch.export cannot trace this model for batches of any size: {causes[0]}\n"
         "It must not branch on a tensor's values. predict has no such limit."
@@ -101,7 +101,7 @@ def _write_onnx(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> 
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)
     except torch.onnx.OnnxExporterError as error:
-        cause = _first_line(error.__cause__ or error)
+        cause = first_line(error.__cause__ or error)
         raise UserError(f"ONNX cannot express this model: {cause}\nExport it to a .pt2 file.") from error
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     used = {each.name for each in session.get_inputs()}
@@ -115,7 +115,3 @@ def _write_onnx(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
     return float(((actual.detach() - expected).norm() / expected.norm()).nan_to_num(torch.inf))
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or repr(error)

@@ -11,6 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.data.unlabelled import NamedInputs
 from lockstep.experiments.using.predictor import Predictor
 from lockstep.modules.tensors import preserved
+from lockstep.tasks.classification import disagreement
 
 
 def prediction_rows(
@@ -34,19 +35,17 @@ def prediction_rows(
         if classes:
             columns += [[classes[choice] for choice in vote.argmax(-1).tolist()], *map(_digits, vote.T)]
         else:
-            columns += [
-                _digits(values, 10) for values in vote.T
-            ]  # a large mean leaves fp32's digits to the differences
+            # With a large mean, seven digits would not show the differences between the answers.
+            columns += [_digits(values, 10) for values in vote.T]
         if is_ensemble:
-            columns.append(_digits(_unlike_pairs(answers) if classes else answers.std(0).mean(-1)))
+            columns.append(_digits(disagreement(_ballots(answers)) if classes else answers.std(0).mean(-1)))
         yield from zip(*columns, strict=True)
 
 
-def _unlike_pairs(probabilities: Tensor) -> Tensor:
-    """For each sample, the share of pairs of members that choose different classes."""
-    members, choices = len(probabilities), probabilities.argmax(-1).T
-    ballots = torch.zeros_like(probabilities[0]).scatter_add(1, choices, torch.ones_like(choices).double())
-    return (members**2 - ballots.square().sum(-1)) / (members * (members - 1))
+def _ballots(probabilities: Tensor) -> Tensor:
+    """Count the members that choose each class, [samples, classes]."""
+    choices = probabilities.argmax(-1).T
+    return torch.zeros_like(probabilities[0]).scatter_add(1, choices, torch.ones_like(choices).double())
 
 
 def _digits(values: Tensor, count: int = 7) -> list[Any]:

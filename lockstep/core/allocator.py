@@ -1,4 +1,4 @@
-"""Handing the host's memory back to the system, which matters only for a large model."""
+"""When the host's freed memory goes back to the system: late for speed, and early for a large model."""
 
 import ctypes
 import gc
@@ -8,6 +8,14 @@ from lockstep.core.world import World
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names for two settings of `mallopt`
 _LARGE = 2**22  # parameters, from which a model takes longer to build than garbage takes to collect
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc handing large blocks back to the kernel, which makes every step page its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def release_memory(parameters: int) -> None:

@@ -41,7 +41,7 @@ def machine_errors() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise UserError(
-            f"There is not enough memory. {str(error).partition(chr(10))[0]}\n"
+            f"There is not enough memory. {first_line(error)}\n"
             "Make the model, ensemble.size or train.eval_batch_size smaller, or raise train.accumulate."
         ) from error
 
@@ -58,6 +58,11 @@ def describe(error: BaseException) -> str:
         lines = str(error).strip().splitlines()
         return f"{lines[0]} {lines[-1]}"
     return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0] or repr(error)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, first_line
 
 
 def import_transformers(needed_by: str) -> Any:
@@ -27,8 +27,7 @@ def loading(what: str, name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # a failed download raises whatever the hub's HTTP client does
-        cause = str(error).strip().partition("\n")[0][:300] or repr(error)
-        raise UserError(f"transformers cannot load {what}: {cause}") from error
+        raise UserError(f"transformers cannot load {what}: {first_line(error)[:300]}") from error
 
 
 @contextmanager

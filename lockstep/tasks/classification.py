@@ -78,6 +78,12 @@ class BinaryClassification(Classification):
         return F.pad(outputs.reshape(len(outputs), -1, 1), (1, 0))
 
 
+def disagreement(ballots: Tensor) -> Tensor:
+    """The share of pairs of members that choose different classes, from the votes for each class [..., classes]."""
+    voters = ballots.sum(-1)
+    return (voters.square() - ballots.square().sum(-1)) / (voters * (voters - 1)).clamp(min=1)
+
+
 class _ClassificationAccumulator(MetricAccumulator):
     def __init__(self, classes: tuple[str, ...], members: int) -> None:
         super().__init__(
@@ -107,8 +113,7 @@ class _ClassificationAccumulator(MetricAccumulator):
         totals["per_class"].index_add_(1, labels, torch.stack([torch.ones_like(hits), hits]))
         bins = (confidence.nan_to_num() * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
         totals["overconfidence"].index_add_(0, bins, confidence - hits)
-        unlike_pairs = voters.square() - ballots.square().sum(-1)
-        totals["disagreement"] += (unlike_pairs / (voters * (voters - 1)).clamp(min=1)).sum()
+        totals["disagreement"] += disagreement(ballots).sum()
 
     def scores(self) -> Scores:
         totals, (samples, hits) = self.totals, self.totals["per_class"]
