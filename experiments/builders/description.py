@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lockstep.core.world import ALONE, World
+from lockstep.data.dataset import DataSet
 from lockstep.experiments.builders.metrics import chosen_metric
 from lockstep.experiments.builders.modules import for_the_constructor
 from lockstep.experiments.builders.normalization import with_normalization
@@ -23,79 +24,118 @@ from lockstep.training.assembly import Training
 log = logging.getLogger("lockstep.build")
 
 _MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_INDENT = " " * 11  # the width of a heading such as "precision"
 
 
 def introduce(config: Config, training: Training, world: World = ALONE) -> dict[str, Any]:
-    """Log the opening lines, and give the facts for the summary."""
-    data, execution = training.data, training.execution
-    network, precision = execution.network, execution.network.precision
-    members, compile, name = training.members.models.setup.size, execution.compiled, config.precision.name
-    sizes = {"train": data.train, "val": data.val, "test": data.test}
-    counts = ", ".join(f"{split.size:,} {label}" for label, split in sizes.items() if split)
-    text = f"; context {data.train.labels.shape[1]:,}, over {data.vocabulary}" if data.task == "language" else ""
-    log.info(f"data       {config.data.name}: {counts}{text}")
-    if isinstance(moments := with_normalization(config, data).normalize_images, list):
-        mean, std = (", ".join(f"{value:.3g}" for value in each) for each in moments)
-        log.info(f"           normalised with means of {mean} and deviations of {std}")
-    stack = f", {members:,} members{'' if execution.in_turn else ' in one vmapped step'}" if members > 1 else ""
-    log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
-    if execution.in_turn:
-        log.info(f"           The {'replicas' if config.layout.used else 'members'} take turns: {execution.in_turn}.")
-    if config.optimizer.name == "muon" and not world.rank:  # which alone logs, since this builds a whole model
-        log.info(f"           {_left_to_adamw(training)}")
-    for key in for_the_constructor(config.model):
-        log.info(f"           model.{key} goes to the constructor, which takes an argument of that name.")
-    for note in training.notes:
-        log.info(f"           {note}")
-    mode = "compiled (the first step takes a while; train.compile=false skips that)" if compile else "eager"
-    engine = _engine_name(config, training, world)
-    ranks = (
-        f", {engine} on {world.size} rank{'s' * (world.size > 1)}"
-        if engine not in ("single", "stacked", "in_turn")
-        else ""
-    )
-    device = _in_worker(config) if config.worker else str(network.device)
-    log.info(f"device     {device}{ranks}, {'scored on the cpu' if config.worker else mode}")
-    if network.device.type == "cuda" and training.batch_world.size > 1 and "nccl" not in dist.get_backend():
-        log.warning("Some ranks share a GPU, so their messages go through the host. Expect that to be slow.")
-    metric, higher_is_better = chosen_metric(config, data)
-    whole: dict[str, Any] = {"metric": metric, "higher_is_better": higher_is_better}
-    whole |= {"engine": engine, "world_size": world.size}
+    """Log the opening lines of a run, and return the facts that its summary repeats."""
+    facts = _facts(config, training, world)
+    _log_data(config, training.data)
+    _log_model(config, training, world)
+    _log_device(config, training, facts)
+    if layout := training.members.models.setup.layout:
+        log.info("layout     " + str(layout).replace("\n", f"\n{_INDENT}"))
+    _log_precision(config, training, facts["precision"])
+    for warning in training.warnings:
+        log.warning(warning)
+    return facts
+
+
+def _facts(config: Config, training: Training, world: World) -> dict[str, Any]:
+    metric, higher_is_better = chosen_metric(config, training.data)
+    facts: dict[str, Any] = {"metric": metric, "higher_is_better": higher_is_better}
+    facts |= {"engine": _engine_name(config, training, world), "world_size": world.size}
     if job := own_job():
-        whole["slurm_job"] = job
+        facts["slurm_job"] = job
     if layout := training.members.models.setup.layout:
         header, *rows = table(layout)
-        whole["layout"] = {"header": header, "rows": rows}
-        log.info("layout     " + str(layout).replace("\n", "\n           "))
+        facts["layout"] = {"header": header, "rows": rows}
+    facts["device"] = _worker_device(config) if config.worker else str(training.execution.network.device)
+    facts["compiled"] = training.execution.compiled
+    facts["precision"] = _precision_facts(config, training)
+    return facts | provenance()
 
-    why = f" ({precision.reason})" if precision.emulated and precision.reason else ""
-    level = f" at level {config.precision.level}" if precision.level else ""
-    log.info(f"precision  {name}{level} on the {precision.backend} back end{why}")
-    facts: dict[str, Any] = {"name": name, "backend": precision.backend}
+
+def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
+    network = training.execution.network
+    facts: dict[str, Any] = {"name": config.precision.name, "backend": network.precision.backend}
     if coverage := training.coverage:
         facts |= {"around": around(config, network.device), "layers": list(network.layers)}
         facts |= {"coverage": coverage.share, "warning": coverage.warning()}
-        emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
+    elif network.precision.half:
+        facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
+    return facts
+
+
+def _log_detail(text: str) -> None:
+    log.info(_INDENT + text)
+
+
+def _log_data(config: Config, data: DataSet) -> None:
+    splits = {"train": data.train, "val": data.val, "test": data.test}
+    counts = ", ".join(f"{split.size:,} {name}" for name, split in splits.items() if split)
+    text = f"; context {data.train.labels.shape[1]:,}, over {data.vocabulary}" if data.task == "language" else ""
+    log.info(f"data       {config.data.name}: {counts}{text}")
+    moments = with_normalization(config, data).normalize_images
+    if isinstance(moments, list):
+        mean, std = (", ".join(f"{value:.3g}" for value in each) for each in moments)
+        _log_detail(f"normalised with means of {mean} and deviations of {std}")
+
+
+def _log_model(config: Config, training: Training, world: World) -> None:
+    members = training.members.models.setup.size
+    in_turn = training.execution.in_turn
+    stack = f", {members:,} members{'' if in_turn else ' in one vmapped step'}" if members > 1 else ""
+    log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
+    if in_turn:
+        _log_detail(f"The {'replicas' if config.layout.used else 'members'} take turns: {in_turn}.")
+    if config.optimizer.name == "muon" and not world.rank:  # this builds a whole model, and only rank 0 logs
+        _log_detail(_left_to_adamw(training))
+    for key in for_the_constructor(config.model):
+        _log_detail(f"model.{key} goes to the constructor, which takes an argument of that name.")
+    for note in training.notes:
+        _log_detail(note)
+
+
+def _log_device(config: Config, training: Training, facts: dict[str, Any]) -> None:
+    parts = [facts["device"]]
+    if facts["engine"] not in ("single", "stacked", "in_turn"):
+        ranks = facts["world_size"]
+        parts.append(f"{facts['engine']} on {ranks} rank{'s' * (ranks > 1)}")
+    if config.worker:
+        parts.append("scored on the cpu")
+    elif facts["compiled"]:
+        parts.append("compiled (the first step takes a while; train.compile=false skips that)")
+    else:
+        parts.append("eager")
+    log.info(f"device     {', '.join(parts)}")
+    on_gpus = training.execution.network.device.type == "cuda" and training.batch_world.size > 1
+    if on_gpus and "nccl" not in dist.get_backend():
+        log.warning("Some ranks share a GPU, so their messages go through the host. Expect that to be slow.")
+
+
+def _log_precision(config: Config, training: Training, facts: dict[str, Any]) -> None:
+    network = training.execution.network
+    precision = network.precision
+    why = f" ({precision.reason})" if precision.emulated and precision.reason else ""
+    level = f" at level {config.precision.level}" if precision.level else ""
+    log.info(f"precision  {facts['name']}{level} on the {precision.backend} back end{why}")
+    if coverage := training.coverage:
         only = "only plain linear layers: " if precision.only_linear else ""
-        log.info(f"           converted {only}{_folded(network.layers)}")
+        _log_detail(f"converted {only}{_folded(network.layers)}")
         for rule in getattr(config.precision, "rules", ()):
             when = f", from step {rule.from_step}" if rule.from_step > 1 else ""
-            log.info(f"           {rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
+            _log_detail(f"{rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
         left = dict.fromkeys([*network.unconverted, *(name for name in coverage.flops if name not in network.layers)])
         others = f"{_folded(left)} and " if left else ""
-        log.info(f"           left in {emulated}{facts['around']}: {others}all that is no matmul with a weight")
-        log.info(f"           coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
+        emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
+        _log_detail(f"left in {emulated}{facts['around']}: {others}all that is no matmul with a weight")
+        _log_detail(f"coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
     elif precision.half:
-        facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"
-        log.info(f"           converted {_folded(facts['layers'])} and {rest}")
+        _log_detail(f"converted {_folded(facts['layers'])} and {rest}")
     if precision.level and training.members.models.setup.shard:
-        log.info(
-            "           weights and gradients are rounded tensor by tensor, and stay in this engine's fp32 buffers"
-        )
-    for warning in training.warnings:
-        log.warning(warning)
-    return whole | {"device": device, "compiled": compile, "precision": facts, **provenance()}
+        _log_detail("weights and gradients are rounded tensor by tensor, and stay in this engine's fp32 buffers")
 
 
 def _left_to_adamw(training: Training) -> str:
@@ -117,12 +157,12 @@ def _engine_name(config: Config, training: Training, world: World) -> str:
         return config.engine.name
     if world.size > 1:
         return "ddp" if training.batch_world.size > 1 else "member_parallel"
-    return (
-        "in_turn" if training.execution.in_turn else "stacked" if training.members.models.setup.size > 1 else "single"
-    )
+    if training.execution.in_turn:
+        return "in_turn"
+    return "stacked" if training.members.models.setup.size > 1 else "single"
 
 
-def _in_worker(config: Config) -> str:
+def _worker_device(config: Config) -> str:
     return "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
 
 
