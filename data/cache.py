@@ -113,7 +113,8 @@ def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) 
 
     Its name ends with its size, which shows a copy that was cut short.
     """
-    folder, stem = root / "decoded", hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    folder = root / "decoded"
+    stem = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
 
     def whole() -> FileIO | None:
         with suppress(OSError):
@@ -158,7 +159,8 @@ def spooled(root: Path, chunks: Iterable[np.ndarray]) -> FileIO:
 def _write(output: BinaryIO, chunks: Iterable[np.ndarray]) -> None:
     digest = hashlib.sha256()
     for chunk in chunks:
-        digest.update(content := chunk.tobytes())
+        content = chunk.tobytes()
+        digest.update(content)
         output.write(content)
     output.write(digest.digest())
     output.flush()

@@ -44,7 +44,7 @@ def from_datasets(
     given: dict[str, list[Any]] = {split: [] for split in datasets}
     samples = ((split, sample) for split, dataset in datasets.items() for sample in _samples(dataset, split))
     head = next(samples)
-    raw_inputs, first_label = _divided(head[1], "Sample 0 of the train set")
+    raw_inputs, first_label = _inputs_and_label(head[1], "Sample 0 of the train set")
     text_columns = tuple(named_texts(raw_inputs)) if sentences else ()
     if text_columns and first_label is None:
         raise UserError("The Dataset gives texts without labels. To train a language model on text, use data=text.")
@@ -61,13 +61,13 @@ def from_datasets(
         nonlocal largest_id
         for split, sample in itertools.chain([head], samples):
             where = f"Sample {len(given[split])} of the {split} set"
-            raw, label = _divided(sample, where)
+            raw, label = _inputs_and_label(sample, where)
             inputs = first if split == "train" and not given[split] else tensors(raw, where)
             if isinstance(inputs, Tensor) and isinstance(first, Tensor) and first.is_floating_point():
                 inputs = inputs.to(first.dtype)  # a row of a table may happen to hold whole numbers only
-            if _form(inputs) != _form(first) or (label is None) != (first_label is None):
+            if _describe(inputs) != _describe(first) or (label is None) != (first_label is None):
                 raise UserError(
-                    f"{where} is {_form(inputs)}, and the first is {_form(first)}. "
+                    f"{where} is {_describe(inputs)}, and the first is {_describe(first)}. "
                     "Let the Dataset give them all one form, shape and type, and a label to all or to none."
                 )
             given[split].append(None if label is None else read_label(label, where))
@@ -122,7 +122,7 @@ def from_datasets(
 
 def _warn_if_random(dataset: Any) -> None:
     for index in () if isinstance(dataset, IterableDataset) else range(min(len(dataset), _READ_TWICE)):
-        once, again = (leaves(_tensors(_divided(dataset[index], "A sample")[0], "A sample")) for _ in range(2))
+        once, again = (leaves(_tensors(_inputs_and_label(dataset[index], "A sample")[0], "A sample")) for _ in range(2))
         if not all(map(torch.equal, once, again)):
             log.warning(
                 "The Dataset gives another sample each time it is read. It is read once, so every epoch sees the same "
@@ -146,7 +146,7 @@ def _samples(dataset: Any, split: str) -> Iterator[Any]:
         raise UserError(f"The {split} set of data._target_ is empty. Check its arguments.")
 
 
-def _divided(sample: Any, where: str) -> tuple[Any, Any]:
+def _inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
     """A sample's inputs, and its label or None."""
     if isinstance(sample, Mapping):
         keys = [key for key in LABEL_KEYS if key in sample]
@@ -207,14 +207,11 @@ def _tensor(value: Any, where: str) -> Tensor:
         raise UserError(f"{where} has a sparse or nested input. Give a dense tensor, and convert it in the model.")
     if not tensor.isfinite().all():
         raise UserError(f"{where} has an input that is not finite. Let the Dataset fill it in or leave it out.")
-    return (
-        tensor
-        if isinstance(value, Tensor | np.ndarray | np.generic) or tensor.dtype != torch.float64
-        else tensor.float()
-    )
+    is_python_float = tensor.dtype == torch.float64 and not isinstance(value, Tensor | np.ndarray | np.generic)
+    return tensor.float() if is_python_float else tensor
 
 
-def _form(inputs: Any) -> str:
+def _describe(inputs: Any) -> str:
     return ", ".join(
         f"{'.'.join(map(str, path))}{': ' * bool(path)}{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
         for path, tensor in leaves_by_path(inputs).items()

@@ -239,5 +239,6 @@ def pixel_moments(images: Split) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     """Divide a split in two, with `fraction` of every class, to within one sample, in the second part."""
-    held, samples = stratified(split.labels, fraction, seed), torch.arange(split.size)
+    held = stratified(split.labels, fraction, seed)
+    samples = torch.arange(split.size)
     return Split(*split.take(samples[~held])), Split(*split.take(samples[held]))

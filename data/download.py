@@ -51,7 +51,8 @@ def _fetch(source: Source, root: Path, archive: Path | None) -> None:
     """torchvision checks each file's MD5 sum in a scratch folder, and only then do the files move into place."""
     import torchvision
 
-    scratch, target = root / f".{source.name}.partial", root / source.folder
+    scratch = root / f".{source.name}.partial"
+    target = root / source.folder
     shutil.rmtree(scratch, ignore_errors=True)
     previous = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_TIMEOUT_SECONDS)  # torchvision sets none, and would wait for minutes behind a firewall

@@ -72,7 +72,8 @@ def _without_wild(values: np.ndarray) -> np.ndarray:
 
 def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
     """Beside categories, numbers are halved, which gives them the standard deviation of an evenly split 0 or 1."""
-    entries, entry = [], 0
+    entries = []
+    entry = 0
     for column in columns:
         entries += [entry] * isinstance(column, Numeric)
         entry += 2 if isinstance(column, Numeric) and column.flag_missing else 1
@@ -116,8 +117,10 @@ def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.nda
             log.warning(str(sheet.fault(column.name, unseen, problem)))
 
     shape = len(sheet.cells), len(entries)
-    values, positions = np.empty(shape, np.float32), np.empty(shape, np.int32)
+    values = np.empty(shape, np.float32)
+    positions = np.empty(shape, np.int32)
     for entry, (value, position) in enumerate(entries):
         with np.errstate(over="ignore"):  # such a value is clipped, or its answer is not finite and is refused
-            values[:, entry], positions[:, entry] = value, position
+            values[:, entry] = value
+            positions[:, entry] = position
     return Features(torch.from_numpy(values), torch.from_numpy(positions), width)

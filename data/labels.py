@@ -43,10 +43,11 @@ def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
     if any(isinstance(label, str) for label in labels) or len({label.is_floating_point() for label in labels}) > 1:
         raise UserError("The Dataset's labels mix whole numbers, floats or text. Let them all be of one type.")
     single = task != "custom" and all(label.numel() == 1 for label in labels)
-    if not single and len(shapes := {tuple(label.shape) for label in labels}) > 1:
-        first, second, *_ = map(list, sorted(shapes))
-        raise UserError(f"The Dataset has labels shaped {first} and {second}. Pad them to one shape.")
     if not single:
+        shapes = sorted({tuple(label.shape) for label in labels})
+        if len(shapes) > 1:
+            first, second = map(list, shapes[:2])
+            raise UserError(f"The Dataset has labels shaped {first} and {second}. Pad them to one shape.")
         return Labels(torch.stack(labels), (), "custom")
 
     values = torch.stack([label.reshape(()) for label in labels])

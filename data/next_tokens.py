@@ -33,7 +33,8 @@ def is_whole(rows: Any) -> bool:
 
 def as_language(data: DataSet, label_key: str | None, vocab_size: int | None, chosen: bool) -> DataSet:
     """`data` with the next tokens as labels. Unless the task was `chosen`, data of another kind is left as it is."""
-    given, labels = token_ids(data.train.inputs), data.train.labels
+    given = token_ids(data.train.inputs)
+    labels = data.train.labels
     if not (labels.ndim == 2 and tuple(given.shape) == labels.shape and is_whole(given) and is_whole(labels)):
         if not chosen:
             return data

@@ -97,7 +97,8 @@ def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet
     try:
         file = pq.ParquetFile(path)
         header = ["" if name.startswith("__index_level_") else _tidy(name) for name in file.schema_arrow.names]
-        chosen, table = choose(header), file.read()
+        chosen = choose(header)
+        table = file.read()
     except pa.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Write it again.") from error
     cells = {}
@@ -135,14 +136,16 @@ def _delimited(
     chosen = choose(header)
     if not header[0]:
         log.info(f"           {path}: the first column has no name, as an index has none, and is left out")
-    width, rows = max(chosen.values()) + 1, _rows(path, header, records)
+    width = max(chosen.values()) + 1
+    rows = _rows(path, header, records)
     numbers: list[int] = []
     chunks = []
     while chunk := dict(itertools.islice(rows, _CHUNK_CELLS // len(header))):  # Python's strings are bulky
         numbers.extend(chunk)
         flat = pa.array(itertools.chain.from_iterable(record[:width] for record in chunk.values()), pa.large_string())
         chunks.append(pc.utf8_trim_whitespace(flat))
-    every, index = pa.chunked_array(chunks, pa.large_string()).combine_chunks(), np.arange(len(numbers)) * width
+    every = pa.chunked_array(chunks, pa.large_string()).combine_chunks()
+    index = np.arange(len(numbers)) * width
     cells = {name: pd.array(every.take(index + position), dtype=_TEXT) for name, position in chosen.items()}
     return Sheet(path, pd.DataFrame(cells, index=numbers), separator, () if has_header else tuple(header))
 
@@ -164,20 +167,19 @@ def _tidy(name: str) -> str:
 def _find_header(lines: list[str], needed: Sequence[str]) -> tuple[str, int, bool]:
     """The separator, the lines above the first with most of the needed names, and whether that has them all."""
 
-    def promise(separator: str, above: int) -> tuple[int, bool, int, int]:
+    def likelihood(separator: str, above: int) -> tuple[int, bool, int, int]:
         try:
-            names = {*map(_tidy, next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), []))} - {
-                ""
-            }
+            record = next(csv.reader(lines[above:], delimiter=separator, skipinitialspace=True), [])
         except csv.Error:
-            names = set()
+            record = []
+        names = set(map(_tidy, record)) - {""}
         found = len(sought.intersection(map(str.casefold, names)))
         return found, len(names) > 1, -above if found else 0, len(names)  # a title has a single cell
 
     sought = set(map(str.casefold, needed))
     candidates = [(separator, above) for above in range(len(lines)) for separator in _SEPARATORS]
-    best = max(candidates, key=lambda candidate: promise(*candidate), default=(",", 0))
-    return *best, promise(*best)[0] == len(sought)
+    best = max(candidates, key=lambda candidate: likelihood(*candidate), default=(",", 0))
+    return *best, likelihood(*best)[0] == len(sought)
 
 
 def _lines(text: str) -> Iterator[str]:

@@ -46,7 +46,8 @@ def table(
     path: Path, test_path: Path | None, roles: Roles, holdout: Holdout, sentences: Sentences | None = None
 ) -> DataSet:
     """With `sentences`, the columns to predict from are texts."""
-    target, named = roles.target, [roles.target, *filter(None, [roles.group])]
+    target = roles.target
+    named = [roles.target, *filter(None, [roles.group])]
     needed = [*named, *roles.ignore, *roles.categorical]
     sheet = read_sheet(path, needed, lambda name: name in named or name not in roles.ignore, roles.header)
     if roles.header is True and (sheet.cells[target] == target).any():
@@ -59,7 +60,8 @@ def table(
             f"A sequence classifier reads one text or a pair, and {path} has the columns {some(names, _SHOWN)}. "
             "Leave out the others with data.ignore."
         )
-    whole, sheet = sheet, _labelled(sheet, roles)
+    whole = sheet
+    sheet = _labelled(sheet, roles)
     undecided = [] if sentences else [name for name in names if name not in roles.categorical]
     kinds = {name: cells.kind(sheet.cells[name], dates=roles.dates != "none") for name in undecided}
     ids = [name for name in kinds if roles.ids == "auto" and cells.is_id(whole.cells[name], name, kinds[name])]
@@ -91,7 +93,8 @@ def table(
         data = sentences.data_set(texts, labels, samples)
         return replace(data, classes=classes, target=quantity, header=sheet.header)
 
-    training, robust = samples["train"].numpy(), roles.scaling == "auto"
+    training = samples["train"].numpy()
+    robust = roles.scaling == "auto"
     columns = tuple(
         features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training), dates.get(name), robust)
         for name in names
@@ -175,7 +178,8 @@ def _groups(sheet: Sheet, name: str) -> Tensor:
 def _summarize(
     columns: Sequence[Column], kinds: Mapping[str, str], classes: Sequence[str], clipping: Clipping | None
 ) -> None:
-    numeric, kept = [c for c in columns if isinstance(c, Numeric)], {column.name for column in columns}
+    numeric = [c for c in columns if isinstance(c, Numeric)]
+    kept = {column.name for column in columns}
     clipped = ""
     if clipping:
         clipped = f", clipped{' and halved' * (clipping.scale < 1)} (unless data.scaling=standard)"

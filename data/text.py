@@ -45,7 +45,8 @@ def text_data(
     sources = {each: _files(each) for each in (path, test_path) if each}
     files = [file for found in sources.values() for file in found]
     if len(set(map(is_ids, files))) > 1:
-        ids, text = next(filter(is_ids, files)), next(itertools.filterfalse(is_ids, files))
+        ids = next(filter(is_ids, files))
+        text = next(itertools.filterfalse(is_ids, files))
         raise UserError(f"{ids} holds token ids, and {text} does not. Give only text, or only .bin and .npy files.")
     if is_ids(files[0]):
         tokens = {each: _ids(each, found, root, dtype) for each, found in sources.items()}

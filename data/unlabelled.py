@@ -78,7 +78,8 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedIn
 def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
     from lockstep.data.sheet import read_sheet
 
-    names, inputs = data_info["text_columns"], data_info["inputs"]
+    names = data_info["text_columns"]
+    inputs = data_info["inputs"]
     if path.suffix.lower() == ".txt" and len(names) == 1:
         columns = [lines(path)]
     else:
@@ -123,7 +124,8 @@ def _arrays(path: Path, inputs: Sequence[Mapping[str, Any]], batch_size: int) ->
         )
     count = len(np.atleast_1d(stored[names[0]]))
     for name, described in zip(names, inputs, strict=True):
-        array, shape = stored[name], described["shape"]
+        array = stored[name]
+        shape = described["shape"]
         where = f"{name} in {path}" if len(names) > 1 else path
         if array.dtype.kind not in "buif" or list(array.shape) != [count, *shape] or not array.size:
             wanted = ", ".join(map(str, ["samples" if name == names[0] else count, *shape]))

@@ -22,7 +22,8 @@ from lockstep.experiments.using.stored import StoredRun, arguments
 
 def command() -> None:
     given = arguments(__doc__, ("run", "output", "member", "weights", "allow_custom"))
-    run, output = StoredRun.open(given), Path(given.get("output") or "")
+    run = StoredRun.open(given)
+    output = Path(given.get("output") or "")
     is_hf = run.frozen["model"].get("library") == "transformers"
     is_file = output.suffix in (".pt2", ".onnx")
     if not (is_file or (is_hf and not output.exists())) or not output.parent.is_dir():

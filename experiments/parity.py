@@ -28,7 +28,8 @@ def _job(values: dict[str, Any]) -> None:
     from lockstep.experiments.config.validation import validate
     from lockstep.runs.folder import contents
 
-    config, folder = validate(values), Path(values["output_dir"])
+    config = validate(values)
+    folder = Path(values["output_dir"])
     if config.search or config.logger.name != "none" or config.launcher.name == "fused":
         raise UserError(
             "A parity check has no use for search, logger or launcher=fused. For a stack, set ensemble.size."
@@ -36,9 +37,8 @@ def _job(values: dict[str, Any]) -> None:
     if folder.is_file() or (folder.exists() and set(contents(folder)) - _OWN_FILES):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
-    from lockstep.experiments.parity import (
-        check_into_folder,  # under this name the ranks find it, which `__main__` is not
-    )
+    # This module may be running as `__main__`, under which name the ranks could not import the function.
+    from lockstep.experiments.parity import check_into_folder
     from lockstep.experiments.running.dispatch import on_ranks, starts_ranks
     from lockstep.experiments.running.queueing import call_in_queue
     from lockstep.report.console import console
@@ -69,7 +69,8 @@ def check_into_folder(configs: Sequence["Config"]) -> None:
     from lockstep.report.pages import write_parity_page
     from lockstep.runs.folder import FORMAT_VERSION, locked
 
-    (config,), folder = configs, Path(configs[0].output_dir)
+    (config,) = configs
+    folder = Path(configs[0].output_dir)
     print_messages()
     with locked(folder):
         title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"

@@ -46,7 +46,8 @@ def command() -> None:
 def _paths(given: dict[str, Any]) -> tuple[Path, Path]:
     if not given.get("input") or not given.get("output"):
         raise UserError("predict needs input=PATH and output=FILE.csv.")
-    source, output = Path(given["input"]), Path(given["output"])
+    source = Path(given["input"])
+    output = Path(given["output"])
     if not source.exists():
         raise UserError(f"There is no {source}. Give an image, a folder of images, a table, a text or an array.")
     if output.suffix.lower() != ".csv" or not output.parent.is_dir() or output.resolve() == source.resolve():

@@ -34,10 +34,12 @@ def command() -> None:
         tabulate(folder)
         print_verdict(read_verdict(folder))
     elif (folder / MARKER).is_file():
-        print_sweep(results := tabulate(folder))
+        results = tabulate(folder)
+        print_sweep(results)
         console.print(f"{len(results)} jobs: {roll([result.entry() for result in results])}")
     elif RunFolder(folder).config():
-        (outcome := Outcome.read(folder)).tell()
+        outcome = Outcome.read(folder)
+        outcome.tell()
         if error := outcome.summary.get("error"):
             console.print(error, soft_wrap=True)
         write_run_page(folder)

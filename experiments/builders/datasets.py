@@ -33,7 +33,8 @@ from lockstep.modules.spec import seed_host
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
     """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one."""
-    config, task = job.data, job.task
+    config = job.data
+    task = job.task
     if isinstance(config, Corpus):
         data = build_text(config, job.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):

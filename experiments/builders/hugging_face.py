@@ -13,7 +13,8 @@ from lockstep.modules.spec import ModelSpec
 
 def hf_spec(model: Hf, data_info: dict[str, Any], outputs: int) -> ModelSpec:
     """A causal language model where the labels are next tokens, and otherwise a sequence classifier."""
-    task, changes = data_info["task"], dict(model.model_extra or {})
+    task = data_info["task"]
+    changes = dict(model.model_extra or {})
     ids = next((each for each in data_info["inputs"] if each["path"] == ["input_ids"]), data_info["inputs"][0])
     if task == "unlabelled" or "range" not in ids or len(ids["shape"]) != 1:
         raise UserError(

@@ -45,7 +45,8 @@ def _has_pixels(data: DataSet) -> bool:
 
 def _of_the_weights(config: Config) -> Sequence[Sequence[float]] | None:
     """The means and the deviations, for pixels from 0 to 1."""
-    model, path = config.model, init_from(config)
+    model = config.model
+    path = init_from(config)
     if path and (run := source_run(path)):
         info = run.data_info()
         if info and len(info["input_shape"]) == 3 and (info["mean"], info["std"]) != ([0.0], [1.0]):

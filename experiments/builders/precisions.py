@@ -70,7 +70,8 @@ def _custom_recipe(chosen: CustomPrecision) -> Recipe:
 
 
 def _with_vendor(config: Config, precision: Precision, device: torch.device, stacked: bool) -> Precision:
-    model, backend = config.model, config.precision.backend
+    model = config.model
+    backend = config.precision.backend
     if config.worker:
         return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch")
     if backend == "te" and precision.recipe:

@@ -12,7 +12,8 @@ from lockstep.modules.spec import COPIES, locate
 
 def import_target(group: str, section: Target) -> Callable[..., Any]:
     """`group` is the section's name in the config."""
-    target, file = section.target or "", section.file
+    target = section.target or ""
+    file = section.file
     module_name, _, name = target.rpartition(".")
     if not module_name and not file:
         raise UserError(f"{group}._target_={target} names no module. Write module.{target}, or add {group}.file=PATH.")

@@ -32,5 +32,6 @@ def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tenso
         logging.disable(logging.NOTSET)
     for step in range(1, steps * config.layout.iterations + 1):
         whole.engine.step(whole.loader.batch(step), step)
-    expected, shards = whole.engine.weights()["W"][0], weights["W"][0].cpu()
+    expected = whole.engine.weights()["W"][0]
+    shards = weights["W"][0].cpu()
     return {"max_error": (torch.cat(list(shards.reshape(-1, *shards.shape[-2:])), 1) - expected).abs().max().item()}

@@ -30,8 +30,10 @@ _ARGUMENTS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "bia
 
 def in_worker(config: Config, training: Training, spec: ModelSpec, world: World) -> Engine:
     """The engine whose worker takes the steps that the training's own engine would have taken."""
-    accelerator, layout = config.accelerator, config.layout.built(config.train.accumulate)
-    members, learner = training.members, training.execution.learner
+    accelerator = config.accelerator
+    layout = config.layout.built(config.train.accumulate)
+    members = training.members
+    learner = training.execution.learner
     assert isinstance(accelerator, Ipu | Cuda)
     assert accelerator.python
     assert config.worker
@@ -81,7 +83,8 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
 
 
 def _task(config: Config, training: Training, spec: ModelSpec, lasting: LastingOptimizer) -> WorkerTask:
-    network, optimizer = training.execution.network, lasting.optimizer
+    network = training.execution.network
+    optimizer = lasting.optimizer
     arguments = {key: value for key, value in optimizer.defaults.items() if key in _ARGUMENTS}
     if "max_weight_norm" in arguments:
         arguments["max_weight_norm"] = arguments["max_weight_norm"] or torch.finfo(torch.float32).max

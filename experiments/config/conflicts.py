@@ -23,7 +23,9 @@ def check(config: Config, outline: Outline | None) -> None:
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
     found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]
-    if found := found + (list(_data_conflicts(config, *outline)) if outline else []):
+    if outline:
+        found += _data_conflicts(config, *outline)
+    if found:
         raise UserError("\n".join(found))
 
 
@@ -54,7 +56,9 @@ def _model_conflicts(config: Config) -> Iterator[str]:
 
 
 def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[str]:
-    model, data, sides = config.model, config.data, shape[1:] if len(shape) == 3 else []
+    model = config.model
+    data = config.data
+    sides = shape[1:] if len(shape) == 3 else []
     if isinstance(model, LeNet | ViT | Timm) and not sides:
         yield f"model={model.name} needs images, and data={data.name} has none. Use data=digits or model=mlp."
     elif isinstance(model, LeNet) and min(sides) < 4:
@@ -77,7 +81,9 @@ def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[
 
 
 def _training_conflicts(config: Config) -> Iterator[str]:
-    data, train, ensemble = config.data, config.train, config.ensemble
+    data = config.data
+    train = config.train
+    ensemble = config.ensemble
     if data.name == "described" and data.mixup:
         yield "data.mixup would blend the tokens, lengths and masks of data=described. Set it to 0."
     if train.batch_size % train.accumulate:
@@ -136,7 +142,8 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
 
 
 def _engine_conflicts(config: Config) -> Iterator[str]:
-    engine, precision = config.engine, config.precision
+    engine = config.engine
+    precision = config.precision
     if config.zero_stage is None and (engine.zero_stage is not None or engine.config):
         yield "engine.zero_stage and engine.config are DeepSpeed's, which does not run here. Add engine=deepspeed."
     if engine.name != "fsdp" and not engine.reduce_micro_batches:
@@ -171,12 +178,8 @@ def _launch_conflicts(config: Config) -> Iterator[str]:
 def _layout_conflicts(config: Config) -> Iterator[str]:
     layout = config.layout
     if not layout.used:
-        if (layout.inputs.kind, layout.reduction, layout.outputs, layout.read_back) != (
-            "none",
-            "mean",
-            "final",
-            "group",
-        ):
+        given = (layout.inputs.kind, layout.reduction, layout.outputs, layout.read_back)
+        if given != ("none", "mean", "final", "group"):
             yield "The keys under layout need replicas to lay out. Add layout.replicas=2 or more."
         return
     if len(config.ensemble.members) > 1 or config.launcher.name == "fused":

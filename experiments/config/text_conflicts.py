@@ -8,7 +8,8 @@ from lockstep.experiments.schema.model import Gpt, Hf, Mlp
 
 
 def text_conflicts(config: Config) -> Iterator[str]:
-    model, data = config.model, config.data
+    model = config.model
+    data = config.data
     if isinstance(model, Gpt):
         yield from _head_conflicts(model)
         if not isinstance(data, Corpus | CustomData):

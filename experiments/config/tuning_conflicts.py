@@ -9,7 +9,8 @@ PATIENCE_NEEDS_VALIDATION = "train.patience watches the validation split, and th
 
 
 def tuning_conflicts(config: Config, outline: Outline | None) -> Iterator[str]:
-    train, moments = config.train, config.normalize_images
+    train = config.train
+    moments = config.normalize_images
     yield from _metric_conflicts(config)
     if train.patience and not config.data.val_fraction and config.data.name != "folder":  # which may have a val/
         yield PATIENCE_NEEDS_VALIDATION

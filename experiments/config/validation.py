@@ -76,7 +76,8 @@ def _key(detail: ErrorDetails, values: Any) -> str:
 
 
 def _explain(key: str, details: list[ErrorDetails], values: dict[str, Any]) -> str:
-    kind, given = details[0]["type"], details[0]["input"]
+    kind = details[0]["type"]
+    given = details[0]["input"]
     in_list = any(isinstance(part, int) for part in details[0]["loc"])
     if kind == "extra_forbidden" and in_list:
         return (

@@ -16,7 +16,8 @@ Needs = dict[str, bool]  # the settings that a vendor needs, and whether the con
 
 
 def vendor_conflicts(config: Config) -> Iterator[str]:
-    accelerator, backend = config.accelerator, config.precision.backend
+    accelerator = config.accelerator
+    backend = config.precision.backend
     if backend == "te":
         yield from _unmet("precision.backend=te", _te(config), "precision.backend=auto")
     if backend == "msamp":
@@ -52,7 +53,8 @@ def _one_eager_model(config: Config) -> Needs:
 
 
 def _te(config: Config) -> Needs:
-    precision, model = config.precision, config.model
+    precision = config.precision
+    model = config.model
     needs = _one_eager_model(config) | {
         "precision=fp8, fp8_current or mxfp8": precision.name in ("fp8", "fp8_current", "mxfp8"),
         "precision.level=null": precision.level is None,
@@ -89,7 +91,8 @@ def _in_worker(config: Config) -> Needs:
 
 
 def _msamp(config: Config) -> Needs:
-    precision, sharded = config.precision, config.precision.level == "O3"
+    precision = config.precision
+    sharded = config.precision.level == "O3"
     needs = _in_worker(config) | {
         "accelerator=cuda": config.accelerator.name == "cuda",
         "precision=fp8": precision.name == "fp8",
@@ -117,7 +120,9 @@ def _msamp(config: Config) -> Needs:
 
 
 def _ipu(config: Config) -> Needs:
-    layout, optimizer, train = config.layout, config.optimizer, config.train
+    layout = config.layout
+    optimizer = config.optimizer
+    train = config.train
     steady = config.schedule.name == "constant" and not config.schedule.warmup_steps
     sharded = [group.name for group in layout.weights if group.kind != "all"]
     needs = _in_worker(config) | {

@@ -28,7 +28,8 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
     generator = torch.Generator().manual_seed(0)
 
     def draw(size: int, described: Mapping[str, Any]) -> Tensor:
-        shape, dtype = (size, *described["shape"]), getattr(torch, described["dtype"])
+        shape = (size, *described["shape"])
+        dtype = getattr(torch, described["dtype"])
         if "range" in described:
             low, high = described["range"]
             values = torch.randint(low, high + 1, shape, generator=generator)

@@ -18,7 +18,8 @@ def prediction_rows(
     predictor: Predictor, classes: Sequence[str], inputs: NamedInputs, device: torch.device
 ) -> Iterator[Any]:
     """The header, and then a row for each input."""
-    is_ensemble, names = len(predictor.members) > 1, iter(inputs.names)
+    is_ensemble = len(predictor.members) > 1
+    names = iter(inputs.names)
     for number, batch in enumerate(inputs.batches):
         with preserved(predictor):  # so that no answer depends on the batches before it
             answers = predictor.answers(*(tensor.to(device) for tensor in batch)).cpu().double()

@@ -26,7 +26,8 @@ class Predictor(nn.Module):
     def __init__(self, run: StoredRun, member: object = None) -> None:
         """Of one member, or of all that did not diverge."""
         super().__init__()
-        config, data_info = run.config, run.data_info
+        config = run.config
+        data_info = run.data_info
         if data_info["task"] == "unlabelled":
             raise UserError("This run trained without labels, so its model gives a loss and no answer.")
         self.task = data_info["task"]
@@ -38,7 +39,8 @@ class Predictor(nn.Module):
             self.is_number = nn.Buffer(is_number)
         self.paths = [described["path"] for described in data_info["inputs"]]
         example = from_paths(self.paths, [*map(_example, data_info["inputs"])])
-        spec, weights = model_spec(config, data_info), stored_weights(run)
+        spec = model_spec(config, data_info)
+        weights = stored_weights(run)
         self.members = nn.ModuleList()
         for position in _chosen(config.ensemble.members, run.voting, member):
             # With the member's own seed, since a constructor may draw constants that no `state_dict` holds.

@@ -56,8 +56,10 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         training.engine.load(state | {_SCALES: scales})
     training.members.clock.enter(run.step)  # the rules that held when the weights were saved
 
-    voting, splits = torch.tensor(run.voting), training.loader.splits(config.train.eval_batch_size)
-    predict, task = training.engine.predictor(), training.task
+    voting = torch.tensor(run.voting)
+    splits = training.loader.splits(config.train.eval_batch_size)
+    predict = training.engine.predictor()
+    task = training.task
     scores: dict[str, Any] = {"steps": run.step, "precision": facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)

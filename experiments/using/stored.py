@@ -84,7 +84,8 @@ class StoredRun:
         """Takes `run`, `weights` and `allow_custom` out of a command's arguments."""
         if not given.get("run"):
             raise UserError("This command needs a run folder: add run=DIR.")
-        folder, stem = RunFolder(Path(given.pop("run"))), given.pop("weights", "model")
+        folder = RunFolder(Path(given.pop("run")))
+        stem = given.pop("weights", "model")
         if (frozen := folder.config()) is None:
             raise UserError(f"There is no run in {folder.path}. Give the run folder that training printed.")
         if stem not in ("model", "best"):

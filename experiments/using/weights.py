@@ -126,7 +126,8 @@ class _TrainingState:
         return tensors | optimizer.evaluation_weights()
 
     def _check_fit(self, model: nn.Module, tensors: dict[str, Tensor]) -> None:
-        parameters, modules = dict(model.named_parameters()), dict(model.named_modules())
+        parameters = dict(model.named_parameters())
+        modules = dict(model.named_modules())
         misfits = [name for name, own in parameters.items() if name not in tensors or tensors[name].shape != own.shape]
         misfits += [name for name in tensors if name.rpartition(".")[0] not in modules]
         if misfits := misfits or sorted(self.names - parameters.keys()):

@@ -14,7 +14,9 @@ class LockstepSweeper(Sweeper):
         self.max_batch_size = max_batch_size  # the sweep reads it from the config
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
+        self.hydra_context = hydra_context
+        self.task_function = task_function
+        self.config = config
 
     def sweep(self, arguments: list[str]) -> list[float | None]:
         from lockstep.experiments.sweeps.grid import with_params

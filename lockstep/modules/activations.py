@@ -58,7 +58,8 @@ class ActivationRecorder:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if not (name and isinstance(first, Tensor) and first.is_floating_point()):
             return None
-        key, calls = name, 1
+        key = name
+        calls = 1
         while key in self._activations:
             calls += 1
             key = f"{name}#{calls}"

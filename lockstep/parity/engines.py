@@ -67,9 +67,11 @@ class EngineCheck:
             own, whole = batches(step)
             before = self._state()
             metrics = {key: value.cpu() for key, value in self.engine.step(own, step, observe=True).items()}
-            after, dead = self._state(), self.engine.diverged_at().cpu() > 0
+            after = self._state()
+            dead = self.engine.diverged_at().cpu() > 0
             now_skipped = metrics.get("train/skipped_steps", torch.zeros(len(dead)))
-            applied, skipped = (now_skipped == skipped) & ~dead, now_skipped
+            applied = (now_skipped == skipped) & ~dead
+            skipped = now_skipped
             updates = updates + applied
             for member in range(len(dead)):
                 judged = bool(dead[member] or (applied[member] and updates[member] <= warm_up + steps))
@@ -108,10 +110,9 @@ class EngineCheck:
             for path, values in under(part, state).items():
                 name, _, leaf = path.partition("/")
                 if leaf == "data":
-                    step = state[f"{part}{name}/step"][member]
-                    tensors[name] = values[member].float() * step.view(
-                        *step.shape, *[1] * (values.ndim - 1 - step.ndim)
-                    )
+                    inverse_scale = state[f"{part}{name}/step"][member]
+                    trailing = [1] * (values.ndim - 1 - inverse_scale.ndim)
+                    tensors[name] = values[member].float() * inverse_scale.view(*inverse_scale.shape, *trailing)
                 elif not leaf:
                     tensors[name] = values[member]
         layout = self.references[0].layout
@@ -119,14 +120,16 @@ class EngineCheck:
 
     def _of_replica(self, tensors: dict[str, Tensor], replica: int) -> dict[str, Tensor]:
         """Each tensor may have a row for every replica, a row for every shard, or be the same for all."""
-        layout, model = self.references[0].layout, self.references[0].model
+        layout = self.references[0].layout
+        model = self.references[0].model
         axes = {name: tensor.ndim for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-        return {
-            name: each
-            if layout is None or each.ndim == axes.get(name, each.ndim)
-            else each[replica if len(each) == layout.replicas else shards_of(layout, name)[replica]]
-            for name, each in tensors.items()
-        }
+
+        def row(name: str, tensor: Tensor) -> Tensor:
+            if layout is None or tensor.ndim == axes.get(name, tensor.ndim):
+                return tensor
+            return tensor[replica if len(tensor) == layout.replicas else shards_of(layout, name)[replica]]
+
+        return {name: row(name, tensor) for name, tensor in tensors.items()}
 
     def _passes(
         self,
@@ -138,7 +141,8 @@ class EngineCheck:
         whole_batch: Batch,
         is_warm: bool,
     ) -> Iterator[Finding]:
-        reference, tensors = self.references[member], self._replicas(state, member)
+        reference = self.references[member]
+        tensors = self._replicas(state, member)
         inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
         layout = reference.layout
         parts: list[MicroBatch] = list(

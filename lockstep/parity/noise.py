@@ -87,7 +87,8 @@ class RoundingNoise:
 
     def by_layer(self, weights: Mapping[str, str]) -> Iterator[LayerNoise]:
         """From the name of each one's weight. A layer that is never called has the output of the module around it."""
-        outputs, gradients = _measured(self._outputs), _measured(self._gradients)
+        outputs = _measured(self._outputs)
+        gradients = _measured(self._gradients)
         for layer, weight in weights.items():
             module = weight.rpartition(".")[0]
             output = outputs.get(module if module in self._outputs else module.rpartition(".")[0])

@@ -33,7 +33,9 @@ class PlainRecipe:
 
     def trace(self, step: int, state: dict[str, Tensor], batch: Batch, their_outputs: dict[str, Tensor]) -> Trace:
         """From the member's state before the step. Each rank passes its own samples, and gets the sum over all."""
-        network, task, world = self._network, self._settings.task, batch.shard.world
+        network = self._network
+        task = self._settings.task
+        world = batch.shard.world
         assert network.recorder
         take_tensors(network.model, under("weights/", state) | under("buffers/", state))
         network.zero_grad()

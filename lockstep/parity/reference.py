@@ -37,7 +37,8 @@ def micro_batches_by_rank(total: int, most: int, world: World) -> Iterator[Micro
 
 
 def micro_batches_by_replica(total: int, layout: Layout) -> Iterator[MicroBatch]:
-    size, slices = micro_batch(layout, total), slices_of(layout)
+    size = micro_batch(layout, total)
+    slices = slices_of(layout)
     for index in range(layout.accumulate):
         for replica, own in enumerate(slices):
             start = (index * (max(slices) + 1) + own) * size
@@ -98,7 +99,9 @@ class Reference:
         their_outputs: dict[str, Tensor],
     ) -> Trace:
         """Each replica has a loss of its own. A sharded weight's gradient has a row for each shard."""
-        total, count, size = torch.zeros(()), 0.0, 0.0
+        total = torch.zeros(())
+        count = 0.0
+        size = 0.0
         activations: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
         for part in parts:

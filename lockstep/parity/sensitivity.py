@@ -36,7 +36,8 @@ def damage_in_training(
     training: Training, last_step: int, batches: int, advance: Callable[[int], None] = lambda _: None
 ) -> dict[LayerPass, float]:
     """The mean damage at evenly spaced points of the same training in fp32, which has one member."""
-    members, layers = training.members, list(training.execution.network.layers)
+    members = training.members
+    layers = list(training.execution.network.layers)
     setup = members.models.setup
     assert isinstance(setup, Setup)
     exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None))
@@ -118,7 +119,8 @@ def spared(damages: Mapping[LayerPass, float], coverage: Coverage, share: float)
     total = sum(coverage.flops.values())
     # A layer that the trial pass did not reach costs nothing that is known, and stays quantised.
     costs = {matmul: coverage.low[matmul[0]] / len(PASSES) / total for matmul in damages if matmul[0] in coverage.low}
-    chosen, left = [], coverage.share
+    chosen = []
+    left = coverage.share
     for matmul in sorted(costs, key=lambda matmul: -damages[matmul] / costs[matmul]):
         if damages[matmul] > 0 and left - costs[matmul] >= share - 1e-9:
             chosen.append(matmul)

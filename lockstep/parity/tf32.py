@@ -11,7 +11,8 @@ import torch
 def without_tf32() -> Iterator[None]:
     """The older flags raise when read while they disagree with `fp32_precision`, so both are set, and both restored."""
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
     operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
     chosen = [operation.fp32_precision for operation in operations]
 

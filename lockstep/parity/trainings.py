@@ -27,7 +27,8 @@ def check_training(
     notes: Sequence[str] = (),
 ) -> Report:
     """The training is of one job, and was assembled with `capture`. `optimizer` replaces the job's in the reference."""
-    members, models = training.members, training.members.models
+    members = training.members
+    models = training.members.models
     all_notes = ["Dropout and stochastic depth are off on both sides.", *notes]
     warm_up = _WARM_UP if members.precision.delayed else 0
     network = training.execution.network

@@ -40,7 +40,8 @@ class _ReplicaStack(StackedEngine):
         in_turn: Sequence[Learner],
     ) -> None:
         size = learner.settings.micro_batch * replicas.layout.accumulate if compile else None
-        rows, first = replicas.count, replicas.own.start
+        rows = replicas.count
+        first = replicas.own.start
         # Replicas are one model, so they draw their dropout together, from the rank's global generator.
         super().__init__(learner, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
         self.replicas = replicas
@@ -61,7 +62,9 @@ class _ReplicaStack(StackedEngine):
         return self._scored(self._blocks[0])._replace(moments={})
 
     def _step_block(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
-        replicas, world, layout = self.replicas, self.replicas.world, self.replicas.layout
+        replicas = self.replicas
+        world = self.replicas.world
+        layout = self.replicas.layout
         buffers = BufferAverage(self._running(block.state))
         if self._in_turn:
             grads, own = self._gradients_in_turn(block, shard, inputs, targets)
@@ -150,7 +153,8 @@ class ReplicaEngine:
             yield part, (step - 1) * self._iterations + index + 1
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        replicas, losses = self._replicas, []
+        replicas = self._replicas
+        losses = []
         for part, update in self._updates(batch, step):
             rows = self._stack.step(part, update, observe and update % self._iterations == 0)
             losses.append(self._stack.losses)
@@ -174,7 +178,8 @@ class ReplicaEngine:
 
     def predictor(self) -> Predict:
         """The mean output over the combinations of shards that the replicas hold."""
-        layout, learner = self._replicas.layout, self._learner
+        layout = self._replicas.layout
+        learner = self._learner
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]
         distinct = [holdings.index(holding) for holding in dict.fromkeys(holdings)]
         state = tree_map(

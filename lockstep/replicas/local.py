@@ -9,7 +9,9 @@ from lockstep.replicas.layout import Layout, check_shapes, is_sharded, micro_bat
 
 class LocalReplicas:
     def __init__(self, layout: Layout, world: World) -> None:
-        self.layout, self.world, self.count = layout, world, per_rank(layout, world.size)
+        self.layout = layout
+        self.world = world
+        self.count = per_rank(layout, world.size)
         self.own = slice(world.rank * self.count, (world.rank + 1) * self.count)
         self.divisor = layout.replicas * layout.accumulate if layout.reduction == "mean" else 1
 

@@ -57,7 +57,9 @@ class Trainer:
     """Call it with a batch to train. The model holds the new weights, and the optimizer its state."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout) -> None:
-        self._model, self._optimizer, self._layout = model, optimizer, layout
+        self._model = model
+        self._optimizer = optimizer
+        self._layout = layout
         self._weights = dict(model.named_parameters())
         check_shapes(layout, {name: weight.shape for name, weight in self._weights.items()})
         check_optimizer(optimizer)
@@ -76,7 +78,8 @@ class Trainer:
         fastest. So does that of an output, with this rank's replicas in place of the slices. Other inputs go to
         every replica as they are.
         """
-        layout, replicas = self._layout, self._replicas
+        layout = self._layout
+        replicas = self._replicas
         dealt = {i: replicas.deal(value) for i, value in enumerate(inputs) if isinstance(value, Tensor) and value.ndim}
         results = []
         for iteration in range(layout.iterations):
@@ -91,7 +94,8 @@ class Trainer:
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the parameters: as the model holds them or, with `read_back="replica"`, a row for each replica."""
-        layout, weights = self._layout, {name: weight.detach().clone() for name, weight in self._weights.items()}
+        layout = self._layout
+        weights = {name: weight.detach().clone() for name, weight in self._weights.items()}
         if layout.read_back == "group":
             return weights
         shards = {name: weight if is_sharded(layout, name) else weight[None] for name, weight in weights.items()}
@@ -124,7 +128,8 @@ class Trainer:
 
     def _backward(self, inputs: Sequence[Any], dealt: dict[int, Tensor]) -> list[Any]:
         """Leave one update's gradients in `.grad`, and give the outputs of each micro-batch."""
-        replicas, world = self._replicas, self._replicas.world
+        replicas = self._replicas
+        world = self._replicas.world
         buffers = {name: replicas.spread(name, buffer) for name, buffer in self._model.named_buffers()}
 
         def forward(tensors: dict[str, Tensor], own: dict[int, Tensor]) -> tuple[Any, dict[str, Tensor]]:

@@ -105,7 +105,8 @@ class _ClassificationAccumulator(MetricAccumulator):
         self._add_vote(log_sum[counted].double(), ballots[counted].double(), labels[counted])
 
     def _add_vote(self, log_sum: Tensor, ballots: Tensor, labels: Tensor) -> None:
-        totals, voters = self.totals, ballots.sum(-1)
+        totals = self.totals
+        voters = ballots.sum(-1)
         log_p = log_sum - voters.log()[:, None]
         confidence, choices = log_p.exp().max(-1)
         hits = (choices == labels).double()
@@ -116,8 +117,10 @@ class _ClassificationAccumulator(MetricAccumulator):
         totals["disagreement"] += disagreement(ballots).sum()
 
     def scores(self) -> Scores:
-        totals, (samples, hits) = self.totals, self.totals["per_class"]
-        count, (loss, accuracy) = samples.sum(), totals["members"][1:] / totals["members"][0]
+        totals = self.totals
+        (samples, hits) = self.totals["per_class"]
+        count = samples.sum()
+        (loss, accuracy) = totals["members"][1:] / totals["members"][0]
         vote = {
             "count": int(count),
             "loss": (totals["loss"] / count).item(),

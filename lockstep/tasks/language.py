@@ -19,7 +19,8 @@ class Language(Task):
         return True
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
-        logits, ids = outputs.flatten(0, 1), targets.flatten()
+        logits = outputs.flatten(0, 1)
+        ids = targets.flatten()
         if self.user_loss:
             return self.user_loss(logits, ids)
         return Loss(F.cross_entropy(logits, ids, reduction="sum") / len(ids), (ids != IGNORED).float().mean())

@@ -39,7 +39,8 @@ class Metric:
         if len(each) == 1:
             return each[0], each
         votes = voting.view(*voting.shape, *[1] * (answers.ndim - 2))
-        mean, counted = answers.where(votes, 0).sum(0) / votes.sum(0), voting.any(0)
+        mean = answers.where(votes, 0).sum(0) / votes.sum(0)
+        counted = voting.any(0)
         return self(mean[counted], targets[counted]), each
 
 

@@ -38,7 +38,8 @@ class _RegressionAccumulator(MetricAccumulator):
         self._unit = unit
 
     def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
-        guesses, truth = outputs[..., 0].double(), labels.double()
+        guesses = outputs[..., 0].double()
+        truth = labels.double()
         self._add_members(voting, (guesses - truth).square())
         voters = voting.sum(0)
         mean = guesses.where(voting, 0).sum(0) / voters
@@ -48,7 +49,8 @@ class _RegressionAccumulator(MetricAccumulator):
         self.totals["vote"] += terms[:, voters > 0].sum(1)
 
     def scores(self) -> Scores:
-        count, losses = self.totals["vote"][0], self.totals["members"][1] / self.totals["members"][0]
+        count = self.totals["vote"][0]
+        losses = self.totals["members"][1] / self.totals["members"][0]
         loss, error, spread, truth, truth_squared = self.totals["vote"][1:] / count
         vote = {
             "count": int(count),

@@ -15,7 +15,8 @@ from lockstep.vendors.installation import starting
 def as_apex(make: MakeOptimizer, model: nn.Module) -> Optimizer:
     """apex's counterpart of the built-in optimizer that `make` gives, with the same groups."""
     ours = make(model)
-    settings, excludes = ours.defaults, len(ours.param_groups) > 1
+    settings = ours.defaults
+    excludes = len(ours.param_groups) > 1
     with starting("apex"):
         from apex import optimizers
 

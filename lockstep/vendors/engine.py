@@ -41,9 +41,13 @@ class WorkerEngine:
         self._learner = learner
         self._rate = rate
         self._seeds = seeds
-        self._replicas, self._laid_out, self._world = LocalReplicas(layout or Layout(), ALONE), bool(layout), world
+        self._replicas = LocalReplicas(layout or Layout(), ALONE)
+        self._laid_out = bool(layout)
+        self._world = world
         self._prefix = f"vendor/{world.rank}of{world.size}/"
-        self._updates, self._diverged_at, self._stale = 0, 0, False
+        self._updates = 0
+        self._diverged_at = 0
+        self._stale = False
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         lr = torch.tensor(self._rate(self._updates))
@@ -60,7 +64,8 @@ class WorkerEngine:
             lr=float(lr),
             seed=torch.initial_seed(),
         )
-        losses, self._stale = self._world.sum(reply["losses"]), True
+        losses = self._world.sum(reply["losses"])
+        self._stale = True
         if losses.isfinite().all():
             self._updates += len(losses)
         else:
@@ -69,7 +74,8 @@ class WorkerEngine:
 
     def _metrics(self, losses: Tensor, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """From losses [iterations, replicas] and gradients [replicas, ...], each a mean over micro-batches."""
-        replicas, layout = self._replicas, self._replicas.layout
+        replicas = self._replicas
+        layout = self._replicas.layout
         returned = replicas.returned(losses[:, None]).T
         metrics = loss_metrics(returned) if self._laid_out else {"train/loss": returned.mean()}
         for name, sums in replicas.group_sums(gradients).items():
@@ -119,7 +125,9 @@ class WorkerEngine:
 
     def load(self, state: dict[str, Tensor]) -> None:
         self._mirror.load(self._mirror.state() | state)
-        self._updates, self._diverged_at, self._stale = int(state["updates"].max()), 0, False
+        self._updates = int(state["updates"].max())
+        self._diverged_at = 0
+        self._stale = False
         memory = {name.removeprefix(self._prefix): t[0] for name, t in state.items() if name.startswith(self._prefix)}
         self._worker.call("load", weights=plain_weights(self._mirror), memory=memory)
 

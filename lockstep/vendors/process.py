@@ -30,7 +30,9 @@ class Worker:
 
     def __init__(self, vendor: str, python: str, environment: Mapping[str, str]) -> None:
         """`environment` is added to this process's."""
-        self._vendor, self._python, self._greeted = vendor, python, False
+        self._vendor = vendor
+        self._python = python
+        self._greeted = False
         folder = tempfile.TemporaryDirectory(prefix="lockstep-worker-")
         self._output = Path(folder.name, "output")
         # A link, because the package may lie among others, such as torch, of which the worker needs its own.
@@ -69,7 +71,8 @@ class Worker:
         return reply["result"]
 
     def _exit_error(self) -> Exception:
-        status, said = self._process.wait(), self._output.read_text(errors="replace")[-_OUTPUT_TAIL:].strip()
+        status = self._process.wait()
+        said = self._output.read_text(errors="replace")[-_OUTPUT_TAIL:].strip()
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
         if self._greeted:
             return RankFailed(f"The {self._vendor} worker {ending}.\n{said or 'It said nothing.'}")

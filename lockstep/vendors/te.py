@@ -122,7 +122,9 @@ class _Takeover:
         layers: Mapping[str, QuantizedLayer],
         capture: bool,
     ) -> None:
-        self._te, self._recipe, self._device = te, their_recipe, device
+        self._te = te
+        self._recipe = their_recipe
+        self._device = device
         self._delayed = cast.scale == DELAYED
         self._multiple = 16 if cast.block == TENSOR else MX_BLOCK
         self._matmuls: list[_Matmuls] = []
@@ -162,7 +164,8 @@ class _Takeover:
         self._replace(ours, theirs, forward, [_Matmuls(theirs, [layer])])
 
     def _take_block(self, ours: Any, blocks: Blocks, layers: Sequence[QuantizedLayer], capture: bool) -> None:
-        qkv, fc1 = ours.attn.qkv, ours.mlp.fc1
+        qkv = ours.attn.qkv
+        fc1 = ours.mlp.fc1
         if fc1.in_features % self._multiple or fc1.out_features % self._multiple:
             raise UserError(
                 f"TransformerEngine needs a block's widths in multiples of {self._multiple}, not {fc1.in_features} and "
@@ -210,7 +213,8 @@ class _Takeover:
         self._matmuls += matmuls
         for unused in theirs.parameters():
             unused.data = unused.new_empty(0)
-        layers, emulated = [layer for each in matmuls for layer in each.layers], ours.forward
+        layers = [layer for each in matmuls for layer in each.layers]
+        emulated = ours.forward
         tape = layers[0].tape
 
         def replaced(x: Tensor, *args: Any) -> Tensor:

@@ -23,7 +23,8 @@ class IpuTrainer:
                 f"PopTorch finds no device of {_rounded_up(layout['replicas'])} IPUs. "
                 "Check gc-monitor, lower layout.replicas, or add accelerator.simulator=true."
             )
-        self._task, self._model = task, _with_loss(task, list(leaves_by_path(inputs)))
+        self._task = task
+        self._model = _with_loss(task, list(leaves_by_path(inputs)))
         self._axes = (layout["iterations"], layout["accumulate"], layout["replicas"])
         clipping = {"max_grad_norm": task.clip_norm} if task.clip_norm else {}
         constructor = getattr(poptorch.optim, _OPTIMIZERS[task.optimizer])

@@ -35,7 +35,11 @@ class MsAmpTrainer:
         """`layers` are the linear layers to convert, and `zero` is DeepSpeed's config."""
         with starting("MS-AMP"):
             torch.cuda.set_device(device)
-        self._task, self._level, self._layers, self._bf16, self._ranks = task, level, layers, bf16, ranks
+        self._task = task
+        self._level = level
+        self._layers = layers
+        self._bf16 = bf16
+        self._ranks = ranks
         model = task.model().cuda()
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Linear) and name not in layers:
@@ -105,7 +109,8 @@ class MsAmpTrainer:
     def memory(self) -> dict[str, Tensor]:
         memory = dict(self._scaling())
         for key, slot in self._slots():
-            state, zeros = self._optimizer.state.get(slot, {}), torch.zeros(slot.shape)
+            state = self._optimizer.state.get(slot, {})
+            zeros = torch.zeros(slot.shape)
             memory[f"{key}/step"] = torch.tensor(state.get("step", 0))
             memory.update({f"{key}/{moment}": state.get(moment, zeros).float() for moment in _MOMENTS})
             if self._engine:
