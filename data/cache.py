@@ -100,7 +100,7 @@ def content_bytes(file: FileIO) -> int:
 
 
 def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
-    """`stored` is an `OnDisk`, or tuples and dicts of them."""
+    """Cut `stored` (an `OnDisk`, or a tree of them) into splits, which are loaded into memory if they are small."""
     size = sum(math.prod(each.shape) * each.dtype.itemsize for each in leaves(stored))
     if size <= RESIDENT_BYTES:
         return {name: Split(*Split(stored, labels).take(of)) for name, of in samples.items()}
@@ -109,7 +109,7 @@ def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dic
 
 
 def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) -> FileIO:
-    """The file of `chunks`, which are drawn only if no job has cached this version of the source.
+    """Open the cached file of this version of the source. If there is none, write it from `chunks` first.
 
     Its name ends with its size, which shows a copy that was cut short.
     """
@@ -146,7 +146,7 @@ def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) 
 
 
 def spooled(root: Path, chunks: Iterable[np.ndarray]) -> FileIO:
-    """A file of `chunks` that lasts as long as this process."""
+    """Write `chunks` to a temporary file, which lasts as long as this process."""
     folder = root if writable(root) else Path(tempfile.gettempdir())
     try:
         with tempfile.TemporaryFile(dir=folder) as output:

@@ -39,7 +39,7 @@ ColumnKind = Literal["number", "date", "code", "text"]
 
 
 def kind(cells: pd.Series, dates: bool = True) -> ColumnKind:
-    """What most cells that are filled in look like. Codes are a few recurring values such as 0, 1, 2 and 3+."""
+    """Classify a column by most of its filled cells. Codes are a few recurring values such as 0, 1, 2 and 3+."""
     filled = _filled(cells).drop_null()
     if dates and 2 * _unlike(filled, _DATE).true_count < len(filled):
         return "date"
@@ -67,7 +67,7 @@ def missing(cells: pd.Series) -> np.ndarray:
 
 
 def date_order(sheet: Sheet, name: str, otherwise: str) -> str:
-    """day_first or month_first if a cell shows it, and else `otherwise`, which may be auto if it does not matter."""
+    """Return day_first or month_first if a cell shows it, and else `otherwise`. A doubtful `auto` is refused."""
     first, second = sheet.cells[name].str.extract(_DAY_AND_MONTH).fillna("0").to_numpy(int).T
     if (first > 12).any() and (second > 12).any():
         rarer = min(first > 12, second > 12, key=np.sum)
@@ -81,7 +81,7 @@ def date_order(sheet: Sheet, name: str, otherwise: str) -> str:
 
 
 def _days(sheet: Sheet, name: str, otherwise: str, advice: str) -> np.ndarray:
-    """Since the start of 1970, in UTC."""
+    """Parse a column of dates into days since the start of 1970, in UTC."""
     month_first = r"\2/\1/" if date_order(sheet, name, otherwise) == "day_first" else r"\1/\2/"
     filled = _filled(sheet.cells[name])
     text = pc.if_else(_unlike(filled, _DATE), None, pc.replace_substring_regex(filled, _DAY_AND_MONTH, month_first))
@@ -117,7 +117,7 @@ def numbers(sheet: Sheet, names: Iterable[str], dates: Mapping[str, str], advice
 
 
 def _decimal_marks(sheet: Sheet, name: str, cells: pa.Array, advice: str) -> str:
-    """Those with which every cell of a column is a number."""
+    """Find the decimal marks, of "." and ",", with which every cell of a column is a number."""
     wrong = {mark: _unlike(cells, pattern) for mark, pattern in _NUMBER.items()}
     if marks := "".join(mark for mark in wrong if not wrong[mark].true_count):
         return marks
@@ -126,7 +126,7 @@ def _decimal_marks(sheet: Sheet, name: str, cells: pa.Array, advice: str) -> str
 
 
 def _filled(cells: pd.Series) -> pa.Array:
-    """With null for a missing number. Arrow is called directly, since pandas adds milliseconds to every column."""
+    """Convert cells to Arrow, with null for a missing number. pandas would add milliseconds to every column."""
     text = pa.table({"cells": cells})[0].combine_chunks()
     return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_NO_NUMBER)), None, text)
 
@@ -154,12 +154,12 @@ def codes(cells: pd.Series, known: Sequence[str]) -> np.ndarray:
 
 
 def blanked(cells: pd.Series) -> pd.Series:
-    """With every way of writing a missing category made empty."""
+    """Replace every way of writing a missing category by the empty string."""
     return cells.mask(cells.str.lower().isin(_MISSING), "")
 
 
 def _key(value: str) -> str:
-    """Programs rewrite 1 as 1.0, and True as TRUE."""
+    """Normalise a category, since programs rewrite 1 as 1.0, and True as TRUE."""
     return value.lower() if value.lower() in ("true", "false") else re.sub(r"^(-?[0-9]+)[.,]00?$", r"\1", value)
 
 

@@ -37,7 +37,7 @@ def from_datasets(
     has_loss: bool = False,
     sentences: Sentences | None = None,
 ) -> DataSet:
-    """`datasets` has train, and may have test. Where the user `has_loss`, labels are tokens only if `task` says so.
+    """Read the `train` and any `test` Dataset. With a loss of the user's, labels are tokens only if `task` says so.
 
     `sentences` encodes the inputs, if they are texts.
     """
@@ -163,7 +163,7 @@ def _inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
 
 
 def _is_branch(value: Any) -> bool:
-    """A list of numbers is one array, and so is a list of arrays of one shape. A tuple of arrays is several inputs."""
+    """Whether a value is several inputs, as a tuple of arrays is. A list of numbers, or of like arrays, is one."""
     if isinstance(value, tuple):
         return any(isinstance(entry, Tensor | np.ndarray | Mapping | Image.Image) for entry in value)
     shapes = {tuple(entry.shape) for entry in value if hasattr(entry, "shape")} if isinstance(value, list) else ()

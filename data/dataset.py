@@ -221,7 +221,7 @@ def normalize(inputs: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
 
 
 def moments(values: Tensor) -> tuple[float, float]:
-    """The mean and the standard deviation to scale by. Those of a constant leave its size alone."""
+    """Return the mean and the standard deviation to standardise by. A constant gets a deviation of 1."""
     if not values.numel() or values.min() == values.max():
         return float(values.flatten()[:1].sum()), 1.0
     doubles = values.double().numpy()  # NumPy's sums, unlike torch's, do not depend on the number of threads

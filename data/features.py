@@ -49,7 +49,7 @@ class Features:
 
 
 def fit(name: str, values: np.ndarray | pd.Series, dates: str | None, robust: bool) -> Column:
-    """From the numbers, or else the cells, of the training rows."""
+    """Fit a column to the training rows, which come as an array of numbers or as a series of categories."""
     if isinstance(values, np.ndarray):
         missing = np.isnan(values)
         known = _without_wild(values[~missing]) if robust else values[~missing]
@@ -61,7 +61,7 @@ def fit(name: str, values: np.ndarray | pd.Series, dates: str | None, robust: bo
 
 
 def _without_wild(values: np.ndarray) -> np.ndarray:
-    """A slip of the hand, or a code such as 999999, would make the standard deviation dwarf all real differences."""
+    """Drop extreme outliers, such as a code of 999999, which would inflate the standard deviation."""
     distinct = np.unique(values)
     if len(distinct) <= 10:
         return values
@@ -71,7 +71,7 @@ def _without_wild(values: np.ndarray) -> np.ndarray:
 
 
 def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
-    """Beside categories, numbers are halved, which gives them the standard deviation of an evenly split 0 or 1."""
+    """Fit the limits on a table's numbers. Beside categories they are halved, to the deviation of a fair 0 or 1."""
     entries = []
     entry = 0
     for column in columns:

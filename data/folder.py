@@ -57,7 +57,7 @@ def image_folder(path: Path, shape: Sequence[int], root: Path, holdout: Holdout)
 
 
 def _listings(path: Path) -> dict[str, _Listing]:
-    """The splits that are there, train first. A folder named train with no folders in it is a class, as bus is."""
+    """List the images of each split, train first. A folder named train with no folders in it is a class."""
     files = images.find(path)
     nested = {file.partition("/")[0] for file in files if file.count("/") > 1}
     divided = any(_SPLIT_OF.get(top.lower()) == "train" for top in nested)

@@ -34,7 +34,7 @@ def read_label(label: Any, where: str) -> str | Tensor:
 
 
 def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
-    """`task` is what the user has asked for. With `auto`, one whole number is a class, and one float a quantity."""
+    """Stack the labels and decide the task. With `auto`, one whole number is a class, and one float a quantity."""
     if labels[0] is None:
         return Labels(torch.zeros(len(labels)), (), "unlabelled")
     if all(isinstance(label, str) for label in labels):

@@ -18,7 +18,7 @@ log = logging.getLogger("lockstep.data")
 
 
 def token_ids(inputs: Any) -> Any:
-    """Among a model's inputs: `input_ids`, or else the first."""
+    """Find the token ids among a model's inputs: `input_ids`, or else the first."""
     return inputs["input_ids"] if isinstance(inputs, dict) and "input_ids" in inputs else leaves(inputs)[0]
 
 

@@ -51,7 +51,7 @@ class Sentences:
         return {name: rows[0] for name, rows in self.encode([[text] for text in texts.values()]).items()}
 
     def data_set(self, texts: Mapping[str, Sequence[str]], labels: Tensor, samples: Mapping[str, Tensor]) -> DataSet:
-        """Of a table's columns, still without the meaning of its labels. `samples` has the rows of each split."""
+        """Encode a table's text columns. `samples` has each split's rows. The caller adds the classes."""
         inputs = self.encode(list(texts.values()))
         self.tell_cuts()
         splits = {name: Split(*Split(inputs, labels).take(rows)) for name, rows in samples.items()}

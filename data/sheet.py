@@ -114,7 +114,7 @@ def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet
 def _delimited(
     path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]], given: bool | dict[str, bool]
 ) -> Sheet:
-    """`given` is whether there is a header, or else the names to use without one, and whether each is wanted."""
+    """Read a text file. `given` is whether it has a header, or else the columns' names and whether each is wanted."""
     text = unicodedata.normalize("NFC", _text(path))
     lines = list(itertools.islice(_lines(text), _TITLE_LINES))
     sought = needed if isinstance(given, bool) else [name for name in given if given[name]]
@@ -165,7 +165,7 @@ def _tidy(name: str) -> str:
 
 
 def _find_header(lines: list[str], needed: Sequence[str]) -> tuple[str, int, bool]:
-    """The separator, the lines above the first with most of the needed names, and whether that has them all."""
+    """Find the separator and the line with most of the needed names. Also say whether that line has them all."""
 
     def likelihood(separator: str, above: int) -> tuple[int, bool, int, int]:
         try:

@@ -45,7 +45,7 @@ class Roles:
 def table(
     path: Path, test_path: Path | None, roles: Roles, holdout: Holdout, sentences: Sentences | None = None
 ) -> DataSet:
-    """With `sentences`, the columns to predict from are texts."""
+    """Read, split and encode a table. With `sentences`, the columns to predict from are texts."""
     target = roles.target
     named = [roles.target, *filter(None, [roles.group])]
     needed = [*named, *roles.ignore, *roles.categorical]

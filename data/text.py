@@ -38,7 +38,7 @@ def text_data(
     vocabulary: Vocabulary | None,
     dtype: str = "uint16",
 ) -> DataSet:
-    """Without a vocabulary, that of a text is its characters, and that of ids goes up to the largest.
+    """Encode a text, or read its ids. Without a `vocabulary`, its characters or its largest id make one.
 
     `dtype` is that of the ids in a .bin file.
     """

@@ -30,7 +30,7 @@ class Tokens:
 
     @classmethod
     def cached(cls, root: Path, source: str, version: str, limit: int, chunks: Iterable[np.ndarray]) -> "Tokens":
-        """The ids in `chunks` are below `limit`. They are drawn only if this version of the source is not cached."""
+        """Open the cached ids of this version of the source, or write them from `chunks`. All are below `limit`."""
         dtype = np.min_scalar_type(limit - 1)
 
         def stored() -> Iterator[np.ndarray]:
@@ -50,7 +50,7 @@ class Tokens:
         return int(self.read(len(self), 1)[0])
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """It is read and not mapped: mapped pages count as memory."""
+        """Read some ids. The file is not mapped, since mapped pages would count as the process's memory."""
         ids = np.empty(count, self.dtype)
         self.file.seek(start * self.dtype.itemsize)
         if self.file.readinto(ids.data) != ids.nbytes:

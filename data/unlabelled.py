@@ -23,7 +23,7 @@ class NamedInputs(NamedTuple):
 
 
 def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
-    """From an image, a folder of images, a table, texts or NumPy arrays. They are not yet normalised."""
+    """Read an image, a folder of images, a table, texts or NumPy arrays. They are not yet normalised."""
     inputs = data_info["inputs"]
     if path.suffix.lower() == ".npz" or (path.suffix.lower() == ".npy" and len(inputs) == 1):
         return _arrays(path, inputs, batch_size)
@@ -93,7 +93,7 @@ def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedIn
 
 
 def lines(path: Path) -> list[str]:
-    """Those of a text file that are not blank."""
+    """Read the lines of a text file that are not blank."""
     if found := [line for line in "".join(pieces(path)).split("\n") if line.strip()]:
         return found
     raise UserError(f"{path} is empty. Give it a text on each line.")

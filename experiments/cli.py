@@ -41,7 +41,7 @@ class Unfinished(Exception):
 
 
 def run(command: Callable[[], object], own_code: Path | None = None) -> None:
-    """The user's modules are imported from `own_code`, by default the current folder."""
+    """Run a command, with signals and errors turned into exit statuses. `own_code` has the user's modules."""
     sys.path.insert(0, str(own_code or Path.cwd()))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
     outlive_lost_output()
@@ -63,13 +63,14 @@ def compose_and_call(main: Callable[[], object]) -> None:
 
 
 def call_job(job: Callable[[dict[str, Any]], Result], composed: DictConfig) -> Result:
-    """Give `job` its config. A lone job's mistake is told here, before Hydra puts a line of its own above it."""
+    """Call `job` with its config. Outside a sweep, report its errors here, before Hydra adds a line of its own."""
     with nullcontext() if is_swept() else exit_statuses():
         return job(job_values(composed))
 
 
 @contextmanager
 def exit_statuses() -> Iterator[None]:
+    """Turn the errors that a user can expect into a message and an exit status, without a traceback."""
     try:
         with machine_errors():
             yield
@@ -96,7 +97,7 @@ def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in ("-h", "--help"):
         print("Usage: lockstep COMMAND [--help] [KEY=VALUE ...]\n")
-        print("\n".join(f"  {command:<10} {purpose}" for command, purpose in _COMMANDS.items()))
+        print("\n".join(f"  {command:<12} {purpose}" for command, purpose in _COMMANDS.items()))
     elif name in _COMMANDS:
         run(importlib.import_module(f"lockstep.experiments.{name}").command)
     else:

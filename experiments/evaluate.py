@@ -76,7 +76,7 @@ def _arguments(words: Sequence[str], point: dict[str, str]) -> dict[str, Any]:
 
 
 def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, bool]]:
-    """Each one's config, its run, and whether it is scored as it trained. A key goes to the choices that have it."""
+    """For each evaluation, return its config, its run, and whether it is scored in the precision that it trained in."""
     opened: dict[str, StoredRun] = {}
     runs = []
     for given in commands:
@@ -143,6 +143,7 @@ def _with_groups(frozen: dict[str, Any], given: dict[str, Any]) -> dict[str, Any
 
 
 def _changed(values: dict[str, Any], given: dict[str, Any]) -> Config:
+    """Apply the command's keys to the run's config, turn off what only training needs, and validate it."""
     values = copy.deepcopy(values)
     if "data.tokenizer" in given:
         raise UserError("evaluate cannot change data.tokenizer: a model reads only the tokens that it was trained on.")

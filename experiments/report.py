@@ -51,7 +51,7 @@ def command() -> None:
 
 
 def _written_at(page: Path) -> tuple[int, int] | None:
-    """A page is replaced by another file, which tells them apart where the clock is too coarse to."""
+    """Identify a version of the page by its time and its inode, since the clock alone may be too coarse."""
     return (page.stat().st_mtime_ns, page.stat().st_ino) if page.exists() else None
 
 

@@ -10,7 +10,7 @@ from lockstep.core.errors import UserError
 
 
 class _Lossy(io.FileIO):
-    """Drops what it cannot write."""
+    """A file that drops what it cannot write, and remembers the failure."""
 
     failure: OSError | None = None
 
@@ -26,7 +26,7 @@ class _Lossy(io.FileIO):
 
 
 def outlive_lost_output() -> None:
-    """This covers what a user's model prints too. Nor does a character that the terminal lacks end a run."""
+    """Replace stdout and stderr, so that no failed `print`, ours or a model's, can end a run."""
     for name, errors in (("stdout", "replace"), ("stderr", "backslashreplace")):
         stream = getattr(sys, name)
         if stream is None:  # it was closed at the start, and the next file that is opened would take its number
@@ -37,7 +37,7 @@ def outlive_lost_output() -> None:
 
 
 def require_output() -> None:
-    """For a command whose result is only printed. A reader such as `head` may stop when it likes."""
+    """Fail a command whose only result was printed, if that was lost. A closed pipe, as from `head`, is fine."""
     sys.stdout.flush()
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     if isinstance(raw, _Lossy) and raw.failure and not isinstance(raw.failure, BrokenPipeError):

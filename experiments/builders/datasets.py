@@ -116,7 +116,7 @@ def _datasets(config: CustomData, root: Path) -> dict[str, Any]:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """So that every rank, and a resumed run, draws the same samples. Training seeds torch for itself."""
+    """Seed the generators while a Dataset is read, so that every rank and a resumed run draw the same samples."""
     with torch.random.fork_rng(devices=[]):
         seed_host(seed)
         yield

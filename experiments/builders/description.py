@@ -139,7 +139,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
 
 
 def _left_to_adamw(training: Training) -> str:
-    """Muon takes the last matrix for the head, which the user should see."""
+    """Say which matrices Muon leaves to AdamW. It guesses which is the head, and the user should see that."""
     shapes = training.execution.network.shapes
     groups = [group for group in training.members.groups(range(1)) or () if not isinstance(group.rule, MuonRule)]
     matrices = [name for group in groups for name in group.names if len(shapes.get(name, ())) > 1]
@@ -167,7 +167,7 @@ def _worker_device(config: Config) -> str:
 
 
 def _folded(names: Iterable[str]) -> str:
-    """Names that differ in one number, written once: blocks.{0,1}.mlp.fc1."""
+    """Join names, and write those that differ in one number once: blocks.{0,1}.mlp.fc1."""
     numbers: dict[tuple[str, str], list[str]] = {}
     for name in names:
         before, number, after = (*re.split(r"(?<=\.)(\d+)(?=\.|$)", name, maxsplit=1), "", "")[:3]

@@ -8,7 +8,7 @@ from lockstep.launch.group import ensure_group
 
 
 def can_compile(config: Config) -> bool:
-    """Under ZeRO-3 only single layers can be compiled, which `auto` does not count on to pay."""
+    """Under ZeRO-3 only single layers can be compiled, which may not pay, so `train.compile=auto` does not try."""
     return config.zero_stage != 3 or config.train.compile is True
 
 

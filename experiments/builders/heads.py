@@ -16,7 +16,7 @@ _LEAST_COVERAGE = 0.7
 
 
 def sparing_the_head(precision: Precision, config: Config, spec: ModelSpec) -> Precision:
-    """The published recipes leave the head in high precision. In a small model that may be most of the arithmetic."""
+    """Leave the head unquantised, as the published recipes do, unless it has 30% of the matmul weights."""
     chosen = config.precision
     if not (isinstance(config.model, Gpt | Hf) and isinstance(chosen, Quantized) and chosen.include is None):
         return precision

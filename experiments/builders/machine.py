@@ -34,7 +34,7 @@ def build_device(accelerator: AnyAccelerator, deterministic: bool = False) -> to
 
 
 def _choose_algorithms(deterministic: bool) -> None:
-    """torch's switch covers attention's backward pass, atomic additions, cuDNN and the compiler's autotuning."""
+    """Choose between speed and repeatable bits, for attention, atomic additions, cuDNN and the compiler."""
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False

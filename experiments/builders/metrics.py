@@ -23,7 +23,7 @@ def chosen_metric(config: Config, data: DataSet) -> tuple[str, bool]:
 
 
 def build_metric(config: Config, data: DataSet) -> Metric | None:
-    """None for the scores that every run has."""
+    """Build the metric that needs a whole split. None for the accuracy and the loss, which every run has."""
     section = config.custom_metric
     if section.target is None:
         return BUILT_IN.get(config.metric)
@@ -48,7 +48,7 @@ def build_metric(config: Config, data: DataSet) -> Metric | None:
 def _as_in_scikit_learn(
     function: Callable[..., Any], classifies: bool, wants_classes: bool, answers: Tensor, targets: Tensor
 ) -> Any:
-    """Its metrics take arrays, the targets first, and of two classes only the second one's probability."""
+    """Call a scikit-learn metric: with arrays, the targets first, and of two classes only the second's column."""
     if classifies and wants_classes:
         answers = answers.argmax(1)
     elif classifies and answers.shape[1] == 2:

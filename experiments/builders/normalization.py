@@ -13,7 +13,7 @@ from lockstep.experiments.schema.model import Timm
 
 
 def with_normalization(config: Config, data: DataSet) -> Config:
-    """The config with the numbers that `auto` stands for, if they are not the data's own.
+    """Replace `normalize_images=auto` by the pretrained weights' means and deviations, if there are any.
 
     A run stores that one, so that it needs neither timm's tables nor the run that it started from again.
     """
@@ -39,12 +39,12 @@ def normalized(config: Config, data: DataSet) -> DataSet:
 
 
 def _has_pixels(data: DataSet) -> bool:
-    """A Dataset that gives floats has normalised them itself."""
+    """Whether the inputs are images that we normalise. A Dataset that gives floats has done so itself."""
     return len(data.input_shape) == 3 and not data.keeps_dtypes and (data.mean, data.std) != ((0.0,), (1.0,))
 
 
 def _of_the_weights(config: Config) -> Sequence[Sequence[float]] | None:
-    """The means and the deviations, for pixels from 0 to 1."""
+    """The means and the deviations that the starting weights were trained with, for pixels from 0 to 1."""
     model = config.model
     path = init_from(config)
     if path and (run := source_run(path)):

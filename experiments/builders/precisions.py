@@ -24,7 +24,7 @@ _FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}
 
 
 def build_precision(config: Config, device: torch.device, stacked: bool) -> Precision:
-    """As it is asked for. Its back end is settled once it is known whether vmap takes the model."""
+    """Build the precision as the config asks. Its back end is settled later, once vmap has been tried."""
     chosen = config.precision
     precision = Precision(HALVES.get(around(config, device)))
     if isinstance(chosen, LossScaled):

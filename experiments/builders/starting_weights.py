@@ -18,7 +18,7 @@ from lockstep.runs.folder import RunFolder
 
 
 def source_run(path: Path) -> RunFolder | None:
-    """The run that this is the folder of, or the final or best weights of."""
+    """Find the run that `path` belongs to, if it is a run folder or that folder's final or best weights."""
     folder = path.parent if path.name in ("model.safetensors", "best.safetensors") else path
     return RunFolder(folder) if (folder / "summary.json").is_file() and (folder / "config.yaml").is_file() else None
 
@@ -57,7 +57,7 @@ class StartingWeights:
 
     @torch.no_grad()
     def load(self, member: int, model: nn.Module) -> None:
-        """What the file lacks, and a head for another number of classes, stay as the constructor made them."""
+        """Load one member. What the file lacks, and a head for another number of classes, stay as they are."""
         k = self._members[member % len(self._members)]
         given = select(self._weights, k) if self._by_member else self._weights
         own = stored_state_dict(model)
@@ -101,7 +101,7 @@ class StartingWeights:
 
 
 def _check_inputs(run: RunFolder, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    """Weights of the right shape are of no use for tokens or features that mean something else."""
+    """Refuse weights whose tokens or table features meant something else, even if their shapes fit."""
     before, now = ((info.get("vocabulary") or {}).get("characters") for info in (theirs, ours))
     if before != now:
         raise UserError(

@@ -11,7 +11,7 @@ from lockstep.modules.spec import COPIES, locate
 
 
 def import_target(group: str, section: Target) -> Callable[..., Any]:
-    """`group` is the section's name in the config."""
+    """Import the class or function that a section names. `group` is the section's name, for messages."""
     target = section.target or ""
     file = section.file
     module_name, _, name = target.rpartition(".")
@@ -40,7 +40,7 @@ def arguments_for(
     offered: dict[str, Any] | None = None,
     positional: int = 0,
 ) -> dict[str, Any]:
-    """The section's further keys, and what is `offered` if the function names it. They follow `positional` others."""
+    """Collect a call's keyword arguments: the section's further keys, and what is `offered` if it names that."""
     signature = inspect.signature(function)
     arguments = {name: value for name, value in (offered or {}).items() if name in signature.parameters}
     arguments |= section.model_extra or {}

@@ -33,7 +33,7 @@ def with_own_tokenizer(data: DataSet, model: AnyModel) -> DataSet:
 
 
 def _vocabulary(config: Corpus, model: AnyModel) -> Vocabulary | None:
-    """None where it follows from the data."""
+    """Load the tokenizer that the config asks for. None if the vocabulary follows from the data."""
     if config.tokenizer not in ("auto", "characters"):
         return Vocabulary.of_tokenizer(config.tokenizer)
     if config.tokenizer == "characters" or not isinstance(model, Hf):

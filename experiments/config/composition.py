@@ -1,4 +1,4 @@
-"""Hydra's part: where the configs are, and its errors put in our words."""
+"""Composing configs with Hydra, and rewording its errors."""
 
 import re
 import secrets
@@ -52,7 +52,7 @@ def compose(overrides: Sequence[str], command: str = "train") -> DictConfig:
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
-    """Without Hydra's own node."""
+    """Resolve a config into plain dicts and lists, without Hydra's own node."""
     values = {str(key): config[key] for key in config if key != "hydra"}
     return {
         key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
@@ -61,12 +61,12 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def raw(config: Container) -> Any:
-    """With its interpolations as they were written."""
+    """Convert a config to plain dicts and lists, with its interpolations left as they were written."""
     return OmegaConf.to_container(config)
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """A command line with the habits of other Hydra projects, as our configs need it."""
+    """Rewrite a command line, so that the habits of other Hydra projects work with our configs."""
     arguments = [_with_home_quoted(without_needless_plus(argument)) for argument in arguments]
     check_choices(arguments)
     flags = {argument.partition("=")[0] for argument in arguments}
@@ -76,7 +76,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
 
 
 def without_needless_plus(override: str) -> str:
-    """These groups have no default, but stand in the defaults list for their order. So Hydra would refuse a `+`."""
+    """Drop the `+` of `+experiment=x`. Hydra would refuse it, since such groups are in our defaults list."""
     return re.sub(r"^\+\+?(?=(experiment|schedule|search)=)", "", override)
 
 
@@ -89,7 +89,7 @@ def _with_home_quoted(override: str) -> str:
 
 
 def check_choices(arguments: Sequence[str]) -> None:
-    """Hydra meets `precision=8` or `model=null` with a bare ValueError."""
+    """Refuse `precision=8` or `model=null` clearly, where Hydra would raise a bare ValueError."""
     for group, _, text in (argument.partition("=") for argument in arguments):
         if group in GROUPS:
             override = OverridesParser.create().parse_override(f"{group}={text}")

@@ -19,7 +19,7 @@ NO_VALIDATION = "A search would fit itself to the test data. Give it a validatio
 
 
 def check(config: Config, outline: Outline | None) -> None:
-    """Data that must be read to be known has no outline at first, and is checked again when it has."""
+    """Refuse every conflict at once. Where only reading the data gives its `outline`, this is called again then."""
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
     found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]

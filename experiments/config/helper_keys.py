@@ -17,7 +17,7 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*|oc\.dict\.\w+:\s*)?(\.*)([\w.
 
 
 def helper_keys(values: dict[str, Any], raw: dict[str, Any], overrides: Iterable[str]) -> list[str]:
-    """Those of the keys that Lockstep lacks which are no mistake. `raw` is the config before it was resolved.
+    """Find the unknown keys that are the user's helpers, and no typing errors. `raw` is the unresolved config.
 
     A key at the top of a YAML file may have lost its only reference to an override, so that is just a warning.
     """

@@ -25,7 +25,7 @@ def is_swept() -> bool:
 
 
 def per_job_settings(config: DictConfig) -> list[str]:
-    """Those in use that only Hydra's own start of a job carries out, and for which it needs the job's folder."""
+    """List the Hydra settings in use that take effect only if Hydra itself starts the job, in its folder."""
     hydra = config.hydra
     in_use = {
         "hydra.job.chdir": hydra.job.chdir,
@@ -38,6 +38,7 @@ def per_job_settings(config: DictConfig) -> list[str]:
 
 
 def job_values(composed: DictConfig) -> dict[str, Any]:
+    """Resolve a job's config into plain values, with its own `output_dir` and without helper keys."""
     from lockstep.experiments.config.helper_keys import helper_keys, without
     from lockstep.experiments.config.validation import unknown_keys
 

@@ -55,7 +55,7 @@ def _starting(config: DictConfig) -> Iterator[None]:
 
 
 def _choose(config: DictConfig, mode: str) -> str:
-    """Of two folders, the one on the command line wins, and otherwise `output_dir`."""
+    """Choose between `output_dir` and Hydra's folder. The one on the command line wins, or else `output_dir`."""
     ours, theirs = raw(config)["output_dir"], raw(config.hydra[mode])["dir"]
     key = f"hydra.{mode}.dir"
     with open_dict(config.hydra):
@@ -103,6 +103,6 @@ def _split_off_subdir(config: DictConfig) -> None:
 
 
 def _set_for_jobs(config: DictConfig, key: str, value: str) -> None:
-    """Each job is composed anew, from the overrides."""
+    """Set a key of hydra.sweep here and among the overrides, from which each job is composed anew."""
     config.hydra.sweep[key] = value
     config.hydra.overrides.hydra.append(f"hydra.sweep.{key}={spelled(value)}")

@@ -25,7 +25,7 @@ def text_conflicts(config: Config) -> Iterator[str]:
 
 
 def _head_conflicts(model: Gpt) -> Iterator[str]:
-    """Rotary positions turn a head's features in pairs."""
+    """An attention head needs an even width, since rotary positions turn its features in pairs."""
     if model.width % 2:
         yield f"model.width={model.width} is odd, and so is a head. Nearest: model.width={model.width + 1}"
     elif model.width % (2 * model.heads):

@@ -1,4 +1,4 @@
-"""Checking each key before torch is imported, and telling a mistake with the nearest thing that works."""
+"""Checking each key before torch is imported, and reporting a mistake with the nearest thing that works."""
 
 import re
 from importlib.util import find_spec
@@ -41,7 +41,7 @@ def validate(values: dict[str, Any]) -> Config:
 
 
 def unknown_keys(values: dict[str, Any]) -> list[str]:
-    """Those outside lists that the schema does not have."""
+    """List the keys that the schema does not have, except those inside lists."""
     try:
         Config.model_validate(values)
     except ValidationError as error:
@@ -62,7 +62,7 @@ def _is_the_users(target: str) -> bool:
 
 
 def _key(detail: ErrorDetails, values: Any) -> str:
-    """pydantic's path also names the branches of unions. Keep the parts that are keys."""
+    """Turn pydantic's path to an error, which also names the branches of unions, into a config key."""
     parts = []
     is_about_a_value = detail["type"] not in ("missing", "extra_forbidden")
     for part in detail["loc"]:

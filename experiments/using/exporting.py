@@ -73,7 +73,7 @@ def description(output: Path) -> Path:
 
 
 def _traced(predictor: Predictor, example: tuple[Tensor, ...], axes: dict[int, Any]) -> ExportedProgram:
-    """Tracing by running is fast, but `len(x)` fixes its batch size. Tracing the bytecode can follow that."""
+    """Export by running the model or, if `len(x)` fixes the batch size that way, by tracing its bytecode."""
     causes = []
     shapes = tuple({axis: size for axis, size in axes.items() if axis < tensor.ndim} for tensor in example)
     for strict in (False, True):

@@ -24,7 +24,7 @@ class Predictor(nn.Module):
     """Takes the tensors that data.json lists under `inputs`, in that order."""
 
     def __init__(self, run: StoredRun, member: object = None) -> None:
-        """Of one member, or of all that did not diverge."""
+        """Load one `member` of the run, or all that did not diverge."""
         super().__init__()
         config = run.config
         data_info = run.data_info
@@ -89,7 +89,7 @@ def _example(described: Mapping[str, Any]) -> Tensor:
 
 
 def _chosen(members: range, voting: Sequence[bool], member: object) -> list[int]:
-    """Positions among the stored weights."""
+    """The positions, among the stored weights, of the members to use."""
     if member is not None and (type(member) is not int or member not in members):
         raise UserError(f"member must be from {members[0]} to {members[-1]} for this run, not {member!r}.")
     if chosen := [position for position, k in enumerate(members) if voting[position] and member in (None, k)]:

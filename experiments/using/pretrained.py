@@ -12,7 +12,7 @@ from lockstep.experiments.using.stored import StoredRun
 
 
 def save_pretrained(run: StoredRun, predictor: Predictor, output: Path) -> str:
-    """With the tokenizer, if the run has one. Gives the name of the model's class."""
+    """Write the model and, if the run has one, its tokenizer. Return the name of the model's class."""
     if len(predictor.members) > 1:
         raise UserError("A folder for transformers holds one model, and this run is an ensemble. Add member=K.")
     if predictor.target:

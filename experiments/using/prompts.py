@@ -16,7 +16,7 @@ from lockstep.training.generation import Writer
 def continuations(
     run: StoredRun, member: object, prompts: Sequence[str], tokens: int, temperature: float, seed: int
 ) -> list[str]:
-    """Each starts from the same seed, so none depends on the prompts before it."""
+    """Continue each prompt from the same seed, so that none depends on the prompts before it."""
     device = build_device(Accelerator(name="auto"))
     predictor = Predictor(run, member).to(device)
     writer = Writer(lambda inputs: predictor(*leaves(inputs)), run.data_info, device, takes_any_length(run.config))

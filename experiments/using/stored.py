@@ -105,12 +105,12 @@ class StoredRun:
 
     @property
     def file(self) -> Path:
-        """Of the weights."""
+        """The file that has the weights."""
         return self.folder.checkpoints()[self.checkpoint.step] if self.checkpoint else self.folder.weights(self.stem)
 
     @property
     def step(self) -> int:
-        """How far the run had come when it saved them."""
+        """The step at which the weights were saved."""
         return self.checkpoint.step if self.checkpoint else self.folder.weights_step(self.stem) or 0
 
     @property
@@ -145,7 +145,7 @@ class StoredRun:
 
 
 def _checkpoint_to_use(folder: RunFolder, stem: str) -> "Checkpoint | None":
-    """None where the file that the run wrote at its end has its newest weights."""
+    """Find the checkpoint to take weights from. None if the file that the run wrote at its end is newest."""
     file = folder.weights(stem)
     has_ended = "test" in folder.summary()
     if has_ended and file.is_file():

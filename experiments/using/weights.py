@@ -140,7 +140,7 @@ def _weight(state: dict[str, Tensor], name: str) -> Tensor:
 
 
 def _assign(model: nn.Module, tensors: dict[str, Tensor]) -> None:
-    """Sparse buffers are constants, and are left alone."""
+    """Give a model these parameters and buffers. Sparse buffers are constants, and are left alone."""
     fit_buffers(model, tensors, torch.device("cpu"))
     for name, own in named_tensors(model).items():
         if name in tensors and own.layout == torch.strided:

@@ -19,7 +19,7 @@ def keep_freed_memory() -> None:
 
 
 def release_memory(parameters: int) -> None:
-    """Free the spare models, whose hooks and `forward`s form cycles.
+    """Free the spare models of the trials, whose hooks and `forward`s form reference cycles.
 
     On several ranks, large blocks also go back from now on. The buffers of the ranks' messages would otherwise
     fragment the heap, until it is several times the size of the tensors.

@@ -25,15 +25,16 @@ class BatchShard(NamedTuple):
 
     @property
     def own(self) -> int:
+        """The number of samples that this rank has."""
         return self._start(self.world.rank + 1) - self._start(self.world.rank)
 
     @property
     def samples(self) -> slice:
-        """Those that the rank loads. A rank without any borrows one, to have something to pass through the model."""
+        """The samples that this rank loads. A rank without any borrows one, so that it can still make a pass."""
         return slice(self._start(self.world.rank), self._start(self.world.rank + 1)) if self.own else slice(0, 1)
 
     def micro_batches(self, size: int) -> list[tuple[slice, float]]:
-        """The micro-batches within those samples, each with its share of the samples of all ranks.
+        """Cut this rank's samples into micro-batches, each with its share of the whole batch.
 
         Ranks that shard a model must make equally many passes, so one that runs out makes a pass with a share of 0.
         """
@@ -79,6 +80,8 @@ class Batch(NamedTuple):
 
 
 class EvalBatch(NamedTuple):
+    """A batch to score. Unlike a `Batch` it has no member axis, since all members get the same samples."""
+
     inputs: Inputs
     labels: Tensor
     unseen: Tensor | None = None  # [members, samples]: who never trained on a sample, if these are training samples

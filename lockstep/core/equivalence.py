@@ -132,7 +132,7 @@ def _level_of_each_look(max_seeds: int) -> float:
 
 
 def _more_seeds(seeds: int, deviation: float, distance: float, level: float) -> int | None:
-    """Those with which the interval would clear the margin four times in five, if the true gap is the one seen."""
+    """Estimate the further seeds that would decide it four times in five, if the true gap is the one seen."""
     totals = np.arange(seeds + 1, MOST_SEEDS + 1)
     reach = (stdtrit(totals - 1, 1 - level) + ndtri(_POWER)) * deviation / np.sqrt(totals)
     enough = totals[reach < distance]

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that the user can fix, and how errors are told."""
+"""The one exception for mistakes that the user can fix, and helpers for writing error messages."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ class UserError(Exception):
 
 
 class RankFailed(Exception):
-    """Another process met an error that is no such mistake. The message has its traceback."""
+    """Another process raised something other than a `UserError`. The message has its traceback."""
 
 
 @contextmanager
 def machine_errors() -> Iterator[None]:
-    """Tell a lack of memory, of file descriptors or of access as a mistake, wherever it is met."""
+    """Turn a lack of memory, of file descriptors or of file access into a `UserError`."""
     try:
         yield
     except OSError as error:
@@ -47,13 +47,13 @@ def machine_errors() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, and only a message on the CPU."""
+    """Recognise a failed allocation. torch has an exception class for it on a GPU, and only a message on the CPU."""
     is_named = type(error).__name__ == "OutOfMemoryError"
     return is_named or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def describe(error: BaseException) -> str:
-    """Without a traceback."""
+    """Put an error in a line or two, without its traceback."""
     if isinstance(error, RankFailed):
         lines = str(error).strip().splitlines()
         return f"{lines[0]} {lines[-1]}"

@@ -20,7 +20,7 @@ def write_atomically(path: Path, content: bytes | str, durable: bool = False) ->
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
-    """Gives a file to write, which then replaces `path` in one move. A `durable` one outlives a power cut."""
+    """Yield a temporary path to write, which then replaces `path` atomically. `durable` also syncs it to the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         yield partial
@@ -49,12 +49,12 @@ def _cannot_write(path: Path, error: OSError) -> UserError:
 
 
 def printable(text: str) -> str:
-    """With the bytes of a file's name that are not UTF-8 spelled out, as in caf\\xe9."""
+    """Escape the bytes of a file's name that are not UTF-8, as in caf\\xe9."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Write strict JSON, in which a number that is not finite becomes null."""
 
     def strict(node: Any) -> Any:
         if isinstance(node, dict):

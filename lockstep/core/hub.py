@@ -18,7 +18,7 @@ def import_transformers(needed_by: str) -> Any:
 
 @contextmanager
 def loading(what: str, name: str) -> Iterator[None]:
-    """Tell in short whatever goes wrong with the files of `name`."""
+    """Turn any failure to load `name`, from a folder or from the hub, into a short `UserError`."""
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {name}. Give one that save_pretrained wrote, or a name on the hub.")
     try:
@@ -32,7 +32,7 @@ def loading(what: str, name: str) -> Iterator[None]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and reports, which every trial would repeat."""
+    """Hide transformers' progress bars and reports, which every trial would repeat."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

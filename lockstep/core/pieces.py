@@ -1,4 +1,4 @@
-"""Tensors that are divided among the ranks, in a form that FSDP2, ZeRO and a checkpoint share."""
+"""Tensors that are sharded over the ranks, in a form that FSDP2, ZeRO and a checkpoint share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from lockstep.core.world import World
 
 @dataclass(frozen=True)
 class Pieces:
-    """Some runs of a flattened tensor, by where each starts. A rank has its own run, and a checkpoint has them all."""
+    """Contiguous slices ("runs") of a flattened tensor, by their offsets. A rank has one, and a checkpoint all."""
 
     shape: torch.Size
     runs: dict[int, Tensor]
@@ -24,7 +24,7 @@ class Pieces:
         return only
 
     def gather(self, world: World) -> Tensor:
-        """The whole tensor, from every rank's run. No two overlap, so adding up their bytes is exact in every type."""
+        """Assemble the whole tensor on every rank. No two runs overlap, so summing their bytes is exact."""
         start, values = self.own
         flat = values.new_zeros(self.shape.numel())
         flat[start : start + len(values)] = values
@@ -35,7 +35,7 @@ Divided = Tensor | Pieces
 
 
 def run_of(tensor: Divided, start: int, count: int) -> Tensor:
-    """`count` values of the flattened tensor. No others are read, so the rest of a mapped file stays on the disk."""
+    """Read `count` values of the flattened tensor, from `start` on. The rest of a mapped file stays on the disk."""
     if isinstance(tensor, Tensor):
         return tensor.reshape(-1)[start : start + count]
     ordered = sorted(tensor.runs.items())
@@ -47,14 +47,14 @@ def run_of(tensor: Divided, start: int, count: int) -> Tensor:
 
 
 def joined(tensor: Divided) -> Tensor:
-    """The whole of a tensor of which all runs are here."""
+    """Return the whole tensor, all of whose runs this process must have."""
     return tensor if isinstance(tensor, Tensor) else run_of(tensor, 0, tensor.shape.numel()).view(tensor.shape)
 
 
 def on_the_whole(
     function: Callable[[Tensor], Tensor], shape: torch.Size, start: int, world: World
 ) -> Callable[[Tensor], Tensor]:
-    """From a function of a whole tensor, one that takes this rank's run of it and gives that run of the result."""
+    """Wrap a function of a whole tensor, so that it takes this rank's run and returns that run of the result."""
     return lambda own: run_of(function(Pieces(shape, {start: own}).gather(world)), start, len(own))
 
 
@@ -63,7 +63,7 @@ def local_values(tensor: Divided) -> Tensor:
 
 
 def cut_like(tensor: Divided, like: Divided | None) -> Divided:
-    """The part of `tensor` that `like` has of its own: one run, or all."""
+    """Keep of `tensor` the same run that `like` holds, or all of it if `like` is not sharded."""
     if not isinstance(like, Pieces):
         return joined(tensor)
     start, values = like.own
@@ -91,7 +91,7 @@ def gather_on_host(tensors: Mapping[str, Divided], everywhere: bool = False) -> 
 
 
 def is_dtensor(tensor: Any) -> bool:
-    """Without importing torch's module for them, which is slow."""
+    """Recognise a DTensor without importing `torch.distributed.tensor`, which is slow to load."""
     return hasattr(tensor, "full_tensor")
 
 
@@ -101,7 +101,7 @@ def full_tensor(tensor: Any) -> Tensor:
 
 
 def placed_like(whole: Tensor, like: Any) -> Tensor:
-    """`whole`, which every rank has, cut as `like` is if that is a DTensor."""
+    """Shard `whole`, which every rank has, as `like` is sharded, if that is a DTensor."""
     if not is_dtensor(like):
         return whole
     from torch.distributed.tensor import distribute_tensor

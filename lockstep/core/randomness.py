@@ -55,7 +55,7 @@ def permutation(size: int, *keys: ArrayLike) -> NDArray[np.int64]:
 
 
 def permuted(positions: NDArray[np.int64], size: int, *keys: ArrayLike) -> NDArray[np.int64]:
-    """What stands at `positions` in an order of range(size) that is never held whole. The keys broadcast with them.
+    """Look up `positions` in a random permutation of range(size), without building it. The keys broadcast with them.
 
     A Feistel network permutes the next power of four, and is applied until the value is in range (cycle walking).
     """

@@ -30,7 +30,7 @@ def serialize(value: Any) -> Tensor:
 
 
 def deserialize(stored: Tensor) -> Any:
-    """None for bytes that are only padding."""
+    """Undo `serialize`. Bytes that are only padding give None."""
     content = stored.cpu().numpy().tobytes()
     length = int.from_bytes(content[:_LENGTH_BYTES], "little")
     if not length:
@@ -48,7 +48,7 @@ def is_serializable(value: Any) -> bool:
 
 
 def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the host. safetensors takes neither strides, nor sparse tensors, nor tensors that share memory."""
+    """Copy tensors to the host, dense and contiguous. safetensors takes no views, and no tensors that share memory."""
     return {
         name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()

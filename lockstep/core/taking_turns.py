@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def on_rank_zero(work: Callable[[], Result]) -> Result:
-    """Give every rank what `work` returns on rank 0. That is a world of one meanwhile, so no collective can hang."""
+    """Run `work` on rank 0, and send every rank the result. It sees a group of one, so no collective can hang."""
     world = World.current()
     if world.size == 1:
         return work()
@@ -49,7 +49,7 @@ def in_turn(work: Callable[[], Result]) -> Result:
 
 
 def _while_others_wait(work: Callable[[], Any], is_chosen: bool, world: World) -> Any:
-    """A mistake that a chosen rank meets is raised on all of them."""
+    """Run `work` on the chosen ranks. A `UserError` on any of them is raised on all ranks."""
     result = None
     failure = None
     try:
@@ -62,7 +62,7 @@ def _while_others_wait(work: Callable[[], Any], is_chosen: bool, world: World) -
 
 
 class _NeedsOtherRanks(BaseException):
-    """No `except Exception` of the user's may swallow this."""
+    """The work has called a collective. It is no `Exception`, so that the user's code cannot swallow it."""
 
 
 class _NoCollectives(TorchDispatchMode):

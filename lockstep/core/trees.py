@@ -66,5 +66,5 @@ def named_leaves(tree: Any, separator: str = "/") -> dict[str, Any]:
 
 
 def under(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
-    """The entries whose names begin with `prefix`, without it."""
+    """Keep the entries whose names begin with `prefix`, and strip it from them."""
     return {key[len(prefix) :]: value for key, value in named.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""The processes that train together, and what they say to each other. Alone, every exchange is free."""
+"""The ranks that train together, and the collectives between them. With one rank, each is free."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class World:
-    """Every rank must make the same calls in the same order, and each gets the same bits back."""
+    """A process group. Every rank must make the same calls in the same order, and each gets the same bits back."""
 
     rank: int = 0
     size: int = 1
@@ -24,20 +24,21 @@ class World:
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """All-reduce with a sum. The argument is left as it is."""
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.all_reduce(tensor)
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
-        """NaN counts as infinite, since back ends differ on whether it wins."""
+        """All-reduce with a maximum. NaN counts as infinite, since back ends differ on whether it wins."""
         if self.size > 1:
             tensor = tensor.nan_to_num(torch.inf, torch.inf).contiguous()
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
     def sum_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """`sum` of each, in one message."""
+        """All-reduce several tensors with a sum, in one message."""
         if self.size == 1 or not tensors:
             return list(tensors)
         flat = flatten(tensors)
@@ -45,7 +46,7 @@ class World:
         return [total.to(tensor.dtype) for total, tensor in zip(unflatten(flat, tensors), tensors, strict=True)]
 
     def concatenate(self, tensor: Tensor) -> Tensor:
-        """The ranks' tensors, of one shape, along their first axis. They travel as bytes, as FP8 must."""
+        """All-gather tensors of one shape along their first axis. They travel as bytes, since FP8 has to."""
         if self.size == 1 or not tensor.numel():
             return torch.cat([tensor] * self.size)
         own = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
@@ -60,21 +61,22 @@ class World:
         return received.view(rows.dtype)
 
     def first(self, tensor: Tensor) -> Tensor:
-        """The tensor of rank 0."""
+        """Broadcast the tensor of rank 0."""
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             dist.broadcast(tensor, 0)
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """Between the hosts, so that it waits for no device."""
+        """Whether the flag is set on any rank. It travels between the hosts, and so waits for no device."""
         return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
 
     def any_each(self, *flags: bool) -> Sequence[bool]:
-        """`any` of each, in one message."""
+        """`any` for several flags, in one message."""
         return flags if self.size == 1 else self.sum(torch.tensor(flags).long()).bool().tolist()
 
     def gather(self, value: Value) -> list[Value]:
+        """All-gather any Python object, into a list by rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)

@@ -41,6 +41,7 @@ def fingerprints(model: nn.Module) -> dict[str, Any]:
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """The first key that only one of the two has, or whose values differ."""
     return next((name for name in {**ours, **theirs} if ours.get(name, ...) != theirs.get(name, ...)), None)
 
 
@@ -92,7 +93,7 @@ class ExtraState:
         return {name: value for name, value in _attributes(self._model).items() if is_serializable(value)}
 
     def read(self) -> dict[str, Any]:
-        """Empty for most models."""
+        """Collect that state. For most models there is none, and the dict is empty."""
         changed = {
             name: value for name, value in self._storable().items() if _fingerprint(value) != self._initial.get(name)
         }

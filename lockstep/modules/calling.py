@@ -17,6 +17,8 @@ from lockstep.core.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """How to call a model: how its inputs are passed, and which of its outputs goes to the loss."""
+
     passing: str = "whole"  # the inputs as one argument, or their entries `by_position` or `by_name`
     output: int | str | None = None  # the user's choice among several outputs
     usual_output: str = "logits"  # the name that counts without a choice
@@ -46,7 +48,7 @@ class Signature:
         return self.pick(self.outputs(model, inputs))
 
     def pick(self, outputs: Any) -> Tensor:
-        """A lone tensor always counts: many models give further outputs only while they train."""
+        """Take the output that counts. A lone tensor always does: many models give further ones only in training."""
         if isinstance(outputs, Tensor):
             return outputs
         offered = entries(outputs)
@@ -67,7 +69,7 @@ class Signature:
 
 
 def entries(outputs: Any) -> dict[Any, Any]:
-    """Several outputs by position, by name or, for a named tuple, by both."""
+    """Index a model's several outputs by position, by name or, for a named tuple, by both."""
     if isinstance(outputs, Mapping):
         return dict(outputs)
     if isinstance(outputs, (tuple, list)):

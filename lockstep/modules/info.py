@@ -35,7 +35,7 @@ class ModelInfo:
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Inputs, samples: int, signature: Signature) -> "ModelInfo":
-        """Use up `model`, which is left with the gradients of the pass."""
+        """Make one forward and backward pass. That changes `model`, so give it a spare one."""
         frozen = frozen_modules(model)
         start_training(model, frozen)
         buffers = {name: buffer.to_dense().clone() for name, buffer in model.named_buffers()}
@@ -90,7 +90,7 @@ class ModelInfo:
 
 
 def _generators() -> dict[str, object]:
-    """The states of those on the host, from which a model draws to decide which layers to skip."""
+    """Read the states of the host's generators, from which a model may draw to decide which layers to skip."""
     numpy_state: tuple[object, ...] = tuple(np.random.get_state())
     return {
         "torch": torch.get_rng_state().tolist(),
@@ -100,7 +100,7 @@ def _generators() -> dict[str, object]:
 
 
 def _shared_state(changed: str | None, new_buffer: str | None, drawn: list[str]) -> str | None:
-    """vmap runs the model's Python once for all members."""
+    """Name any Python state that the members would share, since vmap runs the model's code once for all of them."""
     if new_buffer:
         return f"the model creates or resizes its buffer {new_buffer} as it runs"
     if changed:
@@ -109,6 +109,7 @@ def _shared_state(changed: str | None, new_buffer: str | None, drawn: list[str])
 
 
 def static_vmap_obstacle(model: nn.Module) -> str | None:
+    """Say what vmap would silently get wrong in this model, as far as that shows without running it."""
     for name, module in model.named_modules():
         # vmap can join the members' tables into one, in which only the first member's padding row is spared.
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:

@@ -47,7 +47,7 @@ def frozen_modules(model: nn.Module) -> list[str]:
 
 
 def start_training(model: nn.Module, frozen: Iterable[str] = (), noise: bool = True) -> None:
-    """Without `noise` there is no dropout of any kind, whose masks no two devices or compilers would draw alike."""
+    """Enter training mode, except in the `frozen` modules. `noise=False` also turns off every kind of dropout."""
     model.train()
     for name in frozen:
         model.get_submodule(name).eval()

@@ -38,7 +38,7 @@ class _Readers(TorchFunctionMode):
 
 @torch.no_grad()
 def self_contained(model: nn.Module, forward: Callable[[], object]) -> list[str]:
-    """The modules that `forward` calls, and whose parameters are neither tied to others' nor read from outside."""
+    """Find the modules that `forward` calls, and whose parameters are neither tied nor read from outside them."""
     readers = _Readers()
     with ExitStack() as hooks:
         for module in model.modules():

@@ -25,6 +25,8 @@ COPIES: dict[str, str] = {}  # of a user's files, to be read in their place: a q
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A constructor by name, with its arguments. Calling this builds the model."""
+
     target: str  # module.Class
     arguments: dict[str, Any]
     file: str | None = None  # of the module, if its name does not find it

@@ -32,6 +32,8 @@ _MOST_SKIPPED = 60  # enough for a loss scale to fall from 2 ** 24 to 1
 
 @dataclass
 class EngineCheck:
+    """Steps an engine, and compares each step's outputs, gradients and update with the references'."""
+
     engine: Engine
     references: Sequence[Reference]  # for each member
     optimizer: Callable[[int, int], LastingOptimizer]  # a new one, on a new model, for a member and a replica
@@ -119,7 +121,7 @@ class EngineCheck:
         return [self._of_replica(tensors, replica) for replica in range(layout.replicas if layout else 1)]
 
     def _of_replica(self, tensors: dict[str, Tensor], replica: int) -> dict[str, Tensor]:
-        """Each tensor may have a row for every replica, a row for every shard, or be the same for all."""
+        """Take one replica's view of tensors that have a row for each replica, a row for each shard, or neither."""
         layout = self.references[0].layout
         model = self.references[0].model
         axes = {name: tensor.ndim for name, tensor in (*model.named_parameters(), *model.named_buffers())}
@@ -141,6 +143,7 @@ class EngineCheck:
         whole_batch: Batch,
         is_warm: bool,
     ) -> Iterator[Finding]:
+        """Compare one member's forward and backward pass with the reference's, from the same weights."""
         reference = self.references[member]
         tensors = self._replicas(state, member)
         inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
@@ -185,6 +188,7 @@ class EngineCheck:
         before: dict[str, Tensor],
         after: dict[str, Tensor],
     ) -> Iterator[Finding]:
+        """Compare one member's update with that of a plain optimizer, which is given the engine's gradients."""
         gradients = under("gradient/", metrics)
         norm = torch.nn.utils.get_total_norm([grad.abs().double() for grad in gradients.values()]).item()
         factor = min(1.0, self.clip_norm / (norm + 1e-6)) if self.clip_norm else 1.0

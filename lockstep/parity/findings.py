@@ -25,7 +25,7 @@ _EXACT_DB = 200.0
 
 @dataclass(frozen=True)
 class Finding:
-    """One tensor at one step. Errors that are not finite are infinite."""
+    """The error of one tensor at one step. An error that is not finite is stored as infinite."""
 
     kind: Kind
     name: str
@@ -76,7 +76,7 @@ def _decibels(relative: float) -> float:
 
 
 def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor | float = 0.0) -> tuple[float, float]:
-    """The largest error, and the relative one: beyond each value's `slack`, over a norm that is at least `scale`."""
+    """Return the largest error and the relative one, which ignores `slack` and divides by at least `scale`."""
     actual, expected = (as_doubles(tensor) for tensor in (actual, expected))
     if actual.shape != expected.shape:
         return math.inf, math.inf
@@ -115,7 +115,7 @@ class Report:
 
 
 def report(findings: Iterable[Finding], steps: int, notes: Sequence[str] = ()) -> Report:
-    """`findings` come in the order of execution within a step, and may come again for other members or ranks."""
+    """Keep each tensor's worst finding, and the first failure. Within a step they come in the order of execution."""
     worst: dict[tuple[Kind, str, Check], Finding] = {}
     failures = []
     for finding in findings:
@@ -128,7 +128,7 @@ def report(findings: Iterable[Finding], steps: int, notes: Sequence[str] = ()) -
 
 
 def _severity(finding: Finding) -> float:
-    """The tolerance of a scale depends on the noise, and so on the member."""
+    """Order findings of one tensor. Those of a scale go by their tolerance, which differs between members."""
     return finding.relative / finding.tolerance if finding.check == "scale" else finding.relative
 
 

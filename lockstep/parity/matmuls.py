@@ -23,7 +23,7 @@ _UNQUANTIZED_TOLERANCE = 0.02
 
 
 def matmul_findings(network: Network) -> Iterator[Finding]:
-    """Only those that fail, under every rule."""
+    """Try every converted layer under every rule, and yield a finding for each matmul that fails."""
     generator = torch.Generator().manual_seed(0)
     dtype = network.precision.half.dtype if network.precision.half else torch.float32
     operands = ((2 * torch.rand(len(ROLES), _SIZE, _SIZE, generator=generator) - 1) * _AMAX).to(dtype)
@@ -60,7 +60,7 @@ def _place(layer: QuantizedLayer, name: str) -> tuple[Kind, str]:
 def _faults(
     place: tuple[Kind, str], step: int, actual: Tensor, expected: Tensor, roundoffs: list[float]
 ) -> Iterator[Finding]:
-    """Sound rounding gives an error of about half the coarser operand's roundoff."""
+    """Judge one matmul. Correct rounding gives an error of about half the coarser operand's roundoff."""
     largest, error = measure(actual, expected)
     most = max(sum(roundoffs), _UNQUANTIZED_TOLERANCE)
     least = max(roundoffs, default=0.0) / 8

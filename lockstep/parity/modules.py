@@ -107,7 +107,7 @@ def compare(
 
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
-    """A mapping of any class can be unpacked, and keeps its class if it is not."""
+    """Decide how a batch is passed. A mapping of any class can be unpacked, and keeps its class if it is not."""
     plain = dict(batch) if isinstance(batch, Mapping) else batch
     signature = Signature.of(model, plain)
     return signature, batch if signature.passing == "whole" else plain
@@ -155,7 +155,7 @@ def _in_fp64(run: Callable[..., Trace], model: nn.Module) -> Trace:
 
 
 def _plainly_named(named: dict[str, Any]) -> dict[str, Any]:
-    """Without what `torch.compile` puts into names."""
+    """Strip the `_orig_mod.` that `torch.compile` puts into names."""
     return {name.replace("_orig_mod.", ""): value for name, value in named.items()}
 
 
@@ -167,7 +167,7 @@ def _assign(weights: dict[str, nn.Parameter], values: dict[str, Any]) -> None:
 
 @contextmanager
 def _borrowed(model: nn.Module) -> Iterator[None]:
-    """The module itself is used, since a copy would lose the hooks on its tensors."""
+    """Restore a module's tensors and modes afterwards. A copy would not do, since it loses their hooks."""
     tensors = [(tensor, tensor.detach().clone(), tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
     modes = [
         (layer, {k: v for k, v in vars(layer).items() if k in ("training", "dropout")}) for layer in model.modules()

@@ -18,7 +18,7 @@ _DRAWS = 4  # steps over which that averages out; no more, since weights that ch
 
 @dataclass
 class _Sums:
-    """Of a tensor `a` and its reference `r`, over the steps."""
+    """Inner products of a tensor `a` and its reference `r`, summed over the steps."""
 
     aa: float = 0.0
     ar: float = 0.0
@@ -86,7 +86,7 @@ class RoundingNoise:
             yield Finding("gradient", name, self._steps[-1], off, off, tolerance, "scale", sums.scale)
 
     def by_layer(self, weights: Mapping[str, str]) -> Iterator[LayerNoise]:
-        """From the name of each one's weight. A layer that is never called has the output of the module around it."""
+        """Yield the errors of the layers whose weights these are. An uncalled one has its parent's output."""
         outputs = _measured(self._outputs)
         gradients = _measured(self._gradients)
         for layer, weight in weights.items():
@@ -99,5 +99,5 @@ class RoundingNoise:
 
 
 def _measured(sums: Mapping[str, _Sums]) -> dict[str, _Sums]:
-    """Those with a reference to measure against. What is not finite fails another check."""
+    """Keep the sums whose reference is not zero and whose error is finite. The others fail another check."""
     return {name: own for name, own in sums.items() if own.rr > 0 and math.isfinite(own.errors)}

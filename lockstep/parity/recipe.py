@@ -32,7 +32,7 @@ class PlainRecipe:
         self._member = member
 
     def trace(self, step: int, state: dict[str, Tensor], batch: Batch, their_outputs: dict[str, Tensor]) -> Trace:
-        """From the member's state before the step. Each rank passes its own samples, and gets the sum over all."""
+        """Make a step's passes from the member's `state`. Each rank passes its own samples, and gets the sum."""
         network = self._network
         task = self._settings.task
         world = batch.shard.world

@@ -53,6 +53,8 @@ def take_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> None:
 
 @dataclass(frozen=True)
 class Reference:
+    """One member as a plain fp32 model on the CPU."""
+
     model: nn.Module  # as one replica has it; its tensors are replaced for every trace
     signature: Signature
     task: Task

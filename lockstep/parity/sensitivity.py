@@ -115,7 +115,7 @@ def _relative_error(grads: GradientsByModule, exact: GradientsByModule) -> float
 
 
 def spared(damages: Mapping[LayerPass, float], coverage: Coverage, share: float) -> tuple[list[LayerPass], float]:
-    """The matmuls to leave unquantised, taken by their damage for each FLOP, and the coverage that this leaves."""
+    """Choose the matmuls to leave unquantised, by their damage for each FLOP. Also return the coverage left."""
     total = sum(coverage.flops.values())
     # A layer that the trial pass did not reach costs nothing that is known, and stays quantised.
     costs = {matmul: coverage.low[matmul[0]] / len(PASSES) / total for matmul in damages if matmul[0] in coverage.low}

@@ -10,7 +10,7 @@ from lockstep.precision.recipes import GRADIENT, casts_of
 
 
 class Tolerances(NamedTuple):
-    """Of the error's norm over the reference's. docs/parity.md has the largest errors seen."""
+    """The largest allowed norm of an error, over that of the reference. docs/parity.md has those seen."""
 
     output: float
     gradient: float
@@ -31,7 +31,7 @@ class Tolerances(NamedTuple):
 
 
 def tolerances_of(precision: Precision) -> Tolerances:
-    """In 16 bits every operation rounds. A recipe rounds only operands of matmuls, and so errs by fewer roundoffs."""
+    """Derive tolerances from the formats. In 16 bits every operation rounds, and in a recipe only matmuls do."""
     if not precision.half and not precision.recipe:
         return Tolerances(1e-4, 1e-4)
     half = torch.finfo(precision.half.dtype if precision.half else torch.bfloat16).eps / 2
@@ -56,7 +56,7 @@ def roundoff_of(format: Format) -> float:
 
 
 def _roundoffs(precision: Precision) -> tuple[float, float]:
-    """Of the coarsest format for inputs and weights, and of that for gradients, in the recipe or any rule."""
+    """The roundoffs of the coarsest format for inputs and weights, and for gradients, in the recipe or any rule."""
     recipes = [precision.recipe, *(rule.precision for rule in precision.rules)]
     casts = [(role, cast) for recipe in recipes if recipe for role, cast in casts_of(recipe)]
     roundoffs = [(role == GRADIENT, roundoff_of(cast.format)) for role, cast in casts]

@@ -13,6 +13,8 @@ _UNCUT_GRADIENTS = 1e-2
 
 
 class Trace(NamedTuple):
+    """What one forward and backward pass has computed."""
+
     loss: Tensor
     outputs: dict[str, Tensor]  # as `<micro-batch>/<layer>`, in the order of execution
     gradients: dict[str, Tensor]
@@ -29,7 +31,7 @@ def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 def differences(
     step: int, actual: Trace, expected: Trace, guided: Trace, vanishing: set[str], tolerances: Tolerances
 ) -> Iterator[Finding]:
-    """Against fp32, in the order of execution.
+    """Compare a pass with fp32's, in the order of execution.
 
     A rounding that flips a ReLU or a max-pool changes gradients by whole terms, in any precision. So for those the
     reference has made a second pass, `guided`, in which each layer was handed the candidate's values.
@@ -60,7 +62,7 @@ def gradient_differences(
     check: Check = "error",
     rounded: bool = False,
 ) -> Iterator[Finding]:
-    """If `rounded`, a gradient is judged by at least the size that it would have if its terms did not cancel."""
+    """Compare gradients. If `rounded`, each is judged by at least the size that its terms have uncancelled."""
     whole = sum(grad.abs().double().square().sum().item() for grad in expected.gradients.values()) ** 0.5
     for name in backward_order(expected, actual):
         ours, theirs = actual.gradients.get(name), expected.gradients.get(name)
@@ -99,6 +101,7 @@ def uncancelled_size(name: str, expected: Trace) -> float:
 
 
 def backward_order(expected: Trace, actual: Trace) -> list[str]:
+    """Sort the parameters' names as the backward pass reaches them."""
     ran = {key.partition("/")[2]: index for index, key in reversed(list(enumerate(expected.outputs)))}
     names = list(expected.gradients | actual.gradients)
     return sorted(names, key=lambda name: -ran.get(name.rpartition(".")[0], -1))
@@ -125,7 +128,7 @@ def update_differences(
     spacing: dict[str, float],
     tolerance: float,
 ) -> Iterator[Finding]:
-    """Of the change in each weight. No weight can be closer than the `spacing` of the type that holds it."""
+    """Compare the change in each weight, allowing for the `spacing` of the type that holds it."""
     for name, wanted in expected.items():
         start, end = before[name].cpu().double(), wanted.detach().double()
         slack = spacing[name] * torch.maximum(start.abs(), end.abs())

@@ -26,7 +26,7 @@ def check_training(
     optimizer: MakeOptimizer | None = None,
     notes: Sequence[str] = (),
 ) -> Report:
-    """The training is of one job, and was assembled with `capture`. `optimizer` replaces the job's in the reference."""
+    """Check one job that was assembled with `capture`. `optimizer` replaces the job's own in the reference."""
     members = training.members
     models = training.members.models
     all_notes = ["Dropout and stochastic depth are off on both sides.", *notes]
@@ -67,7 +67,7 @@ def check_training(
 
 
 def usual_tolerances(training: Training) -> Tolerances:
-    """The noise in one step's gradient has a long tail. It gets room where the plain recipe is the sharp check."""
+    """Triple the gradients' tolerance, whose noise has a long tail, where the plain recipe is the sharp check."""
     tolerances = tolerances_of(training.members.precision)
     return tolerances._replace(gradient=3 * tolerances.gradient) if _runs_plainly(training) else tolerances
 

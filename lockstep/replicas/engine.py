@@ -30,6 +30,8 @@ from lockstep.tasks.loss import reciprocal
 
 
 class _ReplicaStack(StackedEngine):
+    """This rank's replicas as a stack, whose gradients are summed within each group before the update."""
+
     def __init__(
         self,
         learner: Learner,
@@ -174,10 +176,11 @@ class ReplicaEngine:
         return one_member(metrics)
 
     def _all(self, rows: Tensor) -> Tensor:
+        """All-gather a row for each local replica into a row for every replica."""
         return self._replicas.world.concatenate(rows)
 
     def predictor(self) -> Predict:
-        """The mean output over the combinations of shards that the replicas hold."""
+        """Predict with the mean output over the distinct combinations of shards that the replicas hold."""
         layout = self._replicas.layout
         learner = self._learner
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]

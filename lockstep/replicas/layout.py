@@ -119,13 +119,14 @@ def is_sharded(layout: Layout, name: str) -> bool:
 
 
 def per_rank(layout: Layout, ranks: int) -> int:
+    """The number of replicas on each rank."""
     if layout.replicas % ranks:
         raise UserError(f"{layout.replicas} replicas do not divide among {ranks} ranks. Change one of the two.")
     return layout.replicas // ranks
 
 
 def micro_batch(layout: Layout, samples: int) -> int:
-    """The samples of one replica's pass, given those of a call."""
+    """The number of samples in one replica's pass, for a call with `samples` in all."""
     slices = max(slices_of(layout)) + 1
     if not samples or samples % (parts := layout.iterations * layout.accumulate * slices):
         raise UserError(
@@ -136,7 +137,7 @@ def micro_batch(layout: Layout, samples: int) -> int:
 
 
 def check_shapes(layout: Layout, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Given the shape of each of a model's parameters."""
+    """Refuse a model whose parameters, by these names and shapes, lack the shards that the layout needs."""
     for name in layout.weights:
         if name not in shapes:
             raise UserError(

@@ -16,7 +16,7 @@ class LocalReplicas:
         self.divisor = layout.replicas * layout.accumulate if layout.reduction == "mean" else 1
 
     def deal(self, batch: Tensor) -> Tensor:
-        """A call's samples as [iterations, micro-batches, local replicas, samples, ...]."""
+        """Deal a call's samples to the replicas, as [iterations, micro-batches, local replicas, samples, ...]."""
         layout = self.layout
         cut = batch.unflatten(0, (layout.iterations, layout.accumulate, -1, micro_batch(layout, len(batch))))
         return cut[:, :, slices_of(layout)[self.own]]
@@ -25,11 +25,11 @@ class LocalReplicas:
         return shards_of(self.layout, name)[self.own]
 
     def spread(self, name: str, weight: Tensor) -> Tensor:
-        """A row for each local replica. Differentiating through this adds the gradients within each group."""
+        """Give each local replica its row of a weight. The backward pass then sums each group's gradients."""
         return weight[self.shards(name)] if is_sharded(self.layout, name) else weight.expand(self.count, *weight.shape)
 
     def group_sums(self, rows: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Of a row for each local replica, the sum over each group on all ranks: [groups, ...]."""
+        """Sum the local replicas' rows within each group, over all ranks, into [groups, ...]."""
         sums = []
         for name, each in rows.items():
             total = each.new_zeros(max(shards_of(self.layout, name)) + 1, *each.shape[1:])
@@ -37,12 +37,12 @@ class LocalReplicas:
         return dict(zip(rows, self.world.sum_all(sums), strict=True))
 
     def by_group(self, name: str, rows: Tensor) -> Tensor:
-        """From a row for every replica of every rank, the tensor as the model holds it."""
+        """From a row for every replica of every rank, rebuild the tensor as the model holds it."""
         shards = shards_of(self.layout, name)
         return rows[[shards.index(g) for g in range(max(shards) + 1)]] if is_sharded(self.layout, name) else rows[0]
 
     def returned(self, outputs: Tensor) -> Tensor:
-        """Of [iterations, micro-batches, ...], those that the layout asks for, along one axis."""
+        """Pick from [iterations, micro-batches, ...] the outputs that the layout asks for, along one axis."""
         mode = self.layout.outputs
         if isinstance(mode, int):
             return outputs[mode - 1 :: mode].flatten(0, 1)
@@ -51,7 +51,7 @@ class LocalReplicas:
 
 
 def loss_metrics(returned: Tensor) -> dict[str, Tensor]:
-    """From the losses that a call returns, as [replicas, iterations]."""
+    """Name the losses [replicas, iterations] of one call for the log."""
     metrics = {"train/loss": returned.mean()}
     for replica, own in enumerate(returned):
         metrics |= {f"replica/{replica}/loss{f'/{i}' if len(own) > 1 else ''}": loss for i, loss in enumerate(own)}

@@ -12,7 +12,7 @@ from lockstep.optim.muon import Muon
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Others may keep state across tensors, which the shards would then share."""
+    """Refuse an optimizer that we do not know. It may keep state across tensors, and so mix the shards."""
     name = type(optimizer).__name__
     if option := option_without_a_rule(optimizer):
         raise UserError(f"Replicas cannot follow {name}'s {option}. Leave it at its default.")

@@ -1,4 +1,4 @@
-"""A layout for a model and an optimizer in anyone's script."""
+"""`lockstep.replicate`: a replica layout for a model and an optimizer in the user's own loop."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -102,7 +102,7 @@ class Trainer:
         return {name: each[shards_of(layout, name)] for name, each in shards.items()}
 
     def gradients(self) -> dict[str, Tensor]:
-        """Those of the last update, after the reduction, for the parameters that have one."""
+        """The gradients of the last update, after the reduction, for the parameters that have one."""
         return {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
 
     def _take_turns(self, reason: str) -> None:
@@ -112,7 +112,7 @@ class Trainer:
     def _for_each_replica(
         self, forward: Callable[..., Any], weights: dict[str, Tensor], buffers: dict[str, Tensor], samples: Any
     ) -> Any:
-        """Each try gets its own copy of the buffers."""
+        """Run `forward` under vmap or, if that fails, replica by replica. Each try gets fresh buffers."""
         if not self._in_turn:
             try:
                 return over_members(forward)(weights | tree_map(torch.clone, buffers), samples)

@@ -51,7 +51,7 @@ class Classification(Task):
         return Loss(terms.sum() / -len(targets), probabilities.sum() / len(targets) if self.ignores else 1.0)
 
     def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """In fp32, confident probabilities would tie at 1."""
+        """Return the probabilities in fp64, since in fp32 all confident ones would be exactly 1."""
         return outputs.double().softmax(-1), labels
 
     def accumulator(self, members: int) -> MetricAccumulator:
@@ -118,9 +118,9 @@ class _ClassificationAccumulator(MetricAccumulator):
 
     def scores(self) -> Scores:
         totals = self.totals
-        (samples, hits) = self.totals["per_class"]
+        samples, hits = self.totals["per_class"]
         count = samples.sum()
-        (loss, accuracy) = totals["members"][1:] / totals["members"][0]
+        loss, accuracy = totals["members"][1:] / totals["members"][0]
         vote = {
             "count": int(count),
             "loss": (totals["loss"] / count).item(),

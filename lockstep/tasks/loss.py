@@ -25,7 +25,7 @@ class Loss(NamedTuple):
 
 
 def reciprocal(count: Any) -> Any:
-    """A batch in which nothing counts has no loss and no gradient."""
+    """1 / count, or 1 for a count of 0: a batch in which nothing counts has no loss and no gradient."""
     return 1 / (count + (count == 0))
 
 
@@ -58,12 +58,13 @@ class UserLoss:
 
 
 def _is_weighted_mean(function: Any) -> bool:
-    """torch's two losses that divide by the weights of the labels, and not by their number."""
+    """Recognise torch's two losses that divide by the sum of the labels' weights, and not by their number."""
     forward = getattr(type(function), "forward", None)
     return forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward) and function.reduction == "mean"
 
 
 def _with_count(loss: Any) -> Callable[[Tensor, Tensor], Any]:
+    """Turn such a loss into a function that returns its sum and its count."""
     summed = copy.copy(loss)
     summed.reduction = "sum"
 

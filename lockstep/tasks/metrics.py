@@ -20,7 +20,7 @@ class Metric:
     source: str  # for messages
 
     def __call__(self, answers: Tensor, targets: Tensor) -> float:
-        """NaN for no samples, and for the answers of a member that has diverged."""
+        """Compute the metric. It is NaN for no samples, and for the answers of a member that has diverged."""
         if not len(targets) or not answers.isfinite().all():
             return math.nan
         try:
@@ -34,7 +34,7 @@ class Metric:
             raise UserError(f"{self.source} must give one number, and gave a {type(value).__name__}.") from error
 
     def of_members(self, answers: Tensor, targets: Tensor, voting: Tensor) -> tuple[float, list[float]]:
-        """That of the members' mean answers, and each one's own. `voting` [members, samples] marks what counts."""
+        """Score the members' mean answers, and each member's own. `voting` [members, samples] marks what counts."""
         each = [self(own[counted], targets[counted]) for own, counted in zip(answers, voting, strict=True)]
         if len(each) == 1:
             return each[0], each
@@ -45,7 +45,7 @@ class Metric:
 
 
 def _auc(probabilities: Tensor, labels: Tensor) -> float:
-    """Of the second of two classes. With more, the mean over the classes that occur, each against all others."""
+    """The area under the ROC curve for the second of two classes. With more, the mean of each against the rest."""
     from sklearn.metrics import roc_auc_score  # which takes a while to import
 
     present = labels.unique().tolist()
@@ -56,7 +56,7 @@ def _auc(probabilities: Tensor, labels: Tensor) -> float:
 
 
 def _f1(probabilities: Tensor, labels: Tensor) -> float:
-    """Of the second of two classes. With more, the mean over the classes that occur or are predicted."""
+    """The F1 score of the second of two classes. With more, the mean over those that occur or are predicted."""
     from sklearn.metrics import f1_score
 
     average = "binary" if probabilities.shape[1] == 2 else "macro"

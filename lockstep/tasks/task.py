@@ -20,6 +20,7 @@ class Scores:
 
     @property
     def headline(self) -> dict[str, float]:
+        """The joint values of the scores that each member has too, such as the loss and the accuracy."""
         return {key: self.vote[key] for key in self.members}
 
 
@@ -43,6 +44,8 @@ class MetricAccumulator(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
+    """What the labels mean: the loss that is trained, and the metrics that are reported."""
+
     user_loss: UserLoss | None = None  # trained in place of the task's own, which is still what is scored
     metric: Metric | None = None  # scored beside the task's own
 
@@ -65,11 +68,11 @@ class Task(ABC):
         return outputs
 
     def for_metrics(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """What the accumulator takes of the outputs. It is computed on their device, and only it goes to the host."""
+        """Reduce the outputs, on their device, to what the accumulator needs. Only that goes to the host."""
         return self.read_out(outputs)
 
     def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Outputs that were read out, and their labels, as a `Metric` takes them. Members vote by their mean."""
+        """Convert the result of `read_out`, and its labels, to what a `Metric` takes. Members vote by their mean."""
         return outputs, labels
 
     @abstractmethod

@@ -52,6 +52,6 @@ def as_apex(make: MakeOptimizer, model: nn.Module) -> Optimizer:
 
 
 def _require(optimizer: str, **keys: tuple[bool, str]) -> None:
-    """Each key comes with whether its value can be expressed, and with one that can."""
+    """Refuse what apex cannot express. Each key comes with whether its value fits, and with one that would."""
     if needed := [f"optimizer.{key}={value}" for key, (fits, value) in keys.items() if not fits]:
         raise UserError(f"{optimizer} needs {' '.join(needed)}. Set that, or use optimizer.backend=native.")

@@ -9,7 +9,7 @@ from lockstep.vendors.installation import starting, unavailable
 
 
 def npu_count() -> int:
-    """Importing torch_npu is what gives torch the device type, and hccl."""
+    """Count the NPUs. Importing torch_npu here is also what gives torch the device type, and hccl."""
     with starting("torch_npu"):
         import torch_npu
 

@@ -26,7 +26,7 @@ _SECONDS_TO_END = 30  # torch alone can take ten to unload on a busy machine
 
 
 class Worker:
-    """Ends with this object, or with this process."""
+    """A vendor's Python in a subprocess, which ends when this object is collected or this process exits."""
 
     def __init__(self, vendor: str, python: str, environment: Mapping[str, str]) -> None:
         """`environment` is added to this process's."""
@@ -89,7 +89,7 @@ def _own_code() -> list[str]:
 
 
 def _hang_up_after(process: subprocess.Popen[bytes], connection: socket.socket) -> None:
-    """A child that outlives the worker would keep the connection open, and a call waiting."""
+    """Close the connection once the worker exits. A child of it could keep it open, and a call waiting."""
     process.wait()
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

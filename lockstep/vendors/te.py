@@ -72,7 +72,7 @@ def take_over(recipe: Recipe, device: torch.device, blocks: Blocks | None) -> Ca
 
 
 class _Matmuls(NamedTuple):
-    """One of their modules, and our layers whose matmuls it computes, in its order.
+    """A TransformerEngine module, and our layers whose matmuls it computes, in its order.
 
     For each matmul it keeps forward scales for input, weight and output, and backward ones for the two gradients.
     """
@@ -90,13 +90,13 @@ class _Matmuls(NamedTuple):
         backward.amax_history.zero_()
 
     def amaxes(self) -> Tensor:
-        """[layers, roles, 1] since `write`, wherever in the window they have been rolled to."""
+        """Read the amaxes since `write`, as [layers, roles, 1], wherever its history has rolled them to."""
         forward, backward = (self.module.fp8_meta[key].amax_history.amax(0) for key in ("scaling_fwd", "scaling_bwd"))
         return torch.cat([forward.view(-1, 3)[:, :GRADIENT], backward.view(-1, 2)[:, :1]], 1)[..., None]
 
 
 class _ReadAmaxes(torch.autograd.Function):
-    """Stands before their module, so that its backward comes after theirs."""
+    """Returns amaxes as the probes' gradients. It comes before their module, so its backward runs after theirs."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matmuls: Sequence[_Matmuls], *probes: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class IpuTrainer:
         return {"losses": losses, "gradients": {n: self._gradient(n) for n in self._task.captured}}
 
     def _gradient(self, name: str) -> Tensor:
-        """Of the last iteration. An anchor has each micro-batch's own, end to end along the first axis."""
+        """Read the last iteration's gradient. An anchor has each micro-batch's, joined along the first axis."""
         shape = self._task.weights[name].shape[name in self._program.per_replica_params :]
         return self._program.getAnchoredTensor(name).reshape(*self._axes, *shape)[-1].mean(0)
 
@@ -96,7 +96,7 @@ def _rounded_up(count: int) -> int:
 
 
 def _with_loss(task: WorkerTask, paths: list[tuple[str | int, ...]]) -> nn.Module:
-    """The loss must be in `forward`. A wrapper would nest the parameters, and only top-level ones can be grouped."""
+    """Put the loss into the model's own `forward`. PopTorch cannot group the nested parameters of a wrapper."""
     model = task.model()
     for weight in model.parameters():
         weight.data = weight.data.contiguous()  # it copies their memory as it lies, and LeNet's is channels-last

@@ -49,7 +49,7 @@ class WorkerTask:
         return [{**group, "params": [weights[name] for name in group["params"]]} for group in self.param_groups]
 
     def loss(self, model: Any, inputs: Any, targets: Tensor) -> Tensor:
-        """As `lockstep.tasks` has it, which needs a newer Python."""
+        """The same losses as in `lockstep.tasks`, which needs a newer Python than a worker has."""
         outputs = Signature(**self.signature).call(model, inputs).float()
         if self.loss_kind == "classification" and targets.is_floating_point():
             return (outputs.log_softmax(-1) * targets).sum() / -len(targets)
