@@ -1,6 +1,7 @@
 """The `data` group."""
 
 import inspect
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,6 +30,8 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.experiments.schema.model import Hf
 from lockstep.modules.spec import seed_host
+
+log = logging.getLogger("lockstep.data")
 
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
@@ -90,6 +93,11 @@ def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
+    if config.group and job.ensemble.sampling in ("bootstrap", "kfold"):
+        log.warning(
+            f"ensemble.sampling={job.ensemble.sampling} draws rows, and not groups, so its score on a member's unseen "
+            "rows may be too good. The validation and test splits do keep each data.group together."
+        )
     roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
     test_path = Path(config.test_path).expanduser() if config.test_path else None
     return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)

@@ -47,6 +47,8 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         log.warning(f"This data is prepared in another way than the run's was: in its {', '.join(differing)}.")
     elif config.data == run.config.data and now["fingerprint"] != then["fingerprint"]:
         log.warning("The data has changed since the run began, so its test split may hold samples that it trained on.")
+    if now["fingerprint"] != then["fingerprint"]:
+        _warn_if_split_anew(config, run.config)
     if training.members.precision.delayed:
         checkpoint = (run.checkpoint or load_checkpoint(run.folder.path)) if as_trained else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
@@ -65,6 +67,17 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = results.in_full(of)
     return scores
+
+
+def _warn_if_split_anew(config: Config, trained: Config) -> None:
+    """Choosing `data=` again resets these keys too."""
+    for key in ("seed", "val_fraction", "test_fraction") if config.data.name == trained.data.name else ():
+        now, then = (getattr(each.data, key, None) for each in (config, trained))
+        if now != then and (key != "val_fraction" or now):
+            log.warning(
+                f"The run had data.{key}={'null' if then is None else then}. With another, the splits that are scored "
+                "may hold samples that it trained on."
+            )
 
 
 def _calibrated(training: Training) -> Tensor:

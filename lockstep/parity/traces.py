@@ -130,7 +130,7 @@ def update_differences(
 ) -> Iterator[Finding]:
     """Compare the change in each weight, allowing for the `spacing` of the type that holds it."""
     for name, wanted in expected.items():
-        start, end = before[name].cpu().double(), wanted.detach().double()
+        start, end = before[name].cpu().double(), wanted.detach().cpu().double()
         slack = spacing[name] * torch.maximum(start.abs(), end.abs())
         errors = measure(actual[name].detach().cpu().double() - start, end - start, slack=slack)
         yield Finding("update", name, step, *errors, tolerance)

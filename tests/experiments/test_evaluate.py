@@ -30,6 +30,13 @@ def test_a_moved_run_scores_as_its_summary_says(command, overrides):
     assert (found["test"], found.get("val")) == (trained["test"], trained.get("val"))
 
 
+def test_splitting_the_data_anew_is_warned_of(command):
+    run("model=mlp data=digits data.seed=3 train.max_steps=0")
+    for overrides, key in (("data=digits", "data.seed=3"), ("data.val_fraction=0.2", "data.val_fraction=0.0")):
+        assert f"The run had {key}. " in command(f"evaluate run=run {overrides}")[1]
+    assert "trained on" not in command("evaluate run=run data=digits data.seed=3")[1]
+
+
 def test_fewer_bits_move_the_score_further(command):
     trained = run(f"{MLP} model.batch_norm=true data.test_size=400 train.max_steps=12")["test"]["loss"]
     found = {name: scores(command, f"precision={name}") for name in ("fp16", "fp8", "mxfp4")}
