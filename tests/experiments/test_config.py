@@ -81,7 +81,7 @@ def test_a_mistake_exits_2_without_torch_a_traceback_or_a_folder(overrides, mess
 def test_help_lists_groups_and_examples_without_torch():
     result = cli("--help", python=["-X", "importtime"])
     assert result.returncode == 0
-    assert "bf16, bf16_o2, fp16, fp16_o2, fp32, fp8" in result.stdout
+    assert "bf16, bf16_o2, custom, fp16, fp16_o2, fp32, fp8" in result.stdout
     assert "python -m experiments.train model=vit precision=fp8" in result.stdout
     assert " torch\n" not in result.stderr
 
