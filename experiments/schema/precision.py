@@ -8,6 +8,7 @@ from lockstep.experiments.schema.base import BY_NAME, Count, Pattern, Positive, 
 
 
 class PrecisionSection(Section):
+    name: str
     backend: Literal["auto", "emulated", "torch", "te", "msamp"]
     level: Literal["O1", "O2", "O3"] | None
 
