@@ -129,7 +129,7 @@ def report(findings: Iterable[Finding], steps: int, notes: Sequence[str] = ()) -
 
 def _severity(finding: Finding) -> float:
     """Order findings of one tensor. Those of a scale go by their tolerance, which differs between members."""
-    return finding.relative / finding.tolerance if finding.check == "scale" else finding.relative
+    return finding.relative / (finding.tolerance or 1e-300) if finding.check == "scale" else finding.relative
 
 
 def as_json(of: Report) -> dict[str, Any]:

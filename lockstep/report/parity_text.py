@@ -48,7 +48,7 @@ def _tensor_lines(all_rows: list[dict[str, Any]]) -> list[str]:
     def number(row: dict[str, Any], key: str) -> float:
         return (-math.inf if key == "db" else math.inf) if row[key] is None else row[key]
 
-    rows = sorted(all_rows, key=lambda row: (row["passed"], -number(row, "relative") / row["tolerance"]))
+    rows = sorted(all_rows, key=lambda row: (row["passed"], -number(row, "relative") / (row["tolerance"] or 1e-300)))
     width = max(len(row["name"]) for row in rows[:_ROWS])
     lines = [f"{'':8} {'':{width}} {'step':>5} {'largest':>9} {'relative':>9} {'dB':>6} {'tolerance':>9}"]
     for row in rows[:_ROWS]:

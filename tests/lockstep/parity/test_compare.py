@@ -178,3 +178,10 @@ def test_tf32_is_off_during_a_comparison_and_as_it_was_after(choose):
         assert compare(reference, candidate, batches, steps=1).passed
         assert tf32_settings() == before
     assert during == [["highest", False, "ieee", "ieee", "ieee"]]
+
+
+def test_a_report_prints_where_only_equal_values_may_pass():
+    model = torch.nn.Linear(4, 2)
+    batches = [torch.randn(8, 4)]
+    assert "Parity holds" in str(compare(model, copy.deepcopy(model), batches, tolerance=0))
+    assert "Parity is broken" in str(compare(model, copy.deepcopy(model).double(), batches, tolerance=0))
