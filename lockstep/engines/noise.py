@@ -145,6 +145,8 @@ def _(description: str, members: int, last: bool, tensors: list[Tensor], turn: T
 
 
 def _is_random(operation: OpOverload, kwargs: dict[str, Any]) -> bool:
+    if operation is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:  # which takes no dropout
+        return False
     return torch.Tag.nondeterministic_seeded in operation.tags and kwargs.get("generator") is None
 
 

@@ -29,6 +29,8 @@ class ModelInfo:
     moving: list[str]  # the buffers that it changed
     accumulates_twice: bool  # whether a weight got two gradients, as under reentrant checkpointing of a shared block
     activation_bytes: int  # kept for the backward pass, per sample
+    draws: bool  # whether it took random numbers from the host
+    operations: int  # in the backward graph
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
     vmap_obstacle: str | None  # what vmap would get wrong without raising an error
     self_contained: list[str] = field(default_factory=list)  # the modules that FSDP2 may gather one by one
@@ -55,6 +57,7 @@ class ModelInfo:
             torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor),
         ):
             outputs = signature.call(model, tree_map(torch.clone, inputs))
+        operations = _graph_size(outputs)
         accumulated: Counter[Tensor] = Counter()
         if outputs.requires_grad:
             with ExitStack() as hooks:
@@ -84,9 +87,21 @@ class ModelInfo:
             moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
             accumulates_twice=max(accumulated.values(), default=0) > 1,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
+            draws=bool(drawn),
+            operations=operations,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
             vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, new_buffer, drawn),
         )
+
+
+def _graph_size(outputs: Tensor) -> int:
+    seen = set()
+    waiting = [outputs.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return len(seen)
 
 
 def _generators() -> dict[str, object]:

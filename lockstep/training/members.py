@@ -11,6 +11,7 @@ from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import tree_map
+from lockstep.engines.kernels.mode import use_stack_kernels
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
 from lockstep.engines.memory import Footprint
@@ -84,6 +85,7 @@ class Members:
     settings: StepSettings
     precision: Precision
     clock: Clock = field(default_factory=Clock)  # of the precision's rules
+    stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/kernels`
 
     def in_precision(self, precision: Precision) -> "Members":
         return replace(self, precision=precision)
@@ -105,7 +107,10 @@ class Members:
         setup = self.models.setup
         signature = self.models.signature(model)
         captures = capture or setup.capture
-        return Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
+        network = Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
+        if self.stack_kernels:
+            use_stack_kernels(network, self.info.draws)
+        return network
 
     def trial_network(self, model: nn.Module) -> Network:
         """A vendor's stack starts once, and a storage level would leave an optimizer no tensors of the model's own."""
@@ -118,8 +123,11 @@ class Members:
         )
 
     def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
+        return self.learner_of(self.prepared(member, replica), groups)
+
+    def learner_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> Learner:
         clips = any(job.clip_norm for job in self.models.setup.jobs)
-        return Learner(self.network(self.prepared(member, replica)), self.settings, groups, clips)
+        return Learner(self.network(prepared), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
         """Those whose rules serve the optimizers of all these members, if there are any."""

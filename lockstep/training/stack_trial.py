@@ -32,7 +32,10 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
 
     What vmap can take depends on shapes alone, so each size of micro-batch is tried once.
     """
-    if obstacle := members.info.vmap_obstacle or static_vmap_obstacle(members.prepared(0)):
+    if members.info.vmap_obstacle:
+        raise CannotVmap(members.info.vmap_obstacle)
+    model = members.prepared(0)
+    if obstacle := static_vmap_obstacle(model):
         raise CannotVmap(obstacle)
 
     def first(count: int) -> tuple[Inputs, Tensor]:
@@ -42,8 +45,9 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
         with warnings.catch_warnings():
             # Where vmap has no rule it loops over the members, which they do better themselves.
             warnings.filterwarnings("error", "There is a performance drop")
-            learner = members.learner(None)
-            state = tree_map(lambda t: t[None], learner.start(named_tensors(members.models.create(0))))
+            tensors = {name: tensor.detach().clone() for name, tensor in named_tensors(model).items()}
+            learner = members.learner_of(model, None)
+            state = tree_map(lambda t: t[None], learner.start(tensors))
             generators = Generators([StepSeeds(0, learner.network.device)])
             with generators.in_step(0), NoOtherDraws():
                 for size in sizes:
@@ -55,7 +59,7 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
     except Exception as error:  # the same model has run alone, so vmap is the cause
         raise CannotVmap(explain_vmap_error(error)) from error
     if not agrees:
-        raise CannotVmap("vmap gives this model other gradients or buffers than a plain pass does")
+        raise CannotVmap("vmap gives this model other gradients or buffers, or other noise, than a plain pass does")
     return generators.turn is not None
 
 
@@ -66,7 +70,7 @@ def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, no
 
 
 def _agrees(members: Members, inputs: Inputs, targets: Tensor, noise: bool = True) -> bool:
-    """Compares the second member of a stack with its own model. If that draws noise, it is compared without."""
+    """Compares the second member of a stack with its own model. On a GPU, any noise is left out of that."""
     last = min(1, members.models.setup.size - 1)
     first, second = (
         Learner(members.network(members.prepared(k), not noise), members.settings, None) for k in (0, last)
@@ -81,10 +85,14 @@ def _agrees(members: Members, inputs: Inputs, targets: Tensor, noise: bool = Tru
     with preserved(second.network.model):
         once = plain()
     alone.buffers.update(second.network.model.named_buffers())
+    seeds = StepSeeds(0, second.network.device)
+    seeds.enter(1)
     again = plain()
-    if not _close(once, again):  # noise that is no dropout leaves nothing to compare
+    noisy = not _close(once, again)
+    if noisy and second.network.device.type != "cpu":  # noise that is no dropout leaves nothing to compare
         return not noise or _agrees(members, inputs, targets, noise=False)
-    stacked = select(_vmapped(first, stack, inputs, targets).weights, 1)
+    with Generators([seeds, seeds]).in_step(1):
+        stacked = select(_vmapped(first, stack, inputs, targets, noisy).weights, 1)
     return (
         _close(stacked, again)
         and _close(select(stack.buffers, 1), alone.buffers)
