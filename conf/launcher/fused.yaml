@@ -1,6 +1,7 @@
 defaults:
   - torchrun
 
-name: fused # a sweep's jobs as the members of one vmapped training, as far as their differences allow
-nproc: 1 # ranks on this machine, among which the members of a stack are divided
-max_jobs: 512 # per stack, or fewer where ulimit -n demands it: each job holds its lock open
+name: fused # a sweep's jobs together, as far as their differences allow: as a vmapped stack or in turn, on all cores
+nproc: auto # on a CPU, auto gives each core a process where that pays; 1 is this process; more are ranks that divide each stack
+stack: auto # true vmaps the members wherever vmap can, false lets them take turns, and auto goes by their size
+max_jobs: 512 # per stack, or fewer where ulimit -n or the memory demands it

@@ -92,6 +92,7 @@ def build(
         initialize=start.load if start else initialize,
         capture=capture,
         divides_members=config.engine.name == "auto",
+        stack=config.launcher.stacks,
         sync_batchnorm=train.sync_batchnorm,
         trains=trains,
     )

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import tempfile
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -49,11 +50,18 @@ def run_job(configs: Sequence[Config]) -> bool:
         return ended and all(folder.summary().get("status") != "interrupted" for folder in folders)
     except (RankFailed, UserError) as error:
         for config, was_there in zip(configs, existed, strict=True):
-            _note_failure(config, error, was_there)
+            note_failure(config, error, was_there)
         raise
 
 
-def _note_failure(config: Config, error: Exception, existed: bool) -> None:
+def tell_failure(error: Exception) -> str:
+    """Print the error that is being handled, and give it in short."""
+    log.warning(str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc())
+    return describe(error)
+
+
+def note_failure(config: Config, error: Exception, existed: bool) -> None:
+    """In the folder of a job whose process could not do so itself."""
     folder = RunFolder(Path(config.output_dir))
     with suppress(UserError), locked(folder.path):  # unless the folder is another process's
         summary = folder.summary()
@@ -70,6 +78,7 @@ def on_ranks(work: Work, *configs: Config) -> bool:
     """Call `work` on the first of the ranks that the configs' tool starts. False if a signal came."""
     launcher = configs[0].launcher
     assert isinstance(launcher, Tool | Fused)
+    assert launcher.ranks
     tool = "deepspeed" if launcher.name == "deepspeed" else "torchrun"
     order = {"function": f"{work.__module__}.{work.__name__}", "configs": [config.plain() for config in configs]}
     print_messages()
@@ -77,7 +86,7 @@ def on_ranks(work: Work, *configs: Config) -> bool:
         status_dir = RankStatusDir(Path(scratch))
         for restarts_left in reversed(range(launcher.max_restarts + 1)):
             status_dir.post(order)
-            failure = run_ranks(tool, launcher.nproc, "lockstep.experiments.running.rank", status_dir, stopping)
+            failure = run_ranks(tool, launcher.ranks, "lockstep.experiments.running.rank", status_dir, stopping)
             if failure is None:
                 break
             if failure.mistake or stopping() or not restarts_left:

@@ -11,6 +11,7 @@ from lockstep.replicas import layout as layouts
 # sbatch reads its script's header by rules of its own, in which no quoting makes these characters safe.
 SlurmWord = Annotated[str, Field(pattern=r"^[^\s'\"\\#]+$")]
 Silence = Annotated[int, Field(ge=3)]  # seconds; a rank shows that it lives once a second
+LocalRanks = Annotated[Count, Field(le=1024)]
 
 
 class Accelerator(Section):
@@ -46,27 +47,38 @@ class Launcher(Section):
         """How many processes it starts for a job. None runs the job where the command runs."""
         return None
 
+    @property
+    def stacks(self) -> bool | Literal["auto"]:
+        """Whether members share a vmapped step, where vmap can take them."""
+        return "auto"
+
 
 class Local(Launcher):
     name: Literal["local"]
 
 
 class OnThisMachine(Launcher):
-    nproc: Annotated[Count, Field(le=1024)]
     max_restarts: Whole
 
 
 class Fused(OnThisMachine):
     name: Literal["fused"]
+    nproc: Literal["auto"] | LocalRanks
+    stack: Literal["auto"] | bool
     max_jobs: Count
 
     @property
     def ranks(self) -> int | None:
-        return self.nproc if self.nproc > 1 else None
+        return None if self.nproc == "auto" or self.nproc == 1 else self.nproc
+
+    @property
+    def stacks(self) -> bool | Literal["auto"]:
+        return self.stack
 
 
 class Tool(OnThisMachine):
     name: Literal["torchrun", "deepspeed"]
+    nproc: LocalRanks
 
     @property
     def ranks(self) -> int:

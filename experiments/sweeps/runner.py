@@ -1,14 +1,13 @@
 """Running a sweep's jobs under its launcher, and keeping the list of them in its folder."""
 
 import logging
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep.core.errors import RankFailed, UserError, describe
+from lockstep.core.errors import UserError, describe
 from lockstep.experiments.config.conflicts import NO_VALIDATION
 from lockstep.experiments.running import ranks
-from lockstep.experiments.running.dispatch import run_job
+from lockstep.experiments.running.dispatch import run_job, tell_failure
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
@@ -18,6 +17,7 @@ from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.numbering import Numbering
 from lockstep.experiments.sweeps.tabulation import label
 from lockstep.launch import stacks
+from lockstep.launch.dist_env import dist_env
 
 log = logging.getLogger("lockstep.sweep")
 
@@ -76,12 +76,54 @@ class Runner:
 
     def _launch(self, jobs: Sequence[Job]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
-        titles = [_title(stack) for stack in plan]
-        if jobs and jobs[0].config.launcher.name == "fused":
-            lines = "".join(f"\n  {title}" for title in titles)
-            log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
-        for index, (stack, title) in enumerate(zip(plan, titles, strict=True), 1):
-            log.info(f"\n[{index}/{len(plan)}] {title}")
+        if not jobs or jobs[0].config.launcher.name != "fused":
+            self._run_here(plan)
+            return
+        lines = "".join(f"\n  {_title(stack)}" for stack in plan)
+        log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
+        own = dist_env()
+        if count := own.size if own else jobs[0].config.launcher.ranks:
+            cause = "your own launcher has started them" if own else f"launcher.nproc={count}"
+            log.info(f"Using {count} rank{'s' * (count > 1)} for each stack, as {cause}.")
+            self._run_here(plan)
+        else:
+            self._divide_and_run(plan)
+
+    def _divide_and_run(self, plan: list[list[Job]]) -> None:
+        from lockstep.experiments.running.in_processes import run_in_processes  # these import torch
+        from lockstep.experiments.sweeps.dividing import divide, estimate, is_on_cpu
+
+        known, others = [], []
+        for stack in plan:
+            self._grid.enter(stack[0])
+            if workload := estimate(stack[0].config):
+                known.append((stack, workload))
+            else:
+                others.append(stack)
+        if not any(is_on_cpu(stack[0].config) for stack in plan):
+            log.info("Using one process, as the jobs share one device.")
+        self._run_here(others)
+        if not known:
+            return
+        division = divide(known)
+        parts = division.parts
+        log.info(division.explanation)
+        if division.processes == 1:
+            self._run_here(parts)
+            return
+
+        def begin(index: int) -> None:
+            log.info(f"[{index + 1}/{len(parts)}] {_title(parts[index])}")
+            self._grid.enter(parts[index][0])
+
+        log.info("Only the first process prints its progress. Each job's own is in its train.log.\n")
+        configs = [[job.config for job in part] for part in parts]
+        for index, error in run_in_processes(configs, division.processes, division.fork, begin):
+            self._note(parts[index], error)
+
+    def _run_here(self, plan: Sequence[Sequence[Job]]) -> None:
+        for index, stack in enumerate(plan, 1):
+            log.info(f"\n[{index}/{len(plan)}] {_title(stack)}")
             if stack[0].hydra_settings and self._can_use_hydra(stack[0]):
                 self._launch_through_hydra(stack)
                 continue
@@ -92,8 +134,7 @@ class Runner:
             except Exception as error:
                 if not ranks.in_step():
                     raise
-                log.warning(str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc())
-                self._note(stack, describe(error))
+                self._note(stack, tell_failure(error))
 
     def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
         assert self._hydra_launcher

@@ -1,5 +1,6 @@
 """What a stack needs in memory, and the blocks in which it steps."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,11 @@ class Footprint(NamedTuple):
     data: int
 
     @property
+    def lasting(self) -> int:
+        """A checkpoint is gathered and then serialised."""
+        return 3 * self.state + self.data
+
+    @property
     def step(self) -> int:
         """Its activations, their gradients and the temporaries of both, and the same for its weights."""
         return 4 * self.activations + 2 * self.state
@@ -38,25 +44,30 @@ def block_size(footprint: Footprint, device: torch.device, members: int, in_cach
     if device.type in _OWN_MEMORY:
         budget = int(torch.get_device_module(device).get_device_properties(device).total_memory * _GPU_BLOCK_SHARE)
     most = max(1, budget // footprint.step)
+    if not in_cache:
+        return math.ceil(members / math.ceil(members / most))  # a short last block would cost as much Python
     if most >= _CACHE_LINE:
         # An odd number of cache lines: with a power of two, the rows of a block would evict each other.
         most -= (most - _CACHE_LINE) % (2 * _CACHE_LINE)
     return min(members, most)
 
 
+def needed_bytes(footprint: Footprint, device: torch.device, members: int) -> int:
+    return members * footprint.lasting + block_size(footprint, device, members) * footprint.step
+
+
 def check_memory(footprint: Footprint, device: torch.device, members: int, fix: str) -> None:
     """Refuse a stack that cannot fit."""
-    member = 3 * footprint.state + footprint.data  # a checkpoint is gathered and then serialised
-    block = block_size(footprint, device, members) * footprint.step
-    needed, free = members * member + block, _free_bytes(device)
+    needed, free = needed_bytes(footprint, device, members), free_bytes(device)
     if needed > free:
+        room = max(0, members + (free - needed) // footprint.lasting)
         raise UserError(
             f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {device} has "
-            f"{free / 2**30:,.1f} GiB free: room for about {max(0, free - block) // member:,}. {fix}"
+            f"{free / 2**30:,.1f} GiB free: room for about {room:,}. {fix}"
         )
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     if device.type in _OWN_MEMORY:
         return torch.get_device_module(device).mem_get_info(device)[0]
     free = psutil.virtual_memory().available

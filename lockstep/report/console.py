@@ -14,6 +14,7 @@ if not console.is_terminal:
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 10.0
+_is_shared = False
 
 
 class _Printer(logging.Handler):
@@ -30,10 +31,20 @@ def print_messages() -> None:
     logger.propagate = False
 
 
+def share_terminal(only_warnings: bool) -> None:
+    """For one of several processes that print. None of them draws a bar, which the others' lines would break."""
+    global _is_shared
+    _is_shared = True
+    print_messages()
+    for handler in logging.getLogger("lockstep").handlers:
+        if isinstance(handler, _Printer):
+            handler.setLevel(logging.WARNING if only_warnings else logging.INFO)
+
+
 @contextmanager
 def progress(done: int, last: int, shown: bool = True) -> Iterator[Callable[[int, float], None]]:
     """A function that takes the step and the loss: a bar on a terminal, and elsewhere a line now and then."""
-    if not console.is_terminal or not shown:
+    if not console.is_terminal or _is_shared or not shown:
         yield _Lines(last)
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn

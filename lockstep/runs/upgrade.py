@@ -28,7 +28,7 @@ _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
     "accelerator": {"cuda": {"tf32": False}},
     "launcher": {
         **{name: {"timeout": 600} for name in ("local", "torchrun", "deepspeed", "slurm")},
-        "fused": {"nproc": 1, "max_restarts": 0, "timeout": 600},
+        "fused": {"nproc": 1, "stack": True, "max_restarts": 0, "timeout": 600},
     },
 }
 

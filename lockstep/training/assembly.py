@@ -42,6 +42,7 @@ from lockstep.training.metric_trial import try_metric
 from lockstep.training.setup import Setup
 from lockstep.training.task_choice import choose_task
 from lockstep.training.trial import try_model, try_training
+from lockstep.training.workload import Workload
 
 _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
 
@@ -57,6 +58,7 @@ class Training:
     warnings: list[str]
     coverage: Coverage | None  # of an 8- or 4-bit precision, over all steps
     batch_world: World  # the ranks that divide each batch, which ranks that divide the members do not
+    workload: Workload
 
     @property
     def engine(self) -> Engine:
@@ -135,8 +137,21 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     values = batch_size * math.prod(data.input_shape)
     ahead = round(steps * setup.compiled_share)
     compiles = partial(should_compile, setup.compile, device=setup.device, steps=ahead, batch_values=values)
+    workload = Workload(
+        info,
+        footprint,
+        steps,
+        passes=setup.accumulate,
+        batch_size=math.ceil(batch_size / world.size),
+        quantized=bool(members.precision.recipe),
+        compiles=partial(compiles, members.precision),
+        stack=setup.stack,
+    )
+    turns = None
+    if setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
+        turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
     execution = build_engine(
-        members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world
+        members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world, turns
     )
     warnings += settle_batch_norm(setup, execution.network.model, batch_sizes, settings.micro_batch, world)
     if by_member:
@@ -149,7 +164,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     coverage = counted.coverage(execution.network.low_shares(steps)) if counted else None
     if coverage and (low := coverage.warning()):
         warnings.append(low)
-    return Training(execution, loader, members, data, steps, notes, warnings, coverage, world)
+    return Training(execution, loader, members, data, steps, notes, warnings, coverage, world, workload)
 
 
 def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set[int]:

@@ -12,6 +12,7 @@ from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
+from lockstep.engines.kernels.mode import FEWEST_BYTES
 from lockstep.engines.learner import Learner
 from lockstep.engines.member_parallel import own_members
 from lockstep.engines.memory import Footprint, block_size
@@ -50,11 +51,13 @@ def build_engine(
     compiles: Callable[[Precision, int], bool],
     world: World,
     member_world: World = ALONE,
+    in_turn: str | None = None,
 ) -> Execution:
     """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`.
 
     `compiles` says whether to compile a step of a precision and a number of members. The ranks of `world` divide
-    each batch. Those of `member_world` divide the members, and the engine is then of this rank's.
+    each batch. Those of `member_world` divide the members, and the engine is then of this rank's. `in_turn` is a
+    reason not to try vmap.
     """
     setup = members.models.setup
     if setup.size == 1 and not setup.layout:
@@ -63,9 +66,11 @@ def build_engine(
 
     rows = LocalReplicas(setup.layout, world).count if setup.layout else setup.size
     own = own_members(setup.size, member_world)
-    stack = _for_vmap(members)
+    stack = _for_vmap(members, footprint)
     reason = None
     try:
+        if in_turn:
+            raise CannotVmap(in_turn)
         noisy = try_vmap(stack, *batch, micro_batches)
         compile = compiles(stack.precision, rows)
         if setup.layout:
@@ -83,11 +88,13 @@ def build_engine(
     return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, in_turn=reason)
 
 
-def _for_vmap(members: Members) -> Members:
+def _for_vmap(members: Members, footprint: Footprint) -> Members:
     setup, settings = members.models.setup, members.settings
     if isinstance(settings.task, Classification):
         settings = replace(settings, task=replace(settings.task, without_indexing=True))
-    return replace(members, settings=settings, precision=setup.precision.on(setup.device, setup.backend, stacked=True))
+    precision = setup.precision.on(setup.device, setup.backend, stacked=True)
+    kernels = setup.device.type == "cpu" and footprint.activations >= FEWEST_BYTES
+    return replace(members, settings=settings, precision=precision, stack_kernels=kernels)
 
 
 def _seeds(members: Members, member: int, world: World) -> StepSeeds:
@@ -124,9 +131,11 @@ def _stacked(
 ) -> Execution:
     setup = members.models.setup
     groups = members.groups(range(0, setup.size, len(setup.members)))
-    learner = members.learner(groups)
+    first = members.prepared(0)
+    like = fingerprints(first)
+    learner = members.learner_of(first, groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
-    start = partial(members.start, learner, like=fingerprints(members.prepared(0)))
+    start = partial(members.start, learner, like=like)
     block = block_size(footprint, setup.device, len(own), in_cache=narrow)
     seeds = [_seeds(members, member, world) for member in own]
     engine = StackedEngine(learner, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow)

@@ -30,8 +30,10 @@ def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
         while not ended.wait(_SECONDS_BETWEEN_READINGS):
             peak = max(peak, process.memory_info().rss)
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield lambda: peak
     finally:
         ended.set()
+        watcher.join()

@@ -106,6 +106,7 @@ class Setup(ModelSetup):
     folds: int | None = None  # for kfold; by default, one for each member
     data_seed: int = 0  # of the folds
     divides_members: bool = False  # among the ranks, if there are enough of them, and not each batch
+    stack: bool | Literal["auto"] = True  # whether members that vmap can take are vmapped; auto if that is faster
     sync_batchnorm: bool = False
     trains: bool = True  # false for weights that are only to be scored
 

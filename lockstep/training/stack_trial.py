@@ -17,7 +17,7 @@ from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State
 from lockstep.engines.vmapping import CannotVmap, explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
-from lockstep.modules.tensors import named_tensors, preserved
+from lockstep.modules.tensors import named_tensors
 from lockstep.precision.policy import Precision
 from lockstep.training.members import Members
 
@@ -53,14 +53,15 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
                 for size in sizes:
                     _vmapped(learner, state, *first(size), noisy=True)
             over_members(learner.predict, in_dims=(0, None))(state, first(2)[0])
-            agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)))
+            noisy = generators.turn is not None
+            agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)), noisy)
     except (torch.OutOfMemoryError, CannotVmap):
         raise
     except Exception as error:  # the same model has run alone, so vmap is the cause
         raise CannotVmap(explain_vmap_error(error)) from error
     if not agrees:
         raise CannotVmap("vmap gives this model other gradients or buffers, or other noise, than a plain pass does")
-    return generators.turn is not None
+    return noisy
 
 
 def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, noisy: bool = False) -> Gradients:
@@ -69,32 +70,26 @@ def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, no
     return over_members(gradients)(state, *rows)
 
 
-def _agrees(members: Members, inputs: Inputs, targets: Tensor, noise: bool = True) -> bool:
-    """Compares the second member of a stack with its own model. On a GPU, any noise is left out of that."""
+def _agrees(members: Members, inputs: Inputs, targets: Tensor, noisy: bool) -> bool:
+    """Compares the second member of a stack with its own model. On a CPU that includes the noise."""
+    without_dropout = noisy and members.models.setup.device.type != "cpu"
     last = min(1, members.models.setup.size - 1)
     first, second = (
-        Learner(members.network(members.prepared(k), not noise), members.settings, None) for k in (0, last)
+        Learner(members.network(members.prepared(k), without_dropout), members.settings, None) for k in (0, last)
     )
     states = [each.start(named_tensors(each.network.model)) for each in (first, second)]
     stack = tree_map(lambda *rows: torch.stack(rows), *states)
-    alone = bind(second, states[1])
-
-    def plain() -> Tensors:
-        return second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
-
-    with preserved(second.network.model):
-        once = plain()
-    alone.buffers.update(second.network.model.named_buffers())
     seeds = StepSeeds(0, second.network.device)
-    seeds.enter(1)
-    again = plain()
-    noisy = not _close(once, again)
-    if noisy and second.network.device.type != "cpu":  # noise that is no dropout leaves nothing to compare
-        return not noise or _agrees(members, inputs, targets, noise=False)
-    with Generators([seeds, seeds]).in_step(1):
+    generators = Generators([seeds, seeds])
+    with generators.in_step(1):
         stacked = select(_vmapped(first, stack, inputs, targets, noisy).weights, 1)
+    if without_dropout and generators.turn is not None:  # other noise leaves nothing to compare
+        return True
+    alone = bind(second, states[1])
+    seeds.enter(1)
+    plain = second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
     return (
-        _close(stacked, again)
+        _close(stacked, plain)
         and _close(select(stack.buffers, 1), alone.buffers)
         and _close(select(stack.weights, 1), alone.weights)
     )
