@@ -102,7 +102,7 @@ def test_a_number_format_trains_as_a_loop_on_ml_dtypes_does_and_is_imported_only
 
 
 @pytest.mark.slow
-def test_a_number_format_goes_through_parity_sensitivity_and_a_verdict(shown, command):
+def test_a_number_format_goes_through_parity_sensitivity_a_verdict_and_evaluate(shown, command):
     overrides = f"{shown('mxfp6')} train.max_steps=3"
     succeeds(command, f"parity {overrides} parity.steps=1")
     succeeds(command, f"sensitivity {overrides} sensitivity.batches=1")
@@ -110,6 +110,9 @@ def test_a_number_format_goes_through_parity_sensitivity_and_a_verdict(shown, co
     succeeds(command, f"verdict {both} verdict.margin=0.1 launcher=fused output_dir=verdict")
     (candidate,) = json.loads(Path("verdict/verdict.json").read_text())["candidates"]
     assert all(0 < abs(gap) < 0.1 for gap in candidate["gaps"])
+    succeeds(command, "evaluate run=verdict/0 precision=custom precision._target_=mxfp6.recipe output=rounded.json")
+    rounded = json.loads(Path("rounded.json").read_text())["test"]["loss"]
+    assert 0 < abs(rounded / summary("verdict/0")["test"]["loss"] - 1) < 0.1
 
 
 @pytest.mark.parametrize(
