@@ -30,8 +30,9 @@ test-vendor: setup ## Run one vendor's tests on its hardware: VENDOR=te, apex, m
 test-workers: setup .venv-old/.has-torch ## Run the vendors' workers under Python 3.8 and torch 2.0; needs micromamba or conda
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/vendors/workers --worker-python "$(CURDIR)/.venv-old/bin/python"
 
-docs: setup ## Rewrite docs/reference.md from conf/
+docs: setup ## Rewrite docs/reference.md from conf/, and docs/python.md from the docstrings
 	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m scripts.python_reference
 
 lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
 """Runs every command and program of the manual, compares what they print with what the page shows, and follows links.
 
 A page's blocks run in order in an empty folder, with noise in place of MNIST, CIFAR-10 and Shakespeare. `bash` blocks
-share their variables and stop at the first command that fails. `python` blocks share one session. A block whose first
-line is a comment such as `# my_net.py` is written to that file. A block inside an HTML comment runs too, unseen.
+share their variables and stop at the first command that fails. `python` blocks share one session, in which a `pycon`
+block is a doctest. A block whose first line is a comment such as `# my_net.py` is written to that file. A block inside
+an HTML comment runs too, unseen.
 
 A `text` block is an excerpt of what the last block printed, in which `...` stands for lines or for part of one.
 Spacing, absolute paths, dates, times and sizes are free. Integers must be equal, percentages within 2 points, and other
@@ -16,6 +17,7 @@ Options follow the language, where a rendered page does not show them, as in ```
     slurm            The page needs the test cluster.
     file=NAME        The block is this file, in a language that has no comments.
     tolerance=0.3    For a `text` block: three times the usual room, for integers too. `any` frees all numbers.
+    close            For a `text` block: its verdict is close, and may be `undecided` on another CPU.
     unchecked="why"  The block is neither a command nor an output.
 
 `python -m tests.manual PAGE ...` prints what each block gives; with `--full`, unshortened and on the real data sets.
@@ -26,6 +28,7 @@ from contextlib import closing
 
 import pytest
 
+from scripts.python_reference import MODULES, python_reference
 from tests.manual.blocks import read_blocks
 from tests.manual.outputs import first_missing_line
 from tests.manual.reader import ROOT, Reader, warm_python, write_stand_in_data
@@ -68,6 +71,7 @@ def test_a_page_does_what_it_shows(page, tmp_path, variables, request):
         ("```python\n1 / 0\n```", "ZeroDivisionError"),
         ("```bash needs=GPU\nlockstep train -m seed=0,1 optimizer.lr=fast\n```", "optimizer.lr"),
         ("```bash needs=GPU\nnvidia-smi\n```\n```text\nH100\n```", "no block that ran"),
+        ("```pycon\n>>> 1 + 1\n3\n```", "Expected"),
         ("```yaml\nseed: 1\n```", "name the file"),
     ],
 )
@@ -94,6 +98,25 @@ def test_a_wrong_page_fails(text, complaint, tmp_path, variables):
 def test_an_excerpt_may_differ_only_as_machines_do(shown, agrees):
     printed = "fp8 on cpu\n\nstep 20: loss 0.50, accuracy 97.0%\nFinished, 1,200 samples/s, in /tmp/a/run\n"
     assert (first_missing_line(shown, printed) is None) == agrees
+
+
+def test_a_close_verdict_may_be_undecided_but_not_the_opposite():
+    assert first_missing_line("fp4 worse", "fp4 undecided", close=True) is None
+    assert first_missing_line("fp4 worse", "fp4 undecided")
+    assert first_missing_line("fp4 worse", "fp4 same", close=True)
+
+
+def test_the_python_reference_is_current_and_whole():
+    assert (ROOT / "docs/python.md").read_text() == python_reference(), "run make docs"
+    packages = [
+        file for file in ROOT.glob("lockstep/**/__init__.py") if re.search(r"__all__ = \[\s*\"", file.read_text())
+    ]
+    assert {".".join(file.parent.relative_to(ROOT).parts) for file in packages} == set(MODULES)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_every_link_leads_somewhere():

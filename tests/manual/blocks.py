@@ -20,6 +20,7 @@ class Block:
     needs: str | None = None
     slurm: bool = False
     tolerance: str | None = None
+    close: bool = False
     unchecked: str | None = None
 
 

@@ -14,7 +14,7 @@ _FREE = {
 }
 
 
-def first_missing_line(shown, printed, tolerance=None):
+def first_missing_line(shown, printed, tolerance=None, close=False):
     """None if `shown` is an excerpt of `printed`, and otherwise the line of it at which every attempt has failed."""
     actual = _lines(printed)
     starts = range(len(actual))
@@ -22,7 +22,7 @@ def first_missing_line(shown, printed, tolerance=None):
         if line == "...":
             starts = range(min(starts, default=0), len(actual))
             continue
-        starts = [at + 1 for at in starts if at < len(actual) and _agrees(line, actual[at], tolerance)]
+        starts = [at + 1 for at in starts if at < len(actual) and _agrees(line, actual[at], tolerance, close)]
         if not starts:
             return line
     return None
@@ -35,9 +35,11 @@ def _lines(text):
     return [line for line in lines if line]
 
 
-def _agrees(shown, printed, tolerance):
+def _agrees(shown, printed, tolerance, close):
     parts = re.split(f"({_NUMBER})", shown)
     words = [".*".join(map(re.escape, part.split("..."))) for part in parts[::2]]
+    if close:
+        words = [re.sub(r"\b(same|worse|better)\b", r"(?:\1|undecided)", part) for part in words]
     found = re.fullmatch(f"({_NUMBER})".join(words), printed)
     return bool(found) and all(_is_close(*pair, tolerance) for pair in zip(parts[1::2], found.groups(), strict=True))
 

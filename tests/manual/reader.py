@@ -24,10 +24,15 @@ from tests.manual.server import TRAINING_COMMANDS
 ROOT = Path(__file__).parents[2]
 _END = "-- end of block --\n"
 _SESSION = f"""
-import json, sys
+import doctest, json, sys
 names = {{"__name__": "__main__"}}
 for line in sys.stdin:
-    exec(compile(*json.loads(line), "exec"), names)
+    language, body, place = json.loads(line)
+    if language == "pycon":
+        examples = doctest.DocTestParser().get_doctest(body, names, place, None, 0)
+        assert not doctest.DocTestRunner().run(examples).failed
+    else:
+        exec(compile(body, place, "exec"), names)
     print({_END!r}, end="", flush=True)
 """
 _TRAINS = re.compile(rf"(?:experiments\.|lockstep )({'|'.join(TRAINING_COMMANDS)})\b(.*)")
@@ -100,7 +105,7 @@ class Reader:
         elif block.language == "text":
             self._compare(block)
         else:
-            assert block.language in ("bash", "python"), f"{block.place}: name the file that this block is"
+            assert block.language in ("bash", "python", "pycon"), f"{block.place}: name the file that this block is"
             self.printed = None
             self.was_shortened = self.shorten and bool(block.short)
             if block.needs:
@@ -116,7 +121,8 @@ class Reader:
 
     def _compare(self, block):
         assert self.printed is not None, f"{block.place}: no block that ran stands before this output"
-        missing = first_missing_line(block.body, self.printed, "any" if self.was_shortened else block.tolerance)
+        tolerance = "any" if self.was_shortened else block.tolerance
+        missing = first_missing_line(block.body, self.printed, tolerance, block.close)
         assert missing is None, f"{block.place}: this line is not in its place:\n{missing}\n\nPrinted:\n{self.printed}"
 
     def _bash(self, script, *flags, **variables):
@@ -145,7 +151,7 @@ class Reader:
         if self.session is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             self.session = subprocess.Popen(["python", "-c", _SESSION], cwd=self.folder, env=self.environment, **pipes)
-        print(json.dumps([block.body, block.place]), file=self.session.stdin, flush=True)
+        print(json.dumps([block.language, block.body, block.place]), file=self.session.stdin, flush=True)
         printed = ""
         for line in self.session.stdout:
             printed += line
