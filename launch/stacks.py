@@ -51,7 +51,8 @@ def obstacle(job: dict[str, Any]) -> str | None:
     """What keeps a job from sharing a stack."""
     if job["precision"]["backend"] in ("te", "msamp") or job["accelerator"]["name"] == "ipu":
         return "a vendor's software trains one model at a time"
-    if job["precision"]["backend"] == "torch" and "fp8" in job["precision"]["name"]:
+    may_use_fp8 = "fp8" in job["precision"]["name"] or job["precision"]["name"] == "custom"
+    if job["precision"]["backend"] == "torch" and may_use_fp8:
         return "vmap cannot batch the scaled matmul"
     return None
 

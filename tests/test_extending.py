@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from sklearn.metrics import jaccard_score
 
 from lockstep import UserError
-from tests.support import ROOT, distance, plain_model, summary, training, weights
+from lockstep.launch.stacks import obstacle
+from tests.support import MLP, ROOT, config, distance, plain_model, summary, training, weights
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
 DIGITS = "model=mlp data=digits"
@@ -162,6 +163,12 @@ def test_a_task_trains_as_a_plain_loop_does_and_is_scored_by_its_own_loss_and_me
     assert scores["loss"] == pytest.approx(F.binary_cross_entropy_with_logits(logits, masks).item(), rel=1e-5)
     assert scores["custom"] == pytest.approx(jaccard_score(masks.flatten() > 0, logits.flatten() > 0))
     assert scores["custom"] > 0.8
+
+
+def test_a_number_format_on_the_scaled_matmul_shares_no_stack():
+    custom = f"{MLP} precision=custom precision._target_=mxfp6.recipe"
+    assert obstacle(config(custom).plain()) is None
+    assert "scaled matmul" in obstacle(config(f"{custom} precision.backend=torch").plain())
 
 
 def test_the_page_points_to_code_that_exists():
