@@ -12,6 +12,7 @@ defaults:
   - model: mlp # after data and optimizer, since a model chooses its own
   - optional recipe: ${model}_${data} # length, batch, schedule and ensemble size
   - optional rates: ${model}_${data}_${optimizer} # so that no rate leaks into another optimizer
+  - optional rates@_global_: ${experiment}_${optimizer} # an experiment's own, likewise
   - schedule: null # the recipe's, unless one is named
   - search: null
   - experiment: null

@@ -65,7 +65,7 @@ class CNN(nn.Module):
         num_classes: int,
         channels: Sequence[int] = (32, 64, 128),
         stride: int = 2,
-        activation: str = "gelu",
+        activation: str = "silu",
         average_flips: bool = False,
     ) -> None:
         super().__init__()

@@ -22,6 +22,15 @@ def rotate(x: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def shift(x: Tensor, visible: Tensor | None) -> Tensor:
+    """Token shift, as in RWKV (Peng et al., 2023): each token takes half of its features from the token before it."""
+    own, passed_on = x.chunk(2, -1)
+    received = F.pad(passed_on, (0, 0, 1, 0))[:, :-1]
+    if visible is not None:  # padding passes nothing on
+        received = received * F.pad(visible[:, 0], (1, 0)).diagonal(dim1=1, dim2=2)[..., None]
+    return torch.cat([own, received], -1)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -47,22 +56,34 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int, dropout: float, token_shift: bool) -> None:
         super().__init__()
         self.attn = Attention(width, heads)
         self.mlp = MLP(width)
         self.dropout = dropout
+        self.token_shift = token_shift
 
     def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
-        x = x + F.dropout(self.attn(norm(x), visible), self.dropout, self.training)
-        return x + F.dropout(self.mlp(norm(x)), self.dropout, self.training)
+        x = x + F.dropout(self.attn(self._branch_input(x, visible), visible), self.dropout, self.training)
+        return x + F.dropout(self.mlp(self._branch_input(x, visible)), self.dropout, self.training)
+
+    def _branch_input(self, x: Tensor, visible: Tensor | None) -> Tensor:
+        return shift(norm(x), visible) if self.token_shift else norm(x)
 
 
 class GPT(nn.Module):
-    def __init__(self, vocab_size: int, width: int = 128, depth: int = 2, heads: int = 4, dropout: float = 0.0) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int = 128,
+        depth: int = 2,
+        heads: int = 4,
+        dropout: float = 0.0,
+        token_shift: bool = False,
+    ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, width)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
+        self.blocks = nn.ModuleList(Block(width, heads, dropout, token_shift) for _ in range(depth))
         self.head = nn.Linear(width, vocab_size, bias=False)
         # Its rows are normalised, so the smaller they start, the faster they learn.
         nn.init.normal_(self.embedding.weight, std=0.05)

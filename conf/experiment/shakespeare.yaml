@@ -8,11 +8,8 @@ defaults:
 model:
   width: 96
   heads: 3
-optimizer:
-  lr: 0.04
-  adamw_lr: 0.015
+  token_shift: true
 schedule:
-  name: linear
   warmup_steps: 0
 train:
   epochs: 2

@@ -1,11 +1,11 @@
 # @package _global_
 defaults:
   - override /data: cifar10
-  - override /optimizer: adamw
+  - override /optimizer: muon
 
 model:
   name: cnn # after airbench: whitened 2x2 patches, then stages of two 3x3 convolutions with BatchNorm
   channels: [32, 64, 128] # of the stages, each of which halves the image
   stride: 2 # of the patches: 2 halves the image at once, and 1 keeps its size, for four times the arithmetic
-  activation: gelu # relu, gelu, gelu_tanh, silu or tanh
+  activation: silu # relu, gelu, gelu_tanh, silu or tanh
   average_flips: false # in evaluation, average the scores of each image and its mirror image

@@ -9,3 +9,4 @@ model:
   depth: 2 # blocks
   heads: 4 # of attention
   dropout: 0.0 # of each branch's output
+  token_shift: false # each branch takes half of a token's features from the token before it, which suits characters

@@ -61,6 +61,7 @@ class Gpt(Model):
     depth: Count
     heads: Count
     dropout: Fraction
+    token_shift: bool
 
 
 class Gemm(Model):

@@ -44,6 +44,8 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     model = upgraded.get("model")
     is_pretrained = isinstance(model, dict) and model.get("library") == "timm" and model.get("pretrained")
     upgraded.setdefault("normalize_images", "data" if is_pretrained else "auto")
+    if isinstance(model, dict) and model.get("name") == "gpt" and "library" not in model:
+        upgraded["model"] = {"token_shift": False} | model
     if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}
     return upgraded

@@ -79,6 +79,14 @@ def test_crop_and_flip_reach_every_window_of_the_padded_image_and_nothing_else()
     assert {each.numpy().tobytes() for each in moved} == expected
 
 
+def test_alternating_flips_show_each_image_both_ways_in_any_two_epochs_in_a_row():
+    images = torch.randint(255, (1, 200, 2, 3, 4), dtype=torch.uint8)
+    epochs = [Augmentation(flip="alternating").move(images, 5, number, np.arange(200)[None]) for number in range(3)]
+    assert torch.equal(epochs[1], epochs[0].flip(-1))
+    assert torch.equal(epochs[2], epochs[0])
+    assert (epochs[0] == images).flatten(2).all(2).sum() == pytest.approx(100, abs=25)
+
+
 def test_mixup_mixes_inputs_and_labels_alike_by_a_beta_share():
     data = DataSet(*[Split(torch.eye(2)[torch.arange(4000) % 2], torch.arange(4000) % 2)] * 2, ("a", "b"))
     inputs, targets = epoch(BatchLoader(data, Sampler(4000), [Stream(0)], 1000, Augmentation(mixup=2.0)))

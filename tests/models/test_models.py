@@ -1,10 +1,13 @@
 import pytest
 import timm
 import torch
+from scipy.fft import dctn
 from timm.layers import HybridEmbed
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
+from lockstep.models.cnn import CNN, Whitening
+from lockstep.models.gpt import GPT, shift
 from lockstep.models.lenet import LeNet
 from lockstep.models.mlp import MLP
 from lockstep.models.vit import ViT
@@ -109,6 +112,43 @@ def test_lenet_equals_the_usual_one():
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 4), (1, 8, 8), (3, 32, 32), (2, 16, 22), (1, 14, 40)])
-@pytest.mark.parametrize("model", [MLP, LeNet, ViT])
+@pytest.mark.parametrize("model", [MLP, LeNet, CNN, ViT])
 def test_every_model_adapts_to_the_data(model, shape):
     assert model(shape, 7)(torch.randn(2, *shape)).shape == (2, 7)
+
+
+def test_whitening_is_the_standardised_cosine_transform_of_each_patch():
+    images = torch.randn(16, 3, 4, 6).cumsum(1).cumsum(2)
+    patches = images.unfold(2, 2, 2).unfold(3, 2, 2).permute(0, 2, 3, 1, 4, 5)
+    features = torch.from_numpy(dctn(patches.numpy(), axes=(3, 4, 5), norm="ortho")).flatten(3)
+    expected = (features - features.mean((0, 1, 2))) / features.std((0, 1, 2), correction=0)
+    positive, negative = Whitening((3, 4, 6), stride=2)(images).permute(0, 2, 3, 1).chunk(2, -1)
+    assert distance(positive, expected) < 1e-3  # BatchNorm's epsilon
+    assert torch.equal(negative, -positive)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 5, 7), (3, 9, 8)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_cnn_sees_every_pixel_of_any_image(shape, stride):
+    images = torch.randn(16, *shape, requires_grad=True)
+    CNN(shape, 3, channels=(8, 8), stride=stride).eval()(images).square().sum().backward()
+    assert images.grad.abs().sum(0).min() > 0
+
+
+def test_the_cnn_averages_flips_in_evaluation_only():
+    plain, averaging = (CNN((3, 8, 8), 4, channels=(8,), average_flips=choice) for choice in (False, True))
+    averaging.load_state_dict(plain.state_dict())
+    images = torch.randn(4, 3, 8, 8)
+    assert torch.equal(averaging(images), plain(images))
+    torch.testing.assert_close(averaging.eval()(images), (plain.eval()(images) + plain(images.flip(3))) / 2)
+
+
+def test_token_shift_takes_half_of_the_features_from_the_token_before():
+    x = torch.arange(1.0, 13).view(1, 3, 4)
+    assert shift(x, None).tolist() == [[[1, 2, 0, 0], [5, 6, 3, 4], [9, 10, 7, 8]]]
+
+
+def test_a_gpt_with_token_shift_sees_neither_padding_nor_the_future():
+    model, ids = GPT(11, width=16, token_shift=True), torch.randint(11, (2, 12))
+    mask = (torch.arange(12) >= 5).expand(2, -1)
+    torch.testing.assert_close(model(ids, mask)[:, 5:9], model(ids[:, 5:9]))

@@ -1,0 +1,17 @@
+# @package _global_
+# `cifar_speedrun` in the size of airbench94. It has not run on a GPU, and its length and rates are not tuned.
+defaults:
+  - override /model: cnn
+  - override /precision: bf16
+
+model:
+  channels: [64, 256, 256]
+  stride: 1
+  average_flips: true
+data:
+  crop: 2
+  flip: alternating
+train:
+  epochs: 8
+  batch_size: 2000
+  eval_batch_size: 2000

@@ -1,0 +1,9 @@
+# @package _global_
+schedule:
+  name: linear
+train:
+  epochs: 6
+  batch_size: 250
+  label_smoothing: 0.2
+  eval_batch_size: 250
+  eval_every: null

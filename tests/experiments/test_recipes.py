@@ -1,0 +1,61 @@
+"""The tuned recipes in small, and the peer that they are timed against."""
+
+import pytest
+import torch
+
+from benchmarks.peers import nano_gpt
+from lockstep.experiments.config.validation import validate
+from lockstep.runs.upgrade import upgrade_config
+from tests.support import TINY_DATA, config, distance, run, same_bits, training, updates, weights
+from tests.texts import write
+
+CNN = f"{TINY_DATA} model.channels=[8,8] train.epochs=2"
+GPT = "data=text data.path=text.txt data.context=12 model.width=12 model.depth=1 train.batch_size=4"
+SPEEDRUN = f"experiment=cifar_speedrun {CNN}"
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"experiment=cifar_speedrun_gpu {CNN}",
+        f"experiment=shakespeare_gpu {GPT}",
+        f"experiment=shakespeare {GPT} precision=fp8",
+        f"{SPEEDRUN} precision=fp8 precision.convolutions=true",
+    ],
+)
+def test_a_recipe_moves_every_weight(overrides):
+    write()
+    built = training(overrides)
+    moved = updates(built, 2)
+    assert [name for name, update in moved.items() if not 0 < update.norm() < torch.inf] in ([], ["whitening.basis"])
+    assert built.coverage is None or built.coverage.share > 0.8
+
+
+def test_an_experiments_rates_stay_with_its_optimizer():
+    assert config("experiment=shakespeare").optimizer != config("model=gpt optimizer=muon").optimizer
+    assert config("experiment=shakespeare optimizer=adamw").optimizer == config("model=gpt").optimizer
+
+
+def test_a_resumed_cnn_ends_with_the_same_bits():
+    run(SPEEDRUN, "whole")
+    run(f"{SPEEDRUN} train.max_steps=3")
+    run(SPEEDRUN)
+    assert same_bits(weights("run"), weights("whole"))
+
+
+def test_a_stacked_cnn_makes_the_update_of_its_solo_run():
+    stacked = updates(training(f"{SPEEDRUN} seed=0", f"{SPEEDRUN} seed=1"), 2)
+    solo = updates(training(f"{SPEEDRUN} seed=1"), 2)
+    assert distance({name: update[1:] for name, update in stacked.items()}, solo) < 1e-4
+
+
+def test_a_stored_gpt_without_the_key_has_no_token_shift():
+    stored = config("model=gpt").plain()
+    del stored["model"]["token_shift"]
+    assert validate(upgrade_config(stored, 2)) == config("model=gpt")
+
+
+def test_the_peer_has_the_size_and_the_schedule_of_nanogpt():
+    model = nano_gpt.NanoGPT(65)
+    assert sum(weight.numel() for weight in model.parameters()) == 804_096
+    assert [nano_gpt.rate(step) for step in (100, 1050, 2000)] == pytest.approx([1e-3, 5.5e-4, 1e-4])
