@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.sweeps.roster import TABLE, Point, Roster, RungScore
+from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
@@ -47,7 +48,7 @@ class Result(NamedTuple):
         return Entry(
             job=self.number,
             folder=self.folder,
-            point=self.point,
+            point={"seed" if bare(key) == "seed" else key: value for key, value in self.point.items()},
             status="stopped" if outcome.length_share < 1 else outcome.status,
             error=summary.get("error"),
             steps=summary.get("steps"),

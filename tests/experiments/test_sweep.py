@@ -240,3 +240,10 @@ def test_a_search_homes_in_and_resumes(command, launcher):
     assert {row["schedule.warmup_steps"] for row in table()} == {"0", "2"}
     # Random draws would have a median of 1e-5.
     assert statistics.median(float(row["optimizer.lr"]) for row in table()[12:]) > 1e-3
+
+
+def test_seeds_are_grouped_however_the_key_is_spelled(command):
+    status, output = command(f"{SWEEP} train.epochs=1 ensemble.size=1 optimizer.lr=0.1,0.2 ++seed=0,1")
+    assert status == 0
+    assert output.count("2 finished") == 2
+    assert "gap" in output
