@@ -15,6 +15,7 @@ from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, binding_config, check_length, unfinished
+from lockstep.experiments.running.same_code import keep_code
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.running.same_start import keep_start
 from lockstep.experiments.schema import Config, Optuna
@@ -188,6 +189,7 @@ def _open(
             shutil.rmtree(folder.path / TRANSFORMERS, ignore_errors=True)
             (folder.path / "wandb/id").unlink(missing_ok=True)
             keep_start(folder, config)
+            keep_code(folder, config)
         folder.keep("data", data_info)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):

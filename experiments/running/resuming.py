@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
+from lockstep.experiments.running.same_code import check_code
 from lockstep.experiments.running.same_data import is_same_file, read_and_check_data
 from lockstep.experiments.running.same_start import check_start
 from lockstep.experiments.schema import Config
@@ -51,6 +52,7 @@ def is_done(config: Config) -> bool:
     config = as_begun(config, frozen)
     changes = _changes(frozen, config.plain())
     _check_recipe(config, frozen, changes)
+    check_code(folder, config)
     if not changes and folder.is_complete():
         check_start(folder, config)
         return True
