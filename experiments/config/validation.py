@@ -80,9 +80,7 @@ def _explain(key: str, details: list[ErrorDetails], values: dict[str, Any]) -> s
     given = details[0]["input"]
     in_list = any(isinstance(part, int) for part in details[0]["loc"])
     if kind == "extra_forbidden" and in_list:
-        return (
-            f"An entry of {key} has the key {details[0]['loc'][-1]}, which does not exist. See docs/configuration.md."
-        )
+        return f"An entry of {key} has the key {details[0]['loc'][-1]}, which does not exist. See docs/reference.md."
     if kind == "extra_forbidden":
         others = [name for name in named_leaves(values, ".") if name != key and not name.startswith(f"{key}.")]
         return f"There is no key {key}. Nearest: {nearest(key, others)}"

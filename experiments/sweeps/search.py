@@ -24,7 +24,7 @@ class OptunaSearch:
         try:
             import optuna
         except ImportError as error:
-            raise UserError("search=optuna needs Optuna: pip install optuna") from error
+            raise UserError("search=optuna needs Optuna: pip install 'lockstep-lab[search]'") from error
         if not grid.swept:
             raise UserError("search=optuna has nothing to search. Add a range such as 'optimizer.lr=interval(0.01,1)'.")
         self._grid, self._settings = grid, settings

@@ -10,7 +10,7 @@ from lockstep.precision.recipes import GRADIENT, casts_of
 
 
 class Tolerances(NamedTuple):
-    """The largest allowed norm of an error, over that of the reference. docs/parity.md has those seen."""
+    """The largest allowed norm of an error, over that of the reference."""
 
     output: float
     gradient: float
