@@ -4,7 +4,7 @@ Each is as long as a first look at the learning rate takes, and is scored once, 
 
 - 8 LeNets on MNIST, for 300 steps of 64 images;
 - 32 ViTs on the digits, for 8 epochs, which is 96 steps of 128 images;
-- 16 GPTs of width 32 on Tiny Shakespeare, for 300 steps of 16 windows of 32 characters.
+- 16 GPTs of width 32 on Tiny Shakespeare, for 400 steps of 8 windows of 32 characters.
 """
 
 from benchmarks.timing import Ratio, race, whole_process
@@ -15,7 +15,7 @@ _VITS = (
     "model=vit data=digits train.epochs=8 schedule.warmup_steps=10 optimizer.lr=0.001,0.002,0.005,0.01 seed=range(8)"
 )
 _GPTS = (
-    "model=gpt model.width=32 model.heads=2 data.context=32 train.batch_size=16 data.train_tokens=153600 "
+    "model=gpt model.width=32 model.heads=2 data.context=32 train.batch_size=8 data.train_tokens=102400 "
     "optimizer.lr=0.002,0.005,0.01,0.02 seed=range(4)"
 )
 _WORK = {"8 LeNets": (_LENETS, 1), "32 ViTs": (_VITS, 2), "16 GPTs": (_GPTS, 2)}

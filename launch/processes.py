@@ -3,6 +3,7 @@
 Where it is safe they are forked, and so start at once, with torch imported and the data set shared.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -55,6 +56,9 @@ class Processes(Generic[Task, Result]):
         self._busy: dict[int, Task] = {}
 
     def __enter__(self) -> "Processes[Task, Result]":
+        # A collection writes to every object, so a fork would copy all of torch's pages, and so would this process.
+        gc.collect()
+        gc.freeze()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
