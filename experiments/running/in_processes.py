@@ -1,7 +1,7 @@
 """Running several trainings at once, each whole in one of this machine's processes."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,13 +36,15 @@ class _Ending(NamedTuple):
 
 
 def run_in_processes(
-    trainings: Sequence[Sequence[Config]], count: int, fork: bool, begin: Callable[[int], None]
+    trainings: Sequence[Sequence[Config]], count: int, fork: bool, begin: Callable[[int], None], restarts: int
 ) -> Iterator[tuple[int, str]]:
     """Gives the number and the error of each training that fails. `begin(number)` is called before each.
 
+    A training whose process dies is resumed from its checkpoints, up to `restarts` times.
     A signal to any process makes all of them save and stop, and then raises KeyboardInterrupt.
     """
     waiting = deque(enumerate(trainings))
+    deaths: Counter[int] = Counter()
     stopping = False
     with deferred_signals() as signalled, Processes(_train, count, fork) as processes:
         while processes.is_busy or (waiting and not stopping):
@@ -52,8 +54,14 @@ def run_in_processes(
                 processes.give(_Task(number, configs, HydraConfig.instance().cfg))  # type: ignore[arg-type]
             interrupted = False
             for task, ending in processes.ended(_POLL_SECONDS):
-                if ending is None:  # one that was still starting could not put off a signal
-                    ending = _Ending(interrupted=True) if stopping or signalled() else _note_death(task)
+                if ending is None and (stopping or signalled()):  # one that is still starting cannot put a signal off
+                    continue
+                deaths[task.number] += ending is None
+                if ending is None and deaths[task.number] <= restarts:
+                    log.warning(f"The process of {task.configs[0].output_dir} was killed. Starting it again.")
+                    waiting.appendleft((task.number, task.configs))
+                    continue
+                ending = ending or _note_death(task)
                 interrupted = interrupted or ending.interrupted
                 if ending.error:
                     yield task.number, ending.error

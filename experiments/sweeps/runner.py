@@ -12,6 +12,7 @@ from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
+from lockstep.experiments.schema.machine import Fused
 from lockstep.experiments.sweeps.grid import Grid, Job
 from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.numbering import Numbering
@@ -118,7 +119,9 @@ class Runner:
 
         log.info("Only the first process prints its progress. Each job's own is in its train.log.\n")
         configs = [[job.config for job in part] for part in parts]
-        for index, error in run_in_processes(configs, division.processes, division.fork, begin):
+        launcher = configs[0][0].launcher
+        assert isinstance(launcher, Fused)
+        for index, error in run_in_processes(configs, division.processes, division.fork, begin, launcher.max_restarts):
             self._note(parts[index], error)
 
     def _run_here(self, plan: Sequence[Sequence[Job]]) -> None:

@@ -116,7 +116,7 @@ def two_processes(monkeypatch):
 
 
 class Faulty(Small):
-    """Does what the file `fault` says in the tenth pass of the training that begins with job 0."""
+    """Does once what the file `fault` says, in the tenth pass of the training that begins with job 0."""
 
     steps = 0
 
@@ -129,6 +129,7 @@ class Faulty(Small):
         cls.steps += counts
         if cls.steps == 10 and counts and Path("fault").exists():
             fault = Path("fault").read_text()
+            Path("fault").unlink()
             if fault == "raise":
                 raise OSError("planted crash")
             os.kill(os.getpid(), getattr(signal, fault))
@@ -158,15 +159,20 @@ def test_a_process_that_fails_takes_only_its_own_jobs_with_it(command, two_proce
     assert [row["status"] for row in table()] == [summary(f"sweep/{k}")["status"] for k in range(6)]
     failed = [row for row in table() if row["status"] != "finished"]
     assert (failed[0]["job"], len(failed) <= 2, error in failed[0]["error"]) == ("0", True, True)
-    Path("fault").unlink()
     assert command(f"{SWEEP} {FAULTY} seed=range(6)")[0] == 0
 
 
+def test_a_killed_process_is_started_again_if_it_may_be(command, two_processes):
+    Path("fault").write_text("SIGKILL")
+    status, output = command(f"{FUSED} {FAULTY} launcher.max_restarts=1 train.checkpoint_every=2 seed=range(4)")
+    assert (status, "Starting it again" in output) == (0, True)
+    assert "Resuming after" in Path("sweep/0/train.log").read_text()
+
+
 def test_a_signal_to_one_process_stops_the_sweep_which_resumes_bit_for_bit(command, two_processes):
-    arguments = f"{FUSED} {FAULTY} seed=range(4)"
+    arguments = f"{FUSED} {FAULTY} launcher.stack=false seed=range(4)"
     Path("fault").write_text("SIGTERM")
     assert (command(arguments)[0], summary("sweep/0")["status"]) == (75, "interrupted")
-    Path("fault").unlink()
     assert command(arguments)[0] == command(f"{arguments} output_dir=whole")[0] == 0
     assert "Resuming after" in Path("sweep/0/train.log").read_text()
     assert same_bits(weights("sweep/0"), weights("whole/0"))
