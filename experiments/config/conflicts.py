@@ -10,7 +10,7 @@ from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config, Optuna
 from lockstep.experiments.schema.data import Outline
 from lockstep.experiments.schema.machine import Cuda, Slurm
-from lockstep.experiments.schema.model import Gemm, LeNet, Timm, ViT
+from lockstep.experiments.schema.model import Cnn, Gemm, LeNet, Timm, ViT
 from lockstep.experiments.schema.optimizer import Sgd
 from lockstep.experiments.schema.precision import CustomPrecision, LossScaled, Preset, Quantized
 from lockstep.replicas.layout import per_rank
@@ -59,7 +59,7 @@ def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[
     model = config.model
     data = config.data
     sides = shape[1:] if len(shape) == 3 else []
-    if isinstance(model, LeNet | ViT | Timm) and not sides:
+    if isinstance(model, LeNet | Cnn | ViT | Timm) and not sides:
         yield f"model={model.name} needs images, and data={data.name} has none. Use data=digits or model=mlp."
     elif isinstance(model, LeNet) and min(sides) < 4:
         yield f"model=lenet pools twice, so it needs images with sides of at least 4, not {sides}."

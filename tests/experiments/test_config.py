@@ -105,6 +105,7 @@ def test_help_lists_groups_and_examples_without_torch():
         ("model=vit model.heads=5", "Nearest: model.heads=4"),
         ("model=vit model.head=false", "model.width=10"),
         ("data.flip=true", "need images"),
+        ("model=cnn data=spirals", "model=cnn needs images"),
         ("train.accumulate=3", "Nearest: train.accumulate=2"),
         ("optimizer.nesterov=true", "needs momentum"),
         ("ensemble.sampling=kfold ensemble.size=1", "at least two"),
