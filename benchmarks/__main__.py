@@ -15,7 +15,20 @@ from lockstep.experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
 
-NAMES = ("single", "ensemble", "sweep", "halving", "mnist", "vit", "gpt", "accuracy", "ranks", "memory", "startup")
+NAMES = (
+    "single",
+    "ensemble",
+    "sweep",
+    "halving",
+    "mnist",
+    "vit",
+    "gpt",
+    "compilation",
+    "accuracy",
+    "ranks",
+    "memory",
+    "startup",
+)
 _KEPT = Path("outputs/benchmarks")
 
 

@@ -87,11 +87,11 @@ def on_one_thread(contender: Contender) -> Contender:
     return measure
 
 
-def python(arguments: list[str], folder: str, status: int = 0, **environment: str) -> None:
+def python(arguments: list[str], folder: str, status: int = 0, cwd: Path | None = None, **environment: str) -> None:
     """Run Python with these arguments. In them and in the environment, {} stands for `folder`."""
     command = [sys.executable, *(word.format(folder) for word in arguments)]
     env = os.environ | {name: value.format(folder) for name, value in environment.items()}
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     if result.returncode != status:
         raise RuntimeError(f"{command} ended with status {result.returncode}:\n{result.stderr}")
 
@@ -102,7 +102,7 @@ def whole_process(arguments: list[str], status: int = 0, **environment: str) -> 
     def measure() -> float:
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            python(arguments, folder, status, **environment)
+            python(arguments, folder, status, None, **environment)
             return time.perf_counter() - start
 
     return measure

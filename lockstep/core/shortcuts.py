@@ -1,5 +1,6 @@
 """Private calls into torch. Each says which public way gives the same result, if there is one."""
 
+import gc
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -70,6 +71,24 @@ def add_adam_direction(
 def recomputing_when_compiled() -> Any:
     """A context in which the compiler saves as little as it can without repeating a matmul. There is no public way."""
     return torch._functorch.config.patch(aggressive_recomputation=True)
+
+
+def pause_gc_while_compiling() -> None:
+    """Python's collector takes a fifth of the time in which the compiler runs Python. There is no public way."""
+    handler = torch._dynamo.callback_handler
+    if gc.isenabled() and _pause_gc not in handler.start_callbacks:
+        handler.register_start_callback(_pause_gc)
+        handler.register_end_callback(lambda _: gc.enable())
+
+
+def _pause_gc(_: object) -> None:
+    gc.disable()
+
+
+def has_kernels_for_this_cpu() -> bool:
+    """Whether torch was built for the widest vectors that this x86 CPU has. There is no public way to ask."""
+    widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"
+    return torch.backends.cpu.get_cpu_capability() == widest
 
 
 def is_in_backward() -> bool:

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
+from lockstep.core.shortcuts import has_kernels_for_this_cpu, pause_gc_while_compiling
 from lockstep.core.trees import leaves
+from lockstep.engines.regions import innermost, split_at_repeats
+from lockstep.precision.half import ScopedForward
 from lockstep.precision.matmuls import PUBLIC_MATMUL, is_blockwise
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 _MEMBER_STEPS = 1_000_000  # of a stack
 _INPUT_VALUES = 100_000_000  # fed to quantised models
 _GPU_STEPS = 2000
+_REPLAY_STEPS = 300  # and where recording a step does
 
 # torch 2.9 drops a cast to 16 bits and back whatever its options say. 2.14 is the oldest seen to keep it.
 KEEPS_CASTS = torch.__version__ >= "2.14"
@@ -58,6 +62,11 @@ def should_compile(
     return wanted
 
 
+def should_replay(choice: bool | Literal["auto"], device: torch.device, steps: int | None) -> bool:
+    """Whether a stack that is not compiled records a step, and replays it. That changes no result."""
+    return choice == "auto" and device.type == "cpu" and (steps or 0) >= _REPLAY_STEPS
+
+
 def missing_tool(precision: Precision) -> str | None:
     if precision.half and precision.half.emulated and not KEEPS_CASTS:
         return "torch 2.14, whose compiler keeps the rounding of emulated 16 bits"
@@ -75,46 +84,60 @@ def missing_build_tool() -> str | None:
     return None
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile` for fixed shapes.
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile` for fixed shapes, with further `options` of Inductor's."""
+    # Without these it drops a cast to 16 bits and back, and draws other dropout masks than eager mode.
+    options |= {"emulate_precision_casts": True, "fallback_random": True}
+    if has_kernels_for_this_cpu():
+        options["cpp.vec_isa_ok"] = True  # which it would find out by building test programs for ten seconds
+    pause_gc_while_compiling()
+    return torch.compile(function, dynamic=False, options=options)
 
-    Without these options Inductor drops a cast to 16 bits and back, and draws other dropout masks than eager mode.
+
+def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module] | None = None) -> None:
+    """Compile the training passes of `size` samples. Others run eagerly, which costs less than compiling for them.
+
+    Each region of the model is compiled on its own, and those that are alike share one graph. With a sharding
+    library's `units` the regions are the innermost of those, so that the hooks which gather weights stay outside.
     """
-    return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True, "fallback_random": True})
-
-
-def compile_full_batches(network: Network, size: int) -> None:
-    """Compile the training passes of `size` samples. Others run eagerly, which costs less than compiling for them."""
+    regions = _regions(network) if units is None else innermost(units)
     torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
-    eager = network.forward
-    fast = compiled(eager)
-
-    def forward(inputs: Inputs, operands: Operands) -> Tensor:
-        return (fast if _is_usual(network, inputs, operands, size) else eager)(inputs, operands)
-
-    network.forward = forward  # type: ignore[method-assign]
-
-
-def compile_blocks(network: Network, units: Sequence[nn.Module], size: int) -> None:
-    """Likewise, but only within the innermost `units`, so that the hooks which gather their weights stay outside."""
-    torch.compiler.reset()
-    blocks = [unit for unit in units if sum(module in units for module in unit.modules()) == 1]
-    # Blocks share their code, and each may need it compiled anew.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 2 * len(blocks))
+    # Regions share their code, and each may need it compiled anew in each phase.
+    graphs = 2 * len(regions) * len(network.tape.clock.first_steps)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
+    options = _for_a_cpu() if network.device.type == "cpu" and units is None else {}
     usual = False
 
     def note(_network: nn.Module, arguments: tuple[Inputs, Operands]) -> None:
         nonlocal usual
-        usual = _is_usual(network, *arguments, size)
+        inputs, operands = arguments
+        usual = network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
 
     def when_usual(eager: Callable[..., Any]) -> Callable[..., Any]:
-        fast = compiled(eager)
-        return lambda *args, **kwargs: (fast if usual else eager)(*args, **kwargs)
+        fast = compiled(eager, **options)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return (fast if not torch.compiler.is_compiling() and usual else eager)(*args, **kwargs)
+
+        return forward
 
     network.register_forward_pre_hook(note)
-    for block in blocks:
-        block.forward = when_usual(block.forward)
+    for region in regions:
+        scoped = getattr(region.forward, "__self__", None)
+        # A recomputed block opens the 16-bit scope itself, and must then run the same graph as it did the first time.
+        owner = scoped if isinstance(scoped, ScopedForward) and region is not network.model else region
+        owner.forward = when_usual(owner.forward)
 
 
-def _is_usual(network: Network, inputs: Inputs, operands: Operands, size: int) -> bool:
-    return network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
+def _for_a_cpu() -> dict[str, Any]:
+    """Options that spend a little memory, which a model whose weights are divided has none of to spare."""
+    from lockstep.engines.keep_activations import KeepCostlyActivations
+
+    # Reordering parts a layer's matmuls, and each gap between two is another C++ file to build.
+    return {"reorder_for_peak_memory": False, "joint_custom_post_pass": KeepCostlyActivations()}
+
+
+def _regions(network: Network) -> list[nn.Module]:
+    if network.counts_calls:  # which would tell a layer's graph from that of its like, and from its own recomputation
+        return [network.model]
+    return split_at_repeats(network.model, [layer.module for layer in network.layers.values()])

@@ -77,13 +77,14 @@ def damage(
     exact = _gradients(model, loss, seed)
     found = {}
     for number, layer in enumerate(layers):
-        tape = Tape(Clock())
         key = torch.tensor(seed * len(layers) + number)
-        tape.load(Operands(torch.ones(1, len(ROLES)), torch.zeros(1, 1, len(ROLES), 0), key=key))
+        operands = Operands(torch.ones(1, len(ROLES)), torch.zeros(1, 1, len(ROLES), 0), key=key)
         for name in PASSES:
             alone = Recipe(**{name: getattr(recipe, name)})
             asked = replace(precision, recipe=alone, include=(glob.escape(layer),), exclude=())
+            tape = Tape(Clock())
             conversion = Conversion(model, asked, "emulated", tape)
+            tape.load(operands)
             found[layer, name] = _relative_error(_gradients(model, loss, seed), exact)
             conversion.undo()
     return found

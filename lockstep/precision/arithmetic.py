@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.precision import matmuls
-from lockstep.precision.casts import TENSOR, Cast, Quantized, blocked, quantize_operand, transformed
+from lockstep.precision.casts import TENSOR, Cast, Quantized, blocked, quantize_operand, tensor_amax, transformed
 from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 
@@ -52,7 +52,7 @@ class Arithmetic:
     def readings(self, operands: tuple[Tensor, Stored, Tensor], scaling: Scaling, count: int) -> Tensor:
         """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
         if count == 1:
-            return torch.stack([unpack(operand).abs().amax().float() for operand in operands])[:, None]
+            return torch.stack([tensor_amax(unpack(operand).float()) for operand in operands])[:, None]
         with torch.autocast(operands[0].device.type, enabled=False):
             return torch.stack([self._health(operand, role, scaling) for role, operand in enumerate(operands)])
 

@@ -91,14 +91,22 @@ def blocked(matrix: Tensor, block: Block) -> Tensor:
     return matrix.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
 
 
+def tensor_amax(matrix: Tensor) -> Tensor:
+    """Casts and readings share this, so that a compiler computes it once, in the forward pass.
+
+    It goes row by row there, and so joins the loop that makes the rows.
+    """
+    sizes = matrix.detach().abs()
+    return sizes.amax(-1).amax() if torch.compiler.is_compiling() else sizes.amax()
+
+
 def quantize_operand(
     operand: Tensor, cast: Cast, delayed_scale: Tensor | None = None, key: Tensor | None = None, number: int = 0
 ) -> Quantized:
     """`key` and the operand's `number` among those of its layer choose the noise of stochastic rounding."""
     matrix = transformed(operand, cast)
     blocks = blocked(matrix, cast.block)
-    sizes = blocks.detach().abs()
-    amax = sizes.amax() if cast.block == TENSOR else sizes.amax((-3, -1), keepdim=True)
+    amax = tensor_amax(blocks) if cast.block == TENSOR else blocks.detach().abs().amax((-3, -1), keepdim=True)
     if cast.scale == DELAYED:
         assert delayed_scale is not None
         scale, inverse_scale = delayed_scale, 1 / delayed_scale

@@ -54,7 +54,7 @@ class Conversion:
                 if path in self.layers:
                     self._stand_in(module, self.layers[path].forward)
             elif not precision.only_linear and (used := list(self._used_by(module, path, left - {id(None)}))):
-                self._stand_in(module, InterceptedForward(module, used))
+                self._stand_in(module, InterceptedForward(module, used).as_forward())
 
     def _used_by(self, module: nn.Module, path: str, ambiguous: Collection[int]) -> Iterator[QuantizedLayer]:
         """Its own layers, and those of its submodules whose weights its `forward` seems to read."""
@@ -81,7 +81,8 @@ class Conversion:
 
 def is_converted(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
-    return isinstance(getattr(forward, "__self__", forward), InterceptedForward | QuantizedLayer)
+    method = getattr(forward, "func", forward)
+    return isinstance(getattr(method, "__self__", None), InterceptedForward | QuantizedLayer)
 
 
 def _is_stock(linear: nn.Module) -> bool:

@@ -98,32 +98,41 @@ class HalfScope:
         self.half, self.device_type = half, device_type
         self.entered = False
         for module in model.modules():
-            module.forward = self._scoped(module)
+            module.forward = ScopedForward(self, module).run
 
-    def _scoped(self, module: nn.Module) -> Callable[..., Any]:
-        forward, half = module.forward, self.half
-        explicit = half.emulated or half.vmapped or (half.whole_model and self.device_type == "cpu")
-        cast_names = [
+
+class ScopedForward:
+    """Its `run` stands in for a module's `forward`, and opens the scope around that unless it is open.
+
+    The compiler would tell callable objects apart by their identity, and so compile like blocks anew.
+    """
+
+    def __init__(self, scope: HalfScope, module: nn.Module) -> None:
+        self.forward: Callable[..., Any] = module.forward
+        self._scope = scope
+        self._module = module
+        self._cast_names = [
             f"{prefix}.{name}".lstrip(".")
             for prefix, child in module.named_modules()
-            if half.casts_weights and not isinstance(child, _BatchNorm)
+            if scope.half.casts_weights and not isinstance(child, _BatchNorm)
             for name, _ in child.named_parameters(recurse=False)
         ]
 
-        def scoped(*args: Any, **kwargs: Any) -> Any:
-            if self.entered:
-                return forward(*args, **kwargs)
-            self.entered = True
-            try:
-                with _ExplicitCasts(half, self.device_type) if explicit else nullcontext():
-                    if half.whole_model:
-                        weights = dict(module.named_parameters(remove_duplicate=False))
-                        cast = {name: weights[name].to(half.dtype) for name in cast_names}
-                        args, kwargs = tree_map(lambda a: a.to(half.dtype) if _is_float(a) else a, (args, kwargs))
-                        return functional_call(module, cast, args, kwargs, tie_weights=False)
-                    with torch.autocast(self.device_type, half.dtype, cache_enabled=False):
-                        return forward(*args, **kwargs)
-            finally:
-                self.entered = False
-
-        return scoped
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        scope = self._scope
+        if scope.entered:
+            return self.forward(*args, **kwargs)
+        half, device_type = scope.half, scope.device_type
+        explicit = half.emulated or half.vmapped or (half.whole_model and device_type == "cpu")
+        scope.entered = True
+        try:
+            with _ExplicitCasts(half, device_type) if explicit else nullcontext():
+                if half.whole_model:
+                    weights = dict(self._module.named_parameters(remove_duplicate=False))
+                    cast = {name: weights[name].to(half.dtype) for name in self._cast_names}
+                    args, kwargs = tree_map(lambda a: a.to(half.dtype) if _is_float(a) else a, (args, kwargs))
+                    return functional_call(self._module, cast, args, kwargs, tie_weights=False)
+                with torch.autocast(device_type, half.dtype, cache_enabled=False):
+                    return self.forward(*args, **kwargs)
+        finally:
+            scope.entered = False

@@ -34,10 +34,12 @@ class InterceptedForward:
         self.layers = layers
         self.replaced = vars(module).get("forward")  # another library's stand-in, if there was one
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Under this name `inspect.signature` finds it."""
-        return self.replaced or partial(type(self.module).forward, self.module)
+    def as_forward(self) -> Callable[..., Any]:
+        """The compiler would tell callable objects apart by their identity, and so compile like blocks anew."""
+        forward = partial(self.__call__)
+        # Under this name `inspect.signature` finds the original.
+        vars(forward)["__wrapped__"] = self.replaced or partial(type(self.module).forward, self.module)
+        return forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return despite_side_effects(self._run, args, kwargs)

@@ -89,6 +89,11 @@ class Network(nn.Module):
             outputs = self.signature.call(self.model, inputs)
         return outputs if outputs.dtype in (torch.float32, torch.float64) else outputs.float()
 
+    @property
+    def counts_calls(self) -> bool:
+        """Whether a training pass must tell a layer's calls apart, because their amaxes would add up."""
+        return self._delayed and self._probe_rows > 1
+
     def probe(self, readings: int) -> Tensor:
         """The zeros whose gradient will be the first `readings` of `READINGS`, for each call of each layer."""
         return torch.zeros(len(self.layers), self._probe_rows, len(ROLES), readings, device=self.device)

@@ -51,6 +51,7 @@ class Tape:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.meter: FlopMeter | None = None  # while the coverage is measured
+        self._slots: list[_OperandSlot] = []
 
     @contextmanager
     def counting(self, model: nn.Module) -> Iterator[Counted]:
@@ -65,17 +66,20 @@ class Tape:
         self.operands = operands
         self.probes = [operands.probe]
         self.calls = {}
+        scales = operands.scales
+        key = scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
+        keys = layer_key(key, torch.arange(len(scales), device=key.device))
+        first_rows = operands.probe[:, 0]
+        for slot, *own in zip(self._slots, scales.unbind(), keys.unbind(), first_rows.unbind(), strict=True):
+            slot.load(*own)
 
     def slot(self, layer: int) -> "Slot":
-        return _OperandSlot(self, layer)
+        self._slots.append(_OperandSlot(self, layer))
+        return self._slots[-1]
 
     def probe(self, layer: int) -> Tensor:
         """The row for the next call of a layer."""
         first = self.operands.probe
-        # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
-        # estimated, its amaxes add up, which errs towards a smaller scale.
-        if torch.compiler.is_compiling() and first.shape[1] == 1:
-            return first[layer, 0]
         call = self.calls.get(layer, 0)
         self.calls[layer] = call + 1
         number, row = call // first.shape[1], call % first.shape[1]
@@ -100,17 +104,29 @@ class Slot(Protocol):
 
 
 class _OperandSlot:
+    """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
+
     def __init__(self, tape: Tape, layer: int) -> None:
         self._tape = tape
         self._layer = layer
 
+    def load(self, scales: Tensor, key: Tensor, first_row: Tensor) -> None:
+        self._scales = scales
+        self._key = key
+        self._first_row = first_row
+
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, None]:
-        return self._tape.probe(self._layer) if self._tape.operands.probe.shape[-1] else None, None
+        _, calls, _, readings = self._tape.operands.probe.shape
+        if not readings:
+            return None, None
+        # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
+        # estimated, its amaxes add up, which errs towards a smaller scale.
+        if torch.compiler.is_compiling() and calls == 1:
+            return self._first_row, None
+        return self._tape.probe(self._layer), None
 
     def scales(self) -> Tensor:
-        return self._tape.operands.scales[self._layer]
+        return self._scales
 
     def key(self) -> Tensor:
-        operands = self._tape.operands
-        key = operands.scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
-        return layer_key(key, self._layer)
+        return self._key

@@ -9,7 +9,7 @@ from lockstep.core.allocator import release_memory
 from lockstep.core.errors import UserError
 from lockstep.core.taking_turns import in_turn
 from lockstep.core.world import World
-from lockstep.engines.compiling import compile_blocks, compile_full_batches
+from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
@@ -55,10 +55,9 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     state.buffers.update(model.named_buffers())
     engine = ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example)
 
-    if compile and sharding.divides_weights:
-        compile_blocks(network, shards.gathering, members.settings.micro_batch)
-    elif compile:
-        compile_full_batches(network, members.settings.micro_batch)
+    if compile:
+        units = shards.gathering if sharding.divides_weights else None
+        compile_full_batches(network, members.settings.micro_batch, units)
     return engine, learner
 
 

@@ -412,7 +412,7 @@ def test_a_forward_pass_saves_no_copy_of_the_weights_and_gives_the_same_update(e
 @pytest.mark.parametrize(("engine", "name"), [(FSDP, "bf16"), (FSDP, "fp8"), (ZERO_3, "bf16")])
 def test_nor_does_a_compiled_block(engine, name, monkeypatch):
     """This back end chooses what to save as Inductor does, and generates no code."""
-    monkeypatch.setattr(compiling, "compiled", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    monkeypatch.setattr(compiling, "compiled", lambda f, **_: torch.compile(f, backend="aot_eager_decomp_partition"))
     options = {"model": partial(library.MLP, hidden=[96, 96]), "precision": name}
     with mock.patch.object(saved_weights, "_unpack", wraps=saved_weights._unpack) as unpacked:
         ours = updates_of(ALONE, engine, options | {"compile": True}, 1)
