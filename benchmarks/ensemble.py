@@ -25,16 +25,16 @@ def compare(rounds: int) -> list[Ratio]:
         "1,024 members": ours(f"{_COMPILED} ensemble.size=1024", 400),
         "Ensemble of 1,024": _in_a_users_loop(1024, 400),
         "10,240 members": ours(f"{_COMPILED} ensemble.size=10240", 60),
-        "16 members, eager": ours("", 1000),
+        "The default 16 members": ours("", 2000),
     }
     results = race("Spirals MLP, microseconds per member and step", contenders, rounds, unit=1e6)
     race("Peak MiB of the whole process", {f"{size:,} members": _peak_memory(size) for size in (1024, 10240)}, rounds=1)
     comparisons = [
         ("1,024 members", "a bare PyTorch loop", 40),
-        ("1,024 members", "JAX", 2),
+        ("1,024 members", "JAX", 3),
         ("Ensemble of 1,024", "1,024 members", 1 / 1.15),
         ("10,240 members", "1,024 members", 1 / 1.25),
-        ("16 members, eager", "a bare PyTorch loop", None),
+        ("The default 16 members", "a bare PyTorch loop", 4),
     ]
     return [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
 

@@ -11,6 +11,9 @@ from torch.fx import GraphModule
 from lockstep.precision.policy import Precision
 
 _LARGEST_LINEAR = 512  # in weights
+_FEW = 8  # a sum of fewer terms is no loop to the compiler
+# A layer with few inputs is quicker to compute again wherever it is needed than to write to memory and read back.
+COMPILER_OPTIONS = {"realize_reads_threshold": 12}
 
 
 def is_narrow(largest_linear: int | None, precision: Precision, device: torch.device) -> bool:
@@ -31,7 +34,16 @@ def keep_members_last(module: GraphModule) -> None:
 
 
 def _bmm(a: Tensor, b: Tensor) -> Tensor:
-    return (a.movedim(0, -1)[:, :, None] * b.movedim(0, -1)).sum(1).movedim(-1, 0)
+    """A few long sums are written one by one. The compiler then takes them in one loop, which reads each value once."""
+    a, b = a.movedim(0, -1), b.movedim(0, -1)
+    rows, inner, columns = len(a), len(b), b.shape[1]
+    if inner < _FEW or not 0 < min(rows, columns) < _FEW:
+        product = (a[:, :, None] * b).sum(1)
+    elif columns <= rows:
+        product = torch.stack([(a * column).sum(1) for column in b.unbind(1)], 1)
+    else:
+        product = torch.stack([(row[:, None] * b).sum(0) for row in a.unbind()])
+    return product.movedim(-1, 0)
 
 
 def _sum(x: Tensor, dims: list[int] | None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:

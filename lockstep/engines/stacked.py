@@ -18,8 +18,10 @@ from lockstep.engines.engine import Predict, concatenate, one_member
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member, scored_weights
 from lockstep.engines.noise import Generators, as_global
+from lockstep.engines.replay import Replay
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
+from lockstep.engines.tracing import Trace
 from lockstep.engines.update import Hyperparameters, update
 from lockstep.engines.vmapping import over_members
 from lockstep.optim.lasting import LastingOptimizer
@@ -46,16 +48,20 @@ class StackedEngine:
         noisy: bool,
         compiled_size: int | None = None,
         members_last: bool = False,
+        replays: bool = False,
     ) -> None:
         """There is a member for each of `seeds`. A `noisy` model draws random numbers in a training pass.
 
-        Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`.
+        Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`. With
+        `replays`, the others repeat the operations of a recorded one, if that is safe.
         """
         self._learner = learner
         self._differentiate = partial(functional, learner, noisy=noisy)
         self._seeds = seeds[0]
         self._compiled_size = compiled_size
         self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # by the number of members, and the phase
+        self._may_replay = replays and not noisy  # a check would draw a step's random numbers twice
+        self._replays: dict[tuple[int, int], Replay] = {}  # by the number of samples, and the phase
         self._irregular = False  # whether the current batch is
         self._members_last = members_last
         self._last_batch: tuple[Batch, list[tuple[Inputs, Tensor]]] | None = None
@@ -143,19 +149,26 @@ class StackedEngine:
 
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
+        network = self._learner.network
+        members, phase = len(state.alive), network.tape.clock.phase
         eager = over_members(partial(function, shard))
-        if shard.total != self._compiled_size or self._irregular:
-            return eager(state, *arguments)
-        kind = (len(state.alive), self._learner.network.tape.clock.phase)
-        if kind not in self._compiled:
-            from torch.fx.experimental.proxy_tensor import make_fx
+        if shard.total == self._compiled_size and not self._irregular:
+            if (members, phase) not in self._compiled:
+                self._compiled[members, phase] = self._compile(eager, (state, *arguments))
+            return self._compiled[members, phase](state, *arguments)
+        if self._may_replay:
+            if (shard.total, phase) not in self._replays:
+                self._replays[shard.total, phase] = Replay(eager, network.model, self._learner.settings.task)
+            return self._replays[shard.total, phase](state, *arguments)
+        return eager(state, *arguments)
 
-            # Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole.
-            graph = make_fx(eager, tracing_mode="fake", _allow_non_fake_inputs=True)(state, *arguments)
-            if self._members_last:
-                narrow.keep_members_last(graph)
-            self._compiled[kind] = compiled(graph)
-        return self._compiled[kind](state, *arguments)
+    def _compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Trace:
+        """Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole."""
+        trace = Trace(function, arguments, "fake")
+        if self._members_last:
+            narrow.keep_members_last(trace.graph)
+        trace.run = compiled(trace.graph, **narrow.COMPILER_OPTIONS if self._members_last else {})
+        return trace
 
     def _scored(self, block: Block) -> State:
         if not block.optimizers:

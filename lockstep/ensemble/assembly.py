@@ -14,10 +14,10 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
 from lockstep.engines.backward import forward_backward
+from lockstep.engines.constants import snapshot
 from lockstep.engines.memory import check_memory
 from lockstep.engines.settings import StepSettings
 from lockstep.ensemble.batches import LossSignature
-from lockstep.ensemble.constants import snapshot
 from lockstep.modules.calling import Signature
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.tape import Operands

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Batch, BatchShard
 from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
-from lockstep.ensemble.constants import SCALARS, snapshot
+from lockstep.engines.constants import SCALARS, snapshot
 from lockstep.modules.calling import Signature
 
 LossFunction = Callable[[Any, Any], Tensor]  # of a model and a batch

@@ -14,11 +14,11 @@ from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select
 from lockstep.engines.compiling import missing_tool
+from lockstep.engines.constants import snapshot
 from lockstep.engines.seeding import generators_preserved
 from lockstep.ensemble import states
 from lockstep.ensemble.assembly import EnsembleSetup, UserSchedule, assemble
 from lockstep.ensemble.batches import LossFunction, LossSignature
-from lockstep.ensemble.constants import snapshot
 from lockstep.ensemble.factory import Factory
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.precision.policy import precision_named

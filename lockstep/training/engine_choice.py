@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.core.batch import Inputs
 from lockstep.core.world import ALONE, World
-from lockstep.engines.compiling import compile_full_batches
+from lockstep.engines.compiling import compile_full_batches, should_replay
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
@@ -138,7 +138,8 @@ def _stacked(
     start = partial(members.start, learner, like=like)
     block = block_size(footprint, setup.device, len(own), in_cache=narrow)
     seeds = [_seeds(members, member, world) for member in own]
-    engine = StackedEngine(learner, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow)
+    replays = compiled_size is None and should_replay(setup.compile, setup.device, members.settings.last_step)
+    engine = StackedEngine(learner, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow, replays)
     return Execution(engine, learner.network, compiled_size is not None, learner)
 
 
