@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
@@ -99,6 +99,8 @@ def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module]
 
     Each region of the model is compiled on its own, and those that are alike share one graph. With a sharding
     library's `units` the regions are the innermost of those, so that the hooks which gather weights stay outside.
+
+    Call it before an engine takes stock of the modules, which would take a new `forward` for their own doing.
     """
     regions = _regions(network) if units is None else innermost(units)
     torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
@@ -106,12 +108,13 @@ def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module]
     graphs = 2 * len(regions) * len(network.tape.clock.first_steps)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
     options = _for_a_cpu() if network.device.type == "cpu" and units is None else {}
+    whole_pass = network.forward
     usual = False
 
-    def note(_network: nn.Module, arguments: tuple[Inputs, Operands]) -> None:
+    def noting(inputs: Inputs, operands: Operands) -> Tensor:
         nonlocal usual
-        inputs, operands = arguments
         usual = network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
+        return whole_pass(inputs, operands)
 
     def when_usual(eager: Callable[..., Any]) -> Callable[..., Any]:
         fast = compiled(eager, **options)
@@ -121,7 +124,7 @@ def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module]
 
         return forward
 
-    network.register_forward_pre_hook(note)
+    network.forward = noting  # type: ignore[method-assign]
     for region in regions:
         scoped = getattr(region.forward, "__self__", None)
         # A recomputed block opens the 16-bit scope itself, and must then run the same graph as it did the first time.

@@ -68,13 +68,13 @@ class Replay:
         """Of the task, the modules, their hooks and their classes, with the variables that their code names."""
         modules = list(self._model.modules())
         classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
-        owners = [*modules, *(base for base in classes if not base.__module__.startswith("torch.nn."))]
-        # A converted module's own `forward` leads to the tape, which every pass loads anew.
-        left_out = [("forward", "_modules") if isinstance(owner, nn.Module) else () for owner in owners]
-        values = [
-            v for owner, keys in zip(owners, left_out, strict=True) for k, v in vars(owner).items() if k not in keys
-        ]
-        return [snapshot(value) for value in (*values, *vars(self._task).values())]
+        values = list(vars(self._task).values())
+        for module in modules:  # a converted one's own `forward` leads to the tape, which every pass loads anew
+            values += [value for key, value in vars(module).items() if key not in ("forward", "_modules")]
+        for base in classes:
+            if not base.__module__.startswith("torch.nn."):
+                values += vars(base).values()
+        return [snapshot(value) for value in values]
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -156,7 +156,8 @@ class StackedEngine:
             if (members, phase) not in self._compiled:
                 self._compiled[members, phase] = self._compile(eager, (state, *arguments))
             return self._compiled[members, phase](state, *arguments)
-        if self._may_replay:
+        # An epoch's short last batch comes too seldom to win back its recording.
+        if self._may_replay and all(shard.total >= samples for samples, _ in self._replays):
             if (shard.total, phase) not in self._replays:
                 self._replays[shard.total, phase] = Replay(eager, network.model, self._learner.settings.task)
             return self._replays[shard.total, phase](state, *arguments)
@@ -165,9 +166,11 @@ class StackedEngine:
     def _compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Trace:
         """Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole."""
         trace = Trace(function, arguments, "fake")
+        options = {}
         if self._members_last:
             narrow.keep_members_last(trace.graph)
-        trace.run = compiled(trace.graph, **narrow.COMPILER_OPTIONS if self._members_last else {})
+            options = narrow.COMPILER_OPTIONS
+        trace.run = compiled(trace.graph, **options)
         return trace
 
     def _scored(self, block: Block) -> State:

@@ -104,21 +104,23 @@ def _seeds(members: Members, member: int, world: World) -> StepSeeds:
 def _one_model(members: Members, member: int, compile: bool, world: World) -> Execution:
     setup, seeds = members.models.setup, _seeds(members, member, world)
     learner = None
-    engine: Engine
+    make_engine: Callable[[], Engine]
     if members.precision.level or setup.functional:
         learner = members.learner(members.groups(range(member, member + 1)), member)
         network = learner.network
-        engine = FunctionalEngine(learner, members.start(learner, member), seeds, compile)
+        make_engine = partial(FunctionalEngine, learner, members.start(learner, member), seeds, compile)
     else:
         model = members.models.create(member).to(setup.device)
         optimizer = members.optimizer(member, model)
         network = members.network(model)
         # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
         parallel = DataParallel(network, world, overlap=not members.info.accumulates_twice) if world.size > 1 else None
-        engine = PlainEngine(network, optimizer, members.settings, members.limits(member), seeds, parallel)
+        make_engine = partial(
+            PlainEngine, network, optimizer, members.settings, members.limits(member), seeds, parallel
+        )
     if compile:
         compile_full_batches(network, members.settings.micro_batch)
-    return Execution(engine, network, compile, learner)
+    return Execution(make_engine(), network, compile, learner)
 
 
 def _sharded(members: Members, compile: bool, world: World) -> Execution:

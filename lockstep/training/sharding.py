@@ -53,12 +53,10 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     tensors = named_tensors(model) | shards.pieces
     state = learner.start(tensors, seeds.seed, shard_group=shards.shard_group, update_device=device)
     state.buffers.update(model.named_buffers())
-    engine = ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example)
-
     if compile:
         units = shards.gathering if sharding.divides_weights else None
         compile_full_batches(network, members.settings.micro_batch, units)
-    return engine, learner
+    return ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example), learner
 
 
 def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]:

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.engines import compiling
+from lockstep.engines.engine import MODEL_STATE
 from lockstep.engines.regions import split_at_repeats
 from lockstep.precision.recipes import Rule
 from tests.library import CLASSES, PLAIN_SGD, PRECISIONS, precision, trained
@@ -93,3 +94,9 @@ def test_like_blocks_share_a_graph_and_keep_their_own_scales_and_noise(case, mon
     assert distance(updates(fast, 4), updates(eager, 4)) < 1e-5
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (graphs, {})
     torch.testing.assert_close(fast.engine.state()["history/amaxes"], eager.engine.state()["history/amaxes"])
+
+
+def test_a_checkpoint_of_a_compiled_block_keeps_its_flags():
+    built = trained(Deep, compile=True)
+    built.execution.network.model.blocks[0].has_started = True
+    assert MODEL_STATE in built.engine.state()
