@@ -94,7 +94,8 @@ class Runner:
         from lockstep.experiments.running.in_processes import run_in_processes  # these import torch
         from lockstep.experiments.sweeps.dividing import divide, estimate, is_on_cpu
 
-        known, others = [], []
+        known = []
+        others = []
         for stack in plan:
             self._grid.enter(stack[0])
             if workload := estimate(stack[0].config):

@@ -5,7 +5,8 @@ BatchNorm take their slow paths.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -127,12 +128,15 @@ class _ConvolutionBackward(Backward):
     def vmap(info: Any, in_dims: InDims, *arguments: Any) -> Any:
         members, differentiate = info.batch_size, _ConvolutionBackward.forward
         grads, inputs, weights, geometry, wanted = members_first(members, in_dims, *arguments)
+        joins: list[Callable[[Any], Tensor]]
         if _loops(inputs, weights, geometry):
             rows = [differentiate(*own, geometry, wanted) for own in zip(grads, inputs, weights, strict=True)]
-            found, joins = zip(*rows, strict=True), [_stacked, torch.stack, torch.stack]
+            found = list(zip(*rows, strict=True))
+            joins = [_stacked, torch.stack, torch.stack]
         else:
             images = map(side_by_side, (grads, inputs))
             found = differentiate(*images, weights.flatten(0, 1), geometry.of(members), wanted)
-            joins = [lambda grad: by_member(grad, members), *[lambda grad: grad.unflatten(0, (members, -1))] * 2]
+            by_rows = partial(torch.unflatten, dim=0, sizes=(members, -1))
+            joins = [partial(by_member, members=members), by_rows, by_rows]
         results = tuple(join(each) if want else None for join, each, want in zip(joins, found, wanted, strict=True))
         return results, tuple(0 if want else None for want in wanted)

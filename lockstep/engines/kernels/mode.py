@@ -17,6 +17,7 @@ from lockstep.precision.half import OPEN_ATTENTION
 
 FEWEST_BYTES = 2**18  # of a member's activations in a pass, below which none of its operations is large enough
 
+_ATTENTION: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: attention}
 _CHANNELS_LAST: dict[Any, Callable[..., Any]] = {
     F.conv1d: partial(convolution, 1),
     F.conv2d: partial(convolution, 2),
@@ -30,7 +31,7 @@ class StackKernels(TorchFunctionMode):
     def __init__(self, noisy: bool = False) -> None:
         """Dropout lays its mask out like its input, so a `noisy` model keeps the layout that it has alone."""
         super().__init__()
-        self._kernels = {F.scaled_dot_product_attention: attention, **({} if noisy else _CHANNELS_LAST)}
+        self._kernels = _ATTENTION if noisy else _ATTENTION | _CHANNELS_LAST
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
