@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from torch import nn
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_WORTH_SPLITTING = 1 / 3  # the share of a model's parameter tensors that must lie in the repeats of a block
+_WORTH_SPLITTING = 1 / 2  # the share of a model's parameter tensors that must lie in the repeats of a block
 
 
 def split_at_repeats(model: nn.Module, quantized: Collection[nn.Module] = ()) -> list[nn.Module]:

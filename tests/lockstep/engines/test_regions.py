@@ -52,11 +52,11 @@ def test_regions_are_the_repeated_blocks_and_what_else_gains_from_compiling():
     blocks = ["blocks.0", "blocks.1", "blocks.2"]
     assert names(model) == blocks
     assert names(model, model.head) == [*blocks, "head"]
-    model.stem = Residual(128)
+    model.stem = nn.Sequential(nn.Linear(128, 8, bias=False), nn.Linear(8, 16, bias=False))
     assert names(model) == ["stem", *blocks]
 
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8), 2, enable_nested_tensor=False)
-    assert names(nn.Sequential(nn.Linear(8, 8), encoder)) == ["1.layers.0", "1.layers.1"]
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8), 3, enable_nested_tensor=False)
+    assert names(nn.Sequential(nn.Linear(8, 8), encoder)) == ["1.layers.0", "1.layers.1", "1.layers.2"]
 
 
 def test_a_model_that_repeats_little_stays_whole():
