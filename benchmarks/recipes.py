@@ -47,7 +47,7 @@ _RECIPES = {
 
 
 def compare(rounds: int) -> list[Ratio]:
-    settings = [[]] if missing_build_tool() else [[], ["--compile"]]
+    settings: list[list[str]] = [[]] if missing_build_tool() else [[], ["--compile"]]
     for flags in settings:  # these runs fill the caches
         _run_peer([*flags, "--max-steps=1"])
     for recipe in _RECIPES.values():
