@@ -1,7 +1,7 @@
 """Noticing a change in what a loss reads: a compiled step reads Python values only once, and members share them."""
 
 import dis
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -22,6 +22,8 @@ def snapshot(value: Any, depth: int = _DEPTH) -> Any:
         return _Identity(value), value.is_inference() or value._version
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
+    if isinstance(value, Iterator):  # its position cannot be read, so it counts as changed
+        return object()
     if not depth or isinstance(value, type | ModuleType):
         return _Identity(value)
     return type(value), [snapshot(each, depth - 1) for each in _references(value)]
@@ -51,7 +53,10 @@ def _named_by(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that is not set
             values.append(cell.cell_contents)
-    return [*values, function.__defaults__, function.__kwdefaults__]
+    namespaces = [vars(value) for value in values if isinstance(value, type | ModuleType)]
+    attributes = [space[name] for space in namespaces for name in function.__code__.co_names if name in space]
+    variables = [value for value in attributes if not callable(value)]  # such as `settings.weight`
+    return [*values, *variables, function.__defaults__, function.__kwdefaults__]
 
 
 @cache

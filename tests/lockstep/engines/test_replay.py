@@ -1,6 +1,8 @@
 """A stack that replays a recorded step gets the bits of one that runs its Python, or does not replay."""
 
 from functools import partial
+from itertools import count
+from types import ModuleType
 
 import pytest
 import torch
@@ -14,6 +16,9 @@ from tests.support import advance, same_bits
 
 slow = pytest.mark.slow
 passes = 0
+settings = ModuleType("settings")
+settings.passes = 0
+counter = count()
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +70,17 @@ class CountsInItsClass(Linear):
         return y if self.passes < 1000 else 2 * y
 
 
+class CountsInAnotherModule(Linear):
+    def then(self, y):
+        settings.passes += 1
+        return y if settings.passes < 1000 else 2 * y
+
+
+class CountsByAnIterator(Linear):
+    def then(self, y):
+        return y if next(counter) < 1000 else 2 * y
+
+
 class InNumpy(torch.autograd.Function):
     """A recording takes what this gives for a constant."""
 
@@ -105,7 +121,9 @@ def counting_loss():
     return UserLoss(loss)
 
 
-@pytest.mark.parametrize("model", [CountsInAGlobal, CountsInItsClass, LeavesTorch, ReadsAConstant])
+@pytest.mark.parametrize(
+    "model", [CountsInAGlobal, CountsInItsClass, CountsInAnotherModule, CountsByAnIterator, LeavesTorch, ReadsAConstant]
+)
 def test_a_model_whose_python_matters_is_not_replayed(model):
     built, eager = (trained(model, PLAIN_SGD, 2, compile=choice) for choice in ("auto", False))
     assert same_bits(advance(built, 6), advance(eager, 6))
