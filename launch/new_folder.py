@@ -11,7 +11,7 @@ from lockstep.launch.slurm import own_job
 
 
 def new_folder(parent: str) -> str:
-    """A new, unique one. When SLURM starts a job again, each of its commands gets the folder that it had before."""
+    """Name a new, unique folder. A requeued SLURM job gets the one that the same command had before."""
     name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
     if not (job := own_job()):
         return f"{parent}/{name}"

@@ -14,7 +14,7 @@ _MOST_FILES = 10_000
 
 
 def snapshot(target: Path, own_code: bool) -> None:
-    """With `own_code`, also every Python file under the current folder."""
+    """Copy Lockstep to `target` and, with `own_code`, every Python file under the current folder."""
     package = Path(lockstep.__file__).parent
     shutil.copytree(package, target / OURS / package.name, ignore=shutil.ignore_patterns("__pycache__"))
     if commit := provenance()["git_commit"]:

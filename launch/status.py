@@ -27,7 +27,7 @@ class RankStatusDir:
     path: Path
 
     def post(self, order: dict[str, Any]) -> None:
-        """Also forgets what earlier ranks have left."""
+        """Write the ranks' order, and delete what earlier ranks have left."""
         self.path.mkdir(parents=True, exist_ok=True)
         for file in self.path.glob("rank-*"):
             file.unlink()
@@ -67,5 +67,5 @@ class RankStatusDir:
         write_atomically(self.path / f"rank-{rank}.error", json.dumps(Failure(time.time(), rank, mistake, text)))
 
     def first_failure(self) -> Failure | None:
-        """The later ones are ranks that have lost this one."""
+        """The earliest failure. Any later ones are of ranks that lost their peer."""
         return min((Failure(*json.loads(file.read_bytes())) for file in self.path.glob("rank-*.error")), default=None)

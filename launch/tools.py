@@ -23,7 +23,7 @@ LIFELINE = "lifeline.lock"  # held for as long as the ranks are wanted
 def run_ranks(
     tool: str, count: int, module: str, status_dir: RankStatusDir, stopping: Callable[[], bool]
 ) -> Failure | None:
-    """Run `python -m module SLURM_DIR` as each rank. Once `stopping()`, they are asked to save and end."""
+    """Run `python -m module STATUS_DIR` as each rank. Once `stopping()`, they are asked to save and end."""
     env = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
     command = [sys.executable, "-m", *_arguments(tool, count), module, str(status_dir.path)]
     with FileLock(status_dir.path / LIFELINE), (status_dir.path / "tool.log").open("w+") as log:
@@ -69,7 +69,7 @@ def free_port(address: str = "127.0.0.1") -> int:
 
 
 def _killed(status_dir: RankStatusDir) -> Failure | None:
-    """A rank that is gone without a word is the cause of whatever the others report."""
+    """Find a rank that died without a report. It is the cause of whatever the others report."""
     for rank, pid in sorted(status_dir.present().items()):
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
@@ -89,7 +89,7 @@ def _frozen(status_dir: RankStatusDir) -> Failure | None:
 
 
 def _kill(pids: list[int]) -> None:
-    """With all their descendants."""
+    """Kill these processes and all their descendants."""
     family = []
     for pid in pids:
         with suppress(psutil.Error):

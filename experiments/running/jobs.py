@@ -67,7 +67,7 @@ def _kept_settings(config: Config) -> str:
 
 
 def leave_pages(configs: Sequence[Config]) -> None:
-    """For the jobs that have ended, however they did, unless they are of a large sweep."""
+    """Write report.html for each job that has ended, however it did, unless the sweep is large."""
     search = configs[0].search
     if (
         search.trials if isinstance(search, Optuna) else sweep_size(Path(configs[0].output_dir))

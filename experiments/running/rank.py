@@ -23,7 +23,7 @@ from lockstep.runs.folder import RunFolder
 
 
 def _work(status_dir: RankStatusDir) -> None:
-    """How the job went is in its folder. A rank fails only if it could not see the job through."""
+    """Do this rank's part of the order. It raises only if it could not finish; the folder tells how the job went."""
     order = status_dir.order()
     own = dist_env()
     rank = own.rank if own else 0

@@ -75,7 +75,7 @@ def check_length(folder: RunFolder, done: int, last: int) -> None:
 
 
 def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
-    """A run keeps what it began with, where its command leaves the choice to a default that has changed since.
+    """Give a resumed run the defaults that it began with, where those have changed since.
 
     A new job of an earlier format's sweep gets that format's defaults, since it will share a mean with the old jobs.
     """

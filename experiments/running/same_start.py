@@ -14,14 +14,14 @@ _STEM = "init_from"
 
 
 def keep_start(folder: RunFolder, config: Config) -> None:
-    """For a run that begins."""
+    """Record a hash of the starting weights in the folder of a run that begins."""
     (folder.path / f"{_STEM}.json").unlink(missing_ok=True)
     if digest := _digest(config):
         folder.keep(_STEM, {"sha256": digest})
 
 
 def check_start(folder: RunFolder, config: Config) -> None:
-    """A finished run is no answer to a command whose starting weights are other ones by now."""
+    """Refuse to reuse a finished run if the file that it started from has changed since."""
     if digest := _digest(config):
         with suppress(FileNotFoundError, ValueError):
             if json.loads((folder.path / f"{_STEM}.json").read_bytes()) != {"sha256": digest}:

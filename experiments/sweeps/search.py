@@ -48,7 +48,7 @@ class OptunaSearch:
                 self._tell(trial, outcome)
 
     def _tell(self, trial: Any, outcome: Outcome) -> None:
-        """Told as a failure, a diverged trial would not keep the sampler away from its neighbours."""
+        """Report a result to Optuna. A diverged trial counts as bad, since a failure would teach it nothing."""
         from optuna.trial import TrialState
 
         has_diverged = math.isinf(outcome.cost)

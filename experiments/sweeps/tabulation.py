@@ -62,7 +62,7 @@ class Result(NamedTuple):
 
 
 def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -> dict[str, float]:
-    """Those that are there."""
+    """Read these paths from a summary, and leave out those that it lacks."""
     found = {}
     for path in paths:
         section, _, key = path.rpartition(separator)

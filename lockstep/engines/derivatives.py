@@ -50,7 +50,7 @@ def live(learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets
 def functional(
     learner: Learner, state: State, leaves: Leaves, inputs: Inputs, targets: Tensor, factor: Tensor, noisy: bool = False
 ) -> Gradients:
-    """With `noisy`, the members of a stack draw their random numbers each from a generator of its own."""
+    """Differentiate with `torch.func.grad`, which vmap can take. With `noisy`, each member has its own generator."""
     reached: set[str] = set()  # `torch.func.grad` gives zeros for the others, on which an optimizer would act
     recorded: list[dict[str, Tensor]] = []  # to which the backward pass adds, after the loss has returned
     reads = leaves.probe.shape[-1] > 0
@@ -83,7 +83,7 @@ def functional(
 def health_of(
     learner: Learner, differentiate: Differentiate, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor
 ) -> dict[str, Tensor]:
-    """A live network's buffers change in this pass, so call it inside `preserved`."""
+    """Make an extra pass for the quantised layers' readings. Call it inside `preserved`: it may move buffers."""
     state = state._replace(buffers=tree_map(torch.clone, state.buffers))
     gradients = learner.gradients(differentiate, shard, state, inputs, targets, len(READINGS))
     return health(learner.network, gradients.observed.readings)

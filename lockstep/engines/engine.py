@@ -71,17 +71,17 @@ def finish_predicting(predict: Predict) -> None:
 
 
 def own_state(engine: Engine) -> dict[str, Divided]:
-    """Its `state`, without gathering what the ranks divide. `load` takes that form too."""
+    """The engine's `state`, without gathering the tensors that the ranks shard. `load` takes that form too."""
     return dict(getattr(engine, "own_state", engine.state)())
 
 
 def own_weights(engine: Engine) -> dict[str, Divided]:
-    """Its `weights`, without gathering what the ranks divide."""
+    """The engine's `weights`, without gathering the tensors that the ranks shard."""
     return dict(getattr(engine, "own_weights", engine.weights)())
 
 
 def retire(engine: Engine, members: range) -> None:
-    """Nothing will read these members again. An engine that can leave them out of its steps does."""
+    """Tell an engine that nothing will read these members again, so that it may stop stepping them."""
     if method := getattr(engine, "retire", None):
         method(members)
 

@@ -42,6 +42,8 @@ Differentiate = Callable[[State, Leaves, Inputs, Tensor, Tensor], Gradients]  # 
 
 @dataclass(frozen=True)
 class Learner:
+    """The network and the settings that all members of a functional engine share. A `State` has the rest."""
+
     network: Network
     settings: StepSettings
     groups: list[ParamGroup] | None  # None where each member keeps its own optimizer
@@ -150,7 +152,7 @@ class Learner:
         return Gradients(grads, observed)
 
     def predict(self, state: State, inputs: Inputs) -> Tensor:
-        """With the averaged weights, where there are any."""
+        """Run the model in evaluation mode, with the averaged weights if there are any."""
         state = state._replace(
             buffers=tree_map(torch.clone, state.buffers)
         )  # which an observer moves in evaluation too
@@ -184,7 +186,7 @@ class Learner:
         return {key: tensor for key, tensor in stored_state_dict(self.network.model).items() if key not in aliases}
 
     def check_frozen(self) -> None:
-        """The state has no place for the moments of a weight that was frozen at the start."""
+        """Refuse a weight that was unfrozen after the start, since the state has no moments for it."""
         for name, weight in self.network.model.named_parameters():
             if weight.requires_grad and name not in self.network.shapes:
                 raise UserError(

@@ -18,7 +18,7 @@ _OWN_MEMORY = ("cuda", "npu")
 
 
 class Footprint(NamedTuple):
-    """One member's, in bytes."""
+    """The memory that one member needs, in bytes."""
 
     state: int
     activations: int  # of a micro-batch
@@ -31,7 +31,7 @@ class Footprint(NamedTuple):
 
     @property
     def step(self) -> int:
-        """Its activations, their gradients and the temporaries of both, and the same for its weights."""
+        """The bytes of one step: activations and state, with their gradients and temporaries."""
         return 4 * self.activations + 2 * self.state
 
 

@@ -29,7 +29,7 @@ _OF_TENSORS = {
 
 
 class Generators:
-    """Those of some members. In a step, each starts as the global one does in that member's solo run."""
+    """A generator for each of some members. In a step, each starts as the global one does in its solo run."""
 
     def __init__(self, seeds: Sequence[StepSeeds], members_last: bool = False) -> None:
         self.members_last = members_last  # the layout of what is drawn
@@ -66,7 +66,7 @@ class Generators:
 
 @contextmanager
 def as_global(generator: torch.Generator) -> Iterator[None]:
-    """For code that cannot be given a generator."""
+    """Let the global generator stand in for this one, around code that cannot be given a generator."""
     device = generator.device
     module: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     module.set_rng_state(generator.get_state())

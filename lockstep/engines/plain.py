@@ -33,6 +33,8 @@ _HOST = torch.device("cpu")
 
 
 class PlainEngine:
+    """The reference engine: `loss.backward()`, then `optimizer.step()`, on the model's own parameters."""
+
     def __init__(
         self,
         network: Network,
@@ -191,7 +193,7 @@ class PlainEngine:
             torch._foreach_mul_(grads, factor)
 
     def _closure(self, first_loss: float, train: Callable[[], Observed]) -> Callable[[], Tensor]:
-        """For an optimizer such as LBFGS. Its first call gets the gradients that are there already."""
+        """Make a closure for an optimizer such as LBFGS. Its first call reuses the gradients at hand."""
         waiting = [first_loss]
 
         def closure() -> Tensor:
@@ -205,7 +207,7 @@ class PlainEngine:
         return closure
 
     def _follow(self, observed: Observed, applied: Tensor | bool) -> None:
-        """Move the moving average and the delayed FP8 scales."""
+        """After an update, move the weights' moving average and the delayed FP8 scales."""
         if ema := self._settings.ema:
             weights = [self._parameters[name].detach() for name in self._average]
             averages = list(self._average.values())

@@ -24,7 +24,7 @@ class StepSettings:
 
 
 class Limits(NamedTuple):
-    """What holds one member's updates back."""
+    """One member's gradient clipping and warm-up."""
 
     clip_norm: float | None = None
     warmup_steps: int = 0

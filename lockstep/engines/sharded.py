@@ -91,7 +91,7 @@ class ShardedEngine:
         return one_member(metrics) if observe else {}
 
     def _passes(self, batch: Batch, step: int, readings: int | None = None) -> Observed:
-        """Leave the gradients with the library, until its next `step`."""
+        """Make a step's forward and backward passes. The library keeps the gradients until its `step`."""
         learner, shard = self._learner, batch.shard
         passes_left = len(shard.micro_batches(learner.settings.micro_batch))
 
@@ -116,7 +116,7 @@ class ShardedEngine:
             return self._shards.forward(inputs)
 
     def _weightless(self) -> State:
-        """For a pass, which finds the weights in the network."""
+        """The state without its weights, for a pass, which finds them in the network."""
         return self._state._replace(weights={}, working={})
 
     @torch.no_grad()
@@ -140,7 +140,7 @@ class ShardedEngine:
 
     @torch.no_grad()
     def _widen(self) -> None:
-        """The library's buffers are fp32, so under a storage level they get the rounded values."""
+        """Copy the weights that a storage level has rounded into the library's buffers, which are fp32."""
         for name, weight in self._state.weights.items():
             if isinstance(weight, Packed):
                 self._shards.pieces[name].copy_(unpack(weight))

@@ -36,14 +36,14 @@ class Sharding(Protocol):
 
     @property
     def divides_weights(self) -> bool:
-        """If so, it takes them from rank 0's host, a block at a time. The other ranks bring only their shapes."""
+        """Whether weights are sharded too. They then come from rank 0's host, a block at a time."""
 
     @property
     def has_dtensors(self) -> bool:
-        """If so, an optimizer still sees parameters of the model's own shapes."""
+        """Whether the shards are DTensors, so that an optimizer still sees the model's own shapes."""
 
     @property
     def divides_nothing(self) -> bool:
-        """If so, each piece is a whole tensor, flattened."""
+        """Whether each rank's piece is a whole tensor, flattened, as under ZeRO-0."""
 
     def __call__(self, network: Network, info: ModelInfo) -> Shards: ...

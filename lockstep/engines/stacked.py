@@ -97,7 +97,7 @@ class StackedEngine:
         return results
 
     def _parts(self, batch: Batch) -> list[tuple[Inputs, Tensor]]:
-        """Each block's rows of a batch. Full-batch training brings the same batch every step."""
+        """Cut a batch into each block's rows. They are kept, since full-batch training repeats its batch."""
         if self._last_batch is None or self._last_batch[0] is not batch:
             rows = [(block.members.start, block.members.stop) for block in self._blocks]
             if all(len(tensor) == 1 for tensor in leaves(batch[:2])):  # blocks of one size can share one copy

@@ -21,7 +21,7 @@ Hyperparameters = dict[str, dict[str, Tensor]]
 
 
 def hyperparameters_of(optimizer: LastingOptimizer, limits: Limits, by_rule: bool) -> dict[str, dict[str, float]]:
-    """As floats, which are quicker to gather for a large stack than tensors."""
+    """Read one member's hyperparameters as floats, which are quicker to gather than tensors."""
     own = {"clip_norm": limits.clip_norm or math.inf, "warmup_steps": limits.warmup_steps, "lr": optimizer.peak_rate}
     groups = optimizer.hyperparameters() if by_rule else []
     return {"member": own, **{str(number): group for number, group in enumerate(groups)}}

@@ -23,7 +23,7 @@ def over_members(function: Callable[..., Any], **options: Any) -> Callable[..., 
 
 
 def explain_vmap_error(error: Exception) -> str:
-    """With the innermost line of the model's own code on the way to it."""
+    """Say in a few words why vmap failed, and at which line of the model's own code."""
     cause = str(error).strip().partition("\n")[0].removeprefix("vmap: ").partition(". ")[0].rstrip(".")
     if "data-dependent" in str(error) or ".item()" in str(error):
         cause = "it reads a tensor's value"

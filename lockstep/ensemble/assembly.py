@@ -85,7 +85,7 @@ def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> t
 
 
 def _warn_of_side_effects(signature: LossSignature, models: Models) -> None:
-    """In a second pass, since the first may have filled a cache."""
+    """Warn of a loss that changes outside state. This looks at a second pass: the first may fill a cache."""
     before = snapshot(signature.loss)
     inspect_model(models, samples=1)
     if snapshot(signature.loss) != before:

@@ -54,7 +54,7 @@ def _device_of(model: object) -> torch.device:
 
 
 def _check_twins(first: nn.Module, second: nn.Module) -> None:
-    """Trials use up models of their own, and `member` builds one again, so a seed must fix a model."""
+    """Check that one seed gives equal and separate models, since trials and `member` build them again."""
     theirs = named_tensors(second)
     for name, tensor in named_tensors(first).items():
         if tensor is theirs.get(name):

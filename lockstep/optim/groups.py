@@ -41,7 +41,7 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Rule 
 
 
 def read_groups(optimizer: torch.optim.Optimizer, names: Mapping[Tensor, str]) -> list[ParamGroup] | None:
-    """None unless rules can stand in for this optimizer."""
+    """Read each parameter group as an update rule. None if no rules compute what this optimizer does."""
     if has_step_hooks(optimizer) or option_without_a_rule(optimizer):
         return None
     groups = []

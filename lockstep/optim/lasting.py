@@ -22,6 +22,8 @@ OPTIMIZER_STATE = "serialized/optimizer"  # in a checkpoint, for an optimizer th
 
 
 class LastingOptimizer:
+    """Wraps a torch optimizer: scales its rates by the schedule, and gives its state as named tensors."""
+
     def __init__(self, model: nn.Module, make: MakeOptimizer) -> None:
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.optimizer = cast(Any, make(model))
@@ -51,7 +53,7 @@ class LastingOptimizer:
         return closure is not None and closure.default is closure.empty
 
     def hyperparameters(self) -> list[dict[str, float]]:
-        """Those of each group, if the optimizer has rules."""
+        """Each parameter group's hyperparameters, if update rules can stand in for the optimizer."""
         pairs = zip(self.groups or (), self.optimizer.param_groups, strict=False)
         return [own.rule.hyperparameters(group) for own, group in pairs]
 
@@ -114,7 +116,7 @@ class LastingOptimizer:
             self.parameters[name].data = weight.detach()
 
     def statistics(self) -> dict[str, Tensor]:
-        """LAMB's, of the last step."""
+        """LAMB's norms and trust ratios in the last step, by parameter."""
         states = {
             name: self.optimizer.state.get(self.parameters[name], {})
             for group in self.groups or ()
@@ -125,7 +127,7 @@ class LastingOptimizer:
 
     @torch.no_grad()
     def evaluation_weights(self) -> dict[str, Tensor]:
-        """Those to score and save, from an optimizer that trains on others, as the schedule-free ones do.
+        """The weights to score and save, if the optimizer trains on others, as the schedule-free ones do.
 
         It switches on copies, since a switch back would round the weights that go on training.
         """
@@ -139,7 +141,7 @@ class LastingOptimizer:
         return weights
 
     def state(self) -> dict[str, Tensor]:
-        """With rules, in the form that a stack has too. Otherwise it is the serialized `state_dict`."""
+        """The state as named tensors: the moments where there are rules, or else the serialized `state_dict`."""
         if self.groups is None:
             return {OPTIMIZER_STATE: serialize(self._state_dict())}
         state: dict[str, Tensor] = {}

@@ -63,7 +63,7 @@ class DTensorOptimizer(LastingOptimizer):
 
     @contextmanager
     def _as_whole_tensors(self) -> Iterator[None]:
-        """The optimizers that have rules are known to need no help."""
+        """Make an unknown optimizer's reductions span all ranks. Those with rules need no help."""
         from torch.distributed.tensor.experimental import implicit_replication
 
         with implicit_replication(), _CompleteReductions() if self.groups is None else nullcontext():
@@ -71,7 +71,7 @@ class DTensorOptimizer(LastingOptimizer):
 
     @torch.no_grad()
     def evaluation_weights(self) -> dict[str, Tensor]:
-        """This rank's pieces of them."""
+        """This rank's shards of the weights to score and save."""
         if not self._has_modes:
             return {}
         pieces = {name: _piece(weight) for name, weight in self.parameters.items() if weight.requires_grad}

@@ -88,7 +88,7 @@ class Arithmetic:
         return quantize_operand(_turn(operand, transposed), cast, scale, scaling.key, 2 * role + transposed)
 
     def _health(self, operand: Stored, role: int, scaling: Scaling) -> Tensor:
-        """As the first of its two matmuls that quantises it has it."""
+        """Measure what quantising does to an operand, in the first of its two matmuls that quantises it."""
         amax = unpack(operand).abs().amax().float()
         for name, side, transposed in _USES[role]:
             if isinstance(casts := getattr(self.recipe, name), tuple):
@@ -103,7 +103,7 @@ def _turn(operand: Stored, transposed: bool) -> Tensor:
 
 
 def _damage(exact: Tensor, quantized: Quantized, largest: float) -> tuple[Tensor, ...]:
-    """The readings after the amax."""
+    """Compute the scale, the saturated and flushed shares, and the signal-to-noise ratio in dB."""
     values, inverse_scale = quantized.values, quantized.inverse_scale
     size = exact.abs()
     amax, count = size.amax(), _count(size)

@@ -99,7 +99,7 @@ def _candidates(model: nn.Module, precision: Precision) -> Iterator[Candidate]:
 
 
 def _weights_of(module: nn.Module, convolutions: bool) -> list[str]:
-    """The names of those that may go into a matmul or a convolution."""
+    """Name the module's weights that may go into a matmul or a convolution."""
     if isinstance(module, (nn.Linear, *CONVOLUTIONS)):
         return ["weight"] if convolutions or isinstance(module, nn.Linear) else []
     if isinstance(module, nn.MultiheadAttention):

@@ -39,7 +39,7 @@ class QuantizedLayer:
         self._stochastic = any(cast.stochastic for cast in casts)
 
     def stored_weight(self) -> Tensor | None:
-        """None if it is computed at every access, which may have side effects."""
+        """The weight as the module stores it. None if it is computed at every access."""
         if self.attribute in self.module._parameters:
             return self.module._parameters[self.attribute]
         return vars(self.module).get(self.attribute)
@@ -86,7 +86,7 @@ class QuantizedLayer:
         return y.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
     def _has_values(self, input: Tensor) -> bool:
-        """An expert to which no sample was routed has none to quantise, nor has a pass on the meta device."""
+        """Refuse all but dense floats. False for an empty input, as an idle expert gets, or a meta one."""
         if not input.is_floating_point() or input.is_nested or input.layout != torch.strided:
             kind = "nested" if input.is_nested else f"{input.dtype}, {input.layout}"
             raise UserError(f"{self.name} is quantised, and takes dense floats, not {kind}. Convert or exclude it.")
@@ -128,7 +128,7 @@ class QuantizedLayer:
 
 
 def layer_name(path: str, attribute: str) -> str:
-    """That of its module, for the usual `weight`. Attention's `in_proj_weight` is `in_proj`, beside its `out_proj`."""
+    """Name a layer after its module. Attention's `in_proj_weight` becomes `in_proj`, beside its `out_proj`."""
     return path if attribute == "weight" else f"{path}.{attribute.removesuffix('_weight')}".lstrip(".")
 
 

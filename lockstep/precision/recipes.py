@@ -70,7 +70,7 @@ def quantized_passes(recipe: Recipe) -> dict[str, tuple[Cast, Cast]]:
 
 
 def casts_of(recipe: Recipe) -> Iterator[tuple[int, Cast]]:
-    """Each with the role of its operand."""
+    """Yield every cast of a recipe, with the role of its operand."""
     for name, casts in quantized_passes(recipe).items():
         yield from zip(PASSES[name], casts, strict=True)
 
@@ -147,5 +147,5 @@ def recipe_at(recipe: Recipe, rules: Sequence[Rule], layer: str, step: int) -> R
 
 
 def first_steps(rules: Sequence[Rule]) -> list[int]:
-    """Of the phases of a training, within each of which no layer changes its recipe."""
+    """The first step of each phase of a training. Within a phase, no layer changes its recipe."""
     return sorted({1, *(max(1, rule.from_step) for rule in rules)})

@@ -14,7 +14,7 @@ FP8 = torch.float8_e4m3fn
 
 
 class Packed(NamedTuple):
-    """Stands for `data * step`, where the step is a power of two."""
+    """Stands for `data * step`. `step` is the inverse scale, a power of two: checkpoints fix its name."""
 
     data: Tensor
     step: Tensor

@@ -42,7 +42,7 @@ class Clock:
 
 
 class Tape:
-    """The operands stay after the forward pass, so that a checkpointed block recomputes with the same scales."""
+    """Holds what the converted layers need in a pass. It stays afterwards, for checkpointed blocks to recompute."""
 
     operands: Operands
     probes: list[Tensor]  # that of the operands, and more like it if a layer is called more often than it has rows

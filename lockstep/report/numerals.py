@@ -26,5 +26,5 @@ def score(value: Any, name: str) -> str:
 
 
 def fraction(share: float) -> str:
-    """Of a share that is one over a whole number."""
+    """Write a share that is one over a whole number, such as 1/3."""
     return f"1/{round(1 / share)}"

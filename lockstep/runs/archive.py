@@ -14,7 +14,7 @@ from lockstep.runs.metrics import Metrics
 
 
 class Archive:
-    """That of the other ranks, which keep nothing but their own pieces of a checkpoint."""
+    """What the ranks other than 0 get: it writes nothing but their own shards of a checkpoint."""
 
     def __init__(self, path: Path, world: World) -> None:
         self._path = path
@@ -36,7 +36,7 @@ class Archive:
     def save_samples(self, exhibits: dict[str, Tensor]) -> None: ...
 
     def summarize(self, summary: dict[str, Any]) -> None:
-        """Any status but `running` is the run's last word."""
+        """Write summary.json. Any status but `running` ends the run."""
 
 
 class FolderArchive(Archive):

@@ -19,7 +19,7 @@ def provenance() -> dict[str, Any]:
 
 
 def _commit() -> str | None:
-    """Of the checkout that this code runs from, with `-dirty` if it was edited. An installed copy has none."""
+    """The git commit that this code runs from, with `-dirty` if it was edited. An installed copy has none."""
     root = Path(lockstep.__file__).parents[1]
     if not (root / ".git").exists():
         return (root / COMMIT_FILE).read_text() if (root / COMMIT_FILE).is_file() else None

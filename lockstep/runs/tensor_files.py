@@ -63,7 +63,7 @@ def read(path: Path, check: bool = True) -> tuple[dict[str, Tensor], dict[str, s
 
 
 def _mapped_alone(path: Path, name: str) -> Tensor:
-    """Its pages leave the process with it."""
+    """Map one tensor by itself, so that its pages are released as soon as it is."""
     with safe_open(path, "pt") as file:
         return file.get_tensor(name)
 

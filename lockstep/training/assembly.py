@@ -70,7 +70,7 @@ class Training:
 
     @property
     def seeds(self) -> list[list[int]]:
-        """Of each job's members."""
+        """The seeds of each job's members."""
         setup = self.members.models.setup
         return [[member_seed(job.seed, k) for k in setup.members] for job in setup.jobs]
 
@@ -187,7 +187,7 @@ def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set
 
 
 def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
-    """Two samples stand for any number of them but one."""
+    """The batch sizes to try evaluation on. Two samples stand for any number above one."""
     data, size = setup.data, setup.eval_batch_size
     splits = [split for split in (data.val, data.test, data.train if sampler.resamples else None) if split]
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}

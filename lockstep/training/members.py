@@ -113,7 +113,7 @@ class Members:
         return network
 
     def trial_network(self, model: nn.Module) -> Network:
-        """A vendor's stack starts once, and a storage level would leave an optimizer no tensors of the model's own."""
+        """Wrap a spare model, without a vendor's takeover and with its weights left in the model."""
         setup = self.models.setup
         device = setup.whole_model_device
         precision = self.precision if device == setup.device else self.precision.on(device)
@@ -130,12 +130,12 @@ class Members:
         return Learner(self.network(prepared), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
-        """Those whose rules serve the optimizers of all these members, if there are any."""
+        """Find parameter groups whose update rules serve the optimizers of all these members, if any do."""
         model = self.models.create(members[0])
         return common_groups([self.optimizer(member, model).groups for member in members])
 
     def footprint(self, data: int) -> Footprint:
-        """Of one member, whose batches take `data` bytes."""
+        """Estimate the memory of one member, whose batches take `data` bytes."""
         setup = self.models.setup
         groups = self.groups(range(1)) if setup.size > 1 or setup.layout else None
         moments = max(len(group.rule.moments) for group in groups) if groups else 2

@@ -14,7 +14,7 @@ from lockstep.training.members import Models
 
 @torch.no_grad()
 def try_metric(task: Task, data: DataSet, models: Models) -> None:
-    """With the labels of the split that decides."""
+    """Call the metric on random answers, with the labels of the split that chooses the best weights."""
     assert task.metric
     name, split = ("validation", data.val) if data.val else ("test", data.test)
     labels = split.labels.cpu()

@@ -211,5 +211,5 @@ def _mean_headline(scores: Sequence[Scores]) -> str:
 
 
 def _of(tensors: dict[str, Divided], members: slice) -> dict[str, Divided]:
-    """Ranks only ever divide a lone member."""
+    """Take some members' rows. A sharded tensor always belongs to a lone member, and is left whole."""
     return {name: tensor[members] if isinstance(tensor, Tensor) else tensor for name, tensor in tensors.items()}

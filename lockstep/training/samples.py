@@ -47,7 +47,7 @@ class _Picks:
 
 
 class EvalSamples:
-    """Of all the runs that share an engine. The result does not depend on how samples are dealt to batches or ranks."""
+    """Collects what the pages show, for all runs of an engine, however samples fall to batches and ranks."""
 
     def __init__(self, voting: Tensor, classes: int) -> None:
         """`voting` [runs, members] marks the members that count. No classes is a regression."""

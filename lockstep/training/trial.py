@@ -119,7 +119,7 @@ def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
 def try_training(
     setup: Setup, members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
 ) -> Counted | None:
-    """A whole life in small: a step in the real precision, an evaluation, and a save. Gives what ran quantised."""
+    """Take a step in the real precision, evaluate and save, on a spare model. Return what ran quantised."""
     models, task = members.models, members.settings.task
     model = models.for_trial()
     _check_outputs(setup, models, members.info, task, model, notes)
