@@ -23,7 +23,7 @@ def command() -> None:
 
     from lockstep.experiments.running.outcome import Outcome
     from lockstep.experiments.sweeps.roster import MARKER
-    from lockstep.experiments.sweeps.tabulation import print_sweep, roll, tabulate
+    from lockstep.experiments.sweeps.tabulation import count_by_status, print_sweep, tabulate
 
     print_messages()
     folder = Path(given["run"])
@@ -36,7 +36,7 @@ def command() -> None:
     elif (folder / MARKER).is_file():
         results = tabulate(folder)
         print_sweep(results)
-        console.print(f"{len(results)} jobs: {roll([result.entry() for result in results])}")
+        console.print(f"{len(results)} jobs: {count_by_status([result.entry() for result in results])}")
     elif RunFolder(folder).config():
         outcome = Outcome.read(folder)
         outcome.tell()

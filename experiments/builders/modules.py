@@ -8,7 +8,7 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.builders.hugging_face import hf_spec
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.model import AnyModel, CustomModel, Gemm, Gpt, Hf, Timm
+from lockstep.experiments.schema.model import AnyModel, CustomModel, GemmSection, Gpt, Hf, Timm
 from lockstep.modules.spec import ModelSpec
 from lockstep.replicas.layout import is_sharded, shards_of
 
@@ -48,7 +48,7 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
         return ModelSpec(
             "lockstep.models.gpt.GPT", {"vocab_size": outputs} | model.model_dump(exclude={"name", *_TUNING_KEYS})
         )
-    if isinstance(model, Gemm):
+    if isinstance(model, GemmSection):
         layout = config.layout.built(config.train.accumulate)
         shards = max(shards_of(layout, "W")) + 1 if is_sharded(layout, "W") else None
         if model.columns % (shards or 1):

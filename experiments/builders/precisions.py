@@ -7,7 +7,7 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.model import ViT
+from lockstep.experiments.schema.model import ViTSection
 from lockstep.experiments.schema.precision import CustomPrecision, Delayed, LossScaled, Preset, Quantized
 from lockstep.models.vit import Block
 from lockstep.precision.casts import Cast
@@ -75,7 +75,7 @@ def _with_vendor(config: Config, precision: Precision, device: torch.device, sta
     if config.worker:
         return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch")
     if backend == "te" and precision.recipe:
-        blocks = te.Blocks(Block, model.activation, model.norm) if isinstance(model, ViT) else None
+        blocks = te.Blocks(Block, model.activation, model.norm) if isinstance(model, ViTSection) else None
         return replace(precision, vendor="te", takeover=te.take_over(precision.recipe, device, blocks))
     if config.accelerator.name == "npu" and precision.loss_scaling.enabled and (flag := npu.overflow_flag()):
         if stacked or config.engine.name == "fsdp" or config.zero_stage is not None:

@@ -10,7 +10,7 @@ from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config, Optuna
 from lockstep.experiments.schema.data import Outline
 from lockstep.experiments.schema.machine import Cuda, Slurm
-from lockstep.experiments.schema.model import Cnn, Gemm, LeNet, Timm, ViT
+from lockstep.experiments.schema.model import Cnn, GemmSection, LeNetSection, Timm, ViTSection
 from lockstep.experiments.schema.optimizer import Sgd
 from lockstep.experiments.schema.precision import CustomPrecision, LossScaled, Preset, Quantized
 from lockstep.replicas.layout import per_rank
@@ -40,11 +40,11 @@ def _model_conflicts(config: Config) -> Iterator[str]:
             yield f"{group}=custom needs a class: add {group}._target_=my_module.MyClass."
     if config.loss.target is None and (config.loss.file or config.loss.model_extra):
         yield "The keys under loss need a loss of your own: add loss._target_=my_module.MyLoss."
-    if isinstance(model, Gemm) and config.data.name != "described":
+    if isinstance(model, GemmSection) and config.data.name != "described":
         yield "model=gemm computes its own loss, and has no use for targets. Use data=described."
     if config.data.name == "described" and config.loss.target:
         yield "data=described has no targets to give to loss._target_. Let the model return its loss."
-    if not isinstance(model, ViT):
+    if not isinstance(model, ViTSection):
         return
     if model.width % model.heads:
         yield (
@@ -59,11 +59,11 @@ def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[
     model = config.model
     data = config.data
     sides = shape[1:] if len(shape) == 3 else []
-    if isinstance(model, LeNet | Cnn | ViT | Timm) and not sides:
+    if isinstance(model, LeNetSection | Cnn | ViTSection | Timm) and not sides:
         yield f"model={model.name} needs images, and data={data.name} has none. Use data=digits or model=mlp."
-    elif isinstance(model, LeNet) and min(sides) < 4:
+    elif isinstance(model, LeNetSection) and min(sides) < 4:
         yield f"model=lenet pools twice, so it needs images with sides of at least 4, not {sides}."
-    elif isinstance(model, ViT):
+    elif isinstance(model, ViTSection):
         seen = [math.ceil(side / 2 ** len(model.backbone)) for side in sides]
         if any(side % model.patch for side in seen):
             yield (

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Ipu
-from lockstep.experiments.schema.model import ViT
-from lockstep.experiments.schema.optimizer import Lamb
+from lockstep.experiments.schema.model import ViTSection
+from lockstep.experiments.schema.optimizer import LambSection
 from lockstep.experiments.schema.precision import Delayed, Quantized
 from lockstep.vendors.installation import REMEDIES
 
@@ -62,7 +62,7 @@ def _te(config: Config) -> Needs:
         "no layout": not config.layout.used,
         "whole weights on every rank, as under engine=ddp": config.engine.name != "fsdp" and config.zero_stage != 3,
     }
-    if isinstance(model, ViT):
+    if isinstance(model, ViTSection):
         needs |= {
             "model.activation=gelu_tanh, relu or silu": model.activation in ("gelu_tanh", "relu", "silu"),
             "model.attention_scale=null": model.attention_scale is None,
@@ -138,7 +138,7 @@ def _ipu(config: Config) -> Needs:
             layout.inputs.kind == "none" or layout.iterations * train.accumulate == 1
         ),
     }
-    if isinstance(optimizer, Lamb):
+    if isinstance(optimizer, LambSection):
         needs |= {
             "train.clip_norm=null with LAMB": train.clip_norm is None,
             "optimizer.pin_ratio=false": not optimizer.pin_ratio,

@@ -17,7 +17,7 @@ from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
 from lockstep.experiments.running.resuming import as_begun, binding_config, check_data_of, unfinished
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Slurm
-from lockstep.experiments.sweeps.tabulation import roll
+from lockstep.experiments.sweeps.tabulation import count_by_status
 from lockstep.launch import slurm
 from lockstep.launch.snapshot import OURS, YOURS, snapshot
 from lockstep.launch.status import RankStatusDir
@@ -136,8 +136,8 @@ def follow(configs: Sequence[Config]) -> None:
         for pause in _pauses():
             queue = slurm.queue()
             outcomes = Outcome.read_all([Path(config.output_dir) for config in configs], queue)
-            if roll(outcomes) != said:
-                log.info(said := roll(outcomes))
+            if count_by_status(outcomes) != said:
+                log.info(said := count_by_status(outcomes))
             if queue is not None and not any(_job_of(config) in queue for config in configs):
                 return
             time.sleep(pause)

@@ -18,9 +18,9 @@ from lockstep.experiments.schema.base import (
 )
 from lockstep.experiments.schema.data import AnyData
 from lockstep.experiments.schema.logging import AnyLogger
-from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Engine, Layout
+from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, EngineSection, LayoutSection
 from lockstep.experiments.schema.model import AnyModel
-from lockstep.experiments.schema.optimizer import AnyOptimizer, Optimizer, Schedule
+from lockstep.experiments.schema.optimizer import AnyOptimizer, Optimizer, ScheduleSection
 from lockstep.experiments.schema.precision import AnyPrecision
 
 ByChannel = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
@@ -52,7 +52,7 @@ class CustomMetric(Target):
     better: Literal["higher", "lower"] | None
 
 
-class Ensemble(Section):
+class EnsembleSection(Section):
     size: Count
     sampling: Literal["shared", "shuffle", "bootstrap", "kfold"]
     member: Whole | None
@@ -113,14 +113,14 @@ class Config(Section):
     loss: Target
     custom_metric: CustomMetric
     optimizer: AnyOptimizer
-    schedule: Schedule
+    schedule: ScheduleSection
     precision: AnyPrecision
     train: Train
-    ensemble: Ensemble
-    layout: Layout
+    ensemble: EnsembleSection
+    layout: LayoutSection
     accelerator: AnyAccelerator
     launcher: AnyLauncher
-    engine: Engine
+    engine: EngineSection
     logger: AnyLogger
     sweep: Sweep
     search: Annotated[HalvingSearch | Optuna, BY_NAME] | None = None

@@ -111,25 +111,25 @@ class Slurm(Launcher):
 AnyLauncher = Annotated[Local | Fused | Tool | Slurm, BY_NAME]
 
 
-class Engine(Section):
+class EngineSection(Section):
     name: Literal["auto", "ddp", "fsdp", "deepspeed"]
     zero_stage: Annotated[int, Field(ge=0, le=3)] | None
     config: Text | None
     reduce_micro_batches: bool
 
 
-class Group(Section):
+class GroupSection(Section):
     kind: Literal["all", "consecutive", "orthogonal", "none"]
     size: Count | None = None
 
 
-class WeightGroup(Group):
+class WeightGroup(GroupSection):
     name: Text
 
 
-class Layout(Section):
+class LayoutSection(Section):
     replicas: Annotated[Count, Field(le=65536)]
-    inputs: Group
+    inputs: GroupSection
     weights: list[WeightGroup]
     reduction: Literal["mean", "sum"]
     iterations: Count

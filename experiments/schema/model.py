@@ -22,7 +22,7 @@ class Mlp(Model):
     dropout: Fraction
 
 
-class LeNet(Model):
+class LeNetSection(Model):
     name: Literal["lenet"]
     channels: Annotated[list[Count], Field(min_length=2, max_length=2)]
     hidden: Count
@@ -36,7 +36,7 @@ class Cnn(Model):
     average_flips: bool
 
 
-class ViT(Model):
+class ViTSection(Model):
     name: Literal["vit"]
     patch: Count
     width: Count
@@ -64,7 +64,7 @@ class Gpt(Model):
     token_shift: bool
 
 
-class Gemm(Model):
+class GemmSection(Model):
     name: Literal["gemm"]
     columns: Count
 
@@ -100,11 +100,11 @@ def _choice(model: Any) -> Any:
 
 AnyModel = Annotated[
     Annotated[Mlp, Tag("mlp")]
-    | Annotated[LeNet, Tag("lenet")]
+    | Annotated[LeNetSection, Tag("lenet")]
     | Annotated[Cnn, Tag("cnn")]
-    | Annotated[ViT, Tag("vit")]
+    | Annotated[ViTSection, Tag("vit")]
     | Annotated[Gpt, Tag("gpt")]
-    | Annotated[Gemm, Tag("gemm")]
+    | Annotated[GemmSection, Tag("gemm")]
     | Annotated[Timm, Tag("timm")]
     | Annotated[Hf, Tag("transformers")]
     | Annotated[CustomModel, Tag("custom")],

@@ -40,14 +40,14 @@ class Adam(Moments):
     name: Literal["adam", "adamw"]
 
 
-class Lamb(Moments):
+class LambSection(Moments):
     name: Literal["lamb"]
     bias_correction: bool
     max_weight_norm: Positive | None
     pin_ratio: bool
 
 
-class Muon(Grouped):
+class MuonSection(Grouped):
     name: Literal["muon"]
     lr: NonNegative
     weight_decay: NonNegative
@@ -69,11 +69,11 @@ class CustomOptimizer(Grouped, Target):
     lr: NonNegative
 
 
-BuiltInOptimizer = Sgd | Adam | Lamb | Muon
+BuiltInOptimizer = Sgd | Adam | LambSection | MuonSection
 AnyOptimizer = Annotated[BuiltInOptimizer | CustomOptimizer, BY_NAME]
 
 
-class Schedule(Section):
+class ScheduleSection(Section):
     name: Literal["constant", "cosine", "linear", "trapezoid"]
     cooldown: Annotated[float, Field(gt=0, le=1)] | None
     warmup_steps: Whole

@@ -40,7 +40,7 @@ _SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict")
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     number: int
     point: Point  # over the keys that this command sweeps
     folder: str  # within the sweep's
@@ -165,7 +165,7 @@ class Grid:
         left_out = left_out | {key for key, value in point.items() if value == ABSENT}
         return [line(override) for override in self._overrides if override.get_key_element() not in left_out]
 
-    def job(self, number: int, point: Point, folder: str | None = None) -> Job:
+    def job(self, number: int, point: Point, folder: str | None = None) -> SweepJob:
         """Without a `folder`, it gets the one that hydra.sweep.subdir names."""
         with self._explained(number, point):
             own = self._composition(point)
@@ -173,7 +173,7 @@ class Grid:
                 folder = self._describe(number, point, folder)
             folder = folder or str(number)
             values = self._values(own, point) | {"output_dir": str(self.folder / folder)}
-            return Job(number, point, folder, validate(without(own.helpers, values)), own.hydra_settings)
+            return SweepJob(number, point, folder, validate(without(own.helpers, values)), own.hydra_settings)
 
     def _values(self, own: _Composition, point: Point) -> dict[str, Any]:
         if own.values and own.is_literal:  # resolving takes most of the time that a job costs here
@@ -200,7 +200,7 @@ class Grid:
                 value = OmegaConf.to_container(value, resolve=True)
             return ABSENT if value is ... else spelled(value)
 
-    def enter(self, job: Job) -> None:
+    def enter(self, job: SweepJob) -> None:
         """Make `HydraConfig.get()` this job's, for the user's code."""
         self._describe(job.number, job.point, job.folder)
 

@@ -16,7 +16,7 @@ from lockstep.experiments.running.jobs import leave_pages
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.resuming import binding_config, is_done
 from lockstep.experiments.schema import Search
-from lockstep.experiments.sweeps.grid import Job
+from lockstep.experiments.sweeps.grid import SweepJob
 from lockstep.experiments.sweeps.roster import RungScore
 from lockstep.experiments.sweeps.runner import Runner
 from lockstep.experiments.sweeps.values import bare
@@ -25,10 +25,10 @@ from lockstep.runs.folder import RunFolder
 
 log = logging.getLogger("lockstep.sweep")
 
-Seeds = list[Job]  # the jobs of one setting
+Seeds = list[SweepJob]  # the jobs of one setting
 
 
-def by_setting(jobs: Sequence[Job]) -> list[Seeds]:
+def by_setting(jobs: Sequence[SweepJob]) -> list[Seeds]:
     settings: dict[tuple[str, ...], Seeds] = {}
     for job in jobs:
         settings.setdefault(tuple(value for key, value in job.point.items() if bare(key) != "seed"), []).append(job)
@@ -46,7 +46,7 @@ class Halving:
         self._search = search
         self._begun: dict[int, float] = {}  # by job: the share of its length that an earlier command took it towards
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def run(self, jobs: Sequence[SweepJob]) -> list[Outcome]:
         self._begun = {job.number: self._share_begun(job) for job in jobs}
         going = list(jobs)
         for share in self._shares(len(by_setting(jobs))):
@@ -68,7 +68,7 @@ class Halving:
             rungs += 1
         return [1 / factor**power for power in range(rungs, 0, -1)]
 
-    def _share_begun(self, job: Job) -> float:
+    def _share_begun(self, job: SweepJob) -> float:
         scores = self._roster.jobs[job.number].rungs
         frozen = binding_config(RunFolder(Path(job.config.output_dir)))
         if frozen is None:
@@ -84,7 +84,7 @@ class Halving:
         is_done(job.config)  # refuses another recipe now, and not at the rung where this job stands
         return share
 
-    def _train_and_score(self, jobs: Sequence[Job], share: float) -> None:
+    def _train_and_score(self, jobs: Sequence[SweepJob], share: float) -> None:
         if not jobs:
             return
         search = self._search.model_copy(update={"share": share})
@@ -96,7 +96,7 @@ class Halving:
                 self._roster.jobs[job.number].rungs.setdefault(share, score)
         self._roster.write()
 
-    def _survivors(self, jobs: Sequence[Job], share: float) -> list[Job]:
+    def _survivors(self, jobs: Sequence[SweepJob], share: float) -> list[SweepJob]:
         """The jobs of the best settings, and of those that have passed this rung before, without any that failed."""
         scores = {job.number: score for job in jobs if (score := self._roster.jobs[job.number].rungs.get(share))}
         ahead = {job.number for job in jobs if self._begun[job.number] > share}

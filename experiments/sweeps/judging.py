@@ -19,7 +19,7 @@ from lockstep.experiments.sweeps.grid import Grid, check_size
 from lockstep.experiments.sweeps.launching import names_a_launcher
 from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner
-from lockstep.experiments.sweeps.tabulation import Result, print_failures, tabulate
+from lockstep.experiments.sweeps.tabulation import JobResult, print_failures, tabulate
 from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console, print_messages
 from lockstep.report.ranking import coverage_caveats
@@ -29,10 +29,10 @@ from lockstep.runs.folder import FORMAT_VERSION, PAGE, is_vacant
 log = logging.getLogger("lockstep.verdict")
 
 # Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
-Train = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
+TrainSeeds = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
 
 
-def add_seeds(values: Sequence[str], train: Train, margin: float, max_seeds: int) -> Iterator[dict[str, Verdict]]:
+def add_seeds(values: Sequence[str], train: TrainSeeds, margin: float, max_seeds: int) -> Iterator[dict[str, Verdict]]:
     """The verdicts of each round, on the candidates that were still open. The first value is the baseline."""
     baseline, *candidates = values
     seeds = FIRST_LOOK
@@ -52,7 +52,7 @@ def add_seeds(values: Sequence[str], train: Train, margin: float, max_seeds: int
 
 def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
     print_messages()
-    trial = _Trial(arguments, base, context)
+    trial = _Comparison(arguments, base, context)
     folder = trial.grid.folder
     if not is_vacant(folder) and not (folder / MARKER).is_file():
         raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
@@ -76,7 +76,7 @@ def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> 
         raise Unfinished("; ".join(f"{each['overrides'][0]} is {each['outcome']}" for each in others) + ".", FAILED)
 
 
-class _Trial:
+class _Comparison:
     """The jobs of a verdict, and what is known from them so far."""
 
     def __init__(self, arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
@@ -92,7 +92,7 @@ class _Trial:
         others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
         self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
         self.runner = Runner(self.grid, arguments)
-        self._results: dict[str, list[Result]] = {value: [] for value in self._values}  # by value, and then by seed
+        self._results: dict[str, list[JobResult]] = {value: [] for value in self._values}  # by value, and then by seed
         self._verdicts: dict[str, Verdict] = {}
 
     def run(self) -> None:
@@ -110,7 +110,7 @@ class _Trial:
         new = self._seeds[len(self._results[values[0]]) : seeds]
         jobs = self.runner.numbering.jobs({self._key: value, "seed": str(seed)} for seed in new for value in values)
         for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
-            self._results[job.point[self._key]].append(Result(job.number, job.point, job.folder, outcome))
+            self._results[job.point[self._key]].append(JobResult(job.number, job.point, job.folder, outcome))
         return {value: self._losses(value) for value in values if not self._obstacle(value)}
 
     def _losses(self, value: str) -> list[float]:

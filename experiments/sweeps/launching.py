@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from lockstep.experiments.cli import INTERRUPTED, Unfinished
 from lockstep.experiments.config.composition import raw
 from lockstep.experiments.running import ranks
-from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.grid import Grid, SweepJob
 from lockstep.experiments.sweeps.values import spelled
 
 
@@ -40,7 +40,7 @@ class HydraLauncher:
     def _launcher(self) -> Launcher:
         return Plugins.instance().instantiate_launcher(self._context, self._task, self._base)
 
-    def launch(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Exception]]:
+    def launch(self, jobs: Sequence[SweepJob]) -> Iterator[tuple[SweepJob, Exception]]:
         """Gives the errors that the jobs' folders may not know of."""
         for batch in self._batches(jobs):
             returns = self._launcher.launch(list(map(self._overrides, batch)), batch[0].number)
@@ -55,14 +55,14 @@ class HydraLauncher:
                         raise
                     yield job, error
 
-    def _batches(self, jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    def _batches(self, jobs: Sequence[SweepJob]) -> Iterator[list[SweepJob]]:
         """A launcher counts on from the first job's number, so a batch has consecutive ones."""
         most = self._base.hydra.sweeper.max_batch_size or len(jobs)
         in_order = enumerate(sorted(jobs, key=lambda job: job.number))
         for _, batch in groupby(in_order, lambda placed: (placed[1].number - placed[0], placed[0] // most)):
             yield [job for _, job in batch]
 
-    def _overrides(self, job: Job) -> list[str]:
+    def _overrides(self, job: SweepJob) -> list[str]:
         place = {"hydra.sweep.dir": str(self._grid.folder), "hydra.sweep.subdir": job.folder}
         rung = [f"++search.share={job.config.length_share}"] if job.config.length_share < 1 else []
         return [*self._grid.overrides(job.point), *rung, *(f"{key}={spelled(path)}" for key, path in place.items())]

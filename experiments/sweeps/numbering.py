@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.running.resuming import unfinished
-from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.grid import Grid, SweepJob
 from lockstep.experiments.sweeps.roster import MARKER, Listing, Point, Roster
 from lockstep.experiments.sweeps.values import bare, meaning, spelled
 from lockstep.runs.folder import RunFolder, locked
@@ -80,12 +80,12 @@ class Numbering:
     def _last_command(self) -> Grid:
         return self._grid.over(self.roster.overrides, [job.point for job in self._earlier])
 
-    def jobs(self, points: Iterable[Point]) -> list[Job]:
+    def jobs(self, points: Iterable[Point]) -> list[SweepJob]:
         jobs = list(map(self._job, points))
         self._check_against_the_rest(jobs)
         return jobs
 
-    def tell_other_lengths(self, jobs: Sequence[Job]) -> None:
+    def tell_other_lengths(self, jobs: Sequence[SweepJob]) -> None:
         """A longer run is still the same job, so a command can train some jobs further than the rest."""
         own = {job.number for job in jobs}
         wanted = {self._choices(self.roster.jobs[job.number].point): job.config.train for job in jobs}
@@ -100,7 +100,7 @@ class Numbering:
         for key, count in differing.items():
             log.warning(f"The table compares runs of different lengths: train.{key} is another in {count} of its jobs.")
 
-    def _job(self, point: Point) -> Job:
+    def _job(self, point: Point) -> SweepJob:
         given = {bare(key): value for key, value in point.items()}
         whole = {key: given[bare(key)] if bare(key) in given else self._grid.value_of(key, point) for key in self._keys}
         if numbers := self._unclaimed.get(_identity(whole)):
@@ -112,7 +112,7 @@ class Numbering:
         self.roster.jobs.append(Listing(as_before, job.folder))
         return job
 
-    def _take_folder(self, job: Job) -> None:
+    def _take_folder(self, job: SweepJob) -> None:
         path = PurePath(job.folder)
         parents = {parent.as_posix() for parent in path.parents}
         is_outside = not path.parts or path.is_absolute() or ".." in path.parts
@@ -124,7 +124,7 @@ class Numbering:
         self._folders.add(job.folder)
         self._parents |= parents
 
-    def _check_against_the_rest(self, jobs: Sequence[Job]) -> None:
+    def _check_against_the_rest(self, jobs: Sequence[SweepJob]) -> None:
         """Jobs that start now will share a table with those that this command leaves out, and so need their recipe.
 
         Each is checked against the most similar job that has trained: this command must be able to resume that one.

@@ -13,7 +13,7 @@ from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.schema.machine import Fused
-from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.grid import Grid, SweepJob
 from lockstep.experiments.sweeps.launching import HydraLauncher
 from lockstep.experiments.sweeps.numbering import Numbering
 from lockstep.experiments.sweeps.tabulation import label
@@ -34,7 +34,7 @@ class Runner:
         self.numbers: list[int] = []  # of this command's jobs so far
         self.pending: tuple[str, ...] = ()  # the statuses of jobs that are left to a queue
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def run(self, jobs: Sequence[SweepJob]) -> list[Outcome]:
         open_folders = {config.output_dir for config in unfinished([job.config for job in jobs])}
         waiting = [job for job in jobs if job.config.output_dir in open_folders]
         jobs[0].config.logger.require()
@@ -61,21 +61,21 @@ class Runner:
                 raise UserError(f"Job {job.number} was refused, and keeps its earlier result. {error}")
         return outcomes
 
-    def _can_use_hydra(self, job: Job) -> bool:
+    def _can_use_hydra(self, job: SweepJob) -> bool:
         return self._hydra_launcher is not None and job.config.launcher.name not in ("fused", "slurm")
 
-    def _tell_unused(self, jobs: Sequence[Job]) -> None:
+    def _tell_unused(self, jobs: Sequence[SweepJob]) -> None:
         unused = {name for job in jobs if not self._can_use_hydra(job) for name in job.hydra_settings} - self._told
         if unused:
             starter = f"launcher={jobs[0].config.launcher.name}" if self._hydra_launcher else "A verdict"
             log.warning(f"{starter} starts the jobs itself, so these do nothing for them: {', '.join(sorted(unused))}.")
         self._told |= unused
 
-    def _note(self, jobs: Sequence[Job], error: str | None) -> None:
+    def _note(self, jobs: Sequence[SweepJob], error: str | None) -> None:
         for job in jobs:
             self._roster.jobs[job.number].error = error
 
-    def _launch(self, jobs: Sequence[Job]) -> None:
+    def _launch(self, jobs: Sequence[SweepJob]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
         if not jobs or jobs[0].config.launcher.name != "fused":
             self._run_here(plan)
@@ -90,7 +90,7 @@ class Runner:
         else:
             self._divide_and_run(plan)
 
-    def _divide_and_run(self, plan: list[list[Job]]) -> None:
+    def _divide_and_run(self, plan: list[list[SweepJob]]) -> None:
         from lockstep.experiments.running.in_processes import run_in_processes  # these import torch
         from lockstep.experiments.sweeps.dividing import divide, estimate, is_on_cpu
 
@@ -125,7 +125,7 @@ class Runner:
         for index, error in run_in_processes(configs, division.processes, division.fork, begin, launcher.max_restarts):
             self._note(parts[index], error)
 
-    def _run_here(self, plan: Sequence[Sequence[Job]]) -> None:
+    def _run_here(self, plan: Sequence[Sequence[SweepJob]]) -> None:
         for index, stack in enumerate(plan, 1):
             log.info(f"\n[{index}/{len(plan)}] {_title(stack)}")
             if stack[0].hydra_settings and self._can_use_hydra(stack[0]):
@@ -140,7 +140,7 @@ class Runner:
                     raise
                 self._note(stack, tell_failure(error))
 
-    def _launch_through_hydra(self, jobs: Sequence[Job]) -> None:
+    def _launch_through_hydra(self, jobs: Sequence[SweepJob]) -> None:
         assert self._hydra_launcher
         if not self._can_use_hydra(jobs[0]):
             raise UserError(
@@ -150,7 +150,7 @@ class Runner:
             self._note([job], describe(error))
 
 
-def check_data_sets(jobs: Sequence[Job]) -> None:
+def check_data_sets(jobs: Sequence[SweepJob]) -> None:
     """A data set that is missing stops the sweep before its first job, and not at its hundredth."""
     sources = ("name", "root", "path", "_target_")
     stored = {repr([job.config.data.model_dump(by_alias=True).get(k) for k in sources]): job.config for job in jobs}
@@ -162,7 +162,7 @@ def check_data_sets(jobs: Sequence[Job]) -> None:
                 raise UserError(NO_VALIDATION)
 
 
-def _title(stack: Sequence[Job]) -> str:
+def _title(stack: Sequence[SweepJob]) -> str:
     first = stack[0]
     if len(stack) == 1:
         obstacle = first.config.launcher.name == "fused" and stacks.obstacle(first.config.plain())

@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from lockstep.core.errors import UserError
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.schema import Optuna
-from lockstep.experiments.sweeps.grid import Grid, Job
+from lockstep.experiments.sweeps.grid import Grid, SweepJob
 from lockstep.experiments.sweeps.halving import Halving
 from lockstep.experiments.sweeps.runner import Runner
 
@@ -32,7 +32,7 @@ class OptunaSearch:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=settings.seed, constant_liar=True))
 
-    def extremes(self) -> list[Job]:
+    def extremes(self) -> list[SweepJob]:
         """Jobs at every bound and choice of the space, by which it is validated before the first trial."""
         ends = {key: list(map(str, getattr(d, "choices", None) or (d.low, d.high))) for key, d in self._space.items()}
         first = {key: values[0] for key, values in ends.items()}

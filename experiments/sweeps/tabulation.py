@@ -36,7 +36,7 @@ _ROWS = 40  # that are printed; results.csv has them all
 _FRESH_SECONDS = 60
 
 
-class Result(NamedTuple):
+class JobResult(NamedTuple):
     number: int
     point: Point
     folder: str  # within the sweep's
@@ -71,16 +71,16 @@ def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -
     return found
 
 
-def read_results(roster: Roster) -> list[Result]:
+def read_results(roster: Roster) -> list[JobResult]:
     outcomes, results = Outcome.read_all([roster.folder / job.folder for job in roster.jobs]), []
     for number, (job, outcome) in enumerate(zip(roster.jobs, outcomes, strict=True)):
         if job.error and outcome.status not in ("finished", "diverged"):
             outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
-        results.append(Result(number, job.point, job.folder, outcome, job.rungs))
+        results.append(JobResult(number, job.point, job.folder, outcome, job.rungs))
     return results
 
 
-def tabulate(folder: Path) -> list[Result]:
+def tabulate(folder: Path) -> list[JobResult]:
     """Write results.csv and the page."""
     with FileLock(folder / ".results.lock"):
         roster = Roster.read(folder)
@@ -112,7 +112,7 @@ def tabulate_after_a_job(folder: Path) -> None:
         tabulate(folder)
 
 
-def print_sweep(results: Sequence[Result]) -> None:
+def print_sweep(results: Sequence[JobResult]) -> None:
     """A row for each setting, the best first, with the mean and standard deviation over its seeds."""
     entries = [result.entry() for result in results]
     settings, names = ranked(entries), score_names(entries)
@@ -127,7 +127,11 @@ def print_sweep(results: Sequence[Result]) -> None:
     if COVERAGE in readings_of(entries):
         columns[READINGS[COVERAGE].title] = partial(Setting.reading, name=COVERAGE)
     rows = [
-        [*map(short, setting.point.values()), roll(setting.entries), *(show(setting) for show in columns.values())]
+        [
+            *map(short, setting.point.values()),
+            count_by_status(setting.entries),
+            *(show(setting) for show in columns.values()),
+        ]
         for setting in settings[:_ROWS]
     ]
     keys = [*settings[0].point, "jobs"]
@@ -141,7 +145,7 @@ def print_sweep(results: Sequence[Result]) -> None:
     print_failures(results)
 
 
-def print_failures(results: Sequence[Result]) -> None:
+def print_failures(results: Sequence[JobResult]) -> None:
     failures = [result.entry() for result in results if result.outcome.status in ("failed", "diverged")]
     for entry in failures[:_ROWS]:
         console.print(f"job {entry.job} ({label(entry.point)}) {entry.status}: {entry.error}", soft_wrap=True)
@@ -153,5 +157,5 @@ def label(point: Point) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 
-def roll(jobs: Sequence[Outcome | Entry]) -> str:
+def count_by_status(jobs: Sequence[Outcome | Entry]) -> str:
     return ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in jobs).items())

@@ -33,7 +33,7 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
     return world.gather(_while_others_wait(alone, world.rank == 0, world))[0]
 
 
-def in_turn(work: Callable[[], Result]) -> Result:
+def one_rank_at_a_time(work: Callable[[], Result]) -> Result:
     """Call `work` on one rank of each host at a time, and on rank 0 last. If it needs a collective, on all at once."""
     world = World.current()
     hosts = world.gather(socket.gethostname())

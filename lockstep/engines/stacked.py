@@ -28,7 +28,7 @@ from lockstep.optim.lasting import LastingOptimizer
 
 
 @dataclass(frozen=True)
-class Block:
+class MemberBlock:
     members: slice
     state: State
     hyperparameters: Hyperparameters
@@ -72,7 +72,7 @@ class StackedEngine:
             state = self._stack(torch.stack, [member.state for member in own])
             numbers = self._stack(partial(torch.tensor, dtype=torch.float32), [m.hyperparameters for m in own])
             optimizers = [member.optimizer for member in own if member.optimizer]
-            self._blocks.append(Block(rows, state, numbers, optimizers, Generators(seeds[rows], members_last)))
+            self._blocks.append(MemberBlock(rows, state, numbers, optimizers, Generators(seeds[rows], members_last)))
 
     def _stack(self, join: Callable[[Any], Tensor], trees: Sequence[Tree]) -> Any:
         return tree_map(lambda *values: self._laid_out(join(values).to(self._learner.network.device)), *trees)
@@ -106,10 +106,10 @@ class StackedEngine:
             self._last_batch = batch, [parts[each] for each in rows]
         return self._last_batch[1]
 
-    def _health(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+    def _health(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         return over_members(partial(health_of, self._learner, self._differentiate, shard))(block.state, inputs, targets)
 
-    def _step_block(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+    def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         state, world = block.state, shard.world
         if world.size == 1 and not block.optimizers:
             return self._mapped(self._whole_step, shard, state, block.hyperparameters, inputs, targets)
@@ -136,7 +136,7 @@ class StackedEngine:
     ) -> dict[str, Tensor]:
         return update(self._learner, state, numbers, self._gradients(shard, state, *samples))
 
-    def _update(self, block: Block, *arguments: Any) -> dict[str, Tensor]:
+    def _update(self, block: MemberBlock, *arguments: Any) -> dict[str, Tensor]:
         trees: tuple[Any, ...] = (block.state, block.hyperparameters, *arguments)
         if not block.optimizers:
             return over_members(partial(update, self._learner))(*trees)
@@ -173,7 +173,7 @@ class StackedEngine:
         trace.run = compiled(trace.graph, **options)
         return trace
 
-    def _scored(self, block: Block) -> State:
+    def _scored(self, block: MemberBlock) -> State:
         if not block.optimizers:
             return block.state
         rows = [scored_weights(select(block.state, k), own) for k, own in enumerate(block.optimizers)]

@@ -12,7 +12,7 @@ from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.settings import Limits
 from lockstep.engines.state import State, commit
 from lockstep.optim.lasting import LastingOptimizer
-from lockstep.optim.rules import LambRule, MuonRule, Rule, Update, squared_norm
+from lockstep.optim.rules import LambRule, MuonRule, Update, UpdateRule, squared_norm
 from lockstep.precision.storage import Stored, store_all, stored_dtype, unpack
 from lockstep.tasks.loss import reciprocal
 
@@ -115,7 +115,7 @@ def _by_rules(
 ) -> Iterator[tuple[str, Update]]:
     """The new weights and moments: one at a time, so that a storage level holds only one in fp32."""
 
-    def tensors(rule: Rule, name: str) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def tensors(rule: UpdateRule, name: str) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         moments = {moment: unpack(state.moments[moment][name]) for moment in rule.moments}
         return unpack(state.weights[name]), grad_of(name), moments
 

@@ -28,7 +28,7 @@ from lockstep.training.setup import Job
 
 log = logging.getLogger(__name__)
 
-MakeOptimizer = Callable[[Any, int], torch.optim.Optimizer]  # of a model and its member's number
+MakeMemberOptimizer = Callable[[Any, int], torch.optim.Optimizer]  # of a model and its member's number
 
 _DEVICE_CHECK_EVERY = 100  # steps, since asking an accelerator who has diverged makes the host wait
 _NAMED = 8  # diverged members, in one message
@@ -65,7 +65,7 @@ class Ensemble:
         self,
         make_model: Callable[[], nn.Module],
         loss: LossFunction,
-        make_optimizer: MakeOptimizer,
+        make_optimizer: MakeMemberOptimizer,
         seeds: Iterable[int],
         *,
         precision: str = "fp32",
@@ -248,7 +248,7 @@ def _check_options(loss: object, make_optimizer: object, schedule: object, clip_
         raise UserError(f"clip_norm must be a number above 0, or None, and is {clip_norm!r}.")
 
 
-def _optimizer(make_optimizer: MakeOptimizer, k: int, model: nn.Module) -> torch.optim.Optimizer:
+def _optimizer(make_optimizer: MakeMemberOptimizer, k: int, model: nn.Module) -> torch.optim.Optimizer:
     optimizer = make_optimizer(model, k)
     if not hasattr(optimizer, "param_groups"):
         raise UserError(f"make_optimizer gave a {type(optimizer).__name__}. It must give one torch.optim.Optimizer.")

@@ -10,13 +10,13 @@ from torch import Tensor
 from lockstep.core.shortcuts import has_step_hooks
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.muon import Muon
-from lockstep.optim.rules import AdamRule, LambRule, MuonRule, Rule, SgdRule
+from lockstep.optim.rules import AdamRule, LambRule, MuonRule, SgdRule, UpdateRule
 
 _OPTIONS_WITHOUT_A_RULE = ("amsgrad", "dampening", "maximize", "differentiable")
 
 
 class ParamGroup(NamedTuple):
-    rule: Rule
+    rule: UpdateRule
     names: tuple[str, ...]
 
 
@@ -24,7 +24,7 @@ def option_without_a_rule(optimizer: torch.optim.Optimizer) -> str | None:
     return next((key for group in optimizer.param_groups for key in _OPTIONS_WITHOUT_A_RULE if group.get(key)), None)
 
 
-def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Rule | None:
+def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> UpdateRule | None:
     """The rule that computes what the optimizer would for this group. A subclass may compute anything."""
     kind, decays = type(optimizer), bool(group.get("weight_decay"))
     if kind is torch.optim.SGD:
@@ -68,7 +68,7 @@ def common_groups(members: Sequence[list[ParamGroup] | None]) -> list[ParamGroup
     return common
 
 
-def _widened(rule: Rule, other: Rule) -> Rule:
+def _widened(rule: UpdateRule, other: UpdateRule) -> UpdateRule:
     if isinstance(rule, SgdRule) and isinstance(other, SgdRule):
         rule = replace(rule, momentum=rule.momentum or other.momentum)
     return replace(rule, decays=rule.decays or other.decays)

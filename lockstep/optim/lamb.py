@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lockstep.core.pieces import full_tensor, is_dtensor
 from lockstep.core.shortcuts import add_adam_direction, host_norm
 from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
-from lockstep.optim.skipping import State, adam_states, adamw_unless
+from lockstep.optim.skipping import ParamState, adam_states, adamw_unless
 
 
 class Lamb(torch.optim.Optimizer):
@@ -75,7 +75,7 @@ class Lamb(torch.optim.Optimizer):
         return loss
 
 
-def _step_unless(skip: Tensor, weights: list[Tensor], states: list[State], group: dict[str, Any]) -> None:
+def _step_unless(skip: Tensor, weights: list[Tensor], states: list[ParamState], group: dict[str, Any]) -> None:
     """All tensors together. At a rate of -1, AdamW's kernel adds Adam's direction to what it is given."""
     moments = states
     if not group["bias_correction"]:

@@ -168,7 +168,7 @@ class MuonRule:
         return Update(weight - h["lr"] * direction, {"momentum_buffer": mean}, {})
 
 
-Rule = SgdRule | AdamRule | LambRule | MuonRule
+UpdateRule = SgdRule | AdamRule | LambRule | MuonRule
 LAMB_STATISTICS = ("weight_norm", "update_norm", "trust_ratio")
 
 

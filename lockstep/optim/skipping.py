@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-State = dict[str, Any]
+ParamState = dict[str, Any]
 
 
-def adam_states(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> list[State]:
+def adam_states(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> list[ParamState]:
     """Each weight's moments, and its count of steps as a tensor on the device."""
     states = [optimizer.state[weight] for weight in weights]
     for weight, state in zip(weights, states, strict=True):
@@ -25,7 +25,7 @@ def adam_states(optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> 
 
 
 def adamw_unless(
-    skip: Tensor, weights: Sequence[Tensor], grads: Sequence[Any], states: Sequence[State], group: dict[str, Any]
+    skip: Tensor, weights: Sequence[Tensor], grads: Sequence[Any], states: Sequence[ParamState], group: dict[str, Any]
 ) -> None:
     """AdamW's step in one kernel."""
     means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))

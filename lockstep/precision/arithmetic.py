@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.precision import matmuls
-from lockstep.precision.casts import TENSOR, Cast, Quantized, blocked, quantize_operand, tensor_amax, transformed
+from lockstep.precision.casts import TENSOR, Cast, QuantizedOperand, blocked, quantize_operand, tensor_amax, transformed
 from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 
@@ -76,14 +76,14 @@ class Arithmetic:
                 return matmuls.scaled_mm(a, b, casts, dtype)
             return matmuls.emulated(a, b, casts, dtype)
 
-    def _quantize(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> Quantized:
+    def _quantize(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> QuantizedOperand:
         if transposed and cast.block == TENSOR and not cast.transform:
             # The other matmul's operand serves again, which a compiler notices.
             return self._quantize(operand, role, cast, False, scaling).transposed()
         if role == WEIGHT and self.wide_level and self.wide_level.working:
             operand = pack(unpack(operand).float(), self.wide_level.working)
         if isinstance(operand, Packed) and operand.data.dtype == FP8:  # a second scale would round it twice
-            return Quantized(operand.data.float(), operand.step, *operand.data.shape)
+            return QuantizedOperand(operand.data.float(), operand.step, *operand.data.shape)
         scale = None if scaling.scales is None else scaling.scales[role]
         return quantize_operand(_turn(operand, transposed), cast, scale, scaling.key, 2 * role + transposed)
 
@@ -102,7 +102,7 @@ def _turn(operand: Stored, transposed: bool) -> Tensor:
     return unpack(operand).mT if transposed else unpack(operand)
 
 
-def _damage(exact: Tensor, quantized: Quantized, largest: float) -> tuple[Tensor, ...]:
+def _damage(exact: Tensor, quantized: QuantizedOperand, largest: float) -> tuple[Tensor, ...]:
     """Compute the scale, the saturated and flushed shares, and the signal-to-noise ratio in dB."""
     values, inverse_scale = quantized.values, quantized.inverse_scale
     size = exact.abs()

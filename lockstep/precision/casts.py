@@ -55,7 +55,7 @@ class Cast:
             raise UserError("Delayed scaling has one scale for an untransformed tensor. Drop block and transform.")
 
 
-class Quantized(NamedTuple):
+class QuantizedOperand(NamedTuple):
     """Stands for `values * inverse_scale`. Both are fp32, and the values lie on the format's grid."""
 
     values: Tensor  # as `blocked` gives them
@@ -71,9 +71,9 @@ class Quantized(NamedTuple):
     def dequantized(self) -> Tensor:
         return self.unblocked(self.values * self.inverse_scale)
 
-    def transposed(self) -> "Quantized":
+    def transposed(self) -> "QuantizedOperand":
         """Of an operand with one scale."""
-        return Quantized(self.values.mT, self.inverse_scale, self.inner, self.rows)
+        return QuantizedOperand(self.values.mT, self.inverse_scale, self.inner, self.rows)
 
 
 def transformed(operand: Tensor, cast: Cast) -> Tensor:
@@ -102,7 +102,7 @@ def tensor_amax(matrix: Tensor) -> Tensor:
 
 def quantize_operand(
     operand: Tensor, cast: Cast, delayed_scale: Tensor | None = None, key: Tensor | None = None, number: int = 0
-) -> Quantized:
+) -> QuantizedOperand:
     """`key` and the operand's `number` among those of its layer choose the noise of stochastic rounding."""
     matrix = transformed(operand, cast)
     blocks = blocked(matrix, cast.block)
@@ -118,7 +118,7 @@ def quantize_operand(
         noise = blocked(stochastic.noise(key, number, *matrix.shape[-2:]), cast.block)
     values = round_to(cast.format, blocks * scale, noise)
     # Rounding saturates, which would hide a real overflow from the loss scaler. The inverse scale carries it.
-    return Quantized(values, torch.where(amax <= FP32_MAX, inverse_scale, torch.nan), *matrix.shape[-2:])
+    return QuantizedOperand(values, torch.where(amax <= FP32_MAX, inverse_scale, torch.nan), *matrix.shape[-2:])
 
 
 _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)  # TransformerEngine's

@@ -17,7 +17,7 @@ from lockstep.precision.storage import FP8, Packed, pack, unpack
 Listener = Callable[[Tensor], None]  # takes the readings at once, which only an eager pass can do
 
 
-class Matmul(torch.autograd.Function):
+class QuantizedMatmul(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -68,7 +68,7 @@ def _straight_through(rounded: Tensor | None, left: Tensor, right: Tensor) -> Te
     return rounded.detach() + (exact - exact.detach())
 
 
-class PackedMatmul(Matmul):
+class PackedMatmul(QuantizedMatmul):
     """The matmul with a packed weight, which is widened only for the moment of its use.
 
     Autograd gives a gradient its tensor's type, so the weight's FP8 gradient goes to a sink: an FP8 tensor of the

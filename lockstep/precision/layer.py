@@ -13,7 +13,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.shortcuts import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
-from lockstep.precision.functions import Matmul, PackedMatmul, Widen
+from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen
 from lockstep.precision.recipes import PASSES, casts_of, quantized_passes
 from lockstep.precision.tape import Tape
 
@@ -110,7 +110,7 @@ class QuantizedLayer:
                 if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
                     operands = (x, weight, x.new_zeros(1, 1))
                     listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1]))
-                return Matmul.apply(*arguments, weight).to(dtype)
+                return QuantizedMatmul.apply(*arguments, weight).to(dtype)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:
         operands = self.tape.operands

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.precision.casts import ROW, TENSOR, Block, Cast, Quantized
+from lockstep.precision.casts import ROW, TENSOR, Block, Cast, QuantizedOperand
 from lockstep.precision.formats import E4M3, E5M2, Format
 from lockstep.precision.recipes import MX_BLOCK
 
@@ -29,7 +29,7 @@ _CAPABILITIES = {
 }
 
 
-def emulated(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
+def emulated(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
     """A matmul of the rounded operands that adds in fp32, which holds the product of two 8-bit values exactly."""
     is_outer_product = a.inner == 1  # whose result the compiler would round to bf16
     if _adds_bf16_in_fp32(a.values.device) and _fits_bf16(casts[0]) and _fits_bf16(casts[1]) and not is_outer_product:
@@ -52,7 +52,7 @@ def _adds_bf16_in_fp32(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _in_bf16(operand: Quantized, cast: Cast) -> tuple[Tensor, Tensor]:
+def _in_bf16(operand: QuantizedOperand, cast: Cast) -> tuple[Tensor, Tensor]:
     """The operand as a matrix in bf16 times an fp32 scale, which is one number or a column of them."""
     values, inverse_scale = operand.values, operand.inverse_scale
     if cast.block in (TENSOR, ROW):
@@ -123,7 +123,7 @@ def _dtype(format: Format) -> torch.dtype | None:
     return torch.float8_e4m3fn if format == E4M3 else torch.float8_e5m2 if format == E5M2 else None
 
 
-def scaled_mm(a: Quantized, b: Quantized, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
+def scaled_mm(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
     """torch's FP8 matmul, on operands padded with zeros to the sizes that CUDA takes."""
     block = casts[0].block
     left = _operand(a, casts[0], pad_rows=block == _RUN)
@@ -151,7 +151,7 @@ def _kernel(left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, block
     return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, output_dtype=dtype)
 
 
-def _operand(quantized: Quantized, cast: Cast, pad_rows: bool) -> Tensor:
+def _operand(quantized: QuantizedOperand, cast: Cast, pad_rows: bool) -> Tensor:
     values = quantized.values if cast.block == TENSOR else quantized.values.flatten(2).flatten(0, 1)
     padded = F.pad(values, (0, -values.shape[1] % _ALIGNMENT, 0, -values.shape[0] % _ALIGNMENT if pad_rows else 0))
     return _row_major(padded.to(_dtype(cast.format)))

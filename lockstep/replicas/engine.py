@@ -17,7 +17,7 @@ from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenat
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.stacked import Block, StackedEngine
+from lockstep.engines.stacked import MemberBlock, StackedEngine
 from lockstep.engines.state import State, commit
 from lockstep.engines.vmapping import over_members
 from lockstep.modules.attributes import ExtraState
@@ -63,7 +63,7 @@ class _ReplicaStack(StackedEngine):
     def scored_rows(self) -> State:
         return self._scored(self._blocks[0])._replace(moments={})
 
-    def _step_block(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+    def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         replicas = self.replicas
         world = self.replicas.world
         layout = self.replicas.layout
@@ -92,7 +92,7 @@ class _ReplicaStack(StackedEngine):
         norm = torch.stack([*map(squared_norm, totals.values())]).sum().sqrt()
         return self._update(block, Gradients(shared, observed), everywhere(norm))
 
-    def _gradients_in_turn(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> Gradients:
+    def _gradients_in_turn(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> Gradients:
         """What vmap would give, from each replica's own live network."""
         rows = []
         for k, learner in enumerate(self._in_turn):
@@ -118,7 +118,7 @@ class _ReplicaStack(StackedEngine):
 
         return tree_map(lambda *values: torch.stack(values), *map(uniform, rows))
 
-    def _health(self, block: Block, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
+    def _health(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         if not self._in_turn:
             return super()._health(block, shard, inputs, targets)
         rows = []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Clock:
+class ThroughputTimer:
     """Leaves out the first step, which compiles, and whatever happens while it is paused."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Scores, Task
 from lockstep.training import results
-from lockstep.training.clock import Clock
+from lockstep.training.clock import ThroughputTimer
 from lockstep.training.evaluation import evaluate
 from lockstep.training.run import Run, Usage
 from lockstep.training.samples import EvalSamples
@@ -58,7 +58,7 @@ class Recorder:
         self._lost = int((~self._alive).sum())
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
         self._samples: EvalSamples | None = None
-        self._clock, self._flushed = Clock(), time.monotonic()
+        self._clock, self._flushed = ThroughputTimer(), time.monotonic()
         self._saved = time.monotonic()
         self.count = self._clock.count
 

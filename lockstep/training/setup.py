@@ -20,7 +20,7 @@ from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.metrics import Metric
 
-Finding = TypeVar("Finding")
+TrialResult = TypeVar("TrialResult")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class ModelSetup(ABC):
         """Where a model is built and tried. If the ranks divide the weights, it may fit on no device but the host."""
         return torch.device("cpu") if self.divides_weights else self.device
 
-    def run_trial(self, trial: Callable[[], Finding]) -> Finding:
+    def run_trial(self, trial: Callable[[], TrialResult]) -> TrialResult:
         """A trial holds a whole model. So if the ranks divide the weights, rank 0 makes it for all of them."""
         return on_rank_zero(trial) if self.divides_weights else trial()
 

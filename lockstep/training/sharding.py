@@ -7,7 +7,7 @@ from torch import nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.errors import UserError
-from lockstep.core.taking_turns import in_turn
+from lockstep.core.taking_turns import one_rank_at_a_time
 from lockstep.core.world import World
 from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.learner import Learner
@@ -36,7 +36,7 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     assert sharding
     release_memory(members.info.parameters)
     build = partial(_undivided, members, sharding)
-    network, (groups, numbers) = in_turn(build) if sharding.divides_weights else build()
+    network, (groups, numbers) = one_rank_at_a_time(build) if sharding.divides_weights else build()
     model = network.model
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     shards = sharding(network, members.info)
