@@ -33,7 +33,7 @@ def introduce(config: Config, training: Training, world: World = ALONE) -> dict[
     _log_data(config, training.data)
     _log_model(config, training, world)
     _log_device(config, training, facts)
-    if layout := training.members.models.setup.layout:
+    if layout := training.members.setup.layout:
         log.info("layout     " + str(layout).replace("\n", f"\n{_INDENT}"))
     _log_precision(config, training, facts["precision"])
     for warning in training.warnings:
@@ -47,7 +47,7 @@ def _facts(config: Config, training: Training, world: World) -> dict[str, Any]:
     facts |= {"engine": _engine_name(config, training, world), "world_size": world.size}
     if job := own_job():
         facts["slurm_job"] = job
-    if layout := training.members.models.setup.layout:
+    if layout := training.members.setup.layout:
         header, *rows = table(layout)
         facts["layout"] = {"header": header, "rows": rows}
     facts["device"] = _worker_device(config) if config.worker else str(training.execution.network.device)
@@ -83,7 +83,7 @@ def _log_data(config: Config, data: DataSet) -> None:
 
 
 def _log_model(config: Config, training: Training, world: World) -> None:
-    members = training.members.models.setup.size
+    members = training.members.setup.size
     in_turn = training.execution.in_turn
     stack = f", {members:,} members{'' if in_turn else ' in one vmapped step'}" if members > 1 else ""
     log.info(f"model      {config.model.name}: {training.members.info.parameters:,} parameters{stack}")
@@ -134,7 +134,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
     elif precision.half:
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"
         _log_detail(f"converted {_folded(facts['layers'])} and {rest}")
-    if precision.level and training.members.models.setup.shard:
+    if precision.level and training.members.setup.shard:
         _log_detail("weights and gradients are rounded tensor by tensor, and stay in this engine's fp32 buffers")
 
 
@@ -159,7 +159,7 @@ def _engine_name(config: Config, training: Training, world: World) -> str:
         return "ddp" if training.batch_world.size > 1 else "member_parallel"
     if training.execution.in_turn:
         return "in_turn"
-    return "stacked" if training.members.models.setup.size > 1 else "single"
+    return "stacked" if training.members.setup.size > 1 else "single"
 
 
 def _worker_device(config: Config) -> str:

@@ -32,7 +32,7 @@ def takes_any_length(config: Config) -> bool:
 def text_sample(config: Config, training: Training, _step: int, weights: dict[str, Tensor]) -> dict[str, Any]:
     """How the first member, as a plain model in fp32, continues the start of the test split."""
     models = training.members.models
-    device = training.members.models.setup.whole_model_device
+    device = training.members.setup.whole_model_device
     try:
         model = models.create(0)
         load_stored_state_dict(model, {name: t[0] for name, t in weights.items() if not name.startswith(BY_REPLICA)})

@@ -49,7 +49,7 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
         raise UserError(
             f"{config.worker} has no loss over tokens here. Train a language model on Lockstep's own engines."
         )
-    if members.models.setup.freeze:
+    if members.setup.freeze:
         raise UserError(f"{config.worker} builds the model itself. Freeze in its constructor, and drop model.freeze.")
     if training.data.has_ignored:
         raise UserError(

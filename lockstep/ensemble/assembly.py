@@ -116,5 +116,5 @@ def _say_what_is_slow(members: Members, execution: Execution) -> None:
             "The members' passes are vmapped, and their optimizers take turns: these optimizers, with these options, "
             "have no one rule that vmap could take."
         )
-    if members.models.setup.compile and not execution.compiled:
+    if members.setup.compile and not execution.compiled:
         log.warning("The steps run eagerly: compile=True is for two or more members in one vmapped step.")

@@ -38,7 +38,7 @@ def damage_in_training(
     """The mean damage at evenly spaced points of the same training in fp32, which has one member."""
     members = training.members
     layers = list(training.execution.network.layers)
-    setup = members.models.setup
+    setup = members.setup
     assert isinstance(setup, Setup)
     exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None))
     model = members.prepared(0)

@@ -74,7 +74,7 @@ def usual_tolerances(training: Training) -> Tolerances:
 
 def _runs_plainly(training: Training) -> bool:
     precision = training.members.precision
-    return bool(precision.recipe) and not (precision.level or precision.vendor or training.members.models.setup.layout)
+    return bool(precision.recipe) and not (precision.level or precision.vendor or training.members.setup.layout)
 
 
 def _what_is_left_out(precision: Precision, runs_plainly: bool, warm_up: int, steps: int) -> list[str]:

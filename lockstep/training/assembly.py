@@ -71,7 +71,7 @@ class Training:
     @property
     def seeds(self) -> list[list[int]]:
         """The seeds of each job's members."""
-        setup = self.members.models.setup
+        setup = self.members.setup
         return [[member_seed(job.seed, k) for k in setup.members] for job in setup.jobs]
 
 

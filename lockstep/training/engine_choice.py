@@ -59,7 +59,7 @@ def build_engine(
     each batch. Those of `member_world` divide the members, and the engine is then of this rank's. `in_turn` is a
     reason not to try vmap.
     """
-    setup = members.models.setup
+    setup = members.setup
     if setup.size == 1 and not setup.layout:
         compile = compiles(members.precision, 1)
         return _sharded(members, compile, world) if setup.shard else _one_model(members, 0, compile, world)
@@ -89,7 +89,7 @@ def build_engine(
 
 
 def _for_vmap(members: Members, footprint: Footprint) -> Members:
-    setup, settings = members.models.setup, members.settings
+    setup, settings = members.setup, members.settings
     if isinstance(settings.task, Classification):
         settings = replace(settings, task=replace(settings.task, without_indexing=True))
     precision = setup.precision.on(setup.device, setup.backend, stacked=True)
@@ -98,11 +98,11 @@ def _for_vmap(members: Members, footprint: Footprint) -> Members:
 
 
 def _seeds(members: Members, member: int, world: World) -> StepSeeds:
-    return StepSeeds(members.models.seed(member), members.models.setup.device, world.rank)
+    return StepSeeds(members.models.seed(member), members.setup.device, world.rank)
 
 
 def _one_model(members: Members, member: int, compile: bool, world: World) -> Execution:
-    setup, seeds = members.models.setup, _seeds(members, member, world)
+    setup, seeds = members.setup, _seeds(members, member, world)
     learner = None
     make_engine: Callable[[], Engine]
     if members.precision.level or setup.functional:
@@ -131,7 +131,7 @@ def _sharded(members: Members, compile: bool, world: World) -> Execution:
 def _stacked(
     members: Members, own: range, footprint: Footprint, compiled_size: int | None, noisy: bool, world: World
 ) -> Execution:
-    setup = members.models.setup
+    setup = members.setup
     groups = members.groups(range(0, setup.size, len(setup.members)))
     first = members.prepared(0)
     like = fingerprints(first)
@@ -146,8 +146,8 @@ def _stacked(
 
 
 def _replicas(members: Members, compile: bool, world: World, in_turn: str | None = None) -> Execution:
-    assert members.models.setup.layout
-    replicas = LocalReplicas(members.models.setup.layout, world)
+    assert members.setup.layout
+    replicas = LocalReplicas(members.setup.layout, world)
     learner = members.learner(members.groups(range(1)))
     own = [members.learner(learner.groups, 0, r) for r in range(replicas.own.start, replicas.own.stop) if in_turn]
     for each in own if compile else ():

@@ -87,11 +87,15 @@ class Members:
     clock: Clock = field(default_factory=Clock)  # of the precision's rules
     stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/kernels`
 
+    @property
+    def setup(self) -> ModelSetup:
+        return self.models.setup
+
     def in_precision(self, precision: Precision) -> "Members":
         return replace(self, precision=precision)
 
     def limits(self, member: int) -> Limits:
-        job, layout = self.models.job(member), self.models.setup.layout
+        job, layout = self.models.job(member), self.setup.layout
         return Limits(job.clip_norm, job.warmup_steps * (layout.iterations if layout else 1))
 
     def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:
@@ -99,12 +103,12 @@ class Members:
 
     def prepared(self, member: int, replica: int = 0) -> nn.Module:
         """A model as its optimizer's factory leaves it, which may have frozen some of it."""
-        model = self.models.create(member, replica).to(self.models.setup.device)
+        model = self.models.create(member, replica).to(self.setup.device)
         self.optimizer(member, model)
         return model
 
     def network(self, model: nn.Module, capture: bool = False) -> Network:
-        setup = self.models.setup
+        setup = self.setup
         signature = self.models.signature(model)
         captures = capture or setup.capture
         network = Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
@@ -114,7 +118,7 @@ class Members:
 
     def trial_network(self, model: nn.Module) -> Network:
         """Wrap a spare model, without a vendor's takeover and with its weights left in the model."""
-        setup = self.models.setup
+        setup = self.setup
         device = setup.whole_model_device
         precision = self.precision if device == setup.device else self.precision.on(device)
         precision = replace(precision, stays_wide=True, takeover=None)
@@ -126,7 +130,7 @@ class Members:
         return self.learner_of(self.prepared(member, replica), groups)
 
     def learner_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> Learner:
-        clips = any(job.clip_norm for job in self.models.setup.jobs)
+        clips = any(job.clip_norm for job in self.setup.jobs)
         return Learner(self.network(prepared), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
@@ -136,7 +140,7 @@ class Members:
 
     def footprint(self, data: int) -> Footprint:
         """Estimate the memory of one member, whose batches take `data` bytes."""
-        setup = self.models.setup
+        setup = self.setup
         groups = self.groups(range(1)) if setup.size > 1 or setup.layout else None
         moments = max(len(group.rule.moments) for group in groups) if groups else 2
         state = 4 * self.info.parameters * (1 + moments + bool(self.settings.ema))

@@ -41,7 +41,7 @@ def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
 def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Any]:
     """The state of an engine that trains these runs together. Only a sharded one is left tensors in pieces."""
     own = own_state(training.engine)
-    is_sharded = training.members.models.setup.shard is not None
+    is_sharded = training.members.setup.shard is not None
     fresh: dict[str, Any] = {name: t.cpu() if isinstance(t, Tensor) else t for name, t in own.items()}
     size = len(fresh["steps"]) // len(checkpoints)
     parts = []
@@ -135,7 +135,7 @@ def _own_optimizers(
     """Format 1 kept only the numbers of another library's optimizer. Two steps on a spare model show their places."""
     members, rows = training.members, []
     for row in range(math.prod(updates.shape)):
-        model = members.models.create(first_member).to(members.models.setup.device)
+        model = members.models.create(first_member).to(members.setup.device)
         optimizer = members.optimizer(first_member, model)
         if updates.flatten()[row]:
             for name in trained:

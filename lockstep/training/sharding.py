@@ -31,7 +31,7 @@ _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
 def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
-    models, setup = members.models, members.models.setup
+    models, setup = members.models, members.setup
     sharding = setup.shard
     assert sharding
     release_memory(members.info.parameters)
@@ -64,7 +64,7 @@ def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]
 
     If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.
     """
-    model = members.models.create(0).to(members.models.setup.whole_model_device)
+    model = members.models.create(0).to(members.setup.whole_model_device)
     reading = _read_optimizer(members, model, sharding)
     half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
     network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
@@ -89,7 +89,7 @@ def _read_optimizer(members: Members, model: nn.Module, sharding: Sharding) -> _
             f"ZeRO-1 to ZeRO-3, and FSDP2 at a precision.level, hand out pieces of tensors, which {kind} may take for "
             "whole ones. Use engine=ddp, or engine=fsdp without a level."
         )
-    on_cpu = members.models.setup.device.type == "cpu"
+    on_cpu = members.setup.device.type == "cpu"
     better_by_rule = any(isinstance(rule, LambRule) or (isinstance(rule, SgdRule) and not on_cpu) for rule in rules)
     by_rule = bool(rules) and (better_by_rule or not sharding.has_dtensors or bool(members.precision.level))
     return optimizer.groups if by_rule else None, hyperparameters_of(optimizer, members.limits(0), by_rule)

@@ -72,8 +72,8 @@ def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, no
 
 def _agrees(members: Members, inputs: Inputs, targets: Tensor, noisy: bool) -> bool:
     """Compares the second member of a stack with its own model. On a CPU that includes the noise."""
-    without_dropout = noisy and members.models.setup.device.type != "cpu"
-    last = min(1, members.models.setup.size - 1)
+    without_dropout = noisy and members.setup.device.type != "cpu"
+    last = min(1, members.setup.size - 1)
     first, second = (
         Learner(members.network(members.prepared(k), without_dropout), members.settings, None) for k in (0, last)
     )

@@ -21,7 +21,7 @@ from tests.texts import CONTEXT, GPT, VOCABULARY, Padded, Recurrent, corpus, lla
 
 
 def scores(built, split="test"):
-    members = built.members.models.setup.size
+    members = built.members.setup.size
     batches, voting = built.loader.splits(1000)[split], torch.ones(members, dtype=torch.bool)
     return evaluate(built.engine.predictor(), built.task, batches, [slice(0, members)], voting)[0]
 
