@@ -50,7 +50,8 @@ def walk(folder: str, prefix: str = "", ancestors: tuple[str, ...] = ()) -> Iter
 
 def decode_all(folder: Path, files: Sequence[str], shape: Sequence[int]) -> Iterator[np.ndarray]:
     """The files' pixels in order, as chunks [images, channels, height, width]."""
-    chunk, threads = min(256, max(1, _CHUNK_PIXELS // (shape[1] * shape[2]))), min(8, torch.get_num_threads())
+    chunk = min(256, max(1, _CHUNK_PIXELS // (shape[1] * shape[2])))
+    threads = min(8, torch.get_num_threads())
 
     def decode_from(start: int) -> np.ndarray:
         return np.stack([decode(f"{folder}/{file}", shape) for file in files[start : start + chunk]])

@@ -39,8 +39,11 @@ class BatchLoader:
     ) -> None:
         """`whole_batches` is for an engine that deals out the training samples itself."""
         self._sharing = ALONE if whole_batches else world
-        self._data, self._sampler, self._augmentation = data, sampler, augmentation
-        self._device, self._world = data.train.labels.device, world
+        self._data = data
+        self._sampler = sampler
+        self._augmentation = augmentation
+        self._device = data.train.labels.device
+        self._world = world
         self.batch_size = min(batch_size, sampler.slots)
         self.steps_per_epoch = sampler.steps_per_epoch(self.batch_size, drop_last)
         self._full_batch = self.batch_size == sampler.slots

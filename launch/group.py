@@ -17,7 +17,8 @@ _SECONDS_TO_SETTLE = 0.2
 
 def join() -> World:
     """The ranks that a launcher started together with this process, or this process alone."""
-    own, env = dist_env(), os.environ
+    own = dist_env()
+    env = os.environ
     if own and own.size > 1 and not dist.is_initialized():
         address, port = meeting_point()
         if "OMP_NUM_THREADS" not in env:
@@ -49,7 +50,8 @@ def share_gpus(store: Store, own: DistEnv) -> bool:
 
 
 def _start(store: Store, rank: int, size: int, only_gloo: bool = False) -> None:
-    backend, device = "gloo", torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    backend = "gloo"
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if device and device.type != "mps" and not only_gloo:  # nccl or hccl, which starts when it is first used
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)

@@ -26,7 +26,8 @@ class Submission:
         folder = folder.absolute()
         if re.search(r"[%\\'\"\n]", str(folder)):
             raise UserError(f"SLURM would misread a quote, backslash or % in {folder}. Choose another output_dir.")
-        self._submitit, self._folder = submitit, folder
+        self._submitit = submitit
+        self._folder = folder
         self._python = f"{shlex.quote(sys.executable)} -P"  # -P: the code in the current folder may have been edited
         self._parameters = {
             "job_name": "lockstep",

@@ -32,7 +32,8 @@ def run_ranks(
         asked: set[int] = set()
         try:
             while True:
-                ended, failure = process.poll() is not None, status_dir.first_failure()
+                ended = process.poll() is not None
+                failure = status_dir.first_failure()
                 failure = failure or (_frozen(status_dir) if stopping() else None)
                 if failure or ended:
                     break

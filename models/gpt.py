@@ -14,7 +14,8 @@ def norm(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor) -> Tensor:
     """Rotary positions (Su et al., 2021) for [batch, heads, tokens, features], pairing the features' two halves."""
-    tokens, half = x.shape[-2], x.shape[-1] // 2
+    tokens = x.shape[-2]
+    half = x.shape[-1] // 2
     frequencies = 10_000 ** (torch.arange(half, device=x.device) / -half)
     angles = torch.arange(tokens, device=x.device)[:, None] * frequencies
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)

@@ -25,7 +25,8 @@ class PatchEmbedding(nn.Module):
         for stage in backbone:
             convolution = nn.Conv2d(channels, stage, 3, stride=2, padding=1, bias=False)
             self.backbone.append(nn.Sequential(convolution, nn.BatchNorm2d(stage), nn.ReLU()))
-            channels, sides = stage, [(side + 1) // 2 for side in sides]
+            channels = stage
+            sides = [(side + 1) // 2 for side in sides]
         self.proj = nn.Conv2d(channels, width, patch, stride=patch)
         self.tokens = (sides[0] // patch) * (sides[1] // patch)
 
@@ -36,7 +37,9 @@ class PatchEmbedding(nn.Module):
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, qkv_bias: bool, scale: float | None, dropout: float) -> None:
         super().__init__()
-        self.heads, self.scale, self.dropout = heads, scale, dropout
+        self.heads = heads
+        self.scale = scale
+        self.dropout = dropout
         self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
         self.proj = nn.Linear(width, width)
 
@@ -52,9 +55,12 @@ class Block(nn.Module):
     def __init__(self, attention: Attention, mlp: nn.Module, norm: str, dropout: float, drop_path: float) -> None:
         super().__init__()
         width = attention.proj.out_features
-        self.norm1, self.attn = NORMS[norm](width), attention
-        self.norm2, self.mlp = NORMS[norm](width), mlp
-        self.dropout, self.drop_path = dropout, drop_path
+        self.norm1 = NORMS[norm](width)
+        self.attn = attention
+        self.norm2 = NORMS[norm](width)
+        self.mlp = mlp
+        self.dropout = dropout
+        self.drop_path = drop_path
 
     def forward(self, x: Tensor, wanted: int | None = None) -> Tensor:
         """The first `wanted` tokens of the output, or all of them."""
@@ -92,7 +98,8 @@ class ViT(nn.Module):
         head: bool = True,
     ) -> None:
         super().__init__()
-        self.dropout, self.checkpointing = dropout, checkpointing
+        self.dropout = dropout
+        self.checkpointing = checkpointing
         self.recompute = partial(checkpoint, use_reentrant=False)  # TransformerEngine puts its own here
         self.patch_embed = PatchEmbedding(input_shape, patch, width, backbone)
         self.cls_token = nn.Parameter(torch.empty(1, 1, width))

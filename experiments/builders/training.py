@@ -42,7 +42,8 @@ def build(
 
     If it `resumes`, a checkpoint has all its weights, and `model.init_from` need not exist any more.
     """
-    config, train = configs[0], configs[0].train
+    config = configs[0]
+    train = configs[0].train
     device = build_device(config.accelerator, train.deterministic)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)

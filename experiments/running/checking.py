@@ -13,7 +13,8 @@ _MSAMP_UPDATES = 0.25  # its rounded moments stay in the worker, so the referenc
 
 def check_parity(world: World, config: Config) -> Report:
     assert config.parity
-    steps, notes = config.parity.steps, []
+    steps = config.parity.steps
+    notes = []
     if config.layout.iterations > 1:
         notes.append("Each of the layout's iterations is made and compared as a step of its own.")
     config = config.model_copy(

@@ -29,7 +29,8 @@ Work = Callable[[Sequence[Config]], object]  # a function at the top of a module
 
 def starts_ranks(config: Config) -> bool:
     """Whether the launcher has anything to do. In a process that is a rank already, it may only agree with that."""
-    own, wanted = dist_env(), config.launcher.ranks
+    own = dist_env()
+    wanted = config.launcher.ranks
     zero_settings(config, wanted or (own.size if own else 1))  # a conflict in the user's JSON shows before any start
     if own and wanted and (wanted != own.size or config.launcher.name == "slurm"):
         raise UserError(

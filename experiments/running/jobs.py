@@ -102,12 +102,14 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.training.peak_memory import peak_memory
     from lockstep.training.recorder import Recorder
 
-    configs, settings = [config for config, _ in jobs], jobs[0][0].train
+    configs = [config for config, _ in jobs]
+    settings = jobs[0][0].train
     train_log.write_to([])
     training = build(configs, world, resumes=jobs[0][1] is not None)
     facts = introduce(configs[0], training, world)
     data_info = training.data.info()
-    engine, loader = training.engine, training.loader
+    engine = training.engine
+    loader = training.loader
     length = training.steps if settings.max_steps is None else min(training.steps, settings.max_steps)
     last = length
     if (share := configs[0].length_share) < 1:
@@ -129,7 +131,8 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
 
-    given, epoch = settings.eval_every, loader.steps_per_epoch
+    given = settings.eval_every
+    epoch = loader.steps_per_epoch
     if settings.patience and not isinstance(given, int):  # where it stops must not depend on its length
         given = epoch
     validates = training.data.val is not None
@@ -207,7 +210,8 @@ def _open(
 def _start_logger(config: Config, done: int) -> "Logger | None":
     from lockstep.runs.loggers import Guarded, TensorBoard, WandB
 
-    folder, logger = Path(config.output_dir), config.logger
+    folder = Path(config.output_dir)
+    logger = config.logger
     if logger.name == "tensorboard":
         return Guarded(logger.name, partial(TensorBoard, folder, done))
     if logger.name == "wandb":

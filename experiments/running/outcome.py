@@ -95,7 +95,9 @@ class Outcome:
 def _with_queue(folder: Path, queue: dict[str, str] | None) -> dict[str, Any]:
     if queue is None or "slurm_job" not in (summary := RunFolder(folder).summary()):
         return RunFolder(folder).current_summary()
-    job, status, failure = summary["slurm_job"], summary["status"], RankStatusDir(folder / SLURM_DIR).first_failure()
+    job = summary["slurm_job"]
+    status = summary["status"]
+    failure = RankStatusDir(folder / SLURM_DIR).first_failure()
     if job in queue and status in _OPEN:
         return summary | {"status": "queued" if queue[job] == "queued" else "running"}
     if failure and status in (*_OPEN, "failed"):

@@ -39,7 +39,8 @@ def _analyse(config: Config) -> dict[str, Any]:
     from lockstep.precision.recipes import PASSES
 
     assert config.sensitivity
-    share, batches = config.sensitivity.share, config.sensitivity.batches
+    share = config.sensitivity.share
+    batches = config.sensitivity.batches
     one_member = config.ensemble.model_copy(update={"member": config.ensemble.members[0]})
     config = config.model_copy(update={"ensemble": one_member})
     training = build([config])
@@ -92,7 +93,8 @@ def _override(rules: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _print(result: dict[str, Any], folder: Path) -> None:
-    layers, plan = result["layers"], result["plan"]
+    layers = result["layers"]
+    plan = result["plan"]
     rows = [
         [
             layer["name"],

@@ -149,7 +149,8 @@ def follow(configs: Sequence[Config]) -> None:
 def call_in_queue(work: Work, config: Config, result: Path) -> bool:
     """Queue work that is no training, and wait until it has written `result`. False for a dry run."""
     print_messages()
-    launcher, folder = config.launcher, Path(config.output_dir)
+    launcher = config.launcher
+    folder = Path(config.output_dir)
     assert isinstance(launcher, Slurm)
     if launcher.dry_run:
         console.print(_submission(config, folder)[0].script(1), soft_wrap=True)

@@ -97,13 +97,15 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
 
 def binding_config(folder: RunFolder) -> dict[str, Any] | None:
     """The frozen config, unless the run has nothing to lose, as after a divergence before its first checkpoint."""
-    frozen, summary = folder.config(), folder.summary()
+    frozen = folder.config()
+    summary = folder.summary()
     may_be_queued = "slurm_job" in summary and summary["status"] in ("queued", "running")
     return frozen if frozen and (folder.is_trained() or "test" in summary or may_be_queued) else None
 
 
 def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tuple[Any, Any]]) -> None:
-    folder, schedule = Path(config.output_dir), config.schedule.name
+    folder = Path(config.output_dir)
+    schedule = config.schedule.name
     refused = {key: change for key, change in changes.items() if key not in _ENDING}
     if config.train.patience and (patience := frozen["train"]["patience"]):
         if config.train.patience > patience:  # the run goes on, as it would have
@@ -124,7 +126,8 @@ def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tup
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    old, new = named_leaves(before, "."), named_leaves(now, ".")
+    old = named_leaves(before, ".")
+    new = named_leaves(now, ".")
 
     def is_free(key: str) -> bool:
         if key in _ENDING:

@@ -49,7 +49,8 @@ class _Part:
 
     def seconds(self, threads: int = 1) -> float:
         """Of the steps from the first on, so that a resumed sweep is divided as it was before."""
-        config, steps = self.jobs[0].config, self.workload.steps
+        config = self.jobs[0].config
+        steps = self.workload.steps
         if config.train.max_steps is not None:
             steps = min(steps, config.train.max_steps)
         training = steps * config.length_share * self.workload.step_seconds(self.members, threads)
@@ -88,7 +89,8 @@ def divide(estimated: Sequence[tuple[list[SweepJob], Workload]]) -> Division:
     config = stacks[0][0].config
     assert isinstance(config.launcher, Fused)
     wholes = [_Part(*each) for each in estimated]
-    cores, memory = usable_cores(), _MEMORY_SHARE * free_bytes(_CPU)
+    cores = usable_cores()
+    memory = _MEMORY_SHARE * free_bytes(_CPU)
     here = [part for whole in wholes for part in whole.split(1, memory)]
     if config.launcher.nproc == 1:
         return _in_one_process(here, "launcher.nproc=1")

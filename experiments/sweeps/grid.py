@@ -67,7 +67,8 @@ class Grid:
     """
 
     def __init__(self, arguments: Sequence[str], base: DictConfig, loader: ConfigLoader) -> None:
-        self._base, self._loader = base, loader
+        self._base = base
+        self._loader = loader
         self.arguments = list(arguments)
         self._overrides = OverridesParser.create(config_loader=loader).parse_overrides(self.arguments)
         self.folder = Path(str(base.output_dir))
@@ -242,7 +243,8 @@ class Grid:
         """Fill in what Hydra's launchers do, for interpolations to read. Returns the job's folder."""
         config = self._config_at(point)
         HydraConfig.instance().cfg = config  # type: ignore[assignment]  # `set_config` would copy it for each job
-        hydra, lines = config.hydra, self.overrides(point)
+        hydra = config.hydra
+        lines = self.overrides(point)
         style = hydra.job.config.override_dirname
         named = sorted(line for line in lines if line.lstrip("+~").partition("=")[0] not in style.exclude_keys)
         hydra.job.override_dirname = style.item_sep.join(named).replace("=", style.kv_sep)

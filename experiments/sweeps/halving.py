@@ -63,7 +63,8 @@ class Halving:
 
     def _shares(self, settings: int) -> list[float]:
         """Of the length, for each rung. There are no more rungs than it takes to leave one setting."""
-        factor, rungs = self._search.factor, 0
+        factor = self._search.factor
+        rungs = 0
         while rungs < self._search.rungs and factor**rungs < settings:
             rungs += 1
         return [1 / factor**power for power in range(rungs, 0, -1)]

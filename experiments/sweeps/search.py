@@ -27,7 +27,8 @@ class OptunaSearch:
             raise UserError("search=optuna needs Optuna: pip install 'lockstep-lab[search]'") from error
         if not grid.swept:
             raise UserError("search=optuna has nothing to search. Add a range such as 'optimizer.lr=interval(0.01,1)'.")
-        self._grid, self._settings = grid, settings
+        self._grid = grid
+        self._settings = settings
         self._space = {key: _distribution(optuna.distributions, override) for key, override in grid.swept.items()}
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=settings.seed, constant_liar=True))
@@ -39,7 +40,8 @@ class OptunaSearch:
         return [self._grid.job(0, first | {key: value}) for key, values in ends.items() for value in values]
 
     def run(self, runner: Runner) -> None:
-        total, batch = self._settings.trials, self._settings.batch
+        total = self._settings.trials
+        batch = self._settings.batch
         for done in range(0, total, batch):
             trials = [self._study.ask(self._space) for _ in range(min(batch, total - done))]
             jobs = runner.numbering.jobs({key: str(trial.params[key]) for key in self._space} for trial in trials)

@@ -26,7 +26,8 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
     print_messages()
     grid = Grid(arguments, base, context.config_loader)
     settings = grid.job(0, grid.first_point()).config  # for what all jobs share
-    limit, search = settings.sweep.max_jobs, None
+    limit = settings.sweep.max_jobs
+    search = None
     if settings.length_share < 1:
         raise UserError("A search sets search.share itself. Drop it, and use search.rungs and search.factor.")
     if isinstance(settings.search, Optuna):

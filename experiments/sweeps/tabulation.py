@@ -44,7 +44,8 @@ class JobResult(NamedTuple):
     rungs: Mapping[float, RungScore] = {}
 
     def entry(self) -> Entry:
-        outcome, summary = self.outcome, self.outcome.summary
+        outcome = self.outcome
+        summary = self.outcome.summary
         return Entry(
             job=self.number,
             folder=self.folder,
@@ -72,7 +73,8 @@ def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -
 
 
 def read_results(roster: Roster) -> list[JobResult]:
-    outcomes, results = Outcome.read_all([roster.folder / job.folder for job in roster.jobs]), []
+    outcomes = Outcome.read_all([roster.folder / job.folder for job in roster.jobs])
+    results = []
     for number, (job, outcome) in enumerate(zip(roster.jobs, outcomes, strict=True)):
         if job.error and outcome.status not in ("finished", "diverged"):
             outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
@@ -106,7 +108,8 @@ def tabulate(folder: Path) -> list[JobResult]:
 
 def tabulate_after_a_job(folder: Path) -> None:
     """A large sweep's table is rewritten once a minute at most, as long as a job is still to come that will do it."""
-    jobs, table = Roster.read(folder).jobs, folder / TABLE
+    jobs = Roster.read(folder).jobs
+    table = folder / TABLE
     is_fresh = len(jobs) > _ROWS and table.exists() and time.time() - table.stat().st_mtime < _FRESH_SECONDS
     if not (is_fresh and Outcome.read(folder / jobs[-1].folder).status == "queued"):
         tabulate(folder)
@@ -115,7 +118,8 @@ def tabulate_after_a_job(folder: Path) -> None:
 def print_sweep(results: Sequence[JobResult]) -> None:
     """A row for each setting, the best first, with the mean and standard deviation over its seeds."""
     entries = [result.entry() for result in results]
-    settings, names = ranked(entries), score_names(entries)
+    settings = ranked(entries)
+    names = score_names(entries)
     pairing = Pairing.of(settings)
     columns: dict[str, Callable[[Setting], str]] = {
         name.replace("/", " "): partial(Setting.spread, name=name) for name in names

@@ -38,12 +38,14 @@ class FsdpShards:
         self.shard_group = group = World.current()
         self._network: Any = network
         self._reduce_micro_batches = reduce_micro_batches
-        model, half = network.model, network.precision.half
+        model = network.model
+        half = network.precision.half
         for name, weight in model.named_parameters():
             if not weight.ndim:
                 raise UserError(f"FSDP2 cannot divide {name}, which has no axis. Shape it [1], or use engine=ddp.")
 
-        in_fp32, narrow = [], MixedPrecisionPolicy()
+        in_fp32 = []
+        narrow = MixedPrecisionPolicy()
         if half and half.whole_model:  # as in apex's O2, BatchNorm keeps fp32
             narrow = MixedPrecisionPolicy(half.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             in_fp32 = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.affine]

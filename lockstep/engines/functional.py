@@ -33,7 +33,9 @@ class FunctionalEngine:
         self._update = compiled(update) if compile and not self._host_sync else update
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        learner, state, shard = self._learner, self._state, batch.shard
+        learner = self._learner
+        state = self._state
+        shard = batch.shard
         arguments = (partial(live, learner), shard, state, *batch.member(0))
         metrics = {}
         if observe and learner.network.layers:
@@ -75,7 +77,8 @@ class FunctionalEngine:
         return one_member(state | (self._optimizer.state() if self._optimizer else {}))
 
     def load(self, state: dict[str, Tensor]) -> None:
-        own, network = select(state, 0), self._learner.network
+        own = select(state, 0)
+        network = self._learner.network
         fit_buffers(network.model, under("buffers/", own), network.device)
         self._state.buffers.update(network.model.named_buffers())
         restore(self._state, state, 0)

@@ -58,7 +58,8 @@ def needed_bytes(footprint: Footprint, device: torch.device, members: int) -> in
 
 def check_memory(footprint: Footprint, device: torch.device, members: int, fix: str) -> None:
     """Refuse a stack that cannot fit."""
-    needed, free = needed_bytes(footprint, device, members), free_bytes(device)
+    needed = needed_bytes(footprint, device, members)
+    free = free_bytes(device)
     if needed > free:
         room = max(0, members + (free - needed) // footprint.lasting)
         raise UserError(

@@ -35,8 +35,11 @@ def keep_members_last(module: GraphModule) -> None:
 
 def _bmm(a: Tensor, b: Tensor) -> Tensor:
     """A few long sums are written one by one. The compiler then takes them in one loop, which reads each value once."""
-    a, b = a.movedim(0, -1), b.movedim(0, -1)
-    rows, inner, columns = len(a), len(b), b.shape[1]
+    a = a.movedim(0, -1)
+    b = b.movedim(0, -1)
+    rows = len(a)
+    inner = len(b)
+    columns = b.shape[1]
     if inner < _FEW or not 0 < min(rows, columns) < _FEW:
         product = (a[:, :, None] * b).sum(1)
     elif columns <= rows:

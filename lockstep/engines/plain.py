@@ -144,7 +144,8 @@ class PlainEngine:
         return self._loss_scale.value if self._device_skips else self._loss_scale.value.item()
 
     def _rate_factor(self) -> Tensor | float:
-        schedule, warmup_steps = self._settings.schedule, self._limits.warmup_steps
+        schedule = self._settings.schedule
+        warmup_steps = self._limits.warmup_steps
         if schedule.is_constant or not isinstance(self._updates, Tensor):
             return schedule.host_factor(self._updates, warmup_steps)
         done = self._updates.double()
@@ -167,7 +168,9 @@ class PlainEngine:
         count: Any = observed.counted
         norm: Any = host_norm(values) if self._on_cpu else torch.nn.utils.get_total_norm(values)
         if self._host_sync:
-            loss, count, norm = float(loss), float(count), float(norm)
+            loss = float(loss)
+            count = float(count)
+            norm = float(norm)
         overflowed = self._network.precision.overflowed
         if overflowed and World.current().any(overflowed()):
             norm = math.inf

@@ -68,7 +68,8 @@ class ShardedEngine:
         self._widen()
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        model, shard = self._network.model, batch.shard
+        model = self._network.model
+        shard = batch.shard
         metrics = {}
         if observe and self._network.layers and self._learner.settings.health_is_due(step):
             with preserved(model):
@@ -92,7 +93,8 @@ class ShardedEngine:
 
     def _passes(self, batch: Batch, step: int, readings: int | None = None) -> Observed:
         """Make a step's forward and backward passes. The library keeps the gradients until its `step`."""
-        learner, shard = self._learner, batch.shard
+        learner = self._learner
+        shard = batch.shard
         passes_left = len(shard.micro_batches(learner.settings.micro_batch))
 
         def backward(loss: Tensor) -> None:
@@ -216,7 +218,8 @@ class ShardedEngine:
         return gather_on_host(self.own_state(), everywhere=True)
 
     def load(self, state: Mapping[str, Divided]) -> None:
-        model, pieces = self._network.model, self._shards.pieces
+        model = self._network.model
+        pieces = self._shards.pieces
         stored = under("buffers/", dict(state))
         buffers = {name: joined(tensor)[0] for name, tensor in stored.items() if name not in pieces}
         fit_buffers(model, buffers, self._network.device)

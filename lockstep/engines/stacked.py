@@ -110,7 +110,8 @@ class StackedEngine:
         return over_members(partial(health_of, self._learner, self._differentiate, shard))(block.state, inputs, targets)
 
     def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
-        state, world = block.state, shard.world
+        state = block.state
+        world = shard.world
         if world.size == 1 and not block.optimizers:
             return self._mapped(self._whole_step, shard, state, block.hyperparameters, inputs, targets)
         buffers = BufferAverage(self._running(state) if world.size > 1 else {})
@@ -150,7 +151,8 @@ class StackedEngine:
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
         network = self._learner.network
-        members, phase = len(state.alive), network.tape.clock.phase
+        members = len(state.alive)
+        phase = network.tape.clock.phase
         eager = over_members(partial(function, shard))
         if shard.total == self._compiled_size and not self._irregular:
             if (members, phase) not in self._compiled:

@@ -45,8 +45,11 @@ def update(
     it does for a member's own `optimizer` that cannot skip. Each rank of the `shard_group` has a flat piece of every
     tensor, and `starts` says where that begins.
     """
-    network, settings, member = learner.network, learner.settings, hyperparameters["member"]
-    scaling, observed = network.precision.loss_scaling, gradients.observed
+    network = learner.network
+    settings = learner.settings
+    member = hyperparameters["member"]
+    scaling = network.precision.loss_scaling
+    observed = gradients.observed
     if grad_norm is None:
         squares = [squared_norm(unpack(grad)) for grad in gradients.weights.values()]
         grad_norm = shard_group.sum(torch.stack(squares or [torch.zeros_like(observed.loss)]).sum()).sqrt()

@@ -27,7 +27,8 @@ class _Callback(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         if self.on_step:  # ZeRO-3 takes a trial step while it starts
-            on_step, self.on_step = self.on_step, None
+            on_step = self.on_step
+            self.on_step = None
             on_step(self.param_groups[0]["params"])
 
 
@@ -52,7 +53,8 @@ class ZeroShards:
     """Under ZeRO 1 to 3 the optimizer gets one flat buffer, and this knows where each tensor lies in it."""
 
     def __init__(self, network: Network, settings: dict[str, Any]) -> None:
-        deepspeed, world = _deepspeed(network.device), World.current()
+        deepspeed = _deepspeed(network.device)
+        world = World.current()
         self._stage = settings["zero_optimization"]["stage"]
         self.shard_group = world if self._stage else ALONE
         parameters: dict[str, Any] = dict(network.model.named_parameters())
@@ -86,7 +88,8 @@ class ZeroShards:
         self.pieces: dict[str, Tensor] = {}
         self.starts: dict[str, int] = {}
         for name, weight in (parameters if self._stage == 3 else self._parameters).items():
-            piece, start = weight.new_zeros(0, device="cpu" if offloads else None), 0
+            piece = weight.new_zeros(0, device="cpu" if offloads else None)
+            start = 0
             if self._stage == 0:
                 piece = weight.view(-1)
             elif self._stage == 3:  # the last ranks' pieces are padded
@@ -94,8 +97,10 @@ class ZeroShards:
                 start = min(weight.ds_numel, world.rank * len(piece))
                 piece = piece[: weight.ds_numel - start]
             elif fragment := weight._hp_mapping:
-                piece, start = fragment.hp_fragment, fragment.lp_fragment_address.start
-            self.pieces[name], self.starts[name] = piece.detach(), start
+                piece = fragment.hp_fragment
+                start = fragment.lp_fragment_address.start
+            self.pieces[name] = piece.detach()
+            self.starts[name] = start
 
     def _master(self, weight: Tensor) -> Tensor:
         """`safe_get_local_fp32_param` would give a copy of one that is offloaded."""

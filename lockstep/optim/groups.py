@@ -26,7 +26,8 @@ def option_without_a_rule(optimizer: torch.optim.Optimizer) -> str | None:
 
 def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> UpdateRule | None:
     """The rule that computes what the optimizer would for this group. A subclass may compute anything."""
-    kind, decays = type(optimizer), bool(group.get("weight_decay"))
+    kind = type(optimizer)
+    decays = bool(group.get("weight_decay"))
     if kind is torch.optim.SGD:
         return SgdRule(decays, bool(group["momentum"]), group["nesterov"])
     if kind in (torch.optim.Adam, torch.optim.AdamW):

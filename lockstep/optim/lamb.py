@@ -103,17 +103,20 @@ def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, 
         state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
     state["step"] = state["step"] + 1
     beta1, beta2 = group["betas"]
-    correction1, root_correction2 = 1.0, 1.0
+    correction1 = 1.0
+    root_correction2 = 1.0
     if group["bias_correction"]:
         steps = int(state["step"])
-        correction1, root_correction2 = 1 - beta1**steps, math.sqrt(1 - beta2**steps)
+        correction1 = 1 - beta1**steps
+        root_correction2 = math.sqrt(1 - beta2**steps)
     direction = weight * group["weight_decay"]
     moments = state["exp_avg"], state["exp_avg_sq"]
     eps = group["eps"] * root_correction2
     add_adam_direction(direction, grad, *moments, (beta1, beta2), eps, root_correction2 / correction1)
     cap = group["max_weight_norm"] or math.inf
     if weight.is_cpu and not is_dtensor(weight):  # there, reading a number is free and every operation costs
-        weight_norm, update_norm = host_norm([weight]), host_norm([direction])
+        weight_norm = host_norm([weight])
+        update_norm = host_norm([direction])
         ratio = min(weight_norm, cap) / update_norm if weight_norm > 0 and update_norm > 0 else 1.0
         state.update(zip(LAMB_STATISTICS, weight.new_tensor([weight_norm, update_norm, ratio]).unbind(), strict=True))
         weight.add_(direction, alpha=-group["lr"] * (1 if group["pin_ratio"] else ratio))

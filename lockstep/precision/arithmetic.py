@@ -104,9 +104,11 @@ def _turn(operand: Stored, transposed: bool) -> Tensor:
 
 def _damage(exact: Tensor, quantized: QuantizedOperand, largest: float) -> tuple[Tensor, ...]:
     """Compute the scale, the saturated and flushed shares, and the signal-to-noise ratio in dB."""
-    values, inverse_scale = quantized.values, quantized.inverse_scale
+    values = quantized.values
+    inverse_scale = quantized.inverse_scale
     size = exact.abs()
-    amax, count = size.amax(), _count(size)
+    amax = size.amax()
+    count = _count(size)
     # The slack keeps an amax that was scaled to the largest value, and landed one fp32 digit above, from counting.
     beyond = (size - inverse_scale * (largest * (1 + 2.0**-20))).relu() * inverse_scale.sign()
     rounded = values * inverse_scale

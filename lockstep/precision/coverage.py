@@ -144,7 +144,9 @@ class FlopMeter(TorchDispatchMode):
             own = list(filter(self._is_weight, factors))
             flops = [(own[0], 2 * result.numel() * factors[0].shape[-1])] if len(own) == 1 else []
         elif operation in ("convolution", "_convolution") and self._is_weight(args[1]):
-            input, weight, transposed = args[0], args[1], args[6]
+            input = args[0]
+            weight = args[1]
+            transposed = args[6]
             flops = [(weight, 2 * (input if transposed else result).numel() * weight.numel() // len(weight))]
         elif operation in _FUSED:
             tokens = args[0].numel() // args[0].size(-1)

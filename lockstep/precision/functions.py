@@ -40,7 +40,8 @@ class QuantizedMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scales, key, probe, x, w = ctx.saved_tensors
-        arithmetic, scaling = ctx.arithmetic, Scaling(scales, key)
+        arithmetic = ctx.arithmetic
+        scaling = Scaling(scales, key)
         dx = arithmetic.input_gradient(g, w, scaling, x.dtype) if ctx.needs_input_grad[5] else None
         dw = arithmetic.weight_gradient(g, x, scaling) if ctx.needs_input_grad[6] else None
         if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_in_transform()):
@@ -93,7 +94,9 @@ class PackedMatmul(QuantizedMatmul):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scales, key, probe, x, data, step, _, _ = ctx.saved_tensors
-        arithmetic, scaling, w = ctx.arithmetic, Scaling(scales, key), Packed(data, step)
+        arithmetic = ctx.arithmetic
+        scaling = Scaling(scales, key)
+        w = Packed(data, step)
         dx = arithmetic.input_gradient(g, w, scaling, x.dtype)
         dw = pack(arithmetic.weight_gradient(g, x, scaling).float(), FP8)
         readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])

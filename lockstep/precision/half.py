@@ -59,10 +59,12 @@ class _ExplicitCasts(TorchFunctionMode):
 
     def __init__(self, half: Half, device_type: str) -> None:
         super().__init__()
-        self.half, self.device_type = half, device_type
+        self.half = half
+        self.device_type = device_type
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, dtype = kwargs or {}, self.half.dtype
+        kwargs = kwargs or {}
+        dtype = self.half.dtype
         if func is F.multi_head_attention_forward:
             with self:
                 return OPEN_ATTENTION(*args, **kwargs)
@@ -95,7 +97,8 @@ class HalfScope:
     """
 
     def __init__(self, model: nn.Module, half: Half, device_type: str) -> None:
-        self.half, self.device_type = half, device_type
+        self.half = half
+        self.device_type = device_type
         self.entered = False
         for module in model.modules():
             module.forward = ScopedForward(self, module).run
@@ -122,7 +125,8 @@ class ScopedForward:
         scope = self._scope
         if scope.entered:
             return self.forward(*args, **kwargs)
-        half, device_type = scope.half, scope.device_type
+        half = scope.half
+        device_type = scope.device_type
         explicit = half.emulated or half.vmapped or (half.whole_model and device_type == "cpu")
         scope.entered = True
         try:

@@ -93,7 +93,8 @@ class QuantizedLayer:
         return input.numel() > 0 and not input.is_meta
 
     def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        tape, device = self.tape, x.device
+        tape = self.tape
+        device = x.device
         arithmetic = self.phases[tape.clock.phase]
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
@@ -135,7 +136,8 @@ def layer_name(path: str, attribute: str) -> str:
 def _patches(input: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
     """[batch, *positions, channels * kernel], in the order of `F.unfold`, which takes only two dimensions."""
     axes = len(kernel)
-    strides, dilations = _for_each_axis(stride, axes), _for_each_axis(dilation, axes)
+    strides = _for_each_axis(stride, axes)
+    dilations = _for_each_axis(dilation, axes)
     spans = [apart * (size - 1) + 1 for size, apart in zip(kernel, dilations, strict=True)]
     if padding == "same":
         sides = [((span - 1) // 2, span // 2) for span in spans]

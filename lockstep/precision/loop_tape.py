@@ -80,7 +80,8 @@ class LoopTape(Tape):
 
     def _is_updated(self, before: Tensor, now: Tensor) -> bool:
         """Whether the loop has updated the weights between two passes, or can only be updating something else."""
-        before, now = before[:, WEIGHT].to(now.device), now[:, WEIGHT]
+        before = before[:, WEIGHT].to(now.device)
+        now = now[:, WEIGHT]
         is_frozen = not any(weight.requires_grad for weight in self._model.parameters())
         return is_frozen or bool(((before != now) & (before > 0) & (now > 0)).any())
 
@@ -184,7 +185,8 @@ class _LoopSlot:
         return probe, self._listen
 
     def _listen(self, readings: Tensor) -> None:
-        tape, readings = self._tape, readings.detach()
+        tape = self._tape
+        readings = readings.detach()
         if tape.health is not None:
             tape.health.setdefault(self._layer, []).append(readings)
         if tape.counts_steps and (is_in_backward() or torch.is_grad_enabled()):

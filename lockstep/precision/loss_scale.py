@@ -42,6 +42,7 @@ class LossScaling:
     def after(self, scale: LossScale, finite: Tensor) -> LossScale:
         clean_steps = (scale.clean_steps + 1) * finite
         overflows = scale.overflows + ~finite
-        grow, shrink = clean_steps >= self.growth_interval, ~finite & (overflows >= self.hysteresis)
+        grow = clean_steps >= self.growth_interval
+        shrink = ~finite & (overflows >= self.hysteresis)
         value = torch.where(grow, scale.value * 2, torch.where(shrink, scale.value / 2, scale.value))
         return LossScale(value.clamp(_SMALLEST, max(_LARGEST, self.initial)), clean_steps * ~grow, overflows * ~grow)

@@ -33,7 +33,8 @@ def emulated(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast],
     """A matmul of the rounded operands that adds in fp32, which holds the product of two 8-bit values exactly."""
     is_outer_product = a.inner == 1  # whose result the compiler would round to bf16
     if _adds_bf16_in_fp32(a.values.device) and _fits_bf16(casts[0]) and _fits_bf16(casts[1]) and not is_outer_product:
-        (left, left_scale), (right, right_scale) = _in_bf16(a, casts[0]), _in_bf16(b, casts[1])
+        (left, left_scale) = _in_bf16(a, casts[0])
+        (right, right_scale) = _in_bf16(b, casts[1])
         return (_bf16_matmul(left, right.mT) * (left_scale * right_scale.mT)).to(dtype)
     if a.inverse_scale.ndim == b.inverse_scale.ndim == 0:
         return (a.values @ b.values.mT * (a.inverse_scale * b.inverse_scale)).to(dtype)
@@ -54,7 +55,8 @@ def _adds_bf16_in_fp32(device: torch.device) -> bool:
 
 def _in_bf16(operand: QuantizedOperand, cast: Cast) -> tuple[Tensor, Tensor]:
     """The operand as a matrix in bf16 times an fp32 scale, which is one number or a column of them."""
-    values, inverse_scale = operand.values, operand.inverse_scale
+    values = operand.values
+    inverse_scale = operand.inverse_scale
     if cast.block in (TENSOR, ROW):
         column = inverse_scale.view(1, 1) if cast.block == TENSOR else inverse_scale[..., 0, 0]
         return operand.unblocked(values).bfloat16(), column
@@ -145,7 +147,8 @@ def _kernel(left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, block
     if not PUBLIC_MATMUL:
         return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype)
     if block == _MX:
-        kind, tiled = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+        kind = F.ScalingType.BlockWise1x32
+        tiled = F.SwizzleType.SWIZZLE_32_4_4
         return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, tiled, tiled, output_dtype=dtype)
     kind = F.ScalingType.TensorWise if block == TENSOR else F.ScalingType.RowWise
     return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, output_dtype=dtype)

@@ -60,7 +60,8 @@ class Network(nn.Module):
         if precision.recipe:
             backend: Backend = "emulated" if precision.emulated else "torch"
             conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
-            self.layers, self.unconverted = conversion.layers, conversion.unconverted
+            self.layers = conversion.layers
+            self.unconverted = conversion.unconverted
         self._delayed = precision.delayed
         self._ranges = delayed_ranges([layer.recipes for layer in self.layers.values()], device)
         self.stochastic = precision.stochastic

@@ -70,7 +70,8 @@ class Precision:
 
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""
-        half, slow = self.half, ""
+        half = self.half
+        slow = ""
         if half:
             slow = "" if has_half_matmuls(device, half.dtype) else f"this device has no {_name(half.dtype)} matmuls"
             # Around quantised matmuls a GPU keeps its own 16 bits, so that only those matmuls differ by back end.

@@ -82,7 +82,8 @@ class Tape:
         first = self.operands.probe
         call = self.calls.get(layer, 0)
         self.calls[layer] = call + 1
-        number, row = call // first.shape[1], call % first.shape[1]
+        number = call // first.shape[1]
+        row = call % first.shape[1]
         if number == len(self.probes):
             self.probes.append(torch.zeros_like(first).requires_grad_())
         return self.probes[number][layer, row]

@@ -40,7 +40,8 @@ def maps(exhibits: Mapping[str, Array], data_info: Mapping[str, Any]) -> dict[st
 @chart(*SQUARE)
 def _prediction(axes: Axes, plane: _Plane, probabilities: Array, labels: Array, classes: Sequence[str]) -> Legend:
     colours = to_rgba_array([PALETTE[k % len(PALETTE)] for k in range(len(classes))])[:, :3]
-    choices, lead = probabilities.argmax(-1), np.ptp(np.sort(probabilities)[..., -2:], -1, keepdims=True)
+    choices = probabilities.argmax(-1)
+    lead = np.ptp(np.sort(probabilities)[..., -2:], -1, keepdims=True)
     _paint(axes, plane, 1 - 0.36 * lead * (1 - colours[choices]))
     grid = [np.linspace(start, end, len(choices)) for start, end in plane.extent]
     for k in np.unique(choices)[1:]:  # the first class's border is among those of the others

@@ -57,7 +57,8 @@ def progress(done: int, last: int, shown: bool = True) -> Iterator[Callable[[int
 
 class _Lines:
     def __init__(self, last: int) -> None:
-        self._last, self._due = last, 0.0
+        self._last = last
+        self._due = 0.0
 
     def __call__(self, step: int, loss: float) -> None:
         if time.monotonic() >= self._due:

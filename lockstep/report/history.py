@@ -24,7 +24,9 @@ class Curve(NamedTuple):
 
 def read_curves(path: Path) -> dict[str, Curve]:
     """The training loss is whole, so that no spike is lost. Other curves may be thinned, and keep both their ends."""
-    losses, training, evaluations = [], _Thinned(), _Thinned()
+    losses = []
+    training = _Thinned()
+    evaluations = _Thinned()
     with suppress(FileNotFoundError), path.open("rb") as lines:
         for line in lines:
             if loss := _LOSS.match(line):
@@ -49,14 +51,18 @@ class _Thinned:
 
     def __init__(self) -> None:
         self._kept: list[bytes] = []
-        self._last, self._seen, self._stride = b"", 0, 1
+        self._last = b""
+        self._seen = 0
+        self._stride = 1
 
     def add(self, line: bytes) -> None:
         if self._seen % self._stride == 0:
             self._kept.append(line)
             if len(self._kept) > 2 * _ROWS:
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._last, self._seen = line, self._seen + 1
+                self._kept = self._kept[::2]
+                self._stride = 2 * self._stride
+        self._last = line
+        self._seen = self._seen + 1
 
     def lines(self) -> list[bytes]:
         return [*self._kept, self._last]

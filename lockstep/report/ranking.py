@@ -71,7 +71,8 @@ class Setting:
 
     def spread(self, name: str) -> str:
         """The mean and standard deviation of a score."""
-        key, values = name.partition("/")[2], [entry.scores[name] for entry in self.entries if name in entry.scores]
+        key = name.partition("/")[2]
+        values = [entry.scores[name] for entry in self.entries if name in entry.scores]
         if len(values) < 2:
             return show(key, values[0] if values else None)
         return show(key, {"mean": statistics.fmean(values), "std": statistics.stdev(values)})

@@ -35,10 +35,13 @@ _CONFUSIONS = 10
 
 def contents(folder: Path) -> dict[str, Any]:
     run = RunFolder(folder)
-    config, summary, curves = run.config(), run.current_summary(), read_curves(folder / "metrics.jsonl")
+    config = run.config()
+    summary = run.current_summary()
+    curves = read_curves(folder / "metrics.jsonl")
     if not config or not summary:
         raise UserError(f"{folder} has no summary.json to report on. Run the training command again.")
-    data_info, file = run.data_info() or {}, folder / "exhibits.safetensors"
+    data_info = run.data_info() or {}
+    file = folder / "exhibits.safetensors"
     exhibits = load_file(file) if data_info and "test" in summary and file.exists() else {}
     return {
         "config": config,

@@ -43,7 +43,8 @@ _DOTS = 1000  # with more, they are pixels and not shapes
 
 
 def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> dict[str, Any]:
-    settings, names = ranked(entries), score_names(entries)
+    settings = ranked(entries)
+    names = score_names(entries)
     scored = [setting for setting in settings if setting.values]
     decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
     keys = settings[0].point or entries[0].point
@@ -89,7 +90,8 @@ def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -
         nudge = 0 if ordered else 0.6 * (index - (len(lines) - 1) / 2) / len(lines)
         nudges |= {entry.job: nudge for setting in line for entry in setting.entries}
         x, values = zip(*sorted((places[s.point[key]] + nudge, s.values) for s in line), strict=True)
-        means, deviations = [np.mean(v) for v in values], [np.std(v, ddof=1) if v[1:] else np.nan for v in values]
+        means = [np.mean(v) for v in values]
+        deviations = [np.std(v, ddof=1) if v[1:] else np.nan for v in values]
         axes.plot(x, means, "o-" if ordered else "o", color=PALETTE[index], markersize=6)
         axes.errorbar(x, means, deviations, fmt="none", color=PALETTE[index], capsize=4, mew=1.1, lw=1.1)
 

@@ -34,7 +34,8 @@ _ROW, _LABELS = 0.42, 1.6  # inches: the height of a candidate, and the width of
 
 def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> dict[str, Any]:
     report = verdict_text.read_verdict(folder)
-    baseline, candidates = report["baseline"], report["candidates"]
+    baseline = report["baseline"]
+    candidates = report["candidates"]
     sides = {side["overrides"][0]: side for side in (baseline, *candidates)}
     settings = {name: Setting({}, [entries[job] for job in side["jobs"]]) for name, side in sides.items()}
     curves = {name: curves_of(folder, setting.entries) for name, setting in settings.items()}

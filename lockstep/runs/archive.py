@@ -42,7 +42,8 @@ class Archive:
 class FolderArchive(Archive):
     def __init__(self, folder: RunFolder, resumed_at: int, logger: Logger | None = None, world: World = ALONE) -> None:
         super().__init__(folder.path, world)
-        self._folder, self._logger = folder, logger
+        self._folder = folder
+        self._logger = logger
         self._metrics = Metrics(folder.path / "metrics.jsonl", resumed_at)
         self._unsent: dict[int, dict[str, float]] = {}
         self._first_unsent = resumed_at and resumed_at + 1
@@ -73,7 +74,8 @@ class FolderArchive(Archive):
             self._logger.close(summary)
 
     def _send(self) -> None:
-        rows, self._unsent = self._unsent, {}
+        rows = self._unsent
+        self._unsent = {}
         if self._logger:
             for step, row in rows.items():
                 self._logger.log(step, row)

@@ -37,7 +37,8 @@ class Checkpoint:
 
 def save_checkpoint(run: Path, checkpoint: Checkpoint, world: World = ALONE) -> None:
     """Every rank calls this. Rank 0 writes the tensors that all have whole."""
-    folder, stem = run / "checkpoints", f"step-{checkpoint.step:09d}"
+    folder = run / "checkpoints"
+    stem = f"step-{checkpoint.step:09d}"
     pieces = {name: tensor for name, tensor in checkpoint.tensors.items() if isinstance(tensor, Pieces)}
     parts = world.gather(_save_part(folder, f"{stem}.rank{world.rank}", pieces)) if pieces else []
     if world.rank:

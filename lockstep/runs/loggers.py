@@ -27,7 +27,8 @@ class Guarded:
     """A logger whose first failure is a warning, after which it gets no more metrics."""
 
     def __init__(self, name: str, start: Callable[[], Logger]) -> None:
-        self._name, self._failed = name, False
+        self._name = name
+        self._failed = False
         self._logger: Logger | None = None
         with self._guard():
             self._logger = start()
@@ -38,7 +39,8 @@ class Guarded:
                 self._logger.log(step, values)
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        logger, self._logger = self._logger, None
+        logger = self._logger
+        self._logger = None
         if logger:
             with suppress(Exception) if self._failed else self._guard():
                 logger.close(summary)

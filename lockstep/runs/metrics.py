@@ -9,7 +9,8 @@ from lockstep.core.files import append, to_json, write_atomically
 class Metrics:
     def __init__(self, path: Path, resumed_at: int) -> None:
         """Drop the rows after the checkpoint that the run resumes from, since those steps will be taken again."""
-        self._path, self._written = path, -1
+        self._path = path
+        self._written = -1
         self._pending: dict[int, dict[str, float]] = {}
         kept = []
         for line in path.read_bytes().splitlines(keepends=True) if resumed_at and path.exists() else []:
@@ -29,6 +30,7 @@ class Metrics:
     def flush(self) -> None:
         """Write the rows so far. A row that is written takes no further values."""
         if self._pending:
-            rows, self._pending = self._pending, {}
+            rows = self._pending
+            self._pending = {}
             append(self._path, "".join(to_json({"step": step, **row}) for step, row in rows.items()))
             self._written = max(rows)

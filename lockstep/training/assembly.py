@@ -188,13 +188,16 @@ def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set
 
 def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
     """The batch sizes to try evaluation on. Two samples stand for any number above one."""
-    data, size = setup.data, setup.eval_batch_size
+    data = setup.data
+    size = setup.eval_batch_size
     splits = [split for split in (data.val, data.test, data.train if sampler.resamples else None) if split]
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
 
 
 def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[str]:
-    models, task, most = members.models, members.settings.task, members.settings.micro_batch
+    models = members.models
+    task = members.settings.task
+    most = members.settings.micro_batch
     if not (task.user_loss or isinstance(task, OwnLoss)):
         return []
     model = models.for_trial()
@@ -213,11 +216,13 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
             return list(all_micro_batches(total, most, world.size).values())
 
         errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
-        name, fix = task.user_loss.name, "Let it return the pair (sum, count), if it is a weighted mean, or use"
+        name = task.user_loss.name
+        fix = "Let it return the pair (sum, count), if it is a weighted mean, or use"
     else:
         pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
         errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
-        name, fix = "The model's own loss", "Use"
+        name = "The model's own loss"
+        fix = "Use"
     if max(errors, default=0.0) <= loss_trial.TOLERANCE:
         return []
     return [

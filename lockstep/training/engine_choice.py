@@ -89,7 +89,8 @@ def build_engine(
 
 
 def _for_vmap(members: Members, footprint: Footprint) -> Members:
-    setup, settings = members.setup, members.settings
+    setup = members.setup
+    settings = members.settings
     if isinstance(settings.task, Classification):
         settings = replace(settings, task=replace(settings.task, without_indexing=True))
     precision = setup.precision.on(setup.device, setup.backend, stacked=True)
@@ -102,7 +103,8 @@ def _seeds(members: Members, member: int, world: World) -> StepSeeds:
 
 
 def _one_model(members: Members, member: int, compile: bool, world: World) -> Execution:
-    setup, seeds = members.setup, _seeds(members, member, world)
+    setup = members.setup
+    seeds = _seeds(members, member, world)
     learner = None
     make_engine: Callable[[], Engine]
     if members.precision.level or setup.functional:

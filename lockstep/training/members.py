@@ -95,7 +95,8 @@ class Members:
         return replace(self, precision=precision)
 
     def limits(self, member: int) -> Limits:
-        job, layout = self.models.job(member), self.setup.layout
+        job = self.models.job(member)
+        layout = self.setup.layout
         return Limits(job.clip_norm, job.warmup_steps * (layout.iterations if layout else 1))
 
     def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:

@@ -112,8 +112,10 @@ def _as_weight(name: str, values: Tensor, blank: dict[str, Tensor]) -> dict[str,
 
 def _history(stored: dict[str, Tensor], blank: dict[str, Tensor], training: Training) -> dict[str, Tensor]:
     """The rows of the layers that format 1 had converted go to their places among today's."""
-    network, axis = training.execution.network, stored["updates"].ndim
-    layers, count = list(network.layers.values()), stored[_SCALES].shape[axis]
+    network = training.execution.network
+    axis = stored["updates"].ndim
+    layers = list(network.layers.values())
+    count = stored[_SCALES].shape[axis]
     trained = _trained(stored)
     candidates = [
         layers,
@@ -133,7 +135,8 @@ def _own_optimizers(
     memory: dict[str, Tensor], updates: Tensor, trained: set[str], training: Training, first_member: int
 ) -> dict[str, Tensor]:
     """Format 1 kept only the numbers of another library's optimizer. Two steps on a spare model show their places."""
-    members, rows = training.members, []
+    members = training.members
+    rows = []
     for row in range(math.prod(updates.shape)):
         model = members.models.create(first_member).to(members.setup.device)
         optimizer = members.optimizer(first_member, model)

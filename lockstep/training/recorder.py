@@ -49,8 +49,13 @@ class Recorder:
 
         Splits other than `val` and `test` are scored only when a run finishes.
         """
-        self._engine, self._task, self._runs = engine, task, runs
-        self._splits, self._progress, self._last, self._world = splits, progress, last, world
+        self._engine = engine
+        self._task = task
+        self._runs = runs
+        self._splits = splits
+        self._progress = progress
+        self._last = last
+        self._world = world
         self._peak_memory = peak_memory
         self._size = runs[0].size
         # Whether each member still counts: it has not diverged, and its run has not ended.
@@ -58,7 +63,8 @@ class Recorder:
         self._lost = int((~self._alive).sum())
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
         self._samples: EvalSamples | None = None
-        self._clock, self._flushed = ThroughputTimer(), time.monotonic()
+        self._clock = ThroughputTimer()
+        self._flushed = time.monotonic()
         self._saved = time.monotonic()
         self.count = self._clock.count
 
@@ -80,7 +86,8 @@ class Recorder:
         return bool(self._alive.any())
 
     def _lose(self, member: int, step: int, cause: str) -> None:
-        run, k = self._runs[member // self._size], member % self._size
+        run = self._runs[member // self._size]
+        k = member % self._size
         self._alive[member] = False
         self._lost += 1
         run.faults[k] = f"Diverged at step {step}: {cause}."
@@ -109,7 +116,8 @@ class Recorder:
         groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         for split in splits:
             if split not in known:
-                predict, batches = self._engine.predictor(), self._splits[split]
+                predict = self._engine.predictor()
+                batches = self._splits[split]
                 samples = self._begin_samples() if final and split == "test" else None
                 known[split] = evaluate(predict, self._task, batches, groups, self._alive, self._world, samples)
         self._scored = step, known
@@ -123,7 +131,8 @@ class Recorder:
         return self._samples
 
     def _save_samples(self, own: EvalSamples, only_stopped: bool) -> None:
-        (samples, *others), predict = self._world.gather(own), self._engine.predictor()
+        (samples, *others) = self._world.gather(own)
+        predict = self._engine.predictor()
         if self._world.rank:
             finish_predicting(predict)
             return

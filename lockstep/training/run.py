@@ -46,7 +46,11 @@ class Run:
     ) -> None:
         """`facts` go into the summary as they are."""
         self._data_fingerprint = data_fingerprint
-        self.name, self.archive, self._seeds, self._goal, self._facts = name, archive, seeds, goal, facts
+        self.name = name
+        self.archive = archive
+        self._seeds = seeds
+        self._goal = goal
+        self._facts = facts
         self.faults: dict[int, str] = {}  # why each diverged member did
         self.stop_reason: str | None = None  # once it is to finish before the last step
         self.ended = False
@@ -79,7 +83,8 @@ class Run:
             self.stop(f"no better val {self._goal.metric} in {count} validation{'s' * (count > 1)}")
 
     def _keep_if_best(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> bool:
-        metric, sign = self._goal.metric, 1 if self._goal.higher_is_better else -1
+        metric = self._goal.metric
+        sign = 1 if self._goal.higher_is_better else -1
         score = scores["val"].vote[metric]
         if not (math.isfinite(score) and math.isfinite(scores["val"].vote["loss"])):
             return False

@@ -51,19 +51,23 @@ class EvalSamples:
 
     def __init__(self, voting: Tensor, classes: int) -> None:
         """`voting` [runs, members] marks the members that count. No classes is a regression."""
-        self._voting, self._classes = voting, classes
+        self._voting = voting
+        self._classes = classes
         self._pairs = self._counts = torch.zeros(0, dtype=torch.int64)  # a sparse [runs, classes, classes]
         self._calibration = torch.zeros(len(voting), CALIBRATION_BINS, 3, dtype=torch.float64)
         self._picks: dict[str, _Picks] = {}
-        self._batch_size, self._device = 0, torch.device("cpu")
+        self._batch_size = 0
+        self._device = torch.device("cpu")
 
     def add(self, batch: Inputs, labels: Tensor, outputs: Tensor) -> None:
         """`outputs` are shaped [members, samples, outputs]. They and the labels are on the CPU."""
-        runs, inputs = len(self._voting), leaves(batch)[0]
+        runs = len(self._voting)
+        inputs = leaves(batch)[0]
         plain = (
             isinstance(batch, Tensor) and batch.dtype == torch.float32
         )  # so that a grid of points can stand in for it
-        self._batch_size, self._device = max(self._batch_size, len(labels)), inputs.device
+        self._batch_size = max(self._batch_size, len(labels))
+        self._device = inputs.device
         lots = _lots(inputs).expand(runs, -1)
         if not self._classes:
             voting = self._voting[..., None]
@@ -71,7 +75,8 @@ class EvalSamples:
             self._pick("sample", _POINTS, lots, {"label": labels.reshape(1, -1).expand_as(mean), "prediction": mean})
             return
 
-        log_p, labels = self._vote(outputs), labels.expand(runs, -1)
+        log_p = self._vote(outputs)
+        labels = labels.expand(runs, -1)
         confidence, choices = log_p.exp().nan_to_num().max(-1)
         hits = choices == labels
         pairs = (torch.arange(runs)[:, None] * self._classes + labels) * self._classes + choices

@@ -31,7 +31,8 @@ _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
 def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
-    models, setup = members.models, members.setup
+    models = members.models
+    setup = members.setup
     sharding = setup.shard
     assert sharding
     release_memory(members.info.parameters)
@@ -79,7 +80,8 @@ def _read_optimizer(members: Members, model: nn.Module, sharding: Sharding) -> _
     """Only the rules keep moments at a storage level, send LAMB's norms in one message, and skip SGD on a device."""
     hooks = hook_count(model)
     optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model
-    kind, rules = type(optimizer.optimizer).__name__, [group.rule for group in optimizer.groups or ()]
+    kind = type(optimizer.optimizer).__name__
+    rules = [group.rule for group in optimizer.groups or ()]
     if optimizer.needs_closure or hook_count(model) != hooks:
         raise UserError(
             f"{kind} needs a closure, or hooks into the model, which FSDP2 and ZeRO cannot follow. Use engine=ddp."

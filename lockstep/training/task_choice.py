@@ -18,7 +18,9 @@ from lockstep.training.setup import Setup
 
 
 def choose_task(setup: Setup) -> Task:
-    data, loss, metric = setup.data, setup.loss, setup.metric
+    data = setup.data
+    loss = setup.loss
+    metric = setup.metric
     soft = setup.augmentation.mixup or any(job.label_smoothing for job in setup.jobs)
     if data.has_ignored and (data.binary or setup.augmentation.mixup or (soft and loss)):
         raise UserError(
@@ -38,7 +40,8 @@ def choose_task(setup: Setup) -> Task:
 
 def _class_weights(given: Literal["balanced"] | Sequence[float], data: DataSet) -> Tensor:
     """Balanced ones are scikit-learn's: each class in the training split then weighs the same in all."""
-    labels, classes = data.train.labels, len(data.classes)
+    labels = data.train.labels
+    classes = len(data.classes)
     if given == "balanced":
         counts = labels[labels != IGNORED].bincount(minlength=classes)
         return (counts.sum() / (counts.count_nonzero() * counts)).where(counts > 0, 0)
@@ -49,7 +52,8 @@ def _class_weights(given: Literal["balanced"] | Sequence[float], data: DataSet) 
 
 
 def _without_metrics(setup: Setup) -> Task:
-    data, loss = setup.data, setup.loss
+    data = setup.data
+    loss = setup.loss
     if data.custom_labels and not loss:
         raise UserError(
             f"Labels shaped {list(data.train.labels.shape[1:])} have no built-in loss. Name one: for instance, "

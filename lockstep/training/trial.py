@@ -101,7 +101,8 @@ def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
     """Make a plain pass on the example. If that creates parameters, every later model gets a dry run."""
     model = models.for_trial()
     names = set(dict(model.named_parameters()))
-    example, signature = models.to_trial(models.example), models.signature(model)
+    example = models.to_trial(models.example)
+    signature = models.signature(model)
     info = ModelInfo.of(model, example, samples, signature)
     if names != set(dict(model.named_parameters())) and not models.dry_run:
         return inspect_model(replace(models, dry_run=True), samples)
@@ -120,7 +121,8 @@ def try_training(
     setup: Setup, members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
 ) -> Counted | None:
     """Take a step in the real precision, evaluate and save, on a spare model. Return what ran quantised."""
-    models, task = members.models, members.settings.task
+    models = members.models
+    task = members.settings.task
     model = models.for_trial()
     _check_outputs(setup, models, members.info, task, model, notes)
     optimizer = members.optimizer(0, model)
@@ -175,7 +177,8 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 def _check_outputs(
     setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
 ) -> None:
-    signature, inputs = models.signature(model), models.to_trial(models.example)
+    signature = models.signature(model)
+    inputs = models.to_trial(models.example)
     outputs: dict[str, Any] = {}
     for mode in ("evaluation", "training"):
         start_training(model, info.frozen)

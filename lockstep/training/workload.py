@@ -57,7 +57,8 @@ class Workload:
         return self._step_seconds(members, threads, self.is_stacked(members))
 
     def _step_seconds(self, members: int, threads: int, stacked: bool) -> float:
-        activations, weights = self.info.activation_bytes * self.batch_size, self.info.parameters
+        activations = self.info.activation_bytes * self.batch_size
+        weights = self.info.parameters
         python = _STEP + _OPERATION * self.info.operations * self.passes
         arithmetic = _ACTIVATION * activations + _WEIGHT * weights * self.batch_size
         if stacked:

@@ -46,7 +46,8 @@ def convolution(
     groups: int = 1,
 ) -> Tensor:
     """`F.conv1d` or `F.conv2d`, by the number of `axes`."""
-    strides, dilations = _pair(stride, axes, 1), _pair(dilation, axes, 1)
+    strides = _pair(stride, axes, 1)
+    dilations = _pair(dilation, axes, 1)
     paddings = _paddings(padding, axes, weight, strides, dilations)
     is_batch = input.ndim == weight.ndim == axes + 2
     if not (paddings and is_batch and _outputs(input, weight, strides) >= _FEWEST_OUTPUTS):
@@ -105,7 +106,8 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: InDims, *arguments: Any) -> tuple[Tensor, int]:
-        members, convolve = info.batch_size, _Convolution.forward
+        members = info.batch_size
+        convolve = _Convolution.forward
         inputs, weights, biases, geometry = members_first(members, in_dims, *arguments)
         if _loops(inputs, weights, geometry):
             own = zip(inputs, weights, [None] * members if biases is None else biases, strict=True)
@@ -126,7 +128,8 @@ class _ConvolutionBackward(Backward):
 
     @staticmethod
     def vmap(info: Any, in_dims: InDims, *arguments: Any) -> Any:
-        members, differentiate = info.batch_size, _ConvolutionBackward.forward
+        members = info.batch_size
+        differentiate = _ConvolutionBackward.forward
         grads, inputs, weights, geometry, wanted = members_first(members, in_dims, *arguments)
         joins: list[Callable[[Any], Tensor]]
         if _loops(inputs, weights, geometry):
