@@ -188,7 +188,7 @@ def _open(
         folder = RunFolder(Path(config.output_dir))
         done = resumed.step if resumed else 0
         folder.begin(with_normalization(config, training.data).plain(), {"status": "running", "steps": done, **facts})
-        if not resumed:  # an earlier start may have had another recipe
+        if not resumed:  # an earlier start may have had other settings
             shutil.rmtree(folder.path / TRANSFORMERS, ignore_errors=True)
             (folder.path / "wandb/id").unlink(missing_ok=True)
             keep_start(folder, config)

@@ -117,7 +117,8 @@ def _targets(values: dict[str, Any]) -> list[str]:
 
 def _order(work: Work, config: Config, code: Path, sweep: Path | None) -> dict[str, Any]:
     files = {}
-    for key in _targets(values := config.plain()):
+    values = config.plain()
+    for key in _targets(values):
         if file := values[key]["file"]:
             files[file] = str(shutil.copy(file, code.absolute() / f"{key}-{Path(file).name}"))
     return {
@@ -137,7 +138,8 @@ def follow(configs: Sequence[Config]) -> None:
             queue = slurm.queue()
             outcomes = Outcome.read_all([Path(config.output_dir) for config in configs], queue)
             if count_by_status(outcomes) != said:
-                log.info(said := count_by_status(outcomes))
+                said = count_by_status(outcomes)
+                log.info(said)
             if queue is not None and not any(_job_of(config) in queue for config in configs):
                 return
             time.sleep(pause)

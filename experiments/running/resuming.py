@@ -116,7 +116,9 @@ def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tup
         renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
         shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
         lines = "".join(f"\n  {key}: {refused[key][0]} there, {refused[key][1]} now" for key in shown)
-        raise UserError(f"{folder} holds a run of another recipe.{lines}\nRestore these, or choose another output_dir.")
+        raise UserError(
+            f"{folder} holds a run with other settings.{lines}\nRestore these, or choose another output_dir."
+        )
     if "train.epochs" in changes and schedule != "constant":
         before, now = changes["train.epochs"]
         raise UserError(

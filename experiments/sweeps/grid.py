@@ -138,10 +138,13 @@ class Grid:
                 log.info(f"The jobs with {chosen} ignore what they have no use for: {', '.join(sorted(keys))}.")
 
     def first_point(self) -> Point:
-        return {
-            key: str(value.start) if isinstance(value := o.value(), IntervalSweep) else next(o.sweep_string_iterator())
-            for key, o in self.swept.items()
-        }
+        point = {}
+        for key, override in self.swept.items():
+            sweep = override.value()
+            point[key] = (
+                str(sweep.start) if isinstance(sweep, IntervalSweep) else next(override.sweep_string_iterator())
+            )
+        return point
 
     def points(self, limit: int) -> Iterator[Point]:
         """Every combination, the last key changing fastest."""

@@ -82,7 +82,7 @@ class Halving:
                     f"The rungs of job {job.number} are shares of train.{key}={frozen['train'][key]}. Restore that, or "
                     "choose another output_dir. To train some jobs further, name them and drop search."
                 )
-        is_done(job.config)  # refuses another recipe now, and not at the rung where this job stands
+        is_done(job.config)  # refuses other settings now, and not at the rung where this job stands
         return share
 
     def _train_and_score(self, jobs: Sequence[SweepJob], share: float) -> None:

@@ -69,7 +69,8 @@ def _distribution(distributions: Any, override: Override) -> Any:
             whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
             kind = distributions.IntDistribution if whole else distributions.FloatDistribution
             return kind(sweep.start, sweep.end, log="log" in sweep.tags)
-        if isinstance(sweep, RangeSweep) and isinstance(values := sweep.range(), range) and values:
+        values = sweep.range() if isinstance(sweep, RangeSweep) else None
+        if isinstance(values, range) and values:
             return distributions.IntDistribution(*sorted((values[0], values[-1])), step=abs(values.step))
         return distributions.CategoricalDistribution(list(override.sweep_string_iterator()))
     except ValueError as error:

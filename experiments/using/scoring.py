@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json
 from lockstep.data.vocabulary import Vocabulary
+from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
@@ -24,7 +25,6 @@ log = logging.getLogger("lockstep.evaluate")
 
 _CALIBRATION_STEPS = 8
 _MAY_DIFFER = ("fingerprint", "inputs", "largest_id", "vocabulary")  # a text is encoded with the run's vocabulary
-_SCALES = "history/scales"
 
 
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         scales = (
             stored_scales(checkpoint, training) if checkpoint and checkpoint.step == run.step else _calibrated(training)
         )
-        training.engine.load(state | {_SCALES: scales})
+        training.engine.load(state | {DELAYED_SCALES: scales})
     training.members.clock.enter(run.step)  # the rules that held when the weights were saved
 
     voting = torch.tensor(run.voting)
@@ -84,4 +84,4 @@ def _calibrated(training: Training) -> Tensor:
     log.info(f"           scales calibrated on {_CALIBRATION_STEPS} training batches")
     for step in range(1, _CALIBRATION_STEPS + 1):
         training.engine.step(training.loader.batch(step), step)
-    return training.engine.state()[_SCALES].clone()
+    return training.engine.state()[DELAYED_SCALES].clone()

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.core.errors import UserError
+from lockstep.core.torch_private import TorchDispatchMode
 from lockstep.core.world import World
 
 Result = TypeVar("Result")

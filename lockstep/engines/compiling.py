@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.shortcuts import has_kernels_for_this_cpu, pause_gc_while_compiling
+from lockstep.core.torch_private import has_kernels_for_this_cpu, pause_gc_while_compiling
 from lockstep.core.trees import leaves
 from lockstep.engines.regions import innermost, split_at_repeats
 from lockstep.precision.half import ScopedForward

@@ -16,6 +16,7 @@ from lockstep.modules.attributes import ExtraState, write_extra_state
 
 Predict = Callable[[Inputs], Tensor]  # every member's outputs for the same inputs
 BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
+DELAYED_SCALES = "history/scales"  # in a state, under delayed FP8 scaling
 MODEL_STATE = "serialized/model"  # in a state, if the model has any outside its tensors
 
 

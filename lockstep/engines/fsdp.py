@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import is_dtensor
+from lockstep.core.torch_private import BatchNormBase, pytree
 from lockstep.core.world import World
 from lockstep.modules.info import ModelInfo
 from lockstep.precision.network import Network
@@ -48,7 +47,7 @@ class FsdpShards:
         narrow = MixedPrecisionPolicy()
         if half and half.whole_model:  # as in apex's O2, BatchNorm keeps fp32
             narrow = MixedPrecisionPolicy(half.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            in_fp32 = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.affine]
+            in_fp32 = [layer for layer in model.modules() if isinstance(layer, BatchNormBase) and layer.affine]
         self.gathering = [*in_fp32, *(unit for unit in _units(model, self_contained) if unit not in in_fp32)]
         mesh = init_device_mesh(network.device.type, (group.size,))
         for unit in (*self.gathering, network):  # each goes to the device, and is cut there, before the next
@@ -85,7 +84,9 @@ class FsdpShards:
 
 def _without_views(_unit: nn.Module, _inputs: Any, outputs: Any) -> Any:
     """FSDP2 hooks a unit's outputs, and a view loses its hooks when the next layer changes it in place."""
-    return tree_map_only(Tensor, lambda each: each.clone() if each.grad_fn and each._is_view() else each, outputs)
+    return pytree.tree_map_only(
+        Tensor, lambda each: each.clone() if each.grad_fn and each._is_view() else each, outputs
+    )
 
 
 def _units(model: nn.Module, self_contained: Collection[str]) -> list[nn.Module]:

@@ -38,7 +38,7 @@ class FunctionalEngine:
         shard = batch.shard
         arguments = (partial(live, learner), shard, state, *batch.member(0))
         metrics = {}
-        if observe and learner.network.layers:
+        if observe and learner.network.layers and learner.settings.health_is_due(step):
             self._seeds.enter(step)
             with preserved(learner.network.model):
                 metrics = health_of(learner, *arguments)

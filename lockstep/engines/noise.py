@@ -12,10 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lockstep.core.torch_private import OpOverload, TorchDispatchMode
 from lockstep.engines import narrow
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.vmapping import CannotVmap

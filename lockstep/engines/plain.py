@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
-from lockstep.core.shortcuts import host_norm
+from lockstep.core.torch_private import host_norm
 from lockstep.core.trees import named_leaves, select, under
 from lockstep.core.world import World
 from lockstep.engines.backward import NOTHING, Observed, forward_backward

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.shortcuts import recomputing_when_compiled
+from lockstep.core.torch_private import recomputing_when_compiled
 
 Step = Callable[[Tensor], Tensor]
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.world import World
 
 
 def training_batch_norms(model: nn.Module) -> list[nn.Module]:
     """The layers whose output for a sample depends on the other samples of its pass."""
-    return [m for m in model.modules() if isinstance(m, _BatchNorm) and (m.training or not m.track_running_stats)]
+    return [m for m in model.modules() if isinstance(m, BatchNormBase) and (m.training or not m.track_running_stats)]
 
 
 def synchronize(layer: nn.Module, world: World) -> None:

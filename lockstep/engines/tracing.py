@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from lockstep.core.torch_private import OpOverload
 from lockstep.core.trees import tree_map
 
 _aten = torch.ops.aten
@@ -46,8 +46,8 @@ class Trace:
             if not isinstance(operation, OpOverload):
                 continue
             name = operation.overloadpacket.__name__ if operation.namespace == "aten" else None
-            if operation in _RESHAPES and _layout(node) == _layout(source := node.all_input_nodes[0]):
-                node.replace_all_uses_with(source)
+            if operation in _RESHAPES and _layout(node) == _layout(node.all_input_nodes[0]):
+                node.replace_all_uses_with(node.all_input_nodes[0])
             if not node.users and (operation.is_view or operation in _RESHAPES or not node.all_input_nodes):
                 graph.erase_node(node)
             elif name in _METHODS and isinstance(node.args[0], Node):

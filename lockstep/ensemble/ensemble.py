@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select
+from lockstep.core.wording import some
 from lockstep.engines.compiling import missing_tool
 from lockstep.engines.constants import snapshot
 from lockstep.engines.seeding import generators_preserved
@@ -222,9 +223,8 @@ class Ensemble:
         new = {k: step for k, step in self.diverged.items() if k not in self._reported}
         if new:
             self._reported.update(new)
-            named = ", ".join(f"member {k} at step {step}" for k, step in list(new.items())[:_NAMED])
-            more = f" and {len(new) - _NAMED} more" if len(new) > _NAMED else ""
-            log.warning(f"Diverged and frozen, with a loss of NaN from then on: {named}{more}.")
+            named = some((f"member {k} at step {step}" for k, step in new.items()), _NAMED)
+            log.warning(f"Diverged and frozen, with a loss of NaN from then on: {named}.")
 
 
 def _checked_seeds(seeds: Iterable[int]) -> list[int]:

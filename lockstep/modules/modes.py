@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from lockstep.core.errors import UserError
+from lockstep.core.torch_private import NormBase
 from lockstep.modules.patterns import matching
 
 
@@ -53,6 +53,6 @@ def start_training(model: nn.Module, frozen: Iterable[str] = (), noise: bool = T
         model.get_submodule(name).eval()
     for layer in () if noise else model.modules():
         # cuDNN differentiates an RNN only while it trains.
-        layer.training = layer.training and isinstance(layer, _NormBase | nn.RNNBase)
+        layer.training = layer.training and isinstance(layer, NormBase | nn.RNNBase)
         if isinstance(layer, nn.RNNBase):
             layer.dropout = 0.0

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.core.shortcuts import has_step_hooks
+from lockstep.core.torch_private import has_step_hooks
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.muon import Muon
 from lockstep.optim.rules import AdamRule, LambRule, MuonRule, SgdRule, UpdateRule

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lockstep.core.pieces import full_tensor, is_dtensor
-from lockstep.core.shortcuts import add_adam_direction, host_norm
+from lockstep.core.torch_private import add_adam_direction, host_norm
 from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
 from lockstep.optim.skipping import ParamState, adam_states, adamw_unless
 

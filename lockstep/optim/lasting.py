@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import deserialize, is_serializable, serialize
-from lockstep.core.shortcuts import bare_step
+from lockstep.core.torch_private import bare_step
 from lockstep.core.trees import under
 from lockstep.modules.tensors import swapped
 from lockstep.optim.groups import read_groups

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from lockstep.core.pieces import full_tensor, placed_like
-from lockstep.core.shortcuts import add_adam_direction
+from lockstep.core.torch_private import add_adam_direction
 from lockstep.modules.patterns import matching
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
 from lockstep.optim.skipping import adam_states, adamw_unless

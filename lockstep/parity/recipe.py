@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch
 from lockstep.core.trees import select, under
+from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.parity.findings import Finding
 from lockstep.parity.reference import take_tensors
 from lockstep.parity.tolerances import Tolerances
@@ -40,7 +41,7 @@ class PlainRecipe:
         take_tensors(network.model, under("weights/", state) | under("buffers/", state))
         network.zero_grad()
         inputs, targets = batch.member(self._member)
-        scales = state["history/scales"].to(network.device)
+        scales = state[DELAYED_SCALES].to(network.device)
         loss_scale = state["loss_scale/value"].item()
         total = count = 0.0
         outputs: dict[str, Tensor] = {}

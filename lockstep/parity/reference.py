@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lockstep.core.batch import Inputs, all_micro_batches
+from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
 from lockstep.modules.activations import ActivationRecorder, hooked
@@ -63,7 +63,7 @@ class Reference:
 
     @property
     def has_batch_statistics(self) -> bool:
-        return any(isinstance(layer, _BatchNorm) and layer.training for layer in self.model.modules())
+        return any(isinstance(layer, BatchNormBase) and layer.training for layer in self.model.modules())
 
     def trace(
         self,

@@ -91,7 +91,8 @@ class Arithmetic:
         """Measure what quantising does to an operand, in the first of its two matmuls that quantises it."""
         amax = unpack(operand).abs().amax().float()
         for name, side, transposed in _USES[role]:
-            if isinstance(casts := getattr(self.recipe, name), tuple):
+            casts = getattr(self.recipe, name)
+            if isinstance(casts, tuple):
                 quantized = self._quantize(operand, role, casts[side], transposed, scaling)
                 exact = blocked(transformed(_turn(operand, transposed), casts[side]), casts[side].block)
                 return torch.stack([amax, *_damage(exact, quantized, casts[side].format.largest)])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.core.shortcuts import is_in_transform
+from lockstep.core.torch_private import is_in_transform
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.storage import FP8, Packed, pack, unpack
 

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import tree_map
 
 _MATMULS = {
@@ -117,7 +117,7 @@ class ScopedForward:
         self._cast_names = [
             f"{prefix}.{name}".lstrip(".")
             for prefix, child in module.named_modules()
-            if scope.half.casts_weights and not isinstance(child, _BatchNorm)
+            if scope.half.casts_weights and not isinstance(child, BatchNormBase)
             for name, _ in child.named_parameters(recurse=False)
         ]
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.core.shortcuts import autograd_context, despite_side_effects
+from lockstep.core.torch_private import autograd_context, despite_side_effects
 from lockstep.precision.half import OPEN_ATTENTION
 from lockstep.precision.layer import QuantizedLayer
 

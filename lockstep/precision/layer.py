@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.core.shortcuts import without_torch_functions
+from lockstep.core.torch_private import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lockstep.core.shortcuts import after_backward, is_in_backward, is_in_transform
+from lockstep.core.torch_private import after_backward, is_in_backward, is_in_transform
 from lockstep.core.world import World
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.delayed import History, delayed_ranges

@@ -66,7 +66,8 @@ class Recipe:
 
 
 def quantized_passes(recipe: Recipe) -> dict[str, tuple[Cast, Cast]]:
-    return {name: matmul for name in PASSES if isinstance(matmul := getattr(recipe, name), tuple)}
+    matmuls = {name: getattr(recipe, name) for name in PASSES}
+    return {name: casts for name, casts in matmuls.items() if isinstance(casts, tuple)}
 
 
 def casts_of(recipe: Recipe) -> Iterator[tuple[int, Cast]]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_map
 
 from lockstep.core.errors import UserError
+from lockstep.core.torch_private import pytree
 from lockstep.core.trees import select
 from lockstep.core.world import World
 from lockstep.engines.vmapping import explain_vmap_error, over_members
@@ -90,7 +90,7 @@ class Trainer:
             chosen = replicas.returned(torch.stack(passes).unflatten(0, (layout.iterations, -1))).flatten(0, 1)
             return chosen.flatten(0, 1) if chosen.ndim > 1 else chosen.squeeze(0)
 
-        return tree_map(joined, *results)
+        return pytree.tree_map(joined, *results)
 
     def weights(self) -> dict[str, Tensor]:
         """A copy of the parameters: as the model holds them or, with `read_back="replica"`, a row for each replica."""
@@ -115,16 +115,16 @@ class Trainer:
         """Run `forward` under vmap or, if that fails, replica by replica. Each try gets fresh buffers."""
         if not self._in_turn:
             try:
-                return over_members(forward)(weights | tree_map(torch.clone, buffers), samples)
+                return over_members(forward)(weights | pytree.tree_map(torch.clone, buffers), samples)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
                 self._take_turns(explain_vmap_error(error))
         rows = [
-            forward(select(weights, k) | tree_map(torch.clone, select(buffers, k)), select(samples, k))
+            forward(select(weights, k) | pytree.tree_map(torch.clone, select(buffers, k)), select(samples, k))
             for k in range(self._replicas.count)
         ]
-        return tree_map(lambda *values: torch.stack(values), *rows)
+        return pytree.tree_map(lambda *values: torch.stack(values), *rows)
 
     def _backward(self, inputs: Sequence[Any], dealt: dict[int, Tensor]) -> list[Any]:
         """Leave one update's gradients in `.grad`, and give the outputs of each micro-batch."""
@@ -146,7 +146,7 @@ class Trainer:
             if not isinstance(loss, Tensor) or loss.numel() != replicas.count:
                 raise UserError("A replicated model must return its loss, one number, as its last output.")
             (loss.sum() / replicas.divisor).backward()
-            results.append(tree_map(Tensor.detach, outputs))
+            results.append(pytree.tree_map(Tensor.detach, outputs))
 
         for name in set().union(*world.gather(set(self.gradients()))) - set(self.gradients()):
             self._weights[name].grad = torch.zeros_like(self._weights[name])  # only other ranks have reached it

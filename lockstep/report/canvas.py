@@ -76,7 +76,8 @@ def chart(width: float, height: float) -> Callable[[Callable[Concatenate[Axes, P
                     axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
                     axis.set_major_formatter(_NUMBERS)
                 legend = draw(axes, *args, **kwargs)
-                figure.savefig(text := io.StringIO(), format="svg", transparent=True, metadata=_NO_METADATA)
+                text = io.StringIO()
+                figure.savefig(text, format="svg", transparent=True, metadata=_NO_METADATA)
             svg = text.getvalue()
             # Every chart numbers its groups from 1, and a page may use an id once.
             return Chart(Markup(re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])), legend)

@@ -44,5 +44,6 @@ def heat_map(confusion: Array, classes: int) -> str:
 def _url(pixels: Array) -> str:
     """`pixels` are shaped [height, width, 1 or 3], from 0 to 255."""
     levels = pixels.round().astype(np.uint8)
-    Image.fromarray(levels if levels.shape[-1] == 3 else levels[..., 0]).save(png := io.BytesIO(), "png")
+    png = io.BytesIO()
+    Image.fromarray(levels if levels.shape[-1] == 3 else levels[..., 0]).save(png, "png")
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

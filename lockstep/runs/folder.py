@@ -96,7 +96,8 @@ class RunFolder:
                 f"{self.path} has format {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."
             )
         with suppress(yaml.YAMLError):
-            if isinstance(config := yaml.load(text, _LOADER), dict):
+            config = yaml.load(text, _LOADER)
+            if isinstance(config, dict):
                 return upgrade_config(config, int(version))
         raise UserError(f"{file} is damaged. Restore it, or choose another folder.")
 

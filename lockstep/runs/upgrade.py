@@ -38,7 +38,8 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     for key, value in _ADDED_KEYS.items():
         _set_default(upgraded, key.split("."), value)
     for group, added in _ADDED_BY_NAME.items():
-        if isinstance(section := upgraded.get(group), dict):
+        section = upgraded.get(group)
+        if isinstance(section, dict):
             upgraded[group] = added.get(str(section.get("name")), {}) | section
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     model = upgraded.get("model")

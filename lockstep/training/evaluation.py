@@ -1,7 +1,7 @@
 """Scoring the members of an engine, in groups that each vote as one ensemble."""
 
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -42,7 +42,9 @@ def evaluate(
     for accumulator in accumulators:
         accumulator.totals = {name: next(totals) for name in accumulator.totals}
     scores = [accumulator.scores() for accumulator in accumulators]
-    if task.metric and (batches := list(filter(None, chain(*zip_longest(*world.gather(kept)))))):  # in their order
+    by_rank = world.gather(kept) if task.metric else []
+    batches = [batch for turn in zip_longest(*by_rank) for batch in turn if batch]  # in the split's order
+    if task.metric and batches:
         outputs, labels, counted = (
             torch.cat(parts, axis) for parts, axis in zip(zip(*batches, strict=True), (1, 0, 1), strict=True)
         )

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_map_with_path
 
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import cut_like, host_copy, joined, local_values
+from lockstep.core.torch_private import pytree
 from lockstep.core.trees import named_leaves, select, under
-from lockstep.engines.engine import concatenate, one_member, own_state, own_weights
+from lockstep.engines.engine import DELAYED_SCALES, concatenate, one_member, own_state, own_weights
 from lockstep.precision.storage import pack
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.training.assembly import Training
 
 log = logging.getLogger(__name__)
 
-_SCALES = "history/scales"
 _FORMAT_1_MOMENTS = {"velocity": "momentum_buffer", "mean": "exp_avg", "square": "exp_avg_sq"}
 # A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late, or be
 # newer than the checkpoint.
@@ -69,8 +68,8 @@ def stored_scales(checkpoint: Checkpoint, training: Training) -> Tensor:
     """Only the delayed FP8 scales, for a training with another optimizer."""
     stored: dict[str, Any] = checkpoint.tensors
     if checkpoint.format_version == 1:
-        stored = _history(stored, {_SCALES: training.engine.state()[_SCALES].cpu()}, training)
-    return stored[_SCALES]
+        stored = _history(stored, {DELAYED_SCALES: training.engine.state()[DELAYED_SCALES].cpu()}, training)
+    return stored[DELAYED_SCALES]
 
 
 def _trained(stored: dict[str, Tensor]) -> set[str]:
@@ -115,7 +114,7 @@ def _history(stored: dict[str, Tensor], blank: dict[str, Tensor], training: Trai
     network = training.execution.network
     axis = stored["updates"].ndim
     layers = list(network.layers.values())
-    count = stored[_SCALES].shape[axis]
+    count = stored[DELAYED_SCALES].shape[axis]
     trained = _trained(stored)
     candidates = [
         layers,
@@ -123,7 +122,7 @@ def _history(stored: dict[str, Tensor], blank: dict[str, Tensor], training: Trai
         [layer for layer in layers if layer.weight_name in trained or layer.weight_name not in network.shapes],
     ]
     then = next((chosen for chosen in candidates if len(chosen) == count), None)
-    history = {path: blank[path].clone() for path in (_SCALES, "history/amaxes") if path in blank}
+    history = {path: blank[path].clone() for path in (DELAYED_SCALES, "history/amaxes") if path in blank}
     if then is None:
         log.warning("The checkpoint does not say which layers its FP8 scales belong to, so they start afresh.")
     for path, rows in history.items() if then else ():
@@ -153,13 +152,13 @@ def _own_optimizers(
 
 def _fill(optimizer: Any, weights: dict[str, Tensor], memory: dict[str, Tensor]) -> None:
     def stored(path: Any, like: Any) -> Any:
-        held = memory.get(keystr(path))
+        held = memory.get(pytree.keystr(path))
         if held is None:
             return like
         return held.to(like.device, copy=True) if isinstance(like, Tensor) else type(like)(held.item())
 
     state = {name: dict(optimizer.state[weight]) for name, weight in weights.items()}
-    filled = tree_map_with_path(stored, {"state": state, "groups": optimizer.param_groups})
+    filled = pytree.tree_map_with_path(stored, {"state": state, "groups": optimizer.param_groups})
     optimizer.state.update({weights[name]: own for name, own in filled["state"].items()})
     for group, own in zip(optimizer.param_groups, filled["groups"], strict=True):
         group.update(own)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lockstep.core.batch import Inputs
 from lockstep.core.trees import leaves
-from lockstep.tasks.classification import CALIBRATION_BINS
+from lockstep.tasks.classification import CALIBRATION_BINS, disagreement
 
 _IMAGES, _POINTS = 16, 600  # in a sample
 _THUMBNAIL = 64  # pixels
@@ -125,8 +125,7 @@ class EvalSamples:
         choices = logits.max(-1).indices.unflatten(0, self._voting.shape).mT
         ballots = torch.zeros(*choices.shape[:2], self._classes)
         ballots.scatter_add_(2, choices, self._voting[:, None].float().expand_as(choices))
-        voters = self._voting.sum(1, keepdim=True)
-        return (voters.square() - ballots.square().sum(-1)) / (voters * (voters - 1)).clamp(min=1)
+        return disagreement(ballots)
 
     def _count(self, pairs: Tensor, counts: Tensor) -> None:
         self._pairs, places = torch.cat([self._pairs, pairs]).unique(return_inverse=True)

@@ -8,15 +8,14 @@ from torch import Tensor
 from lockstep.core.batch import Batch
 from lockstep.core.trees import named_leaves
 from lockstep.core.world import ALONE, World
-from lockstep.engines.engine import Engine, Predict, one_member
+from lockstep.engines.engine import DELAYED_SCALES, Engine, Predict, one_member
 from lockstep.engines.learner import Learner
 from lockstep.engines.seeding import StepSeeds
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.vendors.process import Worker
 
-_SCALES = "history/scales"
-_MIRRORED = ("weights/", "working/", "buffers/", _SCALES)
+_MIRRORED = ("weights/", "working/", "buffers/", DELAYED_SCALES)
 
 
 class WorkerEngine:
@@ -93,7 +92,7 @@ class WorkerEngine:
                 name: torch.stack([row[name] for row in rows]) if self._laid_out else rows[0][name] for name in rows[0]
             }
             if scales := replies[0]["scales"]:
-                state[_SCALES] = torch.stack([scales[layer] for layer in self._learner.network.layers])
+                state[DELAYED_SCALES] = torch.stack([scales[layer] for layer in self._learner.network.layers])
             self._mirror.load(one_member(state))
             self._stale = False
         return self._mirror

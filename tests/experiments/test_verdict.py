@@ -88,7 +88,7 @@ def test_only_the_undecided_get_more_seeds_and_a_resume_keeps_every_job(command)
     with Path("v/results.csv").open() as file:
         assert len(list(csv.DictReader(file))) == 13
 
-    assert "holds a run of another recipe" in command(f"{arguments} optimizer.lr=0.02,0.021 train.ema=0.5")[1]
+    assert "holds a run with other settings" in command(f"{arguments} optimizer.lr=0.02,0.021 train.ema=0.5")[1]
     assert "a sweep over other keys" in command(f"{arguments} optimizer.momentum=0,0.5")[1]
     assert "other than a Lockstep sweep" in command(f"train -m {SHORT} seed=0,1 output_dir=v")[1]
     assert (stamps(), findings("outcome")) == (before, [("same",)])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.core.shortcuts import is_in_transform
+from lockstep.core.torch_private import is_in_transform
 from lockstep.engines.kernels.attention import attention
 from lockstep.engines.kernels.convolution import convolution
 from lockstep.engines.kernels.pooling import max_pool2d

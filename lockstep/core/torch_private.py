@@ -11,8 +11,17 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
+from torch.nn.modules import batchnorm
+from torch.utils import _python_dispatch, _pytree
 
 from lockstep.core.pieces import is_dtensor
+
+# These have no public name.
+BatchNormBase = batchnorm._BatchNorm
+NormBase = batchnorm._NormBase  # of InstanceNorm too
+OpOverload = torch._ops.OpOverload
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+pytree = _pytree
 
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
