@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.core import shortcuts
+from lockstep.core import torch_private
 from lockstep.core.batch import Inputs
 from lockstep.precision.network import Network
 from lockstep.precision.tape import Operands
@@ -48,7 +48,7 @@ def forward_backward(
     operands: Operands,
     factor: Tensor | float,
     forward: Forward | None = None,
-    backward: Callable[[Tensor], object] = shortcuts.backward,
+    backward: Callable[[Tensor], object] = torch_private.backward,
 ) -> Observed:
     """Differentiate the loss times `factor`. A wrapper of the network brings its own `forward` and `backward`."""
     reads = operands.probe.shape[-1] > 0
