@@ -84,7 +84,8 @@ def recomputing_when_compiled() -> Any:
 
 def pause_gc_while_compiling() -> None:
     """Python's collector takes a fifth of the time in which the compiler runs Python. There is no public way."""
-    handler = torch._dynamo.callback_handler
+    from torch._dynamo.callback import callback_handler as handler
+
     if gc.isenabled() and _pause_gc not in handler.start_callbacks:
         handler.register_start_callback(_pause_gc)
         handler.register_end_callback(lambda _: gc.enable())

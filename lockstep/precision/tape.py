@@ -51,7 +51,7 @@ class Tape:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.meter: FlopMeter | None = None  # while the coverage is measured
-        self._slots: list[_OperandSlot] = []
+        self._operand_slots: list[_OperandSlot] = []
 
     @contextmanager
     def counting(self, model: nn.Module) -> Iterator[Counted]:
@@ -70,12 +70,12 @@ class Tape:
         key = scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
         keys = layer_key(key, torch.arange(len(scales), device=key.device))
         first_rows = operands.probe[:, 0]
-        for slot, *own in zip(self._slots, scales.unbind(), keys.unbind(), first_rows.unbind(), strict=True):
+        for slot, *own in zip(self._operand_slots, scales.unbind(), keys.unbind(), first_rows.unbind(), strict=True):
             slot.load(*own)
 
     def slot(self, layer: int) -> "Slot":
-        self._slots.append(_OperandSlot(self, layer))
-        return self._slots[-1]
+        self._operand_slots.append(_OperandSlot(self, layer))
+        return self._operand_slots[-1]
 
     def probe(self, layer: int) -> Tensor:
         """The row for the next call of a layer."""

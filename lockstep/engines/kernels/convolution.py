@@ -137,8 +137,8 @@ class _ConvolutionBackward(Backward):
             found = list(zip(*rows, strict=True))
             joins = [_stacked, torch.stack, torch.stack]
         else:
-            images = map(side_by_side, (grads, inputs))
-            found = differentiate(*images, weights.flatten(0, 1), geometry.of(members), wanted)
+            weight = weights.flatten(0, 1)
+            found = differentiate(side_by_side(grads), side_by_side(inputs), weight, geometry.of(members), wanted)
             by_rows = partial(torch.unflatten, dim=0, sizes=(members, -1))
             joins = [partial(by_member, members=members), by_rows, by_rows]
         results = tuple(join(each) if want else None for join, each, want in zip(joins, found, wanted, strict=True))

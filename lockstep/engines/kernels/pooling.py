@@ -3,7 +3,7 @@
 vmap would copy the members into the batch, with the channels first, where the kernel uses no SIMD.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ def max_pool2d(
 ) -> Any:
     """`F.max_pool2d`."""
     if return_indices or input.ndim != 4 or input.numel() < _FEWEST_VALUES:
-        return F.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+        plain: Callable[..., Any] = F.max_pool2d  # whose overloads want a literal `return_indices`
+        return plain(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
     window = (kernel_size, stride or kernel_size, padding, dilation)
     pairs = [[sizes, sizes] if isinstance(sizes, int) else list(sizes) for sizes in window]
     return _MaxPool.apply(input, (*pairs, ceil_mode))[0]
