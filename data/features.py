@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.transfer import upload
+from lockstep.core.wording import some
 from lockstep.data import cells
 from lockstep.data.dataset import Categorical, Clipping, Column, Numeric, moments
 from lockstep.data.sheet import Sheet
@@ -86,11 +87,16 @@ def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
 
 def warn_of_clipping(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray], limit: float) -> None:
     scores = {c.name: np.nan_to_num(abs(numbers[c.name] - c.mean) / c.std) for c in columns if isinstance(c, Numeric)}
-    if count := sum((score > limit).sum() for score in scores.values()):
+    if clipped := [score > limit for score in scores.values() if (score > limit).any()]:
         name = max(scores, key=lambda name: scores[name].max())
         worst = scores[name].max()
-        problem = f"is {worst:.3g} standard deviations from the mean, and is taken as {limit:g}. Such cells: {count:,}."
-        log.warning(str(sheet.fault(name, scores[name] == worst, problem)))
+        problem = f"is {worst:.3g} standard deviations from the mean, and is taken as {limit:g}."
+        log.warning(f"{sheet.fault(name, scores[name] == worst, problem)} {_inputs(np.any(clipped, axis=0))}")
+
+
+def _inputs(marked: np.ndarray) -> str:
+    """Name rows as `predict` numbers them, which leaves out the header and blank lines."""
+    return f"Inputs with such cells, counted without the header: {some(map(str, marked.nonzero()[0] + 1), 20)}."
 
 
 def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray]) -> Features:
@@ -113,7 +119,7 @@ def encode(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.nda
             width += len(column.categories)
         if unseen.any():
             taken = "the mean" if isinstance(column, Numeric) else "none of the categories"
-            problem = f"was not seen in training, and is taken as {taken}. Such cells in the column: {unseen.sum():,}."
+            problem = f"was not seen in training, and is taken as {taken}. {_inputs(unseen)}"
             log.warning(str(sheet.fault(column.name, unseen, problem)))
 
     shape = len(sheet.cells), len(entries)

@@ -194,4 +194,5 @@ def _summarize(
     }
     for kind, names in lines.items():
         if names:
-            log.info(f"           {kind}: {some(names, _SHOWN)}")
+            rest = " (all are in the run's data.json)" if len(names) > _SHOWN else ""
+            log.info(f"           {kind}: {some(names, _SHOWN)}{rest}")

@@ -56,7 +56,8 @@ class Submission:
         from submitit.slurm.slurm import _make_sbatch_string
 
         command = f"{self._python} -u -m submitit.core._submit {shlex.quote(str(self._folder))}"
-        return _make_sbatch_string(command, self._folder, map_count=jobs if jobs > 1 else None, **self._parameters)
+        text = _make_sbatch_string(command, self._folder, map_count=jobs if jobs > 1 else None, **self._parameters)
+        return f"{text.rstrip()}\n\n# Lockstep submits this with --hold, and releases it once its folders are ready.\n"
 
     @contextmanager
     def held(self, function: Callable[[str], None], arguments: Sequence[str]) -> Iterator[list[str]]:

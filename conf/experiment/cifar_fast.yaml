@@ -3,6 +3,7 @@
 defaults:
   - override /model: vit
   - override /precision: fp8
+  - override /schedule: linear
 
 model:
   backbone: [32, 64, 128]
@@ -17,7 +18,6 @@ optimizer:
   lr: 0.003
   weight_decay: 0.05
 schedule:
-  name: linear
   warmup: linear
   warmup_steps: 100
 train:

@@ -129,7 +129,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
         left = dict.fromkeys([*network.unconverted, *(name for name in coverage.flops if name not in network.layers)])
         others = f"{_folded(left)} and " if left else ""
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
-        _log_detail(f"left in {emulated}{facts['around']}: {others}all that is no matmul with a weight")
+        _log_detail(f"left in {emulated}{facts['around']}: {others}everything but matmuls with a weight")
         _log_detail(f"coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
     elif precision.half:
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"

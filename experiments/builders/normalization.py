@@ -38,6 +38,13 @@ def normalized(config: Config, data: DataSet) -> DataSet:
     return replace(data, mean=mean, std=std)
 
 
+def about_unknown_normalization(config: Config, data: DataSet) -> list[str]:
+    """A note for starting weights that do not say how their images were normalised."""
+    if not _has_pixels(data) or with_normalization(config, data).normalize_images != "auto":
+        return []
+    return ["Images are normalised by this data. If those weights expect other numbers, set normalize_images."]
+
+
 def _has_pixels(data: DataSet) -> bool:
     """Whether the inputs are images that we normalise. A Dataset that gives floats has done so itself."""
     return len(data.input_shape) == 3 and not data.keeps_dtypes and (data.mean, data.std) != ((0.0,), (1.0,))

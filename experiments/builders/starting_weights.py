@@ -13,6 +13,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import select
 from lockstep.core.wording import some
 from lockstep.experiments.builders.modules import output_count
+from lockstep.experiments.schema.model import Timm
 from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict
 from lockstep.runs.folder import RunFolder
 
@@ -72,9 +73,8 @@ class StartingWeights:
                 )
         taken = {key: given[key] for key in own if key in given and key not in resized}
         if not taken.keys() & parameters.keys():
-            raise UserError(
-                f"No weight of {self._file} fits this model. It has {some(given, 3)}, and the model has {some(own, 3)}."
-            )
+            names = f"It has {some(given, 3)}, and the model has {some(own, 3)}."
+            raise UserError(f"No weight of {self._file} fits this model. {_wrapped(given, own) or names}")
         # A file may hold a tied weight under only one of its names, and the other name must not undo it.
         tied = {parameters[key]: tensor for key, tensor in taken.items() if key in parameters}
         taken |= {key: tied[weight] for key, weight in parameters.items() if weight in tied and key in own}
@@ -98,6 +98,24 @@ class StartingWeights:
             self.warnings.append(f"{self._file} lacks {some(missing)}, which keep their initial values.")
         if unused:
             self.warnings.append(f"The model has no place for {some(sorted(unused))} of {self._file}.")
+
+
+def about_timm_weights(model: Timm) -> tuple[list[str], list[str]]:
+    """A note on where the initial weights come from, and a warning if `model.pretrained` seems to be forgotten."""
+    if model.pretrained:
+        return ["It starts from timm's weights, with a new head."], []
+    if "checkpoint_path" in (model.model_extra or {}):
+        return [], []
+    cause = "model.freeze keeps random weights" if model.freeze else f"The weights of {model.name} are not loaded"
+    warnings = [f"{cause}. To start from timm's, add model.pretrained=true."]
+    return ["It starts from random weights."], warnings if model.freeze or "." in model.name else []
+
+
+def _wrapped(given: dict[str, Tensor], own: dict[str, Tensor]) -> str:
+    """Say so if the names would fit but for a prefix, such as those that DDP and `torch.compile` add."""
+    first = next(iter(own), "")
+    prefix = min((key.removesuffix(first) for key in given if key.endswith(f".{first}")), key=len, default="")
+    return prefix and f"Its names begin with {prefix!r}. Save it with key.removeprefix({prefix!r}) for each key."
 
 
 def _check_inputs(run: RunFolder, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
@@ -127,6 +145,12 @@ def _read(file: Path) -> dict[str, Tensor]:
     try:
         return load_file(file)
     except (SafetensorError, OSError) as error:
+        if file.suffix == ".safetensors":
+            raise UserError(f"Cannot read {file} as safetensors: {error}. Restore it, or save it again.") from error
+        converted = str(file.with_suffix(".safetensors"))
         raise UserError(
-            f"Cannot read {file} as safetensors: {error}. To convert a state_dict, use safetensors.torch.save_file."
+            f"Cannot read {file} as safetensors. If torch.save wrote a state_dict there, convert it in Python:\n"
+            "  import torch, safetensors.torch\n"
+            f"  state = torch.load({str(file)!r}, map_location='cpu', weights_only=True)\n"
+            f"  safetensors.torch.save_file({{k: v.contiguous().clone() for k, v in state.items()}}, {converted!r})"
         ) from error

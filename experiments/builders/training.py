@@ -16,14 +16,15 @@ from lockstep.experiments.builders.losses import build_loss
 from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.builders.metrics import build_metric
 from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec
-from lockstep.experiments.builders.normalization import normalized
+from lockstep.experiments.builders.normalization import about_unknown_normalization, normalized
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.builders.precisions import build_precision
-from lockstep.experiments.builders.starting_weights import StartingWeights
+from lockstep.experiments.builders.starting_weights import StartingWeights, about_timm_weights
 from lockstep.experiments.builders.vendors import in_worker
 from lockstep.experiments.config.conflicts import check
 from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATION
 from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.model import Timm
 from lockstep.training.assembly import Training, assemble
 from lockstep.training.intervals import LONGEST_LOG_INTERVAL
 from lockstep.training.setup import Job, Setup
@@ -99,7 +100,11 @@ def build(
     )
     training = assemble(setup, world)
     if start:
-        training = replace(training, notes=start.notes + training.notes, warnings=start.warnings + training.warnings)
+        notes = start.notes + about_unknown_normalization(config, data)
+        training = replace(training, notes=notes + training.notes, warnings=start.warnings + training.warnings)
+    elif isinstance(config.model, Timm) and not (initialize or resumes):
+        notes, warnings = about_timm_weights(config.model)
+        training = replace(training, notes=notes + training.notes, warnings=warnings + training.warnings)
     if config.worker:
         return replace(training, execution=replace(training.execution, engine=in_worker(config, training, spec, world)))
     return training

@@ -30,6 +30,7 @@ GROUPS = (
     "logger",
     "search",
 )
+NO_PACKAGE_LINE = "An experiment's file must begin with the line `# @package _global_`. Put any comment below it."
 
 
 def choices(group: str) -> list[str]:
@@ -60,6 +61,17 @@ def resolved(config: DictConfig) -> dict[str, Any]:
     }
 
 
+def as_chosen(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Let `schedule=cosine` win over an experiment that sets `schedule.name`, which Hydra merges after the group."""
+    given = dict(line.lstrip("+").partition("=")[::2] for line in overrides)
+    for group in given.keys() & GROUPS:
+        section = values.get(group)
+        is_named = isinstance(section, dict) and "name" in section and "library" not in section
+        if is_named and given[group] in choices(group) and f"{group}.name" not in given:
+            values = values | {group: values[group] | {"name": given[group]}}
+    return values
+
+
 def raw(config: Container) -> Any:
     """Convert a config to plain dicts and lists, with its interpolations left as they were written."""
     return OmegaConf.to_container(config)
@@ -68,6 +80,7 @@ def raw(config: Container) -> Any:
 def for_hydra(arguments: Sequence[str]) -> list[str]:
     """Rewrite a command line, so that the habits of other Hydra projects work with our configs."""
     arguments = [_with_home_quoted(without_needless_plus(argument)) for argument in arguments]
+    arguments.sort(key=lambda argument: argument not in ("-m", "--multirun"))  # argparse refuses it between overrides
     check_choices(arguments)
     flags = {argument.partition("=")[0] for argument in arguments}
     if flags & {"--config-path", "-cp"} and not flags & {"--config-dir", "-cd"}:
@@ -131,9 +144,17 @@ def unknown_key(key: str, values: dict[str, Any]) -> str:
     )
     if isinstance(section, dict) and ("_target_" in section or "library" in section):
         return f"There is no key {key}. To pass it to the constructor, write +{key}=VALUE."
+    if owners := _data_sets_with(key):
+        return f"There is no key {key}{under}. Add the choice that it belongs to: {' or '.join(owners)}."
     keys = [*named_leaves(values, "."), *GROUPS]
     same_leaf = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     return f"There is no key {key}{under}. Nearest: {nearest(key, same_leaf or keys)}"
+
+
+def _data_sets_with(key: str) -> list[str]:
+    files = {choice: OmegaConf.load(CONF / "data" / f"{choice}.yaml") for choice in choices("data")}
+    sections = {choice: raw(file).get("data", raw(file)) for choice, file in files.items()}
+    return [f"data={choice}" for choice, section in sections.items() if key in (f"data.{name}" for name in section)]
 
 
 def explain(error: Exception, arguments: Sequence[str]) -> str:
@@ -141,6 +162,14 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
         return _no_such_choice(group, choice, error.options)
+    if re.search(r"Could not override '\w+@experiment\.", str(error)):
+        return NO_PACKAGE_LINE
+    if found := re.match(r"Ambiguous value for argument '(.*?)=(.*)'\n", str(error)):
+        key, value = found.groups()
+        return (
+            f"{key}={value} has several values. To sweep over them, add -m.\n"
+            f"For a list, write '{key}=[{value}]', and for text, '{key}=\"{value}\"'."
+        )
     if found := re.search(r"Could not override '(.*?)'\.\nTo append to your config", str(error)):
         pairs = (argument.partition("=") for argument in arguments)
         groups = [
@@ -155,8 +184,10 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
     if error.__cause__ and "Error merging" in lines[0]:
         lines.append(str(error.__cause__).splitlines()[0])
     if isinstance(error, OverrideParseException):
+        key, _, value = error.override.partition("=")
+        example = f'{key}="{value}"' if value and not re.search("['\"]", value) else 'KEY="VALUE"'
         lines = [
             f"Cannot read the override {error.override}: {lines[0]}",
-            "Write KEY=VALUE, and quote a VALUE that has = or , in it.",
+            f"Write KEY=VALUE. Quote text that has brackets, = or , twice, for the shell and for Hydra: '{example}'",
         ]
     return "\n".join(lines)

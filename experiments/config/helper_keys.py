@@ -8,7 +8,7 @@ from typing import Any
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import leaves_by_path, named_leaves
-from lockstep.experiments.config.composition import GROUPS
+from lockstep.experiments.config.composition import GROUPS, NO_PACKAGE_LINE
 from lockstep.experiments.config.validation import unknown_keys
 
 log = logging.getLogger("lockstep.config")
@@ -30,7 +30,7 @@ def helper_keys(values: dict[str, Any], raw: dict[str, Any], overrides: Iterable
         if any(f"{name}.".startswith(f"{key}.") for name in referred):
             helpers.append(key)
         elif key == "experiment":
-            raise UserError("An experiment's file must begin with the line `# @package _global_`.")
+            raise UserError(NO_PACKAGE_LINE)
         elif "." not in key and key not in given and not get_close_matches(key, known, cutoff=0.75):
             others = [name for name in named_leaves(values, ".") if name.partition(".")[0] not in unknown]
             log.warning(f"{key} has no effect, since no other key refers to it. Nearest: {nearest(key, others)}")

@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, read_write
 
-from lockstep.experiments.config.composition import raw, resolved
+from lockstep.experiments.config.composition import as_chosen, raw, resolved
 
 log = logging.getLogger("lockstep.config")
 
@@ -52,7 +52,7 @@ def job_values(composed: DictConfig) -> dict[str, Any]:
         elif hydra.run.dir == ".":
             hydra.run.dir = composed.output_dir
             hydra.runtime.output_dir = str(Path(hydra.runtime.cwd, composed.output_dir))
-    values = resolved(composed)
+    values = as_chosen(resolved(composed), raw(hydra.overrides.task))
     if is_swept():
         values["output_dir"] = hydra.runtime.output_dir
     is_checked = is_swept() and has_our_sweeper(hydra)

@@ -99,5 +99,7 @@ def _explain(key: str, details: list[ErrorDetails], values: dict[str, Any]) -> s
     wanted = " or ".join(dict.fromkeys(phrases)).replace("1" + "0" * 38, "1e38")
     verb = "must" if wanted.startswith("have") else "must be"
     message = f"{key} {verb} {wanted}, not {given!r}."
+    if key == "verdict.margin":
+        return f"{message} It is a share of the loss: for 1%, give 0.01."
     choices = [c for d in details if d["type"] == "literal_error" for c in re.findall(r"'(.*?)'", d["ctx"]["expected"])]
     return f"{message} Nearest: {key}={nearest(given, choices)}" if choices and isinstance(given, str) else message

@@ -50,7 +50,7 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
     if launcher.wait:
         follow(configs)
     elif waiting or live:
-        log.info(f"To see how it stands: python -m experiments.report run={top}")
+        log.info(f"To see how it stands: lockstep report run={top}")
     return launcher.wait or not (waiting or live)
 
 
@@ -88,7 +88,8 @@ def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Con
         with suppress(OSError):
             top.rmdir()
         raise
-    log.info(f"Submitted job{'s' * (len(ids) > 1)} {' '.join(ids)}. Their output goes to {top / SLURM_DIR}.")
+    jobs, their = ("jobs", "Their") if len(ids) > 1 else ("job", "Its")
+    log.info(f"Submitted {jobs} {' '.join(ids)}. {their} output goes to {top / SLURM_DIR}.")
     return ids
 
 

@@ -29,11 +29,16 @@ def keep_code(folder: RunFolder, config: Config) -> None:
 
 def check_code(folder: RunFolder, config: Config) -> None:
     """Warn of each file that has changed since the run began."""
+    for file in edited_files(folder, config):
+        _warn_once(file)
+
+
+def edited_files(folder: RunFolder, config: Config) -> list[Path]:
     with suppress(FileNotFoundError, ValueError):
         before = json.loads((folder.path / f"{_STEM}.json").read_bytes())
-        for group, file in _files(config).items():
-            if group in before and before[group] != _digest(file):
-                _warn_once(file.absolute())
+        files = _files(config)
+        return [file.absolute() for group, file in files.items() if before.get(group) not in (None, _digest(file))]
+    return []
 
 
 @cache  # for the other jobs of a sweep

@@ -23,7 +23,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import tree_map
-from lockstep.experiments.config.composition import explain, raw, resolved, without_needless_plus
+from lockstep.experiments.config.composition import as_chosen, explain, raw, resolved, without_needless_plus
 from lockstep.experiments.config.helper_keys import helper_keys, without
 from lockstep.experiments.config.hydra_job import per_job_settings
 from lockstep.experiments.config.validation import validate
@@ -135,7 +135,7 @@ class Grid:
         for choice, keys in self._ignored.items():
             if keys:
                 chosen = label(dict(zip(self._groups, choice, strict=True)))
-                log.info(f"The jobs with {chosen} ignore what they have no use for: {', '.join(sorted(keys))}.")
+                log.info(f"The jobs with {chosen} have no use for {', '.join(sorted(keys))}.")
 
     def first_point(self) -> Point:
         point = {}
@@ -185,7 +185,7 @@ class Grid:
                 *path, name = key.split(".")
                 reduce(getitem, path, own.values)[name] = value
             return tree_map(lambda value: value, own.values)
-        values = resolved(self._config_at(point))
+        values = as_chosen(resolved(self._config_at(point)), self.overrides(point))
         if own.values is None:
             own.values = tree_map(lambda value: value, values)
             own.helpers = helper_keys(values, own.as_written, self.arguments)

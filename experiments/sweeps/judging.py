@@ -3,16 +3,18 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from lockstep.core.equivalence import FIRST_LOOK, Verdict, verdict
+from lockstep.core.equivalence import FIRST_LOOK, Verdict, decide, doubt_about_margin
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.running.same_code import edited_files
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Slurm
 from lockstep.experiments.sweeps.grid import Grid, check_size
@@ -24,7 +26,7 @@ from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console, print_messages
 from lockstep.report.ranking import coverage_caveats
 from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, with_interval
-from lockstep.runs.folder import FORMAT_VERSION, PAGE, is_vacant
+from lockstep.runs.folder import FORMAT_VERSION, PAGE, RunFolder, is_vacant
 
 log = logging.getLogger("lockstep.verdict")
 
@@ -41,7 +43,7 @@ def add_seeds(values: Sequence[str], train: TrainSeeds, margin: float, max_seeds
         if baseline not in losses:
             return
         found = {
-            value: verdict(losses[baseline], losses[value], margin, max_seeds=max_seeds)
+            value: decide(losses[baseline], losses[value], margin, max_seeds=max_seeds)
             for value in candidates
             if value in losses
         }
@@ -86,6 +88,8 @@ class _Comparison:
         _check_launch(first, base)
         assert first.verdict
         self._margin = first.verdict.margin
+        if doubt := doubt_about_margin(self._margin):
+            log.warning(doubt)
         self._seeds = range(first.seed, first.seed + first.verdict.max_seeds)
         check_size(len(self._values) * len(self._seeds), first.sweep.max_jobs)
 
@@ -94,6 +98,7 @@ class _Comparison:
         self.runner = Runner(self.grid, arguments)
         self._results: dict[str, list[JobResult]] = {value: [] for value in self._values}  # by value, and then by seed
         self._verdicts: dict[str, Verdict] = {}
+        self._edited: set[Path] = set()  # the user's files that have changed since a job ran them
 
     def run(self) -> None:
         if set(map(bare, self.runner.numbering.roster.keys)) - {bare(self._key), "seed"}:
@@ -104,12 +109,14 @@ class _Comparison:
             log.info("")
             for value, own in found.items():
                 gap = with_interval(own.gap, own.interval)
-                log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {own.outcome}: {gap}")
+                outcome = "the same" if own.outcome == "same" else own.outcome
+                log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {outcome}: {gap}")
 
     def _train(self, values: Sequence[str], seeds: int) -> dict[str, list[float]]:
         new = self._seeds[len(self._results[values[0]]) : seeds]
         jobs = self.runner.numbering.jobs({self._key: value, "seed": str(seed)} for seed in new for value in values)
         for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
+            self._edited.update(edited_files(RunFolder(Path(job.config.output_dir)), job.config))
             self._results[job.point[self._key]].append(JobResult(job.number, job.point, job.folder, outcome))
         return {value: self._losses(value) for value in values if not self._obstacle(value)}
 
@@ -134,6 +141,10 @@ class _Comparison:
     def write(self, status: str) -> None:
         baseline, *candidates = self._values
         entries = [result.entry() for own in self._results.values() for result in own]
+        edits = [
+            f"{file} has changed since some jobs ran, so a gap may come from that edit. Choose another output_dir."
+            for file in sorted(self._edited)
+        ]
         report = {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -141,7 +152,7 @@ class _Comparison:
             "max_seeds": len(self._seeds),
             "baseline": self._trainings(baseline),
             "candidates": [self._trainings(value) | self._finding(value) for value in candidates],
-            "caveats": coverage_caveats(entries),
+            "caveats": [*edits, *coverage_caveats(entries)],
         }
         write_atomically(self.grid.folder / VERDICT_FILE, to_json(report, indent=2))
 

@@ -81,7 +81,7 @@ class Runner:
             self._run_here(plan)
             return
         lines = "".join(f"\n  {_title(stack)}" for stack in plan)
-        log.info(f"Plan: {len(jobs)} jobs in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
+        log.info(f"Plan: {len(jobs)} job{'s' * (len(jobs) > 1)} in {len(plan)} stack{'s' * (len(plan) > 1)}{lines}")
         own = dist_env()
         if count := own.size if own else jobs[0].config.launcher.ranks:
             cause = "your own launcher has started them" if own else f"launcher.nproc={count}"

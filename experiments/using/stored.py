@@ -13,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.same_code import edited_files
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 from lockstep.runs.upgrade import upgrade_data_info
@@ -101,6 +102,8 @@ class StoredRun:
             # Its copy of the config has the changes that further keys made.
             kept = {key: frozen["model"][key] for key in ("library", "max_length", "freeze", "init_from")}
             frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
+        for file in edited_files(folder, run.config) if run.allow_custom else ():
+            log.warning(f"{file} has changed since training began, so these weights were trained with other code.")
         return run
 
     @property

@@ -1,6 +1,7 @@
 """Whether two trainings end the same, from their losses seed by seed: two one-sided t-tests (Schuirmann, 1987)."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ FIRST_LOOK = 3  # the seeds with which a verdict that adds seeds begins
 MOST_SEEDS = 1000
 _ERROR_RATE = 0.05  # at each end of the interval
 _POWER = 0.8
+_WIDE_MARGIN = 0.2  # from here on, a margin is probably a percentage
 _SIMULATIONS = 40_000
 
 
@@ -39,6 +41,13 @@ class Verdict:
     interval: tuple[float, float]
     gaps: tuple[float, ...]
     more_seeds: int | None = None
+
+    def __str__(self) -> str:
+        if math.isinf(self.gap):
+            return f"{self.outcome}: the candidate diverged"
+        low, high = self.interval
+        between = f", between {low:+.2%} and {high:+.2%}" if math.isfinite(low) else ""
+        return f"{self.outcome}: a gap of {self.gap:+.2%}{between}"
 
 
 def verdict(
@@ -66,6 +75,31 @@ def verdict(
         >>> result.outcome, round(result.gap, 4)
         ('same', 0.0007)
     """
+    before, after = _losses("baseline", baseline), _losses("candidate", candidate)
+    found = decide(before, after, margin, max_seeds=max_seeds)
+    for doubt in filter(None, [doubt_about_margin(margin), _doubt_about_losses(before, after)]):
+        warnings.warn(doubt, stacklevel=2)
+    return found
+
+
+def doubt_about_margin(margin: float) -> str:
+    if margin < _WIDE_MARGIN:
+        return ""
+    return f"A margin of {margin:g} is {margin:.0%} of the loss. For {margin:g}%, give {margin / 100:g}."
+
+
+def _doubt_about_losses(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> str:
+    if (baseline == candidate).all():
+        return "Every loss is exactly the baseline's. Check that the change has any effect."
+    if len(baseline) > 1 and (baseline == baseline[0]).all() and (candidate == candidate[0]).all():
+        return "Every seed has the same loss, so this is one sample. Check that the seed reaches your training."
+    return ""
+
+
+def decide(
+    baseline: Iterable[float], candidate: Iterable[float], margin: float = 0.0025, *, max_seeds: int | None = None
+) -> Verdict:
+    """`verdict` without its warnings, for the commands, which have remarks of their own."""
     if not isinstance(margin, Real) or not 0 < margin < 1:
         raise UserError(f"margin is a share of the loss, above 0 and below 1, not {margin!r}. For 0.25%, give 0.0025.")
     if max_seeds is not None and max_seeds not in range(FIRST_LOOK, MOST_SEEDS + 1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import LogRecord, getLogger
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,16 @@ def quiet() -> Iterator[None]:
     bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
     try:
         yield
     finally:
+        getLogger("torch.utils._pytree").removeFilter(_is_not_about_torchao)
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
+
+
+def _is_not_about_torchao(record: LogRecord) -> bool:
+    """transformers imports torchao if it is installed, and torch then deprecates how that registers its enums."""
+    return "is an Enum subclass" not in record.getMessage()

@@ -156,6 +156,8 @@ def _matching(option: str, patterns: Sequence[str], names: Collection[str], what
     for pattern in patterns:
         matches = {name for name in names if fnmatchcase(name, pattern)}
         if names and not matches:
-            raise UserError(f"{option} has '{pattern}', which matches no {what}. Nearest: {nearest(pattern, names)}")
+            is_parent = any(fnmatchcase(name, f"{pattern}.*") for name in names)
+            fix = f"For the layers in it, write '{pattern}.*'." if is_parent else f"Nearest: {nearest(pattern, names)}"
+            raise UserError(f"{option} has '{pattern}', which matches no {what}. {fix}")
         matched |= matches
     return matched

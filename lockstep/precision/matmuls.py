@@ -102,7 +102,7 @@ def obstacle(casts: tuple[Cast, Cast], device: torch.device, dtype: torch.dtype)
     left, right = casts
     blocks = (left.block, right.block)
     if not (_dtype(left.format) and _dtype(right.format)):
-        return "only E4M3 and E5M2 have matmuls in torch, so these are emulated on every device"
+        return "formats other than E4M3 and E5M2 are emulated on every device"
     mx_scales = left.scale.startswith("mx_") and right.scale.startswith("mx_")
     e5m2_fits = right.format == E4M3 and (left.format == E4M3 or blocks != (_MX, _MX))
     if blocks not in _CAPABILITIES or (left.block == _MX and not mx_scales) or not e5m2_fits:

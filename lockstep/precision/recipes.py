@@ -109,7 +109,9 @@ def find_recipe(precision: Any, presets: Mapping[str, Recipe] = RECIPES) -> Reci
     if isinstance(precision, Recipe):
         return precision
     if not isinstance(precision, str) or precision not in presets:
-        raise UserError(f"The precision must be one of {', '.join(presets)}, or a Recipe, not {precision!r}.")
+        is_wide = isinstance(precision, str) and precision in _UNQUANTIZED and "fp32" not in presets
+        fix = " For fp32, leave the model as it is, and for 16 bits, use torch.autocast." if is_wide else ""
+        raise UserError(f"The precision must be one of {', '.join(presets)}, or a Recipe, not {precision!r}.{fix}")
     return presets[precision]
 
 

@@ -4,6 +4,7 @@ A page that cannot be made is a warning and never an error, since the work that 
 """
 
 import logging
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -27,11 +28,16 @@ def write_run_page(folder: Path) -> None:
 
 
 def write_sweep_page(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> None:
-    _write(folder, "sweep", entries, metric, overrides)
+    _write(folder, "sweep", entries, metric, _as_typed(overrides))
 
 
 def write_verdict_page(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> None:
-    _write(folder, "verdict", entries, overrides)
+    _write(folder, "verdict", entries, _as_typed(overrides))
+
+
+def _as_typed(overrides: Sequence[str]) -> list[str]:
+    """Without the `choice()` in which a sweep wraps values for Hydra."""
+    return [re.sub(r"=choice\((.*)\)$", r"=\1", line) for line in overrides]
 
 
 def write_parity_page(folder: Path) -> None:

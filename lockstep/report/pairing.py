@@ -37,7 +37,7 @@ class Pairing:
 
     def gap(self, setting: Setting) -> str:
         """Over the seeds that both have ended."""
-        from lockstep.core.equivalence import verdict  # SciPy takes a while to load, and most sweeps need none
+        from lockstep.core.equivalence import decide  # SciPy takes a while to load, and most sweeps need none
 
         if setting is self.baseline:
             return "baseline"
@@ -45,7 +45,7 @@ class Pairing:
         theirs = {seed: loss for seed, loss in self._losses(setting).items() if seed in ours}
         if not theirs:
             return "-"
-        found = verdict([ours[seed] for seed in theirs], theirs.values())
+        found = decide([ours[seed] for seed in theirs], theirs.values())
         return with_interval(found.gap, found.interval)
 
     def _losses(self, setting: Setting) -> dict[str, float]:

@@ -57,5 +57,5 @@ def _tensor_lines(all_rows: list[dict[str, Any]]) -> list[str]:
         line = f"{row['kind']:8} {row['name']:{width}} {row['step']:5} {errors} {row['tolerance']:9.3g}"
         lines.append("  ".join([line, *marks]))
     if len(rows) > _ROWS:
-        lines.append(f"and {len(rows) - _ROWS} closer ones")
+        lines.append(f"and {len(rows) - _ROWS} more checks")
     return lines

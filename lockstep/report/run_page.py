@@ -115,5 +115,5 @@ def _regression(exhibits: Mapping[str, Array], target: Mapping[str, Any]) -> dic
     true, predicted = pairs * target["std"] + target["mean"]
     return {
         "predicted": charts.predicted_against_true(true, predicted, target["name"]),
-        "errors": charts.histogram(predicted - true, ("no error", 0), "predicted less true", "samples"),
+        "errors": charts.histogram(predicted - true, ("no error", 0), "predicted minus true", "samples"),
     }

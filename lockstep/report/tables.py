@@ -28,6 +28,8 @@ def show(key: str, value: Any) -> str:
         return f"{show(key, value['mean'])} ± {show(key, value['std'])}"
     if value is None:
         return "-"
+    if 999.95 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
     return format(value, {"count": ",", "accuracy": ".2%"}.get(key, "#.4g"))
 
 

@@ -123,7 +123,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if setup.loss:
         loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
     few = select((inputs, targets), slice(smallest))
-    counted = setup.run_trial(partial(try_training, setup, members, *few, _eval_sizes(setup, sampler), notes))
+    eval_sizes = _eval_sizes(setup, sampler)
+    counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes, warnings))
     if task.metric:
         setup.run_trial(partial(try_metric, task, data, models))
     if counted:

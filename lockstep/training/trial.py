@@ -118,13 +118,19 @@ def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
 
 
 def try_training(
-    setup: Setup, members: Members, inputs: Inputs, targets: Tensor, eval_sizes: Collection[int], notes: list[str]
+    setup: Setup,
+    members: Members,
+    inputs: Inputs,
+    targets: Tensor,
+    eval_sizes: Collection[int],
+    notes: list[str],
+    warnings: list[str],
 ) -> Counted | None:
     """Take a step in the real precision, evaluate and save, on a spare model. Return what ran quantised."""
     models = members.models
     task = members.settings.task
     model = models.for_trial()
-    _check_outputs(setup, models, members.info, task, model, notes)
+    _check_outputs(setup, models, members.info, task, model, notes, warnings)
     optimizer = members.optimizer(0, model)
     network = members.trial_network(model)
     extra_state = ExtraState(model)
@@ -175,7 +181,7 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 
 @torch.no_grad()
 def _check_outputs(
-    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
+    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str], warnings: list[str]
 ) -> None:
     signature = models.signature(model)
     inputs = models.to_trial(models.example)
@@ -205,7 +211,18 @@ def _check_outputs(
             notes.append(
                 f"The model has {count} outputs, of which the loss gets [{choice!r}]. model.output picks another."
             )
-    _check_shape(setup.data, task, signature.pick(several), len(leaves(inputs)[0]), "")
+    scores = signature.pick(several)
+    _check_shape(setup.data, task, scores, len(leaves(inputs)[0]), "")
+    if setup.data.task == "classification" and not task.user_loss and _are_probabilities(scores):
+        warnings.append(
+            "The model returns probabilities, and the loss applies softmax again, which slows training and spoils "
+            "the probabilities. Remove the model's last softmax."
+        )
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    rows = scores.float()
+    return rows.ndim == 2 and rows.shape[1] > 1 and bool((rows >= 0).all() and (rows.sum(1) - 1).abs().max() < 1e-5)
 
 
 def _check_shape(data: DataSet, task: Task, outputs: Tensor, samples: int, when: str) -> None:

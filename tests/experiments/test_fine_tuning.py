@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -196,11 +197,22 @@ def test_a_file_that_fits_in_part_is_described_and_one_that_does_not_is_refused(
     with pytest.raises(UserError, match=r"stem.0.weight is shaped \[8, 6\] in part.safetensors, and \[9, 6\]"):
         training(f"{NET} model.init_from=part.safetensors +model.width=9")
     save_file({f"module.{key}": tensor for key, tensor in state.items()}, "wrapped.safetensors")
-    with pytest.raises(UserError, match=r"No weight of wrapped\.safetensors fits"):
+    with pytest.raises(UserError, match=r"No weight of wrapped\.safetensors fits.*removeprefix\('module\.'\)"):
         training(f"{NET} model.init_from=wrapped.safetensors")
     torch.save(state, "pickled.pt")
-    with pytest.raises(UserError, match=r"Cannot read pickled\.pt as safetensors"):
+    with pytest.raises(UserError, match=r"Cannot read pickled\.pt as safetensors") as refusal:
         training(f"{NET} model.init_from=pickled.pt")
+    exec(textwrap.dedent(str(refusal.value).partition("\n")[2]), {})
+    assert training(f"{NET} model.init_from=pickled.safetensors").warnings == []
+
+
+def soft(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes), nn.Softmax(1))
+
+
+def test_a_model_that_ends_in_softmax_gets_a_warning():
+    (warning,) = training(f"{TINY_DATA} model=custom model._target_={__name__}.soft").warnings
+    assert "applies softmax again" in warning
 
 
 def test_a_run_on_other_characters_or_columns_is_no_start():
@@ -236,6 +248,22 @@ def pretrained():
     save_file(timm.create_model("test_resnet").state_dict(), "zoo.safetensors")
     model = "model=timm model.name=timm/test_resnet.r160_in1k model.pretrained=true"
     return f"{TINY_DATA} data.shape=[3,16,16] {model} +model.pretrained_cfg_overlay={{file:zoo.safetensors}}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [("test_resnet", False), ("test_resnet.r160_in1k", True), ("test_resnet model.freeze=[conv1]", True)],
+)
+def test_a_timm_model_says_that_its_weights_are_random(command, keys, warns):
+    _, said = command(f"train {TINY_DATA} data.shape=[3,16,16] model=timm model.name={keys} train.max_steps=0")
+    assert ("It starts from random weights." in said, "add model.pretrained=true" in said) == (True, warns), said
+
+
+def test_a_bare_file_of_weights_is_said_to_get_the_datas_normalisation():
+    save_file(training(MLP).members.models.for_trial().state_dict(), "own.safetensors")
+    for keys, is_said in [("", True), ("normalize_images=data", False)]:
+        notes = training(f"{MLP} model.init_from=own.safetensors {keys}").notes
+        assert any("set normalize_images" in note for note in notes) == is_said
 
 
 def test_pretrained_weights_bring_their_normalisation_to_every_command(pretrained, command):

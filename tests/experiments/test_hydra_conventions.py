@@ -150,6 +150,30 @@ def test_a_mistake_is_still_refused(command, text, arguments, message):
     assert (status, message in output, files()) == (2, True, set()), output
 
 
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("", [("linear", "adam")]),
+        ("schedule=cosine optimizer=adamw", [("cosine", "adamw")]),
+        ("schedule=cosine schedule.name=constant", [("constant", "adam")]),
+        ("-m schedule=cosine,constant", [("cosine", "adam"), ("constant", "adam")]),
+    ],
+)
+def test_a_choice_on_the_command_line_wins_over_a_name_in_an_experiment(command, configs, arguments, names):
+    mine = experiment("defaults: [{override /optimizer: adam}]\nschedule: {name: linear}\noptimizer: {name: adam}")
+    status, output = command(f"train --config-dir conf {mine} {arguments}")
+    assert (status, [(config.schedule.name, config.optimizer.name) for config in configs]) == (0, names), output
+
+
+@pytest.mark.parametrize("text", ["defaults: [{override /data: digits}]", "seed: 1"])
+def test_a_comment_above_the_package_line_is_named(command, text):
+    mine = experiment(text)
+    file = Path("conf/experiment/mine.yaml")
+    file.write_text(f"# Mine.\n{file.read_text()}")
+    status, output = command(f"train --config-dir conf {mine}")
+    assert (status, "Put any comment below it" in output) == (2, True), output
+
+
 def test_a_run_changes_its_directory_and_keeps_hydras_files_and_resumes(command):
     hydras = experiment("""
 defaults: [{override /hydra/job_logging: default}]

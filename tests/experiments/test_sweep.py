@@ -98,7 +98,7 @@ def test_a_key_that_only_some_swept_choices_have_goes_to_those(command, monkeypa
     seen = []
     monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", lambda _, jobs: seen.extend(jobs))
     status, output = command(f"{SWEEP} {swept} {keys}")
-    assert (status, output.count("ignore what they have no use for")) == (0, 1), output
+    assert (status, output.count("have no use for")) == (0, 1), output
     expected = [job(overrides.replace("KEYS", keys), f"sweep/{k}") for k, overrides in enumerate(jobs)]
     assert [each.config for each in seen] == expected
 

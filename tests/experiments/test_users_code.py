@@ -414,3 +414,4 @@ def test_a_run_warns_that_its_model_was_edited(command, where):
     status, output = command(train)
     assert status == 0
     assert "edited_net.py has changed since training began" in " ".join(output.split())
+    assert "trained with other code" in " ".join(command("evaluate run=run allow_custom=true")[1].split())

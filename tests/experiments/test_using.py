@@ -116,6 +116,7 @@ def test_a_wild_value_gives_an_ordinary_prediction(table, command):
     table.assign(size=[1e99, -1e9, *table["size"][2:]]).to_csv("wild.csv", index=False)
     status, said = command("predict run=run input=wild.csv output=out.csv")
     assert (status, "row 2, column 'size': '1e+99' is" in said, "taken as 3." in said) == (0, True, True), said
+    assert "without the header: 1, 2." in said
     assert pd.read_csv("out.csv").prediction.between(4900, 5300).all()
 
 

@@ -99,7 +99,21 @@ def test_a_group_with_a_key_that_the_baseline_lacks(command):
     assert (status, findings("overrides", "outcome")) == (0, [(["precision=mxfp4"], "same")])
     assert summary("v/1")["precision"]["layers"] == ["hidden.0.linear"]
     assert "scored in its own precision" in output
+    assert "For 0.5%, give 0.005." in output
     assert report()["caveats"] == []
+
+
+def test_an_edit_to_the_model_since_the_baseline_ran_is_a_caveat(command):
+    file = Path("judged_net.py")
+    file.write_text("from torch import nn\n\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n")
+    own = "data=digits model=custom model.file=judged_net.py model._target_=net train.max_steps=1"
+    arguments = f"{VERDICT} {own} optimizer.lr=0.01,0.02 verdict.max_seeds=3"
+    command(arguments)
+    assert report()["caveats"] == []
+    file.write_text(file.read_text().replace("10))", "10), nn.Tanh())"))
+    command(arguments)
+    (caveat,) = report()["caveats"]
+    assert "judged_net.py has changed since some jobs ran" in caveat
 
 
 def test_a_change_without_any_effect_is_pointed_out(command):
@@ -154,7 +168,7 @@ def test_an_interrupted_verdict_resumes(command):
         ("precision=fp32,fp32", "has a value twice"),
         ("optimizer.lr=interval(0,1)", "List the baseline"),
         ("train.epochs=1,0", "train.epochs must be"),
-        ("train.epochs=1,2 verdict.margin=25", "verdict.margin must be less than 1"),
+        ("train.epochs=1,2 verdict.margin=25", "verdict.margin must be less than 1, not 25. It is a share"),
         ("train.epochs=1,2 verdict.max_seeds=2", "verdict.max_seeds must be"),
         ("train.epochs=1,2 verdict.seeds=2", "Nearest: verdict.max_seeds"),
         ("train.epochs=1,2 launcher=slurm", "launcher.wait=true"),

@@ -45,8 +45,29 @@ def test_the_interval_is_scipys():
     ],
 )
 @pytest.mark.parametrize("loss", [2.0, -2.0])
+@pytest.mark.filterwarnings("ignore:Every")
 def test_outcomes(gaps, outcome, loss):
     assert verdict([loss] * len(gaps), [loss + abs(loss) * gap for gap in gaps]).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([2.0, 2.1], [2.02, 2.13], 0.5), r"50% of the loss\. For 0\.5%, give 0\.005"),
+        (([2.0] * 4, [2.1] * 4), "Every seed has the same loss"),
+        (([2.0, 2.1], [2.0, 2.1]), "exactly the baseline's"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(arguments, message):
+    with pytest.warns(UserWarning, match=message):
+        verdict(*arguments)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_verdict_prints_as_a_sentence():
+    assert str(verdict([1, 2], [1.1, 2.2])) == "worse: a gap of +10.00%, between +10.00% and +10.00%"
+    assert str(verdict([1], [1.1])) == "undecided: a gap of +10.00%"
+    assert str(verdict([1], [math.nan])) == "worse: the candidate diverged"
 
 
 def outcomes_of_adding_seeds(gap, deviation, trials, **options):

@@ -333,7 +333,8 @@ CAST = Cast(Format(3, 2))
     ("mistake", "message"),
     [
         (lambda: quantize(Net, "fp8"), "takes an nn.Module, not a type"),
-        (lambda: quantize(Net(), "bf16"), "one of fp8, fp8_current"),
+        (lambda: quantize(Net(), "bf16"), "one of fp8, fp8_current.*use torch.autocast"),
+        (lambda: quantize(nn.Sequential(Net()), "fp8", exclude=["0"]), r"write '0\.\*'"),
         (lambda: quantize(Net(), CAST), "or a Recipe"),
         (lambda: quantize(Net(), "fp8", exclude="head"), "exclude is a list of patterns"),
         (lambda: quantize(Net(), "fp8", exclude=["haed"]), "^exclude has 'haed'.*Nearest: head"),

@@ -41,11 +41,19 @@ def edit(path, **changes):
 def test_a_runs_page_agrees_with_its_files(visit):
     test = run(f"{SHORT} optimizer=lamb precision=fp8 data.val_fraction=0.2")["test"]
     page = visit("run")
-    assert texts(page, "h2") == ["Curves", "Classes", "Images", "Calibration", "Trust ratios", "FP8 health", "Setup"]
+    assert texts(page, "h2") == [
+        "Curves",
+        "Classes",
+        "Images",
+        "Calibration",
+        "Trust ratios",
+        "Quantised layers",
+        "Setup",
+    ]
     assert texts(page, ".tile b")[0] == f"{test['accuracy']:.2%}"
     matrix = [[int(cell or 0) for cell in row[1:]] for row in table(page, ".matrix")]
     assert [row[k] / sum(row) for k, row in enumerate(matrix)] == list(test["per_class"].values())
-    assert [row[0] for row in table(page, "#fp8-health")] == summary("run")["precision"]["layers"]
+    assert [row[0] for row in table(page, "#quantised-layers")] == summary("run")["precision"]["layers"]
     ratios = {f"lamb/{row[0]}/trust_ratio": float(row[2]) for row in table(page, "#trust-ratios")}
     assert ratios == pytest.approx({k: v for k, v in rows("run")[-1].items() if "trust_ratio" in k}, rel=0.01)
 
