@@ -27,12 +27,12 @@ class Residual(nn.Module):
 
 
 class Deep(nn.Module):
-    def __init__(self, recompute=False, rounds=1, block=Residual):
+    def __init__(self, recompute=False, rounds=1, block=Residual, depth=3):
         super().__init__()
         self.call = partial(checkpoint, use_reentrant=False) if recompute else lambda block, x: block(x)
         self.rounds = rounds
         self.stem = nn.Linear(128, 16)
-        self.blocks = nn.ModuleList(block() for _ in range(3))
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
         self.head = nn.Linear(16, CLASSES)
 
     def forward(self, x):
@@ -77,7 +77,7 @@ CASES = {
     "recomputed in O2": (partial(Deep, recompute=True), "bf16_o2", 1),
     "attention": (partial(Deep, block=partial(nn.TransformerEncoderLayer, 16, 2, 16, 0.0)), in_blocks("fp8"), 1),
     "called twice": (partial(Deep, rounds=2), in_blocks("fp8"), 1),
-    "a storage level": (Deep, in_blocks("fp8", level="O3"), 3),
+    "a storage level": (partial(Deep, depth=4), in_blocks("fp8", level="O3"), 4),  # which finds weights by name
     "whole in O2": (lambda: nn.Sequential(nn.Flatten(), nn.Linear(128, CLASSES)), "bf16_o2", 1),
 }
 
