@@ -71,7 +71,7 @@ def test_more_epochs_continue_a_finished_run():
     ("first", "second", "message"),
     [
         ("", "optimizer.lr=0.5 seed=1", r"seed: 0 there, 1 now\n  optimizer.lr: 0.02 there, 0.5 now"),
-        ("", "precision=fp8", r"recipe.\n  precision.name: fp32 there, fp8 now\nRestore"),
+        ("", "precision=fp8", r"settings.\n  precision.name: fp32 there, fp8 now\nRestore"),
         ("schedule=cosine", "schedule=cosine train.epochs=9", "cosine schedule over train.epochs=4"),
         ("", "train.max_steps=3", "has taken 20 steps"),
     ],
