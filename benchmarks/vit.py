@@ -1,4 +1,4 @@
-"""The CIFAR-10 ViT: what each emulated precision costs, and FP8 against torchao."""
+"""The CIFAR-10 ViT: what each precision costs, and FP8 against torchao."""
 
 from benchmarks.peers import timm_vit
 from benchmarks.timing import Ratio, ours, per_step, race
@@ -21,5 +21,5 @@ def compare(rounds: int) -> list[Ratio]:
         Ratio.of("The ViT in emulated FP8", results, "fp8", *torchao, target=1.3),
         Ratio.of("The ViT in emulated FP8", results, "fp8", "fp32", target=1 / 1.3),
         Ratio.of("The ViT in emulated fp16", results, "fp16", "fp32", target=1 / 1.5),
-        Ratio.of("The ViT in emulated bf16", results, "bf16", "fp32", target=1 / 1.5),
+        Ratio.of("The ViT in bf16", results, "bf16", "fp32", target=1 / 1.5),
     ]
