@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -95,6 +95,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 
 
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
+    from lockstep.core.matmul import fast_fp32_matmuls
     from lockstep.experiments.builders import build, introduce
     from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
     from lockstep.training.loop import Plan, train
@@ -147,6 +148,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         heartbeat_in(Path(configs[0].output_dir), configs[0].launcher.timeout),
         progress(done, last, shown=not world.rank) as advance,
         peak_memory(training.execution.network.device) as peak,
+        nullcontext() if training.workload.is_tiny else fast_fp32_matmuls(),  # which adds 4 µs to a small matmul
     ):
         try:
             splits = loader.splits(settings.eval_batch_size)

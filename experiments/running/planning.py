@@ -34,6 +34,7 @@ def plan_into_folder(config: Config, folder: Path) -> None:
 
 
 def _analyse(config: Config) -> dict[str, Any]:
+    from lockstep.core.matmul import fast_fp32_matmuls
     from lockstep.experiments.builders import build, introduce
     from lockstep.parity.sensitivity import damage_in_training, spared
     from lockstep.precision.recipes import PASSES
@@ -54,7 +55,8 @@ def _analyse(config: Config) -> dict[str, Any]:
         )
     last = training.steps if config.train.max_steps is None else min(training.steps, config.train.max_steps)
     log.info(f"Training one model to step {last} in fp32, and trying each matmul on {batches} batches on the way")
-    damages = damage_in_training(training, last, batches, lambda done: log.info(f"batch {done} of {batches}"))
+    with fast_fp32_matmuls():
+        damages = damage_in_training(training, last, batches, lambda done: log.info(f"batch {done} of {batches}"))
     chosen, left = spared(damages, coverage, share)
 
     layers: list[dict[str, Any]] = [

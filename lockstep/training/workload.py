@@ -41,6 +41,15 @@ class Workload:
     compiles: Callable[[int], bool]  # whether a stack of so many members is compiled
     stack: bool | Literal["auto"]  # the user's choice
 
+    @property
+    def is_tiny(self) -> bool:
+        """Whether a member's arithmetic takes less time than the Python that any step runs."""
+        return self._arithmetic_seconds < _STEP
+
+    @property
+    def _arithmetic_seconds(self) -> float:
+        return (_ACTIVATION * self.info.activation_bytes + _WEIGHT * self.info.parameters) * self.batch_size
+
     def reason_for_turns(self, members: int) -> str | None:
         """None if a stack is to be tried. Compiling wins back what a stack loses."""
         if self.stack != "auto":
@@ -57,13 +66,12 @@ class Workload:
         return self._step_seconds(members, threads, self.is_stacked(members))
 
     def _step_seconds(self, members: int, threads: int, stacked: bool) -> float:
-        activations = self.info.activation_bytes * self.batch_size
-        weights = self.info.parameters
         python = _STEP + _OPERATION * self.info.operations * self.passes
-        arithmetic = _ACTIVATION * activations + _WEIGHT * weights * self.batch_size
+        arithmetic = self._arithmetic_seconds
         if stacked:
             python *= _VMAP * math.ceil(members / block_size(self.footprint, torch.device("cpu"), members))
-            arithmetic += _STACKED_ACTIVATION * activations + _STACKED_WEIGHT * weights
+            activations = self.info.activation_bytes * self.batch_size
+            arithmetic += _STACKED_ACTIVATION * activations + _STACKED_WEIGHT * self.info.parameters
         else:
             python *= members
         return (python + members * arithmetic / threads**_THREAD_SCALING) * (_QUANTIZED if self.quantized else 1)
