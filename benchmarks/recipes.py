@@ -38,7 +38,7 @@ class Result(NamedTuple):
 
 
 _RECIPES = {
-    "shakespeare": Recipe("experiment=shakespeare", "loss", 1.65),
+    "shakespeare": Recipe("experiment=shakespeare", "loss", 1.6, 1 / 2),
     "shakespeare, short, without start-up": Recipe(
         "experiment=shakespeare train.epochs=1 data.train_tokens=400000", "loss", 1.88, 1 / 5, whole_process=False
     ),
