@@ -1,16 +1,21 @@
 """Run folders that releases have written, which every later one must open whole. Never rewrite a fixture.
 
 A format's folder has half-finished runs, the command of each in commands.json, and under ends/ the weights that the
-release reached when it went on from there.
+release reached when it went on from there. The state dicts in library/ hold their own next batches and ends.
+
+The trainings are so short that another order of their sums makes no value round the other way.
 """
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from lockstep import precision
 from lockstep.experiments.using.predictor import Predictor
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.runs.upgrade import upgrade_config
@@ -32,13 +37,18 @@ KILLED = (
     "data=csv data.path=table.csv data.target=price data.val_fraction=0.2 model=mlp model.hidden=[4] optimizer=adamw "
     "schedule=cosine train.batch_size=8 train.epochs=3 train.ema=0.5 train.checkpoint_every=4"
 )
+JOBS = (
+    "data=synthetic data.size=20 data.test_size=8 data.shape=[1,2,2] data.classes=3 train.batch_size=8 train.epochs=2 "
+    "model=mlp model.hidden=[4] accelerator=cpu output_dir=run"
+)
+OWN_LOOPS = runpy.run_path(str(FIXTURES / "format-2/own_loops.py"))
 
 
 def restore(name):
     """Copy a stored run or sweep to `run`, with the files that its command names. Gives its run folders."""
     shutil.copytree(FIXTURES / name, "run")
-    for file in ("table.csv", "stored_parts.py"):
-        shutil.copy(FIXTURES / "format-1" / file, file)
+    for file in ("format-1/table.csv", "format-1/stored_parts.py", "format-2/text.txt"):
+        shutil.copy(FIXTURES / file, ".")
     return [file.parent for file in sorted(Path("run").rglob("config.yaml"))]
 
 
@@ -115,6 +125,48 @@ def test_a_killed_run_of_format_2_opens_and_resumes(command):
     ends = weights("run"), load_file(FIXTURES / "format-2/ends/killed.safetensors")
     assert distance(*({key: tensor - start[key] for key, tensor in end.items()} for end in ends)) < 1e-5
     assert [row["step"] for row in rows("run")] == list(range(1, 10))
+
+
+def test_an_interrupted_sweep_keeps_its_first_job_resumes_its_second_and_starts_its_third(command):
+    restore("format-2/sweep")
+    assert command("report run=run")[0] == 0
+    status, said = command(f"train -m {JOBS} optimizer.lr=0.01,0.02,0.04")
+    assert (status, "1 of 3 jobs" in said, said.count("Resuming after step 5")) == (0, True, 1), said
+    for job in range(3):
+        assert distance(weights(f"run/{job}"), load_file(FIXTURES / f"format-2/ends/sweep-{job}.safetensors")) < 1e-6
+
+
+def test_an_interrupted_verdict_resumes_to_the_answer_of_its_release(command):
+    restore("format-2/verdict")
+    assert command("report run=run")[0] == 0
+    status, said = command(f"verdict {JOBS} precision=fp32,mxfp4 verdict.margin=0.2 verdict.max_seeds=3")
+    assert (status, "3 of 6 jobs" in said, said.count("Resuming after step 5")) == (0, True, 1), said
+    files = Path("run/verdict.json"), FIXTURES / "format-2/ends/verdict.json"
+    (ours,), (theirs,) = (json.loads(file.read_text())["candidates"] for file in files)
+    assert (ours["outcome"], ours["jobs"]) == (theirs["outcome"], theirs["jobs"])
+    for key in ("losses", "gaps", "interval"):
+        assert ours[key] == pytest.approx(theirs[key], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_the_stored_state_of_a_quantised_model_resumes(name):
+    stored = torch.load(FIXTURES / f"format-2/library/quantize-{name}.pt")
+    model = OWN_LOOPS["quantized"](name, seed=0)  # which is not the seed that the release rounded with
+    model.load_state_dict(stored["model"])
+    precision.load_state_dict(model, stored["precision"])
+    OWN_LOOPS["train"](model, stored["batches"])
+    assert distance(model.state_dict(), stored["end"]) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["fp32", "mxfp4"])
+def test_the_stored_state_of_an_ensemble_resumes(name):
+    stored = torch.load(FIXTURES / f"format-2/library/ensemble-{name}.pt")
+    ensemble = OWN_LOOPS["ensemble"](name)
+    ensemble.load_state_dict(stored["ensemble"])
+    for batch in stored["batches"]:
+        ensemble.step(batch)
+    for member, end in enumerate(stored["end"]):
+        assert distance(ensemble.member(member).state_dict(), end) < 1e-6
 
 
 def test_it_keeps_the_layers_that_it_began_with_and_a_new_run_converts_more(command):
