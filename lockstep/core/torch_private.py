@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._functorch.config
@@ -25,6 +25,7 @@ pytree = _pytree
 
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
 _SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
 
@@ -99,6 +100,23 @@ def has_kernels_for_this_cpu() -> bool:
     """Whether torch was built for the widest vectors that this x86 CPU has. There is no public way to ask."""
     widest = "AVX512" if torch.cpu._is_avx512_supported() else "AVX2"
     return torch.backends.cpu.get_cpu_capability() == widest
+
+
+def cpu_features() -> set[str]:
+    """What this x86 CPU can do, in the compiler's words. `torch.cpu.get_capabilities` is public, but newer than 2.9."""
+    found = {
+        ("avx2", "fma"): torch.cpu._is_avx2_supported(),
+        ("avx512f",): torch.cpu._is_avx512_supported(),
+        ("avx512bf16",): torch.cpu._is_avx512_bf16_supported(),
+        ("amx",): torch.cpu._is_amx_tile_supported(),
+    }
+    return {name for names, is_there in found.items() if is_there for name in names}
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_in_backward() -> bool:

@@ -1,4 +1,4 @@
-"""The engine's own recipe run plainly: one eager model, emulated matmuls, and `backward()`.
+"""The engine's own recipe run plainly: one eager model, matmuls that are emulated in torch, and `backward()`.
 
 It rounds as the engine must, so the noise of 8 and 4 bits cancels, and a small fault in the engine shows. Rounding is
 not continuous, though: a difference in the last digit would grow from layer to layer until it is as large as the noise.
@@ -18,6 +18,7 @@ from lockstep.parity.findings import Finding
 from lockstep.parity.reference import take_tensors
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.traces import Trace, gradient_differences, output_differences
+from lockstep.precision.native.build import REFERENCE
 from lockstep.precision.policy import Precision
 from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.tape import Operands
@@ -27,7 +28,8 @@ from lockstep.training.members import Members
 
 class PlainRecipe:
     def __init__(self, members: Members, precision: Precision, member: int) -> None:
-        self._network = members.in_precision(replace(precision, emulated=True)).network(members.prepared(member))
+        plain = replace(precision, emulated=True, kernel=REFERENCE)
+        self._network = members.in_precision(plain).network(members.prepared(member))
         self._settings = members.settings
         self._seed = rounding_seed(members.models.seed(member), self._network.device)
         self._member = member

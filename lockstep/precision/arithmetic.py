@@ -1,13 +1,17 @@
 """A layer's three matmuls under a recipe, as pure functions, and what their casts do to the operands."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
-from lockstep.precision import matmuls
-from lockstep.precision.casts import TENSOR, Cast, QuantizedOperand, blocked, quantize_operand, tensor_amax, transformed
+from lockstep.core.pieces import is_dtensor
+from lockstep.precision import matmuls, native
+from lockstep.precision.casts import DELAYED, TENSOR, Cast, QuantizedOperand, blocked, quantize_operand, tensor_amax, transformed
+from lockstep.precision.formats import E4M3
+from lockstep.precision.native.build import AUTO, REFERENCE, path_for
 from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 
@@ -20,6 +24,7 @@ _USES = {
     WEIGHT: (("forward", 1, False), ("input_gradient", 1, True)),
     GRADIENT: (("input_gradient", 0, False), ("weight_gradient", 0, True)),
 }
+_STORED = Cast(E4M3, scale=DELAYED)  # gives a weight that is stored in FP8 its own codes again
 
 Backend = Literal["emulated", "torch", "auto"]  # auto takes torch's matmul wherever a GPU has it
 
@@ -31,6 +36,11 @@ class Scaling(NamedTuple):
     key: Tensor | None  # of stochastic rounding
 
 
+class Product(NamedTuple):
+    values: Tensor
+    amaxes: dict[int, Tensor]  # by role, of the operands that the matmul has measured on its way
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """y = x @ w.T and its gradients. Each operand is quantised along its own matmul's inner dimension."""
@@ -38,21 +48,23 @@ class Arithmetic:
     recipe: Recipe
     backend: Backend
     wide_level: Level | None = None  # a storage level whose weights and gradients are held in fp32
+    kernel: str = AUTO  # what emulates on a CPU
 
     def forward(self, x: Tensor, w: Stored, scaling: Scaling) -> Tensor:
-        return self._matmul("forward", x, w, (False, False), scaling, x.dtype)
+        return self._matmul("forward", x, w, (False, False), scaling, x.dtype).values
 
-    def input_gradient(self, g: Tensor, w: Stored, scaling: Scaling, dtype: torch.dtype) -> Tensor:
+    def input_gradient(self, g: Tensor, w: Stored, scaling: Scaling, dtype: torch.dtype) -> Product:
         return self._matmul("input_gradient", g, w, (False, True), scaling, dtype)
 
-    def weight_gradient(self, g: Tensor, x: Tensor, scaling: Scaling) -> Tensor:
+    def weight_gradient(self, g: Tensor, x: Tensor, scaling: Scaling) -> Product:
         dw = self._matmul("weight_gradient", g, x, (True, True), scaling, x.dtype)
-        return unpack(pack(dw.float(), FP8)) if self.wide_level else dw
+        return Product(unpack(pack(dw.values.float(), FP8)), dw.amaxes) if self.wide_level else dw
 
-    def readings(self, operands: tuple[Tensor, Stored, Tensor], scaling: Scaling, count: int) -> Tensor:
-        """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
+    def readings(self, operands: tuple[Tensor, Stored, Tensor], scaling: Scaling, count: int, amaxes: Mapping[int, Tensor]) -> Tensor:
+        """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient, given some amaxes."""
         if count == 1:
-            return torch.stack([tensor_amax(unpack(operand).float()) for operand in operands])[:, None]
+            found = [amaxes[role] if role in amaxes else tensor_amax(unpack(of).float()) for role, of in enumerate(operands)]
+            return torch.stack(found)[:, None]
         with torch.autocast(operands[0].device.type, enabled=False):
             return torch.stack([self._health(operand, role, scaling) for role, operand in enumerate(operands)])
 
@@ -64,25 +76,52 @@ class Arithmetic:
         transposed: tuple[bool, bool],
         scaling: Scaling,
         dtype: torch.dtype,
-    ) -> Tensor:
+    ) -> Product:
         casts = getattr(self.recipe, name)
         with torch.autocast(left.device.type, enabled=False):
             if not isinstance(casts, tuple):
-                return matmuls.unquantized(_turn(left, transposed[0]), _turn(right, transposed[1]), casts, dtype)
+                return Product(matmuls.unquantized(_turn(left, transposed[0]), _turn(right, transposed[1]), casts, dtype), {})
+            if self._is_native(left):
+                return self._natively(name, (left, right), transposed, scaling, dtype)
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
-            if self.backend == "torch" or on_gpu:
-                return matmuls.scaled_mm(a, b, casts, dtype)
-            return matmuls.emulated(a, b, casts, dtype)
+            multiply = matmuls.scaled_mm if self.backend == "torch" or on_gpu else matmuls.emulated
+            return Product(multiply(a, b, casts, dtype), {})
+
+    def _is_native(self, operand: Tensor) -> bool:
+        """Sharded tensors know only torch's own operators, and an exported program must run without Lockstep."""
+        if self.backend == "torch" or not operand.is_cpu or is_dtensor(operand) or torch.compiler.is_exporting():
+            return False
+        return path_for(self.kernel) != REFERENCE
+
+    def _natively(
+        self, name: str, operands: tuple[Tensor, Stored], transposed: tuple[bool, bool], scaling: Scaling, dtype: torch.dtype
+    ) -> Product:
+        described, measured = [], {}
+        for side, (role, cast) in enumerate(zip(PASSES[name], getattr(self.recipe, name), strict=True)):
+            operand = self._as_used(operands[side], role)
+            if operand is operands[side] and not native.has_own_transform(cast):
+                measured[role] = side
+            scale = None if scaling.scales is None else scaling.scales[role]
+            if _is_in_fp8(operand):
+                cast, scale = _STORED, 1 / operand.step
+            shared = transposed[side] and _serves_both_matmuls(cast)
+            number = 2 * role + (transposed[side] and not shared)
+            described.append(native.Operand(_turn(operand, transposed[side]), cast, scale, number, shared))
+        values, amaxes = native.matmul(described[0], described[1], scaling.key, path_for(self.kernel))
+        return Product(values.to(dtype), {role: amaxes[side] for role, side in measured.items()})
+
+    def _as_used(self, operand: Stored, role: int) -> Stored:
+        if role == WEIGHT and self.wide_level and self.wide_level.working:
+            return pack(unpack(operand).float(), self.wide_level.working)
+        return operand
 
     def _quantize(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> QuantizedOperand:
-        if transposed and cast.block == TENSOR and not cast.transform:
-            # The other matmul's operand serves again, which a compiler notices.
+        if transposed and _serves_both_matmuls(cast):  # which a compiler notices
             return self._quantize(operand, role, cast, False, scaling).transposed()
-        if role == WEIGHT and self.wide_level and self.wide_level.working:
-            operand = pack(unpack(operand).float(), self.wide_level.working)
-        if isinstance(operand, Packed) and operand.data.dtype == FP8:  # a second scale would round it twice
+        operand = self._as_used(operand, role)
+        if _is_in_fp8(operand):
             return QuantizedOperand(operand.data.float(), operand.step, *operand.data.shape)
         scale = None if scaling.scales is None else scaling.scales[role]
         return quantize_operand(_turn(operand, transposed), cast, scale, scaling.key, 2 * role + transposed)
@@ -97,6 +136,16 @@ class Arithmetic:
                 exact = blocked(transformed(_turn(operand, transposed), casts[side]), casts[side].block)
                 return torch.stack([amax, *_damage(exact, quantized, casts[side].format.largest)])
         return torch.stack([amax, *(torch.full_like(amax, value) for value in (1, 0, 0, _EXACT_DB))])
+
+
+def _serves_both_matmuls(cast: Cast) -> bool:
+    """Whether a tensor is rounded once, and its transpose has the same codes."""
+    return cast.block == TENSOR and not cast.transform
+
+
+def _is_in_fp8(operand: Stored) -> TypeGuard[Packed]:
+    """Such a weight keeps its scale, since a second one would round it twice."""
+    return isinstance(operand, Packed) and operand.data.dtype == FP8
 
 
 def _turn(operand: Stored, transposed: bool) -> Tensor:

@@ -43,7 +43,7 @@ class Conversion:
         for name in chosen:
             own: Backend = "emulated" if isinstance(candidates[name].module, CONVOLUTIONS) else backend
             recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
-            phases = [Arithmetic(recipe, own, level) for recipe in recipes]
+            phases = [Arithmetic(recipe, own, level, precision.kernel) for recipe in recipes]
             self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, tape)
 
         self._stand_ins: list[tuple[nn.Module, object]] = []  # with the `forward` that each had in its `__dict__`

@@ -46,14 +46,14 @@ class Format:
             nearest = round_to(self, torch.tensor(float(largest), dtype=torch.float32, device="cpu")).item()
             if not 0 < largest == nearest:
                 raise UserError(f"largest must be a positive value of the format, such as {nearest:g}, not {largest}.")
-            vars(self)["_largest"] = int(largest / _smallest_normal(self) * 2**mantissa_bits)
+            vars(self)["_largest"] = int(largest / smallest_normal(self) * 2**mantissa_bits)
 
     @property
     def largest(self) -> float:
-        return self._largest * _smallest_normal(self) / 2**self.mantissa_bits
+        return self._largest * smallest_normal(self) / 2**self.mantissa_bits
 
 
-def _smallest_normal(format: Format) -> float:
+def smallest_normal(format: Format) -> float:
     return 2.0 ** (2 - 2 ** (format.exponent_bits - 1))
 
 
@@ -63,7 +63,7 @@ def round_to(format: Format, values: Tensor, noise: Tensor | None = None) -> Ten
     With `noise`, uniform between -0.5 and 0.5, it picks either neighbour with the odds that leave no bias.
     """
     values = values.clamp(-format.largest, format.largest)
-    binade = floor_power_of_two(values).clamp(min=_smallest_normal(format))
+    binade = floor_power_of_two(values).clamp(min=smallest_normal(format))
     if noise is not None:
         values = values + noise * (binade * 2.0**-format.mantissa_bits)
     # Beside this number fp32's own spacing is the format's, so the addition does the rounding. That vectorises,

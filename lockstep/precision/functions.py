@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.core.torch_private import is_in_transform
 from lockstep.precision.arithmetic import Arithmetic, Scaling
-from lockstep.precision.storage import FP8, Packed, pack, unpack
+from lockstep.precision.storage import FP8, Packed, Stored, pack, unpack
 
 Listener = Callable[[Tensor], None]  # takes the readings at once, which only an eager pass can do
 
@@ -40,33 +39,61 @@ class QuantizedMatmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scales, key, probe, x, w = ctx.saved_tensors
-        arithmetic = ctx.arithmetic
-        scaling = Scaling(scales, key)
-        dx = arithmetic.input_gradient(g, w, scaling, x.dtype) if ctx.needs_input_grad[5] else None
-        dw = arithmetic.weight_gradient(g, x, scaling) if ctx.needs_input_grad[6] else None
-        if torch.is_grad_enabled() and not (torch.compiler.is_compiling() or is_in_transform()):
-            dx = _straight_through(dx, g, w)
-            dw = _straight_through(dw, g.mT, x)
-        readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])
+        needed = ctx.needs_input_grad[5], ctx.needs_input_grad[6]
+        dx, dw, readings = _gradients(ctx.arithmetic, Scaling(scales, key), probe, x, w, g, needed)
         if ctx.listener:
             ctx.listener(readings)
         return None, None, None, None, readings, dx, dw
 
 
 def _distinct(output: Tensor) -> Tensor:
-    """Under torch 2.11's compiler, an output that is also an intermediate value gets a gradient of zero.
+    """A Function's output must be no view, or a following in-place operation fails.
 
-    A cast that changes nothing is enough for that. Inductor removes this copy.
+    Under torch 2.11's compiler, one that is also an intermediate value gets a gradient of zero, and a cast that
+    changes nothing is enough for that. Inductor removes this copy.
     """
-    return output.clone() if torch.compiler.is_compiling() else output
+    return output.clone() if torch.compiler.is_compiling() or output._base is not None else output
 
 
-def _straight_through(rounded: Tensor | None, left: Tensor, right: Tensor) -> Tensor | None:
-    """For a second derivative: the value of a quantised matmul, with the gradient of the exact one."""
-    if rounded is None:
-        return None
-    exact = (left.to(right.dtype) @ right).to(rounded.dtype)
-    return rounded.detach() + (exact - exact.detach())
+def _gradients(
+    arithmetic: Arithmetic, scaling: Scaling, probe: Tensor | None, x: Tensor, w: Stored, g: Tensor, needed: tuple[bool, bool]
+) -> tuple[Any, Any, Tensor | None]:
+    """Those of the input and of the weight, where they are needed, and that of the probe."""
+    with torch.no_grad():
+        dx, of_dx = arithmetic.input_gradient(g, w, scaling, x.dtype) if needed[0] else (None, {})
+        dw, of_dw = arithmetic.weight_gradient(g, x, scaling) if needed[1] else (None, {})
+        readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1], of_dx | of_dw)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        dx, dw = _StraightThrough.apply(dx, dw, x, unpack(w), g)
+    return dx, dw, readings
+
+
+class _StraightThrough(torch.autograd.Function):
+    """For a second derivative: the quantised gradients, with the derivatives of the exact g @ w and g.T @ x."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(dx: Tensor | None, dw: Tensor | None, x: Tensor, w: Tensor, g: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else each.detach() for each in (dx, dw))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, of_dx: Tensor | None, of_dw: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, w, g = ctx.saved_tensors
+        of_x = of_w = None
+        of_g = torch.zeros_like(g)
+        if of_dx is not None:
+            of_w = g.mT.to(w.dtype) @ of_dx.to(w.dtype)
+            of_g = of_g + of_dx.to(w.dtype) @ w.mT
+        if of_dw is not None:
+            of_x = g.to(x.dtype) @ of_dw.to(x.dtype)
+            of_g = of_g + x @ of_dw.to(x.dtype).mT
+        return None, None, of_x, of_w, of_g
 
 
 class PackedMatmul(QuantizedMatmul):
@@ -94,13 +121,8 @@ class PackedMatmul(QuantizedMatmul):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scales, key, probe, x, data, step, _, _ = ctx.saved_tensors
-        arithmetic = ctx.arithmetic
-        scaling = Scaling(scales, key)
-        w = Packed(data, step)
-        dx = arithmetic.input_gradient(g, w, scaling, x.dtype)
-        dw = pack(arithmetic.weight_gradient(g, x, scaling).float(), FP8)
-        readings = None if probe is None else arithmetic.readings((x, w, g), scaling, probe.shape[-1])
-        return None, None, None, None, readings, dx, None, None, dw.data, dw.step
+        dx, dw, readings = _gradients(ctx.arithmetic, Scaling(scales, key), probe, x, Packed(data, step), g, (True, True))
+        return None, None, None, None, readings, dx, None, None, *pack(dw.float(), FP8)
 
 
 class Widen(torch.autograd.Function):

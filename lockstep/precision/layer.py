@@ -58,8 +58,7 @@ class QuantizedLayer:
         if not self._has_values(input):
             return F.linear(input, self.widened() if weight is None else weight, bias)
         y = self._matmul(input.reshape(-1, input.shape[-1]), weight)
-        # A following in-place operation must not get a view of a custom Function's output.
-        y = y.clone() if bias is None else y + bias.to(y.dtype)
+        y = y if bias is None else y + bias.to(y.dtype)
         return y.reshape(*input.shape[:-1], y.shape[-1])
 
     def convolution(
@@ -110,7 +109,7 @@ class QuantizedLayer:
             with tape.meter.converted(self.name, 2 * x.numel() * weight.shape[-2]) if tape.meter else nullcontext():
                 if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
                     operands = (x, weight, x.new_zeros(1, 1))
-                    listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1]))
+                    listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1], {}))
                 return QuantizedMatmul.apply(*arguments, weight).to(dtype)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from lockstep.precision.delayed import Window
 from lockstep.precision.half import HALVES, Half
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.native.build import requested
 from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
 from lockstep.precision.tape import Operands
@@ -38,6 +39,7 @@ class Precision:
     loss_scaling: LossScaling = field(default_factory=LossScaling)
     emulated: bool = False  # of the quantised matmuls if there are any, else of the 16-bit ones
     reason: str = ""  # why `auto` emulates
+    kernel: str = field(default_factory=requested)  # what emulates quantised matmuls on a CPU
     vendor: str = ""  # the back end that takes the training steps, if it is none of ours
     takeover: Takeover | None = None
     overflowed: Callable[[], bool] | None = None  # since it was last asked, on a device that has no infinity

@@ -89,7 +89,12 @@ def test_one_gradient_that_is_a_tenth_off_fails(name, tensor, factor, members, m
 )
 def test_a_matmul_that_is_a_tenth_off_fails_though_the_plain_recipe_shares_it(name, matmul, tensor, monkeypatch):
     real = getattr(Arithmetic, matmul)
-    monkeypatch.setattr(Arithmetic, matmul, lambda *arguments: 1.1 * real(*arguments))
+
+    def faulty(*arguments):
+        product = real(*arguments)
+        return product._replace(values=1.1 * product.values)
+
+    monkeypatch.setattr(Arithmetic, matmul, faulty)
     report = check(name, steps=1)
     assert where(report) == ("matmul", "gradient", tensor, 1)
     assert report.first.scale == pytest.approx(1.1, abs=0.02)
@@ -97,6 +102,7 @@ def test_a_matmul_that_is_a_tenth_off_fails_though_the_plain_recipe_shares_it(na
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4", "in bf16"])
 def test_a_rounding_that_does_nothing_fails(name, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_KERNEL", "reference")
     monkeypatch.setattr(casts, "round_to", lambda _format, values, *_: values)
     report = check(name, steps=1)
     assert where(report) == ("rounding", "output", FIRST, 1)

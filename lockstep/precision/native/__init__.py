@@ -1,0 +1,153 @@
+"""The quantised matmul of a CPU in C++, as an operator that eager code, vmap and the compiler can all call.
+
+`casts.py` and `matmuls.emulated` are its reference: the same codes and scales, and the same products but for the
+order of the sums.
+"""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.precision.casts import DELAYED, Cast, hadamard
+from lockstep.precision.formats import smallest_normal
+from lockstep.precision.native.build import ONEDNN, library
+
+_RULES = (DELAYED, "exact", "power_of_two", "mx_ceil", "mx_floor", "two_level")  # in the order of cast.h
+_ARGUMENT = struct.Struct("P8q3f7i2P")  # kernel.cpp's
+_LONGEST_BLOCK = 2**31 - 1
+# at::native::cpublas::brgemm for bf16, and brgemm_release
+_ONEDNN_SYMBOLS = (
+    "_ZN2at6native7cpublas6brgemmEllllllbPKN3c108BFloat16ES5_Pfb",
+    "_ZN2at6native7cpublas14brgemm_releaseEb",
+)
+
+
+class Operand(NamedTuple):
+    """What `quantize_operand` takes. With `noise_is_transposed`, the matrix rounds as its transpose would."""
+
+    matrix: Tensor
+    cast: Cast
+    delayed_scale: Tensor | None = None
+    number: int = 0
+    noise_is_transposed: bool = False
+
+
+def matmul(a: Operand, b: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
+    """a @ b.T in fp32, and the amaxes of the two. A transform of the user's own runs in torch, before both."""
+    matrices = _matrix(a), _matrix(b)
+    return _operator(*matrices, a.delayed_scale, b.delayed_scale, key, _numbers(a), _numbers(b), path, 0)
+
+
+def has_own_transform(cast: Cast) -> bool:
+    return cast.transform is not None and cast.transform is not hadamard
+
+
+def codes_and_scales(operand: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
+    """The codes that `matmul` multiplies, and the inverse scale of each, for comparing with the reference's."""
+    matrix = _matrix(operand)
+    columns = matrix.shape[-1] + (-matrix.shape[-1] % 16 if operand.cast.transform is hadamard else 0)
+    codes, inverse_scales = matrix.new_empty(2, *matrix.shape[:-1], columns)
+    argument = _argument(matrix, _numbers(operand), operand.delayed_scale, key, 0)
+    results = _address(codes), _address(inverse_scales), ctypes.c_int64(columns)
+    library(path).codes_and_scales(argument, *results, torch.get_num_threads())
+    return codes, inverse_scales
+
+
+def _matrix(operand: Operand) -> Tensor:
+    matrix = operand.matrix.float()
+    transform = operand.cast.transform
+    return transform(matrix).float() if transform and has_own_transform(operand.cast) else matrix
+
+
+def _numbers(operand: Operand) -> list[float]:
+    """The fields of cast.h's `Cast`."""
+    cast = operand.cast
+    format = cast.format
+    block = [min(size or 0, _LONGEST_BLOCK) for size in cast.block]
+    flags = [cast.transform is hadamard, cast.stochastic, operand.number, operand.noise_is_transposed]
+    whole = [float(number) for number in (*block, _RULES.index(cast.scale), *flags)]
+    return [format.largest, smallest_normal(format), 2.0**-format.mantissa_bits, *whole]
+
+
+def _argument(matrix: Tensor, cast: Sequence[float], scale: Tensor | None, key: Tensor | None, stacked: int) -> bytes:
+    """The matrix is [members, groups, rows, inner], where members stand only if `stacked`, and groups may be absent."""
+    shape, strides = list(matrix.shape), list(matrix.stride())
+    for axis, is_missing in enumerate((not stacked, matrix.ndim - stacked == 2)):
+        if is_missing:
+            shape.insert(axis, 1)
+            strides.insert(axis, 0)
+    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (scale, key)]
+    return _ARGUMENT.pack(matrix.data_ptr(), *shape, *strides, *cast[:3], *map(int, cast[3:]), *pointers)
+
+
+def _address(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
+@cache
+def _onednn(path: str) -> Any:
+    """product.h's `OneDnn`."""
+    if path != ONEDNN:
+        return (ctypes.c_void_p * 2)()
+    aten = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
+    return (ctypes.c_void_p * 2)(*(ctypes.cast(aten[name], ctypes.c_void_p) for name in _ONEDNN_SYMBOLS))
+
+
+def _results(a: Tensor, b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    stacked = others[-1]
+    return a.new_empty(*a.shape[:-1], b.shape[-2]), a.new_empty(*a.shape[:stacked], 2)
+
+
+def _run(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    key: Tensor | None,
+    cast_a: Sequence[float],
+    cast_b: Sequence[float],
+    path: str,
+    stacked: int,
+) -> tuple[Tensor, Tensor]:
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(f"Matrices shaped {list(a.shape)} and {list(b.mT.shape)} cannot be multiplied.")
+    product, amaxes = _results(a, b, stacked)
+    scale_a, scale_b = (None if each is None else each.float().contiguous() for each in (scale_a, scale_b))
+    key = None if key is None else key.contiguous()
+    arguments = _argument(a, cast_a, scale_a, key, stacked), _argument(b, cast_b, scale_b, key, stacked)
+    results = _address(product), _address(amaxes)
+    if library(path).quantized_matmul(*arguments, *results, _onednn(path), torch.get_num_threads()):
+        raise torch.OutOfMemoryError(f"There is no memory to multiply {list(a.shape)} by {list(b.mT.shape)}.")
+    return product, amaxes
+
+
+def _vmapped(info: Any, dims: Any, *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+    """Every tensor gets an axis of members, which takes in that of an inner vmap."""
+    *others, stacked = arguments[5:]
+
+    def by_member(tensor: Tensor | None, dim: int | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        tensor = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        return tensor.flatten(0, stacked)
+
+    results = _operator(*map(by_member, arguments[:5], dims), *others, 1)
+    return tuple(each.unflatten(0, (info.batch_size, -1)) if stacked else each for each in results), (0, 0)
+
+
+# `torch.library.custom_op` would do, at several times the cost of a call.
+_library = torch.library.Library("lockstep", "FRAGMENT")
+_library.define(
+    "quantized_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? key, float[] cast_a, "
+    "float[] cast_b, str path, int stacked) -> (Tensor, Tensor)"
+)
+_library.impl("quantized_matmul", _run, "CPU")
+torch.library.register_fake("lockstep::quantized_matmul", _results, lib=_library)
+torch.library.register_vmap("lockstep::quantized_matmul", _vmapped, lib=_library)
+_operator = torch.ops.lockstep.quantized_matmul.default

@@ -1,0 +1,319 @@
+// casts.py, scales.py, formats.py and stochastic.py, operation for operation, so that every rounding is the same.
+//
+// A vector holds one value from each of LANES rows, which are called a strip. So the amax of a block along the inner
+// dimension is a plain maximum of vectors, and a scale rule serves LANES blocks at once.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "vectors.h"
+
+constexpr int64_t TILE = 32;       // values along the inner dimension that are cast at a time
+constexpr int64_t WIDE_TILE = 128;  // or as many as a block has, up to this
+constexpr int64_t CACHE_LINE = 16;  // floats
+constexpr int64_t PARALLEL_VALUES = 1 << 15;  // fewer are not worth a second thread
+
+enum Rule { DELAYED, EXACT, POWER_OF_TWO, MX_CEIL, MX_FLOOR, TWO_LEVEL };
+
+struct Format {
+    float largest, smallest_normal, epsilon;
+
+    Floats round(Floats values, const Floats* noise = nullptr) const;
+};
+
+constexpr Format E4M3 = {448, 0x1p-6, 0x1p-3};
+
+// This and `Matrix` are filled in by __init__.py.
+struct Cast {
+    Format format;
+    int32_t height, width;  // of a block; 0 is a whole axis
+    int32_t rule, hadamard, stochastic;
+    int32_t number, noise_is_transposed;
+
+    bool has_one_scale() const { return !height && !width; }
+};
+
+struct Matrix {
+    const float* data;
+    int64_t members, groups, rows, inner;  // members have their own scales, and groups share a tensor's scale
+    int64_t member_stride, group_stride, row_stride, inner_stride;
+
+    int64_t strips() const { return ceil_div(rows, LANES); }
+    Matrix transposed() const {
+        return {data, members, groups, inner, rows, member_stride, group_stride, inner_stride, row_stride};
+    }
+};
+
+inline Floats floor_power_of_two(Floats values) { return (Floats)((Words)values & 0x7F800000); }
+
+inline Floats Format::round(Floats values, const Floats* noise) const {
+    values = at_most(at_least(values, all(-largest)), all(largest));
+    Floats binade = at_least(floor_power_of_two(values), all(smallest_normal));
+    if (noise) values += *noise * (binade * epsilon);
+    Floats offset = binade * (0x1.8p23f * epsilon);
+    return (values + offset) - offset;
+}
+
+template <typename Word>
+Word hash(Word value) {
+    value = (value ^ (value >> 16)) * 0x21F0AAAD;
+    value = (value ^ (value >> 15)) * 0x735A2D97;
+    return value ^ (value >> 15);
+}
+
+// Rotates 16 values of each row. It adds in the order of a matmul, and not by butterflies, which round otherwise.
+inline void hadamard(Floats* run) {
+    constexpr float SIGNS[16] = {1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1};
+    Floats sums[16] = {};
+#pragma GCC unroll 16
+    for (int row = 0; row < 16; row++) {
+        Floats term = run[row] * (SIGNS[row] / 4);
+#pragma GCC unroll 16
+        for (int column = 0; column < 16; column++) sums[column] += __builtin_parity(row & column) ? -term : term;
+    }
+    std::copy_n(sums, 16, run);
+}
+
+struct Place {
+    int64_t group, strip, column;
+};
+
+// Calls `visit(place, tile, amax)` for the tiles from `begin` to `end`, in the order in which they lie in memory.
+// A tile is `length` vectors, with zeros beyond the matrix. Returns the amax of each lane, before any rotation.
+template <typename Visit>
+Floats for_tiles(const Matrix& matrix, int64_t length, bool rotates, int64_t begin, int64_t end, Visit visit) {
+    const int64_t strips = matrix.strips(), tiles = ceil_div(matrix.inner, length);
+    const bool by_columns = matrix.row_stride == 1 && matrix.inner_stride != 1;
+    Floats tile[WIDE_TILE], amax = {};
+    for (int64_t index = begin; index < end; index++) {
+        int64_t group = index / (strips * tiles), rest = index % (strips * tiles);
+        Place at = by_columns ? Place{group, rest % strips, rest / strips * length}
+                              : Place{group, rest / tiles, rest % tiles * length};
+        const float* from = matrix.data + group * matrix.group_stride + at.strip * LANES * matrix.row_stride +
+                            at.column * matrix.inner_stride;
+        const int64_t rows = matrix.rows - at.strip * LANES, columns = matrix.inner - at.column;
+        // A tile reads many distant rows a little at a time, which the hardware does not foresee. So each fetches
+        // its share of the next band of tiles, in one piece.
+        const int64_t along = by_columns ? at.strip * LANES : at.column, band = by_columns ? length : LANES;
+        const float* ahead = from + band * std::max(matrix.row_stride, matrix.inner_stride) + along * (band - 1);
+        for (int64_t k = 0; k < length * LANES; k += CACHE_LINE) __builtin_prefetch(ahead + k, 0, 2);
+        if (by_columns) {
+            for (int64_t k = 0; k < length; k++) tile[k] = k < columns ? load(from + k * matrix.inner_stride, rows) : Floats{};
+        } else if (matrix.inner_stride == 1) {
+            for (int64_t k = 0; k < length; k += LANES) {
+                Floats square[LANES];
+#pragma GCC unroll 16
+                for (int row = 0; row < LANES; row++)
+                    square[row] = row < rows ? load(from + row * matrix.row_stride + k, columns - k) : Floats{};
+                transpose(square);
+#pragma GCC unroll 16
+                for (int i = 0; i < LANES; i++) tile[k + i] = square[i];
+            }
+        } else {
+            for (int64_t k = 0; k < length; k++)
+                for (int row = 0; row < LANES; row++)
+                    tile[k][row] = row < rows && k < columns ? from[row * matrix.row_stride + k * matrix.inner_stride] : 0;
+        }
+        Floats own = {};
+        for (int64_t k = 0; k < length; k++) own = raise(own, tile[k]);
+        amax = raise(amax, own);
+        for (int64_t k = 0; rotates && k < length; k += 16) hadamard(tile + k);
+        visit(at, tile, own);
+    }
+    return amax;
+}
+
+// The scales of LANES blocks.
+struct Scales {
+    Floats scale, inverse;
+    Floats factor;  // the inverse, without that of the whole tensor's scale
+};
+
+// One member's operand of one matmul.
+class Operand {
+  public:
+    const Matrix matrix;
+    const Cast cast;
+    float amax = 0;  // known after `quantize`, as are the next two
+    float least_inverse = INFINITY, most_inverse = 0;  // of the blocks that hold anything but zeros
+
+    // A rule that needs more than a tile's own amax makes this read the matrix once beforehand.
+    Operand(const Matrix& matrix, const Cast& cast, float delayed_scale, int64_t key, int threads)
+        : matrix(matrix), cast(cast), delayed_scale(delayed_scale),
+          seed(hash(uint32_t(key) + uint32_t(cast.number) * 0x1B873593)),
+          threads(matrix.groups * matrix.rows * matrix.inner < PARALLEL_VALUES ? 1 : threads) {
+        const bool is_local = cast.height == 1 && cast.width && WIDE_TILE % cast.width == 0;
+        length = is_local ? std::max<int64_t>(TILE, cast.width) : TILE;
+        run = std::gcd<int64_t>(cast.width, length);
+        if (!is_local && !cast.has_one_scale()) find_block_amaxes();
+        else if (cast.rule == TWO_LEVEL || (cast.has_one_scale() && cast.rule != DELAYED)) find_tensor_amax();
+        float wanted = at_most(E4M3.largest * cast.format.largest / tensor_amax, all(FLT_MAX))[0];
+        tensor_scale = tensor_amax[0] == 0 || wanted == 0 ? 1 : wanted;
+    }
+
+    // Whether bf16 holds every code times its block's `factor`.
+    bool fits_bf16() const {
+        if (cast.has_one_scale()) return cast.format.epsilon >= 0x1p-7f;
+        return cast.rule != EXACT && cast.format.epsilon >= (cast.rule == TWO_LEVEL ? 0x1p-3f : 0x1p-7f);
+    }
+
+    // What `factor` leaves out of the inverse scales. Like them, it carries an overflow as NaN.
+    float tensor_inverse() const {
+        if (!cast.has_one_scale()) return cast.rule == TWO_LEVEL ? 1 / tensor_scale : 1;
+        return amax <= FLT_MAX && tensor_amax[0] <= FLT_MAX ? scales_for(tensor_amax).inverse[0] : NAN;
+    }
+
+    // Calls `emit(place, values)` for every TILE vectors, each of which is `decode(codes, scales)`.
+    template <typename Decode, typename Emit>
+    void quantize(Decode decode, Emit emit) {
+        in_parallel(tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
+            Floats least = all(INFINITY), most = {};
+            const Scales shared = scales_for(tensor_amax);
+            Floats seen = for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place at, Floats* tile, Floats own) {
+                Floats noise[WIDE_TILE];
+                if (cast.stochastic) draw(at, noise);
+                for (int64_t first = 0; first < length; first += run) {
+                    Floats block = cast.has_one_scale() ? own
+                                   : !amaxes.empty()    ? amaxes[slot(at, first)]
+                                   : run == length && !cast.hadamard ? own : amax_of(tile + first);
+                    Scales scales = cast.has_one_scale() ? shared : scales_for(block);
+                    least = (block > 0) & (scales.inverse > 0) ? at_most(least, scales.inverse) : least;
+                    most = block > 0 ? at_least(most, scales.inverse) : most;
+                    const Format format = cast.format;
+                    if (cast.stochastic)
+                        for (int64_t k = first; k < first + run; k++) tile[k] = decode(format.round(tile[k] * scales.scale, noise + k), scales);
+                    else
+                        for (int64_t k = first; k < first + run; k++) tile[k] = decode(format.round(tile[k] * scales.scale), scales);
+                }
+                for (int64_t k = 0; k < length && at.column + k < matrix.inner; k += TILE)
+                    emit(Place{at.group, at.strip, at.column + k}, tile + k);
+            });
+#pragma omp critical(lockstep_reduction)
+            {
+                amax = amax_of_lanes(raise(seen, all(amax)))[0];
+                for (int lane = 0; lane < LANES; lane++) {
+                    least_inverse = std::min(least_inverse, float(least[lane]));
+                    most_inverse = std::max(most_inverse, float(most[lane]));
+                }
+            }
+        });
+    }
+
+  private:
+    const float delayed_scale;
+    const uint32_t seed;
+    const int threads;
+    int64_t length;  // of a tile
+    int64_t run;     // the length of the parts of a tile, each of which lies within one block
+    Floats tensor_amax = {};
+    float tensor_scale;
+    std::vector<Floats> amaxes;  // for each run, that of its block; empty if a tile holds whole blocks
+
+    static int64_t tile_count(const Matrix& of, int64_t length) {
+        return of.groups * of.strips() * ceil_div(of.inner, length);
+    }
+
+    int64_t runs() const { return ceil_div(matrix.inner, length) * length / run; }
+    int64_t slot(Place at, int64_t offset) const {
+        return (at.group * matrix.strips() + at.strip) * runs() + (at.column + offset) / run;
+    }
+
+    Floats amax_of(const Floats* values) const {
+        Floats found = {};
+        for (int64_t k = 0; k < run; k++) found = raise(found, values[k]);
+        return found;
+    }
+
+    void find_tensor_amax() {
+        const Matrix lines = matrix.inner_stride == 1 ? matrix : matrix.transposed();
+        const bool by_lines = lines.inner_stride == 1 && !cast.hadamard;  // which needs no tiles
+        in_parallel(by_lines ? lines.groups * lines.rows : tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
+            Floats found = {};
+            if (by_lines) {
+                for (int64_t line = begin; line < end; line++) {
+                    const float* from = lines.data + line / lines.rows * lines.group_stride + line % lines.rows * lines.row_stride;
+                    int64_t k = 0;
+                    for (; k + LANES < lines.inner; k += LANES) found = raise(found, load(from + k, LANES));
+                    found = raise(found, load(from + k, lines.inner - k));
+                }
+            } else {
+                for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place, Floats* tile, Floats) {
+                    for (int64_t k = 0; k < length; k++) found = raise(found, tile[k]);
+                });
+            }
+#pragma omp critical(lockstep_reduction)
+            tensor_amax = amax_of_lanes(raise(tensor_amax, found));
+        });
+    }
+
+    void find_block_amaxes() {
+        const int64_t count = runs(), strips = matrix.strips();
+        amaxes.resize(matrix.groups * strips * count);
+        in_parallel(tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
+            for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place at, Floats* tile, Floats) {
+                for (int64_t first = 0; first < length; first += run) amaxes[slot(at, first)] = amax_of(tile + first);
+            });
+        });
+        const int64_t wide = cast.width ? cast.width / run : count, high = cast.height ? cast.height : matrix.rows;
+        for (int64_t group = 0; group < matrix.groups; group++)
+            for (int64_t top = 0; top < strips * LANES; top += high == 1 ? LANES : high)
+                for (int64_t left = 0; left < count; left += wide)
+                    share_amax(&amaxes[group * strips * count], top, high, left, std::min(left + wide, count));
+        for (Floats each : amaxes) tensor_amax = raise(tensor_amax, each);
+        tensor_amax = amax_of_lanes(tensor_amax);
+    }
+
+    // Gives all runs of a block their common amax. Blocks of one row are done a strip at a time.
+    void share_amax(Floats* table, int64_t top, int64_t high, int64_t left, int64_t right) const {
+        const int64_t count = runs(), bottom = std::min(top + (high == 1 ? LANES : high), matrix.strips() * LANES);
+        auto for_runs = [&](auto visit) {
+            for (int64_t strip = top / LANES; strip * LANES < bottom; strip++) {
+                auto inside = LANE + uint32_t(strip * LANES - top) < uint32_t(bottom - top);
+                for (int64_t index = left; index < right; index++) visit(table[strip * count + index], inside);
+            }
+        };
+        Floats found = {};
+        for_runs([&](Floats own, auto inside) { found = inside ? raise(found, own) : found; });
+        if (high > 1) found = amax_of_lanes(found);
+        for_runs([&](Floats& own, auto inside) { own = inside ? found : own; });
+    }
+
+    Scales scales_for(Floats amax) const {
+        const float largest = cast.format.largest;
+        Floats scale, inverse, factor;
+        if (cast.rule == TWO_LEVEL) {
+            factor = E4M3.round(amax * (tensor_scale * float(1.0 / largest)));
+            inverse = factor * (1 / tensor_scale);
+            scale = at_most(1 / inverse, all(FLT_MAX));
+        } else if (cast.rule == MX_CEIL) {
+            Floats needed = at_least(amax / largest, all(FLT_MIN)), below = floor_power_of_two(needed);
+            factor = inverse = below < needed ? 2 * below : below;
+            scale = 1 / inverse;
+        } else if (cast.rule == MX_FLOOR) {
+            factor = inverse = at_least(floor_power_of_two(amax) / floor_power_of_two(all(largest)), all(FLT_MIN));
+            scale = 1 / inverse;
+        } else {
+            scale = cast.rule == DELAYED ? all(delayed_scale) : largest / at_least(amax, all(1e-12f));
+            if (cast.rule == POWER_OF_TWO) scale = floor_power_of_two(scale);
+            factor = inverse = 1 / scale;
+        }
+        if (cast.has_one_scale()) return {scale, inverse, all(1)};
+        return {scale, amax <= FLT_MAX ? inverse : all(NAN), amax <= FLT_MAX ? factor : all(NAN)};
+    }
+
+    // The fraction of a row's draw plus a column's is added up in the mantissa of a float between 1 and 2.
+    void draw(Place at, Floats* noise) const {
+        auto draws = [&](int64_t first) { return hash(seed + (LANE + uint32_t(first)) * 0x61C88647) >> 16 << 7; };
+        const Words of_rows = draws(at.strip * LANES + (cast.noise_is_transposed ? matrix.inner : 0));
+        for (int64_t k = 0; k < length; k += LANES) {
+            uint32_t of_columns[LANES];
+            const Words drawn = draws(at.column + k + (cast.noise_is_transposed ? 0 : matrix.rows));
+            std::memcpy(of_columns, &drawn, sizeof drawn);
+            for (int i = 0; i < LANES; i++)
+                noise[k + i] = (Floats)(((of_rows + of_columns[i]) & 0x7FFFFF) | 0x3F800000) - (1.5f - 0x1p-17f);
+        }
+    }
+};
