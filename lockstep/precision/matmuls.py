@@ -173,14 +173,35 @@ def _blockwise(
     left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, tiles: bool, dtype: torch.dtype
 ) -> Tensor:
     """cuBLAS reads these scales by columns. Without the padding of those for tiles, its answer is wrong."""
-    runs: F.ScalingType = F.ScalingType.BlockWise1x128
     scale_a = _row_major(_with_rows(scale_a, len(left)).T).T
     if tiles:
         scale_b = _row_major(F.pad(scale_b, (0, -scale_b.shape[1] % 4), value=1.0)).T
     else:
         scale_b = _row_major(_with_rows(scale_b, right.shape[1]).T).T
+    kernel = _opaque_blockwise_kernel if torch.compiler.is_compiling() else _blockwise_kernel
+    return kernel(left, right, scale_a, scale_b, tiles, dtype)
+
+
+def _blockwise_kernel(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, tiles: bool, dtype: torch.dtype
+) -> Tensor:
+    runs: F.ScalingType = F.ScalingType.BlockWise1x128
     kind_b = F.ScalingType.BlockWise128x128 if tiles else runs
     return F.scaled_mm(left, right, scale_a, runs, scale_b, kind_b, output_dtype=dtype)
+
+
+# Inductor would turn this `F.scaled_mm` into `torch._scaled_mm`, which wants the right operand's scales laid out in
+# another way and refuses these. It leaves an operation of our own alone, and the tag makes it keep every stride.
+_opaque_blockwise_kernel = torch.library.custom_op(
+    "lockstep::blockwise_mm", _blockwise_kernel, mutates_args=(), tags=[torch.Tag.needs_exact_strides]
+)
+
+
+@_opaque_blockwise_kernel.register_fake
+def _blockwise_result(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, tiles: bool, dtype: torch.dtype
+) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[1], dtype=dtype)
 
 
 def _tiled(inverse_scales: Tensor) -> Tensor:
@@ -195,6 +216,10 @@ def check_cuda_rules(left: Tensor, right: Tensor) -> None:
     inner, columns = right.shape
     assert inner % _ALIGNMENT == 0, f"the inner dimension {inner} is no multiple of {_ALIGNMENT}"
     assert columns % _ALIGNMENT == 0, f"the column count {columns} is no multiple of {_ALIGNMENT}"
+    assert not left.dtype == right.dtype == torch.float8_e5m2, "both operands are E5M2"
+    if torch.compiler.is_dynamo_compiling():
+        # If a backward pass reads a stride, Dynamo abandons its trace and starts again, but leaves autocast as the
+        # abandoned trace had set it, which is off. The compiled code keeps the strides of the eager one.
+        return
     assert left.stride() == (inner, 1), "the left operand is not row-major"
     assert right.stride() == (1, inner), "the right operand is not column-major"
-    assert not left.dtype == right.dtype == torch.float8_e5m2, "both operands are E5M2"

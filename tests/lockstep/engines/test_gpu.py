@@ -4,9 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
+import lockstep
 from lockstep.data.augment import Augmentation
-from lockstep.engines.compiling import missing_tool
+from lockstep.engines.compiling import compiled, missing_tool
 from lockstep.experiments.builders.machine import build_device
 from lockstep.optim import Muon
 from tests import support
@@ -81,6 +83,22 @@ def test_real_training_is_nearer_to_its_emulation_than_to_bf16(name, level, comp
     assert real.execution.network.precision.backend == "torch"
     ours, emulated = updates(real, 2), updates(build(precision=quantized, backend="emulated"), 2)
     assert distance(ours, emulated) < distance(ours, updates(build(precision="bf16"), 2))
+
+
+@pytest.mark.usefixtures("fp8_gpu")
+@pytest.mark.parametrize("name", ["fp8_current", "fp8_blockwise"])
+def test_a_compiled_model_in_a_users_loop_stays_in_bf16_and_gets_the_eager_gradients(name):
+    if lack := missing_tool(precision(name, around="bf16").on(torch.device("cuda"))):
+        pytest.skip(lack)
+    model = lockstep.quantize(nn.Sequential(nn.Linear(640, 257), nn.Linear(257, 8)).cuda(), name, exclude=["1"])
+    x, gradients = torch.randn(130, 640, device="cuda"), []
+    for forward in (compiled(model), model):
+        with torch.autocast("cuda", torch.bfloat16):
+            y = forward(x)
+        assert y.dtype == torch.bfloat16
+        gradients += torch.autograd.grad(y.float().square().sum(), model[0].weight)
+    # A few values may round the other way. FP8's own error is 4e-2.
+    assert distance(*gradients) < 1e-2
 
 
 @pytest.mark.usefixtures("fp8_gpu")
