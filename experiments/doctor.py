@@ -2,7 +2,7 @@
 
 Usage: python -m experiments.doctor [data.root=DIR]
 
-It lists devices, back ends, extras and data sets. It downloads nothing, and changes nothing.
+It lists devices, back ends, extras and data sets. It downloads nothing, and changes only the native kernel's cache.
 """
 
 import os
@@ -84,10 +84,16 @@ def _back_ends() -> Iterator[Capability]:
     import torch.distributed as dist
 
     from lockstep.engines.compiling import missing_build_tool
+    from lockstep.precision.native.build import REFERENCE, choose, requested
 
     missing = missing_build_tool()
     yield Capability(
         "compiler", None if missing else "for torch.compile", f"install {missing}, or set train.compile=false"
+    )
+    kernel = choose(requested())
+    found = None if kernel.path == REFERENCE else f"{kernel}, for 8 and 4 bits on the CPU"
+    yield Capability(
+        "kernel", found, f"8 and 4 bits are slower without it: {kernel.obstacle or 'unset LOCKSTEP_KERNEL'}"
     )
     for name, ranks in (("gloo", "CPUs"), ("nccl", "NVIDIA GPUs")):
         built = dist.is_available() and getattr(dist, f"is_{name}_available")()

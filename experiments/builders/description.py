@@ -17,6 +17,8 @@ from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
 from lockstep.optim.rules import MuonRule
+from lockstep.precision.native.build import Choice, choose
+from lockstep.precision.network import Network
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
 from lockstep.training.assembly import Training
@@ -62,9 +64,17 @@ def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
     if coverage := training.coverage:
         facts |= {"around": around(config, network.device), "layers": list(network.layers)}
         facts |= {"coverage": coverage.share, "warning": coverage.warning()}
+        if kernel := _kernel(network):
+            facts["kernel"] = kernel.path
     elif network.precision.half:
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
     return facts
+
+
+def _kernel(network: Network) -> Choice | None:
+    """What emulates the quantised matmuls, if a CPU does."""
+    precision = network.precision
+    return choose(precision.kernel) if network.device.type == "cpu" and precision.backend == "emulated" else None
 
 
 def _log_detail(text: str) -> None:
@@ -121,6 +131,8 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
     level = f" at level {config.precision.level}" if precision.level else ""
     log.info(f"precision  {facts['name']}{level} on the {precision.backend} back end{why}")
     if coverage := training.coverage:
+        if kernel := _kernel(network):
+            _log_detail(f"multiplied by {kernel}")
         only = "only plain linear layers: " if precision.only_linear else ""
         _log_detail(f"converted {only}{_folded(network.layers)}")
         for rule in getattr(config.precision, "rules", ()):

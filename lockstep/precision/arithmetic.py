@@ -9,7 +9,16 @@ from torch import Tensor
 
 from lockstep.core.pieces import is_dtensor
 from lockstep.precision import matmuls, native
-from lockstep.precision.casts import DELAYED, TENSOR, Cast, QuantizedOperand, blocked, quantize_operand, tensor_amax, transformed
+from lockstep.precision.casts import (
+    DELAYED,
+    TENSOR,
+    Cast,
+    QuantizedOperand,
+    blocked,
+    quantize_operand,
+    tensor_amax,
+    transformed,
+)
 from lockstep.precision.formats import E4M3
 from lockstep.precision.native.build import AUTO, REFERENCE, path_for
 from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
@@ -60,10 +69,14 @@ class Arithmetic:
         dw = self._matmul("weight_gradient", g, x, (True, True), scaling, x.dtype)
         return Product(unpack(pack(dw.values.float(), FP8)), dw.amaxes) if self.wide_level else dw
 
-    def readings(self, operands: tuple[Tensor, Stored, Tensor], scaling: Scaling, count: int, amaxes: Mapping[int, Tensor]) -> Tensor:
-        """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient, given some amaxes."""
+    def readings(
+        self, operands: tuple[Tensor, Stored, Tensor], scaling: Scaling, count: int, amaxes: Mapping[int, Tensor]
+    ) -> Tensor:
+        """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
         if count == 1:
-            found = [amaxes[role] if role in amaxes else tensor_amax(unpack(of).float()) for role, of in enumerate(operands)]
+            found = [
+                amaxes[role] if role in amaxes else tensor_amax(unpack(of).float()) for role, of in enumerate(operands)
+            ]
             return torch.stack(found)[:, None]
         with torch.autocast(operands[0].device.type, enabled=False):
             return torch.stack([self._health(operand, role, scaling) for role, operand in enumerate(operands)])
@@ -78,11 +91,13 @@ class Arithmetic:
         dtype: torch.dtype,
     ) -> Product:
         casts = getattr(self.recipe, name)
+        if isinstance(casts, tuple) and self._is_native(left):
+            return self._natively(name, (left, right), transposed, scaling, dtype)
         with torch.autocast(left.device.type, enabled=False):
             if not isinstance(casts, tuple):
-                return Product(matmuls.unquantized(_turn(left, transposed[0]), _turn(right, transposed[1]), casts, dtype), {})
-            if self._is_native(left):
-                return self._natively(name, (left, right), transposed, scaling, dtype)
+                return Product(
+                    matmuls.unquantized(_turn(left, transposed[0]), _turn(right, transposed[1]), casts, dtype), {}
+                )
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
@@ -96,7 +111,12 @@ class Arithmetic:
         return path_for(self.kernel) != REFERENCE
 
     def _natively(
-        self, name: str, operands: tuple[Tensor, Stored], transposed: tuple[bool, bool], scaling: Scaling, dtype: torch.dtype
+        self,
+        name: str,
+        operands: tuple[Tensor, Stored],
+        transposed: tuple[bool, bool],
+        scaling: Scaling,
+        dtype: torch.dtype,
     ) -> Product:
         described, measured = [], {}
         for side, (role, cast) in enumerate(zip(PASSES[name], getattr(self.recipe, name), strict=True)):

@@ -56,7 +56,13 @@ def _distinct(output: Tensor) -> Tensor:
 
 
 def _gradients(
-    arithmetic: Arithmetic, scaling: Scaling, probe: Tensor | None, x: Tensor, w: Stored, g: Tensor, needed: tuple[bool, bool]
+    arithmetic: Arithmetic,
+    scaling: Scaling,
+    probe: Tensor | None,
+    x: Tensor,
+    w: Stored,
+    g: Tensor,
+    needed: tuple[bool, bool],
 ) -> tuple[Any, Any, Tensor | None]:
     """Those of the input and of the weight, where they are needed, and that of the probe."""
     with torch.no_grad():
@@ -121,7 +127,9 @@ class PackedMatmul(QuantizedMatmul):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         scales, key, probe, x, data, step, _, _ = ctx.saved_tensors
-        dx, dw, readings = _gradients(ctx.arithmetic, Scaling(scales, key), probe, x, Packed(data, step), g, (True, True))
+        dx, dw, readings = _gradients(
+            ctx.arithmetic, Scaling(scales, key), probe, x, Packed(data, step), g, (True, True)
+        )
         return None, None, None, None, readings, dx, None, None, *pack(dw.float(), FP8)
 
 

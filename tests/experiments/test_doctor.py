@@ -27,7 +27,7 @@ def test_everything_is_listed_and_nothing_is_written(findings):
         "custom",
         "described",
     }
-    hardware = "cpu cuda mps npu ipu compiler gloo nccl SLURM TransformerEngine apex MS-AMP PopTorch"
+    hardware = "cpu cuda mps npu ipu compiler kernel gloo nccl SLURM TransformerEngine apex MS-AMP PopTorch"
     assert set(findings()) == {*hardware.split(), *extras, *data_sets}
     assert all(package in "".join(extras[extra]) for extra, (_, of) in doctor.EXTRAS.items() for package in of)
     assert list(Path().iterdir()) == []

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from lockstep.precision.native.build import supported
 from tests.support import ROOT, TINY_DATA, cli, summary, weights
 
 FOLDERS = ("conf", "data", "experiments", "launch", "models")
@@ -96,6 +97,15 @@ def test_it_changes_no_import_of_the_project_and_finds_its_model(site, with_init
     assert weights("sweep/0")["1.weight"].shape == (5, 128)
     assert Path("sweep/0/report.html").exists(), "the templates are missing"
     assert summary("sweep/0")["git_commit"] is None, "it ran from the checkout"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not supported(), reason="the kernel needs AVX2")
+def test_it_builds_the_native_kernel(site, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
+    said = installed(site, site / "bin/lockstep", "train", *TINY_DATA.split(), "precision=fp8", "train.max_steps=1")
+    assert "multiplied by the native" in said
+    assert len(list(Path("cache").rglob("*.so"))) == 1
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.precision.casts import DELAYED, Cast, hadamard
+from lockstep.precision.casts import DELAYED, Cast, hadamard, transformed
 from lockstep.precision.formats import smallest_normal
 from lockstep.precision.native.build import ONEDNN, library
 
@@ -60,9 +60,10 @@ def codes_and_scales(operand: Operand, key: Tensor | None, path: str) -> tuple[T
 
 
 def _matrix(operand: Operand) -> Tensor:
-    matrix = operand.matrix.float()
-    transform = operand.cast.transform
-    return transform(matrix).float() if transform and has_own_transform(operand.cast) else matrix
+    if not has_own_transform(operand.cast):
+        return operand.matrix.float()
+    with torch.autocast("cpu", enabled=False):
+        return transformed(operand.matrix, operand.cast).float()
 
 
 def _numbers(operand: Operand) -> list[float]:
@@ -115,7 +116,7 @@ def _run(
     path: str,
     stacked: int,
 ) -> tuple[Tensor, Tensor]:
-    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-1]:
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-1] or not (a.numel() and b.numel()):
         raise RuntimeError(f"Matrices shaped {list(a.shape)} and {list(b.mT.shape)} cannot be multiplied.")
     product, amaxes = _results(a, b, stacked)
     scale_a, scale_b = (None if each is None else each.float().contiguous() for each in (scale_a, scale_b))

@@ -29,17 +29,15 @@ PATHS = {
 }
 _SOURCES = Path(__file__).parent
 # Fusing a multiplication with an addition would round otherwise than the reference does.
-_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-strict-aliasing")
+_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off")
 
 
 class Choice(NamedTuple):
     path: str
-    reason: str = ""  # why it is the reference, if that was not asked for
+    obstacle: str = ""  # why it is the reference, if that was not asked for
 
     def __str__(self) -> str:
-        if self.path != REFERENCE:
-            return f"the native {self.path} kernel"
-        return f"torch's own operations, which are slower: {self.reason or 'LOCKSTEP_KERNEL asks for the reference'}"
+        return "the reference, in torch's operations" if self.path == REFERENCE else f"the native {self.path} kernel"
 
 
 def requested() -> str:
@@ -65,12 +63,10 @@ def choose(asked: str) -> Choice:
         if not paths or platform.system() != "Linux":
             raise UserError(f"the kernel needs Linux and a CPU with {'AVX2' if asked == AUTO else 'its instructions'}")
         library(paths[0])
-    except (OSError, UserError) as error:
+    except UserError as error:
         if asked != AUTO:
             raise UserError(f"LOCKSTEP_KERNEL={asked} cannot run: {error}. Unset it.") from error
-        choice = Choice(REFERENCE, str(error))
-        log.warning(f"Quantised matmuls on this CPU use {choice}.")
-        return choice
+        return Choice(REFERENCE, str(error))
     return Choice(paths[0])
 
 
@@ -81,19 +77,23 @@ def library(path: str) -> ctypes.CDLL:
     # Machines that share a home folder may differ in their system libraries.
     digest = hashlib.sha256(repr((sources, flags, platform.libc_ver())).encode()).hexdigest()[:16]
     built = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", f"lockstep/kernels/{digest}.so").expanduser()
-    if not built.exists():
-        built.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(built.with_suffix(".lock")):
-            if not built.exists():
-                _compile(flags, built)
-    return ctypes.CDLL(str(built))
+    try:
+        if not built.exists():
+            with FileLock(built.with_suffix(".lock")):
+                if not built.exists():
+                    _compile(flags, built)
+        return ctypes.CDLL(str(built))
+    except OSError as error:
+        raise UserError(f"its cache cannot be used ({error}). Name another folder in XDG_CACHE_HOME") from error
 
 
 def _compile(flags: list[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     with replacing(target, durable=True) as partial:
         try:
-            subprocess.run([*compiler, *flags, _SOURCES / "kernel.cpp", "-o", partial], capture_output=True, text=True, check=True)
+            subprocess.run(
+                [*compiler, *flags, _SOURCES / "kernel.cpp", "-o", partial], capture_output=True, text=True, check=True
+            )
         except FileNotFoundError as error:
             raise UserError(f"{compiler[0]} was not found. Install it, or name another C++ compiler in CXX") from error
         except subprocess.CalledProcessError as error:
@@ -103,4 +103,13 @@ def _compile(flags: list[str], target: Path) -> None:
 
 @constant_when_compiled
 def path_for(asked: str) -> str:
-    return choose(asked).path
+    """The path for a matmul that is about to run."""
+    choice = choose(asked)
+    if choice.obstacle:
+        _warn_once(choice.obstacle)
+    return choice.path
+
+
+@cache
+def _warn_once(obstacle: str) -> None:
+    log.warning(f"Quantised matmuls are several times slower without the native kernel: {obstacle}.")

@@ -1,7 +1,4 @@
 // casts.py, scales.py, formats.py and stochastic.py, operation for operation, so that every rounding is the same.
-//
-// A vector holds one value from each of LANES rows, which are called a strip. So the amax of a block along the inner
-// dimension is a plain maximum of vectors, and a scale rule serves LANES blocks at once.
 #pragma once
 
 #include <cfloat>
@@ -9,24 +6,28 @@
 #include <numeric>
 #include <vector>
 
-#include "vectors.h"
+#include "tiles.h"
 
-constexpr int64_t TILE = 32;       // values along the inner dimension that are cast at a time
-constexpr int64_t WIDE_TILE = 128;  // or as many as a block has, up to this
-constexpr int64_t CACHE_LINE = 16;  // floats
 constexpr int64_t PARALLEL_VALUES = 1 << 15;  // fewer are not worth a second thread
 
 enum Rule { DELAYED, EXACT, POWER_OF_TWO, MX_CEIL, MX_FLOOR, TWO_LEVEL };
 
+inline Floats floor_power_of_two(Floats values) { return (Floats)((Words)values & 0x7F800000); }
+
 struct Format {
     float largest, smallest_normal, epsilon;
 
-    Floats round(Floats values, const Floats* noise = nullptr) const;
+    Floats round(Floats values, const Floats* noise = nullptr) const {
+        values = at_most(at_least(values, all(-largest)), all(largest));
+        Floats binade = at_least(floor_power_of_two(values), all(smallest_normal));
+        if (noise) values += *noise * (binade * epsilon);
+        Floats offset = binade * (0x1.8p23f * epsilon);
+        return (values + offset) - offset;
+    }
 };
 
 constexpr Format E4M3 = {448, 0x1p-6, 0x1p-3};
 
-// This and `Matrix` are filled in by __init__.py.
 struct Cast {
     Format format;
     int32_t height, width;  // of a block; 0 is a whole axis
@@ -36,27 +37,6 @@ struct Cast {
     bool has_one_scale() const { return !height && !width; }
 };
 
-struct Matrix {
-    const float* data;
-    int64_t members, groups, rows, inner;  // members have their own scales, and groups share a tensor's scale
-    int64_t member_stride, group_stride, row_stride, inner_stride;
-
-    int64_t strips() const { return ceil_div(rows, LANES); }
-    Matrix transposed() const {
-        return {data, members, groups, inner, rows, member_stride, group_stride, inner_stride, row_stride};
-    }
-};
-
-inline Floats floor_power_of_two(Floats values) { return (Floats)((Words)values & 0x7F800000); }
-
-inline Floats Format::round(Floats values, const Floats* noise) const {
-    values = at_most(at_least(values, all(-largest)), all(largest));
-    Floats binade = at_least(floor_power_of_two(values), all(smallest_normal));
-    if (noise) values += *noise * (binade * epsilon);
-    Floats offset = binade * (0x1.8p23f * epsilon);
-    return (values + offset) - offset;
-}
-
 template <typename Word>
 Word hash(Word value) {
     value = (value ^ (value >> 16)) * 0x21F0AAAD;
@@ -64,66 +44,20 @@ Word hash(Word value) {
     return value ^ (value >> 15);
 }
 
-// Rotates 16 values of each row. It adds in the order of a matmul, and not by butterflies, which round otherwise.
-inline void hadamard(Floats* run) {
+// Rotates each 16 values of each row. It adds in the order of a matmul: butterflies would round otherwise.
+inline void hadamard(Floats* tile, int64_t length) {
     constexpr float SIGNS[16] = {1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1};
-    Floats sums[16] = {};
+    for (Floats* values = tile; values < tile + length; values += 16) {
+        Floats sums[16] = {};
 #pragma GCC unroll 16
-    for (int row = 0; row < 16; row++) {
-        Floats term = run[row] * (SIGNS[row] / 4);
+        for (int row = 0; row < 16; row++) {
+            const Floats term = values[row] * (SIGNS[row] / 4);
 #pragma GCC unroll 16
-        for (int column = 0; column < 16; column++) sums[column] += __builtin_parity(row & column) ? -term : term;
-    }
-    std::copy_n(sums, 16, run);
-}
-
-struct Place {
-    int64_t group, strip, column;
-};
-
-// Calls `visit(place, tile, amax)` for the tiles from `begin` to `end`, in the order in which they lie in memory.
-// A tile is `length` vectors, with zeros beyond the matrix. Returns the amax of each lane, before any rotation.
-template <typename Visit>
-Floats for_tiles(const Matrix& matrix, int64_t length, bool rotates, int64_t begin, int64_t end, Visit visit) {
-    const int64_t strips = matrix.strips(), tiles = ceil_div(matrix.inner, length);
-    const bool by_columns = matrix.row_stride == 1 && matrix.inner_stride != 1;
-    Floats tile[WIDE_TILE], amax = {};
-    for (int64_t index = begin; index < end; index++) {
-        int64_t group = index / (strips * tiles), rest = index % (strips * tiles);
-        Place at = by_columns ? Place{group, rest % strips, rest / strips * length}
-                              : Place{group, rest / tiles, rest % tiles * length};
-        const float* from = matrix.data + group * matrix.group_stride + at.strip * LANES * matrix.row_stride +
-                            at.column * matrix.inner_stride;
-        const int64_t rows = matrix.rows - at.strip * LANES, columns = matrix.inner - at.column;
-        // A tile reads many distant rows a little at a time, which the hardware does not foresee. So each fetches
-        // its share of the next band of tiles, in one piece.
-        const int64_t along = by_columns ? at.strip * LANES : at.column, band = by_columns ? length : LANES;
-        const float* ahead = from + band * std::max(matrix.row_stride, matrix.inner_stride) + along * (band - 1);
-        for (int64_t k = 0; k < length * LANES; k += CACHE_LINE) __builtin_prefetch(ahead + k, 0, 2);
-        if (by_columns) {
-            for (int64_t k = 0; k < length; k++) tile[k] = k < columns ? load(from + k * matrix.inner_stride, rows) : Floats{};
-        } else if (matrix.inner_stride == 1) {
-            for (int64_t k = 0; k < length; k += LANES) {
-                Floats square[LANES];
-#pragma GCC unroll 16
-                for (int row = 0; row < LANES; row++)
-                    square[row] = row < rows ? load(from + row * matrix.row_stride + k, columns - k) : Floats{};
-                transpose(square);
-#pragma GCC unroll 16
-                for (int i = 0; i < LANES; i++) tile[k + i] = square[i];
-            }
-        } else {
-            for (int64_t k = 0; k < length; k++)
-                for (int row = 0; row < LANES; row++)
-                    tile[k][row] = row < rows && k < columns ? from[row * matrix.row_stride + k * matrix.inner_stride] : 0;
+            for (int column = 0; column < 16; column++) sums[column] += __builtin_parity(row & column) ? -term : term;
         }
-        Floats own = {};
-        for (int64_t k = 0; k < length; k++) own = raise(own, tile[k]);
-        amax = raise(amax, own);
-        for (int64_t k = 0; rotates && k < length; k += 16) hadamard(tile + k);
-        visit(at, tile, own);
+#pragma GCC unroll 16
+        for (int column = 0; column < 16; column++) values[column] = sums[column];
     }
-    return amax;
 }
 
 // The scales of LANES blocks.
@@ -137,12 +71,14 @@ class Operand {
   public:
     const Matrix matrix;
     const Cast cast;
-    float amax = 0;  // known after `quantize`, as are the next two
+    float amax = 0;                                    // known after `quantize`, as are the next two
     float least_inverse = INFINITY, most_inverse = 0;  // of the blocks that hold anything but zeros
 
     // A rule that needs more than a tile's own amax makes this read the matrix once beforehand.
     Operand(const Matrix& matrix, const Cast& cast, float delayed_scale, int64_t key, int threads)
-        : matrix(matrix), cast(cast), delayed_scale(delayed_scale),
+        : matrix(matrix),
+          cast(cast),
+          delayed_scale(delayed_scale),
           seed(hash(uint32_t(key) + uint32_t(cast.number) * 0x1B873593)),
           threads(matrix.groups * matrix.rows * matrix.inner < PARALLEL_VALUES ? 1 : threads) {
         const bool is_local = cast.height == 1 && cast.width && WIDE_TILE % cast.width == 0;
@@ -169,24 +105,21 @@ class Operand {
     // Calls `emit(place, values)` for every TILE vectors, each of which is `decode(codes, scales)`.
     template <typename Decode, typename Emit>
     void quantize(Decode decode, Emit emit) {
-        in_parallel(tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
-            Floats least = all(INFINITY), most = {};
+        in_parallel(matrix.tiles(length), threads, [&](int64_t begin, int64_t end) {
+            Floats seen = {}, least = all(INFINITY), most = {};
             const Scales shared = scales_for(tensor_amax);
-            Floats seen = for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place at, Floats* tile, Floats own) {
+            for_tiles(matrix, length, begin, end, [&](Place at, Floats* tile) {
+                const Floats own = amax_of(tile, length);
+                seen = raise(seen, own);
+                if (cast.hadamard) hadamard(tile, length);
                 Floats noise[WIDE_TILE];
                 if (cast.stochastic) draw(at, noise);
                 for (int64_t first = 0; first < length; first += run) {
-                    Floats block = cast.has_one_scale() ? own
-                                   : !amaxes.empty()    ? amaxes[slot(at, first)]
-                                   : run == length && !cast.hadamard ? own : amax_of(tile + first);
-                    Scales scales = cast.has_one_scale() ? shared : scales_for(block);
+                    const Floats block = block_amax(at, first, tile, own);
+                    const Scales scales = cast.has_one_scale() ? shared : scales_for(block);
                     least = (block > 0) & (scales.inverse > 0) ? at_most(least, scales.inverse) : least;
                     most = block > 0 ? at_least(most, scales.inverse) : most;
-                    const Format format = cast.format;
-                    if (cast.stochastic)
-                        for (int64_t k = first; k < first + run; k++) tile[k] = decode(format.round(tile[k] * scales.scale, noise + k), scales);
-                    else
-                        for (int64_t k = first; k < first + run; k++) tile[k] = decode(format.round(tile[k] * scales.scale), scales);
+                    round_run(tile + first, scales, cast.stochastic ? noise + first : nullptr, decode);
                 }
                 for (int64_t k = 0; k < length && at.column + k < matrix.inner; k += TILE)
                     emit(Place{at.group, at.strip, at.column + k}, tile + k);
@@ -212,38 +145,39 @@ class Operand {
     float tensor_scale;
     std::vector<Floats> amaxes;  // for each run, that of its block; empty if a tile holds whole blocks
 
-    static int64_t tile_count(const Matrix& of, int64_t length) {
-        return of.groups * of.strips() * ceil_div(of.inner, length);
-    }
-
     int64_t runs() const { return ceil_div(matrix.inner, length) * length / run; }
     int64_t slot(Place at, int64_t offset) const {
         return (at.group * matrix.strips() + at.strip) * runs() + (at.column + offset) / run;
     }
 
-    Floats amax_of(const Floats* values) const {
-        Floats found = {};
-        for (int64_t k = 0; k < run; k++) found = raise(found, values[k]);
-        return found;
+    // Of the block to which a run belongs, given `own`, that of the whole tile before any rotation.
+    Floats block_amax(Place at, int64_t first, const Floats* tile, Floats own) const {
+        if (!amaxes.empty()) return amaxes[slot(at, first)];
+        return cast.has_one_scale() || (run == length && !cast.hadamard) ? own : amax_of(tile + first, run);
+    }
+
+    template <typename Decode>
+    void round_run(Floats* values, const Scales scales, const Floats* noise, Decode decode) const {
+        const Format format = cast.format;
+        if (noise)
+            for (int64_t k = 0; k < run; k++)
+                values[k] = decode(format.round(values[k] * scales.scale, noise + k), scales);
+        else
+            for (int64_t k = 0; k < run; k++) values[k] = decode(format.round(values[k] * scales.scale), scales);
     }
 
     void find_tensor_amax() {
         const Matrix lines = matrix.inner_stride == 1 ? matrix : matrix.transposed();
         const bool by_lines = lines.inner_stride == 1 && !cast.hadamard;  // which needs no tiles
-        in_parallel(by_lines ? lines.groups * lines.rows : tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
+        const int64_t count = by_lines ? lines.groups * lines.rows : matrix.tiles(length);
+        in_parallel(count, threads, [&](int64_t begin, int64_t end) {
             Floats found = {};
-            if (by_lines) {
-                for (int64_t line = begin; line < end; line++) {
-                    const float* from = lines.data + line / lines.rows * lines.group_stride + line % lines.rows * lines.row_stride;
-                    int64_t k = 0;
-                    for (; k + LANES < lines.inner; k += LANES) found = raise(found, load(from + k, LANES));
-                    found = raise(found, load(from + k, lines.inner - k));
-                }
-            } else {
-                for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place, Floats* tile, Floats) {
-                    for (int64_t k = 0; k < length; k++) found = raise(found, tile[k]);
+            if (by_lines) found = amax_of_rows(lines, begin, end);
+            else
+                for_tiles(matrix, length, begin, end, [&](Place, Floats* tile) {
+                    if (cast.hadamard) hadamard(tile, length);
+                    found = raise(found, amax_of(tile, length));
                 });
-            }
 #pragma omp critical(lockstep_reduction)
             tensor_amax = amax_of_lanes(raise(tensor_amax, found));
         });
@@ -252,9 +186,11 @@ class Operand {
     void find_block_amaxes() {
         const int64_t count = runs(), strips = matrix.strips();
         amaxes.resize(matrix.groups * strips * count);
-        in_parallel(tile_count(matrix, length), threads, [&](int64_t begin, int64_t end) {
-            for_tiles(matrix, length, cast.hadamard, begin, end, [&](Place at, Floats* tile, Floats) {
-                for (int64_t first = 0; first < length; first += run) amaxes[slot(at, first)] = amax_of(tile + first);
+        in_parallel(matrix.tiles(length), threads, [&](int64_t begin, int64_t end) {
+            for_tiles(matrix, length, begin, end, [&](Place at, Floats* tile) {
+                if (cast.hadamard) hadamard(tile, length);
+                for (int64_t first = 0; first < length; first += run)
+                    amaxes[slot(at, first)] = amax_of(tile + first, run);
             });
         });
         const int64_t wide = cast.width ? cast.width / run : count, high = cast.height ? cast.height : matrix.rows;

@@ -5,7 +5,7 @@
 
 #include "product.h"
 
-struct Argument {  // filled in by __init__.py
+struct Argument {  // __init__.py packs these bytes
     Matrix matrix;
     Cast cast;
     const float* delayed_scales;  // one for each member, or null
@@ -26,14 +26,18 @@ class Packing {
 
     Packing(Operand& operand, int64_t panel, bool bf16, bool scaled) {
         const Matrix& matrix = operand.matrix;
-        const int64_t panels = ceil_div(matrix.strips(), panel), steps = ceil_div(matrix.inner, TILE) * (bf16 ? TILE / 2 : TILE);
+        const int64_t panels = ceil_div(matrix.strips(), panel),
+                      steps = ceil_div(matrix.inner, TILE) * (bf16 ? TILE / 2 : TILE);
         memory.reset(new Floats[matrix.groups * panels * steps * panel]);
         packed = {memory.get(), panel, panels, steps};
-        auto decode = [=](Floats codes, const Scales& scales) { return codes * (scaled ? scales.inverse : scales.factor); };
+        auto decode = [=](Floats codes, const Scales& scales) {
+            return codes * (scaled ? scales.inverse : scales.factor);
+        };
         operand.quantize(decode, [=, packed = packed](Place at, const Floats* values) {
             Floats* to = packed.at(at.group, at.strip, bf16 ? at.column / 2 : at.column);
             if (bf16)
-                for (int k = 0; k < TILE; k += 2) to[k / 2 * panel] = (Floats)((Words)values[k] >> 16 | (Words)values[k + 1]);
+                for (int k = 0; k < TILE; k += 2)
+                    to[k / 2 * panel] = (Floats)((Words)values[k] >> 16 | (Words)values[k + 1]);
             else
                 for (int k = 0; k < TILE; k++) to[k * panel] = values[k];
         });
@@ -46,9 +50,12 @@ class Packing {
 // bf16 instructions flush subnormal inputs and sums to zero. So they get only operands that keep well within fp32's
 // normal range, alone and in products. Codes without their scales always do.
 bool suits_bf16(const Operand& a, const Operand& b) {
-    auto least = [](const Operand& of) { return double(of.least_inverse) * of.cast.format.smallest_normal * of.cast.format.epsilon; };
+    auto least = [](const Operand& of) {
+        return double(of.least_inverse) * of.cast.format.smallest_normal * of.cast.format.epsilon;
+    };
     auto most = [](const Operand& of) { return double(of.most_inverse) * of.cast.format.largest; };
-    return std::min({least(a), least(b), least(a) * least(b)}) > 0x1p-110 && std::max({most(a), most(b), most(a) * most(b)}) < 0x1p80;
+    return std::min({least(a), least(b), least(a) * least(b)}) > 0x1p-110 &&
+           std::max({most(a), most(b), most(a) * most(b)}) < 0x1p80;
 }
 
 void matmul(Operand& a, Operand& b, bool bf16, float* result, OneDnn library, int threads) {
@@ -68,7 +75,8 @@ void matmul(Operand& a, Operand& b, bool bf16, float* result, OneDnn library, in
 extern "C" {
 
 // result[members, groups, a's rows, b's rows] = a @ b.T, and amaxes[members, 2]. Returns 1 if memory ran out.
-int quantized_matmul(const Argument* a, const Argument* b, float* result, float* amaxes, const OneDnn* library, int threads) {
+int quantized_matmul(const Argument* a, const Argument* b, float* result, float* amaxes, const OneDnn* library,
+                     int threads) {
     const Matrix& shape = a->matrix;
     const bool by_member = shape.members % threads == 0 || shape.members > 4 * threads;
     const int within = by_member ? 1 : threads;

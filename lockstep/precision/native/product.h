@@ -87,7 +87,9 @@ void multiply_task(const Packed& a, const Packed& b, const Task& task, const Out
         const Floats* right = b.at(task.group, task.first_panel * PANEL, task.first_step);
         for (int64_t panel = task.first_panel; panel < task.end_panel; panel++, right += b.steps * PANEL) {
             const int64_t column = panel * PANEL * LANES, strips = ceil_div(out.columns - column, LANES);
-            auto tile = strips >= PANEL ? multiply_tile<BF16, PANEL> : strips == 2 ? multiply_tile<BF16, 2> : multiply_tile<BF16, 1>;
+            auto tile = strips >= PANEL ? multiply_tile<BF16, PANEL>
+                        : strips == 2   ? multiply_tile<BF16, 2>
+                                        : multiply_tile<BF16, 1>;
             tile(left, right, task.steps, out, row, column);
         }
     }
@@ -107,8 +109,8 @@ inline void multiply_task(const OneDnn& library, const Packed& a, const Packed& 
     for (int64_t panel = task.first_panel; panel < task.end_panel; panel++) {
         const int64_t strips = std::min(PANEL, ceil_div(out.columns, LANES) - panel * PANEL);
         try {
-            library.brgemm(rows, strips * LANES, 2 * task.steps, 2 * TASK_STEPS, PANEL * LANES, PANEL * LANES, false, left,
-                           b.at(task.group, panel * PANEL, task.first_step), (float*)sums, true);
+            library.brgemm(rows, strips * LANES, 2 * task.steps, 2 * TASK_STEPS, PANEL * LANES, PANEL * LANES, false,
+                           left, b.at(task.group, panel * PANEL, task.first_step), (float*)sums, true);
         } catch (const std::exception&) {  // the user has switched oneDNN off
             task.first_panel = panel;
             return multiply_task<true>(a, b, task, out);
@@ -129,10 +131,15 @@ inline void multiply(const Packed& a, const Packed& b, bool bf16, int64_t groups
         for (int64_t index = begin; index < end; index++) {
             const int64_t group = index / (across * down), x = index / down % across, y = index % down;
             for (int64_t step = 0; step < a.steps; step += TASK_STEPS) {
-                const Task task = {group, a.panels * y / down, a.panels * (y + 1) / down, b.panels * x / across,
-                                   b.panels * (x + 1) / across, step, std::min(TASK_STEPS, a.steps - step)};
-                const Output out = {whole.data + group * whole.rows * whole.columns, whole.rows, whole.columns, step > 0,
-                                    step + TASK_STEPS < a.steps ? 1 : whole.scale};
+                const Task task = {group,
+                                   a.panels * y / down,
+                                   a.panels * (y + 1) / down,
+                                   b.panels * x / across,
+                                   b.panels * (x + 1) / across,
+                                   step,
+                                   std::min(TASK_STEPS, a.steps - step)};
+                const Output out = {whole.data + group * whole.rows * whole.columns, whole.rows, whole.columns,
+                                    step > 0, step + TASK_STEPS < a.steps ? 1 : whole.scale};
                 if (!bf16) multiply_task<false>(a, b, task, out);
                 else if (library.brgemm) multiply_task(library, a, b, task, out);
                 else multiply_task<true>(a, b, task, out);

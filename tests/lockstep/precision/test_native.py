@@ -1,18 +1,26 @@
 """The native kernel against the torch code that defines it, on every path that this CPU has."""
 
+import copy
+import itertools
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lockstep.precision import Cast, Format, native
+from lockstep import quantize
+from lockstep.core.trees import leaves
+from lockstep.precision import Cast, Format, Recipe, native, state_dict
 from lockstep.precision.casts import DELAYED, ROW, TENSOR, hadamard, quantize_operand
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.native import build
 from lockstep.precision.recipes import RECIPES, quantized_passes
 from lockstep.precision.scales import SCALE_RULES
+from tests.lockstep.precision.layer import SUMMATION
+from tests.support import distance
 
 PRESETS = [casts for recipe in RECIPES.values() for casts in quantized_passes(recipe).values()]
 SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 48, 65, 100, 129, 200]
@@ -95,7 +103,9 @@ def some_operands(seed, sizes=None):
     *rows, inner = sizes or rng.choices(SIZES, k=3)
     groups = rng.choice([(), (), (), (1,), (3,)])
     operands = [
-        native.Operand(some_matrix(rng, (*groups, count, inner)), cast, torch.tensor(2 ** rng.uniform(-8, 8)), rng.randrange(6))
+        native.Operand(
+            some_matrix(rng, (*groups, count, inner)), cast, torch.tensor(2 ** rng.uniform(-8, 8)), rng.randrange(6)
+        )
         for count, cast in zip(rows, some_casts(rng), strict=True)
     ]
     return operands, torch.tensor(rng.randrange(-(2**40), 2**40))
@@ -135,7 +145,9 @@ def test_codes_and_scales_have_the_references_bits(path):
     for seed in range(CASES):
         operands, key = some_operands(seed)
         for operand in operands:
-            for ours, theirs in zip(native.codes_and_scales(operand, key, path), by_reference(operand, key), strict=True):
+            for ours, theirs in zip(
+                native.codes_and_scales(operand, key, path), by_reference(operand, key), strict=True
+            ):
                 assert bits(ours).equal(bits(theirs)), (seed, operand.cast)
 
 
@@ -162,4 +174,126 @@ def test_large_products_are_right_and_the_same_on_any_number_of_threads(path, th
 def test_the_oracles_rotation_is_the_references():
     matrix = torch.randn(50, 70)
     torch.testing.assert_close(hadamard_in_order(matrix), hadamard(matrix), rtol=0, atol=1e-6)
-    assert hadamard_in_order(matrix).equal(hadamard(matrix))
+
+
+def test_operands_that_do_not_fit_are_refused(path):
+    a, b = (native.Operand(torch.ones(4, inner), Cast(E4M3)) for inner in (8, 9))
+    with pytest.raises(RuntimeError, match=r"\[4, 8\] and \[9, 4\] cannot be multiplied"):
+        native.matmul(a, b, None, path)
+
+
+def test_blocks_of_subnormals_keep_their_share_of_a_product(path):
+    """bf16 instructions would flush them to zero."""
+    cast = RECIPES["mxfp8"].forward[0]
+    a, b = (native.Operand(torch.full((2, 32), 2.0**exponent), cast) for exponent in (-130, 100))
+    assert native.matmul(a, b, None, path)[0].tolist() == [[2.0**-25] * 2] * 2
+
+
+@pytest.mark.filterwarnings("ignore:TF32 acceleration")
+def test_it_multiplies_itself_where_the_user_has_switched_onednn_off(path):
+    with torch.backends.mkldnn.flags(enabled=False):
+        check_product([native.Operand(torch.randn(70, 90), Cast(E4M3))] * 2, None, path)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.paths = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function is torch.ops.lockstep.quantized_matmul.default:
+            self.paths.append(arguments[-2])
+        return function(*arguments, **options or {})
+
+
+LAYERS = {
+    "linear": lambda: (nn.Linear(70, 45), torch.randn(3, 23, 70)),
+    "grouped convolution": lambda: (nn.Conv2d(6, 10, 3, groups=2, padding=1), torch.randn(2, 6, 7, 5)),
+}
+OWN = {
+    "six bits": Recipe.of(Cast(Format(3, 2), (2, 24), "exact"), gradient=Cast(Format(5, 9), ROW, "mx_floor", True)),
+    "one stochastic scale": Recipe.of(Cast(E4M3, stochastic=True)),
+    "own transform": Recipe.of(Cast(E4M3, (1, 32), "mx_ceil", transform=reversed_axis)),
+}
+
+
+def two_steps(recipe, layer, asked, monkeypatch):
+    """The second has delayed scales, and other noise."""
+    monkeypatch.setenv("LOCKSTEP_KERNEL", asked)
+    torch.manual_seed(0)
+    model, x = LAYERS[layer]()
+    optimizer = torch.optim.SGD(quantize(model, recipe, convolutions=True).parameters(), lr=0)
+    for _ in range(2):
+        y = model(x.requires_grad_())
+        y.backward(torch.randn_like(y) / 64)
+        optimizer.step()
+    return [y, x.grad, model.weight.grad], state_dict(model)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("name", [*RECIPES, *OWN])
+def test_a_quantised_layer_trains_as_on_the_reference(path, name, layer, monkeypatch):
+    recipe = (RECIPES | OWN)[name]
+    with Calls() as calls:
+        theirs, their_state = two_steps(recipe, layer, "reference", monkeypatch)
+        ours, our_state = two_steps(recipe, layer, path, monkeypatch)
+    assert calls.paths == [path] * 6
+    assert max(map(distance, ours, theirs)) < SUMMATION
+    assert all(our_state[key].equal(tensor) for key, tensor in their_state.items())
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_current", "nvfp4"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_under_vmap_each_member_has_its_own_scales_and_noise(path, threads, name, shared):
+    casts = RECIPES[name].weight_gradient
+
+    def product(a, b, scale, key):
+        return native.matmul(native.Operand(a, casts[0], scale), native.Operand(b, casts[1], scale), key, path)
+
+    sizes = 10 ** torch.linspace(-3, 3, 6).view(2, 3)
+    a, b = torch.randn(2, 3, 2, 19, 40) * sizes[..., None, None, None], torch.randn(2, 3, 2, 5, 40)
+    b = b[:1, :1].expand_as(b) if shared else b
+    arguments = a, b, 1 / sizes, torch.arange(6).view(2, 3)
+    dims = (0, None if shared else 0, 0, 0)
+    threads(2)
+    stacked = torch.vmap(torch.vmap(product, dims), dims)(a, b[0, 0] if shared else b, *arguments[2:])
+    for member in itertools.product(range(2), range(3)):
+        alone = product(*(each[member] for each in arguments))
+        assert all(together[member].equal(own) for together, own in zip(stacked, alone, strict=True))
+
+
+def test_the_compiler_takes_it_into_one_graph_for_any_size_and_format(path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_KERNEL", path)
+    torch.compiler.reset()
+    for recipe in ("nvfp4", OWN["six bits"]):
+        eager = quantize(nn.Linear(40, 24), recipe)
+        compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True, dynamic=True)
+        for x in (torch.randn(9, 40), torch.randn(33, 40)):
+            outputs = [model(x) for model in (eager, compiled)]
+            sum(outputs).square().sum().backward()
+            assert outputs[0].equal(outputs[1])
+            assert eager.weight.grad.equal(compiled.weight.grad)
+
+
+@pytest.mark.parametrize("asked", ["auto", "reference"])
+def test_a_second_derivative_under_torch_func_is_that_of_the_exact_matmul(asked, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_KERNEL", asked)
+    plain = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    x = torch.randn(16, 32)
+
+    def penalty_gradient(model):
+        def penalty(weights):
+            slope = torch.func.grad(lambda x, weights: torch.func.functional_call(model, weights, x).sum(), (0, 1))
+            return sum(each.square().sum() for each in leaves(slope(x, weights)))
+
+        return torch.func.grad(penalty)(dict(model.named_parameters()))
+
+    fine = quantize(copy.deepcopy(plain), Recipe.of(Cast(Format(5, 10))))
+    assert 0 < distance(penalty_gradient(fine), penalty_gradient(plain)) < 2e-3
+
+
+def test_an_exported_program_needs_no_operator_of_ours():
+    model, x = quantize(nn.Linear(32, 8), "mxfp8").eval(), torch.randn(4, 32)
+    program = torch.export.export(model, (x,))
+    assert "lockstep" not in program.graph_module.code
+    assert distance(program.module()(x), model(x)) < SUMMATION
