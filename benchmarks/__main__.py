@@ -11,6 +11,7 @@ import torch
 from benchmarks.chart import draw
 from benchmarks.timing import Ratio, spread
 from lockstep.core.allocator import keep_freed_memory
+from lockstep.core.matmul import prefers_onednn
 from lockstep.experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table
@@ -24,6 +25,8 @@ NAMES = (
     "mnist",
     "vit",
     "gpt",
+    "quantize",
+    "verdict",
     "compilation",
     "recipes",
     "accuracy",
@@ -43,6 +46,8 @@ def main() -> None:
         parser.error(f"there is no benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
     keep_freed_memory()  # training sets this for itself, so the peers get it too
     console.print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    if not prefers_onednn():
+        console.print("On this CPU fp32 matmuls stay with torch's default, so fp32 through oneDNN is plain fp32 here.")
     _KEPT.mkdir(parents=True, exist_ok=True)
     ratios: list[Ratio] = []
     for name in arguments.names or NAMES:

@@ -1,23 +1,22 @@
 """The first compilation of the CIFAR-10 ViT in FP8, and its steps after that, against release ad25802."""
 
 import json
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.releases import ROOT, exported
 from benchmarks.timing import Contender, Ratio, python, race
 from benchmarks.vit import RECIPE
 
 _RELEASE = "ad25802"
-_ROOT = Path(__file__).parents[1]
 _TRAIN = f"-m experiments.train model=vit precision=fp8 accelerator=cpu {RECIPE} train.log_every=100"
 _STEPS = 100
 
 
 def compare(rounds: int) -> list[Ratio]:
-    with tempfile.TemporaryDirectory() as folder:
-        checkouts = {"ours": _ROOT, _RELEASE: _export(_RELEASE, Path(folder, "release"))}
+    with tempfile.TemporaryDirectory() as folder, exported(_RELEASE) as release:
+        checkouts = {"ours": ROOT, _RELEASE: release}
         runners = {name: _Runner(checkout, Path(folder)) for name, checkout in checkouts.items()}
         first: dict[str, Contender] = {name: runner.first_compilation for name, runner in runners.items()}
         steady: dict[str, Contender] = {name: runner.step for name, runner in runners.items()}
@@ -27,15 +26,6 @@ def compare(rounds: int) -> list[Ratio]:
         Ratio.of("The first FP8 compilation of the ViT", seconds, "ours", _RELEASE, target=2),
         Ratio.of("A step of the ViT in emulated FP8", steps, "ours", _RELEASE, target=1),
     ]
-
-
-def _export(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", commit], cwd=_ROOT, capture_output=True, check=False)
-    if archive.returncode:
-        raise SystemExit(f"This benchmark needs commit {commit}. Run it in a clone with the whole history.")
-    folder.mkdir()
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return folder
 
 
 class _Runner:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lockstep.core.matmul import fast_fp32_matmuls
 from lockstep.experiments.config.composition import compose, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.jobs import run_together
@@ -83,6 +84,16 @@ def on_one_thread(contender: Contender) -> Contender:
             return contender()
         finally:
             torch.set_num_threads(threads)
+
+    return measure
+
+
+def through_onednn(contender: Contender) -> Contender:
+    """A peer whose large fp32 matmuls go to oneDNN, as those of our own trainings do where that is faster."""
+
+    def measure() -> float:
+        with fast_fp32_matmuls():
+            return contender()
 
     return measure
 

@@ -1,0 +1,69 @@
+"""Models of transformers in a user's own loop, on 8 sequences of 128 tokens.
+
+Run as a script with a precision and a file, it writes the time and the memory of the Llama's step to that file. It
+takes only `quantize` from Lockstep, so it runs with any release.
+"""
+
+import json
+import re
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from lockstep import quantize
+
+FP32 = "fp32"
+STEPS = 5
+
+
+def llama(precision: str) -> Callable[[], None]:
+    """Its head stays in fp32, and has few FLOPs, since the vocabulary is that of bytes."""
+    torch.manual_seed(0)
+    sizes: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=256))
+    return _stepper(model if precision == FP32 else quantize(model, precision, exclude=["lm_head"]))
+
+
+def distilgpt2_with_lora(precision: str) -> Callable[[], None]:
+    """The adapters stay in fp32. The head has nearly half of the FLOPs, and is quantised like the other layers."""
+    import peft
+
+    torch.manual_seed(0)
+    pretrained = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
+    model = peft.get_peft_model(pretrained, peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True))
+    return _stepper(model if precision == FP32 else quantize(model, precision, exclude=["*.lora_*"]))
+
+
+def _stepper(model: Any) -> Callable[[], None]:
+    """A step is a forward and a backward pass, in eager mode."""
+    tokens = torch.randint(model.config.vocab_size, (8, 128))
+    model.train()
+
+    def step() -> None:
+        model.zero_grad()
+        model(input_ids=tokens, labels=tokens).loss.backward()
+
+    return step
+
+
+def _resident_bytes(field: str) -> int:
+    """From Linux's own count. The peak of `getrusage` would include that of the process which started this one."""
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def _measure(precision: str, file: str) -> None:
+    step = llama(precision)
+    before = _resident_bytes("VmRSS")
+    step()
+    seconds = timeit.timeit(step, "gc.enable()", number=STEPS) / STEPS
+    Path(file).write_text(json.dumps({"seconds": seconds, "bytes": _resident_bytes("VmHWM") - before}))
+
+
+if __name__ == "__main__":
+    _measure(*sys.argv[1:])
