@@ -156,7 +156,7 @@ def test_emulation_multiplies_in_bf16_where_that_gives_the_result_of_the_cpu(nam
     def matmuls(x, w, g):
         scaling = Scaling(torch.full((3,), 3.0, device=x.device), rounding_seed(0, x.device))
         backward = arithmetic.input_gradient(g, w, scaling, x.dtype), arithmetic.weight_gradient(g, x, scaling)
-        return torch.cat([each.flatten() for each in (arithmetic.forward(x, w, scaling), *backward)])
+        return torch.cat([arithmetic.forward(x, w, scaling).flatten(), *(each.values.flatten() for each in backward)])
 
     expected = torch.stack([matmuls(*operands) for operands in zip(x, w, g, strict=True)])
     x, w, g = (each.to(CUDA) for each in (x, w, g))
