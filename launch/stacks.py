@@ -19,7 +19,7 @@ _OTHER_FILES = 64  # that a training may have open
 _ENOUGH_FILES = 10240  # which is the most that macOS grants
 
 
-def _shared(job: dict[str, Any]) -> str:
+def shared(job: dict[str, Any]) -> str:
     """All that the jobs of a stack must have in common."""
 
     def may_differ(key: str, value: Any) -> bool:
@@ -39,7 +39,7 @@ def plan(jobs: Sequence[dict[str, Any]]) -> list[list[int]]:
     stacks: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     for index, job in enumerate(jobs):
-        form = _shared(job)
+        form = shared(job)
         if form not in filling or len(filling[form]) >= _capacity(job):
             stacks.append([])
             filling[form] = stacks[-1]

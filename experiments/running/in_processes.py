@@ -20,7 +20,6 @@ from lockstep.report.console import share_terminal
 
 log = logging.getLogger("lockstep.launch")
 
-_KILLED = "Its process was killed, by a signal or for lack of memory. Run the command again, or add launcher.nproc=1."
 _POLL_SECONDS = 0.2
 
 
@@ -73,10 +72,13 @@ def run_in_processes(
 
 
 def _note_death(task: _Task) -> _Ending:
-    log.warning(f"{task.configs[0].output_dir}{' and its stack' * (len(task.configs) > 1)}: {_KILLED}")
+    first = task.configs[0]
+    one_process = "launcher.nproc=1" if first.launcher.name == "fused" else "verdict.parallel=false"
+    error = f"Its process was killed, by a signal or for lack of memory. Run the command again, or add {one_process}."
+    log.warning(f"{first.output_dir}{' and its stack' * (len(task.configs) > 1)}: {error}")
     for config in task.configs:
-        note_failure(config, UserError(_KILLED), existed=True)
-    return _Ending(error=_KILLED)
+        note_failure(config, UserError(error), existed=True)
+    return _Ending(error=error)
 
 
 def _train(task: _Task, is_first: bool) -> _Ending:

@@ -95,6 +95,7 @@ class Parity(Section):
 class VerdictSettings(Section):
     margin: Annotated[Fraction, Field(gt=0)]
     max_seeds: Annotated[int, Field(ge=3, le=1000)]
+    parallel: bool
 
 
 class SensitivitySettings(Section):

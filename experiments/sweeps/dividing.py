@@ -1,4 +1,4 @@
-"""Dividing a fused sweep's stacks among the cores and to fit the memory, by an estimate of their work."""
+"""Dividing a fused sweep's stacks, or a verdict's jobs, among the cores and to fit the memory, by an estimate of their work."""
 
 import heapq
 import math
@@ -87,12 +87,11 @@ def divide(estimated: Sequence[tuple[list[SweepJob], Workload]]) -> Division:
     """Stay in this process, with all its threads, unless several of one thread each should end sooner."""
     stacks = [stack for stack, _ in estimated]
     config = stacks[0][0].config
-    assert isinstance(config.launcher, Fused)
     wholes = [_Part(*each) for each in estimated]
     cores = usable_cores()
     memory = _MEMORY_SHARE * free_bytes(_CPU)
     here = [part for whole in wholes for part in whole.split(1, memory)]
-    if config.launcher.nproc == 1:
+    if isinstance(config.launcher, Fused) and config.launcher.nproc == 1:
         return _in_one_process(here, "launcher.nproc=1")
     if (jobs := sum(map(len, stacks))) == 1:
         return _in_one_process(here, "there is one job")

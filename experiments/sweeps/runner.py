@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockstep.core.errors import UserError, describe
 from lockstep.experiments.config.conflicts import NO_VALIDATION
@@ -11,6 +12,7 @@ from lockstep.experiments.running.dispatch import run_job, tell_failure
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.schema.machine import Fused
 from lockstep.experiments.sweeps.grid import Grid, SweepJob
@@ -19,6 +21,9 @@ from lockstep.experiments.sweeps.numbering import Numbering
 from lockstep.experiments.sweeps.tabulation import label
 from lockstep.launch import stacks
 from lockstep.launch.dist_env import dist_env
+
+if TYPE_CHECKING:
+    from lockstep.training.workload import Workload
 
 log = logging.getLogger("lockstep.sweep")
 
@@ -29,6 +34,7 @@ class Runner:
         self._arguments = list(arguments)
         self._hydra_launcher = hydra_launcher
         self._told: set[str] = set()  # Hydra's settings that are known to have no effect
+        self._workloads: dict[str, Workload | None] = {}  # by what the jobs of a stack share
         self.numbering = Numbering(grid)
         self._roster = self.numbering.roster
         self.numbers: list[int] = []  # of this command's jobs so far
@@ -77,6 +83,9 @@ class Runner:
 
     def _launch(self, jobs: Sequence[SweepJob]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]
+        if jobs[1:] and all(_is_parallel(job.config) for job in jobs):
+            self._divide_and_run(plan)
+            return
         if not jobs or jobs[0].config.launcher.name != "fused":
             self._run_here(plan)
             return
@@ -98,7 +107,10 @@ class Runner:
         others = []
         for stack in plan:
             self._grid.enter(stack[0])
-            if workload := estimate(stack[0].config):
+            form = stacks.shared(stack[0].config.plain())
+            if form not in self._workloads:
+                self._workloads[form] = estimate(stack[0].config)
+            if workload := self._workloads[form]:
                 known.append((stack, workload))
             else:
                 others.append(stack)
@@ -121,8 +133,8 @@ class Runner:
         log.info("Only the first process prints its progress. Each job's own is in its train.log.\n")
         configs = [[job.config for job in part] for part in parts]
         launcher = configs[0][0].launcher
-        assert isinstance(launcher, Fused)
-        for index, error in run_in_processes(configs, division.processes, division.fork, begin, launcher.max_restarts):
+        restarts = launcher.max_restarts if isinstance(launcher, Fused) else 0
+        for index, error in run_in_processes(configs, division.processes, division.fork, begin, restarts):
             self._note(parts[index], error)
 
     def _run_here(self, plan: Sequence[Sequence[SweepJob]]) -> None:
@@ -148,6 +160,11 @@ class Runner:
             )
         for job, error in self._hydra_launcher.launch(jobs):
             self._note([job], describe(error))
+
+
+def _is_parallel(config: Config) -> bool:
+    """Whether this is a verdict's job that may get a process of its own."""
+    return bool(config.verdict and config.verdict.parallel) and config.launcher.name == "local" and not dist_env()
 
 
 def check_data_sets(jobs: Sequence[SweepJob]) -> None:

@@ -151,6 +151,14 @@ def test_jobs_in_several_processes_equal_their_solo_runs(command, two_processes,
     assert not [child for child in psutil.Process().children() if child.status() == psutil.STATUS_ZOMBIE]
 
 
+def test_a_verdict_gives_each_job_a_process_and_finds_what_one_process_does(command, two_processes):
+    arguments = f"verdict accelerator=cpu {MLP} train.epochs=1 precision=fp32,nvfp4 verdict.max_seeds=3"
+    assert "Using 2 processes" in command(f"{arguments} output_dir=two")[1]
+    assert "processes" not in command(f"{arguments} verdict.parallel=false output_dir=one")[1]
+    assert Path("two/verdict.json").read_text() == Path("one/verdict.json").read_text()
+    assert [summary(f"two/{job}")["engine"] for job in range(6)] == ["single"] * 6
+
+
 @pytest.mark.parametrize(("fault", "error"), [("raise", "planted crash"), ("SIGKILL", "Its process was killed")])
 def test_a_process_that_fails_takes_only_its_own_jobs_with_it(command, two_processes, fault, error):
     arguments = f"{FUSED} {FAULTY} launcher.max_jobs=2 seed=range(6)"
