@@ -84,7 +84,7 @@ def _back_ends() -> Iterator[Capability]:
     import torch.distributed as dist
 
     from lockstep.engines.compiling import missing_build_tool
-    from lockstep.precision.native.build import REFERENCE, choose, requested
+    from lockstep.native.build import REFERENCE, choose, requested
 
     missing = missing_build_tool()
     yield Capability(

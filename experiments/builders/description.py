@@ -16,8 +16,8 @@ from lockstep.experiments.builders.normalization import with_normalization
 from lockstep.experiments.builders.precisions import around
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
+from lockstep.native.build import Choice, choose
 from lockstep.optim.rules import MuonRule
-from lockstep.precision.native.build import Choice, choose
 from lockstep.precision.network import Network
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance

@@ -97,6 +97,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
     from lockstep.core.matmul import fast_fp32_matmuls
     from lockstep.experiments.builders import build, introduce
+    from lockstep.native.attention import fast_attention
     from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
     from lockstep.training.loop import Plan, train
     from lockstep.training.migration import resume
@@ -149,6 +150,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         progress(done, last, shown=not world.rank) as advance,
         peak_memory(training.execution.network.device) as peak,
         nullcontext() if training.workload.is_tiny else fast_fp32_matmuls(),  # which adds 4 µs to a small matmul
+        nullcontext() if training.workload.is_tiny else fast_attention(),
     ):
         try:
             splits = loader.splits(settings.eval_batch_size)

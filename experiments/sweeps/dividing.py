@@ -1,4 +1,4 @@
-"""Dividing a fused sweep's stacks, or a verdict's jobs, among the cores and to fit the memory, by an estimate of their work."""
+"""Dividing a fused sweep's stacks or a verdict's jobs among the cores and to fit the memory, by their work."""
 
 import heapq
 import math

@@ -9,15 +9,16 @@ and the compiler, none of which see a difference.
 """
 
 import platform
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lockstep.core.torch_private import replacing_cpu_kernels
 
 # Where oneDNN wins back the cost of its call, in multiply-adds. A batch goes by the size of one of its matrices, so
 # that a member gets the same kernel in a stack of any size.
@@ -28,27 +29,11 @@ _SHORTEST_SIDE = 8  # below which the time goes into reading the other operand
 # Each operation, with the place of its left operand among the arguments.
 _OPERATIONS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
-_routing = False
 
-
-@contextmanager
-def fast_fp32_matmuls() -> Iterator[None]:
+def fast_fp32_matmuls() -> AbstractContextManager[None]:
     """Within this, large fp32 matmuls on the CPU go to oneDNN if `prefers_onednn()`. It holds for every thread."""
-    global _routing
-    if _routing or not prefers_onednn():
-        yield
-        return
-    with torch.library._scoped_library("aten", "IMPL") as library:  # no public way takes a kernel back
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for operation, left in _OPERATIONS.items():
-                for name in (operation, f"{operation}.out"):
-                    library.impl(name, _routed(name, left), "CPU", with_keyset=True)
-        _routing = True
-        try:
-            yield
-        finally:
-            _routing = False
+    routes = {name + form: partial(_routed, left) for name, left in _OPERATIONS.items() for form in ("", ".out")}
+    return replacing_cpu_kernels(routes if prefers_onednn() else {})
 
 
 @cache
@@ -77,16 +62,10 @@ def _keeps_every_bit() -> bool:
     return all(product.equal(values) for product in products)
 
 
-def _routed(name: str, left: int) -> Callable[..., Tensor]:
-    kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
-
-    @torch.compiler.disable  # which would otherwise compile this function where a model's graph breaks
-    def routed(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if _pays(args[left], args[left + 1]):
-            return _through_onednn(kernel, keys, *args, **kwargs)
-        return kernel(keys, *args, **kwargs)
-
-    return routed
+def _routed(left: int, kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if _pays(args[left], args[left + 1]):
+        return _through_onednn(kernel, *args, **kwargs)
+    return kernel(*args, **kwargs)
 
 
 def _pays(left: Tensor, right: Tensor) -> bool:

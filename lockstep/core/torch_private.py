@@ -3,7 +3,9 @@
 import gc
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,6 +30,7 @@ without_torch_functions = torch._C.DisableTorchFunction  # a context in which no
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
 _SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
+_replaced: set[str] = set()  # the operations whose kernels are ours at the moment
 
 
 def backward(loss: Tensor) -> None:
@@ -111,6 +114,35 @@ def cpu_features() -> set[str]:
         ("amx",): torch.cpu._is_amx_tile_supported(),
     }
     return {name for names, is_there in found.items() if is_there for name in names}
+
+
+@contextmanager
+def replacing_cpu_kernels(replacements: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Within this, each of these aten operations calls `replacement(kernel, *arguments)`, which is given torch's own.
+
+    That is below autograd, autocast, vmap and the compiler. No public way takes a kernel back.
+    """
+    new = {name: replacement for name, replacement in replacements.items() if name not in _replaced}
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, replacement in new.items():
+                library.impl(name, _given_the_kernel(name, replacement), "CPU", with_keyset=True)
+        _replaced.update(new)
+        try:
+            yield
+        finally:
+            _replaced.difference_update(new)
+
+
+def _given_the_kernel(name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
+
+    @torch.compiler.disable  # which would otherwise compile this function where a model's graph breaks
+    def replaced(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(partial(kernel, keys), *args, **kwargs)
+
+    return replaced
 
 
 def constant_when_compiled(function: _Function) -> _Function:

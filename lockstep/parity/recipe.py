@@ -14,11 +14,11 @@ from torch import Tensor
 from lockstep.core.batch import Batch
 from lockstep.core.trees import select, under
 from lockstep.engines.engine import DELAYED_SCALES
+from lockstep.native.build import REFERENCE
 from lockstep.parity.findings import Finding
 from lockstep.parity.reference import take_tensors
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.traces import Trace, gradient_differences, output_differences
-from lockstep.precision.native.build import REFERENCE
 from lockstep.precision.policy import Precision
 from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.tape import Operands

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.pieces import is_dtensor
+from lockstep.native.build import AUTO, REFERENCE, path_for
 from lockstep.precision import matmuls, native
 from lockstep.precision.casts import (
     DELAYED,
@@ -20,7 +21,6 @@ from lockstep.precision.casts import (
     transformed,
 )
 from lockstep.precision.formats import E4M3
-from lockstep.precision.native.build import AUTO, REFERENCE, path_for
 from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from lockstep.core.errors import UserError
+from lockstep.native.build import requested
 from lockstep.precision import matmuls
 from lockstep.precision.casts import DELAYED, Cast
 from lockstep.precision.delayed import Window
 from lockstep.precision.half import HALVES, Half
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.loss_scale import LossScaling
-from lockstep.precision.native.build import requested
 from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
 from lockstep.precision.tape import Operands

@@ -24,7 +24,7 @@ _STACKED_WEIGHT = 1e-8  # more in a stack, whose optimizer is not fused
 _WORTHWHILE = 1.0  # the least that members must save to take turns
 
 _VMAP = 3.5  # times the Python of a plain step, for all members of a block
-_QUANTIZED = 4  # times the cost in fp32
+_QUANTIZED = 2  # times the cost in fp32
 _THREAD_SCALING = 0.7  # arithmetic is faster by the number of threads to this power, and Python is not
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.precision.native.build import supported
+from lockstep.native.build import supported
 from tests.support import ROOT, TINY_DATA, cli, summary, weights
 
 FOLDERS = ("conf", "data", "experiments", "launch", "models")

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep import quantize
 from lockstep.core.trees import leaves
+from lockstep.native import build
 from lockstep.precision import Cast, Format, Recipe, native, state_dict
 from lockstep.precision.casts import DELAYED, ROW, TENSOR, hadamard, quantize_operand
 from lockstep.precision.formats import E2M1, E4M3, E5M2
-from lockstep.precision.native import build
 from lockstep.precision.recipes import RECIPES, quantized_passes
 from lockstep.precision.scales import SCALE_RULES
 from tests.lockstep.precision.layer import SUMMATION

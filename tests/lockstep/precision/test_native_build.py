@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep import quantize
 from lockstep.core.errors import UserError
-from lockstep.precision.native import build
+from lockstep.native import build
 from tests.support import TINY_DATA, summary
 
 pytestmark = pytest.mark.skipif(not build.supported(), reason="the kernel needs AVX2")
@@ -39,7 +39,7 @@ def compiler(monkeypatch, script):
 @pytest.mark.usefixtures("new_machine")
 def test_processes_that_start_together_build_it_once_and_later_ones_need_no_compiler(monkeypatch):
     compiler(monkeypatch, 'echo >> builds; exec g++ "$@"')
-    code = "from lockstep.precision.native.build import choose; print(choose('auto').path)"
+    code = "from lockstep.native.build import choose; print(choose('auto').path)"
     processes = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) for _ in range(2)]
     (path,) = {process.communicate()[0].strip() for process in processes}
     assert Path("builds").read_text() == "\n"

@@ -4,8 +4,10 @@
 #include <immintrin.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <new>
 
 #ifdef __AVX512F__
 constexpr int64_t LANES = 16;
@@ -89,4 +91,18 @@ void in_parallel(int64_t count, int threads, Work work) {
     if (threads < 2 || count < 2) return work(0, count);
 #pragma omp parallel for num_threads(threads)
     for (int share = 0; share < threads; share++) work(count * share / threads, count * (share + 1) / threads);
+}
+
+// The same for work that allocates. False if memory ran out, since no exception may leave a thread.
+template <typename Work>
+bool within_memory(int64_t count, int threads, Work work) {
+    std::atomic<bool> fitted = true;
+    in_parallel(count, threads, [&](int64_t begin, int64_t end) {
+        try {
+            work(begin, end);
+        } catch (const std::bad_alloc&) {
+            fitted = false;
+        }
+    });
+    return fitted;
 }

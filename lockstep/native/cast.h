@@ -1,4 +1,4 @@
-// casts.py, scales.py, formats.py and stochastic.py, operation for operation, so that every rounding is the same.
+// precision/'s casts, scales, formats and noise, operation for operation, so that every rounding is the same.
 #pragma once
 
 #include <cfloat>

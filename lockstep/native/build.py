@@ -71,29 +71,28 @@ def choose(asked: str) -> Choice:
 
 
 @cache
-def library(path: str) -> ctypes.CDLL:
+def library(path: str, kernel: str = "quantized_matmul") -> ctypes.CDLL:
     flags = [*_FLAGS, *(f"-m{feature}" for feature in PATHS[path])]
-    sources = [file.read_text() for pattern in ("*.cpp", "*.h") for file in sorted(_SOURCES.glob(pattern))]
+    source = _SOURCES / f"{kernel}.cpp"
+    texts = [file.read_bytes() for file in (source, *sorted(_SOURCES.glob("*.h")))]
     # Machines that share a home folder may differ in their system libraries.
-    digest = hashlib.sha256(repr((sources, flags, platform.libc_ver())).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((texts, flags, platform.libc_ver())).encode()).hexdigest()[:16]
     built = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", f"lockstep/kernels/{digest}.so").expanduser()
     try:
         if not built.exists():
             with FileLock(built.with_suffix(".lock")):
                 if not built.exists():
-                    _compile(flags, built)
+                    _compile(source, flags, built)
         return ctypes.CDLL(str(built))
     except OSError as error:
         raise UserError(f"its cache cannot be used ({error}). Name another folder in XDG_CACHE_HOME") from error
 
 
-def _compile(flags: list[str], target: Path) -> None:
+def _compile(source: Path, flags: list[str], target: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     with replacing(target, durable=True) as partial:
         try:
-            subprocess.run(
-                [*compiler, *flags, _SOURCES / "kernel.cpp", "-o", partial], capture_output=True, text=True, check=True
-            )
+            subprocess.run([*compiler, *flags, source, "-o", partial], capture_output=True, text=True, check=True)
         except FileNotFoundError as error:
             raise UserError(f"{compiler[0]} was not found. Install it, or name another C++ compiler in CXX") from error
         except subprocess.CalledProcessError as error:

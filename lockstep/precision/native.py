@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.native.build import ONEDNN, library
 from lockstep.precision.casts import DELAYED, Cast, hadamard, transformed
 from lockstep.precision.formats import smallest_normal
-from lockstep.precision.native.build import ONEDNN, library
 
 _RULES = (DELAYED, "exact", "power_of_two", "mx_ceil", "mx_floor", "two_level")  # in the order of cast.h
-_ARGUMENT = struct.Struct("P8q3f7i2P")  # kernel.cpp's
+_ARGUMENT = struct.Struct("P8q3f7i2P")  # quantized_matmul.cpp's
 _LONGEST_BLOCK = 2**31 - 1
 # at::native::cpublas::brgemm for bf16, and brgemm_release
 _ONEDNN_SYMBOLS = (

@@ -1,11 +1,9 @@
 // The quantised matmul of a CPU. It casts both operands straight into the layout in which it multiplies them.
-#include <atomic>
 #include <memory>
-#include <new>
 
 #include "product.h"
 
-struct Argument {  // __init__.py packs these bytes
+struct Argument {  // precision/native.py packs these bytes
     Matrix matrix;
     Cast cast;
     const float* delayed_scales;  // one for each member, or null
@@ -80,21 +78,15 @@ int quantized_matmul(const Argument* a, const Argument* b, float* result, float*
     const Matrix& shape = a->matrix;
     const bool by_member = shape.members % threads == 0 || shape.members > 4 * threads;
     const int within = by_member ? 1 : threads;
-    std::atomic<bool> fitted = true;
-    in_parallel(shape.members, by_member ? threads : 1, [&](int64_t begin, int64_t end) {
-        try {
-            for (int64_t member = begin; member < end; member++) {
-                Operand left = a->of(member, within), right = b->of(member, within);
-                float* own = result + member * shape.groups * shape.rows * b->matrix.rows;
-                matmul(left, right, HAS_BF16 && left.fits_bf16() && right.fits_bf16(), own, *library, within);
-                amaxes[2 * member] = left.amax;
-                amaxes[2 * member + 1] = right.amax;
-            }
-        } catch (const std::bad_alloc&) {
-            fitted = false;
+    return !within_memory(shape.members, by_member ? threads : 1, [&](int64_t begin, int64_t end) {
+        for (int64_t member = begin; member < end; member++) {
+            Operand left = a->of(member, within), right = b->of(member, within);
+            float* own = result + member * shape.groups * shape.rows * b->matrix.rows;
+            matmul(left, right, HAS_BF16 && left.fits_bf16() && right.fits_bf16(), own, *library, within);
+            amaxes[2 * member] = left.amax;
+            amaxes[2 * member + 1] = right.amax;
         }
     });
-    return !fitted;
 }
 
 // The codes of one member's operand, and each code's inverse scale, both as [groups, rows, columns].

@@ -1,0 +1,1 @@
+"""The C++ kernels of a CPU, which are built on first use."""
