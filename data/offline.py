@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from importlib.metadata import distribution
 
+import numpy as np
 import torch
 
 from lockstep.data.dataset import DataSet, Numeric, Split, hold_out
@@ -24,10 +26,10 @@ def spirals(seed: int, size: int, test_size: int, rotations: float, noise: float
 
 def digits(seed: int) -> DataSet:
     """The 1,797 8x8 digits that ship with scikit-learn (Alpaydin and Kaynak, UCI), a fifth of them to test on."""
-    from sklearn.datasets import load_digits
-
-    loaded = load_digits()
-    everything = Split(torch.tensor(loaded.images, dtype=torch.uint8)[:, None], torch.tensor(loaded.target).long())
+    # Importing scikit-learn to have it read this file would take over a second.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = torch.from_numpy(np.loadtxt(str(file), np.uint8, delimiter=","))
+    everything = Split(rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1].long())
     return DataSet(*hold_out(everything, 0.2, seed), classes=tuple("0123456789"), mean=(8.0,), std=(8.0,), white=16)
 
 

@@ -16,9 +16,11 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from sklearn.datasets import load_digits
 
 from lockstep.core.errors import UserError
-from lockstep.data import cifar, mnist
+from lockstep.data import cifar, mnist, offline
+from lockstep.data.dataset import Split, hold_out
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
 LABELS = np.arange(6, dtype=np.uint8)
@@ -167,3 +169,12 @@ def test_cifar_as_folders_of_images_keeps_its_own_normalisation(tmp_path):
     (tmp_path / "cifar10/test").rename(tmp_path / "cifar10/val")
     with pytest.raises(UserError, match="should have train/ and test/ alone, with 10 classes"):
         cifar.cifar(10, tmp_path, download=False)
+
+
+def test_the_digits_are_those_that_scikit_learn_loads():
+    loaded = load_digits()
+    whole = Split(torch.tensor(loaded.images, dtype=torch.uint8)[:, None], torch.tensor(loaded.target).long())
+    data = offline.digits(0)
+    for ours, theirs in zip((data.train, data.test), hold_out(whole, 0.2, 0), strict=True):
+        rows = torch.arange(theirs.size)
+        torch.testing.assert_close(ours.take(rows), theirs.take(rows), rtol=0, atol=0)
