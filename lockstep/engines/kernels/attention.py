@@ -16,6 +16,7 @@ _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _FEWEST_KEYS = 64  # below which the math kernel is as fast
 _FEWEST_WEIGHTS = 2**17  # of one member's batch
+_VECTOR = 16  # fp32 values
 
 
 def attention(
@@ -31,6 +32,8 @@ def attention(
 ) -> Tensor:
     """`F.scaled_dot_product_attention`, which gets what the fused kernel cannot take, as it does for one model."""
     mask = attn_mask
+    if mask is None and not (dropout_p or is_causal or enable_gqa) and _has_short_rows(query, key):
+        return _over_short_rows(query, key, value, scale)
     if dropout_p or not (_fits(query, key, value, enable_gqa) and _mask_fits(mask, query, is_causal)):
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -42,6 +45,18 @@ def attention(
             mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
         mask = mask.expand(len(query), mask.shape[-3] if mask.ndim > 2 else 1, query.shape[2], key.shape[2])
     return _Attention.apply(query, key, value, mask, is_causal, scale)[0]
+
+
+def _has_short_rows(query: Tensor, key: Tensor) -> bool:
+    """In 16 bits the math kernel must stay, because it computes in fp32."""
+    return query.ndim == key.ndim == 4 and query.itemsize >= 4 and key.shape[2] < _VECTOR <= len(query)
+
+
+def _over_short_rows(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """torch's softmax takes its vectors along the last axis. The keys would not fill one, so the batch goes there."""
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    weights = scores.permute(2, 3, 0, 1).softmax(1).permute(2, 3, 0, 1)
+    return weights.contiguous() @ value
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> bool:

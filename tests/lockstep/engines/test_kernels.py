@@ -145,6 +145,14 @@ def test_attention(options, shapes, shared, fused):
     assert (calls.counts[FUSED], calls.counts[f"{FUSED}_backward"]) == (fused, fused)
 
 
+@pytest.mark.parametrize("options", [{}, {"scale": 0.7}, {"is_causal": True}, {"attn_mask": torch.eye(5, 6) == 0}])
+@pytest.mark.parametrize("shared", [(), (1, 2)])
+def test_attention_over_few_keys_in_a_large_batch(options, shared):
+    shapes = [(16, *shape[1:]) for shape in QKV]
+    calls = assert_equals_a_loop(partial(F.scaled_dot_product_attention, **options), *shapes, shared=shared)
+    assert calls.counts["_softmax"] == (options.keys() <= {"scale"})
+
+
 @pytest.mark.parametrize("shape", [(5, 6), (4, 5, 6), (2, 1, 1, 6), (2, 4, 5, 6), (2, 1, 5, 1)])
 @pytest.mark.parametrize("added", [False, True])
 def test_attention_with_a_mask_for_each_member(shape, added):
