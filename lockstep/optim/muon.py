@@ -1,7 +1,8 @@
 """Muon as an ordinary `torch.optim.Optimizer`, which leaves to AdamW the tensors that Muon does not suit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,10 @@ from torch.optim.optimizer import ParamsT
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.torch_private import add_adam_direction
 from lockstep.modules.patterns import matching
-from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction
+from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_directions, sides
 from lockstep.optim.skipping import adam_states, adamw_unless
+
+_MOST_IN_A_BATCH = 2**20  # values, of the matrices that a CPU orthogonalises together
 
 
 class Muon(torch.optim.Optimizer):
@@ -119,26 +122,42 @@ class Muon(torch.optim.Optimizer):
             for weight in weights:
                 if group["weight_decay"]:
                     weight.mul_(kept)
-                if group["use_muon"]:
-                    _muon_step(weight, self.state[weight], group, rate, skip)
-                else:
+                if not group["use_muon"]:
                     _adamw_step(weight, weight.grad, self.state[weight], group)
+            for batch in _batches(weights) if group["use_muon"] else ():
+                updates = [full_tensor(_momentum(weight, self.state[weight], group, skip)) for weight in batch]
+                directions = muon_directions(updates, group["adjust_lr_fn"], group["bf16"])
+                for weight, direction in zip(batch, directions, strict=True):
+                    _descend(weight, placed_like(direction, weight), rate)
         return loss
 
 
-def _muon_step(weight: Any, state: dict[str, Any], group: dict[str, Any], rate: Any, skip: Tensor | None) -> None:
+def _batches(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+    """On a CPU, small matrices of one size go together: each alone costs more in calls than in arithmetic."""
+    alike = defaultdict(list)
+    for weight in weights:
+        alike[sides(weight), weight.dtype, weight.device].append(weight)
+    for same in alike.values():
+        size = max(1, _MOST_IN_A_BATCH // same[0].numel()) if same[0].is_cpu else 1
+        yield from (same[start : start + size] for start in range(0, len(same), size))
+
+
+def _momentum(weight: Any, state: dict[str, Any], group: dict[str, Any], skip: Tensor | None) -> Tensor:
+    """Move the gradient's mean, and return what is to be orthogonalised."""
     if not state:
         state["momentum_buffer"] = torch.zeros_like(weight)
     grad = weight.grad
     if skip is not None:  # a step towards the mean leaves it where it is
         grad = torch.where(skip.bool(), state["momentum_buffer"], grad)
     mean = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
-    update = grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
-    direction = placed_like(muon_direction(full_tensor(update), group["adjust_lr_fn"], group["bf16"]), weight)
-    if skip is None:
-        weight.add_(direction, alpha=-rate)
-    else:
+    return grad.lerp(mean, group["momentum"]) if group["nesterov"] else mean
+
+
+def _descend(weight: Tensor, direction: Tensor, rate: Tensor | float) -> None:
+    if isinstance(rate, Tensor):
         weight.addcmul_(direction, rate, value=-1)
+    else:
+        weight.add_(direction, alpha=-rate)
 
 
 def _adamw_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:

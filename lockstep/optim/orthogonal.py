@@ -1,7 +1,7 @@
 """Muon's direction: a matrix with all its singular values brought close to 1."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,19 +18,42 @@ _SMALLEST_NORM = 1e-7
 
 def muon_direction(update: Tensor, adjust_lr_fn: str, bf16: bool | None) -> Tensor:
     """The orthogonalised `update`, flattened after its first axis, times the adjustment of the rate."""
+    return _as_direction(_newton_schulz(_wide(update, bf16)), update, adjust_lr_fn)
+
+
+def muon_directions(updates: Sequence[Tensor], adjust_lr_fn: str, bf16: bool | None) -> list[Tensor]:
+    """`muon_direction` of updates that have the same `sides`, in batched matmuls."""
+    if len(updates) == 1:
+        return [muon_direction(updates[0], adjust_lr_fn, bf16)]
+    orthogonal = _newton_schulz(torch.stack([_wide(update, bf16) for update in updates]))
+    return [_as_direction(*pair, adjust_lr_fn) for pair in zip(orthogonal, updates, strict=True)]
+
+
+def sides(update: Tensor) -> tuple[int, int]:
+    """The shorter and the longer side of the matrix that `update` counts as."""
+    rows = len(update)
+    columns = update.numel() // rows
+    return min(rows, columns), max(rows, columns)
+
+
+def _wide(update: Tensor, bf16: bool | None) -> Tensor:
     if bf16 is None:  # elsewhere bfloat16 is emulated, and many times slower than fp32
         bf16 = update.is_cuda and torch.cuda.get_device_capability(update.device) >= (8, 0)
     dtype = torch.bfloat16 if bf16 else torch.promote_types(update.dtype, torch.float32)
     matrix = update.flatten(1).to(dtype)
-    rows, columns = matrix.shape
-    orthogonal = _newton_schulz(matrix.mT).mT if rows > columns else _newton_schulz(matrix)
-    return orthogonal.to(update.dtype).reshape(update.shape) * RATE_ADJUSTMENTS[adjust_lr_fn](rows, columns)
+    return matrix.mT if len(matrix) > matrix.shape[1] else matrix
+
+
+def _as_direction(wide: Tensor, update: Tensor, adjust_lr_fn: str) -> Tensor:
+    matrix = wide if len(wide) == len(update) else wide.mT
+    return matrix.to(update.dtype).reshape(update.shape) * RATE_ADJUSTMENTS[adjust_lr_fn](*matrix.shape)
 
 
 def _newton_schulz(wide: Tensor) -> Tensor:
-    """From X with norm 1, repeat X = a X + (b G + c G G) X, where G = X X^T."""
-    x = wide / wide.norm().clamp(min=_SMALLEST_NORM)
+    """From X with norm 1, repeat X = a X + (b G + c G G) X, where G = X X^T. X is a matrix or a batch of them."""
+    addmm = torch.addmm if wide.ndim == 2 else torch.baddbmm
+    x = wide / wide.norm(dim=(-2, -1), keepdim=True).clamp(min=_SMALLEST_NORM)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+        x = addmm(x, addmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
     return x

@@ -45,6 +45,18 @@ def test_the_update_is_torchs(shape, options):
     assert distance(moved(partial(Muon, bf16=True, **options), shape), expected) < 1e-3
 
 
+@pytest.mark.parametrize("most", [2**20, 2 * 8 * 36])
+def test_matrices_of_one_size_move_together_as_they_do_alone(most, monkeypatch):
+    monkeypatch.setattr("lockstep.optim.muon._MOST_IN_A_BATCH", most)
+    shapes = [(8, 36), (36, 8), (8, 8), (8, 4, 3, 3), (8, 8), (9, 32)]
+    together, alone = ([nn.Parameter(torch.zeros(shape)) for shape in shapes] for _ in range(2))
+    for scale, (one, other) in enumerate(zip(together, alone, strict=True)):
+        one.grad = other.grad = torch.randn_like(one) * 10**scale
+        Muon([other]).step()
+    Muon(together).step()
+    assert max(map(distance, together, alone)) < 1e-4
+
+
 @pytest.mark.parametrize("shape", [(7,), (1, 5, 8), (6, 1, 1)], ids=str)
 def test_a_vector_gets_torchs_adamw(shape):
     ours = partial(Muon, adamw_lr=0.1, adamw_weight_decay=0.3, betas=(0.8, 0.9))
