@@ -6,27 +6,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_EPS = 1e-6
+
 
 def norm(x: Tensor) -> Tensor:
     """RMSNorm without a gain, which the next linear layer can learn."""
-    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+    if x.device.type == "cpu" and x.dtype == torch.float32:  # where torch's is not fused, and takes twice as long
+        return x * ((x * x).sum(-1, keepdim=True) / x.shape[-1] + _EPS).rsqrt()
+    return F.rms_norm(x, x.shape[-1:], eps=_EPS)
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Rotary positions (Su et al., 2021) for [batch, heads, tokens, features], pairing the features' two halves."""
-    tokens = x.shape[-2]
+    """Rotary positions (Su et al., 2021) for [batch, tokens, heads, features], pairing the features' two halves."""
+    tokens = x.shape[1]
     half = x.shape[-1] // 2
     frequencies = 10_000 ** (torch.arange(half, device=x.device) / -half)
-    angles = torch.arange(tokens, device=x.device)[:, None] * frequencies
+    angles = torch.arange(tokens, device=x.device)[:, None, None] * frequencies
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    return torch.addcmul(x * torch.cat([cos, cos], -1), x.roll(half, -1), torch.cat([-sin, sin], -1))
 
 
 def shift(x: Tensor, visible: Tensor | None) -> Tensor:
     """Token shift, as in RWKV (Peng et al., 2023): each token takes half of its features from the token before it."""
     own, passed_on = x.chunk(2, -1)
-    received = F.pad(passed_on, (0, 0, 1, 0))[:, :-1]
+    received = F.pad(passed_on, (0, 0, 1, -1))
     if visible is not None:  # padding passes nothing on
         received = received * F.pad(visible[:, 0], (1, 0)).diagonal(dim1=1, dim2=2)[..., None]
     return torch.cat([own, received], -1)
@@ -40,8 +43,9 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
-        q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        q, k = (rotate(norm(part)).to(v.dtype) for part in (q, k))
+        qk, v = self.qkv(x).unflatten(-1, (3 * self.heads, -1)).split(2 * self.heads, 2)
+        q, k = rotate(norm(qk)).to(v.dtype).chunk(2, 2)
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
         x = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None)
         return self.proj(x.transpose(1, 2).flatten(2))
 

@@ -121,7 +121,7 @@ def test_rotary_positions_are_those_of_llama():
 
     x = torch.randn(3, 2, CONTEXT, 8)
     expected, _ = apply_rotary_pos_emb(x, x, *llama().model.rotary_emb(x, torch.arange(CONTEXT)[None]))
-    torch.testing.assert_close(gpt.rotate(x), expected)
+    torch.testing.assert_close(gpt.rotate(x.transpose(1, 2)).transpose(1, 2), expected)
 
 
 def test_the_gpt_does_not_see_padding():
