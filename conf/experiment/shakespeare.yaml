@@ -6,10 +6,14 @@ defaults:
   - override /optimizer: muon
 
 model:
-  width: 96
-  heads: 3
+  width: 80
+  heads: 2
   token_shift: true
+data:
+  context: 128
 schedule:
   warmup_steps: 0
 train:
   epochs: 2
+  eval_batch_size: 64
+  eval_every: null

@@ -1,5 +1,6 @@
 # @package _global_
 optimizer:
-  lr: 0.03
-  weight_decay: 0.05
+  lr: 0.035
+  weight_decay: 0.04
+  momentum: 0.85
   adamw_lr: 0.015

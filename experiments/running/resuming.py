@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
+from lockstep.experiments.running.retuned import before_retuning
 from lockstep.experiments.running.same_code import check_code
 from lockstep.experiments.running.same_data import is_same_file, read_and_check_data
 from lockstep.experiments.running.same_start import check_start
@@ -83,6 +84,7 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
         frozen = with_format_1_defaults(config.plain())
     if not frozen:
         return config
+    config = before_retuning(config, frozen)
     kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}
     config = config.model_copy(update={"train": config.train.model_copy(update=kept)})
     if config.data.name == frozen["data"]["name"] == "csv":

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.peers import nano_gpt
+from lockstep.core.errors import UserError
 from lockstep.experiments.config.validation import validate
 from lockstep.runs.upgrade import upgrade_config
 from tests.support import TINY_DATA, config, distance, run, same_bits, training, updates, weights
@@ -40,6 +41,21 @@ def test_a_resumed_cnn_ends_with_the_same_bits():
     run(SPEEDRUN, "whole")
     run(f"{SPEEDRUN} train.max_steps=3")
     run(SPEEDRUN)
+    assert same_bits(weights("run"), weights("whole"))
+
+
+def test_a_run_of_the_earlier_shakespeare_resumes_with_its_own_settings():
+    write()
+    command = "experiment=shakespeare data=text data.path=text.txt model.depth=1"
+    earlier = (
+        f"{command} model.width=96 model.heads=3 data.context=64 "
+        "optimizer.lr=0.03 optimizer.weight_decay=0.05 optimizer.momentum=0.9"
+    )
+    run(earlier, "whole")
+    run(f"{earlier} train.max_steps=1")
+    with pytest.raises(UserError, match=r"model\.width: 96 there, 32 now"):
+        run(f"{command} model.width=32")
+    run(command)
     assert same_bits(weights("run"), weights("whole"))
 
 

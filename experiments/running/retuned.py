@@ -1,0 +1,34 @@
+"""Recipes whose settings have changed. The command that began a run of one still resumes it."""
+
+from typing import Any
+
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.schema import Config
+
+# For each recipe, a key's earlier value and today's.
+_RETUNED: dict[str, dict[str, tuple[Any, Any]]] = {
+    "shakespeare": {
+        "model.width": (96, 80),
+        "model.heads": (3, 2),
+        "data.context": (64, 128),
+        "optimizer.lr": (0.03, 0.035),
+        "optimizer.weight_decay": (0.05, 0.04),
+        "optimizer.momentum": (0.9, 0.85),
+    },
+}
+
+
+def before_retuning(config: Config, frozen: dict[str, Any]) -> Config:
+    """The config with a recipe's earlier values, if the run began with all of them and the config has all of today's.
+
+    Any other difference may be one that the user means, and is refused as usual.
+    """
+    old = named_leaves(frozen, ".")
+    new = named_leaves(config.plain(), ".")
+    for changes in _RETUNED.values():
+        if all((old.get(key), new.get(key)) == values for key, values in changes.items()):
+            for key, (earlier, _) in changes.items():
+                section, name = key.split(".")
+                settings = getattr(config, section).model_copy(update={name: earlier})
+                config = config.model_copy(update={section: settings})
+    return config
