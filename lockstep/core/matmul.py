@@ -78,7 +78,7 @@ def _pays(left: Tensor, right: Tensor) -> bool:
 
 
 def _through_onednn(matmul: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    settings: Any = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     chosen = settings.fp32_precision
     settings.fp32_precision = "bf16"
     try:
