@@ -138,11 +138,10 @@ def replacing_cpu_kernels(replacements: Mapping[str, Callable[..., Any]]) -> Ite
 def _given_the_kernel(name: str, replacement: Callable[..., Any]) -> Callable[..., Any]:
     kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
 
-    @torch.compiler.disable  # which would otherwise compile this function where a model's graph breaks
     def replaced(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return replacement(partial(kernel, keys), *args, **kwargs)
 
-    return replaced
+    return torch.compiler.disable(replaced)  # which would otherwise be compiled where a model's graph breaks
 
 
 def constant_when_compiled(function: _Function) -> _Function:

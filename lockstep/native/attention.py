@@ -63,9 +63,8 @@ def _takes(options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, *
         return False
     batch, heads, queries, features = query.shape
     keys = key.shape[2]
-    fits = key.shape == value.shape == (batch, heads, keys, features) and all(
-        t.shape == query.shape for t in like_query
-    )
+    has_every_head = key.shape == value.shape == (batch, heads, keys, features)
+    fits = has_every_head and all(tensor.shape == query.shape for tensor in like_query)
     pays = queries >= _FEWEST_QUERIES and queries * keys >= _FEWEST_WEIGHTS
     return fits and pays and _library() is not None
 

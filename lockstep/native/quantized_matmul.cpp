@@ -24,8 +24,8 @@ class Packing {
 
     Packing(Operand& operand, int64_t panel, bool bf16, bool scaled) {
         const Matrix& matrix = operand.matrix;
-        const int64_t panels = ceil_div(matrix.strips(), panel),
-                      steps = ceil_div(matrix.inner, TILE) * (bf16 ? TILE / 2 : TILE);
+        const int64_t panels = ceil_div(matrix.strips(), panel);
+        const int64_t steps = ceil_div(matrix.inner, TILE) * (bf16 ? TILE / 2 : TILE);
         memory.reset(new Floats[matrix.groups * panels * steps * panel]);
         packed = {memory.get(), panel, panels, steps};
         auto decode = [=](Floats codes, const Scales& scales) {
@@ -57,12 +57,13 @@ bool suits_bf16(const Operand& a, const Operand& b) {
 }
 
 void matmul(Operand& a, Operand& b, bool bf16, float* result, OneDnn library, int threads) {
-    const bool by_tensor = a.cast.has_one_scale() && b.cast.has_one_scale(), scaled = !bf16 && !by_tensor;
+    const bool by_tensor = a.cast.has_one_scale() && b.cast.has_one_scale();
+    const bool scaled = !bf16 && !by_tensor;
     {
         const Packing left(a, 1, bf16, scaled), right(b, PANEL, bf16, scaled);
         if (!bf16 || by_tensor || suits_bf16(a, b)) {
             float scale = a.tensor_inverse() * b.tensor_inverse();
-            if (scaled && !std::isnan(scale)) scale = 1;
+            if (scaled && !std::isnan(scale)) scale = 1;  // the operands hold it, unless it came from an overflow
             const Output out = {result, a.matrix.rows, b.matrix.rows, false, scale};
             return multiply(left.packed, right.packed, bf16, a.matrix.groups, out, library, threads);
         }

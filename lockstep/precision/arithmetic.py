@@ -95,9 +95,8 @@ class Arithmetic:
             return self._natively(name, (left, right), transposed, scaling, dtype)
         with torch.autocast(left.device.type, enabled=False):
             if not isinstance(casts, tuple):
-                return Product(
-                    matmuls.unquantized(_turn(left, transposed[0]), _turn(right, transposed[1]), casts, dtype), {}
-                )
+                turned = _turn(left, transposed[0]), _turn(right, transposed[1])
+                return Product(matmuls.unquantized(*turned, casts, dtype), {})
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
@@ -118,7 +117,9 @@ class Arithmetic:
         scaling: Scaling,
         dtype: torch.dtype,
     ) -> Product:
-        described, measured = [], {}
+        """What `_quantize` and `matmuls.emulated` do together, in one call of the native kernel."""
+        described = []
+        measured = {}
         for side, (role, cast) in enumerate(zip(PASSES[name], getattr(self.recipe, name), strict=True)):
             operand = self._as_used(operands[side], role)
             if operand is operands[side] and not native.has_own_transform(cast):
