@@ -42,7 +42,7 @@ _RECIPES = {
     "shakespeare, short, without start-up": Recipe(
         "experiment=shakespeare train.epochs=1 data.train_tokens=400000", "loss", 1.88, 1 / 5, whole_process=False
     ),
-    "cifar_speedrun": Recipe("experiment=cifar_speedrun", "accuracy", 0.8),
+    "cifar_speedrun": Recipe("experiment=cifar_speedrun", "accuracy", 0.84),
 }
 
 

@@ -39,6 +39,8 @@ data:
   crop: 0 # pad images with this many black pixels and crop them back at random
   flip: false # true mirrors half of the images left to right; alternating mirrors each in every second epoch
   mixup: 0.0 # mixup's alpha; 0 is off
+  shrink_until: 0.0 # the first share of train.epochs, rounded down, that trains on smaller images; 0 is off
+  shrink: 0.75 # what multiplies the sides of the images in those epochs
 
 loss: # further keys, added with +loss.KEY=VALUE, are its arguments
   _target_: null # a class or function of (outputs, targets) to train on; null is cross-entropy, or the squared error

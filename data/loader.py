@@ -141,6 +141,7 @@ class BatchLoader:
     def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Inputs, Tensor]:
         inputs, labels = tree_map(lambda t: t.unflatten(0, samples.shape), self._data.train.take(samples.flatten()))
         inputs = tree_map(lambda images: self._augmentation.move(images, self._seeds, epoch, slots), inputs)
+        inputs = tree_map(lambda images: self._augmentation.resize(images, epoch), inputs)
         return self._data.prepare(inputs), self._probabilities(labels)
 
     def _probabilities(self, labels: Tensor) -> Tensor:

@@ -67,9 +67,11 @@ class CNN(nn.Module):
         stride: int = 2,
         activation: str = "silu",
         average_flips: bool = False,
+        average_shifts: bool = False,
     ) -> None:
         super().__init__()
         self.average_flips = average_flips
+        self.average_shifts = average_shifts
         self.whitening = Whitening(input_shape, stride)
         self.act = ACTIVATIONS[activation]()
         widths = [8 * input_shape[0], *channels]
@@ -78,9 +80,15 @@ class CNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.average_flips and not self.training:
-            return (self._logits(images) + self._logits(images.flip(-1))) / 2
-        return self._logits(images)
+        if self.training:
+            return self._logits(images)
+        views = [images]
+        if self.average_shifts:
+            padded = F.pad(images, [1] * 4, mode="replicate")
+            views += [padded[..., :-2, :-2], padded[..., 2:, 2:]]
+        if self.average_flips:
+            views += [view.flip(-1) for view in views]
+        return torch.stack([self._logits(view) for view in views]).mean(0)
 
     def _logits(self, images: Tensor) -> Tensor:
         features = self.stages(self.act(self.whitening(images))).amax((2, 3))

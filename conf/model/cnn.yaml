@@ -9,3 +9,4 @@ model:
   stride: 2 # of the patches: 2 halves the image at once, and 1 keeps its size, for four times the arithmetic
   activation: silu # relu, gelu, gelu_tanh, silu or tanh
   average_flips: false # in evaluation, average the scores of each image and its mirror image
+  average_shifts: false # likewise with the image moved by one pixel up and left, and by one down and right

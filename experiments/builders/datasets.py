@@ -49,6 +49,8 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
             f"data.crop and data.flip move an image and not its label, which is shaped "
             f"{list(data.train.labels.shape[1:])} as a mask or a list of boxes is. Turn both off."
         )
+    if config.shrink_until and data.custom_labels and data.train.labels.ndim > 2:
+        raise UserError("data.shrink_until resizes an image and not its mask or its boxes. Set it to 0.")
     if task == "binary" and len(data.classes) == 2:
         return replace(data, binary=True)
     if task not in ("auto", data.task):

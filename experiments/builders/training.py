@@ -74,7 +74,7 @@ def build(
         max_steps=train.max_steps,
         health_every=LONGEST_LOG_INTERVAL if train.log_every == "auto" else 1,
         eval_batch_size=train.eval_batch_size,
-        augmentation=Augmentation(config.data.crop, config.data.flip, config.data.mixup),
+        augmentation=_augmentation(config),
         decay=config.schedule.name,
         cooldown=config.schedule.cooldown,
         warmup=config.schedule.warmup,
@@ -114,3 +114,9 @@ def _job(config: Config) -> Job:
     train = config.train
     optimizer = build_optimizer(config.optimizer)
     return Job(optimizer, config.seed, train.clip_norm, config.schedule.warmup_steps, train.label_smoothing)
+
+
+def _augmentation(config: Config) -> Augmentation:
+    data = config.data
+    shrunk_epochs = int(round(data.shrink_until * config.train.epochs, 6))  # in floats, 0.58 * 50 is just under 29
+    return Augmentation(data.crop, data.flip, data.mixup, data.shrink, shrunk_epochs)

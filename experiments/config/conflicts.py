@@ -10,7 +10,7 @@ from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config, Optuna
 from lockstep.experiments.schema.data import Outline
 from lockstep.experiments.schema.machine import Cuda, Slurm
-from lockstep.experiments.schema.model import Cnn, GemmSection, LeNetSection, Timm, ViTSection
+from lockstep.experiments.schema.model import Cnn, CustomModel, GemmSection, LeNetSection, Timm, ViTSection
 from lockstep.experiments.schema.optimizer import Sgd
 from lockstep.experiments.schema.precision import CustomPrecision, LossScaled, Preset, Quantized
 from lockstep.replicas.layout import per_rank
@@ -76,6 +76,8 @@ def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[
         yield f"data.crop and data.flip need images, and data={data.name} has none. Use data.mixup."
     elif data.crop and data.crop >= min(sides):
         yield f"data.crop={data.crop} can move the whole image out of sight. Use less than {min(sides)}."
+    if data.shrink_until and not (sides and isinstance(model, Cnn | Timm | CustomModel)):
+        yield "data.shrink_until needs images, and a model that takes them at any size, such as model=cnn. Set it to 0."
     if not classes and (config.metric == "accuracy" or config.train.min_accuracy or config.train.label_smoothing):
         yield "metric=accuracy, train.min_accuracy and train.label_smoothing need data with classes. Drop them."
 

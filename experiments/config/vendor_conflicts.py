@@ -132,6 +132,7 @@ def _ipu(config: Config) -> Needs:
         "engine=auto": config.engine.name == "auto" and config.zero_stage is None,
         "a constant rate without warm-up for layout.iterations": steady or layout.iterations == 1,
         "layout.read_back=group": layout.read_back == "group",
+        "data.shrink_until=0, since its program has one image size": not config.data.shrink_until,
         "top-level parameters in layout.weights": not any("." in name for name in sharded),
         "train.clip_norm=null with sharded weights": not (sharded and train.clip_norm),
         "layout.iterations=1 and train.accumulate=1 with grouped inputs": (

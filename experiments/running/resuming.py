@@ -121,10 +121,11 @@ def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tup
         raise UserError(
             f"{folder} holds a run with other settings.{lines}\nRestore these, or choose another output_dir."
         )
-    if "train.epochs" in changes and schedule != "constant":
+    if "train.epochs" in changes and (schedule != "constant" or config.data.shrink_until):
         before, now = changes["train.epochs"]
+        spread = "data.shrink_until" if schedule == "constant" else f"a {schedule} schedule"
         raise UserError(
-            f"{folder} has a {schedule} schedule over train.epochs={before}, and {now} would "
+            f"{folder} has {spread} over train.epochs={before}, and {now} would "
             "change the steps already taken. Restore it, or choose another output_dir."
         )
 

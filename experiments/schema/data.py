@@ -30,6 +30,8 @@ class Data(Section):
     crop: Whole
     flip: Literal["alternating"] | bool
     mixup: NonNegative
+    shrink_until: Fraction
+    shrink: Annotated[Fraction, Field(gt=0)]
 
     def outline(self) -> Outline | None:
         """None where only reading the data can tell."""

@@ -34,6 +34,7 @@ class Cnn(Model):
     stride: Annotated[Count, Field(le=2)]
     activation: Activation
     average_flips: bool
+    average_shifts: bool
 
 
 class ViTSection(Model):

@@ -8,6 +8,8 @@ from typing import Any
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
 _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
+    "data.shrink_until": 0.0,
+    "data.shrink": 0.75,
     "schedule.cooldown": None,
     "engine.reduce_micro_batches": True,
     "train.checkpoint_minutes": None,
@@ -21,6 +23,7 @@ _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
 }
+_ADDED_BY_MODEL: dict[str, dict[str, Any]] = {"gpt": {"token_shift": False}, "cnn": {"average_shifts": False}}
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
     "data": {"csv": {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}},
     "precision": _ADDED_BY_PRECISION,
@@ -45,8 +48,8 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     model = upgraded.get("model")
     is_pretrained = isinstance(model, dict) and model.get("library") == "timm" and model.get("pretrained")
     upgraded.setdefault("normalize_images", "data" if is_pretrained else "auto")
-    if isinstance(model, dict) and model.get("name") == "gpt" and "library" not in model:
-        upgraded["model"] = {"token_shift": False} | model
+    if isinstance(model, dict) and "library" not in model:
+        upgraded["model"] = _ADDED_BY_MODEL.get(str(model.get("name")), {}) | model
     if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}
     return upgraded

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from lockstep.data import offline
 from lockstep.data.augment import Augmentation
@@ -85,6 +86,17 @@ def test_alternating_flips_show_each_image_both_ways_in_any_two_epochs_in_a_row(
     assert torch.equal(epochs[1], epochs[0].flip(-1))
     assert torch.equal(epochs[2], epochs[0])
     assert (epochs[0] == images).flatten(2).all(2).sum() == pytest.approx(100, abs=25)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32])
+def test_the_first_epochs_get_images_that_are_shrunk_as_pillow_shrinks_them(dtype):
+    images = torch.randint(256, (2, 3, 1, 8, 12)).to(dtype)
+    shrinking = Augmentation(shrink=0.75, shrunk_epochs=2)
+    small = shrinking.resize(images, 1)
+    expected = Image.fromarray(images[1, 2, 0].float().numpy()).resize((9, 6), Image.Resampling.BILINEAR)
+    assert (small.shape, small.dtype) == ((2, 3, 1, 6, 9), dtype)
+    assert small[1, 2, 0].numpy() == pytest.approx(np.array(expected), abs=1.01 if dtype == torch.uint8 else 0.51)
+    assert torch.equal(shrinking.resize(images, 2), images)
 
 
 def test_mixup_mixes_inputs_and_labels_alike_by_a_beta_share():

@@ -108,6 +108,7 @@ def test_help_lists_groups_and_examples_without_torch():
         ("model=vit model.heads=5", "Nearest: model.heads=4"),
         ("model=vit model.head=false", "model.width=10"),
         ("data.flip=true", "need images"),
+        ("model=vit data.shrink_until=0.5", "takes them at any size"),
         ("model=cnn data=spirals", "model=cnn needs images"),
         ("train.accumulate=3", "Nearest: train.accumulate=2"),
         ("optimizer.nesterov=true", "needs momentum"),

@@ -53,6 +53,11 @@ def test_an_image_is_not_moved_without_its_mask(option):
     assert build_data(config(f"{OWN} +data.label_shape=[5] {option}")).custom_labels
 
 
+def test_an_image_is_not_shrunk_without_its_mask():
+    with pytest.raises(UserError, match="resizes an image and not its mask"):
+        build_data(config(f"{OWN} +data.label_shape=[4,4] data.shrink_until=0.5"))
+
+
 @pytest.mark.parametrize(("label_shape", "expected"), [("[4,4]", 3), ("[5]", 5)])
 def test_a_loss_and_a_metric_get_a_number_of_classes_only_where_the_labels_tell_it(label_shape, expected):
     metric = f"custom_metric._target_={HERE}.Dice custom_metric.better=higher"

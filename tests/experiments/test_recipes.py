@@ -21,6 +21,7 @@ SPEEDRUN = f"experiment=cifar_speedrun {CNN}"
         f"experiment=cifar_speedrun_gpu {CNN}",
         f"experiment=shakespeare_gpu {GPT}",
         f"experiment=shakespeare {GPT} precision=fp8",
+        f"{SPEEDRUN} precision.backend=emulated",
         f"{SPEEDRUN} precision=fp8 precision.convolutions=true",
     ],
 )
@@ -59,9 +60,22 @@ def test_a_run_of_the_earlier_shakespeare_resumes_with_its_own_settings():
     assert same_bits(weights("run"), weights("whole"))
 
 
+@pytest.mark.parametrize(("epochs", "sides"), [(1, [8]), (3, [4, 8, 8]), (4, [4, 4, 8, 8])])
+def test_the_images_are_small_for_a_share_of_the_epochs(epochs, sides):
+    loader = training(f"{SPEEDRUN} data.shape=[1,8,8] data.shrink=0.5 data.shrink_until=0.5 train.{epochs=}").loader
+    assert [loader.batch((epoch + 1) * loader.steps_per_epoch).inputs.shape[-1] for epoch in range(epochs)] == sides
+
+
+def test_a_run_that_shrinks_its_images_keeps_its_length():
+    run(f"{SPEEDRUN} schedule=constant")
+    with pytest.raises(UserError, match=r"shrink_until over train\.epochs=2"):
+        run(f"{SPEEDRUN} schedule=constant train.epochs=4")
+
+
 def test_a_stacked_cnn_makes_the_update_of_its_solo_run():
-    stacked = updates(training(f"{SPEEDRUN} seed=0", f"{SPEEDRUN} seed=1"), 2)
-    solo = updates(training(f"{SPEEDRUN} seed=1"), 2)
+    job = f"{SPEEDRUN} precision=fp32 train.epochs=2 train.batch_size=1000"  # a step at each size of the images
+    stacked = updates(training(f"{job} seed=0", f"{job} seed=1"), 2)
+    solo = updates(training(f"{job} seed=1"), 2)
     assert distance({name: update[1:] for name, update in stacked.items()}, solo) < 1e-4
 
 

@@ -143,6 +143,17 @@ def test_the_cnn_averages_flips_in_evaluation_only():
     torch.testing.assert_close(averaging.eval()(images), (plain.eval()(images) + plain(images.flip(3))) / 2)
 
 
+@pytest.mark.parametrize("flips", [False, True])
+def test_the_cnn_averages_shifts_in_evaluation_only(flips):
+    plain, averaging = (CNN((3, 6, 8), 4, (8,), average_flips=flips, average_shifts=choice) for choice in (False, True))
+    averaging.load_state_dict(plain.state_dict())
+    images = torch.randn(4, 3, 6, 8)
+    assert torch.equal(averaging(images), plain(images))
+    rows, columns = torch.arange(6)[:, None], torch.arange(8)
+    moved = [images[..., (rows + by).clamp(0, 5), (columns + by).clamp(0, 7)] for by in (-1, 0, 1)]
+    torch.testing.assert_close(averaging.eval()(images), sum(map(plain.eval(), moved)) / 3)
+
+
 def test_token_shift_takes_half_of_the_features_from_the_token_before():
     x = torch.arange(1.0, 13).view(1, 3, 4)
     assert shift(x, None).tolist() == [[[1, 2, 0, 0], [5, 6, 3, 4], [9, 10, 7, 8]]]
