@@ -15,6 +15,18 @@ _RETUNED: dict[str, dict[str, tuple[Any, Any]]] = {
         "optimizer.weight_decay": (0.05, 0.04),
         "optimizer.momentum": (0.9, 0.85),
     },
+    "cifar_speedrun": {
+        "model.average_shifts": (False, True),
+        "data.crop": (0, 1),
+        "data.shrink_until": (0.0, 0.6),
+        "train.epochs": (5, 12),
+        "train.batch_size": (250, 400),
+        "optimizer.lr": (0.12, 0.13),
+        "optimizer.weight_decay": (0.05, 0.04),
+        "optimizer.adamw_lr": (0.02, 0.03),
+    },
+    # This stands apart because a command that names its precision has the same one now as then.
+    "cifar_speedrun's precision": {"data.shrink_until": (0.0, 0.6), "precision.name": ("fp32", "bf16")},
 }
 
 

@@ -60,6 +60,19 @@ def test_a_run_of_the_earlier_shakespeare_resumes_with_its_own_settings():
     assert same_bits(weights("run"), weights("whole"))
 
 
+@pytest.mark.parametrize("precision", ["", "precision=fp32"])
+def test_a_run_of_the_earlier_cifar_speedrun_resumes_with_its_own_settings(precision):
+    both = "data=synthetic data.size=8 data.test_size=4 data.shape=[1,4,4] model.channels=[8]"
+    earlier = (
+        f"model=cnn {both} model.average_flips=true data.flip=alternating train.epochs=5 train.batch_size=250 "
+        "optimizer.lr=0.12 optimizer.weight_decay=0.05 optimizer.adamw_lr=0.02"
+    )
+    run(earlier, "whole")
+    run(f"{earlier} train.max_steps=1")
+    run(f"experiment=cifar_speedrun {both} {precision}")
+    assert same_bits(weights("run"), weights("whole"))
+
+
 @pytest.mark.parametrize(("epochs", "sides"), [(1, [8]), (3, [4, 8, 8]), (4, [4, 4, 8, 8])])
 def test_the_images_are_small_for_a_share_of_the_epochs(epochs, sides):
     loader = training(f"{SPEEDRUN} data.shape=[1,8,8] data.shrink=0.5 data.shrink_until=0.5 train.{epochs=}").loader
