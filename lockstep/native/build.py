@@ -98,6 +98,11 @@ def _compile(source: Path, flags: list[str], target: Path) -> None:
         except subprocess.CalledProcessError as error:
             cause = next((line for line in error.stderr.splitlines() if "error" in line), f"status {error.returncode}")
             raise UserError(f"{compiler[0]} cannot build the kernel ({cause}). Name g++ 10 or later in CXX") from error
+        try:
+            ctypes.CDLL(str(partial))  # before it is kept, since a compiler may be newer than the system's libraries
+        except OSError as error:
+            partial.unlink()
+            raise UserError(f"what {compiler[0]} builds does not load ({error}). Name another in CXX") from error
 
 
 @constant_when_compiled
