@@ -80,11 +80,11 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
 
     A new job of an earlier format's sweep gets that format's defaults, since it will share a mean with the old jobs.
     """
+    config = before_retuning(config, frozen)
     if not frozen and sweep_format(Path(config.output_dir)) == 1:
         frozen = with_format_1_defaults(config.plain())
     if not frozen:
         return config
-    config = before_retuning(config, frozen)
     kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}
     config = config.model_copy(update={"train": config.train.model_copy(update=kept)})
     if config.data.name == frozen["data"]["name"] == "csv":

@@ -100,6 +100,11 @@ def sweep_folders(run: Path) -> Iterator[Path]:
     return (sweep.folder / folder for folder in sweep.job_folders)
 
 
+def sweep_keys(run: Path) -> Collection[str]:
+    """Those that vary in the sweep that a run is a job of, if it is one."""
+    return _sweep_of(run).keys
+
+
 def sweep_format(run: Path) -> int:
     """The format in which a run's sweep began, or today's."""
     return _sweep_of(run).first_format
@@ -109,6 +114,7 @@ class _Sweep(NamedTuple):
     folder: Path
     job_folders: Collection[str] = ()
     first_format: int = FORMAT_VERSION
+    keys: Collection[str] = ()
 
 
 def _sweep_of(run: Path) -> _Sweep:
@@ -124,4 +130,4 @@ def _sweep_of(run: Path) -> _Sweep:
 def _read_sweep(folder: Path, *_version: int) -> _Sweep:
     """Cached, because every job asks."""
     roster = Roster.read(folder)
-    return _Sweep(folder, dict.fromkeys(job.folder for job in roster.jobs), roster.first_format)
+    return _Sweep(folder, dict.fromkeys(job.folder for job in roster.jobs), roster.first_format, roster.keys)

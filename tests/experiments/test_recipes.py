@@ -1,5 +1,7 @@
 """The tuned recipes in small, and the peer that they are timed against."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -60,17 +62,30 @@ def test_a_run_of_the_earlier_shakespeare_resumes_with_its_own_settings():
     assert same_bits(weights("run"), weights("whole"))
 
 
+SMALLEST = "data=synthetic data.size=8 data.test_size=4 data.shape=[1,4,4] model.channels=[8]"
+EARLIER_SPEEDRUN = (
+    f"model=cnn {SMALLEST} model.average_flips=true data.flip=alternating train.epochs=5 train.batch_size=250 "
+    "optimizer.lr=0.12 optimizer.weight_decay=0.05 optimizer.adamw_lr=0.02"
+)
+
+
 @pytest.mark.parametrize("precision", ["", "precision=fp32"])
 def test_a_run_of_the_earlier_cifar_speedrun_resumes_with_its_own_settings(precision):
-    both = "data=synthetic data.size=8 data.test_size=4 data.shape=[1,4,4] model.channels=[8]"
-    earlier = (
-        f"model=cnn {both} model.average_flips=true data.flip=alternating train.epochs=5 train.batch_size=250 "
-        "optimizer.lr=0.12 optimizer.weight_decay=0.05 optimizer.adamw_lr=0.02"
-    )
-    run(earlier, "whole")
-    run(f"{earlier} train.max_steps=1")
-    run(f"experiment=cifar_speedrun {both} {precision}")
+    run(EARLIER_SPEEDRUN, "whole")
+    run(f"{EARLIER_SPEEDRUN} train.max_steps=1")
+    run(f"experiment=cifar_speedrun {SMALLEST} {precision}")
     assert same_bits(weights("run"), weights("whole"))
+
+
+@pytest.mark.parametrize("grid", ["seed=0,1", "precision=fp32,bf16"])
+def test_a_new_job_in_a_sweep_of_an_earlier_recipe_trains_as_the_old_ones_did(grid, command, monkeypatch):
+    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+    assert command(f"train -m {EARLIER_SPEEDRUN} {grid} output_dir=whole")[0] == 0
+    shutil.copytree("whole", "sweep")
+    shutil.rmtree("sweep/1")
+    status, said = command(f"train -m experiment=cifar_speedrun {SMALLEST} {grid} output_dir=sweep")
+    assert status == 0, said
+    assert same_bits(weights("sweep/1"), weights("whole/1"))
 
 
 @pytest.mark.parametrize(("epochs", "sides"), [(1, [8]), (3, [4, 8, 8]), (4, [4, 4, 8, 8])])
