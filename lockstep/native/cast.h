@@ -3,6 +3,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <mutex>
 #include <numeric>
 #include <vector>
 
@@ -71,7 +72,7 @@ class Operand {
   public:
     const Matrix matrix;
     const Cast cast;
-    float amax = 0;                                    // known after `quantize`, as are the next two
+    float amax = 0;                                    // known once all is quantised, as are the next two
     float least_inverse = INFINITY, most_inverse = 0;  // of the blocks that hold anything but zeros
 
     // A rule that needs more than a tile's own amax makes this read the matrix once beforehand.
@@ -96,51 +97,56 @@ class Operand {
         return cast.rule != EXACT && cast.format.epsilon >= (cast.rule == TWO_LEVEL ? 0x1p-3f : 0x1p-7f);
     }
 
-    // What `factor` leaves out of the inverse scales. Like them, it carries an overflow as NaN.
+    // What `factor` leaves out of the inverse scales.
     float tensor_inverse() const {
-        if (!cast.has_one_scale()) return cast.rule == TWO_LEVEL ? 1 / tensor_scale : 1;
-        return amax <= FLT_MAX && tensor_amax[0] <= FLT_MAX ? scales_for(tensor_amax).inverse[0] : NAN;
+        if (cast.has_one_scale()) return scales_for(tensor_amax).inverse[0];
+        return cast.rule == TWO_LEVEL ? 1 / tensor_scale : 1;
     }
 
-    // Calls `emit(place, values)` for every TILE vectors, each of which is `decode(codes, scales)`.
+    // Whether its one scale must be NaN, since rounding saturates. The scales of blocks show that themselves.
+    bool has_overflowed() const { return cast.has_one_scale() && !(amax <= FLT_MAX && tensor_amax[0] <= FLT_MAX); }
+
+    // Calls `emit(place, values)` for every TILE vectors of a region, each of which is `decode(codes, scales)`.
     template <typename Decode, typename Emit>
-    void quantize(Decode decode, Emit emit) {
-        in_parallel(matrix.tiles(length), threads, [&](int64_t begin, int64_t end) {
-            Floats seen = {}, least = all(INFINITY), most = {};
-            const Scales shared = scales_for(tensor_amax);
-            for_tiles(matrix, length, begin, end, [&](Place at, Floats* tile) {
-                const Floats own = amax_of(tile, length);
-                seen = raise(seen, own);
-                if (cast.hadamard) hadamard(tile, length);
-                Floats noise[WIDE_TILE];
-                if (cast.stochastic) draw(at, noise);
-                for (int64_t first = 0; first < length; first += run) {
-                    const Floats block = block_amax(at, first, tile, own);
-                    const Scales scales = cast.has_one_scale() ? shared : scales_for(block);
-                    least = (block > 0) & (scales.inverse > 0) ? at_most(least, scales.inverse) : least;
-                    most = block > 0 ? at_least(most, scales.inverse) : most;
-                    round_run(tile + first, scales, cast.stochastic ? noise + first : nullptr, decode);
-                }
-                for (int64_t k = 0; k < length && at.column + k < matrix.inner; k += TILE)
-                    emit(Place{at.group, at.strip, at.column + k}, tile + k);
-            });
-#pragma omp critical(lockstep_reduction)
-            {
-                amax = amax_of_lanes(raise(seen, all(amax)))[0];
-                for (int lane = 0; lane < LANES; lane++) {
-                    least_inverse = std::min(least_inverse, float(least[lane]));
-                    most_inverse = std::max(most_inverse, float(most[lane]));
-                }
+    void quantize(const Region& region, Decode decode, Emit emit) {
+        Floats seen = {}, least = all(INFINITY), most = {};
+        const Scales shared = scales_for(tensor_amax);
+        for_tiles(matrix, region, length, [&](Place at, Floats* tile) {
+            const Floats own = amax_of(tile, length);
+            seen = raise(seen, own);
+            if (cast.hadamard) hadamard(tile, length);
+            Floats noise[WIDE_TILE];
+            if (cast.stochastic) draw(at, noise);
+            for (int64_t first = 0; first < length; first += run) {
+                const Floats block = block_amax(at, first, tile, own);
+                const Scales scales = cast.has_one_scale() ? shared : scales_for(block);
+                least = (block > 0) & (scales.inverse > 0) ? at_most(least, scales.inverse) : least;
+                most = block > 0 ? at_least(most, scales.inverse) : most;
+                round_run(tile + first, scales, cast.stochastic ? noise + first : nullptr, decode);
             }
+            for (int64_t k = 0; k < length && at.column + k < matrix.inner; k += TILE)
+                emit(Place{at.group, at.strip, at.column + k}, tile + k);
         });
+        const std::lock_guard<std::mutex> alone(totals);
+        amax = amax_of_lanes(raise(seen, all(amax)))[0];
+        for (int lane = 0; lane < LANES; lane++) {
+            least_inverse = std::min(least_inverse, float(least[lane]));
+            most_inverse = std::max(most_inverse, float(most[lane]));
+        }
+    }
+
+    template <typename Work>
+    void for_all_regions(Work work) const {
+        for_regions(matrix, length, threads, work);
     }
 
   private:
     const float delayed_scale;
     const uint32_t seed;
     const int threads;
-    int64_t length;  // of a tile
-    int64_t run;     // the length of the parts of a tile, each of which lies within one block
+    std::mutex totals;  // guards what the threads find together
+    int64_t length;     // of a tile
+    int64_t run;        // the length of the parts of a tile, each of which lies within one block
     Floats tensor_amax = {};
     float tensor_scale;
     std::vector<Floats> amaxes;  // for each run, that of its block; empty if a tile holds whole blocks
@@ -167,18 +173,16 @@ class Operand {
     }
 
     void find_tensor_amax() {
-        const Matrix lines = matrix.inner_stride == 1 ? matrix : matrix.transposed();
-        const bool by_lines = lines.inner_stride == 1 && !cast.hadamard;  // which needs no tiles
-        const int64_t count = by_lines ? lines.groups * lines.rows : matrix.tiles(length);
-        in_parallel(count, threads, [&](int64_t begin, int64_t end) {
+        for_all_regions([&](const Region& region) {
             Floats found = {};
-            if (by_lines) found = amax_of_rows(lines, begin, end);
+            if (!cast.hadamard && (matrix.row_stride == 1 || matrix.inner_stride == 1))
+                found = amax_of_lines(matrix, region);
             else
-                for_tiles(matrix, length, begin, end, [&](Place, Floats* tile) {
+                for_tiles(matrix, region, length, [&](Place, Floats* tile) {
                     if (cast.hadamard) hadamard(tile, length);
                     found = raise(found, amax_of(tile, length));
                 });
-#pragma omp critical(lockstep_reduction)
+            const std::lock_guard<std::mutex> alone(totals);
             tensor_amax = amax_of_lanes(raise(tensor_amax, found));
         });
     }
@@ -186,8 +190,8 @@ class Operand {
     void find_block_amaxes() {
         const int64_t count = runs(), strips = matrix.strips();
         amaxes.resize(matrix.groups * strips * count);
-        in_parallel(matrix.tiles(length), threads, [&](int64_t begin, int64_t end) {
-            for_tiles(matrix, length, begin, end, [&](Place at, Floats* tile) {
+        for_all_regions([&](const Region& region) {
+            for_tiles(matrix, region, length, [&](Place at, Floats* tile) {
                 if (cast.hadamard) hadamard(tile, length);
                 for (int64_t first = 0; first < length; first += run)
                     amaxes[slot(at, first)] = amax_of(tile + first, run);

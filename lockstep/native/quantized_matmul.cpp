@@ -1,7 +1,10 @@
 // The quantised matmul of a CPU. It casts both operands straight into the layout in which it multiplies them.
 #include <memory>
 
+#include "cast.h"
 #include "product.h"
+
+constexpr int64_t PARALLEL_PRODUCTS = 1 << 20;  // fewer are not worth a second thread
 
 struct Argument {  // precision/native.py packs these bytes
     Matrix matrix;
@@ -16,59 +19,108 @@ struct Argument {  // precision/native.py packs these bytes
     }
 };
 
-// Owns a `Packed` operand. It holds the codes times the blocks' factors in bf16, or times the inverse scales in fp32.
-// One scale for the whole tensor waits for the product, unless `scaled` says otherwise.
-class Packing {
+// a @ b.T for one member. The right operand is packed whole, and the left one a block at a time, just before its use.
+// In bf16 they hold their codes times the blocks' factors, and in fp32 times the inverse scales. Where each operand has
+// one scale, they hold only the codes.
+class Product {
   public:
-    Packed packed;
-
-    Packing(Operand& operand, int64_t panel, bool bf16, bool scaled) {
-        const Matrix& matrix = operand.matrix;
-        const int64_t panels = ceil_div(matrix.strips(), panel);
-        const int64_t steps = ceil_div(matrix.inner, TILE) * (bf16 ? TILE / 2 : TILE);
-        memory.reset(new Floats[matrix.groups * panels * steps * panel]);
-        packed = {memory.get(), panel, panels, steps};
-        auto decode = [=](Floats codes, const Scales& scales) {
-            return codes * (scaled ? scales.inverse : scales.factor);
-        };
-        operand.quantize(decode, [=, packed = packed](Place at, const Floats* values) {
-            Floats* to = packed.at(at.group, at.strip, bf16 ? at.column / 2 : at.column);
-            if (bf16)
-                for (int k = 0; k < TILE; k += 2)
-                    to[k / 2 * panel] = (Floats)((Words)values[k] >> 16 | (Words)values[k + 1]);
-            else
-                for (int k = 0; k < TILE; k++) to[k * panel] = values[k];
+    Product(Operand& a, Operand& b, bool bf16)
+        : a(a),
+          b(b),
+          bf16(bf16),
+          is_scaled(!bf16 && !(a.cast.has_one_scale() && b.cast.has_one_scale())),
+          per_word(bf16 ? 2 : 1),
+          steps(ceil_div(a.matrix.inner, TILE) * TILE / per_word),
+          panels(ceil_div(b.matrix.strips(), PANEL)),
+          right(new Floats[b.matrix.groups * panels * steps * PANEL]) {
+        b.for_all_regions([&](const Region& region) {
+            pack(b, region, PANEL,
+                 [&](Place at) { return panel(at.group, at.strip / PANEL, at.column / per_word) + at.strip % PANEL; });
         });
     }
 
+    // Threads divide the result and never a sum, so that their number changes no bit.
+    void compute(float* result, const OneDnn& library, int threads) {
+        const int64_t groups = a.matrix.groups, strips = a.matrix.strips();
+        if (groups * a.matrix.rows * b.matrix.rows * steps < PARALLEL_PRODUCTS) threads = 1;
+        const int64_t down = std::min(strips, ceil_div(ceil_div(strips, BLOCK_ROWS / LANES), threads) * threads);
+        const int64_t across = std::min(panels, ceil_div(threads, groups * down));
+        const float scale = is_scaled ? 1 : a.tensor_inverse() * b.tensor_inverse();
+        in_parallel(groups * down * across, threads, [&](int64_t begin, int64_t end) {
+            for (int64_t task = begin; task < end; task++) {
+                const int64_t y = task / across % down, x = task % across;
+                const Region rows = {task / (across * down), strips * y / down, strips * (y + 1) / down, 0, 0};
+                compute_part(rows, panels * x / across, panels * (x + 1) / across, result, scale, library);
+            }
+            if (library.brgemm) library.release(true);
+        });
+        if (a.has_overflowed() || b.has_overflowed()) std::fill_n(result, groups * a.matrix.rows * b.matrix.rows, NAN);
+    }
+
   private:
-    std::unique_ptr<Floats[]> memory;
+    Operand &a, &b;
+    const bool bf16, is_scaled;
+    const int64_t per_word, steps, panels;
+    const std::unique_ptr<Floats[]> right;
+
+    Floats* panel(int64_t group, int64_t number, int64_t step) const {
+        return &right[((group * panels + number) * steps + step) * PANEL];
+    }
+
+    // A tile's words go to `address(place)`, `stride` vectors apart.
+    template <typename Address>
+    void pack(Operand& operand, const Region& region, int64_t stride, Address address) const {
+        auto decode = [is_scaled = is_scaled](Floats codes, const Scales& scales) {
+            return codes * (is_scaled ? scales.inverse : scales.factor);
+        };
+        operand.quantize(region, decode, [&](Place at, const Floats* values) {
+            Floats* to = address(at);
+            if (bf16)
+                for (int k = 0; k < TILE; k += 2)
+                    to[k / 2 * stride] = (Floats)((Words)values[k] >> 16 | (Words)values[k + 1]);
+            else
+                for (int k = 0; k < TILE; k++) to[k * stride] = values[k];
+        });
+    }
+
+    void compute_part(Region region, int64_t first_panel, int64_t end_panel, float* result, float scale,
+                      const OneDnn& library) {
+        const int64_t top = region.first_strip * LANES, first_column = first_panel * PANEL * LANES;
+        Floats left[BLOCK_ROWS / LANES * BLOCK_STEPS];
+        Block block;
+        block.left = left;
+        block.panel_stride = steps * PANEL;
+        block.row_stride = b.matrix.rows;
+        block.result = result + (region.group * a.matrix.rows + top) * block.row_stride + first_column;
+        block.rows = std::min(region.end_strip * LANES, a.matrix.rows) - top;
+        block.columns = std::min(end_panel * PANEL * LANES, b.matrix.rows) - first_column;
+        for (int64_t step = 0; step < steps; step += BLOCK_STEPS) {
+            block.steps = std::min(BLOCK_STEPS, steps - step);
+            block.right = panel(region.group, first_panel, step);
+            block.adds = step > 0;
+            block.scale = step + block.steps < steps ? 1 : scale;
+            region.first_column = step * per_word;
+            region.end_column = (step + block.steps) * per_word;
+            pack(a, region, 1, [&](Place at) {
+                return left + (at.strip - region.first_strip) * block.steps + (at.column / per_word - step);
+            });
+            if (!bf16) multiply<false>(block);
+            else if (library.brgemm) multiply(block, library);
+            else multiply<true>(block);
+        }
+    }
 };
 
-// bf16 instructions flush subnormal inputs and sums to zero. So they get only operands that keep well within fp32's
-// normal range, alone and in products. Codes without their scales always do.
+// bf16 instructions flush subnormal inputs and sums to zero. So their result stands only if the operands have kept well
+// within fp32's normal range, alone and in products. Codes without their scales always do.
 bool suits_bf16(const Operand& a, const Operand& b) {
+    if (a.cast.has_one_scale() && b.cast.has_one_scale()) return true;
     auto least = [](const Operand& of) {
         return double(of.least_inverse) * of.cast.format.smallest_normal * of.cast.format.epsilon;
     };
     auto most = [](const Operand& of) { return double(of.most_inverse) * of.cast.format.largest; };
     return std::min({least(a), least(b), least(a) * least(b)}) > 0x1p-110 &&
            std::max({most(a), most(b), most(a) * most(b)}) < 0x1p80;
-}
-
-void matmul(Operand& a, Operand& b, bool bf16, float* result, OneDnn library, int threads) {
-    const bool by_tensor = a.cast.has_one_scale() && b.cast.has_one_scale();
-    const bool scaled = !bf16 && !by_tensor;
-    {
-        const Packing left(a, 1, bf16, scaled), right(b, PANEL, bf16, scaled);
-        if (!bf16 || by_tensor || suits_bf16(a, b)) {
-            float scale = a.tensor_inverse() * b.tensor_inverse();
-            if (scaled && !std::isnan(scale)) scale = 1;  // the operands hold it, unless it came from an overflow
-            const Output out = {result, a.matrix.rows, b.matrix.rows, false, scale};
-            return multiply(left.packed, right.packed, bf16, a.matrix.groups, out, library, threads);
-        }
-    }
-    matmul(a, b, false, result, library, threads);
 }
 
 extern "C" {
@@ -83,7 +135,9 @@ int quantized_matmul(const Argument* a, const Argument* b, float* result, float*
         for (int64_t member = begin; member < end; member++) {
             Operand left = a->of(member, within), right = b->of(member, within);
             float* own = result + member * shape.groups * shape.rows * b->matrix.rows;
-            matmul(left, right, HAS_BF16 && left.fits_bf16() && right.fits_bf16(), own, *library, within);
+            const bool fits = HAS_BF16 && left.fits_bf16() && right.fits_bf16();
+            if (fits) Product(left, right, true).compute(own, *library, within);
+            if (!fits || !suits_bf16(left, right)) Product(left, right, false).compute(own, *library, within);
             amaxes[2 * member] = left.amax;
             amaxes[2 * member + 1] = right.amax;
         }
@@ -101,9 +155,10 @@ void codes_and_scales(const Argument* argument, float* codes, float* inverses, i
                     to[(at.group * rows + row) * columns + at.column + k] = values[k][lane];
         };
     };
-    operand.quantize([](Floats codes, const Scales&) { return codes; }, into(codes));
-    const Floats shared = all(operand.tensor_inverse());
-    const bool is_shared = operand.cast.has_one_scale();
-    operand.quantize([=](Floats, const Scales& scales) { return is_shared ? shared : scales.inverse; }, into(inverses));
+    operand.for_all_regions([&](const Region& region) {
+        operand.quantize(region, [](Floats codes, const Scales&) { return codes; }, into(codes));
+        operand.quantize(region, [](Floats, const Scales& scales) { return scales.inverse; }, into(inverses));
+    });
+    if (operand.has_overflowed()) std::fill_n(inverses, operand.matrix.groups * rows * columns, NAN);
 }
 }

@@ -11,35 +11,31 @@ constexpr int64_t TILE = 32;        // columns, unless a block has more
 constexpr int64_t WIDE_TILE = 128;  // the most that a tile has
 constexpr int64_t CACHE_LINE = 16;  // floats
 
+struct Place {
+    int64_t group, strip, column;
+};
+
+struct Region {
+    int64_t group, first_strip, end_strip, first_column, end_column;
+};
+
 struct Matrix {
     const float* data;
     int64_t members, groups, rows, inner;  // members have their own scales, and groups share a tensor's scale
     int64_t member_stride, group_stride, row_stride, inner_stride;
 
     int64_t strips() const { return ceil_div(rows, LANES); }
-    int64_t tiles(int64_t length) const { return groups * strips() * ceil_div(inner, length); }
     bool is_column_major() const { return row_stride == 1 && inner_stride != 1; }
-    Matrix transposed() const {
-        return {data, members, groups, inner, rows, member_stride, group_stride, inner_stride, row_stride};
+    const float* at(Place place) const {
+        return data + place.group * group_stride + place.strip * LANES * row_stride + place.column * inner_stride;
     }
-};
-
-struct Place {
-    int64_t group, strip, column;
 };
 
 // Fills a tile of `length` vectors, with zeros beyond the matrix.
 inline void read_tile(const Matrix& matrix, Place at, int64_t length, Floats* tile) {
-    const int64_t top = at.strip * LANES, rows = matrix.rows - top, columns = matrix.inner - at.column;
+    const int64_t rows = matrix.rows - at.strip * LANES, columns = matrix.inner - at.column;
     const int64_t down = matrix.row_stride, across = matrix.inner_stride;
-    const float* from = matrix.data + at.group * matrix.group_stride + top * down + at.column * across;
-
-    // Tiles read many distant lines a little at a time, which the hardware does not foresee. So each fetches its share
-    // of the band of lines that comes next, in one piece.
-    const int64_t band = matrix.is_column_major() ? length : LANES, along = matrix.is_column_major() ? top : at.column;
-    const float* ahead = from + band * std::max(down, across) + along * (band - 1);
-    for (int64_t k = 0; k < length * LANES; k += CACHE_LINE) __builtin_prefetch(ahead + k);
-
+    const float* from = matrix.at(at);
     if (matrix.is_column_major()) {
         for (int64_t k = 0; k < length; k++) tile[k] = k < columns ? load(from + k * across, rows) : Floats{};
     } else if (across == 1) {
@@ -59,18 +55,48 @@ inline void read_tile(const Matrix& matrix, Place at, int64_t length, Floats* ti
     }
 }
 
-// Calls `visit(place, tile)` for the tiles from `begin` to `end`, which are numbered as they lie in memory.
+// Calls `visit(place, tile)` for a region's tiles, band by band. A band is LANES rows of a row-major matrix, or
+// `length` columns of a column-major one.
 template <typename Visit>
-void for_tiles(const Matrix& matrix, int64_t length, int64_t begin, int64_t end, Visit visit) {
-    const int64_t strips = matrix.strips(), per_strip = ceil_div(matrix.inner, length);
+void for_tiles(const Matrix& matrix, const Region& region, int64_t length, Visit visit) {
+    const bool by_columns = matrix.is_column_major();
+    const int64_t strips = region.end_strip - region.first_strip;
+    const int64_t per_strip = ceil_div(region.end_column - region.first_column, length);
+    const int64_t bands = by_columns ? per_strip : strips, per_band = by_columns ? strips : per_strip;
+    const int64_t stride = by_columns ? matrix.inner_stride : matrix.row_stride;
+    const int64_t extent = per_band * (by_columns ? LANES : length);
+    auto place = [&](int64_t band, int64_t index) {
+        return Place{region.group, region.first_strip + (by_columns ? index : band),
+                     region.first_column + (by_columns ? band : index) * length};
+    };
     Floats tile[WIDE_TILE];
-    for (int64_t index = begin; index < end; index++) {
-        const int64_t group = index / (strips * per_strip), rest = index % (strips * per_strip);
-        const Place at = matrix.is_column_major() ? Place{group, rest % strips, rest / strips * length}
-                                                  : Place{group, rest / per_strip, rest % per_strip * length};
-        read_tile(matrix, at, length, tile);
-        visit(at, tile);
+    for (int64_t band = 0; band < bands; band++) {
+        const float* line = matrix.at(place(band + 1, 0));
+        for (int64_t index = 0, offset = 0; index < per_band; index++) {
+            // Tiles read many distant lines a little at a time, which the hardware does not foresee. So each fetches
+            // its share of the next band, line by line.
+            for (int64_t k = 0; k < length * LANES; k += CACHE_LINE) {
+                __builtin_prefetch(line + offset);
+                if ((offset += CACHE_LINE) >= extent) offset = 0, line += stride;
+            }
+            read_tile(matrix, place(band, index), length, tile);
+            visit(place(band, index), tile);
+        }
     }
+}
+
+// Calls `work(region)` for regions that cover the matrix. Each thread gets whole bands.
+template <typename Work>
+void for_regions(const Matrix& matrix, int64_t length, int threads, Work work) {
+    const int64_t bands = matrix.is_column_major() ? ceil_div(matrix.inner, length) : matrix.strips();
+    in_parallel(matrix.groups * bands, threads, [&](int64_t begin, int64_t end) {
+        for (int64_t group = begin / bands; group * bands < end; group++) {
+            const int64_t first = std::max<int64_t>(begin - group * bands, 0),
+                          last = std::min(end - group * bands, bands);
+            work(matrix.is_column_major() ? Region{group, 0, matrix.strips(), first * length, last * length}
+                                          : Region{group, first, last, 0, matrix.inner});
+        }
+    });
 }
 
 inline Floats amax_of(const Floats* values, int64_t count) {
@@ -79,15 +105,18 @@ inline Floats amax_of(const Floats* values, int64_t count) {
     return found;
 }
 
-// Of some rows of a row-major matrix, counted through its groups. Each lane has that of a part of them.
-inline Floats amax_of_rows(const Matrix& matrix, int64_t begin, int64_t end) {
+// Of a matrix whose rows or columns are dense, which needs no tiles. Each lane has that of a part of the region.
+inline Floats amax_of_lines(const Matrix& matrix, const Region& region) {
+    const int64_t rows = std::min(region.end_strip * LANES, matrix.rows) - region.first_strip * LANES;
+    const int64_t columns = std::min(region.end_column, matrix.inner) - region.first_column;
+    const bool by_columns = matrix.is_column_major();
+    const int64_t lines = by_columns ? columns : rows, extent = by_columns ? rows : columns;
+    const float* line = matrix.at({region.group, region.first_strip, region.first_column});
     Floats found = {};
-    for (int64_t row = begin; row < end; row++) {
-        const float* from =
-            matrix.data + row / matrix.rows * matrix.group_stride + row % matrix.rows * matrix.row_stride;
+    for (int64_t i = 0; i < lines; i++, line += by_columns ? matrix.inner_stride : matrix.row_stride) {
         int64_t k = 0;
-        for (; k + LANES < matrix.inner; k += LANES) found = raise(found, load(from + k, LANES));
-        found = raise(found, load(from + k, matrix.inner - k));
+        for (; k + LANES < extent; k += LANES) found = raise(found, load(line + k, LANES));
+        found = raise(found, load(line + k, extent - k));
     }
     return found;
 }
