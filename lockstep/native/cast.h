@@ -106,7 +106,7 @@ class Operand {
     // Whether its one scale must be NaN, since rounding saturates. The scales of blocks show that themselves.
     bool has_overflowed() const { return cast.has_one_scale() && !(amax <= FLT_MAX && tensor_amax[0] <= FLT_MAX); }
 
-    // Calls `emit(place, values)` for every TILE vectors of a region, each of which is `decode(codes, scales)`.
+    // Calls `emit(place, values)` for every TILE vectors of a region, each of which is `decode(exact, codes, scales)`.
     template <typename Decode, typename Emit>
     void quantize(const Region& region, Decode decode, Emit emit) {
         Floats seen = {}, least = all(INFINITY), most = {};
@@ -140,6 +140,23 @@ class Operand {
         for_regions(matrix, length, threads, work);
     }
 
+    // After any rotation.
+    float find_tensor_amax() {
+        for_all_regions([&](const Region& region) {
+            Floats found = {};
+            if (!cast.hadamard && (matrix.row_stride == 1 || matrix.inner_stride == 1))
+                found = amax_of_lines(matrix, region);
+            else
+                for_tiles(matrix, region, length, [&](Place, Floats* tile) {
+                    if (cast.hadamard) hadamard(tile, length);
+                    found = raise(found, amax_of(tile, length));
+                });
+            const std::lock_guard<std::mutex> alone(totals);
+            tensor_amax = amax_of_lanes(raise(tensor_amax, found));
+        });
+        return tensor_amax[0];
+    }
+
   private:
     const float delayed_scale;
     const uint32_t seed;
@@ -165,26 +182,13 @@ class Operand {
     template <typename Decode>
     void round_run(Floats* values, const Scales scales, const Floats* noise, Decode decode) const {
         const Format format = cast.format;
+        auto round = [&](Floats& value, const Floats* own) {
+            value = decode(value, format.round(value * scales.scale, own), scales);
+        };
         if (noise)
-            for (int64_t k = 0; k < run; k++)
-                values[k] = decode(format.round(values[k] * scales.scale, noise + k), scales);
+            for (int64_t k = 0; k < run; k++) round(values[k], noise + k);
         else
-            for (int64_t k = 0; k < run; k++) values[k] = decode(format.round(values[k] * scales.scale), scales);
-    }
-
-    void find_tensor_amax() {
-        for_all_regions([&](const Region& region) {
-            Floats found = {};
-            if (!cast.hadamard && (matrix.row_stride == 1 || matrix.inner_stride == 1))
-                found = amax_of_lines(matrix, region);
-            else
-                for_tiles(matrix, region, length, [&](Place, Floats* tile) {
-                    if (cast.hadamard) hadamard(tile, length);
-                    found = raise(found, amax_of(tile, length));
-                });
-            const std::lock_guard<std::mutex> alone(totals);
-            tensor_amax = amax_of_lanes(raise(tensor_amax, found));
-        });
+            for (int64_t k = 0; k < run; k++) round(values[k], nullptr);
     }
 
     void find_block_amaxes() {

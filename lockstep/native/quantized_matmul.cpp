@@ -3,6 +3,7 @@
 
 #include "cast.h"
 #include "product.h"
+#include "readings.h"
 
 constexpr int64_t PARALLEL_PRODUCTS = 1 << 20;  // fewer are not worth a second thread
 
@@ -10,12 +11,15 @@ struct Argument {  // precision/native.py packs these bytes
     Matrix matrix;
     Cast cast;
     const float* delayed_scales;  // one for each member, or null
-    const int64_t* keys;          // likewise
+    int64_t scale_stride;
+    const int64_t* keys;  // likewise
+    int64_t key_stride;
 
     Operand of(int64_t member, int threads) const {
         Matrix own = matrix;
         own.data += member * matrix.member_stride;
-        return {own, cast, delayed_scales ? delayed_scales[member] : 1, keys ? keys[member] : 0, threads};
+        return {own, cast, delayed_scales ? delayed_scales[member * scale_stride] : 1,
+                keys ? keys[member * key_stride] : 0, threads};
     }
 };
 
@@ -70,7 +74,7 @@ class Product {
     // A tile's words go to `address(place)`, `stride` vectors apart.
     template <typename Address>
     void pack(Operand& operand, const Region& region, int64_t stride, Address address) const {
-        auto decode = [is_scaled = is_scaled](Floats codes, const Scales& scales) {
+        auto decode = [is_scaled = is_scaled](Floats, Floats codes, const Scales& scales) {
             return codes * (is_scaled ? scales.inverse : scales.factor);
         };
         operand.quantize(region, decode, [&](Place at, const Floats* values) {
@@ -144,6 +148,16 @@ int quantized_matmul(const Argument* a, const Argument* b, float* result, float*
     });
 }
 
+// readings[members, READINGS]. Returns 1 if memory ran out.
+int cast_readings(const Argument* argument, float* readings, int threads) {
+    return !within_memory(argument->matrix.members, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t member = begin; member < end; member++) {
+            Operand operand = argument->of(member, threads);
+            read(operand, readings + member * READINGS);
+        }
+    });
+}
+
 // The codes of one member's operand, and each code's inverse scale, both as [groups, rows, columns].
 void codes_and_scales(const Argument* argument, float* codes, float* inverses, int64_t columns, int threads) {
     Operand operand = argument->of(0, threads);
@@ -156,8 +170,8 @@ void codes_and_scales(const Argument* argument, float* codes, float* inverses, i
         };
     };
     operand.for_all_regions([&](const Region& region) {
-        operand.quantize(region, [](Floats codes, const Scales&) { return codes; }, into(codes));
-        operand.quantize(region, [](Floats, const Scales& scales) { return scales.inverse; }, into(inverses));
+        operand.quantize(region, [](Floats, Floats codes, const Scales&) { return codes; }, into(codes));
+        operand.quantize(region, [](Floats, Floats, const Scales& scales) { return scales.inverse; }, into(inverses));
     });
     if (operand.has_overflowed()) std::fill_n(inverses, operand.matrix.groups * rows * columns, NAN);
 }

@@ -118,20 +118,25 @@ class Arithmetic:
         dtype: torch.dtype,
     ) -> Product:
         """What `_quantize` and `matmuls.emulated` do together, in one call of the native kernel."""
-        described = []
-        measured = {}
-        for side, (role, cast) in enumerate(zip(PASSES[name], getattr(self.recipe, name), strict=True)):
-            operand = self._as_used(operands[side], role)
-            if operand is operands[side] and not native.has_own_transform(cast):
-                measured[role] = side
-            scale = None if scaling.scales is None else scaling.scales[role]
-            if _is_in_fp8(operand):
-                cast, scale = _STORED, 1 / operand.step
-            shared = transposed[side] and _serves_both_matmuls(cast)
-            number = 2 * role + (transposed[side] and not shared)
-            described.append(native.Operand(_turn(operand, transposed[side]), cast, scale, number, shared))
-        values, amaxes = native.matmul(described[0], described[1], scaling.key, path_for(self.kernel))
-        return Product(values.to(dtype), {role: amaxes[side] for role, side in measured.items()})
+        sides = list(zip(operands, PASSES[name], getattr(self.recipe, name), transposed, strict=True))
+        a, b = (self._for_the_kernel(*side, scaling) for side in sides)
+        values, amaxes = native.matmul(a, b, scaling.key, path_for(self.kernel))
+        known = {role: amaxes[at] for at, (_, role, cast, _) in enumerate(sides) if self._kernel_sees(role, cast)}
+        return Product(values.to(dtype), known)
+
+    def _for_the_kernel(
+        self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling
+    ) -> native.Operand:
+        operand = self._as_used(operand, role)
+        scale = None if scaling.scales is None else scaling.scales[role]
+        if _is_in_fp8(operand):
+            cast, scale = _STORED, 1 / operand.step
+        shared = transposed and _serves_both_matmuls(cast)
+        return native.Operand(_turn(operand, transposed), cast, scale, 2 * role + (transposed and not shared), shared)
+
+    def _kernel_sees(self, role: int, cast: Cast) -> bool:
+        """Whether the kernel gets the operand itself, and so can measure it."""
+        return not (native.has_own_transform(cast) or (role == WEIGHT and self.wide_level))
 
     def _as_used(self, operand: Stored, role: int) -> Stored:
         if role == WEIGHT and self.wide_level and self.wide_level.working:
@@ -149,13 +154,19 @@ class Arithmetic:
 
     def _health(self, operand: Stored, role: int, scaling: Scaling) -> Tensor:
         """Measure what quantising does to an operand, in the first of its two matmuls that quantises it."""
-        amax = unpack(operand).abs().amax().float()
         for name, side, transposed in _USES[role]:
             casts = getattr(self.recipe, name)
-            if isinstance(casts, tuple):
-                quantized = self._quantize(operand, role, casts[side], transposed, scaling)
-                exact = blocked(transformed(_turn(operand, transposed), casts[side]), casts[side].block)
-                return torch.stack([amax, *_damage(exact, quantized, casts[side].format.largest)])
+            if not isinstance(casts, tuple):
+                continue
+            cast = casts[side]
+            matrix = _turn(operand, transposed)
+            if self._is_native(matrix) and self._kernel_sees(role, cast):
+                described = self._for_the_kernel(operand, role, cast, transposed, scaling)
+                return native.readings(described, scaling.key, path_for(self.kernel))
+            quantized = self._quantize(operand, role, cast, transposed, scaling)
+            exact = blocked(transformed(matrix, cast), cast.block)
+            return torch.stack([matrix.abs().amax().float(), *_damage(exact, quantized, cast.format.largest)])
+        amax = unpack(operand).abs().amax().float()
         return torch.stack([amax, *(torch.full_like(amax, value) for value in (1, 0, 0, _EXACT_DB))])
 
 

@@ -1,4 +1,4 @@
-"""The quantised matmul of a CPU in C++, as an operator that eager code, vmap and the compiler can all call.
+"""The quantised matmul of a CPU in C++, as operators that eager code, vmap and the compiler can all call.
 
 `casts.py` and `matmuls.emulated` are its reference: the same codes and scales, and the same products but for the
 order of the sums.
@@ -6,20 +6,22 @@ order of the sums.
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lockstep.core.trees import tree_map
 from lockstep.native.build import ONEDNN, library
 from lockstep.precision.casts import DELAYED, Cast, hadamard, transformed
 from lockstep.precision.formats import smallest_normal
 
 _RULES = (DELAYED, "exact", "power_of_two", "mx_ceil", "mx_floor", "two_level")  # in the order of cast.h
-_ARGUMENT = struct.Struct("P8q3f7i2P")  # quantized_matmul.cpp's
+_ARGUMENT = struct.Struct("P8q3f7iPqPq")  # quantized_matmul.cpp's
+_READINGS = 5  # readings.h's
 _LONGEST_BLOCK = 2**31 - 1
 # at::native::cpublas::brgemm for bf16, and brgemm_release
 _ONEDNN_SYMBOLS = (
@@ -41,7 +43,12 @@ class Operand(NamedTuple):
 def matmul(a: Operand, b: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
     """a @ b.T in fp32, and the amaxes of the two. A transform of the user's own runs in torch, before both."""
     matrices = _matrix(a), _matrix(b)
-    return _operator(*matrices, a.delayed_scale, b.delayed_scale, key, _numbers(a), _numbers(b), path, 0)
+    return _quantized_matmul(*matrices, _scale(a), _scale(b), key, _numbers(a), _numbers(b), path, 0)
+
+
+def readings(operand: Operand, key: Tensor | None, path: str) -> Tensor:
+    """The `READINGS` of what its cast does to an operand."""
+    return _cast_readings(_matrix(operand), _scale(operand), key, _numbers(operand), path, 0)
 
 
 def has_own_transform(cast: Cast) -> bool:
@@ -53,7 +60,7 @@ def codes_and_scales(operand: Operand, key: Tensor | None, path: str) -> tuple[T
     matrix = _matrix(operand)
     columns = matrix.shape[-1] + (-matrix.shape[-1] % 16 if operand.cast.transform is hadamard else 0)
     codes, inverse_scales = matrix.new_empty(2, *matrix.shape[:-1], columns)
-    argument = _argument(matrix, _numbers(operand), operand.delayed_scale, key, 0)
+    argument = _argument(matrix, _numbers(operand), _scale(operand), key, 0)
     results = _address(codes), _address(inverse_scales), ctypes.c_int64(columns)
     library(path).codes_and_scales(argument, *results, torch.get_num_threads())
     return codes, inverse_scales
@@ -64,6 +71,10 @@ def _matrix(operand: Operand) -> Tensor:
         return operand.matrix.float()
     with torch.autocast("cpu", enabled=False):
         return transformed(operand.matrix, operand.cast).float()
+
+
+def _scale(operand: Operand) -> Tensor | None:
+    return None if operand.delayed_scale is None else operand.delayed_scale.float()
 
 
 def _numbers(operand: Operand) -> list[float]:
@@ -83,8 +94,12 @@ def _argument(matrix: Tensor, cast: Sequence[float], scale: Tensor | None, key: 
         if is_missing:
             shape.insert(axis, 1)
             strides.insert(axis, 0)
-    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (scale, key)]
-    return _ARGUMENT.pack(matrix.data_ptr(), *shape, *strides, *cast[:3], *map(int, cast[3:]), *pointers)
+    by_member = [
+        (0, 0) if each is None else (each.data_ptr(), each.stride(0) if stacked else 0) for each in (scale, key)
+    ]
+    return _ARGUMENT.pack(
+        matrix.data_ptr(), *shape, *strides, *cast[:3], *map(int, cast[3:]), *by_member[0], *by_member[1]
+    )
 
 
 def _address(tensor: Tensor) -> ctypes.c_void_p:
@@ -100,12 +115,17 @@ def _onednn(path: str) -> Any:
     return (ctypes.c_void_p * 2)(*(ctypes.cast(aten[name], ctypes.c_void_p) for name in _ONEDNN_SYMBOLS))
 
 
-def _results(a: Tensor, b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _check(failed: int, matrix: Tensor) -> None:
+    if failed:
+        raise torch.OutOfMemoryError(f"There is no memory to quantise a matrix shaped {list(matrix.shape)}.")
+
+
+def _empty_product(a: Tensor, b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     stacked = others[-1]
     return a.new_empty(*a.shape[:-1], b.shape[-2]), a.new_empty(*a.shape[:stacked], 2)
 
 
-def _run(
+def _multiply(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor | None,
@@ -118,37 +138,60 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-1] or not (a.numel() and b.numel()):
         raise RuntimeError(f"Matrices shaped {list(a.shape)} and {list(b.mT.shape)} cannot be multiplied.")
-    product, amaxes = _results(a, b, stacked)
-    scale_a, scale_b = (None if each is None else each.float().contiguous() for each in (scale_a, scale_b))
-    key = None if key is None else key.contiguous()
+    product, amaxes = _empty_product(a, b, stacked)
     arguments = _argument(a, cast_a, scale_a, key, stacked), _argument(b, cast_b, scale_b, key, stacked)
     results = _address(product), _address(amaxes)
-    if library(path).quantized_matmul(*arguments, *results, _onednn(path), torch.get_num_threads()):
-        raise torch.OutOfMemoryError(f"There is no memory to multiply {list(a.shape)} by {list(b.mT.shape)}.")
+    _check(library(path).quantized_matmul(*arguments, *results, _onednn(path), torch.get_num_threads()), b)
     return product, amaxes
 
 
-def _vmapped(info: Any, dims: Any, *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+def _empty_readings(matrix: Tensor, *others: Any) -> Tensor:
+    stacked = others[-1]
+    return matrix.new_empty(*matrix.shape[:stacked], _READINGS)
+
+
+def _read(
+    matrix: Tensor, scale: Tensor | None, key: Tensor | None, cast: Sequence[float], path: str, stacked: int
+) -> Tensor:
+    found = _empty_readings(matrix, stacked)
+    argument = _argument(matrix, cast, scale, key, stacked)
+    _check(library(path).cast_readings(argument, _address(found), torch.get_num_threads()), matrix)
+    return found
+
+
+def _vmapped(operator: Callable[..., Any], info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
     """Every tensor gets an axis of members, which takes in that of an inner vmap."""
-    *others, stacked = arguments[5:]
+    *others, stacked = arguments
 
-    def by_member(tensor: Tensor | None, dim: int | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        tensor = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        return tensor.flatten(0, stacked)
+    def by_member(value: Any, dim: int | None) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        value = value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+        return value.flatten(0, stacked)
 
-    results = _operator(*map(by_member, arguments[:5], dims), *others, 1)
-    return tuple(each.unflatten(0, (info.batch_size, -1)) if stacked else each for each in results), (0, 0)
+    results = operator(*map(by_member, others, dims), 1)
+    return tree_map(lambda each: each.unflatten(0, (info.batch_size, -1)) if stacked else each, results), 0
 
 
-# `torch.library.custom_op` would do, at several times the cost of a call.
-_library = torch.library.Library("lockstep", "FRAGMENT")
-_library.define(
+def _register(schema: str, run: Callable[..., Any], empty: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.library.custom_op` would do, at several times the cost of a call."""
+    name = _LIBRARY.define(schema)
+    operator = getattr(torch.ops.lockstep, name).default
+    _LIBRARY.impl(name, run, "CPU")
+    torch.library.register_fake(operator, empty, lib=_LIBRARY)
+    torch.library.register_vmap(operator, partial(_vmapped, operator), lib=_LIBRARY)
+    return operator
+
+
+_LIBRARY = torch.library.Library("lockstep", "FRAGMENT")
+_quantized_matmul = _register(
     "quantized_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? key, float[] cast_a, "
-    "float[] cast_b, str path, int stacked) -> (Tensor, Tensor)"
+    "float[] cast_b, str path, int stacked) -> (Tensor, Tensor)",
+    _multiply,
+    _empty_product,
 )
-_library.impl("quantized_matmul", _run, "CPU")
-torch.library.register_fake("lockstep::quantized_matmul", _results, lib=_library)
-torch.library.register_vmap("lockstep::quantized_matmul", _vmapped, lib=_library)
-_operator = torch.ops.lockstep.quantized_matmul.default
+_cast_readings = _register(
+    "cast_readings(Tensor matrix, Tensor? scale, Tensor? key, float[] cast, str path, int stacked) -> Tensor",
+    _read,
+    _empty_readings,
+)

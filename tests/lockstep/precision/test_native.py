@@ -15,6 +15,7 @@ from lockstep import quantize
 from lockstep.core.trees import leaves
 from lockstep.native import build
 from lockstep.precision import Cast, Format, Recipe, native, state_dict
+from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED, ROW, TENSOR, hadamard, quantize_operand
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.recipes import RECIPES, quantized_passes
@@ -111,10 +112,13 @@ def some_operands(seed, sizes=None):
     return operands, torch.tensor(rng.randrange(-(2**40), 2**40))
 
 
+def in_order(cast):
+    return replace(cast, transform=hadamard_in_order) if cast.transform is hadamard else cast
+
+
 def by_reference(operand, key):
     """The codes, and the inverse scale of each."""
-    cast = replace(operand.cast, transform=hadamard_in_order) if operand.cast.transform is hadamard else operand.cast
-    found = quantize_operand(operand.matrix, cast, operand.delayed_scale, key, operand.number)
+    found = quantize_operand(operand.matrix, in_order(operand.cast), operand.delayed_scale, key, operand.number)
     return found.unblocked(found.values), found.unblocked(found.inverse_scale.expand_as(found.values))
 
 
@@ -157,6 +161,18 @@ def test_products_are_the_references_but_for_the_order_of_the_sums(path):
             check_product(*some_operands(seed), path)
         except AssertionError as error:
             raise AssertionError(f"seed {seed}") from error
+
+
+def test_health_readings_are_the_references(path):
+    for seed in range(CASES // 2):
+        (a, b), key = some_operands(seed)
+        operands, scaling = (a.matrix, b.matrix, b.matrix), Scaling(a.delayed_scale.expand(3), key)
+
+        def readings(kernel, casts):
+            return Arithmetic(Recipe(casts), "emulated", kernel=kernel).readings(operands, scaling, 5, {})  # noqa: B023
+
+        ours, theirs = readings(path, (a.cast, b.cast)), readings("reference", (in_order(a.cast), in_order(b.cast)))
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6, equal_nan=True, msg=f"{seed}: {ours} {theirs}")
 
 
 @pytest.mark.parametrize("sizes", [(300, 530, 1100), (5, 3, 20011), (4001, 9, 30)])
@@ -248,7 +264,8 @@ def test_under_vmap_each_member_has_its_own_scales_and_noise(path, threads, name
     casts = RECIPES[name].weight_gradient
 
     def product(a, b, scale, key):
-        return native.matmul(native.Operand(a, casts[0], scale), native.Operand(b, casts[1], scale), key, path)
+        left, right = native.Operand(a, casts[0], scale), native.Operand(b, casts[1], scale)
+        return *native.matmul(left, right, key, path), native.readings(left, key, path)
 
     sizes = 10 ** torch.linspace(-3, 3, 6).view(2, 3)
     a, b = torch.randn(2, 3, 2, 19, 40) * sizes[..., None, None, None], torch.randn(2, 3, 2, 5, 40)

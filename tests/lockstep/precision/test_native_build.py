@@ -49,7 +49,9 @@ def test_processes_that_start_together_build_it_once_and_later_ones_need_no_comp
 
 
 @pytest.mark.usefixtures("new_machine")
-@pytest.mark.parametrize("cause", ["no-such-compiler was not found", "error: too old", "does not load", "XDG_CACHE_HOME"])
+@pytest.mark.parametrize(
+    "cause", ["no-such-compiler was not found", "error: too old", "does not load", "XDG_CACHE_HOME"]
+)
 def test_without_it_the_reference_runs_and_one_line_says_why(cause, monkeypatch, command):
     if cause == "XDG_CACHE_HOME":
         Path("a cache").write_text("a file")
