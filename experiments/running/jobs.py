@@ -14,7 +14,7 @@ from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import TABLE_CHOICES, as_begun, binding_config, check_length, unfinished
+from lockstep.experiments.running.resuming import as_begun, binding_config, check_length, unfinished
 from lockstep.experiments.running.same_code import keep_code
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.running.same_start import keep_start
@@ -25,6 +25,7 @@ from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
 from lockstep.runs.log import RunLog, run_log
+from lockstep.runs.upgrade import KEPT_WHEN_AUTO
 
 if TYPE_CHECKING:
     from lockstep.core.world import World
@@ -61,9 +62,8 @@ def run_together(configs: Sequence[Config]) -> bool:
 
 def _kept_settings(config: Config) -> str:
     """What a job keeps from when it began. Those that differ in it cannot share a stack."""
-    intervals = config.train.eval_every, config.train.log_every
-    table = [getattr(config.data, key, None) for key in TABLE_CHOICES]
-    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, intervals, table))
+    kept = [getattr(getattr(config, group), name, None) for group, name in (key.split(".") for key in KEPT_WHEN_AUTO)]
+    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, kept))
 
 
 def leave_pages(configs: Sequence[Config]) -> None:

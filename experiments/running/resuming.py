@@ -16,7 +16,7 @@ from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.experiments.sweeps.roster import sweep_format
 from lockstep.runs.folder import RunFolder
-from lockstep.runs.upgrade import with_format_1_defaults
+from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_format_1_defaults
 
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
 # A name without a dot covers its whole section.
@@ -28,7 +28,6 @@ _FREE = {
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy", "search.share"}
-TABLE_CHOICES = ("ids", "dates", "scaling")
 
 
 def unfinished(configs: Sequence[Config]) -> list[Config]:
@@ -85,11 +84,10 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
         frozen = with_format_1_defaults(config.plain())
     if not frozen:
         return config
-    kept = {key: frozen["train"][key] for key in ("eval_every", "log_every") if getattr(config.train, key) == "auto"}
-    config = config.model_copy(update={"train": config.train.model_copy(update=kept)})
-    if config.data.name == frozen["data"]["name"] == "csv":
-        kept = {key: frozen["data"][key] for key in TABLE_CHOICES if getattr(config.data, key) == "auto"}
-        config = config.model_copy(update={"data": config.data.model_copy(update=kept)})
+    for key in KEPT_WHEN_AUTO:
+        group, name = key.split(".")
+        if getattr(section := getattr(config, group), name, None) == "auto" and name in frozen[group]:
+            config = config.model_copy(update={group: section.model_copy(update={name: frozen[group][name]})})
     if config.normalize_images == "auto":
         config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
     if not (frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):

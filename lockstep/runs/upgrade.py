@@ -5,6 +5,8 @@ A new config key needs a line here, with the value that means what runs did befo
 
 from typing import Any
 
+# Where a command leaves one of these at `auto`, a stored run goes on with its own value.
+KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling")
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
 _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
