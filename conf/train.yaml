@@ -20,6 +20,7 @@ defaults:
 
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: ${new_folder:outputs} # the run folder, which a requeued SLURM job finds again; in a sweep, the parent of 0/, 1/, ...
+allow_changed_code: false # true goes on with a run, a sweep or a verdict although its code has been edited
 metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights and rank jobs; auto is custom_metric, else accuracy, else loss
 task: auto # classification, binary (one logit), regression, language or custom (labels as they are); auto follows from the labels
 normalize_images: auto # data, or [means, deviations] for pixels from 0 to 1; auto is that of pretrained weights, or else the data's

@@ -5,6 +5,7 @@ defaults:
 verdict:
   margin: 0.0025 # the largest gap in test loss that does not matter, as a share of the baseline's
   max_seeds: 20 # a candidate that is undecided after so many stays so
+  allow_other_test: false # true compares losses although the key changes the test samples or the loss
   parallel: true # under launcher=local on a CPU, each core trains a job of its own where that ends sooner
 
 hydra:

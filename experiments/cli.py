@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lockstep.core.errors import RankFailed, UserError, machine_errors, nearest
-from lockstep.experiments.config.composition import explain, for_hydra
+from lockstep.experiments.config.composition import checked_config_files, explain, for_hydra
 from lockstep.experiments.config.hydra_job import is_swept, job_values
 from lockstep.experiments.running.interruption import hang_ups
 from lockstep.experiments.streams import outlive_lost_output
@@ -34,6 +34,7 @@ _COMMANDS = {
     "export": "write a trained model as torch.export or ONNX",
     "doctor": "list what this machine can run, and what it lacks",
 }
+_TRAINING = ("train", "parity", "verdict", "sensitivity")
 
 
 class Unfinished(Exception):
@@ -43,6 +44,19 @@ class Unfinished(Exception):
 def run(command: Callable[[], object], own_code: Path | None = None) -> None:
     """Run a command, with signals and errors turned into exit statuses. `own_code` has the user's modules."""
     sys.path.insert(0, str(own_code or Path.cwd()))
+    _run(command)
+
+
+def run_on_stored(command: Callable[[], object]) -> None:
+    """Likewise for a command that reads a folder, which may be someone else's and may be the current one."""
+    if any(word.lower() == "allow_custom=true" or "._target_=" in word for word in sys.argv):
+        sys.path.insert(0, str(Path.cwd()))
+    elif sys.path[0] in ("", str(Path.cwd())):  # as `python -m` leaves it
+        del sys.path[0]
+    _run(command)
+
+
+def _run(command: Callable[[], object]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, in place of printing them and exiting 1
     outlive_lost_output()
     for number in (signal.SIGTERM, *hang_ups()):
@@ -57,7 +71,8 @@ def compose_and_call(main: Callable[[], object]) -> None:
 
     def lead() -> None:
         sys.argv[1:] = for_hydra(sys.argv[1:])
-        main()
+        with checked_config_files():
+            main()
 
     ranks.under_any_launcher(lead)
 
@@ -99,6 +114,7 @@ def main() -> None:
         print("Usage: lockstep COMMAND [--help] [KEY=VALUE ...]\n")
         print("\n".join(f"  {command:<12} {purpose}" for command, purpose in _COMMANDS.items()))
     elif name in _COMMANDS:
-        run(importlib.import_module(f"lockstep.experiments.{name}").command)
+        start = run if name in _TRAINING else run_on_stored
+        start(importlib.import_module(f"lockstep.experiments.{name}").command)
     else:
         _exit(f"Error: There is no command {name}. Nearest: lockstep {nearest(name, _COMMANDS)}", MISTAKE)

@@ -137,4 +137,4 @@ def _data_sets(root: Path) -> Iterator[Capability]:
 
 
 if __name__ == "__main__":
-    cli.run(command)
+    cli.run_on_stored(command)

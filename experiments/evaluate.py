@@ -6,6 +6,8 @@ Usage: python -m experiments.evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE
   weights=model        or best: those that did best on the validation split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
+  allow_changed_code=false   true uses that code although it has been edited since the training
+  overwrite=false      true lets output replace a file that this command did not write
   precision, data, accelerator, their keys, metric and train.eval_batch_size replace the run's own
   -m                   score every combination of values that commas divide, and print a table
 
@@ -24,18 +26,20 @@ from typing import Any
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments import cli
-from lockstep.experiments.config.composition import check_choices, compose, resolved, unknown_key
+from lockstep.experiments.config.composition import check_choices, check_nesting, compose, resolved, unknown_key
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.streams import require_output
 from lockstep.experiments.sweeps.partial_keys import choice_takes
+from lockstep.experiments.using.output import check_output, json_keys
 from lockstep.experiments.using.stored import StoredRun, arguments, combinations
 
 log = logging.getLogger("lockstep.evaluate")
 
 _GROUPS = ("precision", "data", "accelerator")
 _KEPT = ("root", "download", "context")  # of the run's data, when other data is chosen
-_OWN = ("run", "weights", "output", "allow_custom", "metric")
+_OWN = ("run", "weights", "output", "overwrite", "allow_custom", "allow_changed_code", "metric")
+_SCORES = {"steps", "precision", "val", "test", "evaluations"}  # the keys of an output file
 
 
 def command() -> None:
@@ -44,12 +48,15 @@ def command() -> None:
 
     print_messages()
     words = [word for word in sys.argv[1:] if word not in ("-m", "--multirun")]
+    check_nesting(words)
     is_sweep = len(words) < len(sys.argv[1:])
     points = combinations(words) if is_sweep else [{}]
     commands = [_arguments(words, point) for point in points]
     output = commands[0].get("output")
     if output and not Path(output).parent.is_dir():
         raise UserError(f"output must be in a folder that exists, not {output}.")
+    if output:
+        check_output(Path(output), commands[0], lambda: set() < set(json_keys(Path(output))) <= _SCORES)
     jobs = _jobs(commands)  # so that no mistake shows only after the first has been scored
 
     from lockstep.experiments.using.scoring import score
@@ -167,4 +174,4 @@ def _changed(values: dict[str, Any], given: dict[str, Any]) -> Config:
 
 
 if __name__ == "__main__":
-    cli.run(command)
+    cli.run_on_stored(command)

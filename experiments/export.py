@@ -8,6 +8,8 @@ Usage: python -m experiments.export run=DIR output=FILE.{pt2,onnx} [KEY=VALUE ..
   member=K             export only this member of an ensemble
   weights=model        or best: those that did best on the validation split
   allow_custom=false   true lets a run import the code that its config names
+  allow_changed_code=false   true uses that code although it has been edited since the training
+  overwrite=false      true lets output replace a file that this command did not write
 
 Example: python -m experiments.export run=outputs/vit output=vit.onnx
 """
@@ -17,11 +19,14 @@ from pathlib import Path
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
+from lockstep.experiments.using.output import check_output, json_keys
 from lockstep.experiments.using.stored import StoredRun, arguments
 
 
 def command() -> None:
-    given = arguments(__doc__, ("run", "output", "member", "weights", "allow_custom"))
+    given = arguments(
+        __doc__, ("run", "output", "overwrite", "member", "weights", "allow_custom", "allow_changed_code")
+    )
     run = StoredRun.open(given)
     output = Path(given.get("output") or "")
     is_hf = run.frozen["model"].get("library") == "transformers"
@@ -36,7 +41,10 @@ def command() -> None:
     from lockstep.experiments.using.predictor import Predictor
     from lockstep.experiments.using.pretrained import save_pretrained
 
-    predictor = Predictor(run, given.get("member"))
+    for file in (output, description(output), Path(f"{output}.data")) if is_file else ():
+        check_output(file, given, lambda: {"input_shape", "classes", "white"} <= set(json_keys(description(output))))
+    with run.checking_code():
+        predictor = Predictor(run, given.get("member"))
     if is_file:
         error = export(predictor, run.data_info, output)
         print(f"Wrote {output} and {description(output)}. Its relative error against the original is {error:.1e}.")
@@ -45,4 +53,4 @@ def command() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(command)
+    cli.run_on_stored(command)

@@ -56,4 +56,4 @@ def _written_at(page: Path) -> tuple[int, int] | None:
 
 
 if __name__ == "__main__":
-    cli.run(command)
+    cli.run_on_stored(command)

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.config.composition import CONF
-from lockstep.experiments.config.hydra_job import has_our_sweeper, is_swept
+from lockstep.experiments.config.hydra_job import has_a_searching_sweeper, has_our_sweeper, is_swept
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")
@@ -20,6 +20,7 @@ def main(composed: DictConfig) -> float | None:
 
 
 def _job(values: dict[str, Any]) -> float | None:
+    from lockstep.experiments.config.conflicts import NO_VALIDATION
     from lockstep.experiments.config.validation import validate
 
     config = validate(values)
@@ -40,7 +41,11 @@ def _job(values: dict[str, Any]) -> float | None:
         run_job([config])
     elif not enqueue([config], Path(config.output_dir)):
         return None
-    return Outcome.read(Path(config.output_dir)).announce()
+    outcome = Outcome.read(Path(config.output_dir))
+    value = outcome.announce()
+    if outcome.split == "test" and has_a_searching_sweeper():
+        raise UserError(NO_VALIDATION)
+    return value
 
 
 def command() -> None:

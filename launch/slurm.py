@@ -3,16 +3,21 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from lockstep.core.environment import REFERENCE
 from lockstep.core.errors import UserError
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
+_PAUSES = (0, 1, 2, 4, 8)  # seconds before each try
+_USUAL_ARRAY = 1000  # jobs
 
 
 class Submission:
@@ -41,7 +46,7 @@ class Submission:
             **{key: launcher[key] for key in ("partition", "account", "qos", "constraint")},
             "array_parallelism": launcher["parallel"],
             "setup": [
-                *launcher["setup"],
+                *(REFERENCE.sub(r"${\1}", line) for line in launcher["setup"]),  # a job inherits the environment
                 f'export PYTHONPATH={shlex.quote(str(code.absolute()))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
                 "unset MASTER_ADDR MASTER_PORT",
             ],
@@ -66,18 +71,24 @@ class Submission:
             executor = self._submitit.SlurmExecutor(self._folder, python=self._python)
         except RuntimeError as error:
             raise UserError("There is no srun here. Submit from a login node, or add launcher.dry_run=true.") from error
-        executor.update_parameters(**self._parameters)
+        size = _largest_array()
+        starts = range(0, len(arguments), size)
+        at_once = max(1, self._parameters["array_parallelism"] // len(starts))
+        executor.update_parameters(**self._parameters | {"array_parallelism": at_once})
+        ids: list[str] = []
         try:
-            ids = [job.job_id for job in executor.map_array(function, arguments)]
-        except self._submitit.core.utils.FailedJobError as error:
-            raise UserError(f"SLURM refuses the job: {str(error).strip()}\nCorrect the keys under launcher.") from error
-        whole = ids[0].partition("_")[0]
-        try:
+            for start in starts:
+                ids += [job.job_id for job in executor.map_array(function, arguments[start : start + size])]
             yield ids
-        except BaseException:
-            subprocess.run(["scancel", whole], check=False)
+        except BaseException as error:
+            if ids:
+                _ask("scancel", *_arrays(ids))
+            if isinstance(error, self._submitit.core.utils.FailedJobError):
+                cause = str(error).strip()
+                raise UserError(f"SLURM refuses the job: {cause}\nCorrect the keys under launcher.") from error
             raise
-        subprocess.run(["scontrol", "release", whole], check=True)
+        if _ask("scontrol", "release", held := ",".join(_arrays(ids))) is None:
+            raise UserError(f"The jobs are queued and held, since SLURM does not answer. Run: scontrol release {held}")
 
 
 def own_job() -> str | None:
@@ -90,12 +101,11 @@ def own_job() -> str | None:
     )
 
 
-def queue() -> dict[str, str] | None:
-    """Each job that has not ended, as `queued`, `running` or `ending`. None where SLURM does not answer."""
-    try:
-        command = ["squeue", "--all", "--array", "--noheader", "--format=%i %T"]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
+def queue(jobs: Iterable[str]) -> dict[str, str] | None:
+    """Those of these jobs that have not ended, as `queued`, `running` or `ending`. None if SLURM does not answer."""
+    if not (arrays := ",".join(_arrays(jobs))):
+        return {}
+    if (listing := _ask("squeue", f"--jobs={arrays}", "--all", "--array", "--noheader", "--format=%i %T")) is None:
         return None
     states = {"RUNNING": "running"} | dict.fromkeys(_WAITING, "queued")
     return {job: states.get(state, "ending") for job, state in map(str.split, listing.splitlines())}
@@ -103,5 +113,27 @@ def queue() -> dict[str, str] | None:
 
 def requeue() -> None:
     """Put this job back in the queue, unless SLURM is ending it already, to cancel or to requeue it."""
-    if (job := own_job()) and (queue() or {}).get(job) == "running":
-        subprocess.run(["scontrol", "requeue", job], check=True)
+    if job := own_job():
+        states = queue([job])
+        if states is None or (states.get(job) == "running" and _ask("scontrol", "requeue", job) is None):
+            raise UserError(f"Job {job} has saved, but SLURM does not requeue it. Run the command again to resume it.")
+
+
+def _arrays(jobs: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
+
+
+def _largest_array() -> int:
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", _ask("scontrol", "show", "config") or "")
+    return max(1, min(map(int, limits), default=_USUAL_ARRAY))
+
+
+def _ask(*command: str) -> str | None:
+    """Run one of SLURM's commands, and again if it fails, as it does when the controller is busy."""
+    for pause in _PAUSES if shutil.which(command[0]) else ():
+        time.sleep(pause)
+        with suppress(subprocess.TimeoutExpired):
+            answer = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+            if not answer.returncode or "Invalid job id" in answer.stderr:  # of a job that ended long ago
+                return answer.stdout
+    return None

@@ -2,6 +2,9 @@
 
 import os
 import shutil
+import stat
+import subprocess
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import lockstep
@@ -13,16 +16,31 @@ _NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")  # mark e
 _MOST_FILES = 10_000
 
 
-def snapshot(target: Path, own_code: bool) -> None:
-    """Copy Lockstep to `target` and, with `own_code`, every Python file under the current folder."""
+def snapshot(target: Path, imported: Collection[Path] | None) -> None:
+    """Copy Lockstep to `target` and, if the jobs have `imported` code of the user's, the current folder's Python files.
+
+    A file that git ignores may be private, and is copied only if it has been imported. Modes are kept.
+    """
     package = Path(lockstep.__file__).parent
     shutil.copytree(package, target / OURS / package.name, ignore=shutil.ignore_patterns("__pycache__"))
     if commit := provenance()["git_commit"]:
         (target / OURS / COMMIT_FILE).write_text(commit)
     (target / YOURS).mkdir()
-    for file in _python_files(target) if own_code else ():
-        (target / YOURS / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, target / YOURS / file)
+    if imported is None:
+        return
+    files = _python_files(target)
+    for file in set(files) - (_ignored(files) - set(imported)):
+        for folder in reversed(file.parents):
+            (target / YOURS / folder).mkdir(folder.stat().st_mode | stat.S_IRWXU, exist_ok=True)
+        shutil.copy(file, target / YOURS / file)
+
+
+def _ignored(files: Iterable[Path]) -> set[Path]:
+    if not shutil.which("git"):
+        return set()
+    names = b"\0".join(map(os.fsencode, files))
+    found = subprocess.run(["git", "check-ignore", "-z", "--stdin"], input=names, capture_output=True, check=False)
+    return {Path(os.fsdecode(name)) for name in found.stdout.split(b"\0")}
 
 
 def _python_files(target: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lockstep.core.environment import redacted
 from lockstep.core.errors import RankFailed, UserError
 from lockstep.core.files import to_json, write_atomically
 
@@ -64,7 +65,8 @@ class RankStatusDir:
         return found
 
     def fail(self, rank: int, mistake: bool, text: str) -> None:
-        write_atomically(self.path / f"rank-{rank}.error", json.dumps(Failure(time.time(), rank, mistake, text)))
+        failure = Failure(time.time(), rank, mistake, redacted(text))
+        write_atomically(self.path / f"rank-{rank}.error", json.dumps(failure))
 
     def first_failure(self) -> Failure | None:
         """The earliest failure. Any later ones are of ranks that lost their peer."""

@@ -43,6 +43,12 @@ def command(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def without_pages(monkeypatch):
+    """They take longer to draw than small jobs take to train. test_pages.py looks at them."""
+    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def daemons():
     if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):

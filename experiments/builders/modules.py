@@ -108,4 +108,4 @@ def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> ModelSpec:
     arguments = {"model_name": name, "pretrained": model.pretrained, "in_chans": shape[0], "num_classes": outputs}
     if getattr(timm.models.get_pretrained_cfg(name.partition(".")[0]), "fixed_input_size", False):
         arguments["img_size"] = shape[1:]
-    return ModelSpec("lockstep.models.zoo.from_timm", arguments | (model.model_extra or {}))
+    return ModelSpec("lockstep.models.zoo.from_timm", arguments | model.arguments)

@@ -43,7 +43,7 @@ def arguments_for(
     """Collect a call's keyword arguments: the section's further keys, and what is `offered` if it names that."""
     signature = inspect.signature(function)
     arguments = {name: value for name, value in (offered or {}).items() if name in signature.parameters}
-    arguments |= section.model_extra or {}
+    arguments |= section.arguments
     try:
         signature.bind(*[None] * positional, **arguments)
     except TypeError as error:

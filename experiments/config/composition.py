@@ -1,8 +1,11 @@
 """Composing configs with Hydra, and rewording its errors."""
 
+import io
+import itertools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from omegaconf import Container, DictConfig, OmegaConf
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
+from lockstep.core.yaml_limits import DEEPEST, check_yaml
 from lockstep.launch.new_folder import new_folder
 
 CONF = (Path(__file__).parents[2] / "conf").resolve()
@@ -54,11 +58,14 @@ def compose(overrides: Sequence[str], command: str = "train") -> DictConfig:
 
 def resolved(config: DictConfig) -> dict[str, Any]:
     """Resolve a config into plain dicts and lists, without Hydra's own node."""
-    values = {str(key): config[key] for key in config if key != "hydra"}
-    return {
-        key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
-        for key, value in values.items()
+    from lockstep.experiments.config.secrets import with_references  # which --help does not wait for
+
+    nodes = {str(key): config[key] for key in config if key != "hydra"}
+    values = {
+        key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
+        for key, node in nodes.items()
     }
+    return with_references(values, raw(OmegaConf.masked_copy(config, list(nodes))))
 
 
 def as_chosen(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -79,6 +86,7 @@ def raw(config: Container) -> Any:
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
     """Rewrite a command line, so that the habits of other Hydra projects work with our configs."""
+    check_nesting(arguments)
     arguments = [_with_home_quoted(without_needless_plus(argument)) for argument in arguments]
     arguments.sort(key=lambda argument: argument not in ("-m", "--multirun"))  # argparse refuses it between overrides
     check_choices(arguments)
@@ -86,6 +94,32 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     if flags & {"--config-path", "-cp"} and not flags & {"--config-dir", "-cd"}:
         arguments.insert(0, f"--config-dir={CONF}")  # so that their config can have `train` among its defaults
     return defer_to_jobs(arguments)
+
+
+def check_nesting(arguments: Sequence[str]) -> None:
+    """Hydra's parser recurses into each bracket."""
+    for argument in arguments:
+        depths = itertools.accumulate((letter in "[{(") - (letter in "]})") for letter in argument)
+        if max(depths, default=0) > DEEPEST:
+            raise UserError(f"{argument[:40]}... is nested more than {DEEPEST} levels deep, which is the limit.")
+
+
+@contextmanager
+def checked_config_files() -> Iterator[None]:
+    """Check each of the user's YAML files just before Hydra loads it, which it has no hook for."""
+    load = OmegaConf.load
+
+    def check_and_load(file: Any) -> Any:
+        path = Path(getattr(file, "name", "") if isinstance(file, io.IOBase) else file)
+        if path.is_file() and not path.is_relative_to(CONF):
+            check_yaml(path.read_bytes(), path)
+        return load(file)
+
+    OmegaConf.load = check_and_load  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        OmegaConf.load = load  # type: ignore[method-assign]
 
 
 def without_needless_plus(override: str) -> str:

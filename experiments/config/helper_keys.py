@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from lockstep.core.errors import UserError, nearest
@@ -19,7 +20,7 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*|oc\.dict\.\w+:\s*)?(\.*)([\w.
 def helper_keys(values: dict[str, Any], raw: dict[str, Any], overrides: Iterable[str]) -> list[str]:
     """Find the unknown keys that are the user's helpers, and no typing errors. `raw` is the unresolved config.
 
-    A key at the top of a YAML file may have lost its only reference to an override, so that is just a warning.
+    A key at the top of a YAML file may have lost its only reference to an override. Text there may be a note.
     """
     referred = _references(raw)
     given = {re.split(r"[.=/@]", line.lstrip("+~"))[0] for line in overrides}
@@ -32,10 +33,21 @@ def helper_keys(values: dict[str, Any], raw: dict[str, Any], overrides: Iterable
         elif key == "experiment":
             raise UserError(NO_PACKAGE_LINE)
         elif "." not in key and key not in given and not get_close_matches(key, known, cutoff=0.75):
-            others = [name for name in named_leaves(values, ".") if name.partition(".")[0] not in unknown]
-            log.warning(f"{key} has no effect, since no other key refers to it. Nearest: {nearest(key, others)}")
+            if not _is_used_in_a_file(key, raw):
+                others = [name for name in named_leaves(values, ".") if name.partition(".")[0] not in unknown]
+                problem = f"{key} has no effect, since no other key refers to it. Nearest: {nearest(key, others)}"
+                if not isinstance(values[key], str):
+                    raise UserError(f"{problem}\nMove it there, or delete it.")
+                log.warning(problem)
             helpers.append(key)
     return helpers
+
+
+def _is_used_in_a_file(key: str, raw: dict[str, Any]) -> bool:
+    folders = (Path(source["path"]) for source in raw["hydra"]["runtime"]["config_sources"] if source["path"])
+    files = (file for folder in folders for file in folder.rglob("*.yaml"))
+    texts = (file.read_text(encoding="utf-8", errors="replace") for file in files)
+    return any(name.partition(".")[0] == key for text in texts for _, name in _REFERENCE.findall(text))
 
 
 def _references(raw: dict[str, Any]) -> set[str]:

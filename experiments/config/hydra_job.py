@@ -20,6 +20,11 @@ def has_our_sweeper(hydra: Any) -> bool:
     return hydra.sweeper._target_.endswith(".LockstepSweeper")
 
 
+def has_a_searching_sweeper() -> bool:
+    """Whether a sweeper of someone else's chooses by what each job returns."""
+    return is_swept() and not HydraConfig.get().sweeper._target_.endswith((".LockstepSweeper", ".BasicSweeper"))
+
+
 def is_swept() -> bool:
     return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
 

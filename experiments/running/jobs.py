@@ -15,7 +15,7 @@ from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import as_begun, binding_config, check_length, unfinished
-from lockstep.experiments.running.same_code import keep_code
+from lockstep.experiments.running.same_code import keep_code, project_modules
 from lockstep.experiments.running.same_data import check_against_sweep, check_data
 from lockstep.experiments.running.same_start import keep_start
 from lockstep.experiments.schema import Config, Optuna
@@ -127,8 +127,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         resume(training, checkpoints)
         log.info(f"Resuming after step {done}")
 
+    modules = project_modules(configs[0])
     runs = [
-        _open(*job, seeds, facts, training, data_info, world) for job, seeds in zip(jobs, training.seeds, strict=True)
+        _open(*job, seeds, facts, training, data_info, modules, world)
+        for job, seeds in zip(jobs, training.seeds, strict=True)
     ]
     train_log.write_to([] if world.rank else [Path(config.output_dir) for config in configs])
     log.info(f"Training to step {last} in {runs[0].name}{f' and {len(runs) - 1} more' if runs[1:] else ''}")
@@ -166,6 +168,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
             if not stopped or world.size > 1:
                 raise
             return False
+        finally:
+            if not world.rank and (later := project_modules(configs[0])) != modules:  # a branch has imported more
+                for config in configs:
+                    keep_code(RunFolder(Path(config.output_dir)), config, later)
         return not world.any(interrupted())
 
 
@@ -176,6 +182,7 @@ def _open(
     facts: dict[str, Any],
     training: "Training",
     data_info: dict[str, Any],
+    modules: dict[str, Any],
     world: "World",
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
@@ -196,7 +203,7 @@ def _open(
             shutil.rmtree(folder.path / TRANSFORMERS, ignore_errors=True)
             (folder.path / "wandb/id").unlink(missing_ok=True)
             keep_start(folder, config)
-            keep_code(folder, config)
+        keep_code(folder, config, modules, afresh=not resumed)
         folder.keep("data", data_info)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):

@@ -1,7 +1,7 @@
 """How a job stands, as its folder tells it and, for one that was sent to SLURM, as the queue does."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from lockstep.launch import slurm
 from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console
 from lockstep.report.numerals import fraction
+from lockstep.report.ranking import SPLITS
 from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
 
@@ -31,8 +32,8 @@ class Outcome:
     @classmethod
     def read_all(cls, folders: Sequence[Path], queue: dict[str, str] | None = None) -> list["Outcome"]:
         """The queue is asked before the folders are read, or a job that ends in between would look lost."""
-        if queue is None and any((folder / SLURM_DIR).is_dir() for folder in folders):
-            queue = slurm.queue()
+        if queue is None:
+            queue = slurm.queue(open_jobs(folders))
         return [cls(folder, _with_queue(folder, queue)) for folder in folders]
 
     @property
@@ -49,16 +50,23 @@ class Outcome:
         return self.summary.get("metric", "loss")
 
     @property
+    def split(self) -> str:
+        """The first that has the metric. A choice must not be made by the last."""
+        return next((split for split in SPLITS if self.metric in self.summary.get(split, {})), "test")
+
+    @property
     def value(self) -> float | None:
-        """The metric on the validation split or, where there is none, on the test split."""
-        return (self.summary.get("val") or self.summary.get("test") or {}).get(self.metric)
+        return self.summary.get(self.split, {}).get(self.metric)
 
     @property
     def cost(self) -> float:
-        """The value, turned so that less is better. Without one it is infinite."""
-        if self.value is None:
+        return self.cost_of(self.value)
+
+    def cost_of(self, value: float | None) -> float:
+        """A value of the metric, turned so that less is better. Without one it is infinite."""
+        if value is None:
             return math.inf
-        return -self.value if self.summary.get("higher_is_better", self.metric == "accuracy") else self.value
+        return -value if self.summary.get("higher_is_better", self.metric == "accuracy") else value
 
     def tell(self) -> None:
         """Print the closing lines of a single run."""
@@ -92,8 +100,18 @@ class Outcome:
         return self.value
 
 
+def open_jobs(folders: Iterable[Path]) -> list[str]:
+    """The ids of the SLURM jobs that these runs were last given to, unless they have ended."""
+    summaries = (RunFolder(folder).summary() for folder in folders if (folder / SLURM_DIR).is_dir())
+    return [summary["slurm_job"] for summary in summaries if "slurm_job" in summary and summary["status"] in _OPEN]
+
+
 def _with_queue(folder: Path, queue: dict[str, str] | None) -> dict[str, Any]:
-    if queue is None or "slurm_job" not in (summary := RunFolder(folder).summary()):
+    if (
+        queue is None
+        or not (folder / SLURM_DIR).is_dir()
+        or "slurm_job" not in (summary := RunFolder(folder).summary())
+    ):
         return RunFolder(folder).current_summary()
     job = summary["slurm_job"]
     status = summary["status"]

@@ -13,9 +13,11 @@ from lockstep.core.errors import RankFailed, UserError
 from lockstep.experiments.running import rank
 from lockstep.experiments.running.dispatch import Work, starts_ranks
 from lockstep.experiments.running.jobs import run_together
-from lockstep.experiments.running.outcome import SLURM_DIR, Outcome
+from lockstep.experiments.running.outcome import SLURM_DIR, Outcome, open_jobs
 from lockstep.experiments.running.resuming import as_begun, binding_config, check_data_of, unfinished
+from lockstep.experiments.running.same_code import project_modules
 from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.base import Target
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.experiments.sweeps.tabulation import count_by_status
 from lockstep.launch import slurm
@@ -34,8 +36,10 @@ def enqueue(configs: Sequence[Config], top: Path) -> bool:
     print_messages()
     launcher = configs[0].launcher
     assert isinstance(launcher, Slurm)
-    queue = None if launcher.dry_run else slurm.queue()
-    live = {c.output_dir: job for c in configs if (job := _job_of(c)) in (queue or {})}
+    queue = {} if launcher.dry_run else slurm.queue(open_jobs(Path(config.output_dir) for config in configs))
+    if queue is None:
+        raise UserError(f"squeue does not answer, so the jobs of {top} may still be queued. Try again once it does.")
+    live = {config.output_dir: job for config in configs if (job := _job_of(config)) in queue}
     waiting = unfinished([config for config in configs if starts_ranks(config)])
     waiting = [config for config in waiting if config.output_dir not in live]
     for folder, job in live.items():
@@ -77,7 +81,8 @@ def submit(work: Work, configs: Sequence[Config], top: Path, mark: Callable[[Con
             pass
     new = not (top / SLURM_DIR).exists()
     try:
-        snapshot(code, own_code=any(_targets(config.plain()) for config in configs))
+        imported = [Path(module["file"]) for module in project_modules(configs[0]).values()]
+        snapshot(code, imported if any(_targets(config.plain()) for config in configs) else None)
         with submission.held(rank.under_slurm, [str((folder / SLURM_DIR).absolute()) for folder in folders]) as ids:
             for config, folder, job in zip(configs, folders, ids, strict=True):
                 with locked(folder):
@@ -97,6 +102,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     """Read each data set and build each model here, so that no job waits for hours only to find a mistake."""
     from lockstep.experiments.builders.datasets import build_data
     from lockstep.experiments.builders.modules import model_spec
+    from lockstep.experiments.builders.targets import import_target
     from lockstep.experiments.config.conflicts import check
 
     configs[0].logger.require()
@@ -104,6 +110,9 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
         data = build_data(config)
         check(config, (list(data.input_shape), len(data.classes)))
         model_spec(config, data.info())()
+    for group, section in (item for config in configs for item in config if isinstance(item[1], Target)):
+        if section.target:
+            import_target(group, section)
 
 
 def _mark_queued(config: Config, job: str) -> None:
@@ -136,12 +145,15 @@ def follow(configs: Sequence[Config]) -> None:
     said = ""
     try:
         for pause in _pauses():
-            queue = slurm.queue()
+            queue = slurm.queue(filter(None, map(_job_of, configs)))
+            if queue is None:
+                time.sleep(pause)
+                continue
             outcomes = Outcome.read_all([Path(config.output_dir) for config in configs], queue)
             if count_by_status(outcomes) != said:
                 said = count_by_status(outcomes)
                 log.info(said)
-            if queue is not None and not any(_job_of(config) in queue for config in configs):
+            if not any(_job_of(config) in queue for config in configs):
                 return
             time.sleep(pause)
     except KeyboardInterrupt:
@@ -160,7 +172,7 @@ def call_in_queue(work: Work, config: Config, result: Path) -> bool:
         return False
     (job,) = submit(work, [config], folder, lambda *_: result.unlink(missing_ok=True))
     for pause in _pauses():
-        if (queue := slurm.queue()) is not None and job not in queue:
+        if (queue := slurm.queue([job])) is not None and job not in queue:
             break
         time.sleep(pause)
     if not result.exists():

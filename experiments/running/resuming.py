@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lockstep.core.environment import expanded
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.running.retuned import before_retuning
@@ -21,7 +22,7 @@ from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_format_1_defaults
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
 # A name without a dot covers its whole section.
 _FREE = {
-    *("output_dir", "task", "accelerator", "launcher", "engine", "logger", "sweep", "search"),
+    *("output_dir", "allow_changed_code", "task", "accelerator", "launcher", "engine", "logger", "sweep", "search"),
     *("data.root", "data.download"),
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.deterministic", "train.sync_batchnorm"),
@@ -138,7 +139,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any
         if key == "train.accumulate":  # unless a layout adds up the gradients of the micro-batches
             return new["layout.reduction"] == "mean"
         has_moved = _names_data(key, now) and isinstance(old.get(key), str) and isinstance(new.get(key), str)
-        return has_moved or key in _FREE or key.partition(".")[0] in _FREE or is_same_file(old.get(key), new.get(key))
+        if has_moved or key in _FREE or key.partition(".")[0] in _FREE:
+            return True
+        return is_same_file(old.get(key), new.get(key)) or old.get(key) == expanded(new.get(key))
 
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and not is_free(key)}
 

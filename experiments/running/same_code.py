@@ -1,69 +1,215 @@
-"""A run knows the files of the user's own model, data, loss and so on by their contents, and warns of an edit.
+"""A run knows the code of each module of the user's project that it has imported, and refuses other code.
 
-An edit is not refused, since it may be the fix that a failed run was waiting for.
+The project is whatever is not installed, with the package of a `_target_` if that was installed from a folder or a
+repository. Of Lockstep, only `models/` can belong to it: a file there that differs from the released one.
 """
 
+import ast
 import hashlib
 import json
-import logging
+import os
+import site
 import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
+from importlib.metadata import Distribution
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
 
+import lockstep
+from lockstep.core.environment import REFERENCE, expanded
+from lockstep.core.errors import UserError
+from lockstep.core.trees import named_leaves
+from lockstep.experiments.config.secrets import SECRET_NAME
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.base import Target
+from lockstep.experiments.schema.base import Section, Target
 from lockstep.runs.folder import RunFolder
 
-log = logging.getLogger("lockstep.jobs")
-
+RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest of each file there
 _STEM = "own_code"
+_FROM_A_FILE = "_lockstep_custom_"  # in the name of a module that a `file` key has named
+_OURS = ("lockstep", "hydra_plugins", "__main__", "__mp_main__")
+
+_as_imported: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
 
 
-def keep_code(folder: RunFolder, config: Config) -> None:
-    """Record the digests of the files with which a run begins."""
-    (folder.path / f"{_STEM}.json").unlink(missing_ok=True)
-    if files := _files(config):
-        folder.keep(_STEM, {group: _digest(file) for group, file in files.items()})
+def keep_code(folder: RunFolder, config: Config, modules: dict[str, Any], afresh: bool = False) -> None:
+    """Add to what the run has recorded, so that an edit which was allowed once still shows later."""
+    before = {} if afresh else _record(folder, config)
+    named = {group: _digest_in_use(file, _module_at(file)) for group, file in _named_files(config).items()}
+    now = named | {"variables": _variables(config)} | before | {"modules": modules | before.get("modules", {})}
+    if now != before:
+        folder.keep(_STEM, now)
 
 
-def check_code(folder: RunFolder, config: Config) -> None:
-    """Warn of each file that has changed since the run began."""
-    for file in edited_files(folder, config):
-        _warn_once(file)
+def project_modules(config: Config) -> dict[str, Any]:
+    """The file and the digest of each that this process has imported."""
+    targeted = {str(section.target).partition(".")[0] for _, section in config if isinstance(section, Target)}
+    found = {}
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        file = _file_of(module)
+        if not file.endswith(".py") or _FROM_A_FILE in name or name == "experiments.train":
+            continue
+        if package in _OURS:
+            is_own = name.startswith("lockstep.models.") or (name == "__main__" and name in targeted)
+        elif file.startswith(_installed()) or _file_of(sys.modules.get(package)).startswith(_installed()):
+            is_own = package in targeted and package in _installed_from_source()
+        else:
+            is_own = True
+        if is_own and Path(file).is_file():
+            found[name] = {"file": os.path.relpath(file), "digest": _digest_in_use(Path(file), module)}
+    return found
 
 
-def edited_files(folder: RunFolder, config: Config) -> list[Path]:
-    with suppress(FileNotFoundError, ValueError):
-        before = json.loads((folder.path / f"{_STEM}.json").read_bytes())
-        files = _files(config)
-        return [file.absolute() for group, file in files.items() if before.get(group) not in (None, _digest(file))]
-    return []
+def check_code(folder: RunFolder, config: Config, only_imported: bool = False) -> None:
+    if not config.allow_changed_code and (changed := next(changes(folder, config, only_imported), None)):
+        raise UserError(
+            f"{changed} has changed since {folder.path} began. Restore it, or train anew in another output_dir. "
+            "If the change does not matter, add allow_changed_code=true."
+        )
 
 
-@cache  # for the other jobs of a sweep
-def _warn_once(file: Path) -> None:
-    log.warning(
-        f"{file} has changed since training began, so the steps taken so far ran other code. "
-        "To train from the start, choose another output_dir."
-    )
+def changes(folder: RunFolder, config: Config, only_imported: bool = False) -> Iterator[str]:
+    """The files and environment variables that are not as the run recorded them."""
+    record = _record(folder, config)
+    for file, module, before in _recorded_files(record, config):
+        is_used = module or not only_imported
+        if file and is_used and before != _digest_in_use(file, module) and before != _sha256(file.read_bytes()):
+            yield os.path.relpath(file)
+    for key, now in _variables(config).items():
+        if record.get("variables", {}).get(key, now) != now:
+            yield f"The environment variable of {key}"
 
 
-def _files(config: Config) -> dict[str, Path]:
-    """The file that each section's `_target_` is in, found without importing it."""
-    files = {}
+def conflict(folders: Iterable[Path]) -> str | None:
+    """Say so if two of these runs have trained with different versions of a module."""
+    first: dict[str, tuple[Path, str]] = {}
+    for folder in folders:
+        with suppress(FileNotFoundError, ValueError):
+            for name, module in json.loads((folder / f"{_STEM}.json").read_bytes()).get("modules", {}).items():
+                other, digest = first.setdefault(name, (folder, module["digest"]))
+                if digest != module["digest"]:
+                    return f"{other} and {folder} have trained with different versions of the module {name}."
+    return None
+
+
+def digest(source: bytes) -> str:
+    """Of what the code does, without its comments, docstrings and layout, and the same under every Python."""
+
+    def essence(node: object) -> object:
+        if isinstance(node, list):
+            is_text = (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant) for each in node)
+            return [essence(each) for each, skipped in zip(node, is_text, strict=True) if not skipped]
+        if isinstance(node, ast.AST):
+            fields = ((name, essence(value)) for name, value in ast.iter_fields(node) if name != "type_ignores")
+            return type(node).__name__, [(name, value) for name, value in fields if value not in (None, [])]
+        return node
+
+    try:
+        return _sha256(ascii(essence(ast.parse(source))).encode())
+    except (SyntaxError, ValueError, RecursionError):
+        return _sha256(source)
+
+
+def _record(folder: RunFolder, config: Config) -> dict[str, Any]:
+    file = folder.path / f"{_STEM}.json"
+    try:
+        return json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError as error:
+        if config.allow_changed_code:
+            return {}
+        raise UserError(f"{file} is damaged. Restore it, or add allow_changed_code=true.") from error
+
+
+def _recorded_files(record: dict[str, Any], config: Config) -> Iterator[tuple[Path | None, ModuleType | None, str]]:
+    """Where each is now, its module if this process has imported it, and its digest then."""
+    named = _named_files(config)
+    modules = dict(record.get("modules", {}))
     for group, section in config:
-        if isinstance(section, Target) and section.target:
-            from lockstep.modules.spec import COPIES  # which imports torch
+        if group in named and group in record:
+            yield named[group], _module_at(named[group]), record[group]
+        elif isinstance(section, Target) and group in record and not str(section.target).startswith("lockstep."):
+            # Format 2 recorded only the module of each `_target_`, and by its bytes.
+            modules[str(section.target).rpartition(".")[0]] = {"file": "", "digest": record[group]}
+    roots = [*sys.path, *(parent for file in named.values() for parent in file.resolve().parents)]
+    for name, then in modules.items():
+        module = sys.modules.get(name)
+        places = [Path(_file_of(module))] if module else [*_places(name, roots), Path(then["file"])]
+        yield next(filter(Path.is_file, places), None), module, then["digest"]
 
-            module = section.target.rpartition(".")[0].replace(".", "/")
-            places = [Path(entry, f"{module}.py") for entry in sys.path]
-            if section.file:
-                places = [Path(COPIES.get(section.file, section.file))]
-            if file := next(filter(Path.is_file, places), None):
-                files[group] = file
-    return files
+
+def _places(name: str, roots: Iterable[str | Path]) -> list[Path]:
+    """Where a module may be, found without importing it or its package."""
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = find_spec(name.partition(".")[0])  # which knows of editable installs
+    homes = [Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""]] if spec else []
+    stem = name.replace(".", "/")
+    return [Path(root, file) for root in (*homes, *roots) for file in (f"{stem}/__init__.py", f"{stem}.py")]
 
 
-def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+def _named_files(config: Config) -> dict[str, Path]:
+    named = {group: section.file for group, section in config if isinstance(section, Target) and section.file}
+    if not named:
+        return {}
+    from lockstep.modules.spec import COPIES  # which imports torch
+
+    return {group: file for group, given in named.items() if (file := Path(COPIES.get(given, given))).is_file()}
+
+
+def _module_at(file: Path) -> ModuleType | None:
+    loaded = (module for name, module in list(sys.modules.items()) if _FROM_A_FILE in name)
+    return next((module for module in loaded if _file_of(module) == str(file.resolve())), None)
+
+
+def _file_of(module: object) -> str:
+    """Without `getattr`, on which a lazy module may load."""
+    return str(object.__getattribute__(module, "__dict__").get("__file__")) if isinstance(module, ModuleType) else ""
+
+
+def _digest_in_use(file: Path, module: ModuleType | None) -> str:
+    """An edit does not reach a module that is imported already."""
+    if module and module in _as_imported:
+        return _as_imported[module]
+    found = _digest_of(file.absolute(), file.stat().st_ctime_ns, file.stat().st_size)
+    return _as_imported.setdefault(module, found) if module else found
+
+
+@lru_cache(maxsize=2**12)
+def _digest_of(file: Path, *_version: int) -> str:
+    found = digest(file.read_bytes())
+    return "released" if found == json.loads(RELEASED.read_bytes()).get(file.name) else found
+
+
+def _variables(config: Config) -> dict[str, str]:
+    """The data's are left out, since its contents are compared. The digests are too short to give a value away."""
+    sections = {group: own.model_extra for group, own in config if isinstance(own, Section) and group != "data"}
+    found = {}
+    for key, value in named_leaves(sections, ".").items():
+        if REFERENCE.search(str(value)) and not SECRET_NAME.search(key):
+            with suppress(UserError):  # a command that needs the variable says so
+                found[key] = _sha256(ascii(expanded(value)).encode())[:4]
+    return found
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+@cache
+def _installed() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders += [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+    return tuple(f"{folder}{os.sep}" for folder in folders)
+
+
+@cache
+def _installed_from_source() -> set[str]:
+    marks = (mark for folder in _installed() for mark in Path(folder).glob("*.dist-info/direct_url.json"))
+    return {file.parts[0].removesuffix(".py") for mark in marks for file in Distribution.at(mark.parent).files or ()}

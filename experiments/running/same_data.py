@@ -34,7 +34,7 @@ def read_and_check_data(configs: Iterable[Config]) -> None:
     for config in configs:
         from lockstep.experiments.builders.datasets import build_data  # which imports torch
 
-        source = _source(config.plain())
+        source = source_of(config.plain())
         if source not in known:
             known[source] = _contents(build_data(config).info())
         check_data(RunFolder(Path(config.output_dir)), known[source])
@@ -44,7 +44,7 @@ def check_against_sweep(config: Config, data_info: dict[str, Any]) -> None:
     """A job must find the data that its sweep's earlier jobs found in the same place, or their mean is of two."""
     if not isinstance(config.data, Own):
         return
-    source = _source(config.plain())
+    source = source_of(config.plain())
     for other in map(RunFolder, sweep_folders(Path(config.output_dir))):
         frozen = other.path / "config.yaml"
         is_alike = frozen.is_file() and _stored_source(frozen.absolute(), frozen.stat().st_mtime_ns) == source
@@ -67,7 +67,7 @@ def _contents(data_info: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in data_info.items() if key not in _AS_THE_MODEL_GETS_IT}
 
 
-def _source(config: dict[str, Any]) -> str:
+def source_of(config: dict[str, Any]) -> str:
     """All of a config that bears on the data."""
     data = {key: value for key, value in config["data"].items() if key not in ("root", "download")}
     paths = {key: Path(data[key]).expanduser().resolve() for key in ("path", "test_path") if type(data.get(key)) is str}
@@ -78,4 +78,4 @@ def _source(config: dict[str, Any]) -> str:
 
 @lru_cache(maxsize=2**14)  # each job of a sweep asks about the same neighbours
 def _stored_source(frozen: Path, _written_at: int) -> str:
-    return _source(RunFolder(frozen.parent).config() or {})
+    return source_of(RunFolder(frozen.parent).config() or {})

@@ -95,6 +95,7 @@ class Parity(Section):
 class VerdictSettings(Section):
     margin: Annotated[Fraction, Field(gt=0)]
     max_seeds: Annotated[int, Field(ge=3, le=1000)]
+    allow_other_test: bool
     parallel: bool
 
 
@@ -106,6 +107,7 @@ class SensitivitySettings(Section):
 class Config(Section):
     seed: Seed
     output_dir: Text
+    allow_changed_code: bool
     metric: Literal["auto", "accuracy", "loss", "auc", "f1", "custom"]
     task: Literal["auto", "classification", "binary", "regression", "language", "custom"]
     normalize_images: Literal["auto", "data"] | Annotated[list[ByChannel], Field(min_length=2, max_length=2)]

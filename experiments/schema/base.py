@@ -1,8 +1,10 @@
 """What the sections are made of."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from lockstep.core.environment import expanded
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Whole = Annotated[int, Field(ge=0, lt=2**31)]
@@ -18,6 +20,11 @@ BY_NAME = Field(discriminator="name")
 
 class Section(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The further keys of a section that takes any, with the values of the environment variables in them."""
+        return expanded(self.model_extra or {})
 
 
 class Target(Section):

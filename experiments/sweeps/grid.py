@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import UserError
-from lockstep.core.trees import tree_map
+from lockstep.core.trees import named_leaves, tree_map
 from lockstep.experiments.config.composition import as_chosen, explain, raw, resolved, without_needless_plus
 from lockstep.experiments.config.helper_keys import helper_keys, without
 from lockstep.experiments.config.hydra_job import per_job_settings
@@ -36,7 +36,7 @@ from lockstep.experiments.sweeps.values import bare, parsed, spelled
 log = logging.getLogger("lockstep.sweep")
 
 # What is one thing for the whole sweep.
-_SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict")
+_SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict", "allow_changed_code")
 
 
 @dataclass(frozen=True)
@@ -200,6 +200,8 @@ class Grid:
             if self.is_group(key):
                 return config.hydra.runtime.choices.get(bare(key)) or ABSENT
             value = OmegaConf.select(config, bare(key), default=...)
+            if "oc.env" in str(self._composition(point).as_written):  # whose value may be a secret
+                value = named_leaves(resolved(config), ".").get(bare(key), value)
             if OmegaConf.is_config(value):
                 value = OmegaConf.to_container(value, resolve=True)
             return ABSENT if value is ... else spelled(value)

@@ -3,7 +3,10 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from hydra.types import HydraContext
@@ -14,21 +17,24 @@ from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.running.outcome import Outcome
-from lockstep.experiments.running.same_code import edited_files
+from lockstep.experiments.running.same_code import changes
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Slurm
-from lockstep.experiments.sweeps.grid import Grid, check_size
+from lockstep.experiments.sweeps import evidence
+from lockstep.experiments.sweeps.grid import Grid, SweepJob, check_size
 from lockstep.experiments.sweeps.launching import names_a_launcher
 from lockstep.experiments.sweeps.roster import MARKER
 from lockstep.experiments.sweeps.runner import Runner
-from lockstep.experiments.sweeps.tabulation import JobResult, print_failures, tabulate
+from lockstep.experiments.sweeps.tabulation import print_failures, tabulate
 from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console, print_messages
-from lockstep.report.ranking import coverage_caveats
-from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, with_interval
+from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, signed, with_interval
 from lockstep.runs.folder import FORMAT_VERSION, PAGE, RunFolder, is_vacant
 
 log = logging.getLogger("lockstep.verdict")
+
+_SEEDS_FOR_SAME = 5  # three that agree would pass, half of the time, a candidate that fails on one seed in five
+_UNTRAINED = "untrained"  # the folder of the baseline's run of no steps
 
 # Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
 TrainSeeds = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
@@ -38,6 +44,7 @@ def add_seeds(values: Sequence[str], train: TrainSeeds, margin: float, max_seeds
     """The verdicts of each round, on the candidates that were still open. The first value is the baseline."""
     baseline, *candidates = values
     seeds = FIRST_LOOK
+    enough = min(_SEEDS_FOR_SAME, max_seeds)
     while candidates:
         losses = train([baseline, *candidates], seeds)
         if baseline not in losses:
@@ -47,9 +54,11 @@ def add_seeds(values: Sequence[str], train: TrainSeeds, margin: float, max_seeds
             for value in candidates
             if value in losses
         }
+        early = [value for value in found if found[value].outcome == "same" and seeds < enough]
+        found |= {value: replace(found[value], outcome="undecided", more_seeds=enough - seeds) for value in early}
         yield found
         candidates = [value for value in found if found[value].outcome == "undecided" and seeds < max_seeds]
-        seeds = min(seeds + seeds // 3, max_seeds)
+        seeds = enough if early == candidates else min(seeds + seeds // 3, max_seeds)
 
 
 def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
@@ -96,14 +105,16 @@ class _Comparison:
         others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
         self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
         self.runner = Runner(self.grid, arguments)
-        self._results: dict[str, list[JobResult]] = {value: [] for value in self._values}  # by value, and then by seed
+        self._jobs: dict[str, list[SweepJob]] = {value: [] for value in self._values}  # by value, and then by seed
+        self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}
         self._verdicts: dict[str, Verdict] = {}
-        self._edited: set[Path] = set()  # the user's files that have changed since a job ran them
+        self._edited: set[str] = set()  # what has changed since a job ran it, and was allowed to
 
     def run(self) -> None:
         if set(map(bare, self.runner.numbering.roster.keys)) - {bare(self._key), "seed"}:
             raise UserError(f"{self.grid.folder} holds a sweep over other keys. Choose another output_dir.")
         for found in add_seeds(self._values, self._train, self._margin, len(self._seeds)):
+            found = {value: self._with_evidence(own) for value, own in found.items()}
             self._verdicts |= found
             self.write("running")
             log.info("")
@@ -113,22 +124,57 @@ class _Comparison:
                 log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {outcome}: {gap}")
 
     def _train(self, values: Sequence[str], seeds: int) -> dict[str, list[float]]:
-        new = self._seeds[len(self._results[values[0]]) : seeds]
+        new = self._seeds[len(self._jobs[values[0]]) : seeds]
         jobs = self.runner.numbering.jobs({self._key: value, "seed": str(seed)} for seed in new for value in values)
+        if new.start == self._seeds.start:
+            evidence.check_same_test(self._key, {job.point[self._key]: job.config for job in jobs[: len(values)]})
         for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
-            self._edited.update(edited_files(RunFolder(Path(job.config.output_dir)), job.config))
-            self._results[job.point[self._key]].append(JobResult(job.number, job.point, job.folder, outcome))
-        return {value: self._losses(value) for value in values if not self._obstacle(value)}
+            self._edited.update(changes(RunFolder(Path(job.config.output_dir)), job.config))
+            self._jobs[job.point[self._key]].append(job)
+            self._outcomes[job.point[self._key]].append(outcome)
+        return {value: self._losses(value) for value in values if not (self._obstacle(value) or self._doubt(value))}
 
     def _losses(self, value: str) -> list[float]:
-        return [_loss(result.outcome) for result in self._results[value]]
+        return list(map(_loss, self._outcomes[value]))
+
+    def _with_evidence(self, found: Verdict) -> Verdict:
+        return (
+            replace(found, outcome="undecided", reason=self._unlearnt)
+            if found.outcome == "same" and self._unlearnt
+            else found
+        )
+
+    @cached_property
+    def _unlearnt(self) -> str | None:
+        """Why even a candidate that did not train would be the same, if it would."""
+        job = self._jobs[self._values[0]][0]
+        trained = self._losses(self._values[0])[0]
+        untrained = evidence.untrained_loss(job.config, self.grid.folder / _UNTRAINED / str(job.number))
+        if untrained is None or abs(gap := (untrained - trained) / abs(trained)) >= self._margin:
+            return None
+        return (
+            f"The untrained model would be the same too, with a gap of {signed(gap)}. "
+            "Train the baseline further or faster, or lower verdict.margin."
+        )
+
+    def _doubt(self, value: str) -> str | None:
+        """Why this candidate's losses say nothing about what is being compared, if they do not."""
+        ours, theirs = self._outcomes[self._values[0]], self._outcomes[value]
+        if value == self._values[0] or not theirs or any(map(_has_diverged, theirs)):
+            return None
+        precisions = [outcomes[0].summary.get("precision", {}) for outcomes in (theirs, ours)]
+        group = self._key.lstrip("+").partition(".")[0]
+        compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
+        if compares_precisions and (doubt := evidence.doubt_about_coverage(precisions[0])):
+            return doubt
+        sides = [ours, theirs] if group in ("accelerator", "experiment") else [ours + theirs]
+        return next(filter(None, map(evidence.doubt_about_devices, sides)), None)
 
     def _obstacle(self, value: str) -> str | None:
         """Why this value's losses cannot be compared, if they cannot."""
         is_baseline = value == self._values[0]
-        for result in self._results[value]:
-            outcome = result.outcome
-            job = f"Job {result.number}{', of the baseline,' if is_baseline else ''}"
+        for own, outcome in zip(self._jobs[value], self._outcomes[value], strict=True):
+            job = f"Job {own.number}{', of the baseline,' if is_baseline else ''}"
             if _has_diverged(outcome):
                 if is_baseline:
                     return f"{job} diverged, so there is nothing to compare with."
@@ -140,11 +186,7 @@ class _Comparison:
 
     def write(self, status: str) -> None:
         baseline, *candidates = self._values
-        entries = [result.entry() for own in self._results.values() for result in own]
-        edits = [
-            f"{file} has changed since some jobs ran, so a gap may come from that edit. Choose another output_dir."
-            for file in sorted(self._edited)
-        ]
+        edits = [f"{each} has changed since some jobs ran, so a gap may come from that." for each in self._edited]
         report = {
             "format_version": FORMAT_VERSION,
             "status": status,
@@ -152,20 +194,28 @@ class _Comparison:
             "max_seeds": len(self._seeds),
             "baseline": self._trainings(baseline),
             "candidates": [self._trainings(value) | self._finding(value) for value in candidates],
-            "caveats": [*edits, *coverage_caveats(entries)],
+            "caveats": sorted(edits),
         }
         write_atomically(self.grid.folder / VERDICT_FILE, to_json(report, indent=2))
 
     def _trainings(self, value: str) -> dict[str, Any]:
         return {
             "overrides": [f"{self._key}={value}"],
-            "jobs": [result.number for result in self._results[value]],
+            "jobs": [job.number for job in self._jobs[value]],
             "losses": self._losses(value),
         }
 
     def _finding(self, value: str) -> dict[str, Any]:
         own = self._verdicts.get(value) or Verdict("undecided", math.nan, (-math.inf, math.inf), ())
         obstacle = self._obstacle(self._values[0]) or self._obstacle(value)
+        if not obstacle and (doubt := self._doubt(value)):
+            losses = self._losses(value)
+            seen = decide(
+                self._losses(self._values[0])[: len(losses)], losses, self._margin, max_seeds=len(self._seeds)
+            )
+            own = replace(seen, outcome="undecided", more_seeds=None, reason=doubt)
+        precisions = [outcome.summary.get("precision", {}) for outcome in self._outcomes[value]]
+        coverages = [precision["coverage"] for precision in precisions if "coverage" in precision]
         return {
             "outcome": own.outcome,
             "gap": own.gap,
@@ -173,6 +223,8 @@ class _Comparison:
             "seeds": len(own.gaps),
             "gaps": list(own.gaps),
             "more_seeds": own.more_seeds,
+            "coverage": median(coverages) if coverages else None,
+            "reason": own.reason,
             "error": obstacle if own.outcome == "undecided" else None,
         }
 

@@ -1,7 +1,6 @@
 """A job is known by its settings. So a command finds the jobs that earlier ones began, and new jobs get new numbers."""
 
-import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,12 +10,11 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.running.resuming import unfinished
+from lockstep.experiments.sweeps.conditions import would_train_alike
 from lockstep.experiments.sweeps.grid import Grid, SweepJob
 from lockstep.experiments.sweeps.roster import MARKER, Listing, Point, Roster
 from lockstep.experiments.sweeps.values import bare, meaning, spelled
 from lockstep.runs.folder import RunFolder, locked
-
-log = logging.getLogger("lockstep.sweep")
 
 
 class Numbering:
@@ -85,27 +83,15 @@ class Numbering:
         self._check_against_the_rest(jobs)
         return jobs
 
-    def tell_other_lengths(self, jobs: Sequence[SweepJob]) -> None:
-        """A longer run is still the same job, so a command can train some jobs further than the rest."""
-        own = {job.number for job in jobs}
-        wanted = {self._choices(self.roster.jobs[job.number].point): job.config.train for job in jobs}
-        rest = [job for number, job in enumerate(self._earlier) if number not in own]
-        differing = Counter(
-            key
-            for job in rest
-            if (train := wanted.get(self._choices(job.point))) and (frozen := self._frozen(job))
-            for key in ("epochs", "max_steps")
-            if frozen[f"train.{key}"] != getattr(train, key) and f"train.{key}" not in self._keys
-        )
-        for key, count in differing.items():
-            log.warning(f"The table compares runs of different lengths: train.{key} is another in {count} of its jobs.")
-
     def _job(self, point: Point) -> SweepJob:
         given = {bare(key): value for key, value in point.items()}
         whole = {key: given[bare(key)] if bare(key) in given else self._grid.value_of(key, point) for key in self._keys}
-        if numbers := self._unclaimed.get(_identity(whole)):
-            number = numbers.pop(0)
-            return self._grid.job(number, point, self.roster.jobs[number].folder)
+        numbers = self._unclaimed.get(_identity(whole), [])
+        for number in numbers:
+            job = self._grid.job(number, point, self.roster.jobs[number].folder)
+            if would_train_alike(job.config, RunFolder(self._grid.folder / job.folder)):
+                numbers.remove(number)
+                return job
         job = self._grid.job(len(self.roster.jobs), point)
         self._take_folder(job)
         as_before = {key: self._spellings.get((key, meaning(value)), value) for key, value in whole.items()}

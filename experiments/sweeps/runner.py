@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError, describe
 from lockstep.experiments.config.conflicts import NO_VALIDATION
 from lockstep.experiments.running import ranks
@@ -12,6 +13,7 @@ from lockstep.experiments.running.dispatch import run_job, tell_failure
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.queueing import enqueue
 from lockstep.experiments.running.resuming import unfinished
+from lockstep.experiments.running.same_code import conflict
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Described, Spirals, Synthetic
 from lockstep.experiments.schema.machine import Fused
@@ -61,6 +63,11 @@ class Runner:
                 self.pending = ("queued", "running")
         finally:
             self._roster.write()
+        mixed = conflict(self._grid.folder / job.folder for job in self._roster.jobs)
+        if mixed and not jobs[0].config.allow_changed_code:  # an edit has reached the jobs that started after it
+            raise UserError(
+                f"{mixed} Choose another output_dir or, if that does not matter, add allow_changed_code=true."
+            )
         outcomes = Outcome.read_all([Path(job.config.output_dir) for job in jobs])
         for job, outcome in zip(jobs, outcomes, strict=True):
             if (error := self._roster.jobs[job.number].error) and outcome.status == "finished":
@@ -74,12 +81,14 @@ class Runner:
         unused = {name for job in jobs if not self._can_use_hydra(job) for name in job.hydra_settings} - self._told
         if unused:
             starter = f"launcher={jobs[0].config.launcher.name}" if self._hydra_launcher else "A verdict"
+            if "hydra.job.env_set" in unused:
+                raise UserError(f"{starter} cannot give each job its own hydra.job.env_set. Pass the value as a key.")
             log.warning(f"{starter} starts the jobs itself, so these do nothing for them: {', '.join(sorted(unused))}.")
         self._told |= unused
 
     def _note(self, jobs: Sequence[SweepJob], error: str | None) -> None:
         for job in jobs:
-            self._roster.jobs[job.number].error = error
+            self._roster.jobs[job.number].error = error and redacted(error)
 
     def _launch(self, jobs: Sequence[SweepJob]) -> None:
         plan = [[jobs[index] for index in stack] for stack in stacks.plan([job.config.plain() for job in jobs])]

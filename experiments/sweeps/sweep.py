@@ -56,7 +56,6 @@ def sweep(arguments: Sequence[str], base: DictConfig, context: HydraContext, tas
                 Halving(runner, settings.search).run(jobs)
             else:
                 runner.run(jobs)
-                runner.numbering.tell_other_lengths(jobs)
         except KeyboardInterrupt:
             interrupted = True
         finally:

@@ -1,5 +1,6 @@
 """A sweep's results, from its folder alone: results.csv, its page, and the table that is printed."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.sweeps.conditions import conditions_of
 from lockstep.experiments.sweeps.roster import TABLE, Point, Roster, RungScore
 from lockstep.experiments.sweeps.values import bare
 from lockstep.report.console import console
@@ -17,8 +19,10 @@ from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
 from lockstep.report.ranking import (
     COVERAGE,
+    NOT_RANKED,
     READINGS,
     SCORES,
+    SPLITS,
     Entry,
     Setting,
     any_stopped,
@@ -31,6 +35,7 @@ from lockstep.report.ranking import (
 from lockstep.report.spreadsheet import write_csv
 from lockstep.report.tables import print_table
 from lockstep.report.verdict_text import VERDICT_FILE
+from lockstep.runs.folder import RunFolder
 
 _ROWS = 40  # that are printed; results.csv has them all
 _FRESH_SECONDS = 60
@@ -41,21 +46,26 @@ class JobResult(NamedTuple):
     point: Point
     folder: str  # within the sweep's
     outcome: Outcome
-    rungs: Mapping[float, RungScore] = {}
+    rungs: Mapping[float, RungScore]
+    conditions: Point  # those in which the sweep's jobs differ
+    split: str  # on which they all have a score
 
     def entry(self) -> Entry:
         outcome = self.outcome
         summary = self.outcome.summary
+        value = summary.get(self.split, {}).get(outcome.metric)
+        shown = [name for name in SCORES if name.partition("/")[0] in ("val", self.split, "test")]
         return Entry(
             job=self.number,
             folder=self.folder,
-            point={"seed" if bare(key) == "seed" else key: value for key, value in self.point.items()},
+            point={"seed" if bare(key) == "seed" else key: own for key, own in self.point.items()} | self.conditions,
             status="stopped" if outcome.length_share < 1 else outcome.status,
             error=summary.get("error"),
             steps=summary.get("steps"),
-            scores=_numbers_at(summary, SCORES, "/"),
-            value=outcome.value,
-            cost=outcome.cost,
+            scores=_numbers_at(summary, shown, "/"),
+            decisive=f"{self.split}/{outcome.metric}",
+            value=value,
+            cost=outcome.cost_of(value and 0) if self.split == "test" else outcome.cost_of(value),
             readings=_numbers_at(summary, READINGS, "."),
             length_share=outcome.length_share,
             rungs={share: score.value for share, score in self.rungs.items()},
@@ -74,11 +84,18 @@ def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -
 
 def read_results(roster: Roster) -> list[JobResult]:
     outcomes = Outcome.read_all([roster.folder / job.folder for job in roster.jobs])
+    scored = [outcome for outcome in outcomes if outcome.value is not None]
+    split = next((split for split in SPLITS if all(of.metric in of.summary.get(split, {}) for of in scored)), "test")
+    conditions = [conditions_of(RunFolder(outcome.folder)) for outcome in outcomes]
+    begun = list(filter(None, conditions))
+    varying = [key for key in begun[0] if len({own[key] for own in begun}) > 1] if begun else []
+    shown = [key for key in varying if key not in map(bare, roster.keys)]
     results = []
-    for number, (job, outcome) in enumerate(zip(roster.jobs, outcomes, strict=True)):
+    for number, (job, outcome, own) in enumerate(zip(roster.jobs, outcomes, conditions, strict=True)):
         if job.error and outcome.status not in ("finished", "diverged"):
             outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
-        results.append(JobResult(number, job.point, job.folder, outcome, job.rungs))
+        differences = {key: (own or begun[-1])[key] for key in shown}
+        results.append(JobResult(number, job.point, job.folder, outcome, job.rungs, differences, split))
     return results
 
 
@@ -90,10 +107,14 @@ def tabulate(folder: Path) -> list[JobResult]:
         entries = [result.entry() for result in results]
         names = score_names(entries)
         readings = readings_of(entries)
-        rows: list[list[Any]] = [["job", *results[0].point, "status", "steps", *names, *readings, "error"]]
-        for entry in entries:
+        first = results[0]
+        rows: list[list[Any]] = [
+            ["job", *first.point, "status", *first.conditions, "steps", *names, *readings, "error"]
+        ]
+        for result, entry in zip(results, entries, strict=True):
             numbers = [entry.steps, *map(entry.scores.get, names), *map(entry.readings.get, readings)]
-            rows.append([entry.job, *entry.point.values(), entry.status, *numbers, entry.error])
+            state = [entry.status, *result.conditions.values()]
+            rows.append([entry.job, *result.point.values(), *state, *numbers, entry.error])
         if any(result.folder != str(result.number) for result in results):
             for row, name in zip(rows, ["folder", *(result.folder for result in results)], strict=True):
                 row.append(name)
@@ -101,8 +122,7 @@ def tabulate(folder: Path) -> list[JobResult]:
         if (folder / VERDICT_FILE).is_file():
             write_verdict_page(folder, entries, roster.overrides)
         else:
-            metric = min((result.outcome for result in results), key=lambda outcome: outcome.cost).metric
-            write_sweep_page(folder, entries, metric, roster.overrides)
+            write_sweep_page(folder, entries, roster.overrides)
     return results
 
 
@@ -122,7 +142,7 @@ def print_sweep(results: Sequence[JobResult]) -> None:
     names = score_names(entries)
     pairing = Pairing.of(settings)
     columns: dict[str, Callable[[Setting], str]] = {
-        name.replace("/", " "): partial(Setting.spread, name=name) for name in names
+        re.sub("[/_]", " ", name): partial(Setting.spread, name=name) for name in names
     }
     if any_stopped(entries):
         columns = {"steps": Setting.steps, **columns}
@@ -144,6 +164,8 @@ def print_sweep(results: Sequence[JobResult]) -> None:
         console.print(f"{len(settings) - _ROWS} more settings are in results.csv.")
     if pairing:
         console.print(pairing.explanation, soft_wrap=True)
+    if len(settings) > 1 and settings[0].values and not settings[0].entries[0].is_ranked:
+        console.print(NOT_RANKED, soft_wrap=True)
     for caveat in coverage_caveats(entries):
         console.print(caveat, style="yellow", soft_wrap=True)
     print_failures(results)

@@ -18,9 +18,11 @@ from lockstep.core.files import to_json, write_atomically
 from lockstep.data.unlabelled import input_name
 from lockstep.experiments.cli import FAILED, Unfinished
 from lockstep.experiments.using.predictor import Predictor
+from lockstep.runs.folder import TRANSFORMERS
 
 TOLERANCE = 1e-4
 _DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "columns", "vocabulary")
+_SOURCE = ("stack_trace", "from_node")  # in the notes on a node, which quote the model's code and its paths
 
 
 def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> float:
@@ -64,7 +66,10 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
                 file.replace(output.with_name(file.name))
     except OSError as fault:
         raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
-    write_atomically(description(output), to_json({key: data_info[key] for key in _DESCRIBED}, indent=2))
+    described = {key: data_info[key] for key in _DESCRIBED}
+    if (described["vocabulary"] or {}).get("tokenizer"):  # within the run folder, whose path stays private
+        described["vocabulary"] = described["vocabulary"] | {"tokenizer": TRANSFORMERS}
+    write_atomically(description(output), to_json(described, indent=2))
     return error
 
 
@@ -89,21 +94,29 @@ def _traced(predictor: Predictor, example: tuple[Tensor, ...], axes: dict[int, A
 
 
 def _write_pt2(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> Callable[..., Tensor]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for key in _SOURCE:
+                node.meta.pop(key, None)
     torch.export.save(program, path)
     return torch.export.load(path).module()
 
 
 def _write_onnx(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> Callable[..., Tensor]:
     import onnxruntime
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     names: dict[str, Any] = {"input_names": inputs, "output_names": ["output"]}
     names["dynamic_shapes"] = (({0: "batch"},) * len(inputs),)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            torch.onnx.export(program, f=path, external_data=False, verbose=False, **names)
+            exported = torch.onnx.export(program, verbose=False, **names)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise UserError(f"ONNX cannot express this model: {cause}\nExport it to a .pt2 file.") from error
+    assert exported
+    ClearMetadataAndDocStringPass()(exported.model)
+    exported.save(path, external_data=False)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     used = {each.name for each in session.get_inputs()}
 

@@ -4,7 +4,8 @@ import itertools
 import logging
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lockstep.core.errors import UserError, nearest
+from lockstep.experiments.config.composition import check_nesting
 from lockstep.experiments.config.validation import validate
-from lockstep.experiments.running.same_code import edited_files
+from lockstep.experiments.running.same_code import check_code
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 from lockstep.runs.upgrade import upgrade_data_info
@@ -45,6 +47,7 @@ def arguments(usage: str | None, keys: Collection[str] | None, words: Sequence[s
         if key in _PATHS and text:
             given[key] = str(Path(text).expanduser())
             continue
+        check_nesting([argument])
         override = OverridesParser.create().parse_override(argument)
         if override.is_sweep_override() or override.get_key_element() != override.key_or_group:
             raise UserError(f"This command takes KEY=VALUE with one value, not {argument}. Only evaluate has -m.")
@@ -82,7 +85,7 @@ class StoredRun:
 
     @classmethod
     def open(cls, given: dict[str, Any]) -> "StoredRun":
-        """Takes `run`, `weights` and `allow_custom` out of a command's arguments."""
+        """Takes `run`, `weights`, `allow_custom` and `allow_changed_code` out of a command's arguments."""
         if not given.get("run"):
             raise UserError("This command needs a run folder: add run=DIR.")
         folder = RunFolder(Path(given.pop("run")))
@@ -102,9 +105,16 @@ class StoredRun:
             # Its copy of the config has the changes that further keys made.
             kept = {key: frozen["model"][key] for key in ("library", "max_length", "freeze", "init_from")}
             frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
-        for file in edited_files(folder, run.config) if run.allow_custom else ():
-            log.warning(f"{file} has changed since training began, so these weights were trained with other code.")
+        frozen["allow_changed_code"] = given.pop("allow_changed_code", False) is True
         return run
+
+    @contextmanager
+    def checking_code(self) -> Iterator[None]:
+        """Around building the run's model: refuse it if any code that this imports has changed since the training."""
+        try:
+            yield
+        finally:  # an edit is also the likeliest cause of a failure
+            check_code(self.folder, self.config, only_imported=True)
 
     @property
     def file(self) -> Path:
@@ -151,8 +161,12 @@ def _checkpoint_to_use(folder: RunFolder, stem: str) -> "Checkpoint | None":
     """Find the checkpoint to take weights from. None if the file that the run wrote at its end is newest."""
     file = folder.weights(stem)
     has_ended = "test" in folder.summary()
-    if has_ended and file.is_file():
-        return None
+    if file.is_file():
+        file.open("rb").close()  # which has the better message for a file that may not be read
+        if has_ended and folder.weights_step(stem) is None:
+            raise UserError(f"{file} is damaged. Run the training command again, which rewrites it.")
+        if has_ended:
+            return None
 
     from lockstep.runs.checkpoints import load_checkpoint
 

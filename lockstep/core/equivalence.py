@@ -1,4 +1,7 @@
-"""Whether two trainings end the same, from their losses seed by seed: two one-sided t-tests (Schuirmann, 1987)."""
+"""Whether two trainings end the same, from their losses seed by seed: two one-sided t-tests (Schuirmann, 1987).
+
+The gap is a ratio of means. A mean of ratios would be biased upwards by the noise in the baseline.
+"""
 
 import math
 import warnings
@@ -20,11 +23,18 @@ _ERROR_RATE = 0.05  # at each end of the interval
 _POWER = 0.8
 _WIDE_MARGIN = 0.2  # from here on, a margin is probably a percentage
 _SIMULATIONS = 40_000
+# A log-normal loss has a skewness of three times its relative spread. The samples that mislead have missed the tail,
+# and so understate both. These factors make up for that, by simulation.
+_SKEW_BY_SPREAD, _SKEW_BY_SAMPLE = 18, 1.2
+_ONE_SAMPLE = (
+    "Every seed has the same loss, so this is one sample. Check that the seed reaches your training or, if nothing in "
+    "it is random, pass deterministic=True."
+)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `verdict` found. Gaps are shares of the baseline's loss, and positive where the candidate is worse.
+    """What `verdict` found. Gaps are shares of the baseline's mean loss, and positive where the candidate is worse.
 
     Attributes:
         outcome: "same" if the interval lies within the margin, "worse" or "better" if it lies wholly beyond it, and
@@ -34,6 +44,7 @@ class Verdict:
         gaps: The gap for each seed.
         more_seeds: If it is undecided, about how many more seeds would decide it. None if that cannot be told, or if
             it would take over 1,000.
+        reason: Why it is undecided, if more seeds would not help.
     """
 
     outcome: Literal["same", "worse", "better", "undecided"]
@@ -41,17 +52,23 @@ class Verdict:
     interval: tuple[float, float]
     gaps: tuple[float, ...]
     more_seeds: int | None = None
+    reason: str | None = None
 
     def __str__(self) -> str:
         if math.isinf(self.gap):
             return f"{self.outcome}: the candidate diverged"
         low, high = self.interval
         between = f", between {low:+.2%} and {high:+.2%}" if math.isfinite(low) else ""
-        return f"{self.outcome}: a gap of {self.gap:+.2%}{between}"
+        return f"{self.outcome}: a gap of {self.gap:+.2%}{between}" + (f". {self.reason}" if self.reason else "")
 
 
 def verdict(
-    baseline: Iterable[float], candidate: Iterable[float], margin: float = 0.0025, *, max_seeds: int | None = None
+    baseline: Iterable[float],
+    candidate: Iterable[float],
+    margin: float = 0.0025,
+    *,
+    max_seeds: int | None = None,
+    deterministic: bool = False,
 ) -> Verdict:
     """Decide whether a change to a training leaves its held-out loss the same, within a margin.
 
@@ -64,11 +81,14 @@ def verdict(
         margin: The largest gap that does not matter, as a share of the baseline's loss.
         max_seeds: Give it if you add seeds until the outcome is decided: the most that you would train. The interval
             then widens so that the error rate holds over all calls together, from the third seed on.
+        deterministic: True if nothing in the training is random. Otherwise losses that do not vary with the seed
+            decide nothing.
 
     Returns:
         An object whose `outcome` is "same", "worse", "better" or "undecided". Its `gap` is the mean of `gaps`, which
-        are the candidate's excess loss for each seed as a share of the baseline's, and `interval` is the gap's 90%
-        confidence interval. If it is undecided, `more_seeds` estimates how many more would decide it.
+        are the candidate's excess loss for each seed as a share of the baseline's mean, and `interval` is the gap's
+        90% confidence interval. If it is undecided, `more_seeds` estimates how many more would decide it, or `reason`
+        says why none would.
 
     Example:
         >>> result = verdict([1.871, 1.889, 1.864, 1.880], [1.872, 1.891, 1.864, 1.882], margin=0.0025)
@@ -77,8 +97,11 @@ def verdict(
     """
     before, after = _losses("baseline", baseline), _losses("candidate", candidate)
     found = decide(before, after, margin, max_seeds=max_seeds)
-    for doubt in filter(None, [doubt_about_margin(margin), _doubt_about_losses(before, after)]):
+    if doubt := doubt_about_margin(margin):
         warnings.warn(doubt, stacklevel=2)
+    is_one_sample = len(before) > 1 and np.ptp(before) == 0 and math.isfinite(found.gap) and np.ptp(after) == 0
+    if is_one_sample and found.gap and not deterministic:
+        return Verdict("undecided", found.gap, (-math.inf, math.inf), found.gaps, reason=_ONE_SAMPLE)
     return found
 
 
@@ -88,23 +111,16 @@ def doubt_about_margin(margin: float) -> str:
     return f"A margin of {margin:g} is {margin:.0%} of the loss. For {margin:g}%, give {margin / 100:g}."
 
 
-def _doubt_about_losses(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> str:
-    if (baseline == candidate).all():
-        return "Every loss is exactly the baseline's. Check that the change has any effect."
-    if len(baseline) > 1 and (baseline == baseline[0]).all() and (candidate == candidate[0]).all():
-        return "Every seed has the same loss, so this is one sample. Check that the seed reaches your training."
-    return ""
-
-
 def decide(
     baseline: Iterable[float], candidate: Iterable[float], margin: float = 0.0025, *, max_seeds: int | None = None
 ) -> Verdict:
-    """`verdict` without its warnings, for the commands, which have remarks of their own."""
+    """The statistics alone, for the commands, which know that the seed reaches the training."""
     if not isinstance(margin, Real) or not 0 < margin < 1:
         raise UserError(f"margin is a share of the loss, above 0 and below 1, not {margin!r}. For 0.25%, give 0.0025.")
     if max_seeds is not None and max_seeds not in range(FIRST_LOOK, MOST_SEEDS + 1):
         raise UserError(f"max_seeds must be a whole number from {FIRST_LOOK} to {MOST_SEEDS}, not {max_seeds!r}.")
-    gaps = _gaps(_losses("baseline", baseline), _losses("candidate", candidate))
+    before = _losses("baseline", baseline)
+    gaps = _gaps(before, _losses("candidate", candidate))
     seeds = len(gaps)
     if max_seeds and seeds > max_seeds:
         raise UserError(f"There are {seeds} seeds, and max_seeds is {max_seeds}. Raise it.")
@@ -115,9 +131,16 @@ def decide(
     if seeds < (FIRST_LOOK if max_seeds else 2):
         return Verdict("undecided", gap, (-math.inf, math.inf), tuple(gaps.tolist()))
     level = _level_of_each_look(int(max_seeds)) if max_seeds else _ERROR_RATE
-    deviation = float(gaps.std(ddof=1))
-    radius = float(stdtrit(seeds - 1, 1 - level)) * deviation / math.sqrt(seeds)
-    low, high = gap - radius, gap + radius
+    errors = _errors(gaps, np.abs(before))
+    deviation = math.sqrt(errors @ errors / (seeds - 1))
+    skew = float((errors**3).mean()) / deviation**3 if deviation else 0
+    spread = deviation / min(max(1 + gap, 0.1), 1)  # as a share of the smaller loss
+    effective = max(2, np.abs(before).sum() ** 2 / (before @ before))  # seeds, where a few dominate the mean (Kish)
+    below, above = (
+        _quantile(effective, level, _SKEW_BY_SPREAD * spread + _SKEW_BY_SAMPLE * max(side * skew, 0))
+        for side in (-1, 1)
+    )
+    low, high = gap - below * deviation / math.sqrt(seeds), gap + above * deviation / math.sqrt(seeds)
     found = gap, (low, high), tuple(gaps.tolist())
     if -margin < low and high < margin:
         return Verdict("same", *found)
@@ -142,7 +165,18 @@ def _gaps(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> NDAr
         )
     if not np.isfinite(baseline).all() or not baseline.all():
         raise UserError("A loss of the baseline is 0 or not finite, so no gap can be a share of it.")
-    return np.where(np.isfinite(candidate), (candidate - baseline) / np.abs(baseline), math.inf)
+    return np.where(np.isfinite(candidate), (candidate - baseline) / np.abs(baseline).mean(), math.inf)
+
+
+def _errors(gaps: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The jackknife's residuals. They allow for the noise in the baseline's mean, and for a seed that dominates it."""
+    seeds = len(gaps)
+    return (gaps - gaps.mean() * sizes / sizes.mean()) * (seeds - 1) / seeds / (1 - sizes / sizes.sum())
+
+
+def _quantile(seeds: float, level: float, skew: float) -> float:
+    """Student's, with the first term of its Edgeworth expansion for a tail on this side (Johnson, 1978)."""
+    return float(stdtrit(seeds - 1, 1 - level) + skew * (2 * ndtri(level) ** 2 + 1) / (6 * math.sqrt(seeds)))
 
 
 @cache

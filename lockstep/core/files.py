@@ -23,6 +23,7 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write, which then replaces `path` atomically. `durable` also syncs it to the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
+        partial.unlink(missing_ok=True)  # a link would be written through
         yield partial
         if durable:
             with partial.open("r+b") as file:

@@ -27,8 +27,8 @@ def write_run_page(folder: Path) -> None:
     _write(folder, "run")
 
 
-def write_sweep_page(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> None:
-    _write(folder, "sweep", entries, metric, _as_typed(overrides))
+def write_sweep_page(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> None:
+    _write(folder, "sweep", entries, _as_typed(overrides))
 
 
 def write_verdict_page(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> None:

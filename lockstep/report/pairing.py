@@ -22,17 +22,17 @@ class Pairing:
             return None
         if any_stopped(scored):
             return None
-        return cls(baseline, "val/loss" if all("val/loss" in entry.scores for entry in scored) else "test/loss")
+        return cls(baseline, f"{baseline.entries[0].decisive.partition('/')[0]}/loss")
 
     @property
     def title(self) -> str:
-        return f"gap in {self.loss.replace('/', ' ')}"
+        return f"gap in {self.loss.replace('/', ' ').replace('_', ' ')}"
 
     @property
     def explanation(self) -> str:
         return (
-            f"The {self.title} is the mean of the relative differences from the baseline, seed by seed, with its 90% "
-            "interval. To show that two settings are the same, use the verdict command."
+            f"The {self.title} is the mean difference from the baseline, seed by seed, as a share of the baseline's "
+            "loss, with its 90% interval. To show that two settings are the same, use the verdict command."
         )
 
     def gap(self, setting: Setting) -> str:

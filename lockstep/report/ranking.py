@@ -10,7 +10,12 @@ from typing import NamedTuple
 from lockstep.report.numerals import number, percent
 from lockstep.report.tables import show
 
-SCORES = [f"{split}/{key}" for split in ("val", "test") for key in ("custom", "auc", "f1", "accuracy", "rmse", "loss")]
+SPLITS = ("val", "out_of_fold", "out_of_bag", "test")  # a sweep ranks by the first that it has, and never by the last
+SCORES = [f"{split}/{key}" for split in SPLITS for key in ("custom", "auc", "f1", "accuracy", "rmse", "loss")]
+NOT_RANKED = (
+    "The settings are in the order given, since the best of several test scores is too good. "
+    "To rank them, add data.val_fraction=0.1."
+)
 COVERAGE = "precision.coverage"
 _LOW_COVERAGE = 0.5
 
@@ -37,11 +42,16 @@ class Entry:
     error: str | None
     steps: int | None
     scores: dict[str, float]  # those of SCORES that it has
-    value: float | None  # the score that decides
-    cost: float  # the value, turned so that less is better
+    decisive: str  # the name of the score by which the jobs are compared
+    value: float | None  # that score
+    cost: float  # the value, turned so that less is better; 0 for any test score
     readings: dict[str, float]  # those of READINGS that it has
     length_share: float  # below 1 if a search has stopped it at a rung
     rungs: dict[float, float]  # its value at each rung that it reached, by share of the length
+
+    @property
+    def is_ranked(self) -> bool:
+        return not self.decisive.startswith("test/")
 
     @property
     def badness(self) -> tuple[bool, float, float]:

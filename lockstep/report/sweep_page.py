@@ -23,6 +23,7 @@ from lockstep.report.canvas import (
 )
 from lockstep.report.pairing import Pairing
 from lockstep.report.ranking import (
+    NOT_RANKED,
     Entry,
     Setting,
     any_stopped,
@@ -42,11 +43,12 @@ _LETTERS = 54  # that fit under an axis in one row
 _DOTS = 1000  # with more, they are pixels and not shapes
 
 
-def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Sequence[str]) -> dict[str, Any]:
+def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> dict[str, Any]:
     settings = ranked(entries)
     names = score_names(entries)
     scored = [setting for setting in settings if setting.values]
-    decisive = f"val/{metric}" if f"val/{metric}" in score_names(settings[0].entries) else f"test/{metric}"
+    first = min(entries, key=lambda entry: entry.badness)
+    decisive = first.decisive
     keys = settings[0].point or entries[0].point
     draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
     curves = {_name(s.point): curves_of(folder, s.entries) for s in scored[:_LINES]}
@@ -56,7 +58,10 @@ def contents(folder: Path, entries: Sequence[Entry], metric: str, overrides: Seq
         "arguments": overrides,
         "entries": entries,
         "settings": settings,
-        "best": scored[0] if scored else None,
+        "scored": scored,
+        "best": scored[0] if scored and (first.is_ranked or len(settings) == 1) else None,
+        "is_ranked": first.is_ranked,
+        "not_ranked": NOT_RANKED,
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
         "charts": {key: draw(key, comparable, decisive) for key in keys if comparable},
@@ -97,7 +102,7 @@ def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -
 
     dots = np.array([(places[e.point[key]] + nudges.get(e.job, 0), e.value) for e in entries if e.value is not None])
     axes.plot(*dots.T, "o", color=GREY if lines else BLUE, alpha=0.55, zorder=1, rasterized=len(dots) > _DOTS)
-    axes.set_ylabel(decisive.replace("/", " "))
+    axes.set_ylabel(decisive.replace("/", " ").replace("_", " "))
     if decisive.endswith("accuracy"):
         in_percent(axes.yaxis)
     else:
@@ -113,7 +118,9 @@ def _lines(key: str, settings: Sequence[Setting]) -> Mapping[str, Iterable[Setti
     best = {setting.point[key]: setting for setting in reversed(settings)}
     if len(best) == sum(len(setting.entries) for setting in settings) and (len(lines) > 1 or len(best) > 4 * _TICKS):
         return {}  # every job has a value of its own, as in a search
-    return lines if len(lines) <= _LINES else {"the best setting at each value": best.values()}
+    if len(lines) <= _LINES:
+        return lines
+    return {"the best setting at each value": best.values()} if settings[0].entries[0].is_ranked else {}
 
 
 def _lay_out(axes: Axes, values: Sequence[str]) -> tuple[dict[str, float], bool]:

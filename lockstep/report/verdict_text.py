@@ -12,6 +12,7 @@ from lockstep.report.console import console
 from lockstep.report.tables import print_table
 
 VERDICT_FILE = "verdict.json"
+_MISSED = 0.05  # the chance that none of the seeds shows a failure
 
 
 def read_verdict(folder: Path) -> dict[str, Any]:
@@ -40,8 +41,8 @@ def with_interval(gap: float, interval: Sequence[float]) -> str:
 
 def remark(candidate: dict[str, Any]) -> str:
     """Why a candidate has no interval, or what it would take to decide it."""
-    if candidate["error"]:
-        return candidate["error"]
+    if reason := candidate["error"] or candidate.get("reason"):
+        return reason
     if diverged := candidate["gaps"].count(None):
         return f"It diverged on {diverged} of {candidate['seeds']} seeds."
     if candidate["seeds"] and not any(candidate["gaps"]):
@@ -56,12 +57,14 @@ def remark(candidate: dict[str, Any]) -> str:
 
 def limits(report: dict[str, Any]) -> list[str]:
     """What the verdict does not show."""
+    seeds = [each["seeds"] for each in report["candidates"] if each["outcome"] in ("same", "better")]
     key = report["baseline"]["overrides"][0].lstrip("+").partition("=")[0]
     found = ["This holds for the final test loss of this model, data and length. A longer or larger run may differ."]
+    if seeds:
+        missed = 1 - _MISSED ** (1 / min(seeds))
+        found.append(f"With {min(seeds)} seeds, it could have missed a failure on up to {missed:.0%} of all seeds.")
     if key.partition(".")[0] == "precision":
         found.append("Each run is scored in its own precision, so a gap includes the rounding of the forward pass.")
-    elif key.partition(".")[0] in ("data", "loss", "task", "experiment", "model"):
-        found.append(f"A gap means nothing if {key} changes the test data or what the loss measures.")
     if key.partition(".")[0] != "optimizer" or key == "optimizer":
         found.append("No learning rate was tuned for a candidate.")
     return found
@@ -74,9 +77,21 @@ def print_verdict(report: dict[str, Any]) -> None:
         [each["overrides"][0], each["outcome"], signed(each["gap"]), span(each["interval"]), str(each["seeds"])]
         for each in candidates
     ]
-    print_table(["candidate", "outcome", "gap", "90% interval", "seeds"], rows, labels=2)
+    header = ["candidate", "outcome", "gap", "90% interval", "seeds"]
+    if has_coverage(report):
+        header.append("coverage")
+        rows = [[*row, coverage_of(each)] for row, each in zip(rows, candidates, strict=True)]
+    print_table(header, rows, labels=2)
     remarks = [f"{each['overrides'][0]}: {remark(each)}" for each in candidates if remark(each)]
     console.print("\n".join([*remarks, *report["caveats"], *limits(report)]), soft_wrap=True)
+
+
+def has_coverage(report: dict[str, Any]) -> bool:
+    return any(each.get("coverage") is not None for each in report["candidates"])
+
+
+def coverage_of(candidate: dict[str, Any]) -> str:
+    return "-" if candidate.get("coverage") is None else f"{candidate['coverage']:.1%}"
 
 
 def margin_of(report: dict[str, Any]) -> str:

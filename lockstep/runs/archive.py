@@ -59,7 +59,9 @@ class FolderArchive(Archive):
         self._send()
 
     def save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
-        tensor_files.write(self._folder.weights(stem), tensor_files.on_host(weights), {"step": str(step)})
+        tensors = tensor_files.on_host(weights)
+        header = tensor_files.checked_header(tensors) | {"step": str(step)}
+        tensor_files.write(self._folder.weights(stem), tensors, header)
 
     def save_samples(self, exhibits: dict[str, Tensor]) -> None:
         tensor_files.write(self._folder.path / "exhibits.safetensors", tensor_files.on_host(exhibits))

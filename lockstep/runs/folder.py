@@ -13,11 +13,14 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL, printable, to_json, write_atomically
+from lockstep.core.yaml_limits import LOADER, check_yaml
+from lockstep.runs.checksum import is_intact
 from lockstep.runs.upgrade import upgrade_config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PAGE = "report.html"
 TRANSFORMERS = "transformers"  # the folder with the tokenizer and the config of model=hf
 _HEADER = "# A Lockstep run, format "
@@ -25,7 +28,6 @@ _HYDRAS_FILES = ("hydra.yaml", "overrides.yaml")
 _LOCK = ".lock"
 _LOCK_SECONDS = 0.5  # outlasts a process that only looks whether the lock is held
 _CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
@@ -95,8 +97,9 @@ class RunFolder:
             raise UserError(
                 f"{self.path} has format {version}, and this Lockstep reads up to {FORMAT_VERSION}. Upgrade it."
             )
+        check_yaml(text, file)
         with suppress(yaml.YAMLError):
-            config = yaml.load(text, _LOADER)
+            config = yaml.load(text, LOADER)
             if isinstance(config, dict):
                 return upgrade_config(config, int(version))
         raise UserError(f"{file} is damaged. Restore it, or choose another folder.")
@@ -147,7 +150,8 @@ class RunFolder:
         return summary | {"status": "interrupted", "steps": max(self.checkpoints(), default=0), "error": error}
 
     def summarize(self, summary: dict[str, Any]) -> None:
-        self.keep("summary", {"format_version": FORMAT_VERSION, **summary})
+        error = {"error": redacted(summary["error"])} if summary.get("error") else {}
+        self.keep("summary", summary | error | {"format_version": FORMAT_VERSION})
 
     def checkpoints(self) -> dict[int, Path]:
         """By step, the newest first."""
@@ -159,11 +163,13 @@ class RunFolder:
         return self.path / f"{stem}.safetensors"
 
     def weights_step(self, stem: str = "model") -> int | None:
-        """The step at which the run ended and wrote these weights, or None if they are missing or cut short."""
+        """The step at which the run ended and wrote these weights, or None if they are missing or damaged."""
         try:
             with safe_open(self.weights(stem), "numpy") as file:
                 header = file.metadata() or {}
         except (OSError, SafetensorError):
+            return None
+        if not is_intact(self.weights(stem)):
             return None
         if "step" in header:
             return int(header["step"])

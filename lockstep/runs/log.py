@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError
 from lockstep.core.files import append
 
@@ -22,7 +23,7 @@ class RunLog(logging.Handler):
         self._folders = folders
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._held += self.format(record) + "\n"
+        self._held += redacted(self.format(record)) + "\n"
         if self._folders:
             with suppress(UserError):  # a full disk is reported by the next checkpoint
                 for folder in self._folders:

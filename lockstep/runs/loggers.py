@@ -14,6 +14,8 @@ from lockstep.core.files import write_atomically
 
 log = logging.getLogger(__name__)
 
+_KEPT_HERE = ("members", "sample", "error")  # of a summary; the last two can quote the data
+
 
 class Logger(Protocol):
     def log(self, step: int, values: Mapping[str, float]) -> None:
@@ -107,7 +109,7 @@ class WandB:
             self._run.log(dict(values), step=step)
 
     def close(self, summary: Mapping[str, Any]) -> None:
-        self._run.summary.update({key: value for key, value in summary.items() if key != "members"})
+        self._run.summary.update({key: value for key, value in summary.items() if key not in _KEPT_HERE})
         if summary["status"] == "interrupted":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(summary["status"] != "finished"))

@@ -1,7 +1,6 @@
 """safetensors files, written and checked without a second copy of their tensors in memory."""
 
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lockstep.core.files import replacing
+from lockstep.runs.checksum import checksum, is_intact
 from lockstep.runs.folder import FORMAT_VERSION
 
 
@@ -41,8 +41,14 @@ def write(path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None 
         partial.chmod(mode)  # safetensors leaves the file to its owner alone
 
 
-def checked_header(tensors: dict[str, Tensor], notes: str) -> dict[str, str]:
-    return {"format_version": str(FORMAT_VERSION), "notes": notes, "crc32": _checksum(sorted(tensors.items()), notes)}
+def checked_header(tensors: dict[str, Tensor], notes: str = "") -> dict[str, str]:
+    crc = checksum(notes, ((name, _bytes(tensors[name])) for name in sorted(tensors)))
+    return {"format_version": str(FORMAT_VERSION), "notes": notes, "crc32": crc}
+
+
+def _bytes(tensor: Tensor) -> list[memoryview]:
+    flat = tensor.flatten().as_strided([tensor.numel()], [1])
+    return [flat.view(torch.uint8).numpy().data] if tensor.numel() else []
 
 
 def read(path: Path, check: bool = True) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -52,26 +58,10 @@ def read(path: Path, check: bool = True) -> tuple[dict[str, Tensor], dict[str, s
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-        one_at_a_time = ((name, _mapped_alone(path, name)) for name in sorted(tensors))
-        if check and header["crc32"] != _checksum(one_at_a_time, header["notes"]):
+        if not header.keys() >= {"crc32", "notes"} or (check and not is_intact(path)):
             raise Damaged(f"{path} is damaged")
-    except (SafetensorError, KeyError) as error:
+    except SafetensorError as error:
         raise Damaged(f"{path} is damaged") from error
     except OSError as error:
         raise Damaged(f"{path} cannot be read ({error.strerror or error})") from error
     return tensors, header
-
-
-def _mapped_alone(path: Path, name: str) -> Tensor:
-    """Map one tensor by itself, so that its pages are released as soon as it is."""
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
-
-
-def _checksum(tensors: Iterable[tuple[str, Tensor]], notes: str) -> str:
-    crc = zlib.crc32(notes.encode())
-    for name, tensor in tensors:
-        crc = zlib.crc32(name.encode(), crc)
-        if tensor.numel():
-            crc = zlib.crc32(tensor.flatten().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, crc)
-    return str(crc)

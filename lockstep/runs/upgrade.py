@@ -10,6 +10,7 @@ KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
 _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
+    "allow_changed_code": False,
     "data.shrink_until": 0.0,
     "data.shrink": 0.75,
     "schedule.cooldown": None,

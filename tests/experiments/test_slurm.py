@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.launch import slurm
 from tests.ranks import lead
 from tests.support import MLP, ROOT, TINY_DATA, cli, custom, rows, run, same_bits, summary, weights
 
@@ -29,6 +28,10 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, [log.read_text() for log in Path().rglob("*.out")]
         time.sleep(0.2)
+
+
+def is_idle():
+    return not subprocess.run(["squeue", "--noheader"], capture_output=True, check=True).stdout
 
 
 def partition(state):
@@ -64,8 +67,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(command):
         (custom("Smal"), "Nearest: Small"),
     ],
 )
-def test_mistakes_show_before_anything_is_queued(command, arguments, message, monkeypatch):
-    monkeypatch.setattr(slurm, "queue", dict)
+def test_mistakes_show_before_anything_is_queued(command, arguments, message):
     status, output = command(f"train {SLURM} {arguments}")
     assert (status, message in output) == (2, True), output
     assert list(Path().glob("outputs/*")) == []
@@ -103,7 +105,7 @@ def test_queued_jobs_run_the_code_that_was_submitted_and_the_report_follows_them
     finally:
         partition("UP")
     until(lambda: "running" in command("report run=sweep")[1])
-    until(lambda: not slurm.queue())
+    until(is_idle)
     with Path("sweep/results.csv").open() as file:
         assert [row["status"] for row in csv.DictReader(file)] == ["finished", "diverged", "failed"]
     assert "was cancelled or killed" in command("report run=sweep")[1]
@@ -115,7 +117,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
     assert cli(f"{SLURM} {MLP} launcher.nproc=2 engine=deepspeed train.epochs=100000 output_dir=run").returncode == 0
     until(Path("run/metrics.jsonl").exists)
     subprocess.run(["scancel", summary("run")["slurm_job"]], check=True)
-    until(lambda: not slurm.queue())
+    until(is_idle)
     found = summary("run")
     assert (found["status"], found["engine"], found["world_size"]) == ("interrupted", "zero2", 2)
 
@@ -136,7 +138,7 @@ def test_ones_own_script_resumes_when_it_is_requeued(cluster):
     )
     subprocess.run(["sbatch", "--requeue", "job.sh"], env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
     until(lambda: any("Resuming after step 11" in log.read_text() for log in Path().glob("outputs/*/train.log")))
-    until(lambda: not slurm.queue())
+    until(is_idle)
     (folder,) = Path("outputs").iterdir()
     assert summary(folder)["status"] == "finished"
 

@@ -25,7 +25,7 @@ def test_no_overrides_train_the_spirals_ensemble():
     assert {path.name for path in folder.iterdir()} - {".lock"} == files
 
     found = summary(folder)
-    assert (found["format_version"], found["status"], found["steps"], found["world_size"]) == (2, "finished", 2000, 1)
+    assert (found["format_version"], found["status"], found["steps"], found["world_size"]) == (3, "finished", 2000, 1)
     assert (found["test"]["count"], len(found["members"]), found["precision"]["backend"]) == (2000, 16, "torch")
     assert found["test"]["accuracy"] >= 0.965
     assert all(member["test"]["accuracy"] > 0.9 for member in found["members"])

@@ -3,24 +3,22 @@
 import csv
 import json
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from lockstep import verdict
+from lockstep import UserError, verdict
 from lockstep.experiments.sweeps.judging import add_seeds
 from tests.support import MLP, cli, custom, run, summary
 
 VERDICT = "verdict accelerator=cpu output_dir=v"
 SHORT = f"{MLP} train.epochs=2"
-
-
-@pytest.fixture(autouse=True)
-def without_pages(monkeypatch):
-    """They take longer to draw than these jobs take to train. test_pages.py looks at them."""
-    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+WIDE = "verdict.margin=0.5 verdict.max_seeds=3 optimizer.lr=0.05 train.epochs=3"
+pytestmark = pytest.mark.usefixtures("without_pages")
 
 
 def report(folder="v"):
@@ -47,6 +45,54 @@ def test_with_the_true_gap_at_the_margin_it_says_same_in_at_most_6_percent(gap, 
     assert 0.025 < outcomes["same"] / 2000 <= 0.06
 
 
+def test_three_seeds_that_agree_are_not_yet_the_same():
+    losses = {"a": [2.0, 2.1, 2.2, 2.3, 2.4], "b": [2.0001, 2.1, 2.2001, 2.3, 2.46]}
+    rounds = list(add_seeds("ab", lambda values, n: {value: losses[value][:n] for value in values}, 0.0025, 5))
+    assert [(len(found["b"].gaps), found["b"].outcome) for found in rounds] == [(3, "undecided"), (5, "undecided")]
+
+
+def test_a_baseline_that_has_learnt_nothing_shows_nothing(command):
+    arguments = f"{VERDICT} {SHORT} precision=fp32,bf16 verdict.margin=0.01 verdict.max_seeds=3"
+    status, output = command(f"{arguments} optimizer.lr=1e-6")
+    assert (status, findings("outcome")) == (1, [("undecided",)])
+    assert "The untrained model would be the same too" in findings("reason")[0][0]
+    assert "The untrained model would be the same too" in output
+    assert (command(f"{arguments} output_dir=learnt")[0], report("learnt")["candidates"][0]["reason"]) == (0, None)
+
+
+def test_a_baseline_with_other_micro_batches_is_not_reused(command):
+    arguments = f"{VERDICT} {SHORT} model.batch_norm=true optimizer.lr=0.02,1e-9 verdict.max_seeds=3"
+    command(f"{arguments} train.accumulate=4")
+    accumulated, before = report()["baseline"], stamps()
+    command(arguments)
+    command(f"{arguments} output_dir=fresh")
+    assert accumulated["losses"] != report()["baseline"]["losses"] == report("fresh")["baseline"]["losses"]
+    assert before.items() < stamps().items()
+    command(f"{arguments} train.accumulate=4")
+    assert (report()["baseline"], len(stamps())) == (accumulated, 12)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "refused"),
+    [
+        ("data=digits data.seed=1,0", True),
+        ("data=spirals ensemble.size=1 data.noise=0.02,0.1", True),
+        ("data=csv data.path=t.csv data.target=y data.test_fraction=0.2,0.3", True),
+        ("data=text data.path=t.txt model=gpt model.width=8 model.heads=1 data.test_fraction=0.1,0.2", True),
+        ("data=digits data.seed=1,0 verdict.allow_other_test=true", False),
+        ("data=digits data.val_fraction=0,0.2", False),
+        ("data=csv data.path=t.csv data.target=y data.ignore=[],[a]", False),
+        ("data=text data.path=t.txt model=gpt model.width=8 model.heads=1 data.context=8,12", False),
+    ],
+)
+def test_losses_of_different_test_sets_are_not_compared(command, arguments, refused, monkeypatch):
+    Path("t.csv").write_text("a,b,y\n" + "".join(f"{i * 37 % 101 / 7},{i * 11 % 53 / 3},{i % 2}\n" for i in range(90)))
+    Path("t.txt").write_text(" ".join(str(i**3) for i in range(700)))
+    monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", mock.Mock(side_effect=UserError("It trains.")))
+    output = command(f"{VERDICT} {arguments}")[1]
+    assert ("differ in their test sets" if refused else "It trains.") in output
+
+
 def test_each_outcome_and_the_runs_behind_it(command):
     rates = "optimizer.lr=0.002,0.00201,0,0.02,1e30"
     status, output = command(f"{VERDICT} {SHORT} {rates} seed=7 verdict.margin=0.01")
@@ -59,14 +105,15 @@ def test_each_outcome_and_the_runs_behind_it(command):
     ]
     assert "It diverged on 3 of 3 seeds" in output
     assert "A longer or larger run may differ" in output
+    assert "it could have missed a failure on up to" in output
 
     same = report()["candidates"][0]
     baseline, candidate = (
-        [run(f"{SHORT} optimizer.lr={lr} seed={seed}", f"{lr}-{seed}")["test"]["loss"] for seed in (7, 8, 9)]
+        [run(f"{SHORT} optimizer.lr={lr} seed={seed}", f"{lr}-{seed}")["test"]["loss"] for seed in range(7, 12)]
         for lr in (0.002, 0.00201)
     )
     expected = verdict(baseline, candidate, 0.01, max_seeds=20)
-    assert (same["seeds"], same["gap"], tuple(same["interval"])) == (3, expected.gap, expected.interval)
+    assert (same["seeds"], same["gap"], tuple(same["interval"])) == (5, expected.gap, expected.interval)
     assert [summary(f"v/{job}")["test"]["loss"] for job in same["jobs"]] == same["losses"] == candidate
 
 
@@ -95,15 +142,17 @@ def test_only_the_undecided_get_more_seeds_and_a_resume_keeps_every_job(command)
 
 
 def test_a_group_with_a_key_that_the_baseline_lacks(command):
-    status, output = command(f"{VERDICT} {SHORT} precision=fp32,mxfp4 precision.exclude=[head] verdict.margin=0.5")
+    status, output = command(f"{VERDICT} {SHORT} precision=fp32,mxfp4 precision.exclude=[head] {WIDE}")
     assert (status, findings("overrides", "outcome")) == (0, [(["precision=mxfp4"], "same")])
+    assert findings("coverage") == [(pytest.approx(128 / 132),)]
+    assert "97.0%" in output
     assert summary("v/1")["precision"]["layers"] == ["hidden.0.linear"]
     assert "scored in its own precision" in output
     assert "For 0.5%, give 0.005." in output
     assert report()["caveats"] == []
 
 
-def test_an_edit_to_the_model_since_the_baseline_ran_is_a_caveat(command):
+def test_an_edit_to_the_model_since_the_baseline_ran_stops_it_or_is_a_caveat(command):
     file = Path("judged_net.py")
     file.write_text("from torch import nn\n\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n")
     own = "data=digits model=custom model.file=judged_net.py model._target_=net train.max_steps=1"
@@ -111,7 +160,9 @@ def test_an_edit_to_the_model_since_the_baseline_ran_is_a_caveat(command):
     command(arguments)
     assert report()["caveats"] == []
     file.write_text(file.read_text().replace("10))", "10), nn.Tanh())"))
-    command(arguments)
+    del sys.modules["_lockstep_custom_judged_net"]
+    assert command(arguments)[0] == 2
+    command(f"{arguments} allow_changed_code=true")
     (caveat,) = report()["caveats"]
     assert "judged_net.py has changed since some jobs ran" in caveat
 

@@ -21,13 +21,56 @@ def losses(generator, seeds, gap, deviation):
     return baseline, baseline * (1 + gap + deviation * generator.standard_normal(seeds))
 
 
-def test_the_interval_is_scipys():
-    baseline, candidate = losses(np.random.default_rng(0), 6, 0.001, 0.001)
-    expected = stats.ttest_1samp(candidate / baseline - 1, 0).confidence_interval(0.9)
+def test_the_interval_of_small_symmetric_gaps_is_scipys():
+    baseline, gaps = np.full(6, 1.9), 1e-5 * np.array([-3, -1, 0, 2, 3, 5])
+    candidate = baseline * (1 + gaps)
+    expected = stats.ttest_1samp(gaps, 0).confidence_interval(0.9)
     result = verdict(baseline, candidate)
-    assert result.interval == pytest.approx(tuple(expected))
+    assert result.interval == pytest.approx(tuple(expected), rel=1e-3)
     assert result.gap == pytest.approx(np.mean(expected))
     assert verdict(torch.tensor(baseline), map(float, candidate)) == result
+
+
+def test_the_interval_of_many_noisy_losses_is_that_of_scipys_bootstrap():
+    baseline, candidate = np.random.default_rng(0).normal(2, 0.2, (2, 1000))
+    ratio = stats.bootstrap(
+        (baseline, candidate),
+        lambda ours, theirs, axis: theirs.mean(axis) / ours.mean(axis) - 1,
+        paired=True,
+        confidence_level=0.9,
+        method="percentile",
+        n_resamples=3000,
+        random_state=0,
+    )
+    assert verdict(baseline, candidate).interval == pytest.approx(tuple(ratio.confidence_interval), abs=1e-3)
+
+
+def normal(generator, shape, spread):
+    return 1 + spread * generator.standard_normal(shape)
+
+
+def log_normal(generator, shape, spread):
+    return generator.lognormal(-(spread**2) / 2, spread, shape)
+
+
+@pytest.mark.parametrize("seeds", [5, 30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("noise", "shared", "of_baseline", "of_candidate"),
+    [
+        (normal, 0.01, 0, 0.001),
+        (normal, 0, 0.1, 0.1),
+        (log_normal, 0, 0.5, 0.5),
+        (log_normal, 0.01, 0, 0.5),
+        (log_normal, 0.5, 0, 0.002),
+    ],
+)
+def test_at_the_margin_no_wrong_outcome_comes_in_over_6_percent(noise, shared, of_baseline, of_candidate, seeds):
+    """The interval decides. One wholly below the true gap may say same or better, and one above it says worse."""
+    generator = np.random.default_rng(3)
+    both, ours, theirs = (noise(generator, (2000, seeds), spread) for spread in (shared, of_baseline, of_candidate))
+    pairs = zip((both * ours).tolist(), (both * theirs * (1 + MARGIN)).tolist(), strict=True)
+    low, high = np.array([verdict(*pair, margin=1e-9).interval for pair in pairs]).T
+    assert max(np.mean(high < MARGIN), np.mean(low > MARGIN)) <= 0.06
 
 
 @pytest.mark.parametrize(
@@ -45,22 +88,19 @@ def test_the_interval_is_scipys():
     ],
 )
 @pytest.mark.parametrize("loss", [2.0, -2.0])
-@pytest.mark.filterwarnings("ignore:Every")
 def test_outcomes(gaps, outcome, loss):
     assert verdict([loss] * len(gaps), [loss + abs(loss) * gap for gap in gaps]).outcome == outcome
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (([2.0, 2.1], [2.02, 2.13], 0.5), r"50% of the loss\. For 0\.5%, give 0\.005"),
-        (([2.0] * 4, [2.1] * 4), "Every seed has the same loss"),
-        (([2.0, 2.1], [2.0, 2.1]), "exactly the baseline's"),
-    ],
-)
-def test_a_likely_slip_gets_a_warning(arguments, message):
-    with pytest.warns(UserWarning, match=message):
-        verdict(*arguments)
+def test_a_margin_that_looks_like_a_percentage_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"50% of the loss\. For 0\.5%, give 0\.005"):
+        verdict([2.0, 2.1], [2.02, 2.13], 0.5)
+
+
+def test_losses_that_the_seed_does_not_reach_are_one_sample():
+    result = verdict([2.0] * 4, [2.001] * 4)
+    assert (result.outcome, "deterministic=True" in result.reason) == ("undecided", True)
+    assert verdict([2.0] * 4, [2.001] * 4, deterministic=True).outcome == "same"
 
 
 @pytest.mark.filterwarnings("error")
@@ -82,8 +122,8 @@ def outcomes_of_adding_seeds(gap, deviation, trials, **options):
 def test_looking_after_every_seed_keeps_the_error_rate_only_with_max_seeds(monkeypatch):
     monkeypatch.setattr(equivalence, "_more_seeds", lambda *_: None)  # which takes most of the time
     corrected = outcomes_of_adding_seeds(MARGIN, 0.001, 2000, max_seeds=12)
-    assert 0.035 < corrected["same"] <= 0.06
-    assert 0.035 < corrected["worse"] <= 0.06
+    assert 0.025 < corrected["same"] <= 0.06
+    assert 0.025 < corrected["worse"] <= 0.06
     assert outcomes_of_adding_seeds(MARGIN, 0.001, 400)["same"] > 0.1
     assert outcomes_of_adding_seeds(0, 0.001, 200, max_seeds=12)["same"] > 0.98
 

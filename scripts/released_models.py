@@ -1,0 +1,13 @@
+"""python -m scripts.released_models: record the files of models/ as released, so that upgrading them stops no run."""
+
+import json
+
+from lockstep.experiments.running.same_code import RELEASED, digest
+
+
+def digests() -> dict[str, str]:
+    return {file.name: digest(file.read_bytes()) for file in sorted(RELEASED.parent.glob("*.py"))}
+
+
+if __name__ == "__main__":
+    RELEASED.write_text(json.dumps(digests(), indent=2) + "\n")
