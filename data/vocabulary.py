@@ -1,7 +1,7 @@
 """What token ids stand for: characters, the tokens of a Hugging Face tokenizer, or nothing that we know of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,25 @@ class Vocabulary:
     size: int
     characters: str | None = None  # in the order of their ids
     tokenizer: str | None = None  # its name or its folder
+    start: Sequence[int] = ()  # the special tokens that begin a document or a prompt
 
     @classmethod
     def of_tokenizer(cls, name: str) -> "Vocabulary":
         return cls(max(load_tokenizer(name).get_vocab().values()) + 1, tokenizer=name)
+
+    def with_start(self) -> "Vocabulary":
+        """With the special tokens that the tokenizer puts before a text, such as Llama's <s>."""
+        encoded = self.loaded("a", return_special_tokens_mask=True)
+        added = encoded["special_tokens_mask"]
+        return replace(self, start=encoded["input_ids"][: added.index(0)] if 0 in added else ())
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value or key != "start"}
+
+    @property
+    def end(self) -> int | None:
+        """The token that ends a document."""
+        return self.loaded.eos_token_id if self.tokenizer else None
 
     @cached_property
     def loaded(self) -> Any:

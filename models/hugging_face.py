@@ -11,10 +11,10 @@ from torch import nn
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.hub import import_transformers, loading
+from lockstep.core.wording import some
+from lockstep.tasks.language import with_auxiliary_loss
 
 log = logging.getLogger("lockstep.build")
-
-_SHOWN = 6
 
 
 def load_config(name: str, changes: dict[str, Any]) -> Any:
@@ -29,7 +29,14 @@ def load_config(name: str, changes: dict[str, Any]) -> Any:
     return config
 
 
-def from_transformers(name: str, pretrained: bool, changes: dict[str, Any], labels: list[str] | None) -> nn.Module:
+def from_transformers(
+    name: str,
+    pretrained: bool,
+    changes: dict[str, Any],
+    labels: list[str] | None,
+    aux_loss: bool = True,
+    allow_random: bool = False,
+) -> nn.Module:
     """A sequence classifier with an output for each of `labels` or, without any, a causal language model."""
     transformers = import_transformers("model=hf")
     config = load_config(name, changes)
@@ -41,18 +48,41 @@ def from_transformers(name: str, pretrained: bool, changes: dict[str, Any], labe
         config.label2id = {label: number for number, label in enumerate(labels)}
     options = {"dtype": torch.float32, "trust_remote_code": False}
     with loading(f"{name} as a {'sequence classifier' if labels else 'causal language model'}", name):
-        if not pretrained:
-            return auto.from_config(config, **options)
-        model, report = auto.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
-        )
-    if new := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
-        more = f" and {len(new) - _SHOWN} more" if len(new) > _SHOWN else ""
-        _warn_once(f"{name} has no weights that fit {', '.join(new[:_SHOWN])}{more}, so they start at random.")
+        if pretrained:
+            model, report = auto.from_pretrained(
+                name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
+            )
+            new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+            _check_new_weights(name, model, new, allow_random)
+        else:
+            model = auto.from_config(config, **options)
+    if aux_loss and not labels and getattr(config.get_text_config(), "output_router_logits", False):
+        model.register_forward_hook(_add_router_loss)
     return model
 
 
+def _check_new_weights(name: str, model: Any, new: list[str], allow_random: bool) -> None:
+    """A head is often new, and so is the pooler below it."""
+    body = [key for key in new if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if body and not allow_random:
+        raise UserError(
+            f"{name} has no weights that fit {some(body)}. Check the +model keys or, to let these start at random, "
+            "add model.allow_random=true."
+        )
+    if new:
+        _say_once(f"           {name} has no weights that fit {some(new)}, so they start at random.")
+
+
 @cache
-def _warn_once(message: str) -> None:
+def _say_once(message: str) -> None:
     """Every trial and every member builds the model again."""
-    log.warning(message)
+    log.info(message)
+
+
+def _add_router_loss(model: Any, _inputs: Any, output: Any) -> None:
+    """In training, add what transformers adds to the loss of a mixture of experts when it is given the labels."""
+    if model.training and output.get("aux_loss") is not None:
+        owners = (model, model.config.get_text_config())
+        names = ("router_aux_loss_coef", "aux_loss_coef")
+        weight = next(getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))
+        output["logits"] = with_auxiliary_loss(output["logits"], weight * output["aux_loss"])

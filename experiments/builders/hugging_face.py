@@ -43,9 +43,27 @@ def hf_spec(model: Hf, data_info: dict[str, Any], outputs: int) -> ModelSpec:
         changes["pad_token_id"] = tokenizer.eos_token_id if tokenizer.pad_token is None else tokenizer.pad_token_id
     labels = data_info["classes"] if task == "classification" else [f"LABEL_{number}" for number in range(outputs)]
     arguments = {"name": model.name, "pretrained": model.pretrained, "changes": changes}
+    arguments |= {"aux_loss": bool(model.aux_loss), "allow_random": model.allow_random is True}
     return ModelSpec(
         "lockstep.models.hugging_face.from_transformers", arguments | {"labels": None if task == "language" else labels}
     )
+
+
+def with_own_labels(data: DataSet, model: Hf, may_add: bool) -> DataSet:
+    """Number the classes as the model's head does, wherever it knows their names in any letter case.
+
+    If it knows them all and others too, and `may_add`, those become classes without samples, so that the head fits.
+    """
+    labels = [str(label) for _, label in sorted(load_config(model.name, model.model_extra or {}).id2label.items())]
+    places = {label.casefold(): place for place, label in enumerate(labels)}
+    known = {name: places[name.casefold()] for name in data.classes if name.casefold() in places}
+    fits = len(data.classes) == len(labels) or (may_add and len(known) == len(data.classes))
+    if not fits or len(set(known.values())) < len(known):
+        return data
+    free = (place for place in range(len(labels)) if place not in known.values())
+    numbers = [known[name] if name in known else next(free) for name in data.classes]
+    names = dict(enumerate(labels)) | dict(zip(numbers, data.classes, strict=True))
+    return data.with_classes(list(names.values()), numbers)
 
 
 def keep_files(model: AnyModel, data: DataSet, folder: Path) -> None:

@@ -25,10 +25,11 @@ def source_run(path: Path) -> RunFolder | None:
 
 
 class StartingWeights:
-    def __init__(self, path: Path, members: range, data_info: dict[str, Any]) -> None:
+    def __init__(self, path: Path, members: range, data_info: dict[str, Any], allow_random: bool = False) -> None:
         """For jobs with these `members`, on the data that `data_info` describes."""
         self._file = path / "model.safetensors" if path.is_dir() else path
         self._members = members
+        self._allow_random = allow_random
         self._outputs = output_count(data_info)
         self._weights = _read(self._file)
         self._by_member = False
@@ -42,7 +43,6 @@ class StartingWeights:
             _check_inputs(run, theirs, data_info)
             self._has_other_classes = theirs["classes"] != data_info["classes"]
         self.notes: list[str] = []  # for the user, once a model has been loaded
-        self.warnings: list[str] = []
 
     def _check_members(self, size: int, summary: dict[str, Any]) -> None:
         if self._members.stop > size:
@@ -58,7 +58,7 @@ class StartingWeights:
 
     @torch.no_grad()
     def load(self, member: int, model: nn.Module) -> None:
-        """Load one member. What the file lacks, and a head for another number of classes, stay as they are."""
+        """Load one member. A head for another number of classes stays as it is."""
         k = self._members[member % len(self._members)]
         given = select(self._weights, k) if self._by_member else self._weights
         own = stored_state_dict(model)
@@ -78,37 +78,44 @@ class StartingWeights:
         # A file may hold a tied weight under only one of its names, and the other name must not undo it.
         tied = {parameters[key]: tensor for key, tensor in taken.items() if key in parameters}
         taken |= {key: tied[weight] for key, weight in parameters.items() if weight in tied and key in own}
+        filled = {*taken, *resized}
+        missing = [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]
+        unused = sorted(given.keys() - own)
+        if missing and not self._allow_random:
+            instead = f", and has {some(unused)} instead" if unused else ""
+            raise UserError(
+                f"{self._file} lacks {some(missing)}{instead}. Give the model the keys that it had there or, to let "
+                "these keep their initial values, add model.allow_random=true."
+            )
         load_stored_state_dict(model, own | taken)
-        self._describe(resized, [key for key in own if key not in taken and key not in resized], given.keys() - own)
+        self._describe(resized + missing, unused)
 
     def _is_head(self, own: Tensor, given: Tensor) -> bool:
         differing = [ours for ours, theirs in zip(own.shape, given.shape, strict=False) if ours != theirs]
         return own.ndim == given.ndim and differing == [self._outputs]
 
-    def _describe(self, new_head: list[str], missing: list[str], unused: set[str]) -> None:
+    def _describe(self, new: list[str], unused: list[str]) -> None:
         source = str(self._file)
         if self._by_member:
             source = f"{'the members' if len(self._members) > 1 else f'member {self._members[0]}'} of {source}"
-        head = f", with a new {some(new_head)}" if new_head else ""
-        if self._has_other_classes and not new_head:
+        head = f", with a new {some(new)}" if new else ""
+        if self._has_other_classes and not new:
             head = ", whose head was for other classes and is kept"
         self.notes = [f"It starts from {source}{head}."]
-        self.warnings = []
-        if missing:
-            self.warnings.append(f"{self._file} lacks {some(missing)}, which keep their initial values.")
         if unused:
-            self.warnings.append(f"The model has no place for {some(sorted(unused))} of {self._file}.")
+            self.notes.append(f"The model has no place for {some(unused)}.")
 
 
-def about_timm_weights(model: Timm) -> tuple[list[str], list[str]]:
-    """A note on where the initial weights come from, and a warning if `model.pretrained` seems to be forgotten."""
+def about_timm_weights(model: Timm) -> list[str]:
+    """A note on where the initial weights come from. It stops if `model.pretrained` seems to be forgotten."""
     if model.pretrained:
-        return ["It starts from timm's weights, with a new head."], []
+        return ["It starts from timm's weights, with a new head."]
     if "checkpoint_path" in (model.model_extra or {}):
-        return [], []
-    cause = "model.freeze keeps random weights" if model.freeze else f"The weights of {model.name} are not loaded"
-    warnings = [f"{cause}. To start from timm's, add model.pretrained=true."]
-    return ["It starts from random weights."], warnings if model.freeze or "." in model.name else []
+        return []
+    if (model.freeze or "." in model.name) and model.allow_random is not True:
+        cause = "model.freeze would keep random weights" if model.freeze else f"{model.name} would start at random"
+        raise UserError(f"{cause}. Add model.pretrained=true for timm's weights, or else model.allow_random=true.")
+    return ["It starts from random weights."]
 
 
 def _wrapped(given: dict[str, Tensor], own: dict[str, Tensor]) -> str:

@@ -12,6 +12,7 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
 class Model(Section):
     freeze: list[Pattern] | Pattern | None
     init_from: Text | None
+    allow_random: Literal["auto"] | bool
 
 
 class Mlp(Model):
@@ -83,11 +84,13 @@ class Hf(Model):
     name: Text
     pretrained: bool
     max_length: Count
+    aux_loss: Literal["auto"] | bool
 
 
 class CustomModel(Target):
     name: Literal["custom"]
     output: int | Text | None
+    allow_random: Literal["auto"] | bool
     # The constructor may have arguments of these names, and of any type.
     freeze: Any
     init_from: Any

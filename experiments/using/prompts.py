@@ -20,7 +20,7 @@ def continuations(
     device = build_device(Accelerator(name="auto"))
     predictor = Predictor(run, member).to(device)
     writer = Writer(lambda inputs: predictor(*leaves(inputs)), run.data_info, device, takes_any_length(run.config))
-    encoded = [writer.vocabulary.encode(prompt).tolist() for prompt in prompts]
+    encoded = [[*writer.vocabulary.start, *writer.vocabulary.encode(prompt).tolist()] for prompt in prompts]
     if not all(encoded):
         raise UserError("A prompt needs at least one token.")
     texts = []

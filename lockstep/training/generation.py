@@ -34,7 +34,7 @@ class Writer:
 
     @torch.no_grad()
     def _next_ids(self, prompt: Sequence[int], count: int, temperature: float, seed: int) -> list[int]:
-        """`count` more ids. At temperature 0, each is the likeliest."""
+        """`count` more ids, or as many as end the document. At temperature 0, each is the likeliest."""
         generator = torch.Generator().manual_seed(seed)
         (context,) = self.data_info["label_shape"]
         ids = list(prompt)
@@ -49,6 +49,8 @@ class Writer:
                 ids.append(int(torch.multinomial(probabilities, 1, generator=generator)))
             else:
                 ids.append(int(logits.argmax()))
+            if ids[-1] == self.vocabulary.end:
+                return ids[len(prompt) : -1]
         return ids[len(prompt) :]
 
     def _inputs(self, ids: list[int], length: int) -> Inputs:

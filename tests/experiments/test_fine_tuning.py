@@ -188,11 +188,13 @@ def test_each_member_starts_from_the_same_member_of_an_ensemble():
         training(f"{start} ensemble.size=4")
 
 
-def test_a_file_that_fits_in_part_is_described_and_one_that_does_not_is_refused():
+def test_a_file_that_does_not_fit_the_whole_model_is_refused():
     state = Net(3).state_dict()
     save_file({key.replace("body", "neck"): tensor for key, tensor in state.items()}, "part.safetensors")
-    lacks, unused = training(f"{NET} model.init_from=part.safetensors").warnings
-    assert "lacks body.weight, body.bias" in lacks
+    with pytest.raises(UserError, match=r"lacks body.weight, body.bias, and has neck.bias.*model.allow_random=true"):
+        training(f"{NET} model.init_from=part.safetensors")
+    new, unused, *_ = training(f"{NET} model.init_from=part.safetensors model.allow_random=true").notes
+    assert "with a new body.weight, body.bias" in new
     assert "no place for neck.bias, neck.weight" in unused
     with pytest.raises(UserError, match=r"stem.0.weight is shaped \[8, 6\] in part.safetensors, and \[9, 6\]"):
         training(f"{NET} model.init_from=part.safetensors +model.width=9")
@@ -239,7 +241,6 @@ def test_a_tied_weight_may_stand_in_the_file_under_one_name():
     start = StartingWeights(Path("tied.safetensors"), range(1), {"task": "language", "vocabulary": {"size": 5}})
     start.load(0, model)
     assert model[1].weight.equal(torch.ones(5, 2))
-    assert start.warnings == []
 
 
 @pytest.fixture
@@ -251,12 +252,18 @@ def pretrained():
 
 
 @pytest.mark.parametrize(
-    ("keys", "warns"),
-    [("test_resnet", False), ("test_resnet.r160_in1k", True), ("test_resnet model.freeze=[conv1]", True)],
+    ("keys", "stops"),
+    [
+        ("test_resnet", False),
+        ("test_resnet.r160_in1k", True),
+        ("test_resnet model.freeze=[conv1]", True),
+        ("test_resnet model.freeze=[conv1] model.allow_random=true", False),
+    ],
 )
-def test_a_timm_model_says_that_its_weights_are_random(command, keys, warns):
-    _, said = command(f"train {TINY_DATA} data.shape=[3,16,16] model=timm model.name={keys} train.max_steps=0")
-    assert ("It starts from random weights." in said, "add model.pretrained=true" in said) == (True, warns), said
+def test_a_timm_model_stops_where_its_pretrained_weights_seem_forgotten(command, keys, stops):
+    status, said = command(f"train {TINY_DATA} data.shape=[3,16,16] model=timm model.name={keys} train.max_steps=0")
+    assert status == 2 * stops, said
+    assert ("Add model.pretrained=true" if stops else "It starts from random weights.") in said
 
 
 def test_a_bare_file_of_weights_is_said_to_get_the_datas_normalisation():
