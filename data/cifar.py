@@ -9,7 +9,7 @@ from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.download import Source, ensure
 from lockstep.data.folder import image_folder
-from lockstep.data.splitting import Holdout
+from lockstep.data.splitting import Holdout, Lineage
 
 _FOLDERS = {10: "cifar-10-batches-py", 100: "cifar-100-python"}
 _FILES = {10: ["batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))], 100: ["meta", "test", "train"]}
@@ -31,10 +31,10 @@ def _places(classes: int, root: Path) -> tuple[Path, Path, Path]:
 def cifar(classes: int, root: Path, download: bool) -> DataSet:
     folder, images, archive = _places(classes, root)
     if location(classes, root) == images:
-        data = image_folder(images, (3, 32, 32), root, Holdout())
+        data = image_folder(images, (3, 32, 32), root, Holdout(), legacy=True)  # its splits and depth are known
         if len(data.classes) != classes or data.val or not (images / "test").is_dir():
             raise UserError(f"{images} should have train/ and test/ alone, with {classes} classes. Use data=folder.")
-        return replace(data, mean=_HALF_RANGE, std=_HALF_RANGE)
+        return replace(data, mean=_HALF_RANGE, std=_HALF_RANGE, lineage=Lineage())
 
     name = f"CIFAR{classes}"
     layout = f"the unpacked {folder.name}/, or images as {images.name}/{{train,test}}/<class>/*.png,"

@@ -18,6 +18,7 @@ from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, RegressionTarget, pixel_moments
+from lockstep.data.duplicates import Contents
 from lockstep.data.labels import read_label, stack_labels
 from lockstep.data.next_tokens import as_language, is_whole, token_ids
 from lockstep.data.sentences import Sentences, named_texts
@@ -27,6 +28,7 @@ log = logging.getLogger("lockstep.data")
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time
+_FAINT = 4  # a deviation, in levels of 8 bits
 
 
 def from_datasets(
@@ -36,6 +38,7 @@ def from_datasets(
     task: str = "auto",
     has_loss: bool = False,
     sentences: Sentences | None = None,
+    legacy: bool = False,
 ) -> DataSet:
     """Read the `train` and any `test` Dataset. With a loss of the user's, labels are tokens only if `task` says so.
 
@@ -86,17 +89,20 @@ def from_datasets(
         _warn_if_random(datasets["train"])
     labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
     strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
-    assigned = holdout.assign(strata, {split: len(of) for split, of in given.items()})
-    target = RegressionTarget.fit("target", labels[assigned["train"]]) if kind == "regression" else None
-
     offsets = list(itertools.accumulate((tensor.nbytes for tensor in leaves(first)), initial=0))
     starts = iter(offsets)
     stored = tree_map(
         lambda t: OnDisk(file, torch.arange(len(labels)), tuple(t.shape), t.dtype, next(starts), offsets[-1]), first
     )
+    sizes = {split: len(of) for split, of in given.items()}
+    assigned, lineage = holdout.assign(strata, sizes, Contents.of_tensors(stored))
+    target = RegressionTarget.fit("target", labels[assigned["train"]]) if kind == "regression" else None
     splits = splits_of(stored, target.labels(labels) if target else labels, assigned)
     pixels = [tensor.dtype for tensor in leaves(first)] == [torch.uint8]
     mean, std = pixel_moments(splits["train"]) if pixels and leaves(first)[0].ndim == 3 else ((0.0,), (1.0,))
+    image = _entries(raw_inputs)[0]
+    if isinstance(image, Image.Image) and images.is_deep(image) and max(std) < _FAINT and not legacy:
+        raise UserError("The Dataset's 16-bit images would be nearly blank in 8 bits. Let it give tensors of floats.")
     data = DataSet(
         splits["train"],
         splits["test"],
@@ -106,13 +112,14 @@ def from_datasets(
         splits.get("val"),
         target,
         # Of a tensor, we cannot know how a file became it.
-        white=255 if isinstance(_entries(raw_inputs)[0], Image.Image) else None,
+        white=255 if isinstance(image, Image.Image) else None,
         digest=digest.digest(),
         keeps_dtypes=not pixels,
         custom_labels=kind == "custom",
         vocabulary=sentences.vocabulary if sentences and text_columns else None,
         largest_id=largest_id,
         text_columns=text_columns,
+        lineage=lineage,
     )
     if kind == "custom" and (task == "language" or (task == "auto" and not has_loss)):
         label_key = next(filter(head[1].__contains__, LABEL_KEYS)) if isinstance(head[1], Mapping) else None

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Inputs
 from lockstep.core.transfer import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
-from lockstep.data.splitting import Holdout, stratified
+from lockstep.data.splitting import Holdout, Lineage, stratified
 from lockstep.data.vocabulary import Vocabulary
 
 _DESCRIBED_SAMPLES = 64
@@ -73,6 +73,7 @@ class Numeric:
     std: float = 1.0
     flag_missing: bool = False  # a second feature, which is 1 where the value is missing
     dates: str | None = None  # if the values are days since 1970: day_first, month_first, or auto if no cell told
+    first_year: int | None = None  # of the hundred that a year of two digits may stand for
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,22 @@ class Clipping:
     limit: float  # of each number
     norm: float  # the limit of the Euclidean norm of a row's numbers
     scale: float  # by which they are then multiplied
+    tails: list[tuple[int, float]] | None = None  # the positions with a wider limit, which are no part of the norm
 
-    def apply(self, rows: Tensor, is_number: Tensor) -> Tensor:
-        numbers = torch.where(is_number, rows.clamp(-self.limit, self.limit), 0.0)
-        norms = numbers.square().sum(-1, keepdim=True).sqrt()
-        return torch.where(is_number, numbers * self.scale / (norms / self.norm).clamp(min=1.0), rows)
+    def limits(self, width: int) -> Tensor:
+        """Each feature's limit, or 0 if it is no number."""
+        limits = torch.zeros(width)
+        limits[self.features] = self.limit
+        for position, limit in self.tails or ():
+            limits[position] = limit
+        return limits
+
+    def apply(self, rows: Tensor, limits: Tensor) -> Tensor:
+        numbers = rows.minimum(limits).maximum(-limits)
+        is_tail = limits > self.limit
+        norms = torch.where(is_tail, 0.0, numbers).square().sum(-1, keepdim=True).sqrt()
+        excess = torch.where(is_tail, 1.0, (norms / self.norm).clamp(min=1.0))
+        return torch.where(limits > 0, numbers * self.scale / excess, rows)
 
 
 @dataclass(frozen=True)
@@ -111,7 +123,8 @@ class DataSet:
     val: Split | None = None
     target: RegressionTarget | None = None  # for regression, which has no classes
     white: int | None = None  # the value of a white pixel, if image files can be made into inputs
-    columns: tuple[Column, ...] = ()  # if a table can
+    levels: tuple[int, int] | None = None  # those of a 16-bit image that are black and white, if not 0 and 65,535
+    columns: tuple[Column, ...] = ()  # if a table can be made into inputs
     clipping: Clipping | None = None  # which the stored inputs have been through
     header: tuple[str, ...] = ()  # the names that a table without a header was given
     digest: bytes = b""  # of the inputs, where they are the user's and so may change
@@ -121,6 +134,7 @@ class DataSet:
     vocabulary: Vocabulary | None = None  # if the inputs are tokens. Labels of no other kind are the next tokens
     largest_id: int = 0  # among the inputs and labels that are tokens
     text_columns: tuple[str, ...] = ()  # the names of a sample's texts, if a tokenizer made its inputs of those
+    lineage: Lineage = field(default_factory=Lineage)
 
     @property
     def task(self) -> str:
@@ -162,10 +176,11 @@ class DataSet:
             "std": list(self.std),
             "target": self.target and asdict(self.target),
             "white": self.white,
-            "columns": [{key: of for key, of in asdict(column).items() if of is not None} for column in self.columns],
-            "clipping": self.clipping and asdict(self.clipping),
+            "levels": self.levels and list(self.levels),
+            "columns": [*map(_stored, self.columns)],
+            "clipping": self.clipping and _stored(self.clipping),
             "header": list(self.header),
-            "vocabulary": self.vocabulary and asdict(self.vocabulary),
+            "vocabulary": self.vocabulary and self.vocabulary.stored(),
             "largest_id": self.largest_id,
             "text_columns": list(self.text_columns),
             "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
@@ -202,14 +217,28 @@ class DataSet:
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
             return self
-        splits = Holdout(seed, fraction).assign(self.train.labels, {"train": self.train.size, "test": 0})
+        splits, _ = Holdout(seed, fraction).assign(self.train.labels, {"train": self.train.size, "test": 0})
         return replace(self, train=Split(*self.train.take(splits["train"])), val=Split(*self.train.take(splits["val"])))
+
+    def with_classes(self, classes: Sequence[str], numbers: Sequence[int]) -> "DataSet":
+        """With other `classes`, among which each of its own has the given number."""
+
+        def relabelled(split: Split) -> Split:
+            renumbered = torch.tensor(numbers)[split.labels.clamp(min=0)]
+            return Split(split.inputs, renumbered.where(split.labels != IGNORED, IGNORED))
+
+        train, test, val = relabelled(self.train), relabelled(self.test), self.val and relabelled(self.val)
+        return replace(self, train=train, test=test, val=val, classes=tuple(classes))
 
     def to(self, device: torch.device) -> "DataSet":
         def moved(split: Split) -> Split:
             return Split(tree_map(lambda rows: rows.to(device), split.inputs), split.labels.to(device))
 
         return replace(self, train=moved(self.train), test=moved(self.test), val=self.val and moved(self.val))
+
+
+def _stored(step: Column | Clipping) -> dict[str, Any]:
+    return {key: value for key, value in asdict(step).items() if value is not None}
 
 
 def normalize(inputs: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:

@@ -20,6 +20,8 @@ log = logging.getLogger("lockstep.data")
 MAX_CATEGORIES = 10_000
 _LIMIT = 3.0  # standard deviations
 _ORDINARY_ROWS = 0.99
+_BEYOND_THE_TAIL = 3  # times the furthest training value
+_TAILS_MATTER = 0.05  # if they explain this share of the labels' variance, or half of what clipped values leave
 
 
 @dataclass(frozen=True)
@@ -42,23 +44,20 @@ class Features:
         return replace(self, values=self.values[index], positions=self.positions[index])
 
     def clipped(self, clipping: Clipping) -> "Features":
-        is_number = torch.isin(self.positions[0], torch.tensor(clipping.features))
-        return replace(self, values=clipping.apply(self.values, is_number))
+        return replace(self, values=clipping.apply(self.values, clipping.limits(self.width)[self.positions[0]]))
 
     def to(self, device: torch.device, /) -> "Features":
         return replace(self, values=self.values.to(device), positions=self.positions.to(device))
 
 
-def fit(name: str, values: np.ndarray | pd.Series, dates: str | None, robust: bool) -> Column:
+def fit(name: str, values: np.ndarray | pd.Series, dates: str | None, first_year: int | None, robust: bool) -> Column:
     """Fit a column to the training rows, which come as an array of numbers or as a series of categories."""
     if isinstance(values, np.ndarray):
         missing = np.isnan(values)
         known = _without_wild(values[~missing]) if robust else values[~missing]
-        return Numeric(name, *moments(torch.from_numpy(known)), flag_missing=bool(missing.any()), dates=dates)
-    column = Categorical(name, cells.categories(cells.blanked(values), name, MAX_CATEGORIES))
-    if len(column.categories) > max(cells.FEW, len(values) // 2):
-        log.warning(f"Most values of column {name!r} occur once. If they are identifiers, add it to data.ignore.")
-    return column
+        mean, std = moments(torch.from_numpy(known))
+        return Numeric(name, mean, std, bool(missing.any()), dates, first_year if dates else None)
+    return Categorical(name, cells.categories(cells.blanked(values), name, MAX_CATEGORIES))
 
 
 def _without_wild(values: np.ndarray) -> np.ndarray:
@@ -71,8 +70,11 @@ def _without_wild(values: np.ndarray) -> np.ndarray:
     return values[abs(values - values.clip(low, high)) <= 3 * (high - low)]
 
 
-def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
-    """Fit the limits on a table's numbers. Beside categories they are halved, to the deviation of a fair 0 or 1."""
+def fit_clipping(columns: Sequence[Column], rows: Features, labels: np.ndarray | None) -> Clipping | None:
+    """Fit the limits on a table's numbers. Beside categories they are halved, to the deviation of a fair 0 or 1.
+
+    A column keeps its tail if a regression's `labels` follow it there.
+    """
     entries = []
     entry = 0
     for column in columns:
@@ -80,17 +82,53 @@ def fit_clipping(columns: Sequence[Column], rows: Features) -> Clipping | None:
         entry += 2 if isinstance(column, Numeric) and column.flag_missing else 1
     if not entries:
         return None
-    norms = np.linalg.norm(rows.values.numpy()[:, entries].clip(-_LIMIT, _LIMIT).astype(float), axis=1)
+    values = rows.values.numpy()
+    positions = rows.positions[0].tolist()
+    limits = {} if labels is None else _wide_limits({entry: values[:, entry] for entry in entries}, labels)
+    tails = [(positions[entry], limit) for entry, limit in limits.items()]
+    ordinary = values[:, [entry for entry in entries if entry not in limits]]
+    norms = np.linalg.norm(ordinary.clip(-_LIMIT, _LIMIT).astype(float), axis=1)
     norm = max(_LIMIT, round(float(np.quantile(norms, _ORDINARY_ROWS)), 2))
-    return Clipping(rows.positions[0, entries].tolist(), _LIMIT, norm, 1.0 if len(entries) == len(columns) else 0.5)
+    scale = 1.0 if len(entries) == len(columns) else 0.5
+    return Clipping([positions[entry] for entry in entries], _LIMIT, norm, scale, tails or None)
 
 
-def warn_of_clipping(columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray], limit: float) -> None:
-    scores = {c.name: np.nan_to_num(abs(numbers[c.name] - c.mean) / c.std) for c in columns if isinstance(c, Numeric)}
-    if clipped := [score > limit for score in scores.values() if (score > limit).any()]:
-        name = max(scores, key=lambda name: scores[name].max())
+def _wide_limits(columns: Mapping[int, np.ndarray], labels: np.ndarray) -> dict[int, float]:
+    """Find the columns of which the usual limit would cut off much that the labels follow, and limits for those."""
+    limits = {}
+    bodies, tails = [], []
+    for entry, values in columns.items():
+        if (furthest := float(abs(_without_wild(values)).max())) > _LIMIT:
+            limit = round(_BEYOND_THE_TAIL * furthest, 2)
+            body = values.clip(-_LIMIT, _LIMIT)
+            tail = values.clip(-limit, limit) - body
+            (_, before), (slopes, after) = _regression(labels, [body]), _regression(labels, [body, tail])
+            if slopes[0] * slopes[1] > 0 and len(labels) * (before - after) > 3**2 * before:  # three standard errors
+                limits[entry] = limit
+                bodies.append(body)
+                tails.append(tail)
+    (_, before), (_, after) = _regression(labels, bodies), _regression(labels, bodies + tails)
+    return limits if before - after > min(_TAILS_MATTER, before / 2) else {}
+
+
+def _regression(labels: np.ndarray, columns: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+    """The slopes of a least-squares fit, and its mean squared error."""
+    design = np.stack([*columns, np.ones(len(labels))], 1)
+    slopes = np.linalg.lstsq(design, labels, rcond=None)[0]
+    return slopes, float(np.square(labels - design @ slopes).mean())
+
+
+def warn_of_clipping(
+    columns: Sequence[Column], sheet: Sheet, numbers: Mapping[str, np.ndarray], clipping: Clipping
+) -> None:
+    numeric = [column for column in columns if isinstance(column, Numeric)]
+    tails = dict(clipping.tails or ())
+    limits = {c.name: tails.get(at, clipping.limit) for c, at in zip(numeric, clipping.features, strict=True)}
+    scores = {c.name: np.nan_to_num(abs(numbers[c.name] - c.mean) / c.std) for c in numeric}
+    if clipped := [score > limits[name] for name, score in scores.items() if (score > limits[name]).any()]:
+        name = max(scores, key=lambda name: scores[name].max() / limits[name])
         worst = scores[name].max()
-        problem = f"is {worst:.3g} standard deviations from the mean, and is taken as {limit:g}."
+        problem = f"is {worst:.3g} standard deviations from the mean, and is taken as {limits[name]:g}."
         log.warning(f"{sheet.fault(name, scores[name] == worst, problem)} {_inputs(np.any(clipped, axis=0))}")
 
 

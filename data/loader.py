@@ -168,6 +168,8 @@ class BatchLoader:
 
     def _scored(self, split: Split, batch_size: int, only_unseen: bool = False) -> Iterator[EvalBatch]:
         unseen = torch.from_numpy(self._sampler.unseen(*_columns(self._streams))) if only_unseen else None
+        if unseen is not None and self._data.lineage.seen is not None:
+            unseen &= ~torch.from_numpy(self._data.lineage.seen)
         for start in range(self._world.rank * batch_size, split.size, self._world.size * batch_size):
             stop = min(start + batch_size, split.size)
             samples = torch.arange(start, stop)

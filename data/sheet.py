@@ -33,6 +33,9 @@ _TITLE_LINES = 100
 _TOTAL = re.compile("(grand )?totals?:?|sum:?", re.IGNORECASE)
 _CHUNK_CELLS = 500_000
 _TEXT = "string[pyarrow]"
+_HALF_QUOTED = re.compile(r'(?:^|(?<=[\t\r\n])) *"(?!(?:[^"\t\r\n]|"")*+" *(?:[\t\r\n]|$))')  # a cell between tabs
+
+csv.field_size_limit(2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,16 @@ class Sheet:
 
 
 def read_sheet(
-    path: Path, needed: Sequence[str], wanted: Callable[[str], bool], header: bool | Sequence[str] = True
+    path: Path,
+    needed: Sequence[str],
+    wanted: Callable[[str], bool],
+    header: bool | Sequence[str] = True,
+    keeps_empty: bool = False,
 ) -> Sheet:
     """The `wanted` columns of a file that must have the `needed` ones, in any letter case, in its header.
 
     For a file that may have none, `header` gives the names, or is False to number the columns.
+    With `keeps_empty`, a row whose cells are all empty is a row too.
     """
     exact = set(needed)
 
@@ -78,7 +86,7 @@ def read_sheet(
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
         given = header if isinstance(header, bool) else {name: wanted(name) for name in header}
-        sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose, given)
+        sheet = _parquet(path, choose) if is_parquet else _delimited(path, needed, choose, given, keeps_empty)
     except OSError as error:
         raise UserError(f"Cannot read the table {path}: {error.strerror or error}.") from error
     except UnicodeDecodeError as error:
@@ -112,7 +120,11 @@ def _parquet(path: Path, choose: Callable[[list[str]], dict[str, int]]) -> Sheet
 
 
 def _delimited(
-    path: Path, needed: Sequence[str], choose: Callable[[list[str]], dict[str, int]], given: bool | dict[str, bool]
+    path: Path,
+    needed: Sequence[str],
+    choose: Callable[[list[str]], dict[str, int]],
+    given: bool | dict[str, bool],
+    keeps_empty: bool,
 ) -> Sheet:
     """Read a text file. `given` is whether it has a header, or else the columns' names and whether each is wanted."""
     text = unicodedata.normalize("NFC", _text(path))
@@ -137,7 +149,7 @@ def _delimited(
     if not header[0]:
         log.info(f"           {path}: the first column has no name, as an index has none, and is left out")
     width = max(chosen.values()) + 1
-    rows = _rows(path, header, records)
+    rows = _rows(path, header, records, keeps_empty)
     numbers: list[int] = []
     chunks = []
     while chunk := dict(itertools.islice(rows, _CHUNK_CELLS // len(header))):  # Python's strings are bulky
@@ -188,9 +200,12 @@ def _lines(text: str) -> Iterator[str]:
 
 def _records(path: Path, text: str, separator: str, above: int) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line on which it starts. Quoting is strict, since a stray quote can swallow rows."""
-    text = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)
-    lines = itertools.islice(_lines(text), above, None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    is_plain = separator == "\t" and _quotes_are_text(text, above)
+    if not is_plain:
+        text = re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text)
+    lines = itertools.islice(_lines(text.rstrip("\r\n")), above, None)
+    quote = None if is_plain else '"'
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
     row = above + 1
     try:
         for record in reader:
@@ -200,12 +215,22 @@ def _records(path: Path, text: str, separator: str, above: int) -> Iterator[tupl
         raise UserError(f'{path}, row {row}: {error}. Close the quote, and write one inside a cell as "".') from error
 
 
-def _rows(path: Path, header: list[str], records: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
-    """The records that are not empty, each checked to have its cells under the header's names."""
+def _quotes_are_text(text: str, above: int) -> bool:
+    """Whether a TSV file has no quoting: every line has the same tabs, and some cell only begins with a quote."""
+    tabs = (line.count("\t") for line in itertools.islice(_lines(text), above, None) if line.strip())
+    return '"' in text and bool(_HALF_QUOTED.search(text)) and len(set(tabs)) == 1
+
+
+def _rows(
+    path: Path, header: list[str], records: Iterator[tuple[int, list[str]]], keeps_empty: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The records, each checked to have its cells under the header's names."""
     width = max(position for position, name in enumerate(header) if name) + 1
     unnamed = [position for position in range(1, width) if not header[position]]
     for row, record in records:
         if not "".join(record).strip():
+            if keeps_empty and max(len(record), 1) >= width:
+                yield row, [""] * width
             continue
         if len(record) < width:
             raise UserError(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.wording import some
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
+from lockstep.data.duplicates import Contents
 from lockstep.data.sentences import Sentences
 from lockstep.data.sheet import NO_HEADER, Sheet, read_sheet
 from lockstep.data.splitting import Holdout
@@ -40,6 +42,7 @@ class Roles:
     ids: str = "auto"
     dates: str = "auto"
     scaling: str = "auto"
+    preparation: str = "auto"
 
 
 def table(
@@ -47,6 +50,7 @@ def table(
 ) -> DataSet:
     """Read, split and encode a table. With `sentences`, the columns to predict from are texts."""
     target = roles.target
+    legacy = roles.preparation == "legacy"
     named = [roles.target, *filter(None, [roles.group])]
     needed = [*named, *roles.ignore, *roles.categorical]
     sheet = read_sheet(path, needed, lambda name: name in named or name not in roles.ignore, roles.header)
@@ -63,42 +67,48 @@ def table(
     whole = sheet
     sheet = _labelled(sheet, roles)
     undecided = [] if sentences else [name for name in names if name not in roles.categorical]
-    kinds = {name: cells.kind(sheet.cells[name], dates=roles.dates != "none") for name in undecided}
+    kinds = {name: _kind(sheet.cells[name], roles.dates != "none", legacy) for name in undecided}
     ids = [name for name in kinds if roles.ids == "auto" and cells.is_id(whole.cells[name], name, kinds[name])]
     names = [name for name in names if name not in ids] or names
     sheets = {"train": sheet}
     if test_path:
-        test = read_sheet(test_path, [target, *names], {target, *names}.__contains__, sheet.header or roles.header)
+        wanted = {target, *names, *(sheet.cells if roles.header is True else ())}  # with any ids and groups
+        test = read_sheet(test_path, [target, *names], wanted.__contains__, sheet.header or roles.header)
         sheets["test"] = _labelled(test, roles)
+    if not legacy:
+        words = [name for name in names if kinds.get(name) in ("text", "code")]
+        _unify_case(sheets, words + [target] * (target not in roles.categorical))
 
     numeric = [name for name in names if kinds.get(name) == "number"]
     dates = {name: cells.date_order(sheet, name, roles.dates) for name in names if kinds.get(name) == "date"}
     is_undecided = roles.task == "auto" and target not in roles.categorical
-    may_regress = is_undecided and cells.kind(sheet.cells[target], dates=False) == "number"
+    may_regress = is_undecided and _kind(sheet.cells[target], False, legacy) == "number"
     if may_regress or roles.task == "regression":
         numeric.append(target)
     advice = "Correct it, or add the column to data.categorical or data.ignore."
-    numbers = {split: cells.numbers(of, numeric, dates, advice) for split, of in sheets.items()}
+    first_year = None if legacy else cells.FIRST_YEAR
+    numbers = {split: cells.numbers(of, numeric, dates, first_year, advice) for split, of in sheets.items()}
     regression = roles.task == "regression" or (may_regress and _is_quantity(numbers["train"][target]))
     classes = () if regression else _classes(sheet, roles)
     labels = torch.cat([_labels(of, target, classes, numbers[split]) for split, of in sheets.items()])
 
     sizes = {split: len(of.cells) for split, of in sheets.items()}
-    samples = holdout.assign(labels, sizes, _groups(sheet, roles.group) if roles.group else None)
+    texts = {name: [text for of in sheets.values() for text in of.cells[name]] for name in names if sentences}
+    contents = Contents.of_texts([*texts.values()]) if sentences else _contents(names, sheets, numbers)
+    if roles.ids == "auto" and not (roles.group or legacy):
+        _check_ids(sheets, [name for name in kinds if kinds[name] != "date"], labels, contents, holdout.val > 0)
+    samples, lineage = holdout.assign(labels, sizes, contents, _groups(sheets, roles.group) if roles.group else None)
     quantity = RegressionTarget.fit(target, labels[samples["train"]]) if regression else None
     labels = quantity.labels(labels) if quantity else labels
     if sentences:
-        texts = {name: [text for of in sheets.values() for text in of.cells[name]] for name in names}
         log.info(f"table      {'regression' if quantity else 'classification'} of {target}, from {' and '.join(names)}")
         data = sentences.data_set(texts, labels, samples)
-        return replace(data, classes=classes, target=quantity, header=sheet.header)
+        return replace(data, classes=classes, target=quantity, header=sheet.header, lineage=lineage)
 
     training = samples["train"].numpy()
     robust = roles.scaling == "auto"
-    columns = tuple(
-        features.fit(name, numbers["train"].get(name, sheet.cells[name]).take(training), dates.get(name), robust)
-        for name in names
-    )
+    values = {name: numbers["train"].get(name, sheet.cells[name]).take(training) for name in names}
+    columns = tuple(features.fit(name, values[name], dates.get(name), first_year, robust) for name in names)
     encoded = {split: features.encode(columns, of, numbers[split]) for split, of in sheets.items()}
     if (width := encoded["train"].width) > MAX_FEATURES:
         raise UserError(f"{path} gives {width:,} features, and the limit is {MAX_FEATURES:,}. Use data.ignore.")
@@ -106,13 +116,14 @@ def table(
     for of in encoded.values():
         digest.update(of.values.numpy().data)
         digest.update(of.positions.numpy().data)
-    clipping = features.fit_clipping(columns, encoded["train"].subset(samples["train"])) if robust else None
+    followed = labels.numpy()[training] if regression and not legacy else None
+    clipping = features.fit_clipping(columns, encoded["train"].subset(samples["train"]), followed) if robust else None
     if clipping:
         encoded = {split: of.clipped(clipping) for split, of in encoded.items()}
-    splits = {
-        name: Split(encoded[name] if name in encoded and name != "train" else encoded["train"].subset(of), labels[of])
-        for name, of in samples.items()
-    }
+    own = {name: of for name, of in samples.items() if name != "test" or not test_path}
+    splits = {name: Split(encoded["train"].subset(of), labels[of]) for name, of in own.items()}
+    if test_path:
+        splits["test"] = Split(encoded["test"].subset(samples["test"] - sizes["train"]), labels[samples["test"]])
     task = "classification" if classes else "regression"
     log.info(f"table      {task} of {target}, from {len(columns):,} columns as {width:,} features")
     _summarize(columns, kinds, classes, clipping)
@@ -126,7 +137,50 @@ def table(
         clipping=clipping,
         header=sheet.header,
         digest=digest.digest(),
+        lineage=lineage,
     )
+
+
+def _kind(column: pd.Series, dates: bool, legacy: bool) -> cells.ColumnKind:
+    kind = cells.kind(column, dates)
+    return "number" if kind == "text" and not legacy and cells.has_units(column) else kind
+
+
+def _unify_case(sheets: Mapping[str, Sheet], names: Sequence[str]) -> None:
+    for name in names:
+        usual = cells.usual_spellings(sheets["train"].cells[name])
+        for sheet in sheets.values():
+            sheet.cells[name] = cells.respelled(sheet.cells[name], usual)
+
+
+def _contents(
+    names: Sequence[str], sheets: Mapping[str, Sheet], numbers: Mapping[str, Mapping[str, np.ndarray]]
+) -> Contents:
+    """The rows by what their cells mean, which is the same however a file is saved or split."""
+
+    def column(split: str, name: str) -> np.ndarray:
+        if name in numbers[split]:
+            return np.nan_to_num(numbers[split][name] + 0.0, nan=np.inf).view(np.uint64)  # -0.0 + 0.0 is 0.0
+        return cells.hashes(sheets[split].cells[name])
+
+    return Contents.of_columns([np.concatenate([column(split, name) for split in sheets]) for name in names])
+
+
+def _check_ids(
+    sheets: Mapping[str, Sheet], names: Sequence[str], labels: Tensor, contents: Contents, validates: bool
+) -> None:
+    """Refuse to divide the rows of one patient, say, among the splits, if they tell each other's label."""
+    sheet = sheets["train"]
+    distinct = np.unique(contents.hashes[: len(sheet.cells)], return_index=True)[1]  # copies stay together anyway
+    for name in names:
+        if cells.gives_label_away(sheet.cells[name].take(distinct), name, labels.numpy()[distinct]):
+            tested = sheets["test"].cells.get(name) if "test" in sheets else sheet.cells[name]
+            if validates or (tested is not None and tested.isin(sheet.cells[name]).any()):
+                raise UserError(
+                    f"Rows of {sheet.path} with the same {name} have much the same label, so a model could score by "
+                    f"recognising them. To score it on new ones, add data.group={name}. If it will meet the same ones "
+                    "again, add data.ids=keep."
+                )
 
 
 def _labelled(sheet: Sheet, roles: Roles) -> Sheet:
@@ -155,8 +209,12 @@ def _classes(sheet: Sheet, roles: Roles) -> tuple[str, ...]:
     classes = tuple(cells.categories(column, roles.target, features.MAX_CATEGORIES))
     if len(classes) < 2:
         raise UserError(f"Column {roles.target!r} of {sheet.path} is {classes[0]!r} throughout. Check data.target.")
-    if len({name.casefold() for name in classes}) < len(classes):
-        log.warning(f"Column {roles.target!r} has classes that differ only in letter case. They are kept apart.")
+    is_settled = roles.target in roles.categorical or roles.preparation == "legacy"
+    if len({name.casefold() for name in classes}) < len(classes) and not is_settled:
+        raise UserError(
+            f"Column {roles.target!r} has classes that differ only in letter case: {some(classes, _SHOWN)}. "
+            "Correct them or, to keep them apart, add the column to data.categorical."
+        )
     return classes
 
 
@@ -169,10 +227,13 @@ def _labels(sheet: Sheet, target: str, classes: Sequence[str], numbers: Mapping[
     return torch.from_numpy(labels)
 
 
-def _groups(sheet: Sheet, name: str) -> Tensor:
-    if (missing := sheet.cells[name] == "").any():
-        raise sheet.fault(name, missing, "is no group. Fill it in or remove the row.")
-    return torch.from_numpy(sheet.cells[name].factorize()[0])
+def _groups(sheets: Mapping[str, Sheet], name: str) -> Tensor:
+    """Number the rows' groups. Where a test file names none, a row is a group of its own."""
+    if (missing := sheets["train"].cells[name] == "").any():
+        raise sheets["train"].fault(name, missing, "is no group. Fill it in or remove the row.")
+    named = pd.concat([sheet.cells.reindex(columns=[name])[name] for sheet in sheets.values()])
+    groups = named.mask(named == "").factorize()[0]
+    return torch.from_numpy(np.where(groups < 0, np.arange(len(groups)), groups))
 
 
 def _summarize(
@@ -181,11 +242,15 @@ def _summarize(
     numeric = [c for c in columns if isinstance(c, Numeric)]
     kept = {column.name for column in columns}
     clipped = ""
+    followed = []
     if clipping:
+        tails = dict(clipping.tails or ())
+        followed = [c.name for c, position in zip(numeric, clipping.features, strict=True) if position in tails]
         clipped = f", clipped{' and halved' * (clipping.scale < 1)} (unless data.scaling=standard)"
     lines = {
         "identifiers, left out (unless data.ids=keep)": [name for name in kinds if name not in kept],
         f"numeric, standardised{clipped}": [column.name for column in numeric],
+        "clipped only beyond their tails, which the target follows": followed,
         "dates, as days since 1970": [f"{c.name} ({c.dates})".removesuffix(" (auto)") for c in numeric if c.dates],
         "missing values filled with the mean and flagged": [column.name for column in numeric if column.flag_missing],
         "not all numbers, so taken as categories": [name for name in kinds if kinds[name] == "code"],

@@ -3,27 +3,58 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
+from lockstep.data.documents import PIECE, Document, documents
+from lockstep.data.duplicates import hash_of
 from lockstep.data.images import walk
+from lockstep.data.splitting import check_repeats
 from lockstep.data.token_ids import id_chunks, id_limit, is_ids
 from lockstep.data.tokens import TextSplitting, Tokens, as_data_set
 from lockstep.data.vocabulary import Vocabulary, code_points
 
 log = logging.getLogger("lockstep.data")
 
-_PIECE = 2**16  # characters that are encoded at once
 _OVERLAP = 2**10  # characters of its neighbours that a tokenizer sees with a piece
-_PIECES_AT_ONCE = 16  # which a tokenizer spreads over the cores
+_PIECES_AT_ONCE = 16  # whole ones, which a tokenizer spreads over the cores
 _CODE_POINTS = 0x110000
 _SLOW_BYTES = 2**25
+_TELLING = 32  # characters. A shorter document may recur by chance
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the files are read. conf/data/text.yaml has the meanings."""
+
+    field: str | None = "text"
+    has_headers: bool = True  # whether a .bin file may begin with llm.c's
+    drops_copies: bool = False
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The documents under a path, but for those at the positions that are `dropped`."""
+
+    path: Path
+    files: Sequence[Path]
+    field: str | None
+    dropped: frozenset[int] = frozenset()
+
+    def documents(self, row_end: str = "") -> Iterator[Document]:
+        found = documents(self.files, self.field, row_end)
+        return (document for position, document in enumerate(found) if position not in self.dropped)
+
+    def cached(self, root: Path, name: str, rules: object, limit: int, chunks: Iterable[np.ndarray]) -> Tokens:
+        stats = [(file.resolve(), file.stat()) for file in self.files]
+        stamps = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
+        version = hashlib.sha256(ascii([stamps, sorted(self.dropped), rules]).encode()).hexdigest()[:16]
+        return Tokens.cached(root, f"{name} of {self.field} in {self.path.resolve()}", version, limit, chunks)
 
 
 def holds_ids(path: Path) -> bool:
@@ -37,20 +68,21 @@ def text_data(
     splitting: TextSplitting,
     vocabulary: Vocabulary | None,
     dtype: str = "uint16",
+    reading: Reading = Reading(),
 ) -> DataSet:
     """Encode a text, or read its ids. Without a `vocabulary`, its characters or its largest id make one.
 
     `dtype` is that of the ids in a .bin file.
     """
-    sources = {each: _files(each) for each in (path, test_path) if each}
-    files = [file for found in sources.values() for file in found]
+    sources = [_Source(each, _files(each), reading.field) for each in (path, test_path) if each]
+    files = [file for source in sources for file in source.files]
     if len(set(map(is_ids, files))) > 1:
         ids = next(filter(is_ids, files))
         text = next(itertools.filterfalse(is_ids, files))
         raise UserError(f"{ids} holds token ids, and {text} does not. Give only text, or only .bin and .npy files.")
     if is_ids(files[0]):
-        tokens = {each: _ids(each, found, root, dtype) for each, found in sources.items()}
-        largest = max(each.largest for each in tokens.values())
+        tokens = [_ids(source, root, dtype, reading.has_headers) for source in sources]
+        largest = max(each.largest for each in tokens)
         vocabulary = vocabulary or Vocabulary(largest + 1)
         if largest >= vocabulary.size:
             raise UserError(
@@ -60,9 +92,10 @@ def text_data(
     elif vocabulary and not (vocabulary.characters or vocabulary.tokenizer):
         raise UserError(f"The model was trained on ids without a tokenizer, so it cannot read {path}. Give it ids.")
     else:
-        vocabulary = vocabulary or _characters(str(path.resolve()), files, root)
-        tokens = {each: _encoded(each, found, root, vocabulary) for each, found in sources.items()}
-    return as_data_set(tokens[path], tokens[test_path] if test_path else None, vocabulary, splitting)
+        vocabulary = vocabulary or _characters(sources, root)
+        sources = _without_copies(sources, root) if reading.drops_copies else sources
+        tokens = [_encoded(source, root, vocabulary) for source in sources]
+    return as_data_set(tokens[0], tokens[1] if test_path else None, vocabulary, splitting)
 
 
 def _files(path: Path) -> list[Path]:
@@ -78,72 +111,98 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _version(files: Sequence[Path]) -> str:
-    stats = [(file.resolve(), file.stat()) for file in files]
-    described = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
-    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+def _ids(source: _Source, root: Path, dtype: str, has_headers: bool) -> Tokens:
+    chunks = (chunk for file in source.files for chunk in id_chunks(file, dtype, has_headers))
+    limit = max(id_limit(file, dtype, has_headers) for file in source.files)
+    return source.cached(root, f"{dtype} ids", has_headers, limit, chunks)
 
 
-def _ids(path: Path, files: Sequence[Path], root: Path, dtype: str) -> Tokens:
-    chunks = (chunk for file in files for chunk in id_chunks(file, dtype))
-    limit = max(id_limit(file, dtype) for file in files)
-    return Tokens.cached(root, f"{dtype} ids of {path.resolve()}", _version(files), limit, chunks)
-
-
-def _characters(source: str, files: Sequence[Path], root: Path) -> Vocabulary:
-    def distinct() -> Iterator[np.ndarray]:
+def _characters(sources: Sequence[_Source], root: Path) -> Vocabulary:
+    def distinct(source: _Source) -> Iterator[np.ndarray]:
         seen = np.zeros(_CODE_POINTS, bool)
-        for file in files:
-            for piece in pieces(file):
-                seen[code_points(piece)] = True
+        for piece in itertools.chain.from_iterable(source.documents("\n")):
+            seen[code_points(piece)] = True
         yield seen.nonzero()[0]
 
-    found = Tokens.cached(root, f"characters of {source}", _version(files), _CODE_POINTS, distinct())
-    if not len(found):
-        raise UserError(f"{source} is empty. Give it some text.")
-    return Vocabulary(len(found), "".join(map(chr, found.read(0, len(found)).tolist())))
+    each = [source.cached(root, "alphabet", None, _CODE_POINTS, distinct(source)) for source in sources]
+    if not len(each[0]):
+        raise UserError(f"{sources[0].path} is empty. Give it some text.")
+    found = sorted({point for points in each for point in points.read(0, len(points)).tolist()})
+    return Vocabulary(len(found), "".join(map(chr, found)))
 
 
-def _encoded(path: Path, files: Sequence[Path], root: Path, vocabulary: Vocabulary) -> Tokens:
+def _without_copies(sources: Sequence[_Source], root: Path) -> list[_Source]:
+    """Keep only the first copy of each training document, and no test document that is one of those."""
+    train, *tests = sources
+    hashes = _hashes(train, root)
+    is_copy = hashes > 0
+    is_copy[np.unique(hashes, return_index=True)[1]] = False
+    if is_copy.any():
+        log.info(f"           {is_copy.sum():,} documents are copies, and are left out (unless data.duplicates=ignore)")
+    dropped = [is_copy]
+    for tested in (_hashes(test, root) for test in tests):
+        dropped.append((tested > 0) & np.isin(tested, hashes))
+        check_repeats(dropped[-1].sum(), len(tested), "test documents are also in the training text")
+    return [replace(s, dropped=frozenset(np.flatnonzero(of).tolist())) for s, of in zip(sources, dropped, strict=True)]
+
+
+def _hashes(source: _Source, root: Path) -> np.ndarray:
+    """One for each document, or 0 for a short one."""
+
+    def of_document(document: Document) -> int:
+        rest = iter(document)
+        first = next(rest, "")
+        return hash_of(map(str.encode, itertools.chain([first], rest))) if len(first) >= _TELLING else 0
+
     def chunks() -> Iterator[np.ndarray]:
-        if sum(file.stat().st_size for file in files) > _SLOW_BYTES:
-            log.info(f"Encoding {path}. Later runs will find it in {root}")
-        for number, file in enumerate(files):
-            if not vocabulary.tokenizer:
-                yield from map(vocabulary.encode, pieces(file))
-                continue
-            if number and vocabulary.loaded.eos_token_id is not None:
-                yield np.array([vocabulary.loaded.eos_token_id])
-            yield from _tokenized(vocabulary.loaded, pieces(file))
+        yield np.fromiter(map(of_document, source.documents()), np.uint64)
 
-    source = f"{vocabulary.tokenizer or 'characters'} for {path.resolve()}"
-    rules = vocabulary.characters or [vocabulary.loaded.backend_tokenizer.to_str(), vocabulary.loaded.eos_token_id]
-    encoding = hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
-    return Tokens.cached(root, source, _version(files) + encoding, vocabulary.size, chunks())
+    hashes = source.cached(root, "hashes", None, 2**64, chunks())
+    return hashes.read(0, len(hashes))
 
 
-def pieces(file: Path) -> Iterator[str]:
-    """A file's text, in which every line ends with a line feed alone."""
-    try:
-        with file.open(encoding="utf-8-sig") as text:
-            for piece in iter(partial(text.read, _PIECE), ""):
-                if "\0" in piece:
-                    raise UnicodeError("it has a zero byte")
-                yield piece
-    except UnicodeError as error:
-        cause = getattr(error, "reason", error)
-        raise UserError(f"{file} is not UTF-8 text ({cause}). Save it as UTF-8, or move it away.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+def _encoded(source: _Source, root: Path, vocabulary: Vocabulary) -> Tokens:
+    def chunks() -> Iterator[np.ndarray]:
+        if sum(file.stat().st_size for file in source.files) > _SLOW_BYTES:
+            log.info(f"Encoding {source.path}. Later runs will find it in {root}")
+        if vocabulary.tokenizer:
+            yield from _tokenized(vocabulary, source.documents())
+        else:
+            yield from map(vocabulary.encode, itertools.chain.from_iterable(source.documents("\n")))
+
+    rules = vocabulary.characters or [vocabulary.loaded.backend_tokenizer.to_str(), vocabulary.end, [*vocabulary.start]]
+    return source.cached(root, vocabulary.tokenizer or "characters", rules, vocabulary.size, chunks())
 
 
-def _tokenized(tokenizer: Any, text: Iterator[str]) -> Iterator[np.ndarray]:
-    """The tokens of the whole text. Each piece is encoded amid its neighbours, and keeps those that begin in it."""
-    padded = itertools.pairwise(itertools.pairwise(itertools.chain([""], text, [""])))
-    amid = ((before[-_OVERLAP:], piece, after[:_OVERLAP]) for (before, piece), (_, after) in padded)
-    while batch := list(itertools.islice(amid, _PIECES_AT_ONCE)):
-        encoded = tokenizer(list(map("".join, batch)), add_special_tokens=False, verbose=False).encodings
+def _tokenized(vocabulary: Vocabulary, texts: Iterable[Document]) -> Iterator[np.ndarray]:
+    """The tokens of whole documents. Each piece is encoded amid its neighbours, and keeps those that begin in it."""
+    between: list[int] = []
+    for batch in _batches(piece for document in texts for piece in _amid_neighbours(document)):
+        encoded = vocabulary.loaded(list(map("".join, batch)), add_special_tokens=False, verbose=False).encodings
         for (before, piece, after), encoding in zip(batch, encoded, strict=True):
+            if not before:
+                yield np.array([*between, *vocabulary.start], np.int64)
+                between = [] if vocabulary.end is None else [vocabulary.end]
             begins = np.array([begin for begin, _ in encoding.offsets]) - len(before)
             own = (begins >= 0) & ((begins < len(piece)) | (not after))
             yield np.array(encoding.ids, np.int64)[own]
+
+
+def _amid_neighbours(document: Document) -> Iterator[tuple[str, str, str]]:
+    """Each piece, with some text before and after it. An empty document has one piece."""
+    rest = iter(document)
+    padded = itertools.pairwise(itertools.pairwise(itertools.chain(["", next(rest, "")], rest, [""])))
+    return ((before[-_OVERLAP:], piece, after[:_OVERLAP]) for (before, piece), (_, after) in padded)
+
+
+def _batches(pieces: Iterable[tuple[str, str, str]]) -> Iterator[list[tuple[str, str, str]]]:
+    batch = []
+    characters = 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece[1])
+        if characters >= _PIECES_AT_ONCE * PIECE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

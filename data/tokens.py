@@ -1,7 +1,7 @@
 """A long run of token ids in a file, and the windows of it that are the samples."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
@@ -15,10 +15,15 @@ from lockstep.core.errors import UserError
 from lockstep.core.transfer import upload
 from lockstep.data.cache import cached, content_bytes, digest_of
 from lockstep.data.dataset import DataSet, Split
+from lockstep.data.splitting import ANYWAY
 from lockstep.data.vocabulary import Vocabulary
 
 _TEST_FRACTION = 0.1
 _MOST_TEST_TOKENS = 2**20  # by default, since every evaluation scores them all
+_PASSAGES = 8  # of a held-out text, which are looked for in the training text
+_PASSAGE = 100  # tokens
+_SEARCHED, _SEARCHED_AT_ONCE = 2**26, 2**20  # tokens
+_MOST_COPIES = 8  # a passage that recurs more often is a pattern of the text, which is there to be learnt
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class TextSplitting:
     val_fraction: float = 0.0
     test_fraction: float | None = None  # None is a tenth, up to a limit, unless there is a text to test on
     train_tokens: int | None = None  # a budget, which is spread evenly over the training text
+    refuses_repeats: bool = False  # of the training text, in what is held out
 
 
 def as_data_set(
@@ -121,17 +127,34 @@ def as_data_set(
         test = _predicting(tokens, test_start, total, splitting.context)
     else:
         test = _predicting(test_tokens, 1, len(test_tokens), splitting.context)
+    val = _predicting(tokens, val_start, test_start, splitting.context) if splitting.val_fraction else None
+    if splitting.refuses_repeats:
+        _check_unseen(tokens, min(val_start, _SEARCHED), {"test": test, "validation": val})
     sources = [each for each in (tokens, test_tokens) if each is not None]
     return DataSet(
         _predicting(tokens, 1, val_start, splitting.context, splitting.train_tokens),
         test,
         classes=(),
-        val=_predicting(tokens, val_start, test_start, splitting.context) if splitting.val_fraction else None,
+        val=val,
         digest=b"".join(digest_of(each.file) for each in sources),
         keeps_dtypes=True,
         vocabulary=vocabulary,
         largest_id=max(each.largest for each in sources),
     )
+
+
+def _check_unseen(tokens: Tokens, trained: int, held_out: Mapping[str, Split | None]) -> None:
+    """Refuse a split of which most passages are among the first `trained` tokens."""
+    for name, windows in ((name, split.labels) for name, split in held_out.items() if split):
+        if windows.stop - windows.starts.start < _PASSAGE:
+            continue
+        starts = np.linspace(windows.starts.start, windows.stop - _PASSAGE, _PASSAGES).astype(int).tolist()
+        passages = [windows.tokens.read(start, _PASSAGE).astype(tokens.dtype).tobytes() for start in starts]
+        counts = np.zeros(_PASSAGES, int)
+        for start in range(0, trained, _SEARCHED_AT_ONCE):
+            counts += [*map(tokens.read(start, min(_SEARCHED_AT_ONCE, trained - start)).tobytes().count, passages)]
+        if 2 * np.count_nonzero((counts > 0) & (counts <= _MOST_COPIES)) > _PASSAGES:
+            raise UserError(f"Most passages of the {name} text are also in the training text. Remove them. {ANYWAY}")
 
 
 def _predicting(tokens: Tokens, start: int, stop: int, context: int, budget: int | None = None) -> Split:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.data import images
-from lockstep.data.dataset import Categorical, Numeric
+from lockstep.data.dataset import Categorical, Clipping, Numeric
+from lockstep.data.documents import pieces
 from lockstep.data.sentences import Sentences
-from lockstep.data.text import pieces
 
 
 class NamedInputs(NamedTuple):
@@ -35,7 +35,7 @@ def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Na
         )
     is_image = path.is_dir() or path.name.lower().endswith(images.SUFFIXES)
     if data_info["white"] and is_image:
-        return _images(path, data_info["input_shape"], data_info["white"], batch_size)
+        return _images(path, data_info, batch_size)
     if data_info["columns"] and not is_image:
         return _table(path, data_info, batch_size)
     kind = "an image, a folder of images or " if data_info["white"] else "a table or " if data_info["columns"] else ""
@@ -44,13 +44,15 @@ def read_inputs(path: Path, data_info: Mapping[str, Any], batch_size: int) -> Na
     )
 
 
-def _images(path: Path, shape: Sequence[int], white: int, batch_size: int) -> NamedInputs:
+def _images(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedInputs:
+    shape = data_info["input_shape"]
     folder, files = (path, images.find(path)) if path.is_dir() else (path.parent, [path.name])
     if not files:
         raise UserError(f"{path} holds no images. Their names must end in one of {', '.join(images.SUFFIXES)}.")
     if shape[0] not in (1, 3):
         raise UserError(f"This run takes {shape[0]} channels, and an image gives 1 or 3. Give it a .npy array.")
-    chunks = (torch.from_numpy(chunk) * (white / 255) for chunk in images.decode_all(folder, files, shape))
+    decoded = images.decode_all(folder, files, shape, data_info.get("levels") or images.ALL_LEVELS)
+    chunks = (torch.from_numpy(chunk) * (data_info["white"] / 255) for chunk in decoded)
     names = [os.fsencode(folder / file).decode(errors="backslashreplace") for file in files]
     return NamedInputs(names, ([batch] for chunk in chunks for batch in chunk.split(batch_size)))
 
@@ -61,13 +63,17 @@ def _table(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedIn
 
     columns = [(Categorical if "categories" in column else Numeric)(**column) for column in data_info["columns"]]
     names = [column.name for column in columns]
-    sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True)
+    sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True, keeps_empty=True)
+    for column in columns:
+        if isinstance(column, Categorical):
+            sheet.cells[column.name] = cells.respelled(sheet.cells[column.name], column.categories)
     numeric = [column for column in columns if isinstance(column, Numeric)]
     dates = {column.name: column.dates for column in numeric if column.dates}
     plain = [column.name for column in numeric if not column.dates]
-    numbers = cells.numbers(sheet, plain, dates, "Correct it, or leave the cell empty.")
+    first_year = next((column.first_year for column in numeric if column.dates), None)
+    numbers = cells.numbers(sheet, plain, dates, first_year, "Correct it, or leave the cell empty.")
     if data_info["clipping"]:  # which the predictor applies, so that an exported model does too
-        features.warn_of_clipping(columns, sheet, numbers, data_info["clipping"]["limit"])
+        features.warn_of_clipping(columns, sheet, numbers, Clipping(**data_info["clipping"]))
     rows = features.encode(columns, sheet, numbers)
     count = len(sheet.cells)
     return NamedInputs(
@@ -81,20 +87,25 @@ def _texts(path: Path, data_info: Mapping[str, Any], batch_size: int) -> NamedIn
     names = data_info["text_columns"]
     inputs = data_info["inputs"]
     if path.suffix.lower() == ".txt" and len(names) == 1:
-        columns = [lines(path)]
+        numbered = _numbered_lines(path)
+        rows, columns = list(numbered), [list(numbered.values())]
     else:
-        sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True)
-        columns = [sheet.cells[name].tolist() for name in names]
+        sheet = read_sheet(path, names, set(names).__contains__, data_info["header"] or True, keeps_empty=True)
+        rows, columns = list(range(1, len(sheet.cells) + 1)), [sheet.cells[name].tolist() for name in names]
     sentences = Sentences(data_info["vocabulary"]["tokenizer"], inputs[0]["shape"][0])
     encoded = sentences.encode(columns)
     sentences.tell_cuts()
     batches = zip(*(encoded[input_name(described)].split(batch_size) for described in inputs), strict=True)
-    return NamedInputs(range(1, len(columns[0]) + 1), batches)
+    return NamedInputs(rows, batches)
 
 
 def lines(path: Path) -> list[str]:
     """Read the lines of a text file that are not blank."""
-    if found := [line for line in "".join(pieces(path)).split("\n") if line.strip()]:
+    return list(_numbered_lines(path).values())
+
+
+def _numbered_lines(path: Path) -> dict[int, str]:
+    if found := {number: line for number, line in enumerate("".join(pieces(path)).split("\n"), 1) if line.strip()}:
         return found
     raise UserError(f"{path} is empty. Give it a text on each line.")
 

@@ -1,7 +1,6 @@
 """The `data` group."""
 
 import inspect
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -24,14 +23,14 @@ from lockstep.data.generated import Input
 from lockstep.data.sentences import Sentences
 from lockstep.data.splitting import Holdout
 from lockstep.data.vocabulary import Vocabulary
+from lockstep.experiments.builders.hugging_face import with_own_labels
+from lockstep.experiments.builders.lineage import inherited_hashes
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.builders.texts import build_text, with_own_tokenizer
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.experiments.schema.model import Hf
 from lockstep.modules.spec import seed_host
-
-log = logging.getLogger("lockstep.data")
 
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
@@ -42,6 +41,10 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
         data = build_text(config, job.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):
         data = _own(config, job)
+        if config.preparation == "legacy":  # whose folds take single samples
+            data = replace(data, lineage=replace(data.lineage, groups=None))
+        elif isinstance(job.model, Hf) and data.classes:
+            data = with_own_labels(data, job.model, may_add=task != "binary")
     else:
         data = _built_in(config)
     if (config.crop or config.flip) and data.custom_labels and data.train.labels.ndim > 2:
@@ -82,24 +85,21 @@ def data_root(root: str | None) -> Path:
 
 def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     root = data_root(config.root)
-    holdout = Holdout(config.seed, config.val_fraction, config.test_fraction)
+    legacy = config.preparation == "legacy"
+    finds_copies = config.duplicates == "auto" and not legacy
+    holdout = Holdout(config.seed, config.val_fraction, config.test_fraction, finds_copies, inherited_hashes(job))
     sentences = Sentences(job.model.name, job.model.max_length) if isinstance(job.model, Hf) else None
     if isinstance(config, Folder):
-        return image_folder(Path(config.path).expanduser(), config.shape, root, holdout)
+        return image_folder(Path(config.path).expanduser(), config.shape, root, holdout, legacy)
     if isinstance(config, CustomData):
         with _seeded(config.seed):
             data = from_datasets(
-                _datasets(config, root), root, holdout, job.task, job.loss.target is not None, sentences
+                _datasets(config, root), root, holdout, job.task, job.loss.target is not None, sentences, legacy
             )
-        return with_own_tokenizer(data, job.model)
+        return with_own_tokenizer(data, job.model, legacy)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
-    if config.group and job.ensemble.sampling in ("bootstrap", "kfold"):
-        log.warning(
-            f"ensemble.sampling={job.ensemble.sampling} draws rows, and not groups, so its score on a member's unseen "
-            "rows may be too good. The validation and test splits do keep each data.group together."
-        )
     roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
     test_path = Path(config.test_path).expanduser() if config.test_path else None
     return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)

@@ -27,6 +27,7 @@ class Data(Section):
     download: bool
     seed: Seed
     val_fraction: Fraction
+    duplicates: Literal["auto", "ignore"]
     crop: Whole
     flip: Literal["alternating"] | bool
     mixup: NonNegative
@@ -68,7 +69,11 @@ class Images(Data):
         return shapes.get(self.name, [3, 32, 32]), 100 if self.name == "cifar100" else 10
 
 
-class Own(Data):
+class Files(Data):
+    preparation: Literal["auto", "legacy"]
+
+
+class Own(Files):
     test_fraction: Annotated[Fraction, Field(gt=0)] | None
 
 
@@ -98,7 +103,7 @@ class CustomData(Own, Target):
     name: Literal["custom"]
 
 
-class Corpus(Data):
+class Corpus(Files):
     context: Count
     tokenizer: Text
     train_tokens: Annotated[int, Field(ge=1)] | None
@@ -115,6 +120,7 @@ class OwnText(Corpus, Own):
     name: Literal["text"]
     path: Text
     test_path: Text | None
+    field: Text | None
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
 

@@ -35,8 +35,7 @@ class Predictor(nn.Module):
         self.mean, self.std = data_info["mean"], data_info["std"]
         self.clipping = data_info["clipping"] and Clipping(**data_info["clipping"])
         if self.clipping:
-            is_number = torch.isin(torch.arange(*data_info["input_shape"]), torch.tensor(self.clipping.features))
-            self.is_number = nn.Buffer(is_number)
+            self.limits = nn.Buffer(self.clipping.limits(*data_info["input_shape"]))
         self.paths = [described["path"] for described in data_info["inputs"]]
         example = from_paths(self.paths, [*map(_example, data_info["inputs"])])
         spec = model_spec(config, data_info)
@@ -68,7 +67,7 @@ class Predictor(nn.Module):
         if (self.mean, self.std) != ([0.0], [1.0]):
             inputs = (normalize(inputs[0], self.mean, self.std),)
         if self.clipping:
-            inputs = (self.clipping.apply(inputs[0], self.is_number),)
+            inputs = (self.clipping.apply(inputs[0], self.limits),)
         each = [
             self.signature.call(model, from_paths(self.paths, [*map(torch.clone, inputs)])) for model in self.members
         ]

@@ -127,8 +127,8 @@ def test_the_cache_follows_the_files_and_the_fingerprint_their_content(flat):
     changed = load()
     assert reds(changed.test)[0] == 99
     assert [key for key in data_info if changed.info()[key] != data_info[key]] == ["fingerprint"]
-    (only,) = Path("root/decoded").glob("*-*")
-    only.write_bytes(only.read_bytes()[:100])
+    for file in Path("root/decoded").glob("*-*"):
+        file.write_bytes(file.read_bytes()[:20])
     assert load().info() == changed.info()
 
 
@@ -165,12 +165,12 @@ def test_a_root_that_cannot_be_written_costs_only_time(flat, said):
         (lambda: shutil.rmtree("photos"), "Cannot read the folder photos"),
     ],
 )
-def test_a_fault_is_named_and_leaves_no_cache(spoil, message):
+def test_a_fault_is_named_and_leaves_no_partial_cache(spoil, message):
     put("train/a/1.png", "train/b/1.png", "test/a/1.png")
     spoil()
     with pytest.raises(UserError, match=message):
         load()
-    assert all(path.suffix == ".lock" for path in Path("root").glob("*/*"))
+    assert not list(Path("root").glob("*/*.partial"))
 
 
 @pytest.mark.parametrize("split", ["val", "test"])

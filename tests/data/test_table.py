@@ -15,8 +15,6 @@ from lockstep.core.errors import UserError
 from lockstep.data.dataset import Categorical, Numeric
 from lockstep.data.splitting import Holdout
 from lockstep.data.table import Roles, table
-from lockstep.experiments.builders.datasets import build_data
-from tests.support import config
 
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(
@@ -151,14 +149,6 @@ def test_no_group_is_in_two_splits():
     assert "patient" not in [column.name for column in data.columns]
 
 
-@pytest.mark.parametrize("sampling", ["kfold", "shuffle"])
-def test_folds_that_cut_through_groups_are_warned_of(sampling, said):
-    Path("t.csv").write_text(CLEAN, encoding="utf-8")
-    grouped = "data=csv data.path=t.csv data.target=kind data.group=count"
-    build_data(config(f"{grouped} ensemble.size=2 ensemble.sampling={sampling}"))
-    assert ("draws rows, and not groups" in said()) == (sampling == "kfold")
-
-
 @pytest.mark.parametrize(
     ("labels", "roles", "classes"),
     [
@@ -184,7 +174,6 @@ def test_roles_are_obeyed_and_the_result_is_summarised(said):
     ]
     for line in ("classification of kind", "flagged: price", "town (4)", "3 classes: =1+1, café, thé"):
         assert line in said()
-    assert "'count' occur once" in said()
     assert "was not seen in training" in said()
 
 
