@@ -28,6 +28,7 @@ normalize_images: auto # data, or [means, deviations] for pixels from 0 to 1; au
 model:
   freeze: null # patterns for the layers and parameters that do not train
   init_from: null # a run folder or a safetensors file to take the initial weights from
+  allow_random: auto # true lets weights stay random that a pretrained model or init_from lacks, or that freeze keeps in a timm model
 
 optimizer:
   groups: null # a list of {match, lr_scale, weight_decay}, by the names of layers and parameters; the last match wins
@@ -37,6 +38,7 @@ data:
   download: true # false forbids fetching
   seed: 0 # generated data, splits and folds
   val_fraction: 0.0 # the share of the training data that is held out for validation
+  duplicates: auto # auto scores no sample that a model has trained on, nor a copy of one; ignore looks for none
   crop: 0 # pad images with this many black pixels and crop them back at random
   flip: false # true mirrors half of the images left to right; alternating mirrors each in every second epoch
   mixup: 0.0 # mixup's alpha; 0 is off

@@ -37,7 +37,7 @@ from lockstep.experiments.using.stored import StoredRun, arguments, combinations
 log = logging.getLogger("lockstep.evaluate")
 
 _GROUPS = ("precision", "data", "accelerator")
-_KEPT = ("root", "download", "context")  # of the run's data, when other data is chosen
+_KEPT = ("root", "download", "context", "preparation")  # of the run's data, when other data is chosen
 _OWN = ("run", "weights", "output", "overwrite", "allow_custom", "allow_changed_code", "metric")
 _SCORES = {"steps", "precision", "val", "test", "evaluations"}  # the keys of an output file
 

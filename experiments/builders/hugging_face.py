@@ -14,7 +14,7 @@ from lockstep.modules.spec import ModelSpec
 def hf_spec(model: Hf, data_info: dict[str, Any], outputs: int) -> ModelSpec:
     """A causal language model where the labels are next tokens, and otherwise a sequence classifier."""
     task = data_info["task"]
-    changes = dict(model.model_extra or {})
+    changes = model.arguments
     ids = next((each for each in data_info["inputs"] if each["path"] == ["input_ids"]), data_info["inputs"][0])
     if task == "unlabelled" or "range" not in ids or len(ids["shape"]) != 1:
         raise UserError(
@@ -54,7 +54,7 @@ def with_own_labels(data: DataSet, model: Hf, may_add: bool) -> DataSet:
 
     If it knows them all and others too, and `may_add`, those become classes without samples, so that the head fits.
     """
-    labels = [str(label) for _, label in sorted(load_config(model.name, model.model_extra or {}).id2label.items())]
+    labels = [str(label) for _, label in sorted(load_config(model.name, model.arguments).id2label.items())]
     places = {label.casefold(): place for place, label in enumerate(labels)}
     known = {name: places[name.casefold()] for name in data.classes if name.casefold() in places}
     fits = len(data.classes) == len(labels) or (may_add and len(known) == len(data.classes))
@@ -70,7 +70,7 @@ def keep_files(model: AnyModel, data: DataSet, folder: Path) -> None:
     """The model's config and the tokenizer, so that using a run needs neither the hub nor the folder it came from."""
     try:
         if isinstance(model, Hf):
-            load_config(model.name, model.model_extra or {}).save_pretrained(folder)
+            load_config(model.name, model.arguments).save_pretrained(folder)
         if data.vocabulary and data.vocabulary.tokenizer:
             data.vocabulary.loaded.save_pretrained(folder)
     except OSError as error:

@@ -15,11 +15,13 @@ from lockstep.experiments.builders.modules import init_from
 from lockstep.experiments.builders.starting_weights import source_run
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Corpus, Own
+from lockstep.experiments.sweeps.values import spelled
 from lockstep.runs.folder import RunFolder
 
 _FILE = "hashes.safetensors"
 _INHERITED = "init_from."  # before the names of the splits that the starting weights had
 _GENERATED_FROM = ("seed", "size", "shape", "classes", "inputs", "rotations", "noise")
+_PLACES = ("path", "test_path", "_target_", "context")
 
 
 def keep_hashes(folder: RunFolder, data: DataSet) -> None:
@@ -59,9 +61,27 @@ def check_unhashed_start(config: Config, data_info: dict[str, Any]) -> None:
     elif key := _other_split(config, frozen, is_same):
         group, name = key.split(".")
         raise UserError(
-            f"{run.path} had {key}={'null' if frozen[group][name] is None else frozen[group][name]}, and so was "
+            f"{run.path} had {key}={spelled(frozen[group][name])}, and so was "
             f"trained on samples that this run would score. Give both runs the same. {ANYWAY}"
         )
+
+
+def check_unseen(config: Config, data: DataSet, run: RunFolder) -> None:
+    """Refuse to score a run's weights on samples that they were trained on."""
+    frozen, before = run.config(), run.data_info()
+    if not (frozen and before) or frozen["data"]["name"] != config.data.name or config.data.duplicates == "ignore":
+        return
+    is_same = before["fingerprint"] == data.info()["fingerprint"]
+    ours, theirs = config.plain()["data"], frozen["data"]
+    if (stored := _stored(run)) and (hashes := data.lineage.hashes):
+        now, then = (np.concatenate([of[name] for name in ("val", "test") if name in of]) for of in (hashes, stored))
+        if seen := np.isin(now, np.setdiff1d(stored["train"], then)).sum():
+            raise UserError(f"{run.path} was trained on {seen:,} of the samples that would be scored. {ANYWAY}")
+    elif isinstance(config.data, Own) and not is_same and all(ours.get(key) == theirs.get(key) for key in _PLACES):
+        raise UserError(f"The data or its split is not that of {run.path}, which may have trained on these. {ANYWAY}")
+    elif key := _other_split(config, frozen, is_same):
+        then = spelled(theirs[key.partition(".")[2]])
+        raise UserError(f"{run.path} had {key}={then}, and so was trained on samples that would be scored. {ANYWAY}")
 
 
 def _other_split(config: Config, frozen: dict[str, Any], is_same: bool) -> str | None:

@@ -19,6 +19,7 @@ _BUILT_IN = {
     "vit": "lockstep.models.vit.ViT",
 }
 _TUNING_KEYS = ("freeze", "init_from")
+_NO_ARGUMENTS = {"name", "allow_random", *_TUNING_KEYS}
 
 
 def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
@@ -45,9 +46,7 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
                 "model=gpt predicts next tokens, and the Dataset's labels are not taken for those. Give pairs "
                 "(ids[:-1], ids[1:]) or dicts with input_ids and labels; with a loss of your own, add task=language."
             )
-        return ModelSpec(
-            "lockstep.models.gpt.GPT", {"vocab_size": outputs} | model.model_dump(exclude={"name", *_TUNING_KEYS})
-        )
+        return ModelSpec("lockstep.models.gpt.GPT", {"vocab_size": outputs} | model.model_dump(exclude=_NO_ARGUMENTS))
     if isinstance(model, GemmSection):
         layout = config.layout.built(config.train.accumulate)
         shards = max(shards_of(layout, "W")) + 1 if is_sharded(layout, "W") else None
@@ -56,7 +55,7 @@ def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
         return ModelSpec(
             "lockstep.models.gemm.Gemm", {"input_shape": shape, "columns": model.columns, "shards": shards}
         )
-    return ModelSpec(_BUILT_IN[model.name], offered | model.model_dump(exclude={"name", *_TUNING_KEYS}))
+    return ModelSpec(_BUILT_IN[model.name], offered | model.model_dump(exclude=_NO_ARGUMENTS))
 
 
 def output_count(data_info: dict[str, Any]) -> int:

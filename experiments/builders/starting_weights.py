@@ -15,6 +15,7 @@ from lockstep.core.wording import some
 from lockstep.experiments.builders.modules import output_count
 from lockstep.experiments.schema.model import Timm
 from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict
+from lockstep.runs.checksum import is_intact
 from lockstep.runs.folder import RunFolder
 
 
@@ -150,7 +151,7 @@ def _read(file: Path) -> dict[str, Tensor]:
             f"There is no {file}. Give model.init_from the folder of a finished run, or a safetensors file."
         )
     try:
-        return load_file(file)
+        weights = load_file(file)
     except (SafetensorError, OSError) as error:
         if file.suffix == ".safetensors":
             raise UserError(f"Cannot read {file} as safetensors: {error}. Restore it, or save it again.") from error
@@ -161,3 +162,6 @@ def _read(file: Path) -> dict[str, Tensor]:
             f"  state = torch.load({str(file)!r}, map_location='cpu', weights_only=True)\n"
             f"  safetensors.torch.save_file({{k: v.contiguous().clone() for k, v in state.items()}}, {converted!r})"
         ) from error
+    if not is_intact(file):
+        raise UserError(f"{file} is damaged. Run the command that trained it again, which rewrites it.")
+    return weights

@@ -12,6 +12,7 @@ from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.engines import build_sharding, can_compile
 from lockstep.experiments.builders.heads import sparing_the_head
+from lockstep.experiments.builders.lineage import check_unhashed_start
 from lockstep.experiments.builders.losses import build_loss
 from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.builders.metrics import build_metric
@@ -56,7 +57,8 @@ def build(
     spec = model_spec(config, data_info)
     start = None
     if (source := init_from(config)) and not (initialize or resumes):
-        start = StartingWeights(source, config.ensemble.members, data_info)
+        start = StartingWeights(source, config.ensemble.members, data_info, config.model.allow_random is True)
+        check_unhashed_start(config, data_info)
     setup = Setup(
         model=spec,
         freeze=frozen_patterns(config),
@@ -101,10 +103,9 @@ def build(
     training = assemble(setup, world)
     if start:
         notes = start.notes + about_unknown_normalization(config, data)
-        training = replace(training, notes=notes + training.notes, warnings=start.warnings + training.warnings)
+        training = replace(training, notes=notes + training.notes)
     elif isinstance(config.model, Timm) and not (initialize or resumes):
-        notes, warnings = about_timm_weights(config.model)
-        training = replace(training, notes=notes + training.notes, warnings=warnings + training.warnings)
+        training = replace(training, notes=about_timm_weights(config.model) + training.notes)
     if config.worker:
         return replace(training, execution=replace(training.execution, engine=in_worker(config, training, spec, world)))
     return training

@@ -187,6 +187,7 @@ def _open(
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
     from lockstep.experiments.builders.hugging_face import keep_files
+    from lockstep.experiments.builders.lineage import keep_hashes
     from lockstep.experiments.builders.normalization import with_normalization
     from lockstep.experiments.builders.text_sample import text_sample
     from lockstep.experiments.builders.unsharded import distance_from_unsharded
@@ -205,6 +206,7 @@ def _open(
             keep_start(folder, config)
         keep_code(folder, config, modules, afresh=not resumed)
         folder.keep("data", data_info)
+        keep_hashes(folder, training.data)
         keep_files(config.model, training.data, folder.path / TRANSFORMERS)
         if settings := zero_settings(config, world.size):
             folder.keep("deepspeed", settings)

@@ -16,8 +16,8 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.experiments.sweeps.roster import sweep_format
-from lockstep.runs.folder import RunFolder
-from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_format_1_defaults
+from lockstep.runs.folder import FORMAT_VERSION, RunFolder
+from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_defaults_of
 
 # Where and how loudly a job runs, and `task`, whose effect is in data.json.
 # A name without a dot covers its whole section.
@@ -81,8 +81,8 @@ def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
     A new job of an earlier format's sweep gets that format's defaults, since it will share a mean with the old jobs.
     """
     config = before_retuning(config, frozen)
-    if not frozen and sweep_format(Path(config.output_dir)) == 1:
-        frozen = with_format_1_defaults(config.plain())
+    if not frozen and (version := sweep_format(Path(config.output_dir))) < FORMAT_VERSION:
+        frozen = with_defaults_of(version, config.plain())
     if not frozen:
         return config
     for key in KEPT_WHEN_AUTO:

@@ -71,9 +71,10 @@ def source_of(config: dict[str, Any]) -> str:
     """All of a config that bears on the data."""
     data = {key: value for key, value in config["data"].items() if key not in ("root", "download")}
     paths = {key: Path(data[key]).expanduser().resolve() for key in ("path", "test_path") if type(data.get(key)) is str}
+    start = config["model"].get("init_from")  # whose training samples stay out of the test split
     tokenizes = config["model"].get("library") == "transformers"
     model = [config["model"][key] for key in ("name", "max_length")] if tokenizes else None
-    return repr([sorted((data | paths).items()), config["task"], config["loss"]["_target_"] is None, model])
+    return repr([sorted((data | paths).items()), config["task"], config["loss"]["_target_"] is None, model, start])
 
 
 @lru_cache(maxsize=2**14)  # each job of a sweep asks about the same neighbours

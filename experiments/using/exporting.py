@@ -21,7 +21,7 @@ from lockstep.experiments.using.predictor import Predictor
 from lockstep.runs.folder import TRANSFORMERS
 
 TOLERANCE = 1e-4
-_DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "columns", "vocabulary")
+_DESCRIBED = ("input_shape", "inputs", "task", "classes", "target", "white", "levels", "columns", "vocabulary")
 _SOURCE = ("stack_trace", "from_node")  # in the notes on a node, which quote the model's code and its paths
 
 
@@ -66,7 +66,7 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
                 file.replace(output.with_name(file.name))
     except OSError as fault:
         raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
-    described = {key: data_info[key] for key in _DESCRIBED}
+    described = {key: data_info.get(key) for key in _DESCRIBED}
     if (described["vocabulary"] or {}).get("tokenizer"):  # within the run folder, whose path stays private
         described["vocabulary"] = described["vocabulary"] | {"tokenizer": TRANSFORMERS}
     write_atomically(description(output), to_json(described, indent=2))

@@ -12,6 +12,7 @@ from lockstep.core.files import to_json
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
+from lockstep.experiments.builders.lineage import check_unseen
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import stored_weights
@@ -30,25 +31,22 @@ _MAY_DIFFER = ("fingerprint", "inputs", "largest_id", "vocabulary")  # a text is
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
     vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
-    training = build([config], initialize=stored_weights(run).load, trains=False, vocabulary=vocabulary)
+    with run.checking_code():
+        training = build([config], initialize=stored_weights(run).load, trains=False, vocabulary=vocabulary)
+    check_unseen(config, training.data, run.folder)
     facts = introduce(config, training)
     now = json.loads(to_json(training.data.info()))
     then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
-    if differing := [key for key in then if key not in _MAY_DIFFER and now[key] != then[key]]:
+    free = (*_MAY_DIFFER, *(("input_shape", "label_shape") if now["task"] == "language" else ()))
+    if differing := [key for key in then if key not in free and now[key] != then[key]]:
         if "classes" in differing:
             raise UserError(
                 f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."
             )
-        if config.data.name in ("folder", "csv", "custom"):
-            raise UserError(
-                f"This data would be prepared in another way than the run's was, in its {differing[0]}. "
-                "To apply the model to new data, use experiments.predict."
-            )
-        log.warning(f"This data is prepared in another way than the run's was: in its {', '.join(differing)}.")
-    elif config.data == run.config.data and now["fingerprint"] != then["fingerprint"]:
-        log.warning("The data has changed since the run began, so its test split may hold samples that it trained on.")
-    if now["fingerprint"] != then["fingerprint"]:
-        _warn_if_split_anew(config, run.config)
+        raise UserError(
+            f"This data would be prepared in another way than the run's was, in its {differing[0]}. "
+            "To apply the model to new data, use experiments.predict."
+        )
     if training.members.precision.delayed:
         checkpoint = (run.checkpoint or load_checkpoint(run.folder.path)) if as_trained else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
@@ -67,17 +65,6 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = results.in_full(of)
     return scores
-
-
-def _warn_if_split_anew(config: Config, trained: Config) -> None:
-    """Choosing `data=` again resets these keys too."""
-    for key in ("seed", "val_fraction", "test_fraction") if config.data.name == trained.data.name else ():
-        now, then = (getattr(each.data, key, None) for each in (config, trained))
-        if now != then and (key != "val_fraction" or now):
-            log.warning(
-                f"The run had data.{key}={'null' if then is None else then}. With another, the splits that are scored "
-                "may hold samples that it trained on."
-            )
 
 
 def _calibrated(training: Training) -> Tensor:

@@ -96,6 +96,7 @@ class StoredRun:
             raise UserError(f"weights must be model or best, not {stem!r}.")
         run = cls(folder, frozen, stem, _checkpoint_to_use(folder, stem), given.pop("allow_custom", False) is True)
         run.permit("model")
+        frozen["output_dir"] = str(folder.path)  # it may have moved, and its hashes decide its split
         if frozen["model"].get("library") == "timm":  # the run's own weights follow, so none are fetched or unpickled
             kept = {
                 key: value for key, value in frozen["model"].items() if not key.startswith(("pretrained", "checkpoint"))
@@ -103,7 +104,8 @@ class StoredRun:
             frozen["model"] = kept | {"pretrained": False}
         if frozen["model"].get("library") == "transformers":
             # Its copy of the config has the changes that further keys made.
-            kept = {key: frozen["model"][key] for key in ("library", "max_length", "freeze", "init_from")}
+            ours = ("library", "max_length", "freeze", "init_from", "allow_random", "aux_loss")
+            kept = {key: frozen["model"][key] for key in ours}
             frozen["model"] = kept | {"name": run._transformers, "pretrained": False}
         frozen["allow_changed_code"] = given.pop("allow_changed_code", False) is True
         return run

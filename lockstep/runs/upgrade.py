@@ -5,14 +5,17 @@ A new config key needs a line here, with the value that means what runs did befo
 
 from typing import Any
 
+_NEW_IN_FORMAT_3 = ("data.preparation", "model.allow_random", "model.aux_loss")
 # Where a command leaves one of these at `auto`, a stored run goes on with its own value.
-KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling")
+KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling", *_NEW_IN_FORMAT_3)
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
 _ADDED_KEYS: dict[str, Any] = {
     "task": "auto",
     "allow_changed_code": False,
     "data.shrink_until": 0.0,
     "data.shrink": 0.75,
+    "data.duplicates": "auto",
+    "model.allow_random": "auto",
     "schedule.cooldown": None,
     "engine.reduce_micro_batches": True,
     "train.checkpoint_minutes": None,
@@ -27,8 +30,14 @@ _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
 }
 _ADDED_BY_MODEL: dict[str, dict[str, Any]] = {"gpt": {"token_shift": False}, "cnn": {"average_shifts": False}}
+_LEGACY = {"preparation": "legacy"}
+_CSV = {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
-    "data": {"csv": {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}},
+    "data": {
+        **dict.fromkeys(("folder", "custom", "shakespeare"), _LEGACY),
+        "csv": _CSV | _LEGACY,
+        "text": _LEGACY | {"field": "text"},
+    },
     "precision": _ADDED_BY_PRECISION,
     "search": {"optuna": {"rungs": 0, "factor": 3}},
     "accelerator": {"cuda": {"tf32": False}},
@@ -41,6 +50,8 @@ _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
 
 def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     upgraded = dict(config)
+    if isinstance(model := upgraded.get("model"), dict) and model.get("library") == "transformers":
+        upgraded["model"] = {"allow_random": True, "aux_loss": False} | model
     for key, value in _ADDED_KEYS.items():
         _set_default(upgraded, key.split("."), value)
     for group, added in _ADDED_BY_NAME.items():
@@ -58,8 +69,12 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     return upgraded
 
 
-def with_format_1_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """Today's config, with format 1's values for the keys whose defaults have changed since."""
+def with_defaults_of(version: int, config: dict[str, Any]) -> dict[str, Any]:
+    """Today's config, with an earlier format's values for the keys whose defaults have changed since."""
+    for group, name in (key.split(".") for key in _NEW_IN_FORMAT_3):
+        config = config | {group: {key: value for key, value in config[group].items() if key != name}}
+    if version == 2:
+        return upgrade_config(config, 2)
     sections = {
         "train": {"eval_every": None, "log_every": 100},
         "data": _ADDED_BY_NAME["data"].get(config["data"]["name"], {}),

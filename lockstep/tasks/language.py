@@ -11,6 +11,11 @@ from lockstep.tasks.loss import Loss
 from lockstep.tasks.task import MetricAccumulator, Scores, Task
 
 
+def with_auxiliary_loss(logits: Tensor, loss: Tensor) -> Tensor:
+    """Append a model's own term of the loss as one more position, so that every engine still carries one tensor."""
+    return torch.cat([logits, loss.expand(len(logits), 1, logits.shape[2])], 1)
+
+
 class Language(Task):
     """Outputs are logits [samples, tokens, vocabulary], and targets the ids that they predict, or `IGNORED`."""
 
@@ -19,6 +24,9 @@ class Language(Task):
         return True
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        if outputs.shape[1] == targets.shape[1] + 1:  # see `with_auxiliary_loss`
+            total, counted = self.loss(outputs[:, :-1], targets)
+            return Loss(total + counted * outputs[:, -1, 0].mean(), counted)
         logits = outputs.flatten(0, 1)
         ids = targets.flatten()
         if self.user_loss:

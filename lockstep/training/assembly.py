@@ -82,7 +82,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     own = own_members(setup.size, member_world)
     task = choose_task(setup)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
-    sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed)
+    groups = setup.data.lineage.groups
+    sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, groups)
     iterations = setup.layout.iterations if setup.layout else 1
     batch_size = min(setup.batch_size * iterations, sampler.slots)
     batch_sizes = {batch_size} if setup.drop_last else {batch_size, sampler.slots % batch_size or batch_size}

@@ -30,11 +30,23 @@ def test_a_moved_run_scores_as_its_summary_says(command, overrides):
     assert (found["test"], found.get("val")) == (trained["test"], trained.get("val"))
 
 
-def test_splitting_the_data_anew_is_warned_of(command):
+def test_splitting_the_data_anew_is_refused(command):
     run("model=mlp data=digits data.seed=3 train.max_steps=0")
     for overrides, key in (("data=digits", "data.seed=3"), ("data.val_fraction=0.2", "data.val_fraction=0.0")):
-        assert f"The run had {key}. " in command(f"evaluate run=run {overrides}")[1]
-    assert "trained on" not in command("evaluate run=run data=digits data.seed=3")[1]
+        status, output = command(f"evaluate run=run {overrides}")
+        assert (status, f"run had {key}, " in output) == (2, True), output
+    assert command("evaluate run=run data=digits data.seed=3")[0] == 0
+    assert command("evaluate run=run data.seed=4 data.duplicates=ignore")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "data", ["data=csv data.path=t.csv data.target=y", "data=text data.path=t.csv data.context=8 model=gpt model.width=8"]
+)
+def test_a_larger_test_split_of_ones_own_data_is_refused(command, data):
+    Path("t.csv").write_text("a,b,y\n" + "".join(f"{i * 37 % 101 / 7},{i * 11 % 53 / 3},{i % 2}\n" for i in range(90)))
+    run(f"{data} train.max_steps=0")
+    status, output = command("evaluate run=run data.test_fraction=0.5")
+    assert (status, "trained on" in output) == (2, True), output
 
 
 def test_fewer_bits_move_the_score_further(command):

@@ -124,7 +124,7 @@ def test_a_run_on_dates_without_a_header_predicts_for_rows_with_or_without_one(t
     table.insert(0, "day", pd.date_range("2024-01-01", periods=50).strftime("%d/%m/%Y"))
     for file in ("train.csv", "test.csv"):
         table.to_csv(file, index=False, header=False)
-    scores = run(f"{TABLE} data.header=[day,size,town,kind,price] data.target=price")["test"]
+    scores = run(f"{TABLE} data.header=[day,size,town,kind,price] data.target=price data.duplicates=ignore")["test"]
     rows = predict("run=run input=test.csv")
     assert np.sqrt(((rows.prediction - table.price) ** 2).mean()) == pytest.approx(scores["rmse"], 1e-5)
     for columns, header in ((["day", "size", "town", "kind"], False), (["kind", "town", "size", "day"], True)):
