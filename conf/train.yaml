@@ -64,6 +64,7 @@ train:
   epochs: 10 # the length, which the schedule spans
   max_steps: null # stop after this step, without changing the schedule; 0 saves the initial weights
   patience: null # stop after this many validations without a better one
+  restore_best: auto # true makes the best weights on the validation split the run's result, false the last; auto is true with patience
   batch_size: 64 # samples per update, over all ranks and micro-batches
   drop_last: false # leave out the short last batch of each epoch
   accumulate: 1 # micro-batches per update, on each rank or replica
@@ -72,14 +73,17 @@ train:
   class_weights: null # in the training loss: balanced, or a list with a weight for each class
   ema: null # decay of a moving average of the weights, which is then what is scored and saved
   min_accuracy: null # the run fails if its final test accuracy, from 0 to 1, is lower
-  eval_batch_size: 1000 # samples per forward pass in evaluation
+  eval_batch_size: 1000 # samples per forward pass in evaluation; where that could change the score, it is the size of a training pass
   eval_every: auto # steps; null is whole epochs of at least 500 steps, and auto is that or, in a short run, more often
   checkpoint_every: 1000 # steps
   checkpoint_minutes: 10.0 # also save when this long has passed since the last checkpoint; null is off
   log_every: auto # steps; auto is 100, or fewer where that would log under 30 points
   compile: auto # auto, true or false
   deterministic: false # on a GPU, trade speed for the same bits in every run; a CPU gives them anyway
-  sync_batchnorm: false # let BatchNorm normalise over the samples of all ranks
+  sync_batchnorm: auto # BatchNorm normalises over the samples of all ranks; false is over each rank's own
+  split_loss: auto # true trains on micro-batches and ranks even if the loss does not add up from them; auto stops then
+  fp32_weights: auto # weights that the model's constructor leaves in 16 bits become fp32; false keeps them
+  frozen_dropout: auto # the frozen parts of a model that comes in evaluation mode have their dropout; false leaves it off
 
 ensemble:
   size: 1 # models trained at once

@@ -1,6 +1,7 @@
 """The `model` group."""
 
 import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ _NO_ARGUMENTS = {"name", "allow_random", *_TUNING_KEYS}
 
 def model_spec(config: Config, data_info: dict[str, Any]) -> ModelSpec:
     """The plain model for the data that `data_info` describes."""
+    return replace(_constructor(config, data_info), fp32_weights=config.train.fp32_weights is not False)
+
+
+def _constructor(config: Config, data_info: dict[str, Any]) -> ModelSpec:
     model = config.model
     shape = tuple(data_info["input_shape"])
     outputs = output_count(data_info)

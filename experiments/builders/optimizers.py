@@ -1,8 +1,7 @@
 """The `optimizer` group."""
 
 import inspect
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,7 @@ from lockstep.optim.lasting import MakeOptimizer
 from lockstep.optim.regrouping import GroupOverride, regrouped
 from lockstep.vendors.apex import as_apex
 
-log = logging.getLogger("lockstep.build")
-
+_DEFAULT_RATE = 0.001  # of optimizer=custom
 _CONSTRUCTORS: dict[str, Any] = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
@@ -43,12 +41,33 @@ def build_optimizer(chosen: AnyOptimizer, vendors: bool = True) -> MakeOptimizer
     return partial(regrouped, make, overrides, exclude_bias_and_norm=excludes)
 
 
+def check_rate_is_used(jobs: Iterable[AnyOptimizer], new_model: Callable[[], nn.Module]) -> None:
+    """Refuse an `optimizer.lr` that was given, if the user's factory sets the same rates without regard to it."""
+    given = next((each for each in jobs if isinstance(each, CustomOptimizer) and each.lr != _DEFAULT_RATE), None)
+    if given is None:
+        return
+
+    def settings(lr: float) -> list[Any]:
+        """An optimizer may keep its rate under another name, or outside its groups."""
+        optimizer = _custom(given.model_copy(update={"lr": lr}))(new_model())
+        return [
+            {key: value for key, value in held.items() if isinstance(value, float) or key == "lr"}
+            for held in (*optimizer.param_groups, vars(optimizer))
+        ]
+
+    if settings(given.lr) == settings(given.lr / 2 or _DEFAULT_RATE):
+        raise UserError(
+            f"{given.target} sets its own rates, so optimizer.lr={given.lr} would change nothing. "
+            "Let it use an argument called lr, or drop optimizer.lr."
+        )
+
+
 def _built_in(chosen: BuiltInOptimizer, vendors: bool) -> MakeOptimizer:
     arguments = chosen.model_dump(exclude={"name", "backend", "groups"})
     if "beta1" in arguments:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
     if chosen.name == "muon":
-        return partial(Muon, **arguments)
+        return partial(Muon, **arguments | {"flatten": None if chosen.flatten == "auto" else chosen.flatten})
     make = partial(built_in, _CONSTRUCTORS[chosen.name], **arguments)
     return partial(as_apex, make) if chosen.backend == "apex" and vendors else make
 
@@ -61,10 +80,6 @@ def _custom(chosen: CustomOptimizer) -> MakeOptimizer:
     arguments = arguments_for("optimizer", factory, chosen, {"lr": chosen.lr} | dict.fromkeys(further), positional=1)
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments.setdefault("lr", chosen.lr)
-    if "lr" not in arguments:
-        log.warning(
-            f"{chosen.target} has no argument lr, so optimizer.lr is not used: it keeps the rates that it sets."
-        )
 
     def make(model: nn.Module) -> torch.optim.Optimizer:
         subject = _FROM_THE_MODEL[first](model) if first in _FROM_THE_MODEL else list(model.parameters())

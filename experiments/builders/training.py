@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.depth import check_depth
 from lockstep.experiments.builders.engines import build_sharding, can_compile
 from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.lineage import check_unhashed_start
@@ -18,7 +20,7 @@ from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.builders.metrics import build_metric
 from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec
 from lockstep.experiments.builders.normalization import about_unknown_normalization, normalized
-from lockstep.experiments.builders.optimizers import build_optimizer
+from lockstep.experiments.builders.optimizers import build_optimizer, check_rate_is_used
 from lockstep.experiments.builders.precisions import build_precision
 from lockstep.experiments.builders.starting_weights import StartingWeights, about_timm_weights
 from lockstep.experiments.builders.vendors import in_worker
@@ -53,7 +55,10 @@ def build(
     check(config, (list(data.input_shape), len(data.classes)))
     if train.patience and not data.val:
         raise UserError(PATIENCE_NEEDS_VALIDATION)
+    if train.restore_best is True and trains and not data.val:
+        raise UserError("train.restore_best needs a validation split to find the best. Add data.val_fraction=0.2.")
     data_info = data.info()
+    check_depth(config, data_info)
     spec = model_spec(config, data_info)
     start = None
     if (source := init_from(config)) and not (initialize or resumes):
@@ -62,6 +67,7 @@ def build(
     setup = Setup(
         model=spec,
         freeze=frozen_patterns(config),
+        frozen_dropout=train.frozen_dropout is not False,
         data=normalized(config, data),
         jobs=[_job(each) for each in configs],
         output=chosen_output(config),
@@ -98,9 +104,14 @@ def build(
         divides_members=config.engine.name == "auto",
         stack=config.launcher.stacks,
         sync_batchnorm=train.sync_batchnorm,
+        split_loss=train.split_loss is True,
         trains=trains,
+        resumes=resumes,
     )
     training = assemble(setup, world)
+    if setup.begins:
+        new_model = partial(training.members.models.create, 0)
+        setup.run_trial(partial(check_rate_is_used, [each.optimizer for each in configs], new_model))
     if start:
         notes = start.notes + about_unknown_normalization(config, data)
         training = replace(training, notes=notes + training.notes)

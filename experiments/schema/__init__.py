@@ -30,6 +30,7 @@ class Train(Section):
     epochs: Count
     max_steps: Whole | None
     patience: Count | None
+    restore_best: Literal["auto"] | bool
     batch_size: Count
     drop_last: bool
     accumulate: Count
@@ -45,7 +46,14 @@ class Train(Section):
     log_every: Literal["auto"] | Count
     compile: Literal["auto"] | bool
     deterministic: bool
-    sync_batchnorm: bool
+    sync_batchnorm: Literal["auto"] | bool
+    split_loss: Literal["auto"] | bool
+    fp32_weights: Literal["auto"] | bool
+    frozen_dropout: Literal["auto"] | bool
+
+    @property
+    def restores_best(self) -> bool:
+        return bool(self.patience) if self.restore_best == "auto" else self.restore_best
 
 
 class CustomMetric(Target):

@@ -55,6 +55,7 @@ class MuonSection(Grouped):
     nesterov: bool
     adjust_lr_fn: Literal["original", "match_rms_adamw"]
     bf16: bool | None
+    flatten: Literal["auto"] | bool
     head: list[Pattern] | None
     adamw_lr: NonNegative
     embedding_lr: NonNegative | None

@@ -1,7 +1,8 @@
 """Putting a stored run's weights into its model."""
 
 import copy
-import logging
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import joined
+from lockstep.core.serialization import deserialize
 from lockstep.core.trees import select, under
 from lockstep.core.world import ALONE
-from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, load_model_state
+from lockstep.engines.engine import BY_REPLICA, DELAYED_SCALES, MODEL_STATE, load_model_state
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.modules.tensors import fit_buffers, load_stored_state_dict, named_tensors
@@ -21,18 +23,22 @@ from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
 from lockstep.precision.storage import Packed, unpack
 from lockstep.replicas.local import LocalReplicas, as_one_replica
 from lockstep.runs.checkpoints import BEST, Checkpoint, read_entries
-
-log = logging.getLogger("lockstep.weights")
+from lockstep.training.run import Result
+from lockstep.training.scored_state import is_scored
 
 
 class StoredWeights(Protocol):
     names: set[str]  # of tensors that the model must have before they can be loaded
+    step: int  # after which the model had these weights
+    scales: Tensor | None  # of delayed FP8 at that step, if they are kept with the weights
 
     def load(self, member: int, model: nn.Module) -> None: ...
 
 
 def stored_weights(run: StoredRun) -> StoredWeights:
-    return _TrainingState(run, run.checkpoint) if run.checkpoint and run.stem == "model" else _StateDict(run)
+    checkpoint = run.checkpoint
+    is_best = run.stem == "best" or (checkpoint and checkpoint.notes["best"] and run.config.train.restores_best)
+    return _TrainingState(run, checkpoint) if checkpoint and not is_best else _StateDict(run)
 
 
 class _StateDict:
@@ -40,35 +46,41 @@ class _StateDict:
 
     def __init__(self, run: StoredRun) -> None:
         self._run = run
-        self._weights = self._read()  # by member
-        self.names = set(self._weights)
-        self._rest = self._from_the_checkpoint()
-
-    def _read(self) -> dict[str, Tensor]:
-        run = self._run
         if run.checkpoint:
-            best = under(BEST, run.checkpoint.tensors)
-            return {name: joined(tensor) for name, tensor in best.items() if not name.startswith(BY_REPLICA)}
-        try:
-            run.file.open("rb").close()  # safetensors would call a file that it may not read missing
-            weights = load_file(run.file)
-        except SafetensorError as error:
-            raise UserError(f"{run.file} is damaged. Run the training command again, which rewrites it.") from error
-        return weights if len(run.config.ensemble.members) > 1 else select(weights, None)
+            best = Result.best_of(run.checkpoint)
+            self.step = best.step
+            self._weights = {name: joined(t) for name, t in best.weights.items() if not name.startswith(BY_REPLICA)}
+            state = {name: joined(tensor) for name, tensor in best.state.items()}
+            is_kept = "best_in_full" in run.checkpoint.notes
+        else:
+            summary = run.folder.summary()
+            steps = {
+                "model": summary.get("result_step", run.step),
+                "best": summary.get("best", {}).get("step", run.step),
+            }
+            self.step = steps[run.stem]
+            weights = _read(run.file)
+            self._weights = weights if len(run.config.ensemble.members) > 1 else select(weights, None)  # by member
+            file = run.folder.weights(f"{run.stem}.state")
+            is_kept = file.stem in summary.get("state_files", ()) or run.folder.weights_step(file.stem) == run.step
+            state = _read(file) if is_kept else {}
+        self.names = set(self._weights)
+        state = state if is_kept else self._from_the_checkpoint()
+        self.scales = state.get(DELAYED_SCALES)
+        self._rest = select(state, (slice(None), 0)) if run.config.layout.used else state
 
     def _from_the_checkpoint(self) -> dict[str, Tensor]:
-        """What no `state_dict` holds: attributes that training has changed, and buffers that are not persistent."""
-
-        def wanted(name: str) -> bool:
-            return name == MODEL_STATE or (name.startswith("buffers/") and name.partition("/")[2] not in self.names)
-
+        """A run that kept no state with its weights has that of its last step in its checkpoint."""
         run = self._run
-        rest = read_entries(run.folder.path, run.step, wanted) or {}
-        if run.stem == "model":
-            return select(rest, (slice(None), 0)) if run.config.layout.used else rest
-        if MODEL_STATE in rest:
-            log.warning(
-                "The best weights lack the attributes that training has changed, which keep their first values."
+        state = read_entries(run.folder.path, run.step, partial(is_scored, weights=self.names)) or {}
+        if self.step == run.step:
+            return state
+        if MODEL_STATE in state and any(
+            (deserialize(row) or {}).get("attributes") for row in state[MODEL_STATE].flatten(0, -2)
+        ):
+            raise UserError(
+                f"{run.file} was saved without the attributes that training changes in this model. Use weights=model, "
+                f"or train again with train.max_steps={self.step}."
             )
         return {}
 
@@ -90,6 +102,8 @@ class _TrainingState:
 
     def __init__(self, run: StoredRun, checkpoint: Checkpoint) -> None:
         self._run = run
+        self.step = checkpoint.step
+        self.scales: Tensor | None = None
         config = run.config
         self._layout = config.layout.built(config.train.accumulate) if config.layout.used else None
         # Only an optimizer of the user's may train on other weights than it scores, as the schedule-free ones do.
@@ -132,6 +146,14 @@ class _TrainingState:
         misfits += [name for name in tensors if name.rpartition(".")[0] not in modules]
         if misfits := misfits or sorted(self.names - parameters.keys()):
             raise UserError(f"{self._run.file} does not fit the model at '{misfits[0]}'. Restore the model's code.")
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        file.open("rb").close()  # safetensors would call a file that it may not read missing
+        return load_file(file)
+    except (SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"{file} is damaged or lost. Run the training command again, which rewrites it.") from error
 
 
 def _weight(state: dict[str, Tensor], name: str) -> Tensor:

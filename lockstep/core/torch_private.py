@@ -5,7 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
 _SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
 _replaced: set[str] = set()  # the operations whose kernels are ours at the moment
+_paused_gc = ExitStack()  # starts the collector again, if it ran before a compilation
 
 
 def backward(loss: Tensor) -> None:
@@ -90,13 +91,15 @@ def pause_gc_while_compiling() -> None:
     """Python's collector takes a fifth of the time in which the compiler runs Python. There is no public way."""
     from torch._dynamo.callback import callback_handler as handler
 
-    if gc.isenabled() and _pause_gc not in handler.start_callbacks:
+    if _pause_gc not in handler.start_callbacks:
         handler.register_start_callback(_pause_gc)
-        handler.register_end_callback(lambda _: gc.enable())
+        handler.register_end_callback(lambda _: _paused_gc.close())
 
 
 def _pause_gc(_: object) -> None:
-    gc.disable()
+    if gc.isenabled():
+        gc.disable()
+        _paused_gc.callback(gc.enable)
 
 
 def has_kernels_for_this_cpu() -> bool:
@@ -158,6 +161,11 @@ def is_in_backward() -> bool:
 def is_in_transform() -> bool:
     """Whether a transform of `torch.func` is running. There is no public way to ask."""
     return torch._C._are_functorch_transforms_active()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether a transform of `torch.func` made it, outside which it cannot be read. There is no public way to ask."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,6 +1,8 @@
-"""Noticing a change in what a loss reads: a compiled step reads Python values only once, and members share them."""
+"""Noticing a change in what a model or a loss reads: a compiled step reads Python values once, for all members."""
 
 import dis
+import itertools
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
@@ -8,7 +10,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _DEPTH = 6  # references, from the loss to a value
@@ -16,7 +19,7 @@ _DEPTH = 6  # references, from the loss to a value
 
 def snapshot(value: Any, depth: int = _DEPTH) -> Any:
     """Compares equal for as long as `value` stays the same, with all that it holds or, if it is a function, names."""
-    if isinstance(value, SCALARS):
+    if isinstance(value, (*SCALARS, itertools.count)):
         return type(value), repr(value)
     if isinstance(value, Tensor):
         return _Identity(value), value.is_inference() or value._version
@@ -29,10 +32,37 @@ def snapshot(value: Any, depth: int = _DEPTH) -> Any:
     return type(value), [snapshot(each, depth - 1) for each in _references(value)]
 
 
+def model_snapshot(model: nn.Module) -> list[Any]:
+    """Of the modules, their hooks and their classes, with the variables that their code names."""
+    modules = list(model.modules())
+    classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
+    values = []
+    for module in modules:  # a converted one's own `forward` leads to the tape, which every pass loads anew
+        values += [value for key, value in vars(module).items() if key not in ("forward", "_modules")]
+    for base in classes:
+        if not base.__module__.startswith("torch.nn."):
+            values += vars(base).values()
+    return [snapshot(value) for value in values if not (isinstance(value, dict) and not value)]
+
+
+def has_moved_on(before: Any, after: Any) -> bool:
+    """Whether a number or a tensor differs between two snapshots. A log that has only grown has not moved on."""
+    match before, after:
+        case (_Identity() as old, version), (_Identity() as new, new_version):
+            return version != new_version if old == new else not _same_values(old.value, new.value)
+        case (_, list() as old_entries), (_, list() as new_entries):
+            return any(map(has_moved_on, old_entries, new_entries))
+    return isinstance(before, tuple) and before != after
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, equal_nan=True)
+
+
 def _references(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
-        return [*value.keys(), *value.values()]
-    if isinstance(value, tuple | list):
+        return [each for item in value.items() for each in item]
+    if isinstance(value, tuple | list | deque | set | frozenset):
         return list(value)
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
@@ -43,7 +73,7 @@ def _references(value: Any) -> list[Any]:
     attributes = [*getattr(value, "__dict__", {}).values()]
     attributes += [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]
     methods = [vars(type(value)).get(name) for name in ("__call__", "forward")]
-    return attributes + methods
+    return methods + [each for each in vars(type(value)).values() if isinstance(each, int | float)] + attributes
 
 
 def _named_by(function: FunctionType) -> list[Any]:

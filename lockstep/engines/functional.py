@@ -40,7 +40,7 @@ class FunctionalEngine:
         metrics = {}
         if observe and learner.network.layers and learner.settings.health_is_due(step):
             self._seeds.enter(step)
-            with preserved(learner.network.model):
+            with preserved(learner.network.model, parameters=True):
                 metrics = health_of(learner, *arguments)
         self._seeds.enter(step)
         buffers = BufferAverage(dict(learner.network.model.named_buffers()) if shard.world.size > 1 else {})

@@ -1,20 +1,24 @@
-"""What a stack needs in memory, and the blocks in which it steps."""
+"""What a model or a stack needs in memory, and the blocks in which a stack steps."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, is_out_of_memory
 
 _CACHE_BYTES = 14 * 2**20  # about a last-level cache
 _CPU_BLOCK_BYTES = 2**28
 _GPU_BLOCK_SHARE = 1 / 8
 _CACHE_LINE = 16  # in fp32 values
 _OWN_MEMORY = ("cuda", "npu")
+_OBJECT_BYTES = 2**11  # of Python's objects, for a parameter and its share of a module
 
 
 class Footprint(NamedTuple):
@@ -66,6 +70,52 @@ def check_memory(footprint: Footprint, device: torch.device, members: int, fix: 
             f"{members:,} members need about {needed / 2**30:,.1f} GiB, and {device} has "
             f"{free / 2**30:,.1f} GiB free: room for about {room:,}. {fix}"
         )
+
+
+def weight_bytes(weight: torch.Tensor) -> int:
+    return _OBJECT_BYTES + (0 if nn.parameter.is_lazy(weight) else weight.numel() * weight.element_size())
+
+
+def too_large(needed: str, free: int, device: torch.device) -> UserError:
+    return UserError(
+        f"The model needs {needed}, and the memory of {device} has {free / 2**30:,.1f} GiB free. Make it smaller or, "
+        "if it fits in the host's memory, divide it among ranks with engine=fsdp."
+    )
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """Around a constructor, which is stopped before it initialises a weight for which the host has no room."""
+    host = torch.device("cpu")
+    free = free_bytes(host)
+    sizes: dict[tuple[int, str], int] = {}  # a weight may be assigned again
+    counted = WeakIdKeyDictionary()  # and under another name
+    total = 0
+
+    def count(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        nonlocal total
+        size = weight_bytes(weight) if weight.is_cpu and weight not in counted else 0
+        counted[weight] = True
+        total += size - sizes.get((id(module), name), 0)
+        sizes[id(module), name] = size
+        if total > free:
+            raise too_large(f"over {total / 2**30:,.1f} GiB for its weights", free, host)
+
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if "overflowed" in str(error) or (is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError)):
+            raise too_large("more for its weights than can be allocated", free, host) from error
+        raise
+
+
+def check_room_to_train(model: nn.Module, copies: int) -> None:
+    """Refuse a model that leaves no room for so many `copies` of the weights that train: gradients and moments."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    needed = copies * sum(map(weight_bytes, weights))
+    if weights and weights[0].is_cpu and needed > (free := free_bytes(weights[0].device)):  # a GPU raises an error
+        raise too_large(f"another {needed / 2**30:,.1f} GiB to train", free, weights[0].device)
 
 
 def free_bytes(device: torch.device) -> int:

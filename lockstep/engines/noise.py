@@ -118,6 +118,7 @@ class _Draw:
         return self._kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
 
 
+is_drawing = ContextVar("is_drawing", default=False)  # by member, at the moment
 _in_use: ContextVar[Generators] = ContextVar("generators")
 _draws: dict[str, _Draw] = {}  # by their descriptions, since a graph can hold text but no object
 
@@ -186,8 +187,12 @@ def _is_permuted(values: Tensor) -> bool:
 @contextmanager
 def drawing_by_member() -> Iterator[None]:
     """Around a vmapped forward pass, within `Generators.in_step`. It slows every operation a little."""
-    with _DrawByMember(), _DropoutInMemoryOrder():
-        yield
+    previous = is_drawing.set(True)
+    try:
+        with _DrawByMember(), _DropoutInMemoryOrder():
+            yield
+    finally:
+        is_drawing.reset(previous)
 
 
 class NoOtherDraws(TorchDispatchMode):

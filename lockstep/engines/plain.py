@@ -74,7 +74,7 @@ class PlainEngine:
         passes = partial(self._passes, *batch.member(0), batch.shard, step)
         metrics = {}
         if observe and self._network.layers and self._settings.health_is_due(step):
-            with preserved(self._network.model):
+            with preserved(self._network.model, parameters=True):
                 operands = self._operands._replace(probe=self._network.probe(len(READINGS)))
                 metrics = health(self._network, passes(operands, None).readings)
         train = partial(passes, self._operands, self._parallel)

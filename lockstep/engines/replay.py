@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.trees import tree_map
-from lockstep.engines.constants import snapshot
+from lockstep.engines.constants import model_snapshot, snapshot
 from lockstep.engines.state import State
 from lockstep.engines.tracing import Trace, tensors_of
 from lockstep.tasks.task import Task
@@ -65,16 +65,7 @@ class Replay:
         return trace
 
     def _python_state(self) -> list[Any]:
-        """Of the task, the modules, their hooks and their classes, with the variables that their code names."""
-        modules = list(self._model.modules())
-        classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
-        values = list(vars(self._task).values())
-        for module in modules:  # a converted one's own `forward` leads to the tape, which every pass loads anew
-            values += [value for key, value in vars(module).items() if key not in ("forward", "_modules")]
-        for base in classes:
-            if not base.__module__.startswith("torch.nn."):
-                values += vars(base).values()
-        return [snapshot(value) for value in values]
+        return [*map(snapshot, vars(self._task).values()), *model_snapshot(self._model)]
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

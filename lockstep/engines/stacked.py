@@ -1,6 +1,6 @@
 """Many members at once: one member's step, vmapped."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
+from lockstep.core.errors import UserError
 from lockstep.core.trees import Tree, leaves, named_leaves, select, tree_map
 from lockstep.engines import narrow
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_gradients
@@ -23,7 +24,7 @@ from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.state import State, restore
 from lockstep.engines.tracing import Trace
 from lockstep.engines.update import Hyperparameters, update
-from lockstep.engines.vmapping import over_members
+from lockstep.engines.vmapping import CannotVmap, over_members
 from lockstep.optim.lasting import LastingOptimizer
 
 
@@ -39,6 +40,8 @@ class MemberBlock:
 class StackedEngine:
     """Members share nothing but code: whatever is computed for one cannot see another."""
 
+    _draws_together = False
+
     def __init__(
         self,
         learner: Learner,
@@ -50,17 +53,17 @@ class StackedEngine:
         members_last: bool = False,
         replays: bool = False,
     ) -> None:
-        """There is a member for each of `seeds`. A `noisy` model draws random numbers in a training pass.
+        """There is a member for each of `seeds`. A model that is not known to be `noisy` is watched for a first draw.
 
         Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`. With
         `replays`, the others repeat the operations of a recorded one, if that is safe.
         """
         self._learner = learner
-        self._differentiate = partial(functional, learner, noisy=noisy)
+        self._noisy = noisy
         self._seeds = seeds[0]
         self._compiled_size = compiled_size
         self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # by the number of members, and the phase
-        self._may_replay = replays and not noisy  # a check would draw a step's random numbers twice
+        self._may_replay = replays
         self._replays: dict[tuple[int, int], Replay] = {}  # by the number of samples, and the phase
         self._irregular = False  # whether the current batch is
         self._members_last = members_last
@@ -93,8 +96,40 @@ class StackedEngine:
         results = []
         for block, part in zip(self._blocks, self._parts(batch), strict=True):
             with block.generators.in_step(step):
-                results.append(function(block, batch.shard, *part))
+                results.append(self._with_any_noise(partial(function, block, batch.shard, *part)))
         return results
+
+    def _with_any_noise(self, passes: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Drawing by member slows every operation, so it starts with the pass in which vmap first refuses a draw."""
+        try:
+            return passes()
+        except CannotVmap as obstacle:
+            raise UserError(
+                f"The model has begun to draw random numbers, and {obstacle}. Let it draw from the first step on, "
+                "so that the members take turns."
+            ) from obstacle
+        except RuntimeError as error:
+            if self._noisy or "randomness error mode" not in str(error):
+                raise
+        self._noisy = True
+        self._compiled.clear()
+        return self._with_any_noise(passes)
+
+    def _differentiate(self, *arguments: Any) -> Gradients:
+        return functional(self._learner, *arguments, noisy=self._noisy)  # type: ignore[misc]
+
+    def _over_members(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return over_members(function, "different" if self._noisy or self._draws_together else "error")
+
+    def set_hyperparameters(self, member: int, groups: Sequence[Mapping[str, float]]) -> None:
+        """Change those of a member's parameter groups, in place, where a compiled step reads them too."""
+        block = self._block_of(member)
+        for number, group in enumerate(groups):
+            for name, value in group.items():
+                block.hyperparameters[str(number)][name][member - block.members.start] = value
+
+    def _block_of(self, member: int) -> MemberBlock:
+        return next(block for block in self._blocks if member < block.members.stop)
 
     def _parts(self, batch: Batch) -> list[tuple[Inputs, Tensor]]:
         """Cut a batch into each block's rows. They are kept, since full-batch training repeats its batch."""
@@ -107,7 +142,8 @@ class StackedEngine:
         return self._last_batch[1]
 
     def _health(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
-        return over_members(partial(health_of, self._learner, self._differentiate, shard))(block.state, inputs, targets)
+        health = self._over_members(partial(health_of, self._learner, self._differentiate, shard))
+        return health(block.state, inputs, targets)
 
     def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         state = block.state
@@ -153,13 +189,14 @@ class StackedEngine:
         network = self._learner.network
         members = len(state.alive)
         phase = network.tape.clock.phase
-        eager = over_members(partial(function, shard))
+        eager = self._over_members(partial(function, shard))
         if shard.total == self._compiled_size and not self._irregular:
             if (members, phase) not in self._compiled:
                 self._compiled[members, phase] = self._compile(eager, (state, *arguments))
             return self._compiled[members, phase](state, *arguments)
         # An epoch's short last batch comes too seldom to win back its recording.
-        if self._may_replay and all(shard.total >= samples for samples, _ in self._replays):
+        # And a check of a recording would draw a step's random numbers twice.
+        if self._may_replay and not self._noisy and all(shard.total >= samples for samples, _ in self._replays):
             if (shard.total, phase) not in self._replays:
                 self._replays[shard.total, phase] = Replay(eager, network.model, self._learner.settings.task)
             return self._replays[shard.total, phase](state, *arguments)
@@ -201,7 +238,7 @@ class StackedEngine:
         return torch.cat([block.state.diverged_at() for block in self._blocks])
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
-        block = next(block for block in self._blocks if member < block.members.stop)
+        block = self._block_of(member)
         state = tree_map(lambda t: t[member - block.members.start].contiguous().clone(), block.state)
         return nonfinite_in(self._learner, batch.shard, state, *batch.member(member))
 

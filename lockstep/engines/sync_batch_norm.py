@@ -1,6 +1,6 @@
 """BatchNorm over the samples of all ranks. torch's SyncBatchNorm runs on no CPU, and drops a subclass's `forward`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lockstep.core.errors import UserError
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.world import World
 
@@ -17,17 +18,32 @@ def training_batch_norms(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if isinstance(m, BatchNormBase) and (m.training or not m.track_running_stats)]
 
 
-def synchronize(layer: nn.Module, world: World) -> None:
-    """In training, every rank must then call the layer equally often."""
-    forward: Callable[..., Any] = layer.forward
+def synchronize(model: nn.Module, layers: Sequence[nn.Module], world: World) -> None:
+    """In training, every rank must then call these layers of the model in the same order."""
 
-    def synchronized(*args: Any, **kwargs: Any) -> Any:
-        if not layer.training:
-            return forward(*args, **kwargs)
-        with _OverRanks(world):
-            return forward(*args, **kwargs)
+    @torch.compiler.disable
+    def meet_at(place: int) -> None:
+        """A rank that skipped a layer would otherwise wait for ever, or add up the statistics of another."""
+        highest, minus_lowest = world.max(torch.tensor([place, -place], dtype=torch.float64)).tolist()
+        if highest != -minus_lowest:
+            raise UserError(
+                "The ranks have called different BatchNorm layers in one step, so those cannot be synchronised. "
+                "To normalise over each rank's own samples, add train.sync_batchnorm=false."
+            )
 
-    layer.forward = torch.compiler.disable(synchronized)
+    def over_ranks(place: int, layer: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def synchronized(*args: Any, **kwargs: Any) -> Any:
+            if not layer.training:
+                return forward(*args, **kwargs)
+            meet_at(place)
+            with _OverRanks(world):
+                return forward(*args, **kwargs)
+
+        return torch.compiler.disable(synchronized)
+
+    for place, layer in enumerate(layers, 1):
+        layer.forward = over_ranks(place, layer, layer.forward)
+    model.register_forward_hook(lambda *_: meet_at(0) if model.training else None)
 
 
 class _OverRanks(TorchFunctionMode):

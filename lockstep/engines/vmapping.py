@@ -14,10 +14,10 @@ class CannotVmap(Exception):
     """The members must take turns. The message says why."""
 
 
-def over_members(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def over_members(function: Callable[..., Any], randomness: str = "different", **options: Any) -> Callable[..., Any]:
     def mapped(*args: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):  # vmap would run fused attention member by member
-            return torch.vmap(function, randomness="different", **options)(*args)
+            return torch.vmap(function, randomness=randomness, **options)(*args)
 
     return mapped
 

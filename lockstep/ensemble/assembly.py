@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.trees import leaves
+from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
 from lockstep.engines.backward import forward_backward
-from lockstep.engines.constants import snapshot
+from lockstep.engines.constants import has_moved_on, snapshot
 from lockstep.engines.memory import check_memory
 from lockstep.engines.settings import StepSettings
 from lockstep.ensemble.batches import LossSignature
 from lockstep.modules.calling import Signature
+from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.tape import Operands
 from lockstep.tasks.loss_only import OwnLoss
@@ -29,10 +30,13 @@ from lockstep.training.trial import count_flops, inspect_model
 
 log = logging.getLogger(__name__)
 
+_ROUNDING = 1e-4  # by which a GPU's sums may differ from pass to pass
+
 
 @dataclass(frozen=True, kw_only=True)
 class EnsembleSetup(ModelSetup):
     loss: LossSignature
+    allow_side_effects: bool
 
     def signature(self, model: nn.Module, example: Inputs) -> Signature:
         return self.loss
@@ -67,7 +71,8 @@ class UserSchedule(Schedule):
 def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> tuple[Models, Execution]:
     inputs, targets = batch.member(0)
     models, info = inspect_model(Models(setup, inputs), samples=1)
-    _warn_of_side_effects(setup.loss, models)
+    if not setup.allow_side_effects:
+        _check_stateless(setup.loss, models)
     settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
     members = Members(models, info, settings, setup.precision.on(setup.device))
     if setup.precision.recipe:
@@ -84,14 +89,19 @@ def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> t
     return models, execution
 
 
-def _warn_of_side_effects(signature: LossSignature, models: Models) -> None:
-    """Warn of a loss that changes outside state. This looks at a second pass: the first may fill a cache."""
-    before = snapshot(signature.loss)
-    inspect_model(models, samples=1)
-    if snapshot(signature.loss) != before:
-        log.warning(
+def _check_stateless(signature: LossSignature, models: Models) -> None:
+    """Compare two passes on equal models. An earlier one has filled any cache, and a log may grow."""
+    losses, snapshots = [], []
+    for _ in range(2):
+        model = models.for_trial()
+        start_training(model, frozen_modules(model))
+        losses.append(signature.call(model, tree_map(torch.clone, models.to_trial(models.example))).item())
+        snapshots.append(snapshot(signature.loss))
+    if has_moved_on(*snapshots) or abs(losses[1] - losses[0]) > _ROUNDING * max(abs(losses[0]), 1):
+        raise UserError(
             "The loss changes something outside the model as it runs. All members and the trial passes share that, so "
-            "if the loss depends on it, no member trains as it would alone. Keep it in a buffer of the model."
+            "no member would train as it does alone. Keep it in a buffer of the model, or pass it in the batch. If the "
+            "loss does not depend on it, give allow_side_effects=True."
         )
 
 

@@ -16,6 +16,7 @@ from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
 from lockstep.engines.constants import SCALARS, snapshot
 from lockstep.modules.calling import Signature
+from lockstep.modules.spec import is_16_bit
 
 LossFunction = Callable[[Any, Any], Tensor]  # of a model and a batch
 
@@ -31,8 +32,8 @@ class Template:
         self._empty: Any = None
         self._layouts: list[tuple[Any, ...]] = []
 
-    def take_apart(self, batch: Any, members: int | None, device: torch.device) -> Batch:
-        """With `members`, each tensor has a row for every member."""
+    def take_apart(self, batch: Any, members: int | None, device: torch.device, widens: bool) -> Batch:
+        """With `members`, each tensor has a row for every member. With `widens`, 16 bits become fp32."""
         tensors: list[Tensor] = []
 
         def take(value: Any) -> Any:
@@ -41,7 +42,7 @@ class Template:
             if not _is_dense(value):
                 return value
             rows = value.detach() if members else value.detach().unsqueeze(0)
-            tensors.append(rows.unsqueeze(1))
+            tensors.append((rows.float() if widens and is_16_bit(rows) else rows).unsqueeze(1))
             return _Slot(len(tensors) - 1)
 
         self._empty = map_leaves(take, batch)
@@ -95,6 +96,6 @@ class LossSignature(Signature):
 
 def _widened(_model: nn.Module, _inputs: Any, outputs: Any) -> Any:
     def widen(value: Any) -> Any:
-        return value.float() if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16) else value
+        return value.float() if isinstance(value, Tensor) and is_16_bit(value) else value
 
     return map_leaves(widen, outputs)

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
+from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select
 from lockstep.core.wording import some
 from lockstep.engines.compiling import missing_tool
-from lockstep.engines.constants import snapshot
+from lockstep.engines.constants import model_snapshot, snapshot
 from lockstep.engines.seeding import generators_preserved
 from lockstep.ensemble import states
 from lockstep.ensemble.assembly import EnsembleSetup, UserSchedule, assemble
 from lockstep.ensemble.batches import LossFunction, LossSignature
 from lockstep.ensemble.factory import Factory
+from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.precision.policy import precision_named
 from lockstep.training.engine_choice import Execution
@@ -29,8 +31,7 @@ from lockstep.training.setup import Job
 
 log = logging.getLogger(__name__)
 
-MakeMemberOptimizer = Callable[[Any, int], torch.optim.Optimizer]  # of a model and its member's number
-
+_CHANGES = "changed_settings"  # in a state, if the user has changed an optimizer's settings
 _DEVICE_CHECK_EVERY = 100  # steps, since asking an accelerator who has diverged makes the host wait
 _NAMED = 8  # diverged members, in one message
 
@@ -44,12 +45,14 @@ class Ensemble:
     Args:
         make_model: Builds a new model, on the device where it is to train.
         loss: From a model and a batch to a tensor of one number.
-        make_optimizer: From a model and the number `k` of its member to any torch optimizer.
+        make_optimizer: From a model and the number `k` of its member to any torch optimizer. It is called more than
+            once for a member. A rate that you or a scheduler set in the latest optimizer holds from the next step on.
         seeds: One for each member. Member `k` is `torch.manual_seed(seeds[k]); make_model()`.
         precision: A name of the `precision` group, such as "bf16" or "fp8".
         schedule: From the number of steps taken to a factor for every learning rate, as for `LambdaLR`.
         clip_norm: The largest norm of one member's gradients, as for `clip_grad_norm_`.
         compile: Whether to compile the vmapped step, for batches that are shaped like the first.
+        allow_side_effects: Whether to go on although the loss changes a value outside the model, such as a counter.
 
     Example:
         >>> ensemble = Ensemble(
@@ -73,21 +76,25 @@ class Ensemble:
         schedule: Callable[[int], float] | None = None,
         clip_norm: float | None = None,
         compile: bool = False,
+        allow_side_effects: bool = False,
     ) -> None:
         self._seeds = _checked_seeds(seeds)
         _check_options(loss, make_optimizer, schedule, clip_norm)
         factory = Factory(make_model, self._seeds[0])
         self._device = factory.device
+        self._widens = factory.widens
+        self._optimizers = MemberOptimizers(make_optimizer)
         chosen = precision_named(precision, self._device)
         if compile and (missing := missing_tool(chosen.on(self._device))):
             raise UserError(f"compile=True needs {missing}. Install that, or leave compile out.")
         self._setup = EnsembleSetup(
             model=factory,
             loss=LossSignature(loss=loss, widens=chosen.half is not None),
-            jobs=[Job(partial(_optimizer, make_optimizer, k), seed, clip_norm) for k, seed in enumerate(self._seeds)],
+            jobs=[Job(partial(self._optimizers.make, k), seed, clip_norm) for k, seed in enumerate(self._seeds)],
             precision=chosen,
             device=self._device,
             compile=bool(compile),
+            allow_side_effects=allow_side_effects,
         )
         self._schedule = UserSchedule(schedule, self._device) if schedule else None
         self._models = Models(self._setup, None)
@@ -126,12 +133,14 @@ class Ensemble:
         Returns:
             Each member's loss before the update, shaped [members]. That of a diverged member is NaN.
         """
-        taken = self._setup.loss.template.take_apart(batch, len(self) if per_member else None, self._device)
+        rows = len(self) if per_member else None
+        taken = self._setup.loss.template.take_apart(batch, rows, self._device, self._widens)
         if self._schedule:
             self._schedule.move_to(self._steps)
         with generators_preserved(self._device), torch.enable_grad():
             execution = self._execution or self._start(taken)
-            if execution.compiled and not self._is_as_compiled():
+            self._optimizers.follow(execution)
+            if execution.compiled and not self._is_as_compiled(execution.network.model):
                 taken = taken._replace(irregular=True)
             losses = execution.engine.step(taken, self._steps + 1, observe=True)["train/loss"]
         self._steps += 1
@@ -155,7 +164,9 @@ class Ensemble:
         k = operator.index(k) % len(self)
         with generators_preserved(self._device):
             model = self._models.create(k)
-            optimizer = LastingOptimizer(model, self._models.job(k).optimizer)
+            # A needless call would replace an optimizer or a scheduler that the user keeps.
+            is_needed = not self._execution or k in self._optimizers.needed
+            optimizer = LastingOptimizer(model, self._models.job(k).optimizer) if is_needed else None
         if state := self._current_state():
             states.fill_model(model, optimizer, select(state, k), self._device)
             if not state["alive"][k]:
@@ -165,6 +176,10 @@ class Ensemble:
     def state_dict(self) -> dict[str, Tensor]:
         """Return a copy of all that training has changed, as a flat dict of tensors for `torch.save` or safetensors."""
         state = self._current_state() | {"seeds": torch.tensor(self._seeds), "step": torch.tensor(self._steps)}
+        if self._execution:
+            self._optimizers.follow(self._execution)
+        if self._optimizers.changes:
+            state[_CHANGES] = serialize(self._optimizers.changes)
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -178,19 +193,24 @@ class Ensemble:
         if state["seeds"].tolist() != self._seeds:
             raise UserError("This state is of an ensemble with other seeds. Build it with state['seeds'].")
         own = {name: tensor.to("cpu", copy=True) for name, tensor in state.items() if name not in ("seeds", "step")}
+        changes = deserialize(own.pop(_CHANGES)) if _CHANGES in own else {}
+        if self._execution:
+            self._optimizers.follow(self._execution)
         if own and self._execution:
             self._load(self._execution, own)
         elif own:
             with generators_preserved(self._device):
                 states.check_fits_model(own, self._models.create(0))
-        else:  # it was saved before the first step
+        if not own or changes != self._optimizers.changes:  # the next step builds the optimizers again
             self._execution = None
+        self._optimizers.changes = changes
         self._state = own
         self._steps = int(state["step"])
         self._reported = set()
 
     def _start(self, batch: Batch) -> Execution:
         self._models, execution = assemble(self._setup, self._schedule, batch)
+        self._optimizers.start()
         if self._state:
             self._load(execution, self._state)
         self._execution = execution
@@ -207,15 +227,15 @@ class Ensemble:
             self._report_divergence()
         return self._state
 
-    def _is_as_compiled(self) -> bool:
+    def _is_as_compiled(self, model: nn.Module) -> bool:
         """A compiled step would go on with the Python values that it was traced with."""
-        constants = self._setup.loss.template.constants(), snapshot(self._setup.loss.loss)
+        constants = self._setup.loss.template.constants(), snapshot(self._setup.loss.loss), model_snapshot(model)
         self._constants = self._constants or constants
         if constants != self._constants and not self._has_run_eagerly:
             self._has_run_eagerly = True
             log.warning(
                 f"Step {self._steps + 1} runs eagerly, as will any step whose batch is shaped unlike the first, or in "
-                "which a Python value of the batch or the loss has changed. Give such values as tensors in the batch."
+                "which a Python value that it reads has changed. Give such values as tensors in the batch."
             )
         return constants == self._constants
 
@@ -246,10 +266,3 @@ def _check_options(loss: object, make_optimizer: object, schedule: object, clip_
         raise UserError("schedule must be a function such as `lambda step: 1 - step / 1000`, as LambdaLR takes.")
     if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
         raise UserError(f"clip_norm must be a number above 0, or None, and is {clip_norm!r}.")
-
-
-def _optimizer(make_optimizer: MakeMemberOptimizer, k: int, model: nn.Module) -> torch.optim.Optimizer:
-    optimizer = make_optimizer(model, k)
-    if not hasattr(optimizer, "param_groups"):
-        raise UserError(f"make_optimizer gave a {type(optimizer).__name__}. It must give one torch.optim.Optimizer.")
-    return optimizer

@@ -8,7 +8,7 @@ from torch import nn
 from lockstep.core.errors import UserError
 from lockstep.engines.seeding import generators_preserved
 from lockstep.modules.attributes import first_difference
-from lockstep.modules.spec import seed_host
+from lockstep.modules.spec import is_16_bit, seed_host, widened
 from lockstep.modules.tensors import is_lazy, named_tensors
 
 
@@ -23,7 +23,10 @@ class Factory:
             )
         self._make_model = make_model
         with generators_preserved(torch.device("cpu")):
-            self.device = _device_of(make_model())
+            model = make_model()
+        self.device = _device_of(model)
+        self.widens = any(map(is_16_bit, model.parameters()))
+        del model
         self._shapes: dict[str, torch.Size] = {}
         pair = []
         for _ in range(2):
@@ -35,7 +38,7 @@ class Factory:
     def __call__(self) -> nn.Module:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(torch.initial_seed())
-        model = self._make_model()
+        model = widened(self._make_model())
         shapes = {name: weight.shape for name, weight in model.named_parameters() if not nn.parameter.is_lazy(weight)}
         self._shapes = self._shapes or shapes
         if name := first_difference(self._shapes, shapes):

@@ -14,7 +14,9 @@ from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
 
 
 @torch.no_grad()
-def fill_model(model: nn.Module, optimizer: LastingOptimizer, row: dict[str, Tensor], device: torch.device) -> None:
+def fill_model(
+    model: nn.Module, optimizer: LastingOptimizer | None, row: dict[str, Tensor], device: torch.device
+) -> None:
     """Give a member's new model its row of the state. Its optimizer may know better weights to score."""
     stored = under("weights/", row) | under("buffers/", row)
     for name, tensor in named_tensors(model).items():
@@ -27,8 +29,10 @@ def fill_model(model: nn.Module, optimizer: LastingOptimizer, row: dict[str, Ten
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
             tensor.copy_(stored[name])
+    for name, weight in model.named_parameters():  # `make_optimizer` may have frozen some
+        weight.requires_grad_(f"weights/{name}" in row)
     load_model_state(model, row, device)
-    if OPTIMIZER_STATE in row:
+    if optimizer and OPTIMIZER_STATE in row:
         optimizer.load(row)
         for name, weight in optimizer.evaluation_weights().items():
             tensors[name].copy_(weight)

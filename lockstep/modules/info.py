@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
+from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import tree_map
 from lockstep.modules.activations import hooked
 from lockstep.modules.attributes import fingerprints, first_difference
@@ -30,6 +31,7 @@ class ModelInfo:
     accumulates_twice: bool  # whether a weight got two gradients, as under reentrant checkpointing of a shared block
     activation_bytes: int  # kept for the backward pass, per sample
     draws: bool  # whether it took random numbers from the host
+    mixes_samples: bool  # in evaluation too, as BatchNorm does without running statistics
     operations: int  # in the backward graph
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
     vmap_obstacle: str | None  # what vmap would get wrong without raising an error
@@ -52,11 +54,18 @@ class ModelInfo:
                 saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        with (
-            hooked(model, lambda name, _: calls.update([name])),
-            torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor),
-        ):
-            outputs = signature.call(model, tree_map(torch.clone, inputs))
+        def forward() -> Tensor:
+            calls.clear()
+            with hooked(model, lambda name, _: calls.update([name])):
+                return signature.call(model, tree_map(torch.clone, inputs))
+
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):
+                outputs = forward()
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):
+                raise
+            outputs = forward()  # `torch.func.grad` takes no such hooks, so what it keeps is not measured
         operations = _graph_size(outputs)
         accumulated: Counter[Tensor] = Counter()
         if outputs.requires_grad:
@@ -88,6 +97,7 @@ class ModelInfo:
             accumulates_twice=max(accumulated.values(), default=0) > 1,
             activation_bytes=sum(size for address, size in saved.items() if address not in own) // samples,
             draws=bool(drawn),
+            mixes_samples=any(isinstance(m, BatchNormBase) and not m.track_running_stats for m in model.modules()),
             operations=operations,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
             vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, new_buffer, drawn),

@@ -1,6 +1,6 @@
 """Training mode, for a model of which some parts are frozen and stay in evaluation mode."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
@@ -30,20 +30,25 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UserError("model.freeze leaves nothing to train. Let its patterns spare the head.")
 
 
-def frozen_modules(model: nn.Module) -> list[str]:
+def frozen_modules(model: nn.Module, whole: bool = False) -> list[str]:
     """The submodules that the constructor, or `freeze`, has put in evaluation mode and left with nothing to train.
 
-    A whole pretrained model also comes in evaluation mode, and there its dropout layers do not count as frozen.
+    `from_pretrained` leaves a model in evaluation mode although it is to train. Inside such a module only the frozen
+    norms stay so, and the frozen parts have their dropout, unless they are wanted `whole`.
     """
-    found = []
-    for name, child in model.named_children():
-        parameters = list(child.parameters())
-        meant = bool(parameters) or model.training
-        if meant and not child.training and not any(parameter.requires_grad for parameter in parameters):
-            found.append(name)
-        else:
-            found += [f"{name}.{below}" for below in frozen_modules(child)]
-    return found
+
+    def below(module: nn.Module, path: str, came_in_eval: bool) -> Iterator[str]:
+        for name, child in module.named_children():
+            parameters = list(child.parameters())
+            meant = bool(parameters) or module.training
+            if child.training or not meant or any(parameter.requires_grad for parameter in parameters):
+                yield from below(child, f"{path}{name}.", came_in_eval or not child.training)
+            elif came_in_eval and not whole:
+                yield from (at for at, layer in child.named_modules(prefix=path + name) if isinstance(layer, NormBase))
+            else:
+                yield path + name
+
+    return list(below(model, "", not model.training))
 
 
 def start_training(model: nn.Module, frozen: Iterable[str] = (), noise: bool = True) -> None:

@@ -30,13 +30,25 @@ class ModelSpec:
     target: str  # module.Class
     arguments: dict[str, Any]
     file: str | None = None  # of the module, if its name does not find it
+    fp32_weights: bool = True  # whether what the constructor leaves in 16 bits is widened
 
     def __call__(self) -> nn.Module:
         module, _, name = self.target.rpartition(".")
         model = getattr(locate(module, self.file), name)(**self.arguments)
         if not isinstance(model, nn.Module):
             raise UserError(f"{self.target} gave a {type(model).__name__}. It must give a torch.nn.Module.")
-        return model
+        return widened(model) if self.fp32_weights else model
+
+
+def is_16_bit(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def widened(model: nn.Module) -> nn.Module:
+    """Give a model fp32 in place of 16 bits, in which `from_pretrained` may leave it and small updates round away."""
+    if any(map(is_16_bit, (*model.parameters(), *model.buffers()))):
+        model._apply(lambda tensor: tensor.float() if is_16_bit(tensor) else tensor)  # `float()` would narrow float64
+    return model
 
 
 def seed_host(seed: int) -> None:

@@ -1,16 +1,15 @@
 """A model's parameters and buffers: creating them, reading them and putting stored ones back."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.core.serialization import deserialize, serialize
+from lockstep.modules.attributes import attributes_preserved, put_back
 
-_CONTAINERS = (dict, OrderedDict, list, set)
 _SERIALIZED = ".serialized"  # after the key of an entry of `state_dict` that is not a tensor
 
 
@@ -38,31 +37,25 @@ def materialize(model: nn.Module, forward: Callable[[], object]) -> None:
 
 
 @contextmanager
-def preserved(model: nn.Module, attributes: bool = True) -> Iterator[None]:
-    """Undo what passes in this block do to the model's buffers and, if asked, to its attributes and hooks."""
-    modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    variables = [value for _, own, _ in modules for value in own.values()] if attributes else []
-    containers: list[tuple[Any, Any]] = [(each, each.copy()) for each in variables if type(each) in _CONTAINERS]
-    values = [(buffer, buffer.detach().clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+def preserved(model: nn.Module, attributes: bool = True, parameters: bool = False) -> Iterator[None]:
+    """Undo what passes in this block do to the model's buffers and, if asked, to its attributes and its parameters.
+
+    A training pass may move parameters too, as it does those of a mean teacher.
+    """
+    registered = [(module, dict(module._buffers)) for module in model.modules()]
+    tensors = [*model.buffers(), *(model.parameters() if parameters else ())]
+    values = [(tensor, tensor.detach().clone()) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
     try:
-        yield
+        with attributes_preserved(model) if attributes else nullcontext():
+            yield
     finally:
-        for container, contents in containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        for module, own, buffers in modules:
-            if attributes:
-                vars(module).clear()
-                vars(module).update(own)
+        for module, buffers in registered:
             for name in set(module._buffers.keys()) - set(buffers):
                 del module._buffers[name]
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
-        for buffer, value in values:
-            if buffer.shape != value.shape:
-                buffer.data = value
-            elif buffer.layout == torch.strided and not torch.equal(buffer, value):
-                buffer.detach().copy_(value)
+        for tensor, value in values:
+            put_back(tensor, value)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from lockstep.optim.lamb import Lamb
 from lockstep.optim.muon import Muon
 from lockstep.optim.rules import AdamRule, LambRule, MuonRule, SgdRule, UpdateRule
 
+WITH_RULES = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, Lamb, Muon)
 _OPTIONS_WITHOUT_A_RULE = ("amsgrad", "dampening", "maximize", "differentiable")
 
 
@@ -35,7 +36,7 @@ def rule_of(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> Updat
     if kind is Lamb:
         return LambRule(decays, group["bias_correction"], group["pin_ratio"])
     if kind is Muon and group["use_muon"]:
-        return MuonRule(decays, group["nesterov"], group["adjust_lr_fn"], group["bf16"])
+        return MuonRule(decays, group["nesterov"], group["adjust_lr_fn"], group["bf16"], group["flatten"])
     if kind is Muon:
         return AdamRule(decays, decoupled=True)
     return None

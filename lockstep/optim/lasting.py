@@ -36,7 +36,6 @@ class LastingOptimizer:
         self.groups = read_groups(self.optimizer, names)
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
         self._bare_step = None if self.groups is None else bare_step(self.optimizer)
-        self._factor: Tensor | float = 1.0
         self.can_skip = False  # on the device, once it is fused
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._has_modes:
@@ -76,10 +75,11 @@ class LastingOptimizer:
         self, factor: Tensor | float, closure: Callable[[], Tensor] | None = None, skip: Tensor | None = None
     ) -> None:
         """Step at each group's own rate times `factor`. If it `can_skip`, that and `skip` are read on the device."""
-        if isinstance(factor, Tensor) or isinstance(self._factor, Tensor) or factor != self._factor:
-            self._factor = factor
-            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate and rate * factor
+        # Between steps a group shows its own rate, which a scheduler of the user's may read and change.
+        is_scaled = isinstance(factor, Tensor) or factor != 1
+        scaled = [(group, group["lr"]) for group in self.optimizer.param_groups if is_scaled and group.get("lr")]
+        for group, rate in scaled:
+            group["lr"] = float(rate) * factor
         if skip is not None:
             self.optimizer.found_inf = skip.float()
             self._start_momenta()
@@ -88,6 +88,8 @@ class LastingOptimizer:
                 self._bare_step()
         else:
             self.optimizer.step(*[closure] if closure else [])
+        for group, rate in scaled:
+            group["lr"] = rate
 
     def _start_momenta(self) -> None:
         """Fused SGD would leave a momentum undefined if it skips its first step, and cannot start one late."""
@@ -163,7 +165,7 @@ class LastingOptimizer:
         groups = state.get("param_groups", ())
         state["param_groups"] = [{key: v for key, v in group.items() if is_serializable(v)} for group in groups]
         numbers = {key: value for key, value in vars(self.optimizer).items() if type(value) in (int, float, bool)}
-        return {"state_dict": state, "attributes": numbers, "factor": self._factor}
+        return {"state_dict": state, "attributes": numbers}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if self.groups is None:
@@ -201,7 +203,9 @@ class LastingOptimizer:
         groups = zip(self.optimizer.param_groups, stored["state_dict"]["param_groups"], strict=False)
         self.optimizer.load_state_dict(stored["state_dict"] | {"param_groups": [now | then for now, then in groups]})
         vars(self.optimizer).update(stored["attributes"])
-        self._factor = stored["factor"]
+        if stored.get("factor", 1) != 1:  # it was stored with the schedule's factor in its rates
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate
         for weight in self.parameters.values():  # fused kernels need a moment laid out as its weight is
             own = self.optimizer.state.get(weight, {})
             for key, value in own.items() if isinstance(own, dict) else ():

@@ -12,17 +12,19 @@ from torch.optim.optimizer import ParamsT
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.torch_private import add_adam_direction
 from lockstep.modules.patterns import matching
-from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_directions, sides
+from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction, muon_directions, sides
 from lockstep.optim.skipping import adam_states, adamw_unless
 
 _MOST_IN_A_BATCH = 2**20  # values, of the matrices that a CPU orthogonalises together
+_LONGEST_KERNEL = 7  # that a tensor of three axes is taken for, where no layer says what it is
 
 
 class Muon(torch.optim.Optimizer):
     """Orthogonalised momentum (Jordan et al., 2024) for the hidden matrices, and AdamW for everything else.
 
-    A convolution's kernel counts as a matrix with a row for each output channel. The defaults are those of
-    `torch.optim.Muon` and `torch.optim.AdamW`.
+    A convolution's kernel counts as a matrix with a row for each output channel. Any other tensor of three axes is a
+    stack of matrices, such as experts, each of which is orthogonalised. The defaults are those of `torch.optim.Muon`
+    and `torch.optim.AdamW`.
 
     Args:
         model: A module, whose embeddings, head and vectors get AdamW. Or parameters or parameter groups, which cannot
@@ -34,6 +36,8 @@ class Muon(torch.optim.Optimizer):
         adjust_lr_fn: "original" multiplies `lr` by sqrt(max(1, rows / columns)). "match_rms_adamw" multiplies it by
             0.2 sqrt(max(rows, columns)), so that a rate that was tuned for AdamW fits.
         bf16: Whether to orthogonalise in bfloat16 or in fp32. None is bfloat16 on a GPU that is built for it.
+        flatten: Whether a tensor of three axes is a kernel, and not a stack. None goes by its layer or, for bare
+            parameters, takes it for a kernel if its last axis is shorter than 8.
         head: Patterns for the layers or parameters that get AdamW as the head. None is the model's last matrix.
         adamw_lr: AdamW's learning rate.
         embedding_lr: AdamW's rate for the embeddings that are not tied to the head. None is `adamw_lr`.
@@ -58,6 +62,7 @@ class Muon(torch.optim.Optimizer):
         *,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original",
         bf16: bool | None = None,
+        flatten: bool | None = None,
         head: Sequence[str] | None = None,
         adamw_lr: float = 1e-3,
         embedding_lr: float | None = None,
@@ -83,25 +88,32 @@ class Muon(torch.optim.Optimizer):
             "nesterov": nesterov,
             "adjust_lr_fn": adjust_lr_fn,
             "bf16": bf16,
+            "flatten": flatten,
             "adamw": {"lr": adamw_lr, "weight_decay": adamw_weight_decay, "betas": betas, "eps": eps},
         }
-        super().__init__(_groups_of(model, head, embedding_lr) if isinstance(model, nn.Module) else model, defaults)
+        groups = _groups_of(model, head, embedding_lr, flatten) if isinstance(model, nn.Module) else model
+        super().__init__(groups, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.setdefault("flatten", True)  # which a stored state_dict may lack
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add one group for its matrices and one for the rest. What the group sets itself holds for both."""
+        """Add a group each for its matrices, its stacks and the rest. What the group sets itself holds for all."""
         given = dict(param_group)
         super().add_param_group(param_group)  # which checks it, and fills in Muon's defaults
         whole = self.param_groups.pop()
         adamw = whole.pop("adamw")
-        takes = [whole.get("use_muon", True) and _is_matrix(weight) for weight in whole["params"]]
-        for use_muon, settings in ((True, whole), (False, adamw | given)):
+        kinds = [_kind(weight, whole) for weight in whole["params"]]
+        for kind, settings in {"matrix": whole, "stack": whole, "other": adamw | given}.items():
             members = {
-                key: [each for each, taken in zip(whole[key], takes, strict=True) if taken == use_muon]
+                key: [each for each, own in zip(whole[key], kinds, strict=True) if own == kind]
                 for key in ("params", "param_names")
                 if key in whole
             }
             if members["params"]:
-                self.param_groups.append(settings | members | {"use_muon": use_muon})
+                self.param_groups.append(settings | members | {"use_muon": kind != "other", "flatten": kind != "stack"})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -126,7 +138,11 @@ class Muon(torch.optim.Optimizer):
                     _adamw_step(weight, weight.grad, self.state[weight], group)
             for batch in _batches(weights) if group["use_muon"] else ():
                 updates = [full_tensor(_momentum(weight, self.state[weight], group, skip)) for weight in batch]
-                directions = muon_directions(updates, group["adjust_lr_fn"], group["bf16"])
+                form = group["adjust_lr_fn"], group["bf16"]
+                if group["flatten"]:
+                    directions = muon_directions(updates, *form)
+                else:
+                    directions = [muon_direction(update, *form, flatten=False) for update in updates]
                 for weight, direction in zip(batch, directions, strict=True):
                     _descend(weight, placed_like(direction, weight), rate)
         return loss
@@ -176,7 +192,20 @@ def _is_matrix(weight: Tensor) -> bool:
     return weight.ndim > 1 and 1 < len(weight) < weight.numel() and not weight.is_complex()
 
 
-def _groups_of(model: nn.Module, head: Sequence[str] | None, embedding_lr: float | None) -> list[dict[str, Any]]:
+def _has_three_axes(weight: Tensor) -> bool:
+    return weight.ndim == 3 and min(weight.shape) > 1
+
+
+def _kind(weight: Tensor, group: dict[str, Any]) -> Literal["matrix", "stack", "other"]:
+    if not (group.get("use_muon", True) and _is_matrix(weight)):
+        return "other"
+    flatten = weight.shape[-1] <= _LONGEST_KERNEL if group["flatten"] is None else group["flatten"]
+    return "stack" if _has_three_axes(weight) and not flatten else "matrix"
+
+
+def _groups_of(
+    model: nn.Module, head: Sequence[str] | None, embedding_lr: float | None, flatten: bool | None
+) -> list[dict[str, Any]]:
     def owned_by(*kinds: type[nn.Module]) -> set[Tensor]:
         return {weight for layer in model.modules() if isinstance(layer, kinds) for weight in layer.parameters()}
 
@@ -184,15 +213,19 @@ def _groups_of(model: nn.Module, head: Sequence[str] | None, embedding_lr: float
     norms = owned_by(nn.LayerNorm, nn.RMSNorm)  # whose gains may have several axes
     heads = _last_matrix(model, norms) if head is None else _matching(model, [head] if isinstance(head, str) else head)
     rate = {} if embedding_lr is None else {"lr": embedding_lr}
-    hidden: dict[str, Any] = {"params": []}
+    kernels = owned_by(nn.Conv1d, nn.ConvTranspose1d)
+    hidden: dict[str, Any] = {"params": [], "flatten": True}
+    stacks: dict[str, Any] = {"params": [], "flatten": False}
     tables: dict[str, Any] = {"params": [], "use_muon": False, **rate}
     rest: dict[str, Any] = {"params": [], "use_muon": False}
     for weight in model.parameters():
         if weight in heads or weight in norms or not (weight in embeddings or _is_matrix(weight)):
             rest["params"].append(weight)
+        elif _has_three_axes(weight) and not (weight in kernels if flatten is None else flatten):
+            stacks["params"].append(weight)
         else:
             (tables if weight in embeddings else hidden)["params"].append(weight)
-    return [group for group in (hidden, tables, rest) if group["params"]]
+    return [group for group in (hidden, stacks, tables, rest) if group["params"]]
 
 
 def _last_matrix(model: nn.Module, norms: set[Tensor]) -> set[Tensor]:

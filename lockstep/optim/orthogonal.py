@@ -16,8 +16,13 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 _SMALLEST_NORM = 1e-7
 
 
-def muon_direction(update: Tensor, adjust_lr_fn: str, bf16: bool | None) -> Tensor:
-    """The orthogonalised `update`, flattened after its first axis, times the adjustment of the rate."""
+def muon_direction(update: Tensor, adjust_lr_fn: str, bf16: bool | None, flatten: bool = True) -> Tensor:
+    """The orthogonalised `update`, times the adjustment of the rate.
+
+    It is flattened after its first axis into one matrix or, without `flatten`, that axis runs over matrices.
+    """
+    if not flatten:
+        return torch.stack(muon_directions(update.unbind(), adjust_lr_fn, bf16))
     return _as_direction(_newton_schulz(_wide(update, bf16)), update, adjust_lr_fn)
 
 

@@ -141,6 +141,7 @@ class MuonRule:
     nesterov: bool
     adjust_lr_fn: str
     bf16: bool | None
+    flatten: bool
     moments = ("momentum_buffer",)
     counts_steps = False
 
@@ -149,7 +150,7 @@ class MuonRule:
         return numbers | {"one_minus_momentum": 1 - numbers["momentum"]}
 
     def direction(self, update: Tensor) -> Tensor:
-        return muon_direction(update, self.adjust_lr_fn, self.bf16)
+        return muon_direction(update, self.adjust_lr_fn, self.bf16, self.flatten)
 
     def __call__(
         self,

@@ -32,6 +32,8 @@ from lockstep.tasks.loss import reciprocal
 class _ReplicaStack(StackedEngine):
     """This rank's replicas as a stack, whose gradients are summed within each group before the update."""
 
+    _draws_together = True  # replicas are one model, and take their dropout from the rank's global generator
+
     def __init__(
         self,
         learner: Learner,
@@ -44,7 +46,6 @@ class _ReplicaStack(StackedEngine):
         size = learner.settings.micro_batch * replicas.layout.accumulate if compile else None
         rows = replicas.count
         first = replicas.own.start
-        # Replicas are one model, so they draw their dropout together, from the rank's global generator.
         super().__init__(learner, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
         self.replicas = replicas
         self.losses = torch.zeros(replicas.count)  # in the last update
@@ -124,7 +125,7 @@ class _ReplicaStack(StackedEngine):
         rows = []
         for k, learner in enumerate(self._in_turn):
             state = bind(learner, select(block.state, k))
-            with preserved(learner.network.model):
+            with preserved(learner.network.model, parameters=True):
                 rows.append(health_of(learner, partial(live, learner), shard, state, select(inputs, k), targets[k]))
         return concatenate([one_member(row) for row in rows])
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lockstep.core.batch import BatchShard, all_micro_batches
+from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
@@ -30,7 +30,7 @@ from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.language import Language
-from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.loss_only import CustomTask, OwnLoss
 from lockstep.tasks.metrics import BUILT_IN
 from lockstep.tasks.task import Task
 from lockstep.training import loss_trial
@@ -59,6 +59,7 @@ class Training:
     coverage: Coverage | None  # of an 8- or 4-bit precision, over all steps
     batch_world: World  # the ranks that divide each batch, which ranks that divide the members do not
     workload: Workload
+    eval_batch_size: int
 
     @property
     def engine(self) -> Engine:
@@ -67,6 +68,11 @@ class Training:
     @property
     def task(self) -> Task:
         return self.members.settings.task
+
+    @property
+    def splits(self) -> dict[str, EvalSplit]:
+        """What there is to score, by name."""
+        return self.loader.splits(self.eval_batch_size)
 
     @property
     def seeds(self) -> list[list[int]]:
@@ -102,6 +108,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if isinstance(task, Language):
         setup.run_trial(partial(try_language_model, setup))
     setup, models, info = try_model(setup, smallest, notes)
+    if isinstance(task, OwnLoss | CustomTask) or info.mixes_samples:  # whose score may depend on a sample's neighbours
+        setup = replace(setup, eval_batch_size=min(setup.batch_size // setup.accumulate, batch_size) or 1)
     data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
     members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
@@ -122,16 +130,17 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     trial_loader = loader.first_stream()
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
-        loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen, warnings)
+        loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen or not setup.begins)
     few = select((inputs, targets), slice(smallest))
     eval_sizes = _eval_sizes(setup, sampler)
-    counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes, warnings))
+    counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes))
     if task.metric:
         setup.run_trial(partial(try_metric, task, data, models))
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
-    if setup.trains and (setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)):
-        warnings += setup.run_trial(partial(_split_warning, members, trial_loader, world))
+    is_split = setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)
+    if is_split and setup.trains and not (setup.split_loss or setup.capture):  # a parity check measures it itself
+        setup.run_trial(partial(_check_loss_adds_up, members, trial_loader, world))
     notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
@@ -155,18 +164,20 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     execution = build_engine(
         members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world, turns
     )
-    warnings += settle_batch_norm(setup, execution.network.model, batch_sizes, settings.micro_batch, world)
+    notes += settle_batch_norm(setup, execution.network, batch_sizes, settings.micro_batch, world)
     if by_member:
         execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
         loader = loader.of_members(own)
     if len(clock.first_steps) > 1:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
         if setup.trains and clock.first_steps[-1] > steps:
-            warnings.append(f"A rule starts at step {clock.first_steps[-1]}, and training ends at step {steps}.")
+            notes.append(f"A rule starts at step {clock.first_steps[-1]}, and training ends at step {steps}.")
     coverage = counted.coverage(execution.network.low_shares(steps)) if counted else None
     if coverage and (low := coverage.warning()):
         warnings.append(low)
-    return Training(execution, loader, members, data, steps, notes, warnings, coverage, world, workload)
+    return Training(
+        execution, loader, members, data, steps, notes, warnings, coverage, world, workload, setup.eval_batch_size
+    )
 
 
 def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set[int]:
@@ -196,12 +207,12 @@ def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
 
 
-def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[str]:
+def _check_loss_adds_up(members: Members, loader: BatchLoader, world: World) -> None:
     models = members.models
     task = members.settings.task
     most = members.settings.micro_batch
     if not (task.user_loss or isinstance(task, OwnLoss)):
-        return []
+        return
     model = models.for_trial()
     model.eval()
     signature = models.signature(model)
@@ -219,18 +230,18 @@ def _split_warning(members: Members, loader: BatchLoader, world: World) -> list[
 
         errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
         name = task.user_loss.name
-        fix = "Let it return the pair (sum, count), if it is a weighted mean, or use"
+        fix = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
     else:
         pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
         errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
         name = "The model's own loss"
         fix = "Use"
-    if max(errors, default=0.0) <= loss_trial.TOLERANCE:
-        return []
-    return [
-        f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole batch "
-        f"gives, so this is not the same training. {fix} train.accumulate=1 in one process."
-    ]
+    if max(errors, default=0.0) > loss_trial.TOLERANCE:
+        raise UserError(
+            f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole "
+            f"batch gives. {fix} train.accumulate=1 in one process. If you mean a loss for each part, add "
+            "train.split_loss=true."
+        )
 
 
 def _findings(info: ModelInfo, task: Task) -> list[str]:

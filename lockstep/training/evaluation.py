@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.core.batch import EvalSplit
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Predict, finish_predicting
+from lockstep.modules.spec import seed_host
 from lockstep.tasks.task import Scores, Task
 from lockstep.training.samples import EvalSamples
 
@@ -25,7 +26,8 @@ def evaluate(
     """The scores of each group of members. Only those marked in `voting` count. `samples` sees each batch."""
     accumulators = [task.accumulator(group.stop - group.start) for group in groups]
     kept = []  # for a metric that needs the whole split
-    for batch in split():
+    for number, batch in enumerate(split()):
+        _seed(number * world.size + world.rank, batch.labels.device)
         outputs = task.for_metrics(predict(batch.inputs), batch.labels).cpu()
         labels = batch.labels.cpu()
         counted = voting[:, None] & (
@@ -53,3 +55,10 @@ def evaluate(
             of.vote[task.metric.name] = vote
             of.members[task.metric.name] = each
     return scores
+
+
+def _seed(batch: int, device: torch.device) -> None:
+    """A model that draws noise in evaluation gets the same whenever, and on whichever rank, it meets this batch."""
+    seed_host(batch)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(batch)

@@ -6,12 +6,11 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.core.trees import tree_map
 from lockstep.data.next_tokens import token_ids, with_token_ids
-from lockstep.modules.spec import seed_host
 from lockstep.training.members import Models
+from lockstep.training.output_trial import moves
 from lockstep.training.setup import Setup
 
 _SAMPLES = 2
-_TOLERANCE = 1e-4  # of the logits' norm: a mixture of experts adds in another order when a later token changes
 
 
 @torch.no_grad()
@@ -23,7 +22,6 @@ def try_language_model(setup: Setup) -> None:
     models = Models(setup, with_token_ids(inputs, ids.clamp(max=1)))
 
     def logits(ids: Tensor) -> Tensor:
-        seed_host(0)
         return signature.call(model, tree_map(torch.clone, models.to_trial(with_token_ids(inputs, ids))))
 
     try:
@@ -50,11 +48,17 @@ def try_language_model(setup: Setup) -> None:
     other = ids.clone()
     other[0, position + 1] = 0 if ids[0, position + 1] else 1
     try:
-        before, again, after = (logits(each)[0, position] for each in (ids, ids, other))
+        sees_answer = moves(lambda given: logits(given)[0, position], ids, other)
     except IndexError as error:
         raise UserError(f"The data has ids up to {data.largest_id:,}, and the model's embedding has fewer.") from error
-    if (after - before).norm() > _TOLERANCE * before.norm() + 10 * (again - before).norm():
+    if sees_answer:
         raise UserError(
             "The model sees the token that it is to predict: a position's logits change with the next input, so its "
             "loss would mean nothing. Give its attention a causal mask or, for model=hf, name a decoder."
+        )
+    reads_its_neighbour = setup.begins and moves(lambda given: logits(given)[1], ids, other)
+    if reads_its_neighbour and not moves(lambda given: logits(given)[0, position + 2 :], ids, other):
+        raise UserError(
+            "A token reaches the other samples of its batch, and not its own text: the model takes [time, batch], "
+            "and the ids are [batch, time]. Give its layers batch_first=True, or transpose the ids and the logits."
         )

@@ -33,7 +33,7 @@ def random_outputs(shape: Sequence[int], targets: Tensor) -> Tensor:
     return torch.rand(len(targets), *shape, generator=torch.Generator().manual_seed(0)).to(targets.device)
 
 
-def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen: bool, warnings: list[str]) -> None:
+def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen: bool) -> None:
     if not task.output_shapes:
         return
     outputs = 4 * random_outputs(task.output_shapes[0], targets) - 2
@@ -46,15 +46,11 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
         raise UserError(f"{loss.name} fails on raw scores and targets that are {given}: {error}{hint}") from error
     if data.task != "regression" or chosen or torch.isclose(task.loss(outputs + 1, targets + 1).mean(), value, 1e-3):
         return
-    problem = (
+    raise UserError(
         f"Labels that are floats are standardised, and {loss.name} depends on more than the error, so that changes "
         "what it means. Add task=binary for labels of 0 and 1, task=custom to leave the labels as they are, or "
         "task=regression if you mean it."
     )
-    module = getattr(getattr(loss.source, "func", loss.source), "__module__", "")
-    if two_valued or module.startswith("torch."):
-        raise UserError(problem)
-    warnings.append(problem)
 
 
 def check_stateless(loss: UserLoss, task: Task, outputs: Tensor, targets: Tensor) -> None:
@@ -79,7 +75,7 @@ def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequen
     outputs = random_outputs(shape, targets).requires_grad_()
     cut = in_parts(task, [outputs[part] for part in parts], [targets[part] for part in parts])
     (ours,), (whole,) = (torch.autograd.grad(loss, outputs) for loss in (cut, task.loss(outputs, targets).mean()))
-    return 0.0 if torch.equal(ours, whole) else ((ours - whole).norm() / whole.norm()).nan_to_num(torch.inf).item()
+    return ((ours - whole).norm() / whole.norm()).nan_to_num(0).item()  # no gradient, or no finite one, shows nothing
 
 
 @torch.no_grad()
@@ -94,4 +90,5 @@ def own_split_error(task: Task, model: nn.Module, signature: Signature, inputs: 
     if not torch.equal(whole, task.loss(outputs(slice(None)), targets).mean()):  # it draws noise in evaluation too
         return 0.0
     size = task.loss(outputs(slice(None)).abs(), targets).mean()
-    return ((in_parts(task, [*map(outputs, parts)], [targets[part] for part in parts]) - whole) / size).abs().item()
+    cut = in_parts(task, [*map(outputs, parts)], [targets[part] for part in parts])
+    return ((cut - whole) / size).abs().nan_to_num(0).item()

@@ -1,5 +1,6 @@
 """Building the members of a training: each one's model, network and optimizer."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,14 +15,14 @@ from lockstep.core.trees import tree_map
 from lockstep.engines.kernels.mode import use_stack_kernels
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
-from lockstep.engines.memory import Footprint
+from lockstep.engines.memory import Footprint, within_memory
 from lockstep.engines.settings import Limits, StepSettings
 from lockstep.engines.update import hyperparameters_of
 from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
-from lockstep.modules.modes import freeze
+from lockstep.modules.modes import freeze, frozen_modules, start_training
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
@@ -54,13 +55,16 @@ class Models:
     def create(self, member: int, replica: int = 0) -> nn.Module:
         release_memory(self.parameters)
         seed_host(self.seed(member))
-        model = self.setup.model()
+        with nullcontext() if self.parameters else within_memory():
+            model = self.setup.model()
         if self.example is not None and (self.dry_run or is_lazy(model)):
             device = next((weight.device for weight in model.parameters()), "cpu")
             example = tree_map(lambda values: values.to(device, copy=True), self.example)
             materialize(model, lambda: self.signature(model).outputs(model, tree_map(torch.clone, example)))
         if self.setup.initialize:
             self.setup.initialize(member, model)
+        if not self.setup.frozen_dropout:
+            start_training(model, frozen_modules(model, whole=True))
         if self.setup.freeze:
             freeze(model, self.setup.freeze)
         return as_one_replica(model, self.setup.layout, replica) if self.setup.layout else model

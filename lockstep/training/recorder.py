@@ -24,8 +24,9 @@ from lockstep.tasks.task import Scores, Task
 from lockstep.training import results
 from lockstep.training.clock import ThroughputTimer
 from lockstep.training.evaluation import evaluate
-from lockstep.training.run import Run, Usage
+from lockstep.training.run import Result, Run, Usage
 from lockstep.training.samples import EvalSamples
+from lockstep.training.scored_state import scored_state
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Recorder:
     ) -> None:
         """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
 
-        Splits other than `val` and `test` are scored only when a run finishes.
+        Splits other than `val` and `test` are scored only for what may be a run's result.
         """
         self._engine = engine
         self._task = task
@@ -60,6 +61,7 @@ class Recorder:
         self._size = runs[0].size
         # Whether each member still counts: it has not diverged, and its run has not ended.
         self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
+        self._groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         self._lost = int((~self._alive).sum())
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
         self._samples: EvalSamples | None = None
@@ -71,7 +73,7 @@ class Recorder:
     def _going(self, only_stopped: bool = False) -> Iterator[tuple[int, Run, slice]]:
         for index, run in enumerate(self._runs):
             if not run.ended and (run.stop_reason or not only_stopped):
-                yield index, run, slice(index * self._size, (index + 1) * self._size)
+                yield index, run, self._groups[index]
 
     def _usage(self, step: int) -> Usage:
         return self._clock.speed(step) | {"peak_memory_bytes": self._peak_memory()}
@@ -113,13 +115,12 @@ class Recorder:
     def _score(self, step: int, splits: Sequence[str], final: bool) -> list[dict[str, Scores]]:
         """Each run's scores by split. A step's are computed once. `final` ones also gather what a page shows."""
         known = self._scored[1] if self._scored[0] == step else {}
-        groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         for split in splits:
             if split not in known:
                 predict = self._engine.predictor()
                 batches = self._splits[split]
                 samples = self._begin_samples() if final and split == "test" else None
-                known[split] = evaluate(predict, self._task, batches, groups, self._alive, self._world, samples)
+                known[split] = evaluate(predict, self._task, batches, self._groups, self._alive, self._world, samples)
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
 
@@ -130,31 +131,49 @@ class Recorder:
             self._samples = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
         return self._samples
 
-    def _save_samples(self, own: EvalSamples, only_stopped: bool) -> None:
-        (samples, *others) = self._world.gather(own)
+    def _exhibits(self) -> list[dict[str, Tensor]]:
+        """What each run's page shows of the latest final scores. Only rank 0 gets any."""
+        files: list[dict[str, Tensor]] = [{} for _ in self._runs]
+        if not self._samples:
+            return files
+        (samples, *others) = self._world.gather(self._samples)
         predict = self._engine.predictor()
-        if self._world.rank:
-            finish_predicting(predict)
-            return
         try:
-            for other in others:
-                samples.merge(other)
-            files = samples.tensors(lambda inputs: self._task.read_out(predict(inputs)))
-            for index, run, _ in self._going(only_stopped):
-                run.archive.save_samples(files[index])
+            if not self._world.rank:
+                for other in others:
+                    samples.merge(other)
+                files = samples.tensors(lambda inputs: self._task.read_out(predict(inputs)))
         except Exception as error:  # a boundary shows the model inputs that it has never seen
             log.warning(f"The page will not show the predictions. {describe(error)}")
         finish_predicting(predict)
+        return files
+
+    def _results(self, step: int, in_full: bool) -> list[Result]:
+        """Each run as it is now. Unless it is wanted `in_full`, with only the scores that a validation has."""
+        scores = self._score(step, list(self._splits) if in_full else ["val", "test"], final=in_full)
+        exhibits = self._exhibits() if in_full else [{} for _ in self._runs]
+        weights = own_weights(self._engine)
+        state = scored_state(own_state(self._engine), weights)
+        return [
+            Result(step, scores[index], _of(weights, members), _of(state, members), exhibits[index])
+            for index, members in enumerate(self._groups)
+        ]
+
+    def _validate(self, step: int, scores: Sequence[Mapping[str, Scores]]) -> None:
+        better = {run for index, run, _ in self._going() if run.is_best(scores[index]["val"])}
+        found = self._results(step, in_full=any(run.restores_best for run in better)) if better else []
+        for index, run, _ in self._going():
+            run.validate(found[index] if run in better else None)
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
             splits = [split for split in ("val", "test") if split in self._splits]
-            scores = self._score(step, splits, final=step == self._last)
-            weights = own_weights(self._engine) if "val" in splits else None
-            for index, run, members in self._going():
+            may_be_result = step == self._last or any(run.restores_best for _, run, _ in self._going())
+            scores = self._score(step, splits, final=may_be_result)
+            for index, run, _ in self._going():
                 run.archive.record(step, results.brief(scores[index]))
-                if weights:
-                    run.validate(step, scores[index], _of(weights, members))
+            if "val" in splits:
+                self._validate(step, scores)
             going = [scores[index] for index, _, _ in self._going()]
             lines = [f"{split} {_mean_headline([of[split] for of in going])}" for split in splits]
             log.info(f"step {step}: {'; '.join(lines)}{f' (mean of {len(going)} jobs)' if len(going) > 1 else ''}")
@@ -206,11 +225,9 @@ class Recorder:
                 run.archive.record(step, results.brief(scores[index]))
         self.save(step, only_stopped)
         with self._clock.paused():
-            if self._samples:
-                self._save_samples(self._samples, only_stopped)
-            weights = own_weights(self._engine)
+            found = self._results(step, in_full=True)
             for index, run, members in self._going(only_stopped):
-                run.finish(step, usage, scores[index], _of(weights, members))
+                run.finish(found[index], usage)
                 self._alive[members] = False
                 retire(self._engine, range(members.start, members.stop))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -14,8 +14,10 @@ from lockstep.runs.archive import Archive
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.task import Scores
 from lockstep.training import results
+from lockstep.training.scored_state import STATE
 
 Usage = Mapping[str, float | None]  # of time and memory, as the summary has it
+_EXHIBITS = "exhibits/"  # before the names of what the page shows, among a checkpoint's best weights
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,56 @@ class Goal:
     higher_is_better: bool = True
     patience: int | None = None  # the validations without a better one after which the run stops
     min_accuracy: float | None = None  # on the test split, judged once at the end
-    review: Callable[[int, dict[str, Tensor]], dict[str, Any]] | None = None  # final step, weights -> further results
+    restores_best: bool = False  # whether the best weights are the result, and not the last
+    review: Callable[[int, dict[str, Tensor]], dict[str, Any]] | None = None  # step, weights -> further results
 
 
 @dataclass(frozen=True)
-class _Best:
-    scores: dict[str, Any]
+class Result:
+    """A run's members at one step."""
+
+    step: int
+    scores: Mapping[str, Scores]  # by split
     weights: dict[str, Divided]
+    state: dict[str, Divided]  # that the scores depend on too
+    exhibits: dict[str, Tensor] = field(default_factory=dict)  # for the page
+    faults: dict[int, str] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, Divided]:
+        parts: dict[str, Mapping[str, Divided]] = {"": self.weights, STATE: self.state, _EXHIBITS: self.exhibits}
+        return {BEST + prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
+
+    def notes(self) -> dict[str, Any]:
+        in_full = {"scores": {split: asdict(of) for split, of in self.scores.items()}, "faults": self.faults}
+        return {"best": self.headline} | ({"best_in_full": in_full} if self.is_whole else {})
+
+    @property
+    def is_whole(self) -> bool:
+        """Not if it comes from a checkpoint that kept only the best weights and their headline."""
+        return "count" in self.scores["test"].vote
+
+    @property
+    def headline(self) -> dict[str, Any]:
+        return {"step": self.step} | {split: self.scores[split].headline for split in ("val", "test")}
+
+    @classmethod
+    def best_of(cls, checkpoint: Checkpoint) -> "Result":
+        best = checkpoint.notes["best"]
+        headlines = {split: {"vote": best[split], "members": dict.fromkeys(best[split])} for split in ("val", "test")}
+        in_full = checkpoint.notes.get("best_in_full", {"scores": headlines, "faults": {}})
+        tensors: dict[str, Any] = under(BEST, checkpoint.tensors)
+        return cls(
+            best["step"],
+            {split: Scores(**of) for split, of in in_full["scores"].items()},
+            {name: tensor for name, tensor in tensors.items() if not name.startswith((STATE, _EXHIBITS))},
+            under(STATE, tensors),
+            under(_EXHIBITS, tensors),
+            _by_member(in_full["faults"]),
+        )
+
+
+def _by_member(faults: Mapping[str, str]) -> dict[int, str]:
+    return {int(member): fault for member, fault in faults.items()}
 
 
 class Run:
@@ -54,14 +99,12 @@ class Run:
         self.faults: dict[int, str] = {}  # why each diverged member did
         self.stop_reason: str | None = None  # once it is to finish before the last step
         self.ended = False
-        self._best: _Best | None = None
+        self._best: Result | None = None
         self._since_best = 0  # validations
         self._saved_at = resumed.step if resumed else 0
         if resumed:
-            self.faults = {int(member): fault for member, fault in resumed.notes["faults"].items()}
-            if resumed.notes["best"]:
-                weights = under(BEST, resumed.tensors)
-                self._best = _Best(resumed.notes["best"], weights)
+            self.faults = _by_member(resumed.notes["faults"])
+            self._best = Result.best_of(resumed) if resumed.notes["best"] else None
             self._since_best = resumed.notes.get("since_best", 0)
             self._check_patience()
 
@@ -69,12 +112,26 @@ class Run:
     def size(self) -> int:
         return len(self._seeds)
 
+    @property
+    def restores_best(self) -> bool:
+        return self._goal.restores_best
+
     def stop(self, reason: str) -> None:
         """Have the run finish at the step that was just evaluated. The others of its stack go on."""
         self.stop_reason = reason
 
-    def validate(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
-        self._since_best = 0 if self._keep_if_best(step, scores, weights) else self._since_best + 1
+    def is_best(self, val: Scores) -> bool:
+        metric = self._goal.metric
+        sign = 1 if self._goal.higher_is_better else -1
+        if not (math.isfinite(val.vote[metric]) and math.isfinite(val.vote["loss"])):
+            return False
+        return not self._best or sign * val.vote[metric] > sign * self._best.scores["val"].vote[metric]
+
+    def validate(self, best: Result | None) -> None:
+        """Count a validation, with its result if that `is_best`."""
+        if best:
+            self._keep(best)
+        self._since_best = 0 if best else self._since_best + 1
         self._check_patience()
 
     def _check_patience(self) -> None:
@@ -82,41 +139,45 @@ class Run:
         if self._goal.patience and count >= self._goal.patience:
             self.stop(f"no better val {self._goal.metric} in {count} validation{'s' * (count > 1)}")
 
-    def _keep_if_best(self, step: int, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> bool:
-        metric = self._goal.metric
-        sign = 1 if self._goal.higher_is_better else -1
-        score = scores["val"].vote[metric]
-        if not (math.isfinite(score) and math.isfinite(scores["val"].vote["loss"])):
-            return False
-        if self._best and sign * score <= sign * self._best.scores["val"][metric]:
-            return False
-        kept = {split: of.headline for split, of in scores.items()}
+    def _keep(self, best: Result) -> None:
         self._best = None  # whose memory the new one can take
-        self._best = _Best({"step": step, **kept}, {name: host_copy(t) for name, t in weights.items()})
-        return True
+        weights, state = ({name: host_copy(t) for name, t in part.items()} for part in (best.weights, best.state))
+        exhibits = best.exhibits if self.restores_best else {}
+        self._best = Result(best.step, best.scores, weights, state, exhibits, dict(self.faults))
 
     def save(self, step: int, state: dict[str, Divided]) -> None:
-        best = {BEST + name: tensor for name, tensor in self._best.weights.items()} if self._best else {}
-        notes = {"faults": self.faults, "best": self._best and self._best.scores, "since_best": self._since_best}
-        self.archive.save(Checkpoint(step, state | best, notes | {"fingerprint": self._data_fingerprint}))
+        notes = {"faults": self.faults, "since_best": self._since_best, "fingerprint": self._data_fingerprint}
+        notes |= self._best.notes() if self._best else {"best": None}
+        self.archive.save(Checkpoint(step, state | (self._best.tensors() if self._best else {}), notes))
         self._saved_at = step
         self.archive.summarize({"status": "running", "steps": step, **self._facts})
 
-    def finish(self, step: int, usage: Usage, scores: Mapping[str, Scores], weights: dict[str, Divided]) -> None:
+    def finish(self, last: Result, usage: Usage) -> None:
+        step = last.step
+        if "val" in last.scores and self.is_best(last.scores["val"]):
+            self._keep(last)
+        result = self._best if self._best and self.restores_best else replace(last, faults=self.faults)
+        scores = result.scores
         outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
-        if "val" in scores:
-            self._keep_if_best(step, scores, weights)
         if self.stop_reason:
             outcome["stopped_early"] = self.stop_reason
+        if result.exhibits:
+            self.archive.save_samples(result.exhibits)
         if self._best:
             self._save_weights("best", gather_on_host(self._best.weights), step)
-            outcome["best"] = self._best.scores
-        whole = gather_on_host(weights)
+            outcome["best"] = self._best.headline
+        whole = gather_on_host(result.weights)
         self._save_weights("model", whole, step)
+        for stem, of in (("best", self._best), ("model", result)):
+            if of and of.is_whole and (of.state or last.state):
+                self.archive.save_weights(f"{stem}.state", gather_on_host(of.state), step)
+                outcome.setdefault("state_files", []).append(f"{stem}.state")
+        if self.restores_best:
+            outcome["result_step"] = result.step
         if self.size > 1:
-            outcome["members"] = results.members(self._seeds, self.faults, scores)
+            outcome["members"] = results.members(self._seeds, result.faults, scores)
         if self._goal.review:
-            outcome |= self._goal.review(step, whole)
+            outcome |= self._goal.review(result.step, whole)
         gate = self._goal.min_accuracy
         if gate is not None and (accuracy := scores["test"].vote["accuracy"]) < gate:
             error = f"The test accuracy of {accuracy:.2%} is below train.min_accuracy, {gate:.2%}."

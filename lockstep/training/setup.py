@@ -52,6 +52,7 @@ class ModelSetup(ABC):
 
     initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
     freeze: Sequence[str] = ()  # patterns of the layers and parameters that do not train
+    frozen_dropout: bool = True  # in the frozen parts of a model that comes in evaluation mode
     capture: bool = False  # makes steps show what parity needs, without dropout
 
     @property
@@ -107,8 +108,15 @@ class Setup(ModelSetup):
     data_seed: int = 0  # of the folds
     divides_members: bool = False  # among the ranks, if there are enough of them, and not each batch
     stack: bool | Literal["auto"] = True  # whether members that vmap can take are vmapped; auto if that is faster
-    sync_batchnorm: bool = False
+    sync_batchnorm: bool | Literal["auto"] = "auto"
+    split_loss: bool = False  # whether to train on parts of a batch although the loss does not add up from them
     trains: bool = True  # false for weights that are only to be scored
+    resumes: bool = False
+
+    @property
+    def begins(self) -> bool:
+        """Whether this is a new training. One that has begun is not refused for what it began with."""
+        return self.trains and not self.resumes
 
     def signature(self, model: nn.Module, example: Inputs) -> Signature:
         usual = "loss" if self.data.task == "unlabelled" else "logits"

@@ -1,10 +1,10 @@
 """Trying a model before it trains, so that nothing fails after the last step.
 
-Each trial uses up a model of its own. It may refuse, warn and estimate. It never decides what a step computes.
+Each trial uses up a model of its own. It may refuse and estimate. It never decides what a step computes.
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.engines.backward import forward_backward
+from lockstep.engines.memory import check_room_to_train
 from lockstep.engines.saved_weights import without_saved_weights
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import entries
@@ -30,6 +31,7 @@ from lockstep.precision.tape import Operands
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import check_stateless
 from lockstep.training.members import Members, Models
+from lockstep.training.output_trial import check_batch_first, check_logits
 from lockstep.training.setup import Setup
 
 
@@ -54,7 +56,9 @@ def _as_a_mistake(what: str, inputs: Inputs) -> Iterator[None]:
                 "Add train.drop_last=true, or change train.batch_size or train.accumulate; in evaluation, "
                 "train.eval_batch_size."
             ) from error
-        raise ModelFails(f"{what} on {_described(inputs)}: {error}") from error
+        in_16_bits = "precision" not in what and ("BFloat16" in str(error) or "Half" in str(error))
+        hint = "\nIf it needs its own 16-bit weights, add train.fp32_weights=false." if in_16_bits else ""
+        raise ModelFails(f"{what} on {_described(inputs)}: {error}{hint}") from error
 
 
 def _described(inputs: Inputs) -> str:
@@ -100,6 +104,8 @@ def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
 def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
     """Make a plain pass on the example. If that creates parameters, every later model gets a dry run."""
     model = models.for_trial()
+    if not models.setup.divides_weights:
+        check_room_to_train(model, 1)
     names = set(dict(model.named_parameters()))
     example = models.to_trial(models.example)
     signature = models.signature(model)
@@ -124,14 +130,17 @@ def try_training(
     targets: Tensor,
     eval_sizes: Collection[int],
     notes: list[str],
-    warnings: list[str],
 ) -> Counted | None:
     """Take a step in the real precision, evaluate and save, on a spare model. Return what ran quantised."""
     models = members.models
     task = members.settings.task
     model = models.for_trial()
-    _check_outputs(setup, models, members.info, task, model, notes, warnings)
+    _check_outputs(setup, models, members.info, task, model, notes)
     optimizer = members.optimizer(0, model)
+    if setup.begins:
+        _check_precision_applies(members, model)
+    if setup.trains and not (setup.shard or members.precision.level):
+        check_room_to_train(model, 1 + min((len(group.rule.moments) for group in optimizer.groups or ()), default=0))
     network = members.trial_network(model)
     extra_state = ExtraState(model)
     operands = Operands(network.new_history().scales, network.probe(0))
@@ -170,6 +179,15 @@ def try_training(
     return counted
 
 
+def _check_precision_applies(members: Members, model: nn.Module) -> None:
+    half = members.precision.half
+    if half and not half.whole_model and all(weight.dtype == torch.float64 for weight in model.parameters()):
+        raise UserError(
+            "The model is in float64, which autocast leaves alone, so nothing would run in 16 bits. "
+            "Build it in float32, or use precision=fp32 to keep its own type."
+        )
+
+
 def count_flops(network: Network, train: Callable[[], object]) -> Counted | None:
     if not network.layers:
         train()
@@ -181,7 +199,7 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 
 @torch.no_grad()
 def _check_outputs(
-    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str], warnings: list[str]
+    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
 ) -> None:
     signature = models.signature(model)
     inputs = models.to_trial(models.example)
@@ -213,16 +231,20 @@ def _check_outputs(
             )
     scores = signature.pick(several)
     _check_shape(setup.data, task, scores, len(leaves(inputs)[0]), "")
-    if setup.data.task == "classification" and not task.user_loss and _are_probabilities(scores):
-        warnings.append(
-            "The model returns probabilities, and the loss applies softmax again, which slows training and spoils "
-            "the probabilities. Remove the model's last softmax."
-        )
+    if setup.begins:
 
+        def call(samples: Inputs) -> Tensor:
+            return signature.call(model, tree_map(torch.clone, models.to_trial(samples)))
 
-def _are_probabilities(scores: Tensor) -> bool:
-    rows = scores.float()
-    return rows.ndim == 2 and rows.shape[1] > 1 and bool((rows >= 0).all() and (rows.sum(1) - 1).abs().max() < 1e-5)
+        # Outside training, a model need not be able to run with a graph.
+        with suppress(RuntimeError), torch.set_grad_enabled(setup.data.binary):
+            check_logits(setup.data.task, call(inputs))
+            model.eval()
+            check_logits(setup.data.task, call(inputs))
+        with _as_a_mistake("The model fails in evaluation", inputs):
+            if not info.mixes_samples:
+                check_batch_first(model, call, first_samples(setup.data, 3))
+        start_training(model, info.frozen)
 
 
 def _check_shape(data: DataSet, task: Task, outputs: Tensor, samples: int, when: str) -> None:

@@ -118,6 +118,11 @@ class InputGradient(Residual):
         return force[:, :CLASSES] / 4
 
 
+class FunctionalGradient(Residual):
+    def forward(self, x):
+        return torch.func.grad(lambda z: Residual.forward(self, z).square().sum())(x)[:, :CLASSES] / 4
+
+
 def with_forward_hooks():
     model = Residual()
     model.stem.register_forward_pre_hook(lambda _module, inputs: (inputs[0].flip(1),))
@@ -179,6 +184,7 @@ CASES = {
     "autograd_function": Case(partial(WithFunction, ReverseGradient), in_turn="setup_context"),
     "autograd_function_with_vmap_rule": Case(partial(WithFunction, ClippedIdentity)),
     "gradient_in_forward": Case(InputGradient, in_turn="requires_grad_"),
+    "functional_gradient_in_forward": Case(FunctionalGradient),
     "forward_hooks": Case(with_forward_hooks),
     "backward_hook": Case(with_backward_hook, in_turn="setup_context"),
     "parameter_hook": Case(with_parameter_hook, in_turn="gradient hook"),

@@ -157,6 +157,14 @@ class WithExtraState(WithHead):
         self.schedule.temperature = state["temperature"]
 
 
+class WithAHelper(WithHead):
+    def __init__(self):
+        super().__init__()
+        self.schedule = Schedule()
+
+    forward = WithExtraState.forward
+
+
 class RandomFeatures(WithHead):
     def __init__(self):
         super().__init__()
@@ -239,6 +247,7 @@ CASES = {
     "mean_teacher": Case(MeanTeacher),
     "python_counter": Case(Annealed, in_turn="attribute"),
     "extra_state": Case(WithExtraState, in_turn="_extra_state"),
+    "helper_object": Case(WithAHelper, in_turn="attribute"),
     "random_features": Case(RandomFeatures, in_turn="other gradients or buffers"),
     "random_wiring": Case(RandomWiring, in_turn="other gradients or buffers"),
     "own_generator": Case(OwnGenerator, in_turn="attribute"),

@@ -1,6 +1,7 @@
 """Whatever trains in plain PyTorch trains the same in Lockstep: alone, in an ensemble and on two ranks."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def build(case, members, world=ALONE):
     data = data_of(case.sample, world.rank)
     jobs = [Job(case.optimizer, seed=7)]
     setup = Setup(model=case.model, data=data, jobs=jobs, output=case.output, batch_size=11, members=range(members))
-    return assemble(setup, world)
+    return assemble(replace(setup, sync_batchnorm=False), world)  # as the plain loop's ranks do
 
 
 def relative_error(pairs):

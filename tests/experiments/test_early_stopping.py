@@ -119,12 +119,32 @@ def test_patience_ends_a_run_where_a_plain_loop_would_and_more_of_it_goes_on():
             "finished",
             f"no better val loss in {patience} validations",
         )
-    for step, stem in ((result["steps"], "model"), (result["best"]["step"], "best")):
-        run(f"{PATIENT} train.patience=null train.max_steps={step}", stem)
-        assert same_bits(weights("run", stem), weights(stem))
+    run(f"{PATIENT} train.patience=4 train.restore_best=false", "last")
+    for step, folder in ((result["steps"], "last"), (result["best"]["step"], "run")):
+        run(f"{PATIENT} train.patience=null train.max_steps={step}", f"to-{step}")
+        assert same_bits(weights(folder), weights(f"to-{step}"))
+    assert same_bits(weights("run"), weights("last", "best"))
     for change in ("train.patience=3", "train.patience=null", "train.patience=4 train.eval_every=5"):
         with pytest.raises(UserError, match=change.split()[-1].partition("=")[0]):
             run(f"{PATIENT} {change}")
+
+
+@pytest.mark.parametrize("how", ["precision=fp8", "ensemble.size=2 ensemble.sampling=bootstrap"])
+def test_the_result_of_a_patient_run_is_all_that_a_run_to_its_best_step_has(how, command):
+    overrides = f"{PATIENT.replace('.Net', '.Counts')} {how}"
+    steps = run(overrides, "whole")["steps"]
+    run(f"{overrides} train.max_steps={steps - 1}")
+    result = run(overrides)
+    assert result["result_step"] == result["best"]["step"] < result["steps"] == steps
+    short = run(f"{overrides} train.patience=null train.max_steps={result['result_step']}", "short")
+    assert all(result.get(key) == short.get(key) for key in ("val", "test", "out_of_bag", "members"))
+    assert all(same_bits(weights("run", stem), weights("short", stem)) for stem in ("model", "exhibits"))
+    assert Outcome.read(Path("run")).value == short["val"]["loss"]
+    for lost in ("exhibits", "model"):  # without its weights, it has them in its checkpoint
+        Path(f"run/{lost}.safetensors").unlink()
+        assert command("evaluate run=run allow_custom=true output=scores.json")[0] == 0
+        assert json.loads(Path("scores.json").read_text())["test"] == short["test"]
+        Path("scores.json").unlink()
 
 
 def test_a_run_that_is_cut_off_while_it_waits_or_as_it_stops_ends_where_it_would_have():

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from functools import partial
 from pathlib import Path
 
@@ -290,22 +291,23 @@ def test_ignored_labels_are_smoothed_as_torch_does_and_are_not_scored():
 
 
 @pytest.mark.parametrize(("ranks", "options"), [(1, "train.accumulate=8"), (1, "layout.replicas=2"), (2, "")])
-def test_a_loss_that_cannot_be_split_gets_a_warning_and_breaks_parity(ranks, options):
+def test_a_loss_that_cannot_be_split_stops_and_breaks_parity(ranks, options):
     overrides = f"{IMBALANCED} loss._target_={CODE}.weighted_mean {options} train.max_steps=1"
-    lead(ranks, run, overrides)
-    assert "weighted_mean cannot be split: from micro-batches or ranks it is up to" in log()
+    assert all(
+        re.search("weighted_mean cannot be split.*split_loss=true", said) for said in on_each(ranks, refusal, overrides)
+    )
+    assert lead(ranks, run, f"{overrides} train.split_loss=true")["status"] == "finished"
     assert not on_each(ranks, parity, overrides)[0].passed
     exact = overrides.replace("weighted_mean", "weighted_pair")
-    assert lead(ranks, run, exact, "exact")
-    assert "cannot be split" not in log("exact")
+    assert lead(ranks, run, exact, "exact")["status"] == "finished"
     assert on_each(ranks, parity, exact)[0].passed
 
 
 def test_nor_can_a_models_own_loss_that_compares_samples():
     overrides = f"data=described model=custom model._target_={CODE}.Contrastive train.batch_size=8 train.accumulate=2"
-    assert "The model's own loss cannot be split" in training(overrides).warnings[0]
+    assert "The model's own loss cannot be split" in refusal(ALONE, overrides)
     assert parity(ALONE, overrides).first.name == "the uncut batch"
-    assert not training("model=gemm train.accumulate=2").warnings
+    assert run("model=gemm train.accumulate=2 train.max_steps=1")["status"] == "finished"
 
 
 def test_ids_stay_integers_in_16_bits():

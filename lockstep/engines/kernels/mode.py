@@ -13,6 +13,7 @@ from lockstep.core.torch_private import is_in_transform
 from lockstep.engines.kernels.attention import attention
 from lockstep.engines.kernels.convolution import convolution
 from lockstep.engines.kernels.pooling import max_pool2d
+from lockstep.engines.noise import is_drawing
 from lockstep.precision.half import OPEN_ATTENTION
 
 FEWEST_BYTES = 2**18  # of a member's activations in a pass, below which none of its operations is large enough
@@ -50,7 +51,7 @@ def use_stack_kernels(network: nn.Module, noisy: bool) -> None:
     def forward(*arguments: Any) -> Any:
         if not is_in_transform():
             return plain(*arguments)
-        with StackKernels(noisy):
+        with StackKernels(noisy or is_drawing.get()):
             return plain(*arguments)
 
     network.forward = forward

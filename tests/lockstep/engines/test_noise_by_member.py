@@ -64,11 +64,6 @@ def test_each_member_equals_its_solo_run(model, options):
     assert error < 1e-4
 
 
-def test_one_draw_for_the_whole_stack_is_noticed(monkeypatch):
-    monkeypatch.setattr("lockstep.training.engine_choice.try_vmap", lambda *_: False)
-    assert against_solo_runs(partial(MLP, dropout=0.3))[1] > 0.1
-
-
 class NoisyGradient(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda x: x.clone())

@@ -1,7 +1,9 @@
 """`Ensemble` against plain PyTorch loops, which take nothing from Lockstep."""
 
+import copy
 import dataclasses
 import doctest
+import gc
 import random
 import re
 import subprocess
@@ -199,20 +201,126 @@ def test_a_sparse_tensor_and_a_packed_sequence_in_the_batch():
     assert_equals_plain_loops(loss=loss, data=data)
 
 
-def test_a_loss_that_keeps_a_state_is_warned_of_and_one_with_a_cache_is_not(caplog):
-    cache, centre = {}, torch.zeros(3)
+def test_a_loss_that_keeps_a_state_stops_and_one_with_a_cache_or_a_log_does_not():
+    cache, history, centre, calls = {}, [], torch.zeros(3), SimpleNamespace(count=0)
 
     def caching(model, batch):
-        return (model(batch["x"]) - cache.setdefault("target", torch.ones(3))).square().mean()
+        loss = (model(batch["x"]) - cache.setdefault("target", torch.ones(3))).square().mean()
+        cache["last"] = loss.detach()
+        history.append(len(batch["x"]))
+        return loss
 
     def centring(model, batch):
         outputs = model(batch["x"])
         return (outputs - centre.lerp_(outputs.detach().mean(0), 0.1)).square().mean()
 
-    Ensemble(mlp, caching, sgd, SEEDS).step(*batches(1))
-    assert not caplog.text
-    Ensemble(mlp, centring, sgd, SEEDS).step(*batches(1))
-    assert "The loss changes something outside the model" in caplog.text
+    def counting(model, batch):
+        calls.count += 1
+        return cross_entropy(model, batch) * (1 + (calls.count > 1000))
+
+    assert_equals_plain_loops(loss=caching)
+    for loss in (centring, counting):
+        with pytest.raises(UserError, match=r"changes something outside the model.*allow_side_effects=True"):
+            Ensemble(mlp, loss, sgd, SEEDS).step(*batches(1))
+    assert Ensemble(mlp, counting, sgd, SEEDS, allow_side_effects=True).step(*batches(1)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("loss", "make_optimizer", "schedule"),
+    [
+        (cross_entropy, sgd, None),
+        (cross_entropy, adamw, lambda done: 0.9**done),
+        (cross_entropy, adafactor, lambda done: 0.9**done),
+        (reading, sgd, lambda done: 0.9**done),
+    ],
+    ids=["sgd", "adamw", "own optimizers", "in turn"],
+)
+def test_a_rate_that_a_scheduler_or_the_user_sets_holds_and_resumes(loss, make_optimizer, schedule):
+    data, plateaus = batches(6), {}
+
+    def make(model, k):
+        plateaus[k] = torch.optim.lr_scheduler.ReduceLROnPlateau(make_optimizer(model, k), factor=0.3, patience=1)
+        return plateaus[k].optimizer
+
+    def retune(k, step):
+        if step < 3:
+            plateaus[k].step(1.0)
+        if step == 1:
+            plateaus[k].optimizer.param_groups[0]["weight_decay"] *= 2 + k
+
+    ensemble, resumed = (Ensemble(mlp, loss, make, SEEDS, schedule=schedule) for _ in range(2))
+    for step, batch in enumerate(data[:4]):
+        ensemble.step(batch)
+        for k in range(len(SEEDS)):
+            ensemble.member(k)  # as a validation would
+            retune(k, step)
+    resumed.load_state_dict(ensemble.state_dict())
+    for each in (ensemble, resumed):
+        for batch in data[4:]:
+            each.step(batch)
+    assert same_bits(resumed.state_dict(), ensemble.state_dict())
+
+    for k, seed in enumerate(SEEDS):
+        torch.manual_seed(seed)
+        model = mlp()
+        before, optimizer = copy.deepcopy(model.state_dict()), make(model, k)
+        for step, batch in enumerate(data):
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            rates = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] *= schedule(step) if schedule else 1
+            optimizer.step()
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
+            retune(k, step)
+        assert error_of_updates(ensemble.member(k), before, model.state_dict()) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda made: made[0][1].param_groups[0].update(lr=0.5), "only served a trial"),
+        (lambda made: made[-1][1].param_groups[0].update(nesterov=True), "keeps its form"),
+        (lambda made: setattr(made[-1][0][1], "negative_slope", 0.5), "changed 1.negative_slope"),
+    ],
+)
+def test_a_change_that_a_stack_cannot_follow_stops(change, message):
+    made = []
+
+    def make(model, k):
+        made.append((model, sgd(model, k)))
+        return made[-1][1]
+
+    ensemble = Ensemble(lambda: nn.Sequential(nn.Linear(6, 3), nn.LeakyReLU()), cross_entropy, make, SEEDS)
+    ensemble.step(*batches(1))
+    change(made)
+    with pytest.raises(UserError, match=message):
+        ensemble.step(*batches(1))
+
+
+def test_dropout_that_starts_late_is_that_of_each_members_solo_run():
+    def loss(model, batch):
+        return F.cross_entropy(model[2](F.dropout(model[:2](batch["x"]), batch["p"])), batch["y"])
+
+    together = Ensemble(mlp, loss, sgd, SEEDS)
+    alone = Ensemble(mlp, loss, lambda model, _: sgd(model, 2), SEEDS[2:])
+    before = alone.member(0).state_dict()
+    for batch, p in zip(batches(), (0.0, 0.0, 0.4, 0.2), strict=True):
+        together.step(batch | {"p": p})
+        alone.step(batch | {"p": p})
+    assert together.in_turn is None
+    assert error_of_updates(together.member(2), before, alone.member(0).state_dict()) < 2e-5
+
+
+def test_a_model_that_is_built_in_16_bits_trains_in_fp32():
+    narrow = Ensemble(lambda: mlp().bfloat16(), cross_entropy, sgd, SEEDS)
+    data = [batch | {"x": batch["x"].bfloat16()} for batch in batches()]
+    for batch in data:
+        narrow.step(batch)
+    wide = [batch | {"x": batch["x"].float()} for batch in data]
+    before, after, _ = plain_loop(lambda: mlp().bfloat16().float(), cross_entropy, sgd, 1, wide)
+    assert error_of_updates(narrow.member(1), before, after) < 2e-5
 
 
 @slow
@@ -394,6 +502,11 @@ def test_the_users_generators_batch_and_grad_mode_do_not_matter():
 @slow
 def test_the_compiled_step_follows_a_schedule_and_notices_what_it_was_not_compiled_for(caplog):
     options = SimpleNamespace(weight=1.0)
+    temperature = [1.0]
+
+    class Tempered(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) / temperature[0]
 
     def loss(model, batch):
         return batch["scale"] * options.weight * cross_entropy(model, batch)
@@ -402,16 +515,26 @@ def test_the_compiled_step_follows_a_schedule_and_notices_what_it_was_not_compil
         def __iter__(self):
             for step, batch in enumerate(super().__iter__()):
                 options.weight = 3.0 if step == 5 else 1.0
+                temperature[0] = 2.0 if step == 2 else 1.0
                 yield batch
 
     data = Changing(batch | {"scale": 1.0} for batch in batches(3) + batches(1, 5) + batches(3))
     data[4]["scale"] = 2.0
-    ensemble = assert_equals_plain_loops(loss=loss, data=data, schedule=lambda done: 0.8**done, compile=True)
+    ensemble = assert_equals_plain_loops(
+        lambda: Tempered(*mlp()), loss, data=data, schedule=lambda done: 0.8**done, compile=True
+    )
     assert ensemble._execution.engine._compiled
-    assert re.findall(r"Step \d runs eagerly", caplog.text) == ["Step 4 runs eagerly"]
+    assert re.findall(r"Step \d runs eagerly", caplog.text) == ["Step 3 runs eagerly"]
     options.weight = 1.0
     with pytest.raises(RuntimeError, match="label is outside 0 to 2"):
         ensemble.step(data[0] | {"y": data[0]["y"] + 1})
+
+    gc.disable()
+    try:
+        torch.compile(torch.sin, backend="eager")(torch.ones(2))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
 
 
 SHARED = mlp()

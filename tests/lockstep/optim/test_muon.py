@@ -33,7 +33,7 @@ def moved(make, shape, steps=4, flatten=False):
     return weight.detach().reshape(shape) - start
 
 
-@pytest.mark.parametrize("shape", [(48, 48), (96, 24), (24, 96), (16, 8, 3, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(48, 48), (96, 24), (24, 96), (16, 8, 3, 3), (16, 8, 5)], ids=str)
 @pytest.mark.parametrize(
     "options",
     [{}, {"nesterov": False, "momentum": 0.5, "weight_decay": 0}, {"adjust_lr_fn": "match_rms_adamw", "lr": 0.1}],
@@ -43,6 +43,42 @@ def test_the_update_is_torchs(shape, options):
     expected = moved(partial(torch.optim.Muon, **options), shape, flatten=True)
     assert distance(moved(partial(Muon, **options), shape), expected) < 0.03  # all of which is torch's bf16:
     assert distance(moved(partial(Muon, bf16=True, **options), shape), expected) < 1e-3
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(3, 20, 6) / 4)
+        self.conv, self.head = nn.Conv1d(2, 4, 12, stride=13), nn.Linear(12, 4)
+
+    def forward(self, x):
+        x = self.conv(x.flatten(2)).flatten(1)
+        return self.head((x @ self.experts).tanh()[..., :4].movedim(0, 1).flatten(1))
+
+
+def test_each_matrix_of_a_stack_moves_as_under_torchs_muon_and_a_kernel_as_one():
+    model = Experts()
+    bare = nn.Parameter(torch.zeros(4, 24, 9))
+    tensors = [*model.experts, *bare, model.conv.weight.flatten(1)]
+    matrices = [nn.Parameter(tensor.detach().clone()) for tensor in tensors]
+    for weight in (model.experts, bare, model.conv.weight):
+        weight.grad = torch.randn_like(weight)
+    for matrix, grad in zip(
+        matrices, [*model.experts.grad, *bare.grad, model.conv.weight.grad.flatten(1)], strict=True
+    ):
+        matrix.grad = grad
+    before = [matrix.detach().clone() for matrix in matrices]
+    for optimizer in (Muon(model, 0.1, bf16=True), Muon([bare], 0.1, bf16=True), torch.optim.Muon(matrices, 0.1)):
+        optimizer.step()
+    ours = [*model.experts, *bare, model.conv.weight.flatten(1)]
+    assert max(distance(a - start, b - start) for a, b, start in zip(ours, matrices, before, strict=True)) < 1e-3
+
+
+def test_a_stack_of_members_orthogonalises_each_expert_too():
+    together, alone = (updates(trained(Experts, MUON, members), 2) for members in (2, 1))
+    assert distance(snapshot(together, slice(1)), alone) < 1e-3
+    flattened = updates(trained(Experts, partial(MUON, flatten=True)), 2)
+    assert distance(flattened["experts"], alone["experts"]) > 0.1
 
 
 @pytest.mark.parametrize("most", [2**20, 2 * 8 * 36])
