@@ -67,7 +67,8 @@ def _built_in(chosen: BuiltInOptimizer, vendors: bool) -> MakeOptimizer:
     if "beta1" in arguments:
         arguments["betas"] = arguments.pop("beta1"), arguments.pop("beta2")
     if chosen.name == "muon":
-        return partial(Muon, **arguments | {"flatten": None if chosen.flatten == "auto" else chosen.flatten})
+        arguments["flatten"] = None if chosen.flatten == "auto" else chosen.flatten
+        return partial(Muon, **arguments)
     make = partial(built_in, _CONSTRUCTORS[chosen.name], **arguments)
     return partial(as_apex, make) if chosen.backend == "apex" and vendors else make
 

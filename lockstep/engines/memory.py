@@ -78,8 +78,8 @@ def weight_bytes(weight: torch.Tensor) -> int:
 
 def too_large(needed: str, free: int, device: torch.device) -> UserError:
     return UserError(
-        f"The model needs {needed}, and the memory of {device} has {free / 2**30:,.1f} GiB free. Make it smaller or, "
-        "if it fits in the host's memory, divide it among ranks with engine=fsdp."
+        f"There is not enough memory: the model needs {needed}, and {device} has {free / 2**30:,.1f} GiB free. "
+        "Make it smaller or, if its weights alone fit, divide it among ranks with engine=fsdp."
     )
 
 

@@ -21,7 +21,6 @@ def training_batch_norms(model: nn.Module) -> list[nn.Module]:
 def synchronize(model: nn.Module, layers: Sequence[nn.Module], world: World) -> None:
     """In training, every rank must then call these layers of the model in the same order."""
 
-    @torch.compiler.disable
     def meet_at(place: int) -> None:
         """A rank that skipped a layer would otherwise wait for ever, or add up the statistics of another."""
         highest, minus_lowest = world.max(torch.tensor([place, -place], dtype=torch.float64)).tolist()

@@ -29,8 +29,8 @@ def fill_model(
     for name, tensor in tensors.items():
         if tensor.layout == torch.strided:
             tensor.copy_(stored[name])
-    for name, weight in model.named_parameters():  # `make_optimizer` may have frozen some
-        weight.requires_grad_(f"weights/{name}" in row)
+    for name, parameter in model.named_parameters():  # `make_optimizer` may have frozen some
+        parameter.requires_grad_(f"weights/{name}" in row)
     load_model_state(model, row, device)
     if optimizer and OPTIMIZER_STATE in row:
         optimizer.load(row)

@@ -47,7 +47,7 @@ def _owners(model: nn.Module) -> dict[str, Any]:
     new = owners
     while new:
         known = set(map(id, owners.values()))
-        found = {name: value for name, value in _attributes(new).items() if _is_users(type(value))}
+        found = {name: value for name, value in _attributes(new).items() if _is_users(value.__class__)}
         paths = {id(value): name for name, value in reversed(found.items()) if id(value) not in known}
         new = {name: found[name] for name in paths.values()}
         owners |= new

@@ -246,6 +246,6 @@ def endless():
 def test_a_model_that_cannot_fit_is_refused_at_once(overrides, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=40 * 2**20))
     start = time.process_time()
-    with pytest.raises(UserError, match=r"The model needs .* the memory of cpu has 0.0 GiB free"):
+    with pytest.raises(UserError, match=r"not enough memory: the model needs .* cpu has 0.0 GiB free"):
         run(overrides)
     assert time.process_time() - start < 5
