@@ -99,7 +99,7 @@ def _jobs(commands: Sequence[dict[str, Any]]) -> list[tuple[Config, StoredRun, b
             log.info(f"{_choice(values, ignored[0])} ignores what it has no use for: {', '.join(ignored)}.")
         config = _changed(values, {key: value for key, value in given.items() if key not in ignored})
         own = _changed(_with_groups(run.frozen, {}), {})
-        jobs.append((config, run, run.stem == "model" and config.precision == own.precision))
+        jobs.append((config, run, config.precision == own.precision))
     return jobs
 
 

@@ -155,7 +155,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         nullcontext() if training.workload.is_tiny else fast_attention(),
     ):
         try:
-            splits = loader.splits(settings.eval_batch_size)
+            splits = training.splits
             recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, training.batch_world)
             train(engine, loader.batch, plan, recorder, interrupted, world)
         except BaseException as error:
@@ -195,7 +195,8 @@ def _open(
     from lockstep.training.run import Goal, Run
 
     archive = Archive(Path(config.output_dir), world)
-    goal = Goal(facts["metric"], facts["higher_is_better"], config.train.patience, config.train.min_accuracy)
+    train = config.train
+    goal = Goal(facts["metric"], facts["higher_is_better"], train.patience, train.min_accuracy, train.restores_best)
     if world.rank == 0:
         folder = RunFolder(Path(config.output_dir))
         done = resumed.step if resumed else 0

@@ -76,10 +76,14 @@ class Outcome:
         if lost := [member for member in summary.get("members", []) if member["status"] == "diverged"]:
             console.print(f"{len(lost)} of {len(summary['members'])} members diverged and are left out of the vote.")
         if reason := summary.get("stopped_early"):
-            console.print(f"Stopped early: {reason}. To use the best weights and not the last, add weights=best.")
+            console.print(f"Stopped early: {reason}.")
         if self.length_share < 1:
             console.print(f"A search stopped it at {fraction(self.length_share)} of its length.")
-        if best := summary.get("best"):
+        if summary.get("result_step", summary.get("steps")) != summary.get("steps"):
+            console.print(
+                f"These scores and the saved weights are those of step {summary['result_step']}, the best on val."
+            )
+        elif best := summary.get("best"):
             score = show(self.metric, best["test"][self.metric])
             console.print(f"Best on val: step {best['step']}, where the test {self.metric} was {score}")
         if "max_error" in summary:

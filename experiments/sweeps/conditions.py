@@ -38,9 +38,10 @@ def would_train_alike(config: Config, folder: RunFolder) -> bool:
 
 
 def _conditions(config: dict[str, Any], ranks: int, device: str) -> dict[str, str]:
-    keys = (*LENGTH, "train.accumulate", "train.sync_batchnorm")
-    return {key: spelled(config["train"][key.partition(".")[2]]) for key in keys} | {
+    ranks = 1 if config["launcher"]["name"] == "fused" else ranks
+    return {key: spelled(config["train"][key.partition(".")[2]]) for key in (*LENGTH, "train.accumulate")} | {
+        "train.sync_batchnorm": spelled(ranks == 1 or config["train"]["sync_batchnorm"] is not False),
         "accelerator.tf32": spelled(config["accelerator"].get("tf32", False)),
         "device": device,
-        "ranks": str(1 if config["launcher"]["name"] == "fused" else ranks),
+        "ranks": str(ranks),
     }

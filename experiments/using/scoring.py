@@ -15,7 +15,7 @@ from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.lineage import check_unseen
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
-from lockstep.experiments.using.weights import stored_weights
+from lockstep.experiments.using.weights import StoredWeights, stored_weights
 from lockstep.runs.checkpoints import load_checkpoint
 from lockstep.training import results
 from lockstep.training.assembly import Training
@@ -31,8 +31,9 @@ _MAY_DIFFER = ("fingerprint", "inputs", "largest_id", "vocabulary")  # a text is
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
     vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
+    weights = stored_weights(run)
     with run.checking_code():
-        training = build([config], initialize=stored_weights(run).load, trains=False, vocabulary=vocabulary)
+        training = build([config], initialize=weights.load, trains=False, vocabulary=vocabulary)
     check_unseen(config, training.data, run.folder)
     facts = introduce(config, training)
     now = json.loads(to_json(training.data.info()))
@@ -48,23 +49,27 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
             "To apply the model to new data, use experiments.predict."
         )
     if training.members.precision.delayed:
-        checkpoint = (run.checkpoint or load_checkpoint(run.folder.path)) if as_trained else None
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
-        scales = (
-            stored_scales(checkpoint, training) if checkpoint and checkpoint.step == run.step else _calibrated(training)
-        )
-        training.engine.load(state | {DELAYED_SCALES: scales})
-    training.members.clock.enter(run.step)  # the rules that held when the weights were saved
+        scales = _trained_scales(run, weights, training) if as_trained else None
+        training.engine.load(state | {DELAYED_SCALES: _calibrated(training) if scales is None else scales})
+    training.members.clock.enter(weights.step)  # the rules that held when the weights were saved
 
     voting = torch.tensor(run.voting)
-    splits = training.loader.splits(config.train.eval_batch_size)
+    splits = training.splits
     predict = training.engine.predictor()
     task = training.task
-    scores: dict[str, Any] = {"steps": run.step, "precision": facts["precision"]}
+    scores: dict[str, Any] = {"steps": weights.step, "precision": facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = results.in_full(of)
     return scores
+
+
+def _trained_scales(run: StoredRun, weights: StoredWeights, training: Training) -> Tensor | None:
+    if weights.scales is not None:
+        return weights.scales
+    checkpoint = run.checkpoint or load_checkpoint(run.folder.path)
+    return stored_scales(checkpoint, training) if checkpoint and checkpoint.step == weights.step else None
 
 
 def _calibrated(training: Training) -> Tensor:

@@ -186,6 +186,6 @@ class RunFolder:
         stems = ("model", "best") if "best" in summary else ("model",)
         return (
             summary.get("status") == "finished"
-            and all(self.weights_step(stem) == summary["steps"] for stem in stems)
+            and all(self.weights_step(stem) == summary["steps"] for stem in (*stems, *summary.get("state_files", ())))
             and (self.path / "data.json").is_file()
         )

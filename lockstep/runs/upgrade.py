@@ -5,7 +5,10 @@ A new config key needs a line here, with the value that means what runs did befo
 
 from typing import Any
 
-_NEW_IN_FORMAT_3 = ("data.preparation", "model.allow_random", "model.aux_loss")
+_NEW_IN_FORMAT_3 = (
+    *("data.preparation", "model.allow_random", "model.aux_loss", "optimizer.flatten", "train.restore_best"),
+    *("train.sync_batchnorm", "train.split_loss", "train.fp32_weights", "train.frozen_dropout"),
+)
 # Where a command leaves one of these at `auto`, a stored run goes on with its own value.
 KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling", *_NEW_IN_FORMAT_3)
 _FORMAT_1_MODELS = {f"models.{name}" for name in ("gemm", "layers", "lenet", "mlp", "vit", "zoo")}
@@ -22,6 +25,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "train.deterministic": False,
     "train.sync_batchnorm": False,
     "train.drop_last": False,
+    "train.split_loss": True,
+    **dict.fromkeys(("train.fp32_weights", "train.frozen_dropout", "train.restore_best"), False),
     **dict.fromkeys(("model.freeze", "model.init_from", "optimizer.groups", "train.patience", "train.class_weights")),
 }
 _QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
@@ -39,6 +44,7 @@ _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
         "text": _LEGACY | {"field": "text"},
     },
     "precision": _ADDED_BY_PRECISION,
+    "optimizer": {"muon": {"flatten": True}},
     "search": {"optuna": {"rungs": 0, "factor": 3}},
     "accelerator": {"cuda": {"tf32": False}},
     "launcher": {

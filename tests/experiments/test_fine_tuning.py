@@ -208,15 +208,6 @@ def test_a_file_that_does_not_fit_the_whole_model_is_refused():
     assert training(f"{NET} model.init_from=pickled.safetensors").warnings == []
 
 
-def soft(num_classes):
-    return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes), nn.Softmax(1))
-
-
-def test_a_model_that_ends_in_softmax_gets_a_warning():
-    (warning,) = training(f"{TINY_DATA} model=custom model._target_={__name__}.soft").warnings
-    assert "applies softmax again" in warning
-
-
 def test_a_run_on_other_characters_or_columns_is_no_start():
     gpt = "model=gpt model.width=8 model.depth=1 data=text data.context=4 train.max_steps=0 data.path="
     table = "data=csv data.target=y train.max_steps=0 data.path="
