@@ -23,6 +23,11 @@ _MOST_MISSED = 0.1  # of the FLOPs
 # These change how a sample reaches the model, and not which samples are tested.
 _PREPARATION = {"ignore", "categorical", "ids", "dates", "scaling", "shape", "context", "val_fraction", "train_tokens"}
 _SAMPLES_AT_ONCE = 256
+_OWN_LOSS = ("custom", "unlabelled")  # the tasks that the user's loss scores
+SCORED_BY_THE_BATCH = (
+    "The same untrained weights get another loss on batches of this size, so the two losses measure different things. "
+    "If that is only noise, add verdict.allow_other_test=true."
+)
 
 
 def check_same_test(key: str, configs: Mapping[str, Config]) -> None:
@@ -58,21 +63,28 @@ def _test(config: Config, with_inputs: bool) -> dict[str, Any]:
             labels = labels.argsort(stable=True)  # which is the same in any units
         for tensor in [labels, *(leaves(inputs) if with_inputs else ())]:
             samples.update(tensor.double().numpy().tobytes())
-    is_own_loss = data.task in ("custom", "unlabelled")
     return {
         "their test sets": samples.digest(),
         "their tasks": data.task.replace("binary", "classification"),
         "the units of their targets": data.target,
-        "the loss that scores them": config.loss if is_own_loss else None,
+        "the loss that scores them": config.loss if data.task in _OWN_LOSS else None,
     }
 
 
-def untrained_loss(baseline: Config, folder: Path) -> float | None:
-    """The test loss with which this job of the baseline began, from a run of no steps in `folder`."""
-    config = as_begun(baseline, RunFolder(Path(baseline.output_dir)).config())
+def may_score_by_the_batch(key: str, job: Config) -> bool:
+    """A loss of the user's is scored on batches like those of training, and may depend on their size."""
+    assert job.verdict
+    if key not in ("train.batch_size", "train.accumulate") or job.verdict.allow_other_test:
+        return False
+    return (RunFolder(Path(job.output_dir)).data_info() or {}).get("task") in _OWN_LOSS
+
+
+def untrained(job: Config, folder: Path) -> Outcome:
+    """The scores with which a job began, from a run of no steps in `folder`."""
+    config = as_begun(job, RunFolder(Path(job.output_dir)).config())
     train = config.train.model_copy(update={"max_steps": 0, "min_accuracy": None, "compile": False})
     config = config.model_copy(update={"train": train, "output_dir": str(folder), "logger": NoLogger(name="none")})
-    log.info("\nScoring the untrained model, which must not count as the same")
+    log.info("\nScoring the untrained model")
     if config.launcher.name == "slurm":
         enqueue([config], folder)
     elif not run_job([config]):
@@ -80,7 +92,7 @@ def untrained_loss(baseline: Config, folder: Path) -> float | None:
     outcome = Outcome.read(folder)
     if outcome.status not in ("finished", "diverged"):
         raise UserError(f"The untrained model could not be scored in {folder}. {outcome.summary.get('error', '')}")
-    return outcome.summary.get("test", {}).get("loss")
+    return outcome
 
 
 def doubt_about_coverage(precision: Mapping[str, Any]) -> str | None:

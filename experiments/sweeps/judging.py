@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -34,7 +33,7 @@ from lockstep.runs.folder import FORMAT_VERSION, PAGE, RunFolder, is_vacant
 log = logging.getLogger("lockstep.verdict")
 
 _SEEDS_FOR_SAME = 5  # three that agree would pass, half of the time, a candidate that fails on one seed in five
-_UNTRAINED = "untrained"  # the folder of the baseline's run of no steps
+_UNTRAINED = "untrained"  # the folder of the runs of no steps
 
 # Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
 TrainSeeds = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
@@ -108,6 +107,7 @@ class _Comparison:
         self._jobs: dict[str, list[SweepJob]] = {value: [] for value in self._values}  # by value, and then by seed
         self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}
         self._verdicts: dict[str, Verdict] = {}
+        self._untrained_losses: dict[str, float] = {}
         self._edited: set[str] = set()  # what has changed since a job ran it, and was allowed to
 
     def run(self) -> None:
@@ -132,41 +132,51 @@ class _Comparison:
             self._edited.update(changes(RunFolder(Path(job.config.output_dir)), job.config))
             self._jobs[job.point[self._key]].append(job)
             self._outcomes[job.point[self._key]].append(outcome)
-        return {value: self._losses(value) for value in values if not (self._obstacle(value) or self._doubt(value))}
+        losses = {value: self._losses(value) for value in values if not self._obstacle(value)}
+        for value in list(losses) if values[0] in losses else ():
+            if reason := self._doubt(value):
+                seen = decide(losses[values[0]], losses.pop(value), self._margin, max_seeds=len(self._seeds))
+                self._verdicts[value] = replace(seen, outcome="undecided", more_seeds=None, reason=reason)
+        return losses
 
     def _losses(self, value: str) -> list[float]:
         return list(map(_loss, self._outcomes[value]))
 
     def _with_evidence(self, found: Verdict) -> Verdict:
-        return (
-            replace(found, outcome="undecided", reason=self._unlearnt)
-            if found.outcome == "same" and self._unlearnt
-            else found
-        )
-
-    @cached_property
-    def _unlearnt(self) -> str | None:
-        """Why even a candidate that did not train would be the same, if it would."""
-        job = self._jobs[self._values[0]][0]
+        """A candidate is not the same if one that did not train at all would be."""
+        if found.outcome != "same":
+            return found
         trained = self._losses(self._values[0])[0]
-        untrained = evidence.untrained_loss(job.config, self.grid.folder / _UNTRAINED / str(job.number))
-        if untrained is None or abs(gap := (untrained - trained) / abs(trained)) >= self._margin:
-            return None
-        return (
+        if abs(gap := (self._untrained(self._values[0]) - trained) / abs(trained)) >= self._margin:
+            return found
+        reason = (
             f"The untrained model would be the same too, with a gap of {signed(gap)}. "
             "Train the baseline further or faster, or lower verdict.margin."
         )
+        return replace(found, outcome="undecided", reason=reason)
+
+    def _untrained(self, value: str) -> float:
+        if value not in self._untrained_losses:
+            job = self._jobs[value][0]
+            folder = self.grid.folder / _UNTRAINED / str(job.number)
+            self._untrained_losses[value] = _loss(evidence.untrained(job.config, folder))
+        return self._untrained_losses[value]
 
     def _doubt(self, value: str) -> str | None:
         """Why this candidate's losses say nothing about what is being compared, if they do not."""
-        ours, theirs = self._outcomes[self._values[0]], self._outcomes[value]
-        if value == self._values[0] or not theirs or any(map(_has_diverged, theirs)):
+        baseline = self._values[0]
+        ours, theirs = self._outcomes[baseline], self._outcomes[value]
+        if value == baseline or not theirs or any(map(_has_diverged, theirs)):
             return None
         precisions = [outcomes[0].summary.get("precision", {}) for outcomes in (theirs, ours)]
-        group = self._key.lstrip("+").partition(".")[0]
+        group = bare(self._key).partition(".")[0]
         compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
         if compares_precisions and (doubt := evidence.doubt_about_coverage(precisions[0])):
             return doubt
+        if evidence.may_score_by_the_batch(bare(self._key), self._jobs[value][0].config):
+            before, after = self._untrained(baseline), self._untrained(value)
+            if abs(after - before) > self._margin * abs(before):
+                return evidence.SCORED_BY_THE_BATCH
         sides = [ours, theirs] if group in ("accelerator", "experiment") else [ours + theirs]
         return next(filter(None, map(evidence.doubt_about_devices, sides)), None)
 
@@ -208,12 +218,6 @@ class _Comparison:
     def _finding(self, value: str) -> dict[str, Any]:
         own = self._verdicts.get(value) or Verdict("undecided", math.nan, (-math.inf, math.inf), ())
         obstacle = self._obstacle(self._values[0]) or self._obstacle(value)
-        if not obstacle and (doubt := self._doubt(value)):
-            losses = self._losses(value)
-            seen = decide(
-                self._losses(self._values[0])[: len(losses)], losses, self._margin, max_seeds=len(self._seeds)
-            )
-            own = replace(seen, outcome="undecided", more_seeds=None, reason=doubt)
         precisions = [outcome.summary.get("precision", {}) for outcome in self._outcomes[value]]
         coverages = [precision["coverage"] for precision in precisions if "coverage" in precision]
         return {

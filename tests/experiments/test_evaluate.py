@@ -40,7 +40,8 @@ def test_splitting_the_data_anew_is_refused(command):
 
 
 @pytest.mark.parametrize(
-    "data", ["data=csv data.path=t.csv data.target=y", "data=text data.path=t.csv data.context=8 model=gpt model.width=8"]
+    "data",
+    ["data=csv data.path=t.csv data.target=y", "data=text data.path=t.csv data.context=8 model=gpt model.width=8"],
 )
 def test_a_larger_test_split_of_ones_own_data_is_refused(command, data):
     Path("t.csv").write_text("a,b,y\n" + "".join(f"{i * 37 % 101 / 7},{i * 11 % 53 / 3},{i % 2}\n" for i in range(90)))

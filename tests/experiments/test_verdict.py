@@ -13,7 +13,7 @@ import pytest
 
 from lockstep import UserError, verdict
 from lockstep.experiments.sweeps.judging import add_seeds
-from tests.support import MLP, cli, custom, run, summary
+from tests.support import MLP, TINY_DATA, cli, custom, run, summary
 
 VERDICT = "verdict accelerator=cpu output_dir=v"
 SHORT = f"{MLP} train.epochs=2"
@@ -58,6 +58,39 @@ def test_a_baseline_that_has_learnt_nothing_shows_nothing(command):
     assert "The untrained model would be the same too" in findings("reason")[0][0]
     assert "The untrained model would be the same too" in output
     assert (command(f"{arguments} output_dir=learnt")[0], report("learnt")["candidates"][0]["reason"]) == (0, None)
+
+
+def test_a_loss_that_grows_with_the_batch_does_not_make_small_batches_better(command):
+    Path("pairs.py").write_text(
+        "import torch\n"
+        "def views(): return list(torch.randn(160, 2, 4))\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(4, 4)\n"
+        "    def forward(self, x):\n"
+        "        first, second = super().forward(x).unbind(1)\n"
+        "        return torch.nn.functional.cross_entropy(first @ second.T, torch.arange(len(x)))\n"
+    )
+    own = "data=custom data._target_=pairs.views model=custom model._target_=pairs.Net train.epochs=1"
+    assert command(f"{VERDICT} {own} train.batch_size=32,8")[0] == 1
+    ((outcome, gap, reason),) = findings("outcome", "gap", "reason")
+    assert (outcome, gap < -0.2, "measure different things" in reason) == ("undecided", True, True)
+
+
+def test_a_precision_that_misses_most_of_the_model_shows_nothing(command):
+    Path("experts.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.experts = torch.nn.Parameter(torch.randn(4, 128, 32) / 20)\n"
+        "        self.head = torch.nn.Linear(32, 4)\n"
+        "    def forward(self, x): return self.head(torch.einsum('bi,eio->beo', x.flatten(1), self.experts).sum(1))\n"
+    )
+    own = f"{TINY_DATA} model=custom model._target_=experts.Net precision=fp32,mxfp8 output_dir=moe"
+    assert command(f"{VERDICT} {own} {WIDE}")[0] == 1
+    (found,) = report("moe")["candidates"]
+    assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(1 / 129))
+    assert "99% of the FLOPs missed the low precision" in found["reason"]
 
 
 def test_a_baseline_with_other_micro_batches_is_not_reused(command):
