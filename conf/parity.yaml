@@ -6,7 +6,7 @@ defaults:
 parity:
   steps: 5 # that are compared
   tolerance: null # of every relative error; null follows from the precision
-  output_tolerance: null # of the loss and the layers' outputs alone
+  output_tolerance: null # of the loss, the layers' outputs and the buffers alone
   gradient_tolerance: null # of the gradients alone
   update_tolerance: null # of the updates alone
 

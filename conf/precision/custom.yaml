@@ -7,6 +7,6 @@ file: null # the path of its module, where its name does not find it
 around: auto # the precision of all but the matmuls, as for fp8_current
 include: null # patterns for the layers to convert, as for fp8_current
 exclude: [] # patterns for those to leave alone
-convolutions: false # true converts convolutions too
+convolutions: auto # whether to convert convolutions too, as for fp8_current
 linear_only: false # true converts only calls of a plain nn.Linear
 rules: [] # each {layers, precision, passes, from_step} gives some matmuls a built-in precision

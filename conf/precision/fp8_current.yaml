@@ -4,9 +4,9 @@ defaults:
 name: fp8_current # one scale a tensor, from the tensor itself
 format: hybrid # hybrid (E4M3 forward, E5M2 gradients), e4m3 or, in four bits, e2m1
 around: auto # fp32, bf16, bf16_o2, fp16 or fp16_o2 for all but the matmuls; auto is bf16 on CUDA, else fp32
-include: null # patterns for the layers to convert; null is the ViT's blocks, else all but a small head of gpt or hf
+include: null # patterns for the layers to convert; null is all but the ViT's ends, or a small head of gpt or hf
 exclude: [] # patterns for those to leave alone
-convolutions: false # true converts convolutions too, which are always emulated
+convolutions: auto # true, false or auto, which converts them unless they hold a small share of the FLOPs
 linear_only: false # true converts only calls of a plain nn.Linear, as the runs of format 1 go on doing
 rules: [] # each {layers, precision, passes, from_step} gives some matmuls another precision; the last match wins
 stochastic_rounding: false # of the gradients; four bits turn it on

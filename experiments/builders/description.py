@@ -63,7 +63,7 @@ def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
     facts: dict[str, Any] = {"name": config.precision.name, "backend": network.precision.backend}
     if coverage := training.coverage:
         facts |= {"around": around(config, network.device), "layers": list(network.layers)}
-        facts |= {"coverage": coverage.share, "warning": coverage.warning()}
+        facts |= coverage.summary()
         if kernel := _kernel(network):
             facts["kernel"] = kernel.path
     elif network.precision.half:
@@ -138,11 +138,13 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
         for rule in getattr(config.precision, "rules", ()):
             when = f", from step {rule.from_step}" if rule.from_step > 1 else ""
             _log_detail(f"{rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
-        left = dict.fromkeys([*network.unconverted, *(name for name in coverage.flops if name not in network.layers)])
+        left = dict.fromkeys([*network.unconverted, *(name for name in coverage.layers if name not in network.layers)])
         others = f"{_folded(left)} and " if left else ""
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         _log_detail(f"left in {emulated}{facts['around']}: {others}everything but matmuls with a weight")
         _log_detail(f"coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
+        if coverage.missed:
+            _log_detail(f"missed {coverage.missed:.1%}: {_folded(coverage.missed_by_layer)}")
     elif precision.half:
         rest = "all else but BatchNorm" if precision.half.whole_model else "any other matmul"
         _log_detail(f"converted {_folded(facts['layers'])} and {rest}")

@@ -32,11 +32,10 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
     if isinstance(chosen, Delayed):
         precision = replace(precision, window=Window(chosen.history, chosen.margin, chosen.amax == "most_recent"))
     if isinstance(chosen, Preset | CustomPrecision):
-        default = ["blocks.*" if config.model.name == "vit" else "*"]
         precision = replace(
             precision,
             recipe=_preset_recipe(chosen) if isinstance(chosen, Preset) else _custom_recipe(chosen),
-            include=tuple(default if chosen.include is None else chosen.include),
+            include=tuple(_usual_layers(config, chosen) if chosen.include is None else chosen.include),
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
             linear_only=chosen.linear_only,
@@ -44,6 +43,14 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
             level=LEVELS.get(chosen.level or ""),
         )
     return _with_vendor(config, precision, device, stacked)
+
+
+def _usual_layers(config: Config, chosen: Quantized) -> list[str]:
+    """The ViT's patch embedding and head are spared. Its backbone may hold most of the FLOPs."""
+    if not isinstance(config.model, ViTSection):
+        return ["*"]
+    takes_backbone = config.model.backbone and chosen.convolutions == "auto"
+    return ["blocks.*", "patch_embed.backbone.*"] if takes_backbone else ["blocks.*"]
 
 
 def _preset_recipe(chosen: Preset) -> Recipe:

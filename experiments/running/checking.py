@@ -4,6 +4,7 @@ from lockstep.core.world import World
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.precision import Quantized
 from lockstep.parity.findings import Report
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.trainings import check_training, usual_tolerances
@@ -20,10 +21,25 @@ def check_parity(world: World, config: Config) -> Report:
     config = config.model_copy(
         update={"layout": config.layout.model_copy(update={"iterations": 1, "outputs": "final"})}
     )
+    if late := _late_steps(config, steps):
+        notes.append(f"The rules from step {min(late)} on are brought forward, to one step each after step {steps}.")
+        config = _with_rules_from(config, {old: new for new, old in enumerate(late, steps + 1)})
+        steps += len(late)
     training = build([config], world, capture=True)
     introduce(config, training, world)
     optimizer = build_optimizer(config.optimizer, vendors=False) if config.uses_apex else None
     return check_training(training, _tolerances(config, usual_tolerances(training)), steps, optimizer, notes)
+
+
+def _late_steps(config: Config, steps: int) -> list[int]:
+    """Those from which a rule holds that the check would not reach."""
+    return sorted({rule.from_step for rule in getattr(config.precision, "rules", ()) if rule.from_step > steps})
+
+
+def _with_rules_from(config: Config, steps: dict[int, int]) -> Config:
+    assert isinstance(config.precision, Quantized)
+    rules = [r.model_copy(update={"from_step": steps.get(r.from_step, r.from_step)}) for r in config.precision.rules]
+    return config.model_copy(update={"precision": config.precision.model_copy(update={"rules": rules})})
 
 
 def _tolerances(config: Config, usual: Tolerances) -> Tolerances:

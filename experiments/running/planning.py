@@ -37,6 +37,7 @@ def _analyse(config: Config) -> dict[str, Any]:
     from lockstep.core.matmul import fast_fp32_matmuls
     from lockstep.experiments.builders import build, introduce
     from lockstep.parity.sensitivity import damage_in_training, spared
+    from lockstep.precision.layer_names import CONVOLUTIONS
     from lockstep.precision.recipes import PASSES
 
     assert config.sensitivity
@@ -46,6 +47,7 @@ def _analyse(config: Config) -> dict[str, Any]:
     config = config.model_copy(update={"ensemble": one_member})
     training = build([config])
     facts = introduce(config, training)["precision"]
+    network = training.execution.network
     coverage = training.coverage
     assert coverage
     if coverage.share < share:
@@ -64,10 +66,10 @@ def _analyse(config: Config) -> dict[str, Any]:
             "name": name,
             "damage": sum(damages[name, each] for each in PASSES),
             "passes": {each: damages[name, each] for each in PASSES},
-            "flops": coverage.flops.get(name, 0) / sum(coverage.flops.values()),
+            "flops": coverage.layers.get(name, 0.0),
             "spared": [each for each in PASSES if (name, each) in chosen],
         }
-        for name in training.execution.network.layers
+        for name in network.layers
     ]
     high = "bf16" if facts["around"].startswith("bf16") else "fp32"
     rules = [
@@ -75,11 +77,20 @@ def _analyse(config: Config) -> dict[str, Any]:
         for layer in layers
         if layer["spared"]
     ]
+    # `quantize` knows nothing of the layers that the command's patterns and defaults leave out, such as a head.
+    left_out = [{"layers": glob.escape(name), "precision": high, "passes": [*PASSES]} for name in network.unconverted]
+    convolutions = any(isinstance(layer.module, CONVOLUTIONS) for layer in network.layers.values())
     removed = sum(damages[matmul] for matmul in chosen) / (sum(damages.values()) or 1)
     return {
         "format_version": FORMAT_VERSION,
         "layers": sorted(layers, key=lambda layer: -layer["damage"]),
-        "plan": {"rules": rules, "coverage": left, "damage_removed": removed, "override": _override(rules)},
+        "plan": {
+            "rules": rules + left_out,
+            "convolutions": convolutions,
+            "coverage": left,
+            "damage_removed": removed,
+            "override": _override(rules),
+        },
         "config": config.plain() | {"sensitivity": {"share": share, "batches": batches}},
     }
 

@@ -48,7 +48,7 @@ class Quantized(LossScaled):
     around: Literal["auto", "fp32", "bf16", "bf16_o2", "fp16", "fp16_o2"]
     include: list[Pattern] | None
     exclude: list[Pattern]
-    convolutions: bool
+    convolutions: bool | Literal["auto"]
     linear_only: bool
     rules: list[RuleSection]
 

@@ -12,6 +12,7 @@
 constexpr int64_t PARALLEL_VALUES = 1 << 15;  // fewer are not worth a second thread
 
 enum Rule { DELAYED, EXACT, POWER_OF_TWO, MX_CEIL, MX_FLOOR, TWO_LEVEL };
+constexpr float NO_HISTORY = 0;  // as a delayed scale
 
 inline Floats floor_power_of_two(Floats values) { return (Floats)((Words)values & 0x7F800000); }
 

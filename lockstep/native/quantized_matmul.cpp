@@ -18,8 +18,10 @@ struct Argument {  // precision/native.py packs these bytes
     Operand of(int64_t member, int threads) const {
         Matrix own = matrix;
         own.data += member * matrix.member_stride;
-        return {own, cast, delayed_scales ? delayed_scales[member * scale_stride] : 1,
-                keys ? keys[member * key_stride] : 0, threads};
+        const float scale = delayed_scales ? delayed_scales[member * scale_stride] : 1;
+        Cast used = cast;
+        if (cast.rule == DELAYED && scale == NO_HISTORY) used.rule = EXACT;
+        return {own, used, scale, keys ? keys[member * key_stride] : 0, threads};
     }
 };
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -16,15 +17,23 @@ from torch import Tensor
 from lockstep.core.batch import Batch
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
-from lockstep.engines.engine import Engine
+from lockstep.engines.engine import MODEL_STATE, Engine
 from lockstep.engines.turns import ABSENT
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.parity.findings import Finding, Report, report
 from lockstep.parity.noise import RoundingNoise
 from lockstep.parity.recipe import PlainRecipe, recipe_differences
-from lockstep.parity.reference import MicroBatch, Reference, micro_batches_by_rank, micro_batches_by_replica
+from lockstep.parity.reference import MicroBatch, Reference, Step, micro_batches_by_rank, micro_batches_by_replica
 from lockstep.parity.tolerances import Tolerances
-from lockstep.parity.traces import Trace, differences, uncut_differences, update_differences, zero_in_theory
+from lockstep.parity.traces import (
+    Trace,
+    buffer_differences,
+    changed,
+    differences,
+    uncut_differences,
+    update_differences,
+    zero_in_theory,
+)
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 
 _MOST_SKIPPED = 60  # enough for a loss scale to fall from 2 ** 24 to 1
@@ -32,7 +41,7 @@ _MOST_SKIPPED = 60  # enough for a loss scale to fall from 2 ** 24 to 1
 
 @dataclass
 class EngineCheck:
-    """Steps an engine, and compares each step's outputs, gradients and update with the references'."""
+    """Steps an engine, and compares each step's outputs, gradients, buffers and update with the references'."""
 
     engine: Engine
     references: Sequence[Reference]  # for each member
@@ -44,6 +53,7 @@ class EngineCheck:
     world: World
     recipes: Sequence[PlainRecipe] = ()  # for each member, if the engine's recipe can be run plainly
     converted: Mapping[str, str] = field(default_factory=dict)  # the weight of each converted layer
+    noisy: Sequence[str] | None = ()  # the modules that draw random numbers; None if they cannot be silenced
     _noise: dict[int, RoundingNoise] = field(default_factory=lambda: defaultdict(RoundingNoise))
     _optimizers: dict[tuple[int, int], LastingOptimizer] = field(default_factory=dict)
     _cuts_batch_statistics: bool = False
@@ -79,12 +89,14 @@ class EngineCheck:
                 judged = bool(dead[member] or (applied[member] and updates[member] <= warm_up + steps))
                 absent = {key for key, flags in under(ABSENT, metrics).items() if flags[member]}
                 own_metrics = {key: values[member] for key, values in metrics.items() if key not in absent}
-                if judged:
-                    is_warm = bool(dead[member] or updates[member] > warm_up)
-                    findings += self._passes(step, member, own_metrics, before, own, whole, is_warm)
+                if not judged:
+                    continue
+                is_warm = bool(dead[member] or updates[member] > warm_up)
+                found, moved = self._passes(step, member, own_metrics, before, own, whole, is_warm)
+                findings += found
                 if applied[member]:
-                    found = list(self._updates(step, int(updates[member]) - 1, member, own_metrics, before, after))
-                    findings += found if judged else []
+                    findings += self._buffers(step, member, own_metrics, before, after, moved) if is_warm else []
+                    findings += self._updates(step, int(updates[member]) - 1, member, own_metrics, before, after, moved)
             if dead.any():
                 break
         if updates.min() < warm_up + steps and all(finding.passed for finding in findings):  # the reference fails too
@@ -142,10 +154,9 @@ class EngineCheck:
         own_batch: Batch,
         whole_batch: Batch,
         is_warm: bool,
-    ) -> Iterator[Finding]:
-        """Compare one member's forward and backward pass with the reference's, from the same weights."""
+    ) -> tuple[list[Finding], Mapping[str, Tensor]]:
+        """Compare one member's passes with the reference's, from the same state. Also return what those moved."""
         reference = self.references[member]
-        tensors = self._replicas(state, member)
         inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
         layout = reference.layout
         parts: list[MicroBatch] = list(
@@ -160,24 +171,54 @@ class EngineCheck:
             for key, output in own.items()
         }
         actual = Trace(metrics["train/loss"], outputs, under("gradient/", metrics))
-        given = (tensors, inputs, targets, parts)
-        expected = reference.trace(*given, {})
-        vanishing = zero_in_theory(expected, partial(reference.in_fp64, *given))
+        given = Step(step, self._starts(state, member), inputs, targets, parts)
+        guided = expected = reference.trace(given)
+        vanishing = zero_in_theory(expected, partial(reference.in_fp64, given))
+        findings: list[Finding] = []
         if is_warm:
-            guided = reference.trace(*given, outputs) if outputs else expected
+            guided = reference.trace(given, outputs) if outputs else expected
             if self.tolerances.roundoff:
-                guided = guided._replace(scrambled=replace(reference, scrambles=True).trace(*given, {}).gradients)
-            yield from differences(step, actual, expected, guided, vanishing, self.tolerances)
+                guided = guided._replace(scrambled=replace(reference, scrambles=True).trace(given).gradients)
+            findings += differences(step, actual, expected, guided, vanishing, self.tolerances)
             self._noise[member].add(step, actual, guided, vanishing)
         if self.recipes:
             on_this_rank = actual._replace(outputs=under("output/", metrics))
             plain = self.recipes[member].trace(step, select(state, member), own_batch, on_this_rank.outputs)
-            yield from recipe_differences(step, on_this_rank, plain, vanishing, self.tolerances)
-        if len(parts) > 1 and not reference.has_batch_statistics and (not layout or _only_splits_the_batch(layout)):
-            uncut = replace(reference, layout=None).trace(
-                tensors, inputs, targets, [MicroBatch("0.0", slice(None))], {}
-            )
-            yield from uncut_differences(step, expected, uncut, self.tolerances)
+            findings += recipe_differences(step, on_this_rank, plain, vanishing, self.tolerances)
+        is_only_cut = not reference.has_batch_statistics and (not layout or _only_splits_the_batch(layout))
+        if len(parts) > 1 and is_only_cut and self.noisy is not None:
+            quiet = replace(reference, quiet=self.noisy)  # since the parts of a batch draw other noise than the whole
+            cut = expected if quiet.quiet == reference.quiet else quiet.trace(given)
+            uncut = replace(quiet, layout=None).trace(given._replace(parts=[MicroBatch(0, 0, slice(None))]))
+            findings += uncut_differences(step, cut, uncut, self.tolerances)
+        return findings, guided.moved
+
+    def _starts(self, state: dict[str, Tensor], member: int) -> list[dict[str, Tensor]]:
+        """The model's whole state on each replica or rank."""
+        tensors = self._replicas(state, member)
+        extra = state[MODEL_STATE][member] if MODEL_STATE in state else None
+        if self.references[member].layout:
+            extras = [None] * len(tensors) if extra is None else list(extra)
+        else:
+            extras = self.world.gather(extra)
+        return [own if extra is None else own | {MODEL_STATE: extra} for own, extra in zip(cycle(tensors), extras)]
+
+    def _buffers(
+        self,
+        step: int,
+        member: int,
+        metrics: dict[str, Tensor],
+        before: dict[str, Tensor],
+        after: dict[str, Tensor],
+        moved: Mapping[str, Tensor],
+    ) -> Iterator[Finding]:
+        """Compare what the passes have changed on either side, beside the weights that are trained."""
+        start, end = (self._replicas(state, member, ("buffers/",))[0] for state in (before, after))
+        trained = under("gradient/", metrics) | self._replicas(before, member, ("weights/",))[0]
+        names = [name for name in dict(moved) | changed(start, end) if name not in trained]
+        if self.world.rank:  # the ranks average only their floats
+            names = [name for name in names if name not in end or end[name].is_floating_point()]
+        return buffer_differences(step, names, start, end, start | dict(moved), self.tolerances.output)
 
     def _updates(
         self,
@@ -187,6 +228,7 @@ class EngineCheck:
         metrics: dict[str, Tensor],
         before: dict[str, Tensor],
         after: dict[str, Tensor],
+        moved: Mapping[str, Tensor],
     ) -> Iterator[Finding]:
         """Compare one member's update with that of a plain optimizer, which is given the engine's gradients."""
         gradients = under("gradient/", metrics)
@@ -201,7 +243,8 @@ class EngineCheck:
             if any(path.endswith("/data") for path in under(f"moments/{key}/", before))
         }
         ends = self._replicas(after, member)
-        for replica, start in enumerate(self._replicas(before, member)):
+        for replica, tensors in enumerate(self._replicas(before, member)):
+            start = tensors | dict(moved)  # a forward pass may constrain its weights
             if (member, replica) not in self._optimizers:
                 self._optimizers[member, replica] = self.optimizer(member, replica)
             lasting = self._optimizers[member, replica]

@@ -11,7 +11,7 @@ from torch import Tensor
 from lockstep.precision.coverage import Coverage
 from lockstep.report.parity_text import parity_lines
 
-Kind = Literal["loss", "output", "gradient", "update"]
+Kind = Literal["loss", "output", "gradient", "buffer", "update"]
 Check = Literal[
     "error",  # against fp32
     "scale",  # of a gradient against fp32's, over all steps
@@ -19,6 +19,7 @@ Check = Literal[
     "matmul",  # a converted layer's, on random operands; listed only if it fails
     "rounding",  # the same, if its error is below the tolerance, so that it cannot have been quantised
 ]
+WHOLE = "the whole model"  # names the finding that nothing in it is quantised
 UNCUT = "the uncut batch"  # names the findings that compare a batch in parts with the whole of it
 _EXACT_DB = 200.0
 
@@ -48,6 +49,10 @@ class Finding:
         place = "the loss" if self.kind == "loss" else f"the {self.kind} of {self.name}"
         if self.name == UNCUT:
             place = f"the {self.kind} from the batch in parts, against that from the uncut batch,"
+        if self.name == WHOLE:
+            return "nothing is quantised, so the comparison says nothing about this precision"
+        if self.kind == "buffer":
+            place = f"the change in the buffer {self.name}"
         if self.check == "rounding":
             return f"on random operands, {place} is within {self.relative:.2g} of fp32's, so its quantisation is off"
         when = {"scale": f"up to step {self.step}", "matmul": "on random operands"}.get(
@@ -71,6 +76,11 @@ class LayerNoise(NamedTuple):
     scale: float | None  # of that gradient
 
 
+def nothing_quantized(error: float = 0.0, least: float = 1.0) -> Finding:
+    """Stands for a largest `error` that is below the `least` that a low precision would cause."""
+    return Finding("output", WHOLE, 1, error, error, least, "rounding")
+
+
 def _decibels(relative: float) -> float:
     return min(_EXACT_DB, -20 * math.log10(relative)) if relative else _EXACT_DB
 
@@ -88,7 +98,7 @@ def measure(actual: Tensor, expected: Tensor, scale: float = 0.0, slack: Tensor 
 
 
 def as_doubles(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().to_dense()
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
@@ -97,7 +107,7 @@ class Report:
     """The outcome of a comparison. Printing it gives the conclusion and the worst tensors."""
 
     findings: tuple[Finding, ...]  # each tensor at its worst step, in the order of execution
-    first: Finding | None  # where the two first part: forward through the layers, back again, then the updates
+    first: Finding | None  # where the two first part: forward through the layers, back again, buffers, updates
     steps: int
     notes: tuple[str, ...] = ()
     layers: tuple[LayerNoise, ...] = ()  # those that are converted, in the model's order
@@ -148,7 +158,7 @@ def as_json(of: Report) -> dict[str, Any]:
         "steps": of.steps,
         "notes": list(of.notes),
         "first": of.first and row(of.first),
-        "precision": of.coverage and {"coverage": of.coverage.share, "warning": of.coverage.warning()},
+        "precision": of.coverage and of.coverage.summary(),
         "layers": [layer_row(layer) for layer in of.layers],
         "rows": [row(finding) for finding in of.findings],
     }

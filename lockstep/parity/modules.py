@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,33 @@ from torch import Tensor, nn
 from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
 from lockstep.core.trees import under
+from lockstep.engines.seeding import StepSeeds, generators_preserved
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature, entries
-from lockstep.modules.modes import start_training
-from lockstep.parity.findings import Finding, Report, report
+from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.noise import noisy_modules, rewound, silence
+from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike
+from lockstep.parity.findings import Finding, Report, nothing_quantized, report
 from lockstep.parity.noise import RoundingNoise
 from lockstep.parity.tf32 import without_tf32
-from lockstep.parity.tolerances import tolerances_of
-from lockstep.parity.traces import Trace, differences, gradients_of, update_differences, zero_in_theory
-from lockstep.precision.policy import precision_named
+from lockstep.parity.tolerances import roundoffs, tolerances_of
+from lockstep.parity.traces import (
+    Trace,
+    buffer_differences,
+    changed,
+    differences,
+    gradients_of,
+    update_differences,
+    zero_in_theory,
+)
+from lockstep.precision.conversion import is_converted
+from lockstep.precision.loop_tape import steps_preserved
+from lockstep.precision.policy import Precision, precision_named
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+_HOST = torch.device("cpu")
+_LEAST_ROUNDING = 1 / 16  # of a format's roundoff: a quantised matmul's error is about half of that roundoff
 
 
 def compare(
@@ -37,11 +53,12 @@ def compare(
     optimizer: OptimizerFactory | None = None,
     precision: str = "fp32",
     tolerance: float | None = None,
+    noise: bool = True,
 ) -> Report:
-    """Train two modules side by side, and compare their losses, layer outputs, gradients and updates by name.
+    """Train two modules side by side, and compare their losses, outputs, gradients, buffers and updates by name.
 
-    Both should start with the same weights, and are left as they were. Dropout is off. After the first step the
-    reference restarts from the candidate's weights, so that errors do not add up.
+    Both should start with the same weights, and are left as they were. They run in training mode, with the same
+    random numbers. After the first step the reference restarts from the candidate's weights, so errors do not add up.
 
     Args:
         reference: The module that is known to be right.
@@ -53,8 +70,10 @@ def compare(
             the entry named `loss` or `logits`.
         loss_scale: Multiplies the candidate's loss for its backward pass.
         optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
-        precision: The candidate's precision, named as in the config. It sets the tolerances.
+        precision: The candidate's precision, named as in the config. It sets the tolerances. In 8 or 4 bits, a
+            candidate that shows no rounding fails.
         tolerance: The largest relative error allowed in any tensor, in place of those tolerances.
+        noise: False turns dropout off, for modules that draw in different ways. Unless both are on a CPU, it is off.
 
     Returns:
         A report, which prints as a table. `passed` says whether every tensor was within its tolerance, `first` is the
@@ -65,8 +84,8 @@ def compare(
         >>> report = compare(model, copy.deepcopy(model).double(), [{"input": torch.randn(8, 4)}])
         >>> assert report.passed, report
     """
-    usual = tolerances_of(precision_named(precision, torch.device("cpu")))
-    tolerances = usual.overridden(tolerance, tolerance, tolerance)
+    named = precision_named(precision, _HOST)
+    tolerances = tolerances_of(named).overridden(tolerance, tolerance, tolerance)
     if isinstance(batches, Mapping):
         raise UserError("batches is one dict, and must list several. For one batch, give [batch].")
     chosen = list(itertools.islice(batches, max(steps, 0)))
@@ -85,16 +104,22 @@ def compare(
     optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
     spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
-    noise = RoundingNoise()
-    with _borrowed(reference), _borrowed(candidate), without_tf32():
+    rounding = RoundingNoise()
+    with _borrowed(reference), _borrowed(candidate), steps_preserved(), without_tf32(), ExitStack() as stack:
+        first = partial(_forward, arguments=_arguments(reference, chosen[0]))
+        notes += _share_noise(reference, candidate, first, noise, stack)
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
-            run = partial(_trace, arguments=_arguments(reference, batch), loss=loss)
+            run = partial(_trace, arguments=_arguments(reference, batch), loss=loss, step=step)
+            starts = [changed({}, _untrained(each)) for each in (candidate, reference)]
             actual = run(candidate, {}, scale=loss_scale)
-            expected = run(reference, {})
+            with rewound(reference), steps_preserved():
+                expected = run(reference, {})
+            with rewound(reference), steps_preserved():
+                vanishing = zero_in_theory(expected, partial(_in_fp64, run, reference))
             guided = run(reference, actual.outputs)
-            vanishing = zero_in_theory(expected, partial(_in_fp64, run, reference))
             findings += differences(step, actual, expected, guided, vanishing, tolerances)
-            noise.add(step, actual, guided, vanishing)
+            findings += _follow_buffers(step, candidate, reference, starts, tolerances.output)
+            rounding.add(step, actual, guided, vanishing)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
             _assign(theirs, before)
             for weights, each in zip((ours, theirs), optimizers, strict=True):
@@ -103,7 +128,62 @@ def compare(
                 each.step()
             findings += update_differences(step, before, {**ours}, {**theirs}, spacing, tolerances.update)
             _assign(theirs, ours)
-    return report([*findings, *noise.scale_findings(tolerances)], steps, notes)
+    if named.recipe and not any(map(is_converted, reference.modules())):
+        findings += _unless_rounded(findings, named)
+    return report([*findings, *rounding.scale_findings(tolerances)], steps, notes)
+
+
+def _share_noise(
+    reference: nn.Module, candidate: nn.Module, forward: Callable[[nn.Module], Any], wanted: bool, stack: ExitStack
+) -> list[str]:
+    """Arrange that both draw the same random numbers, or else none. Return what the report must say about that."""
+
+    def noisy(model: nn.Module) -> list[str]:
+        with steps_preserved(), torch.compiler.set_stance("force_eager"):
+            return noisy_modules(model, partial(forward, model))
+
+    found = {model: noisy(model) for model in (reference, candidate)}
+    if not any(found.values()):
+        return []
+    devices = {next(model.parameters()).device for model in found}
+    stack.enter_context(drawing_alike())
+    stack.enter_context(compiling_eager_draws())
+    if wanted and devices == {_HOST}:
+        return []
+    for model, names in found.items():
+        silence(model, names)
+    if len(devices) > 1 and (left := noisy(reference)):
+        raise cannot_share(left, "Put both modules on one device.")
+    return about_silenced(found[reference] or found[candidate])
+
+
+def _untrained(model: nn.Module) -> dict[str, Tensor]:
+    frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
+    return _plainly_named(dict(model.named_buffers()) | frozen)
+
+
+def _follow_buffers(
+    step: int, candidate: nn.Module, reference: nn.Module, starts: list[dict[str, Tensor]], tolerance: float
+) -> list[Finding]:
+    """Compare those that either side has changed, and give the reference the candidate's.
+
+    The candidate may have buffers of its own, and may do without those that the reference does not save.
+    """
+    ours, theirs = _untrained(candidate), _untrained(reference)
+    saved = _plainly_named(reference.state_dict())
+    moved = changed(starts[1], theirs) | changed(starts[0], ours)
+    names = [name for name in moved if name in theirs and (name in ours or name in saved)]
+    findings = list(buffer_differences(step, names, starts[1], ours, theirs, tolerance))
+    alike = [name for name in names if name in ours and ours[name].shape == theirs[name].shape]
+    _assign({name: theirs[name] for name in alike}, ours)
+    return findings
+
+
+def _unless_rounded(findings: list[Finding], precision: Precision) -> list[Finding]:
+    """Whoever has quantised the candidate, that shows in its errors."""
+    error = max(finding.relative for finding in findings)
+    least = _LEAST_ROUNDING * min(roundoffs(precision))
+    return [nothing_quantized(error, least)] if error < least else []
 
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
@@ -113,13 +193,7 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
     return signature, batch if signature.passing == "whole" else plain
 
 
-def _trace(
-    model: nn.Module,
-    their_outputs: dict[str, Tensor],
-    arguments: tuple[Signature, Any],
-    loss: Callable[[Any], Tensor] | None,
-    scale: float = 1.0,
-) -> Trace:
+def _forward(model: nn.Module, arguments: tuple[Signature, Any]) -> Any:
     weight = next(model.parameters())
     signature, batch = arguments
 
@@ -128,9 +202,21 @@ def _trace(
             return value
         return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
 
+    return signature.outputs(model, map_leaves(moved, batch))
+
+
+def _trace(
+    model: nn.Module,
+    their_outputs: dict[str, Tensor],
+    arguments: tuple[Signature, Any],
+    loss: Callable[[Any], Tensor] | None,
+    step: int,
+    scale: float = 1.0,
+) -> Trace:
+    StepSeeds(0, next(model.parameters()).device).enter(step)
     recorder = ActivationRecorder(under("0/", their_outputs))
     with hooked(model, recorder):
-        output = signature.outputs(model, map_leaves(moved, batch))
+        output = _forward(model, arguments)
     terms = loss(output) if loss else _usual_terms(output)
     total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale
     outputs = {f"0/{name}": activation for name, activation in recorder.take().items()}
@@ -160,24 +246,19 @@ def _plainly_named(named: dict[str, Any]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _assign(weights: dict[str, nn.Parameter], values: dict[str, Any]) -> None:
+def _assign(weights: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name, weight in weights.items():
         weight.copy_(values[name])
 
 
 @contextmanager
 def _borrowed(model: nn.Module) -> Iterator[None]:
-    """Restore a module's tensors and modes afterwards. A copy would not do, since it loses their hooks."""
-    tensors = [(tensor, tensor.detach().clone(), tensor.grad) for tensor in (*model.parameters(), *model.buffers())]
-    modes = [
-        (layer, {k: v for k, v in vars(layer).items() if k in ("training", "dropout")}) for layer in model.modules()
-    ]
-    start_training(model, noise=False)
+    """Train a module, and restore it afterwards. A copy would not do, since it loses its tensors' hooks."""
+    grads = [(weight, weight.grad) for weight in model.parameters()]
     try:
-        yield
+        with rewound(model), generators_preserved(grads[0][0].device):
+            start_training(model, frozen_modules(model))
+            yield
     finally:
-        for tensor, values, grad in tensors:
-            tensor.detach().copy_(values)
-            tensor.grad = grad
-        for layer, mode in modes:
-            vars(layer).update(mode)
+        for weight, grad in grads:
+            weight.grad = grad

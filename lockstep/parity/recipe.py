@@ -13,12 +13,13 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch
 from lockstep.core.trees import select, under
-from lockstep.engines.engine import DELAYED_SCALES
+from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE
+from lockstep.engines.seeding import StepSeeds
 from lockstep.native.build import REFERENCE
 from lockstep.parity.findings import Finding
-from lockstep.parity.reference import take_tensors
+from lockstep.parity.reference import take_state
 from lockstep.parity.tolerances import Tolerances
-from lockstep.parity.traces import Trace, gradient_differences, output_differences
+from lockstep.parity.traces import Trace, add_gradients, gradient_differences, output_differences
 from lockstep.precision.policy import Precision
 from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.tape import Operands
@@ -31,7 +32,7 @@ class PlainRecipe:
         plain = replace(precision, emulated=True, kernel=REFERENCE)
         self._network = members.in_precision(plain).network(members.prepared(member))
         self._settings = members.settings
-        self._seed = rounding_seed(members.models.seed(member), self._network.device)
+        self._seed = members.models.seed(member)
         self._member = member
 
     def trace(self, step: int, state: dict[str, Tensor], batch: Batch, their_outputs: dict[str, Tensor]) -> Trace:
@@ -40,7 +41,10 @@ class PlainRecipe:
         task = self._settings.task
         world = batch.shard.world
         assert network.recorder
-        take_tensors(network.model, under("weights/", state) | under("buffers/", state))
+        extra = {MODEL_STATE: state[MODEL_STATE]} if MODEL_STATE in state else {}
+        take_state(network.model, under("weights/", state) | under("buffers/", state) | extra, network.device)
+        StepSeeds(self._seed, network.device, world.rank).enter(step)
+        seed = rounding_seed(self._seed, network.device)
         network.zero_grad()
         inputs, targets = batch.member(self._member)
         scales = state[DELAYED_SCALES].to(network.device)
@@ -49,10 +53,10 @@ class PlainRecipe:
         outputs: dict[str, Tensor] = {}
         for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
             network.recorder.replacing = under(f"{number}/", their_outputs)
-            operands = Operands(scales, network.probe(0), key=pass_key(self._seed, step - 1, number, world))
+            operands = Operands(scales, network.probe(0), key=pass_key(seed, step - 1, number, world))
             loss = task.loss(network(select(inputs, samples), operands), targets[samples])
             outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}
-            (loss.total * (loss_scale * share)).backward()
+            add_gradients(loss.total * (loss_scale * share))
             total += loss.total.item() * share
             count += float(loss.counted) * share
         own = {name: w.grad.to_dense().cpu() for name, w in network.model.named_parameters() if w.grad is not None}

@@ -1,9 +1,11 @@
 """What an engine's step must compute, worked out by plain eager PyTorch on the CPU."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,27 +15,46 @@ from lockstep.core.batch import Inputs, all_micro_batches
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
+from lockstep.engines.engine import MODEL_STATE, load_model_state
+from lockstep.engines.seeding import StepSeeds
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
-from lockstep.modules.tensors import named_tensors
-from lockstep.parity.traces import Trace, gradients_of
+from lockstep.modules.noise import rewound, silence
+from lockstep.modules.tensors import fit_buffers, named_tensors
+from lockstep.parity.traces import Trace, add_gradients, changed, gradients_in, gradients_of
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.loss_only import OwnLoss
 from lockstep.tasks.task import Task
 
+_HOST = torch.device("cpu")
+
 
 class MicroBatch(NamedTuple):
     """Samples that go through the model together, and so share BatchNorm's statistics."""
 
-    key: str  # the rank or the replica, and the micro-batch
+    owner: int  # the rank or the replica
+    number: int
     samples: slice
-    replica: int = 0
+
+
+class Step(NamedTuple):
+    """What a step starts from."""
+
+    number: int
+    states: Sequence[Mapping[str, Tensor]]  # of the model, for each rank or replica
+    inputs: Inputs
+    targets: Tensor
+    parts: Sequence[MicroBatch]
+
+    def by_owner(self) -> list[list[MicroBatch]]:
+        owners = dict.fromkeys(part.owner for part in self.parts)
+        return [[part for part in self.parts if part.owner == owner] for owner in owners]
 
 
 def micro_batches_by_rank(total: int, most: int, world: World) -> Iterator[MicroBatch]:
     for (rank, number), samples in all_micro_batches(total, most, world.size).items():
-        yield MicroBatch(f"{rank}.{number}", samples)
+        yield MicroBatch(rank, number, samples)
 
 
 def micro_batches_by_replica(total: int, layout: Layout) -> Iterator[MicroBatch]:
@@ -42,102 +63,139 @@ def micro_batches_by_replica(total: int, layout: Layout) -> Iterator[MicroBatch]
     for index in range(layout.accumulate):
         for replica, own in enumerate(slices):
             start = (index * (max(slices) + 1) + own) * size
-            yield MicroBatch(f"{replica}.{index}", slice(start, start + size), replica)
+            yield MicroBatch(replica, index, slice(start, start + size))
 
 
-def take_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+def take_state(model: nn.Module, state: Mapping[str, Tensor], device: torch.device) -> None:
+    """Give a model the weights, the buffers and the other state that an engine's model has."""
+    own = named_tensors(model)
+    weights = dict(model.named_parameters())
+    resized = {name for name in state.keys() - weights if name not in own or own[name].shape != state[name].shape}
+    fit_buffers(model, {name: state[name] for name in resized - {MODEL_STATE}}, device)
     for name, tensor in named_tensors(model).items():
-        if name in tensors and tensors[name].shape == tensor.shape and not tensor.is_sparse:
-            tensor.detach().copy_(tensors[name])
+        if name in state and state[name].shape == tensor.shape and not tensor.is_sparse:
+            tensor.detach().copy_(state[name])
+    load_model_state(model, state, device)
 
 
 @dataclass(frozen=True)
 class Reference:
-    """One member as a plain fp32 model on the CPU."""
+    """One member as a plain fp32 model on the CPU, in training mode."""
 
-    model: nn.Module  # as one replica has it; its tensors are replaced for every trace
+    model: nn.Module  # as one replica has it; every trace replaces its state, and puts it back
     signature: Signature
     task: Task
+    seed: int
     layout: Layout | None = None
+    quiet: Sequence[str] = ()  # the modules whose noise is off
     scrambles: bool = False  # gives the gradient of each of the model's outputs a random sign
 
     @property
     def has_batch_statistics(self) -> bool:
         return any(isinstance(layer, BatchNormBase) and layer.training for layer in self.model.modules())
 
-    def trace(
-        self,
-        tensors: list[dict[str, Tensor]],
-        inputs: Inputs,
-        targets: Tensor,
-        parts: list[MicroBatch],
-        their_outputs: dict[str, Tensor],
-    ) -> Trace:
-        """Run the model on each micro-batch, and the loss on the whole batch. `tensors` has each replica's weights."""
+    def trace(self, step: Step, their_outputs: Mapping[str, Tensor] = {}) -> Trace:
+        """Run the model on each micro-batch, and the loss on the whole batch."""
         if self.layout:
-            return self._by_replica(self.layout, tensors, inputs, targets, parts, their_outputs)
-        take_tensors(self.model, tensors[0])
-        passes = [self._forward(inputs, part, their_outputs) for part in parts]
-        size = 0.0
-        if isinstance(self.task, OwnLoss):
-            shares = [len(targets[part.samples]) / len(targets) for part in parts]
-            terms = [
-                (out, targets[part.samples], share) for (out, _), part, share in zip(passes, parts, shares, strict=True)
-            ]
-            loss = torch.stack([self.task.loss(out, labels).total * share for out, labels, share in terms]).sum()
-            size = sum(self.task.loss(out.abs(), labels).total.item() * share for out, labels, share in terms)
-        else:
-            loss = self.task.loss(torch.cat([torch.atleast_1d(out) for out, _ in passes]), targets).mean()
-        activations = {key: output for _, own in passes for key, output in own.items()}
-        return Trace(loss.detach(), activations, gradients_of(self.model, loss), size)
+            return self._by_replica(self.layout, step, their_outputs)
+        ranks = step.by_owner()
+        outputs: list[list[Tensor]] = [[] for _ in ranks]
+        # One model plays every rank in turn, so each rank's gradient is taken with the others' outputs held fixed.
+        for index, parts in list(enumerate(ranks))[1:]:
+            with self._as_owner(step, parts[0].owner):
+                outputs[index] = [self._forward(step, part, their_outputs, {}).detach() for part in parts]
+        self.model.zero_grad()
+        activations: dict[str, Tensor] = {}
+        moved = []
+        for index, parts in enumerate(ranks):
+            with self._as_owner(step, parts[0].owner):
+                outputs[index] = [self._forward(step, part, their_outputs, activations) for part in parts]
+                loss, size = self._loss(step, list(chain(*outputs)))
+                add_gradients(loss)
+                outputs[index] = [output.detach() for output in outputs[index]]
+                moved.append(changed(step.states[parts[0].owner], named_tensors(self.model)))
+        return Trace(loss.detach(), activations, gradients_in(self.model), size, moved=_averaged(step, moved))
 
-    def _by_replica(
-        self,
-        layout: Layout,
-        tensors: list[dict[str, Tensor]],
-        inputs: Inputs,
-        targets: Tensor,
-        parts: list[MicroBatch],
-        their_outputs: dict[str, Tensor],
-    ) -> Trace:
+    def _loss(self, step: Step, outputs: Sequence[Tensor]) -> tuple[Tensor, float]:
+        """With the size of its terms, if they may cancel."""
+        if not isinstance(self.task, OwnLoss):
+            return self.task.loss(torch.cat([torch.atleast_1d(out) for out in outputs]), step.targets).mean(), 0.0
+        labels = [step.targets[part.samples] for part in step.parts]
+        terms = [(out, own, len(own) / len(step.targets)) for out, own in zip(outputs, labels, strict=True)]
+        loss = torch.stack([self.task.loss(out, own).total * share for out, own, share in terms]).sum()
+        return loss, sum(self.task.loss(out.abs(), own).total.item() * share for out, own, share in terms)
+
+    def _by_replica(self, layout: Layout, step: Step, their_outputs: Mapping[str, Tensor]) -> Trace:
         """Each replica has a loss of its own. A sharded weight's gradient has a row for each shard."""
         total = torch.zeros(())
         count = 0.0
         size = 0.0
         activations: dict[str, Tensor] = {}
         gradients: dict[str, Tensor] = {}
-        for part in parts:
-            take_tensors(self.model, tensors[part.replica])
-            outputs, own = self._forward(inputs, part, their_outputs)
-            activations |= own
-            loss = self.task.loss(outputs, targets[part.samples])
-            total = total + loss.total.detach()
-            count += float(loss.counted)
-            if isinstance(self.task, OwnLoss):
-                size += self.task.loss(outputs.abs(), targets[part.samples]).total.item() / len(parts)
-            for name, grad in gradients_of(self.model, loss.total).items():
-                if is_sharded(layout, name):
-                    shards = torch.tensor(shards_of(layout, name))
-                    grad = torch.stack([grad * (shard == shards[part.replica]) for shard in shards.unique()])
-                gradients[name] = gradients.get(name, 0) + grad
-        factor = reciprocal(count) * (len(parts) if layout.reduction == "sum" else 1)
-        return Trace(total * reciprocal(count), activations, {name: g * factor for name, g in gradients.items()}, size)
+        moved = []
+        for replica, parts in enumerate(step.by_owner()):
+            with self._as_owner(step, replica):
+                for part in parts:
+                    outputs = self._forward(step, part, their_outputs, activations)
+                    labels = step.targets[part.samples]
+                    loss = self.task.loss(outputs, labels)
+                    total = total + loss.total.detach()
+                    count += float(loss.counted)
+                    if isinstance(self.task, OwnLoss):
+                        size += self.task.loss(outputs.abs(), labels).total.item() / len(step.parts)
+                    for name, grad in gradients_of(self.model, loss.total).items():
+                        gradients[name] = gradients.get(name, 0) + _in_its_row(grad, layout, name, replica)
+                moved.append(changed(step.states[replica], named_tensors(self.model)))
+        factor = reciprocal(count) * (len(step.parts) if layout.reduction == "sum" else 1)
+        gradients = {name: grad * factor for name, grad in gradients.items()}
+        return Trace(total * reciprocal(count), activations, gradients, size, moved=_averaged(step, moved))
+
+    @contextmanager
+    def _as_owner(self, step: Step, owner: int) -> Iterator[None]:
+        """Start as a rank or a replica starts the step, with its state and its random numbers."""
+        with rewound(self.model):
+            take_state(self.model, step.states[owner], _HOST)
+            silence(self.model, self.quiet)
+            StepSeeds(self.seed, _HOST, owner).enter(step.number)
+            yield
 
     def _forward(
-        self, inputs: Inputs, part: MicroBatch, their_outputs: dict[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        recorder = ActivationRecorder(under(f"{part.key}/", their_outputs))
+        self, step: Step, part: MicroBatch, their_outputs: Mapping[str, Tensor], activations: dict[str, Tensor]
+    ) -> Tensor:
+        """Adds the layers' outputs to `activations`."""
+        prefix = f"{part.owner}.{part.number}/"
+        recorder = ActivationRecorder(under(prefix, dict(their_outputs)))
         with hooked(self.model, recorder):
-            outputs = self.signature.call(self.model, tree_map(torch.clone, select(inputs, part.samples)))
+            outputs = self.signature.call(self.model, tree_map(torch.clone, select(step.inputs, part.samples)))
         if self.scrambles and outputs.requires_grad:
             outputs.register_hook(partial(_with_random_signs, seed=part.samples.start or 0))
-        return outputs, {f"{part.key}/{name}": output for name, output in recorder.take().items()}
+        activations.update({prefix + name: output for name, output in recorder.take().items()})
+        return outputs
 
-    def in_fp64(
-        self, tensors: list[dict[str, Tensor]], inputs: Inputs, targets: Tensor, parts: list[MicroBatch]
-    ) -> Trace:
-        inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (inputs, targets))
-        return replace(self, model=copy.deepcopy(self.model).double()).trace(tensors, inputs, targets, parts, {})
+    def in_fp64(self, step: Step) -> Trace:
+        inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (step.inputs, step.targets))
+        wide = replace(self, model=copy.deepcopy(self.model).double())
+        with rewound(self.model):  # which the copy's hooks may still refer to
+            return wide.trace(step._replace(inputs=inputs, targets=targets))
+
+
+def _in_its_row(grad: Tensor, layout: Layout, name: str, replica: int) -> Tensor:
+    if not is_sharded(layout, name):
+        return grad
+    shards = torch.tensor(shards_of(layout, name))
+    return torch.stack([grad * (shard == shards[replica]) for shard in shards.unique()])
+
+
+def _averaged(step: Step, moved: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The ranks or replicas average their floats by their shares of the samples. Other tensors are the first's."""
+    sizes = [sum(len(step.targets[part.samples]) for part in parts) for parts in step.by_owner()]
+    averages = {}
+    for name, first in {name: tensor for own in reversed(moved) for name, tensor in own.items()}.items():
+        each = [own.get(name, step.states[0].get(name, first)) for own in moved]
+        is_averaged = first.is_floating_point() and len(each) > 1 and all(t.shape == first.shape for t in each)
+        terms = (tensor * (size / sum(sizes)) for tensor, size in zip(each, sizes, strict=True))
+        averages[name] = torch.stack(list(terms)).sum(0) if is_averaged else each[0]
+    return averages
 
 
 def _with_random_signs(grad: Tensor, seed: int) -> Tensor:

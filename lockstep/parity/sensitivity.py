@@ -16,17 +16,18 @@ from torch import Tensor, nn
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.modules.modes import frozen_modules, start_training
-from lockstep.modules.tensors import load_stored_state_dict, preserved
-from lockstep.precision.casts import DELAYED
+from lockstep.modules.noise import rewound
+from lockstep.modules.spec import seed_host
+from lockstep.modules.tensors import load_stored_state_dict
+from lockstep.precision.casts import NO_HISTORY
 from lockstep.precision.conversion import Conversion
-from lockstep.precision.coverage import Coverage
+from lockstep.precision.coverage import Coverage, LayerPass
 from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import PASSES, ROLES, Recipe, with_casts
+from lockstep.precision.recipes import PASSES, ROLES, Recipe
 from lockstep.precision.tape import Clock, Operands, Tape
 from lockstep.training.assembly import Training, assemble
 from lockstep.training.setup import Setup
 
-LayerPass = tuple[str, str]  # a layer's name, and one of `PASSES`
 GradientsByModule = dict[str, list[Tensor]]
 
 _NEGLIGIBLE = 1e-8  # of the mean square of all gradients: below it, a module's own is mostly fp32's rounding
@@ -72,15 +73,13 @@ def damage(
     The error is taken module by module, as an optimizer such as Adam sees it, and averaged over the parameters.
     """
     assert precision.recipe
-    # A delayed scale follows the current one, which needs no history.
-    recipe = with_casts(precision.recipe, lambda _, cast: replace(cast, scale=cast.scale.replace(DELAYED, "exact")))
     exact = _gradients(model, loss, seed)
     found = {}
     for number, layer in enumerate(layers):
         key = torch.tensor(seed * len(layers) + number)
-        operands = Operands(torch.ones(1, len(ROLES)), torch.zeros(1, 1, len(ROLES), 0), key=key)
+        operands = Operands(torch.full((1, len(ROLES)), NO_HISTORY), torch.zeros(1, 1, len(ROLES), 0), key=key)
         for name in PASSES:
-            alone = Recipe(**{name: getattr(recipe, name)})
+            alone = Recipe(**{name: getattr(precision.recipe, name)})
             asked = replace(precision, recipe=alone, include=(glob.escape(layer),), exclude=())
             tape = Tape(Clock())
             conversion = Conversion(model, asked, "emulated", tape)
@@ -91,9 +90,10 @@ def damage(
 
 
 def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> GradientsByModule:
-    torch.manual_seed(seed)  # for the same dropout in every pass
+    torch.manual_seed(seed)  # for the same noise in every pass
+    seed_host(seed)
     model.zero_grad()
-    with preserved(model):
+    with rewound(model):
         loss().backward()
     grads: GradientsByModule = defaultdict(list)
     for name, weight in model.named_parameters():
@@ -117,9 +117,8 @@ def _relative_error(grads: GradientsByModule, exact: GradientsByModule) -> float
 
 def spared(damages: Mapping[LayerPass, float], coverage: Coverage, share: float) -> tuple[list[LayerPass], float]:
     """Choose the matmuls to leave unquantised, by their damage for each FLOP. Also return the coverage left."""
-    total = sum(coverage.flops.values())
-    # A layer that the trial pass did not reach costs nothing that is known, and stays quantised.
-    costs = {matmul: coverage.low[matmul[0]] / len(PASSES) / total for matmul in damages if matmul[0] in coverage.low}
+    # A matmul that the trial pass did not reach costs nothing that is known, and stays quantised.
+    costs = {matmul: coverage.low[matmul] for matmul in damages if coverage.low.get(matmul)}
     chosen = []
     left = coverage.share
     for matmul in sorted(costs, key=lambda matmul: -damages[matmul] / costs[matmul]):

@@ -38,7 +38,7 @@ def tolerances_of(precision: Precision) -> Tolerances:
     tolerances = Tolerances(output=10 * half, gradient=max(16 * half, 0.02), roundoff=half, scale=0.02)
     if not precision.recipe:
         return tolerances
-    forward, backward = _roundoffs(precision)
+    forward, backward = roundoffs(precision)
     plain = 0.05 if precision.half else 0.02
     return Tolerances(
         output=max(tolerances.output, min(4 * forward, 0.75)),
@@ -55,11 +55,11 @@ def roundoff_of(format: Format) -> float:
     return 2.0 ** -(format.mantissa_bits + 1)
 
 
-def _roundoffs(precision: Precision) -> tuple[float, float]:
+def roundoffs(precision: Precision) -> tuple[float, float]:
     """The roundoffs of the coarsest format for inputs and weights, and for gradients, in the recipe or any rule."""
     recipes = [precision.recipe, *(rule.precision for rule in precision.rules)]
     casts = [(role, cast) for recipe in recipes if recipe for role, cast in casts_of(recipe)]
-    roundoffs = [(role == GRADIENT, roundoff_of(cast.format)) for role, cast in casts]
-    forward = max((roundoff for of_gradient, roundoff in roundoffs if not of_gradient), default=0.0)
-    backward = max((roundoff for of_gradient, roundoff in roundoffs if of_gradient), default=0.0)
+    found = [(role == GRADIENT, roundoff_of(cast.format)) for role, cast in casts]
+    forward = max((roundoff for of_gradient, roundoff in found if not of_gradient), default=0.0)
+    backward = max((roundoff for of_gradient, roundoff in found if of_gradient), default=0.0)
     return forward, backward

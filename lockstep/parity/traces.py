@@ -1,15 +1,17 @@
 """What one step computes, and the comparison of two such."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.parity.findings import UNCUT, Check, Finding, measure
+from lockstep.parity.findings import UNCUT, Check, Finding, as_doubles, measure
 from lockstep.parity.tolerances import Tolerances
 
 _UNCUT_GRADIENTS = 1e-2
+_LEAST_CHANGE = 1e-2  # of a layer's buffers, against which the error of one that has settled is measured
 
 
 class Trace(NamedTuple):
@@ -20,11 +22,21 @@ class Trace(NamedTuple):
     gradients: dict[str, Tensor]
     loss_size: float = 0.0  # of the terms of a loss in which they may cancel
     scrambled: Mapping[str, Tensor] = {}  # the gradients if that of each of the model's outputs has a random sign
+    moved: Mapping[str, Tensor] = {}  # the buffers and the weights that the pass itself has changed
 
 
 def gradients_of(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
     model.zero_grad()
-    loss.backward()
+    add_gradients(loss)
+    return gradients_in(model)
+
+
+def add_gradients(loss: Tensor) -> None:
+    if loss.requires_grad:  # a model may skip all that it could train
+        loss.backward()
+
+
+def gradients_in(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight.grad.to_dense() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
@@ -114,10 +126,50 @@ def zero_in_theory(expected: Trace, in_fp64: Callable[[], Trace]) -> set[str]:
     """
     try:
         exact = in_fp64().gradients
-    except (RuntimeError, TypeError):  # a model that names its own types
+    except Exception:  # a model that names its own types, or that cannot be copied
         exact = {}
-    noise = {name for name, grad in exact.items() if grad.norm() <= 1e-3 * expected.gradients[name].norm().double()}
-    return noise | {name for name, grad in expected.gradients.items() if not grad.any()}
+    found = expected.gradients.items()
+    return {name for name, grad in found if not grad.any() or exact.get(name, grad).norm() <= 1e-3 * grad.norm()}
+
+
+def changed(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the tensors that are new, or no longer what they were."""
+    dense = {name: tensor.detach().to_dense() for name, tensor in after.items()}
+    return {name: t.clone() for name, t in dense.items() if name not in before or not t.equal(before[name].to_dense())}
+
+
+def buffer_differences(
+    step: int,
+    names: Collection[str],
+    before: Mapping[str, Tensor],
+    actual: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    tolerance: float,
+) -> Iterator[Finding]:
+    """Compare some buffers after a pass, by the size of the change.
+
+    A running mean of centred values changes only by rounding, so a float is judged by the largest change in its layer.
+    """
+
+    def size(name: str) -> float:
+        end = as_doubles(expected[name]).nan_to_num(0, 0, 0)
+        is_comparable = name in before and before[name].shape == expected[name].shape
+        change = end - as_doubles(before[name]).nan_to_num(0, 0, 0) if is_comparable else end
+        least = _LEAST_CHANGE * end.norm().item() if expected[name].is_floating_point() else 0.0
+        return max(change.norm().item(), least) / max(end.numel(), 1) ** 0.5
+
+    floats = [name for name in names if name in expected and expected[name].is_floating_point()]
+    for name in names:
+        if name not in actual or name not in expected or actual[name].shape != expected[name].shape:
+            yield Finding("buffer", name, step, math.inf, math.inf, tolerance)
+            continue
+        beside = [other for other in floats if other.rpartition(".")[0] == name.rpartition(".")[0]]
+        scale = max(map(size, beside if name in floats else [name])) * expected[name].numel() ** 0.5
+        ours, theirs = as_doubles(actual[name]), as_doubles(expected[name])
+        errors = (ours - theirs).masked_fill(ours == theirs, 0)
+        spacing = torch.finfo(actual[name].dtype).eps if actual[name].is_floating_point() else 0.0
+        slack = spacing * theirs.abs().nan_to_num(0, 0)
+        yield Finding("buffer", name, step, *measure(errors, torch.zeros_like(errors), scale, slack), tolerance)
 
 
 def update_differences(
@@ -130,7 +182,7 @@ def update_differences(
 ) -> Iterator[Finding]:
     """Compare the change in each weight, allowing for the `spacing` of the type that holds it."""
     for name, wanted in expected.items():
-        start, end = before[name].cpu().double(), wanted.detach().cpu().double()
+        start, end = as_doubles(before[name]), as_doubles(wanted)
         slack = spacing[name] * torch.maximum(start.abs(), end.abs())
-        errors = measure(actual[name].detach().cpu().double() - start, end - start, slack=slack)
+        errors = measure(as_doubles(actual[name]) - start, end - start, slack=slack)
         yield Finding("update", name, step, *errors, tolerance)

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.noise import rewound, silence
 from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
+from lockstep.parity.draws import about_silenced, cannot_share, drawing_alike
 from lockstep.parity.engines import EngineCheck
-from lockstep.parity.findings import Report
+from lockstep.parity.findings import Report, nothing_quantized
 from lockstep.parity.matmuls import matmul_findings
 from lockstep.parity.recipe import PlainRecipe
 from lockstep.parity.reference import Reference
@@ -29,28 +32,36 @@ def check_training(
     """Check one job that was assembled with `capture`. `optimizer` replaces the job's own in the reference."""
     members = training.members
     models = training.members.models
-    all_notes = ["Dropout and stochastic depth are off on both sides.", *notes]
+    all_notes = [*about_silenced(members.quiet), *notes]
     warm_up = _WARM_UP if members.precision.delayed else 0
     network = training.execution.network
     precision = network.precision
     runs_plainly = _runs_plainly(training)
-    all_notes += _what_is_left_out(precision, runs_plainly, warm_up, steps)
+    all_notes += _what_is_left_out(precision, runs_plainly, warm_up)
 
     def reference(member: int) -> Reference:
         """Each member has its own, since a constructor may draw constants that no `state_dict` holds."""
         model = members.prepared(member).cpu()
-        start_training(model, frozen_modules(model), noise=False)
-        return Reference(model, models.signature(model), training.task, models.setup.layout)
+        start_training(model, frozen_modules(model))
+        signature = models.signature(model)
+        return Reference(model, signature, training.task, models.seed(member), models.setup.layout, members.quiet)
 
     def reference_optimizer(member: int, replica: int) -> LastingOptimizer:
         return LastingOptimizer(models.create(member, replica), optimizer or models.job(member).optimizer)
 
     if reference_optimizer(0, 0).needs_closure:
         raise UserError("Parity follows one gradient a step, and this optimizer asks for several. Check it with SGD.")
+    references = [reference(member) for member in range(models.setup.size)]
+    noisy = members.noisy(references[0].model)
+    with rewound(references[0].model):
+        silence(references[0].model, noisy)
+        in_any_mode = members.noisy(references[0].model) if noisy else []
+    if in_any_mode and members.quiet:
+        raise cannot_share(in_any_mode, "Check this model on the CPU, without a layout or a vendor's back end.")
     limits = members.limits(0)
     check = EngineCheck(
         training.engine,
-        [reference(member) for member in range(models.setup.size)],
+        references,
         reference_optimizer,
         partial(members.settings.schedule.host_factor, warmup_steps=limits.warmup_steps),
         limits.clip_norm,
@@ -59,10 +70,18 @@ def check_training(
         training.batch_world,
         [PlainRecipe(members, precision, member) for member in range(models.setup.size) if runs_plainly],
         {name: layer.weight_name for name, layer in network.layers.items()},
+        None if in_any_mode else noisy,
     )
     whole = training.loader.unshared()
     faults = list(matmul_findings(network)) if network.layers and not precision.vendor else []
-    report = check.run(lambda step: (training.loader.batch(step), whole.batch(step)), steps, warm_up, all_notes, faults)
+    if training.coverage and not training.coverage.share:
+        faults.append(nothing_quantized())
+
+    def batches(step: int) -> tuple[Batch, Batch]:
+        return training.loader.batch(step), whole.batch(step)
+
+    with drawing_alike():
+        report = check.run(batches, steps, warm_up, all_notes, faults)
     return replace(report, coverage=training.coverage)
 
 
@@ -77,7 +96,7 @@ def _runs_plainly(training: Training) -> bool:
     return bool(precision.recipe) and not (precision.level or precision.vendor or training.members.setup.layout)
 
 
-def _what_is_left_out(precision: Precision, runs_plainly: bool, warm_up: int, steps: int) -> list[str]:
+def _what_is_left_out(precision: Precision, runs_plainly: bool, warm_up: int) -> list[str]:
     notes = []
     if precision.recipe and not runs_plainly:
         notes.append(
@@ -87,6 +106,4 @@ def _what_is_left_out(precision: Precision, runs_plainly: bool, warm_up: int, st
     if warm_up:
         compared = "are compared only with the same recipe run plainly" if runs_plainly else "are not compared"
         notes.append(f"The passes of the first {warm_up} updates warm the delayed scales, and {compared}.")
-    if late := [rule.from_step for rule in precision.rules if rule.from_step > warm_up + steps]:
-        notes.append(f"No step is compared under the rule from step {min(late)}. Lower its from_step to check it too.")
     return notes

@@ -20,6 +20,7 @@ Block = tuple[int | None, int | None]
 TENSOR: Block = (None, None)
 ROW: Block = (1, None)
 DELAYED = "delayed"  # the one scale rule with a state, which `History` keeps
+NO_HISTORY = 0.0  # the delayed scale of a tensor that no step has seen, which is scaled by its own amax
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def quantize_operand(
     amax = tensor_amax(blocks) if cast.block == TENSOR else blocks.detach().abs().amax((-3, -1), keepdim=True)
     if cast.scale == DELAYED:
         assert delayed_scale is not None
-        scale, inverse_scale = delayed_scale, 1 / delayed_scale
+        scale = torch.where(delayed_scale == NO_HISTORY, SCALE_RULES["exact"](amax, cast.format)[0], delayed_scale)
+        inverse_scale = 1 / scale
     else:
         scale, inverse_scale = SCALE_RULES[cast.scale](amax, cast.format)
     noise = None

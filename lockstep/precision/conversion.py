@@ -2,23 +2,24 @@
 
 import dis
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from types import CodeType
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.precision.arithmetic import Arithmetic, Backend
+from lockstep.precision.coverage import MOST_MISSED, LayerPass
 from lockstep.precision.interception import InterceptedForward
-from lockstep.precision.layer import QuantizedLayer, layer_name
+from lockstep.precision.layer import QuantizedLayer
+from lockstep.precision.layer_names import CONVOLUTIONS, layer_name, layers_with_matrices
 from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import first_steps, recipe_at
+from lockstep.precision.recipes import PASSES, first_steps, quantized_passes, recipe_at
 from lockstep.precision.tape import Tape
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _MATMUL_WORDS = {"linear", "addmm", "matmul", "mm", "@"}
 
@@ -35,9 +36,12 @@ class Conversion:
     def __init__(self, model: nn.Module, precision: Precision, backend: Backend, tape: Tape, prefix: str = "") -> None:
         """Messages name the options with `prefix` before them."""
         assert precision.recipe
-        candidates = {layer_name(*found[1:]): found for found in _candidates(model, precision)}
-        chosen = _chosen(candidates, precision, prefix)
+        candidates = {layer_name(*found): found for found in _candidates(model, precision)}
+        names = list(dict.fromkeys([*candidates, *layers_with_matrices(model)]))
+        wanted = _wanted(names, precision, prefix)
+        chosen = _chosen(candidates, wanted, precision, prefix)
         level = precision.level if precision.stays_wide else None
+        self.spared = [name for name in names if name not in wanted]  # on purpose
         self.unconverted = [name for name in candidates if name not in chosen]
         self.layers: dict[str, QuantizedLayer] = {}
         for name in chosen:
@@ -72,6 +76,15 @@ class Conversion:
         self._stand_ins.append((module, vars(module).get("forward")))
         vars(module)["forward"] = forward
 
+    def low_shares(self, phases: Mapping[int, float]) -> dict[LayerPass, float]:
+        """How much of each matmul is meant to be quantised, if these phases take up these shares of the steps."""
+        shares = {(name, which): 0.0 for name in (*self.spared, *self.layers) for which in PASSES}
+        for name, layer in self.layers.items():
+            for phase, share in phases.items():
+                for which in quantized_passes(layer.recipes[phase]):
+                    shares[name, which] += share
+        return shares
+
     def undo(self) -> None:
         for module, forward in self._stand_ins:
             del vars(module)["forward"]
@@ -93,15 +106,15 @@ def _candidates(model: nn.Module, precision: Precision) -> Iterator[Candidate]:
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     for path, module in model.named_modules():
         if not precision.only_linear:
-            yield from (Candidate(module, path, name) for name in _weights_of(module, precision.convolutions))
+            yield from (Candidate(module, path, name) for name in _weights_of(module))
         elif _is_stock(module) and "weight" in module._parameters and module not in bypassed:
             yield Candidate(module, path, "weight")
 
 
-def _weights_of(module: nn.Module, convolutions: bool) -> list[str]:
+def _weights_of(module: nn.Module) -> list[str]:
     """Name the module's weights that may go into a matmul or a convolution."""
     if isinstance(module, (nn.Linear, *CONVOLUTIONS)):
-        return ["weight"] if convolutions or isinstance(module, nn.Linear) else []
+        return ["weight"]
     if isinstance(module, nn.MultiheadAttention):
         return list(_ATTENTION_WEIGHTS[:1] if module._qkv_same_embed_dim else _ATTENTION_WEIGHTS[1:])
     words = _words_of_forward(module)
@@ -137,18 +150,55 @@ def _words(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(operators, *nested)
 
 
-def _chosen(names: Collection[str], precision: Precision, prefix: str) -> list[str]:
-    included = _matching(f"{prefix}include", precision.include, names, "layer that can be converted")
-    excluded = _matching(f"{prefix}exclude", precision.exclude, names, "layer that can be converted")
-    chosen = [name for name in names if name in included and name not in excluded]
+def _wanted(names: Collection[str], precision: Precision, prefix: str) -> set[str]:
+    """The layers that the patterns ask for, be they convertible or not."""
+    included = _matching(f"{prefix}include", precision.include, names, "layer with a weight matrix")
+    return included - _matching(f"{prefix}exclude", precision.exclude, names, "layer with a weight matrix")
+
+
+def _chosen(
+    candidates: Mapping[str, Candidate], wanted: Collection[str], precision: Precision, prefix: str
+) -> list[str]:
+    chosen = {name: candidate for name, candidate in candidates.items() if name in wanted}
+    if not _takes_convolutions(chosen, precision):
+        chosen = {name: each for name, each in chosen.items() if not isinstance(each.module, CONVOLUTIONS)}
     if not chosen:
         raise UserError(
             f"This precision converts no layer: it needs a matmul with a weight that {prefix}include matches and that "
-            f"{prefix}exclude does not. Such layers: {', '.join(names) or 'none'}. "
+            f"{prefix}exclude does not. Such layers: {', '.join(candidates) or 'none'}. "
             f"Change the patterns, or turn on {prefix}convolutions."
         )
-    _matching(f"{prefix}rules", [rule.layers for rule in precision.rules], chosen, "converted layer")
-    return chosen
+    for rule in precision.rules:  # one that quantises nothing holds for an unconverted layer too
+        names = chosen if quantized_passes(rule.precision) else candidates
+        _matching(f"{prefix}rules", [rule.layers], names, "converted layer")
+    return list(chosen)
+
+
+def _takes_convolutions(layers: Mapping[str, Candidate], precision: Precision) -> bool:
+    if precision.convolutions != "auto":
+        return precision.convolutions
+    others = [name for name, layer in layers.items() if not isinstance(layer.module, CONVOLUTIONS)]
+    patterns = [*precision.include, *(rule.layers for rule in precision.rules if quantized_passes(rule.precision))]
+    is_asked_for = not all(any(fnmatchcase(name, pattern) for name in others) for pattern in patterns)
+    return is_asked_for or not _has_light_convolutions(layers.values())
+
+
+def _has_light_convolutions(layers: Collection[Candidate]) -> bool:
+    """Whether they hold a small share of the FLOPs, as far as that shows in the weights. The coverage shows any miss.
+
+    A convolution uses its weights at every position. So does a linear layer that takes its channels, as in a
+    transformer, and only then is its share of the weights that of the FLOPs.
+    """
+    convolutions: list[Tensor] = []
+    matrices: list[Tensor] = []
+    for module, _, attribute in layers:
+        weights = list(module.parameters()) if attribute == "weight" else [getattr(module, attribute)]
+        if any(map(nn.parameter.is_lazy, weights)):
+            return False
+        (convolutions if isinstance(module, CONVOLUTIONS) else matrices).append(max(weights, key=Tensor.numel))
+    widths = {matrix.shape[-1] for matrix in matrices}
+    own, others = (sum(weight.numel() for weight in of) for of in (convolutions, matrices))
+    return own < MOST_MISSED * (own + others) and all(len(filters) in widths for filters in convolutions)
 
 
 def _matching(option: str, patterns: Sequence[str], names: Collection[str], what: str) -> set[str]:

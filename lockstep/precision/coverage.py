@@ -15,55 +15,93 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.core.torch_private import TorchDispatchMode, is_in_backward, pytree
+from lockstep.precision.layer_names import owner_name
 
-LOW_COVERAGE = 0.5
+MOST_MISSED = 0.1  # of the FLOPs; beyond it, a result says little about its precision
+_NAMED = 5  # of the layers that were missed
 _FIRST_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}  # among the args
 _INDEXING = {"index", "index_select", "gather"}
 # Each of these multiplies every token of its first argument with each of its matrices.
 _FUSED = {"mkldnn_rnn_layer", "_cudnn_rnn", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 
+LayerPass = tuple[str, str]  # a layer's name, and one of `PASSES`
+
 
 @dataclass(frozen=True)
 class Coverage:
-    flops: Mapping[str, float]  # of the forward pass, by layer
-    low: Mapping[str, float]  # those of them that count as quantised
+    """Each mapping holds shares of all the FLOPs."""
+
+    layers: Mapping[str, float]
+    low: Mapping[LayerPass, float]  # what ran quantised
+    missed_by_layer: Mapping[str, float]  # what did not, and was not spared on purpose; the largest first
 
     @property
     def share(self) -> float:
-        return sum(self.low.values()) / max(sum(self.flops.values()), 1)
+        return round(sum(self.low.values(), 0.0), 12)
+
+    @property
+    def missed(self) -> float:
+        return round(sum(self.missed_by_layer.values(), 0.0), 12)
 
     def left(self) -> dict[str, float]:
-        """Each layer's FLOPs in high precision, as a share of all; the largest first."""
-        total = sum(self.flops.values())
-        shares = Counter({name: (flops - self.low.get(name, 0)) / total for name, flops in self.flops.items()})
-        return {name: share for name, share in shares.most_common() if share > 1e-9}
+        """Each layer's share in high precision, be it spared or missed; the largest first."""
+        shares = dict(self.layers)
+        for (name, _), share in self.low.items():
+            shares[name] -= share
+        return _largest_first(shares)
+
+    def summary(self) -> dict[str, Any]:
+        """What summary.json and parity.json say."""
+        layers = list(self.missed_by_layer)[:_NAMED]
+        return {"coverage": self.share, "missed": self.missed, "missed_layers": layers, "warning": self.warning()}
 
     def warning(self) -> str | None:
-        if self.share >= LOW_COVERAGE:
-            return None
-        largest = ", ".join(f"{name or 'the model'} ({share:.0%})" for name, share in list(self.left().items())[:5])
+        if self.missed <= MOST_MISSED:
+            return None if self.share else "Nothing ran in the low precision, so the result says nothing about it."
+        layers = [f"{name or 'the model'} ({share:.0%})" for name, share in self.missed_by_layer.items()]
         return (
-            f"Only {self.share:.1%} of the weight matmuls' and convolutions' FLOPs run in the low precision, so the "
-            f"result says little about it. The largest layers left: {largest}."
+            f"The low precision missed {self.missed:.1%} of the weight matmuls' and convolutions' FLOPs, so the result "
+            f"says little about it: {', '.join(layers[:_NAMED])}."
         )
 
 
 @dataclass(frozen=True)
 class Counted:
-    """What forward passes ran, by layer."""
+    """The FLOPs of the matmuls that ran."""
 
     calls: Counter[str] = field(default_factory=Counter)  # of the converted layers
-    converted: Counter[str] = field(default_factory=Counter)  # their FLOPs
-    others: Counter[str] = field(default_factory=Counter)
+    converted: Counter[LayerPass] = field(default_factory=Counter)
+    others: Counter[LayerPass] = field(default_factory=Counter)
 
-    def coverage(self, low_shares: Mapping[str, float]) -> Coverage:
-        """`low_shares` says of each converted layer how much of its three matmuls its rules leave quantised."""
-        low = {name: flops * low_shares[name] for name, flops in self.converted.items()}
-        return Coverage(self.converted + self.others, low)
+    def coverage(self, low_shares: Mapping[LayerPass, float]) -> Coverage:
+        """`low_shares` says how much of a matmul was meant to be quantised: all of it, unless it is listed."""
+        ran = self.converted + self.others
+        total = ran.total()
+        low = {matmul: flops * low_shares[matmul] / total for matmul, flops in self.converted.items()}
+        missed = {matmul: flops * low_shares.get(matmul, 1) for matmul, flops in self.others.items()}
+        return Coverage(_by_layer(ran, total), low, _largest_first(_by_layer(missed, total)))
+
+    def forward_only(self) -> "Counted":
+        parts = ({key: n for key, n in of.items() if key[1] == "forward"} for of in (self.converted, self.others))
+        return Counted(self.calls, *map(Counter, parts))
+
+
+def _by_layer(flops: Mapping[LayerPass, float], total: int) -> dict[str, float]:
+    sums: dict[str, float] = {}
+    for (name, _), count in flops.items():
+        sums[name] = sums.get(name, 0) + count
+    return {name: count / total for name, count in sums.items()}
+
+
+def _largest_first(shares: Mapping[str, float]) -> dict[str, float]:
+    return {name: round(share, 12) for name, share in sorted(shares.items(), key=lambda of: -of[1]) if share > 1e-9}
 
 
 class FlopMeter(TorchDispatchMode):
-    """Follows what is computed from weights alone, and counts the matmuls in which that meets anything else."""
+    """Follows what is computed from weights alone, and counts the matmuls in which that meets anything else.
+
+    The matmuls for a gradient count when a backward pass reaches the result of the forward one.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,11 +109,15 @@ class FlopMeter(TorchDispatchMode):
         self._origins = WeakTensorKeyDictionary()  # a layer's name, or None for a constant; all else is data
         self._depth = 0  # of the calls of the model's modules
         self._paused = False
+        # Results that get their place in autograd's graph only once this mode has returned them.
+        self._unhooked: list[tuple[Tensor, partial[None]]] = []
 
     @contextmanager
-    def measuring(self, model: nn.Module) -> Iterator[None]:
+    def measuring(self, model: nn.Module, part: nn.Module) -> Iterator[None]:
+        """Count in all of `model`. The layers of its quantised `part` have their names within that."""
+        paths = {module: path for of in (model, part) for path, module in of.named_modules()}
         with ExitStack() as stack:
-            for path, module in model.named_modules():
+            for module, path in paths.items():
                 self._label(path, module)
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     stack.enter_context(module.register_forward_pre_hook(partial(self._enter, path)))
@@ -85,24 +127,35 @@ class FlopMeter(TorchDispatchMode):
             yield
 
     @contextmanager
-    def converted(self, name: str, flops: int) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Around a converted layer's matmul, whose own operations do not count."""
-        if not is_in_backward():
-            self.counted.calls[name] += 1
-            self.counted.converted[name] += flops
         self._paused = True
         try:
             yield
         finally:
             self._paused = False
 
+    def add_converted(self, name: str, x: Tensor, weight: Tensor, result: Tensor) -> None:
+        if not is_in_backward():
+            self.counted.calls[name] += 1
+        self._add(self.counted.converted, name, 2 * x.numel() * weight.shape[-2], x, weight, result)
+
+    def _add(self, to: Counter[LayerPass], name: str, flops: int, x: Tensor, weight: Tensor, result: Tensor) -> None:
+        if not is_in_backward():  # where a checkpointed block only repeats it
+            to[name, "forward"] += flops
+        if torch.is_grad_enabled():
+            needed = {"input_gradient": x.requires_grad, "weight_gradient": weight.requires_grad}
+            gradients = {(name, which): flops for which, is_needed in needed.items() if is_needed}
+            self._unhooked.append((result, partial(_count_gradients, to, gradients)))
+
     def _label(self, path: str, module: nn.Module) -> None:
-        name, _, below = f".{path}".partition(".parametrizations.")
         constants = [*module.buffers(recurse=False), *(v for v in vars(module).values() if isinstance(v, Tensor))]
+        is_part_of_a_weight = ".parametrizations." in f".{path}"
         for tensor in constants:
             if tensor.grad_fn is None:  # one that has a history is a weight which a hook has derived
-                self._origins[tensor] = name[1:] if below else None
-        self._origins.update(dict.fromkeys(module.parameters(recurse=False), name[1:]))
+                self._origins[tensor] = owner_name(module, path, "weight") if is_part_of_a_weight else None
+        for attribute, weight in module.named_parameters(recurse=False):
+            self._origins[weight] = owner_name(module, path, attribute)
 
     def _enter(self, path: str, module: nn.Module, _args: Any) -> None:
         self._label(path, module)  # again, since a weight may be tied, or have just been gathered from its shards
@@ -113,7 +166,11 @@ class FlopMeter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_in_backward():
+        while self._unhooked:
+            result, hook = self._unhooked.pop()
+            if result.grad_fn:
+                result.grad_fn.register_hook(hook)
+        if is_in_backward() and not torch.is_grad_enabled():
             return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         if torch.is_inference_mode_enabled() and not any(tensor.is_nested for tensor in inputs):
@@ -126,7 +183,10 @@ class FlopMeter(TorchDispatchMode):
             inputs = [args[0]]  # the experts that the data has picked are still weights
         inputs = [tensor for tensor in inputs if tensor.ndim]
         is_data = any(tensor not in self._origins for tensor in inputs) or not (inputs or self._depth)
-        if self._paused or operation == "embedding" or self._count(operation, args, result) or is_data:
+        matmuls = [] if self._paused else self._matmuls(func, args, result)
+        for x, weight, flops in matmuls:
+            self._add(self.counted.others, self._origins[weight], flops, x, weight, _tensors(result)[0])
+        if self._paused or operation == "embedding" or matmuls or is_data:
             for tensor in _tensors(result):
                 if not isinstance(tensor, nn.Parameter):  # which an optimizer has updated in place
                     self._origins.pop(tensor, None)
@@ -135,29 +195,30 @@ class FlopMeter(TorchDispatchMode):
             self._origins.update(dict.fromkeys(_tensors(result), name))
         return result
 
-    def _count(self, operation: str, args: Any, result: Any) -> bool:
-        """Whether this multiplies data by a weight. A product of weights, as in a parametrisation, is no layer."""
+    def _matmuls(self, func: Any, args: Any, result: Any) -> list[tuple[Tensor, Tensor, int]]:
+        """Where an operation multiplies data by a weight: the two, and the FLOPs. A product of weights is no layer."""
+        operation = func.overloadpacket.__name__
         if operation in _FIRST_FACTOR:
             factors = args[_FIRST_FACTOR[operation] :][:2]
-            own = list(filter(self._is_weight, factors))
-            flops = [(own[0], 2 * result.numel() * factors[0].shape[-1])] if len(own) == 1 else []
-        elif operation in ("convolution", "_convolution") and self._is_weight(args[1]):
-            input = args[0]
-            weight = args[1]
-            transposed = args[6]
-            flops = [(weight, 2 * (input if transposed else result).numel() * weight.numel() // len(weight))]
-        elif operation in _FUSED:
-            tokens = args[0].numel() // args[0].size(-1)
-            weights = filter(self._is_weight, _tensors(args))
-            flops = [(weight, 2 * tokens * weight.numel()) for weight in weights if weight.ndim == 2]
-        else:
-            return False
-        for weight, count in flops:
-            self.counted.others[self._origins[weight]] += count
-        return bool(flops)
+            x, weight = sorted(factors, key=self._is_weight)
+            is_layer = self._is_weight(weight) and not self._is_weight(x)
+            return [(x, weight, 2 * result.numel() * factors[0].shape[-1])] if is_layer else []
+        if operation in ("convolution", "_convolution") and self._is_weight(args[1]):
+            x, weight, transposed = args[0], args[1], args[6]
+            return [(x, weight, 2 * (x if transposed else result).numel() * weight.numel() // len(weight))]
+        # Another library's operator, such as one for stacked experts, is taken to multiply each token with one matrix.
+        is_foreign = func.namespace != "aten" and _tensors(result)
+        if (operation in _FUSED or is_foreign) and args and isinstance(x := args[0], Tensor) and x not in self._origins:
+            weights = [each for each in _tensors(args) if self._is_weight(each) and each.ndim > 1 and x.ndim > 1]
+            return [(x, w, 2 * x.numel() // x.size(-1) * w.shape[-2] * w.shape[-1]) for w in weights]
+        return []
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return self._origins.get(tensor) is not None
+
+
+def _count_gradients(counter: Counter[LayerPass], flops: Mapping[LayerPass, int], *_: Any) -> None:
+    counter.update(flops)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

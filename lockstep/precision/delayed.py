@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.precision.casts import DELAYED
+from lockstep.precision.casts import DELAYED, NO_HISTORY
 from lockstep.precision.formats import FP32_MAX
 from lockstep.precision.recipes import ROLES, Recipe, casts_of
 
@@ -38,7 +38,7 @@ class History(NamedTuple):
 
     @classmethod
     def start(cls, layers: int, steps: int, device: torch.device) -> "History":
-        scales = torch.ones(layers, len(ROLES), dtype=torch.float32, device=device)
+        scales = torch.full((layers, len(ROLES)), NO_HISTORY, dtype=torch.float32, device=device)
         return cls(scales, scales.new_zeros(*scales.shape, steps))
 
     def after(self, amax: Tensor, largest: Tensor, window: Window) -> "History":

@@ -1,7 +1,7 @@
 """A converted layer: one weight, whose linear maps and convolutions go through the quantised matmul."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +14,8 @@ from lockstep.core.torch_private import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen
-from lockstep.precision.recipes import PASSES, casts_of, quantized_passes
+from lockstep.precision.layer_names import layer_name
+from lockstep.precision.recipes import casts_of
 from lockstep.precision.tape import Tape
 
 
@@ -26,7 +27,7 @@ class QuantizedLayer:
     ) -> None:
         self.module = module
         self.attribute = attribute
-        self.name = layer_name(path, attribute)
+        self.name = layer_name(module, path, attribute)
         self.weight_name = f"{path}.{attribute}".lstrip(".")
         self.index = index
         self.phases = tuple(phases)
@@ -43,10 +44,6 @@ class QuantizedLayer:
         if self.attribute in self.module._parameters:
             return self.module._parameters[self.attribute]
         return vars(self.module).get(self.attribute)
-
-    def low_share(self, phase: int, passes: Collection[str] = PASSES) -> float:
-        """How many of these matmuls are quantised, from 0 to 1."""
-        return len(quantized_passes(self.recipes[phase]).keys() & passes) / len(passes)
 
     def forward(self, input: Tensor) -> Tensor:
         """Stands in for `nn.Linear.forward`."""
@@ -94,23 +91,26 @@ class QuantizedLayer:
     def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
         tape = self.tape
         device = x.device
+        is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
+        probe, listener = self._slot.probe(is_differentiated)  # which may end a step, and so a phase
         arithmetic = self.phases[tape.clock.phase]
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
-        is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
-        probe, listener = self._slot.probe(is_differentiated)
         scales = self._slot.scales().to(device) if self._delayed else None
         key = self._slot.key().to(device) if self._stochastic else None
         arguments = (arithmetic, listener, scales, key, None if probe is None else probe.to(device), x)
         with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
             if weight is None:
                 return PackedMatmul.apply(*arguments, *self._packed_weight()).to(dtype)
-            with tape.meter.converted(self.name, 2 * x.numel() * weight.shape[-2]) if tape.meter else nullcontext():
+            with tape.meter.paused() if tape.meter else nullcontext():
                 if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
                     operands = (x, weight, x.new_zeros(1, 1))
                     listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1], {}))
-                return QuantizedMatmul.apply(*arguments, weight).to(dtype)
+                y = QuantizedMatmul.apply(*arguments, weight)
+            if tape.meter:
+                tape.meter.add_converted(self.name, x, weight, y)
+            return y.to(dtype)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:
         operands = self.tape.operands
@@ -125,11 +125,6 @@ class QuantizedLayer:
         del module.weight
         module.__class__ = type(type(module).__name__, (type(module),), {"weight": property(lambda _: self.widened())})
         self.packed = True
-
-
-def layer_name(path: str, attribute: str) -> str:
-    """Name a layer after its module. Attention's `in_proj_weight` becomes `in_proj`, beside its `out_proj`."""
-    return path if attribute == "weight" else f"{path}.{attribute.removesuffix('_weight')}".lstrip(".")
 
 
 def _patches(input: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:

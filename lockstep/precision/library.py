@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, is_converted
-from lockstep.precision.coverage import LOW_COVERAGE
-from lockstep.precision.layer import layer_name
+from lockstep.precision.layer_names import CONVOLUTIONS, layer_name
 from lockstep.precision.loop_tape import LoopTape
+from lockstep.precision.optimizers import watchers
 from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import GRADIENT, PASSES, ROLES, Recipe, Rule, find_recipe
+from lockstep.precision.recipes import GRADIENT, ROLES, Recipe, Rule, find_recipe
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RECORD = "_lockstep_quantized"  # the attribute of a model that `quantize` was given
@@ -29,6 +29,7 @@ class _Record(NamedTuple):
     conversion: Conversion
     tape: LoopTape
     hook: RemovableHandle
+    precision: Precision
 
 
 def quantize(
@@ -38,12 +39,13 @@ def quantize(
     include: Sequence[str] = ("*",),
     exclude: Sequence[str] = (),
     rules: Sequence[Mapping[str, Any]] = (),
-    convolutions: bool = False,
+    convolutions: bool | Literal["auto"] = "auto",
 ) -> _Model:
     """Make a model's weight matmuls run in 8 or 4 bits, forward and backward, in place. Its loop needs no change.
 
     Parameters keep their identity, and `state_dict` its keys. Call it before DDP, FSDP2 or `torch.compile` wraps the
-    model. Stochastic rounding takes its seed from the last `torch.manual_seed`, and draws from no generator.
+    model. Stochastic rounding takes its seed from the last `torch.manual_seed`, and draws from no generator. The step
+    count, that seed and the delayed scales are saved and loaded with the optimizer's `state_dict`.
 
     Args:
         model: Any module.
@@ -51,7 +53,8 @@ def quantize(
         include: Shell patterns for the names of the layers to convert.
         exclude: Patterns for those to leave alone.
         rules: Dicts that give some `layers` another `precision`, in some `passes` and `from_step` on.
-        convolutions: Whether to convert convolutions too, which are always emulated.
+        convolutions: Whether to convert convolutions too, which are always emulated. "auto" does, unless they hold
+            only a small share of the FLOPs.
 
     Returns:
         The same model.
@@ -66,8 +69,8 @@ def quantize(
         raise UserError("This model is quantised already. Call lockstep.precision.unquantize first, or use rules.")
     if not isinstance(rules, list | tuple):
         raise UserError(f"rules is a list of dicts, not {rules!r}.")
-    if not isinstance(convolutions, bool):
-        raise UserError(f"convolutions is True or False, not {convolutions!r}.")
+    if not isinstance(convolutions, bool) and convolutions != "auto":
+        raise UserError(f"convolutions is True, False or 'auto', not {convolutions!r}.")
     asked = Precision(
         recipe=find_recipe(precision),
         include=_patterns("include", include),
@@ -77,12 +80,16 @@ def quantize(
     )
     if not asked.matmuls:
         raise UserError("This recipe quantises no matmul. Give it a pair of casts, or use Recipe.of(cast).")
-    tape = LoopTape(model, asked, torch.initial_seed())
-    conversion = Conversion(model, asked, "auto", tape)
-    tape.start(list(conversion.layers.values()))
-    vars(model)[_RECORD] = _Record(conversion, tape, model.register_forward_pre_hook(_close_fused_path))
-    _warn_of_what_is_left(model, conversion)
+    _warn_of_what_is_left(model, _convert(model, asked))
     return model
+
+
+def _convert(model: nn.Module, precision: Precision) -> Conversion:
+    tape = LoopTape(model, precision, torch.initial_seed())
+    conversion = Conversion(model, precision, "auto", tape)
+    tape.start(list(conversion.layers.values()))
+    vars(model)[_RECORD] = _Record(conversion, tape, model.register_forward_pre_hook(_close_fused_path), precision)
+    return conversion
 
 
 def _close_fused_path(*_: Any) -> None:
@@ -103,13 +110,13 @@ def _warn_of_what_is_left(model: nn.Module, conversion: Conversion) -> None:
         for path, module in model.named_modules()
         if not isinstance(module, nn.Embedding | nn.EmbeddingBag | ParametrizationList)
         for attribute, weight in module.named_parameters(recurse=False)
-        if layer_name(path, attribute) not in conversion.unconverted and not is_lazy(weight) and weight.ndim > 1
+        if layer_name(module, path, attribute) not in conversion.spared and not is_lazy(weight) and weight.ndim > 1
     }
     left = {name: size for name, size in sizes.items() if name not in converted}
-    if sum(left.values()) > (1 - LOW_COVERAGE) * sum(sizes.values()):
+    if 2 * sum(left.values()) > sum(sizes.values()):
         warnings.warn(
             f"Most weights are in layers that stay unquantised, such as {max(left, key=left.__getitem__)}. "
-            "lockstep.precision.health measures the coverage. For convolutions, pass convolutions=True.",
+            "lockstep.precision.health measures the coverage. If that is meant, list them in exclude.",
             stacklevel=3,
         )
 
@@ -140,6 +147,7 @@ def unquantize(model: _Model) -> _Model:
     module, record = _find(model)
     record.conversion.undo()
     record.hook.remove()
+    watchers.discard(record.tape)
     del vars(module)[_RECORD]
     return model
 
@@ -151,7 +159,7 @@ def state_dict(model: nn.Module) -> dict[str, Tensor]:
         model: A quantised model, or a wrapper of one, between two steps.
 
     Returns:
-        A dict of tensors, to save beside the model's own `state_dict`.
+        A dict of tensors. An optimizer's `state_dict` has them too, so only a loop that saves none needs this.
 
     Example:
         >>> model = quantize(nn.Linear(32, 32), "fp8")
@@ -171,12 +179,21 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         >>> model = quantize(nn.Linear(32, 32), "fp8")
         >>> load_state_dict(model, state_dict(model))
     """
+    module, record = _find(model)
+    if record.precision.convolutions == "auto" and _lacks_convolutions(state, record.conversion):
+        _convert(unquantize(module), replace(record.precision, convolutions=False))
     tape = _find(model)[1].tape
     own = tape.state_dict()
     fits = isinstance(state, Mapping) and own.keys() == state.keys()
     if not fits or any(state[key].shape != tensor.shape for key, tensor in own.items()):
         raise UserError("This state is not that of lockstep.precision.state_dict for a model with these layers.")
     tape.load_state_dict(dict(state))
+
+
+def _lacks_convolutions(state: Any, conversion: Conversion) -> bool:
+    """Whether a training began without the convolutions that are converted here, and so must go on without them."""
+    others = sum(not isinstance(layer.module, CONVOLUTIONS) for layer in conversion.layers.values())
+    return isinstance(state, Mapping) and 0 < len(state.get("scales", ())) == others < len(conversion.layers)
 
 
 @dataclass
@@ -191,7 +208,7 @@ def health(model: nn.Module) -> Iterator[Health]:
     """Measure what the low precision does in the passes inside a `with` block, which run eagerly and train as usual.
 
     Args:
-        model: A quantised model, or a wrapper of one.
+        model: A quantised model, or any module that holds one. The coverage is that of all of it.
 
     Yields:
         An object that is filled in when the block ends. Its `coverage` is the share of the FLOPs of weight matmuls and
@@ -206,21 +223,19 @@ def health(model: nn.Module) -> Iterator[Health]:
         >>> found.coverage, found.layers["0"]["weight"]["snr_db"] > 25
         (1.0, True)
     """
-    module, (conversion, tape, _) = _find(model)
+    module, (conversion, tape, *_) = _find(model)
     found = Health()
     phase = tape.clock.phase
     readings: dict[int, list[Tensor]] = {}
     tape.health = readings
     try:
-        with tape.counting(module) as counted:
+        with tape.counting(model, module) as counted:
             yield found
     finally:
         tape.health = None
     by_index = {index: over_calls(torch.stack(calls)).tolist() for index, calls in readings.items()}
-    has_gradients = any(rows[GRADIENT][0] for rows in by_index.values())
-    passes = PASSES if has_gradients else ["forward"]
-    coverage = counted.coverage({name: layer.low_share(phase, passes) for name, layer in conversion.layers.items()})
-    if not coverage.flops:
+    coverage = counted.coverage(conversion.low_shares({phase: 1.0}))
+    if not coverage.layers:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
     found.coverage = coverage.share
     found.left = coverage.left()

@@ -1,29 +1,29 @@
 """The tape of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
 
 import warnings
-from collections.abc import Sequence
-from functools import cache
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
 
+from lockstep.core.errors import UserError
 from lockstep.core.torch_private import after_backward, is_in_backward, is_in_transform
 from lockstep.core.world import World
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.functions import Listener
 from lockstep.precision.layer import QuantizedLayer
+from lockstep.precision.optimizers import ENTRY, watch_optimizers, watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES, WEIGHT, first_steps
 from lockstep.precision.stochastic import layer_key, pass_key, rounding_seed
 from lockstep.precision.tape import Clock, Tape
 
 _HOST = torch.device("cpu")
-_STANDS_STILL = "so delayed scales, stochastic rounding and rules stay at their first step."
-_counting: WeakSet["LoopTape"] = WeakSet()  # the tapes that need to hear of optimizer steps
 
 
 class LoopTape(Tape):
@@ -35,7 +35,8 @@ class LoopTape(Tape):
     def __init__(self, model: nn.Module, precision: Precision, seed: int) -> None:
         super().__init__(Clock(first_steps(precision.rules)))
         self.health: dict[int, list[Tensor]] | None = None  # each layer's full readings, while they are wanted
-        self.counts_steps = precision.delayed or precision.stochastic or len(self.clock.first_steps) > 1
+        self.needs_steps = precision.stochastic or len(self.clock.first_steps) > 1  # scales can do without
+        self.counts_steps = self.needs_steps or precision.delayed
         self._model = model
         self._slots: list[_LoopSlot] = []
         self._window = precision.window
@@ -45,7 +46,10 @@ class LoopTape(Tape):
         self._passes = 0  # in this step
         self._amaxes: Tensor | None = None  # of those passes
         self._backward_has_run = False  # since the last pass ended
-        self._has_optimizer = False
+        self._sees_backward = False  # which it cannot under torch.func, or if compiled code skips the probes
+        self._stepped_in_backward = False  # of that pass
+        self._has_optimizer = False  # one that holds the model's parameters
+        self._counted_by: int | None = None  # the id of the optimizer that ended the last step
         self._by_hand = False  # whether the loop updates without an optimizer
 
     def slot(self, layer: int) -> "_LoopSlot":
@@ -55,11 +59,13 @@ class LoopTape(Tape):
     def start(self, layers: Sequence[QuantizedLayer]) -> None:
         self._ranges = delayed_ranges([layer.recipes for layer in layers], _HOST)
         self._history = History.start(len(layers), self._history_steps, _HOST)
+        self._layout = zlib.crc32(repr([self._history_steps, *(layer.name for layer in layers)]).encode())
         self._refresh()
-        _watch_optimizers(self)
+        if self.counts_steps:
+            watch_optimizers(self)
 
     def note_backward(self) -> None:
-        self._backward_has_run = True
+        self._backward_has_run = self._sees_backward = True
 
     def end_pass(self) -> None:
         """Close a backward pass that has run. The next forward pass does so: reentrant checkpointing nests several."""
@@ -74,7 +80,7 @@ class LoopTape(Tape):
                 self._end_step()
             self._amaxes = amaxes if self._amaxes is None else self._amaxes.to(amaxes.device).maximum(amaxes)
             self._passes += 1
-            if self._by_hand:
+            if self._by_hand or self._stepped_in_backward:
                 self._end_step()
             self._refresh()
 
@@ -85,22 +91,34 @@ class LoopTape(Tape):
         is_frozen = not any(weight.requires_grad for weight in self._model.parameters())
         return is_frozen or bool(((before != now) & (before > 0) & (now > 0)).any())
 
-    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         """Another optimizer counts only until the model's own is seen: it may hold master copies of the weights."""
-        own = set(map(id, self._model.parameters()))
-        is_own = any(id(weight) in own for group in optimizer.param_groups for weight in group["params"])
+        has_passes = self._backward_has_run or self._passes > 0
+        if self._stepped_in_backward or (self._has_optimizer and self._sees_backward and not has_passes):
+            return  # a further optimizer of the same iteration
+        is_own = self._first_own(optimizer) is not None
         if self._has_optimizer and not is_own:
             return
-        if is_own and not (self._backward_has_run or self._passes or self._steps or self._has_optimizer):
-            warnings.warn(f"The quantised layers have seen no backward pass, {_STANDS_STILL}", stacklevel=1)
+        self._check_resumed(optimizer)
         self._has_optimizer = is_own
-        if self._backward_has_run or self._passes:
+        if is_in_backward():  # each parameter may have an optimizer, which steps as soon as its gradient is there
+            self._stepped_in_backward = is_own
+            self._by_hand = self._by_hand and not is_own
+        elif has_passes or (is_own and self._ends_an_unseen_step(optimizer)):
+            self._counted_by = id(optimizer)
             self._by_hand = False
             self.end_pass()
+            if not has_passes:
+                self._amaxes = torch.zeros_like(self._ranges)
             if getattr(optimizer, "found_inf", False):  # a fused optimizer is called even to skip a step
                 self._amaxes = None
             self._end_step()
             self._refresh()
+
+    def _ends_an_unseen_step(self, optimizer: Optimizer) -> bool:
+        """One optimizer counts for all. A step on zeros only sets up its state, for a distributed checkpoint."""
+        grads = (weight.grad for weight in _parameters(optimizer) if weight.grad is not None)
+        return not self._sees_backward and self._counted_by in (None, id(optimizer)) and any(map(Tensor.any, grads))
 
     def _end_step(self) -> None:
         if self._amaxes is not None:
@@ -109,6 +127,7 @@ class LoopTape(Tape):
             self._steps += 1
         self._amaxes = None
         self._passes = 0
+        self._stepped_in_backward = False
 
     @torch.inference_mode(False)
     def _refresh(self) -> None:
@@ -138,9 +157,41 @@ class LoopTape(Tape):
         self._by_hand = bool(state["by_hand"])
         self._refresh()
 
+    def entries_for(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._first_own(optimizer) is None and self._counted_by != id(optimizer):
+            return {}
+        return {self._entry_name(optimizer): self.state_dict() | {"layout": self._layout}}
+
+    def resume(self, optimizer: Optimizer, entries: dict[str, Any]) -> None:
+        """With other layers than then, the count and the seed go on, and the scales start anew."""
+        if entry := entries.get(self._entry_name(optimizer)):
+            anew = History.start(len(self._slots), self._history_steps, _HOST)._asdict()
+            self.load_state_dict(entry if entry["layout"] == self._layout else entry | anew)
+            self._counted_by = id(optimizer)
+
+    def _check_resumed(self, optimizer: Optimizer) -> None:
+        entries = optimizer.param_groups[0].get(ENTRY)
+        entry = entries and entries.get(self._entry_name(optimizer))
+        if entry and int(entry["steps"]) > self._steps:
+            raise UserError(
+                f"The optimizer comes from step {int(entry['steps'])} of a quantised training, and the model is at "
+                f"step {self._steps}. Call lockstep.quantize before optimizer.load_state_dict. To count from the "
+                f"start, del optimizer.param_groups[0]['{ENTRY}'] after loading."
+            )
+
+    def _entry_name(self, optimizer: Optimizer) -> str:
+        """One that tells this model from others under the same optimizer, in any process."""
+        first = self._first_own(optimizer)
+        return f"layers {self._layout}" if first is None else f"parameter {first}"
+
+    def _first_own(self, optimizer: Optimizer) -> int | None:
+        own = set(map(id, self._model.parameters()))
+        return next((number for number, weight in enumerate(_parameters(optimizer)) if id(weight) in own), None)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        _watch_optimizers(self)
+        if self.counts_steps:
+            watch_optimizers(self)
 
 
 class _LoopSlot:
@@ -174,8 +225,8 @@ class _LoopSlot:
         if torch.compiler.is_compiling():  # the amaxes of several calls add up, which errs towards a smaller scale
             return self._probe if counts else None, None
         if is_in_transform():
-            if tape.counts_steps:
-                warnings.warn(f"Under torch.func no step is counted, {_STANDS_STILL}", stacklevel=1)
+            if tape.needs_steps:
+                warnings.warn("Under torch.func, only an optimizer's step() moves rounding and rules on.", stacklevel=1)
             return None, None
         if not is_in_backward():
             tape.end_pass()
@@ -213,16 +264,17 @@ class _LoopSlot:
         self._new_probe()  # a copy of a tensor has no hooks
 
 
-def _watch_optimizers(tape: LoopTape) -> None:
-    if tape.counts_steps:
-        _counting.add(tape)
-        _register_hook()
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
-@cache
-def _register_hook() -> None:
-    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for tape in list(_counting):
-            tape.after_step(optimizer)
-
-    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
+@contextmanager
+def steps_preserved() -> Iterator[None]:
+    """Undo what the passes and steps in this block do to the counts and the scales of all quantised models."""
+    tapes = [tape for tape in watchers if isinstance(tape, LoopTape)]
+    saved = [(part, dict(vars(part))) for tape in tapes for part in (tape, tape.clock, *tape._slots)]
+    try:
+        yield
+    finally:
+        for part, attributes in saved:
+            vars(part).update(attributes)

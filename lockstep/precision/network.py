@@ -1,7 +1,7 @@
 """A plain model with a precision applied from outside, in one fixed order: quantised layers, then 16 bits."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -13,8 +13,10 @@ from lockstep.core.trees import tree_map
 from lockstep.modules.activations import ActivationRecorder, add_hooks
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.noise import silence
 from lockstep.precision.arithmetic import Backend
 from lockstep.precision.conversion import Conversion
+from lockstep.precision.coverage import Counted, Coverage
 from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.half import HalfScope
 from lockstep.precision.layer import QuantizedLayer
@@ -28,8 +30,8 @@ class Network(nn.Module):
 
     The model is on the `device` already, unless a sharding library is going to put it there.
 
-    With `capture` it keeps its layers' outputs, and has no dropout. `calls` estimates how often a pass calls each
-    module, which sets how much room a probe starts with.
+    With `capture` it keeps its layers' outputs, and the `quiet` modules do not enter training mode. `calls` estimates
+    how often a pass calls each module, which sets how much room a probe starts with.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Network(nn.Module):
         calls: Mapping[str, int] | None = None,
         capture: bool = False,
         clock: Clock | None = None,
+        quiet: Collection[str] = (),
     ) -> None:
         super().__init__()
         self.model = model
@@ -57,11 +60,12 @@ class Network(nn.Module):
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
         self._frozen = frozen_modules(model)
+        self._quiet = quiet
         if precision.recipe:
             backend: Backend = "emulated" if precision.emulated else "torch"
-            conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
-            self.layers = conversion.layers
-            self.unconverted = conversion.unconverted
+            self._conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
+            self.layers = self._conversion.layers
+            self.unconverted = self._conversion.unconverted
         self._delayed = precision.delayed
         self._ranges = delayed_ranges([layer.recipes for layer in self.layers.values()], device)
         self.stochastic = precision.stochastic
@@ -105,10 +109,12 @@ class Network(nn.Module):
     def next_history(self, history: History, amaxes: Tensor) -> History:
         return history.after(amaxes, self._ranges, self.precision.window)
 
-    def low_shares(self, steps: int) -> dict[str, float]:
-        """How much of each layer's matmuls is quantised, in a training of this length."""
-        phases = list(enumerate(self.tape.clock.shares(steps)))
-        return {name: sum(part * layer.low_share(at) for at, part in phases) for name, layer in self.layers.items()}
+    def coverage(self, counted: Counted, steps: int, trains: bool = True) -> Coverage:
+        """That of a training of so many steps like the counted one, or else of scoring its last weights."""
+        phases = dict(enumerate(self.tape.clock.shares(max(steps, 1))))
+        if not trains:
+            counted, phases = counted.forward_only(), {max(filter(phases.__getitem__, phases)): 1.0}
+        return counted.coverage(self._conversion.low_shares(phases))
 
     def activations(self) -> dict[str, Tensor]:
         """The layers' outputs in the last forward pass, if they are captured."""
@@ -117,7 +123,8 @@ class Network(nn.Module):
     def train(self, mode: bool = True) -> "Network":
         self.training = mode
         if mode:
-            start_training(self.model, self._frozen, noise=not self.recorder)
+            start_training(self.model, self._frozen)
+            silence(self.model, self._quiet)
         else:
             self.model.eval()
         return self

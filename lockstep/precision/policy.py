@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import nn
@@ -30,7 +31,7 @@ class Precision:
     recipe: Recipe | None = None
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
-    convolutions: bool = False
+    convolutions: bool | Literal["auto"] = "auto"
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
     rules: tuple[Rule, ...] = ()
     window: Window = field(default_factory=Window)  # of delayed scaling

@@ -54,10 +54,11 @@ class Tape:
         self._operand_slots: list[_OperandSlot] = []
 
     @contextmanager
-    def counting(self, model: nn.Module) -> Iterator[Counted]:
+    def counting(self, model: nn.Module, part: nn.Module | None = None) -> Iterator[Counted]:
+        """Count the FLOPs in all of `model`, of which this tape may serve only a `part`."""
         self.meter = FlopMeter()
         try:
-            with self.meter.measuring(model):
+            with self.meter.measuring(model, model if part is None else part):
                 yield self.meter.counted
         finally:
             self.meter = None

@@ -11,7 +11,7 @@ from matplotlib.ticker import MultipleLocator
 from lockstep.report.canvas import BLUE, GREEN, RED, WIDE, Chart, Legend, chart, label
 from lockstep.report.parity_text import CHECKS, noisiest_first
 
-_KINDS = ("output", "loss", "gradient", "update")
+_KINDS = ("output", "loss", "gradient", "buffer", "update")
 _EXACT_DB = 200.0
 _LOW_PRECISION_DB = (10.0, 45.0)  # where the errors of 4 and 8 bits lie
 _CHARTED = 48  # layers

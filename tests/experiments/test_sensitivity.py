@@ -60,7 +60,8 @@ def test_the_damages_of_single_matmuls_add_up_to_that_of_the_whole_model():
 
 
 def test_the_plan_spares_the_most_damage_for_each_flop_and_keeps_its_share():
-    coverage = Coverage({"large": 60, "small": 30, "convolution": 10}, {"large": 60, "small": 30})
+    low = {(layer, each): share for layer, share in (("large", 0.2), ("small", 0.1)) for each in PASSES}
+    coverage = Coverage({"large": 0.6, "small": 0.3, "convolution": 0.1}, low, {})
     damages = {("large", "forward"): 3.0, ("small", "forward"): 2.0, ("small", "weight_gradient"): 1.0}
     assert spared(damages, coverage, 0.7) == ([("small", "forward"), ("small", "weight_gradient")], pytest.approx(0.7))
     assert spared(damages, coverage, 0.6) == ([("small", "forward"), ("large", "forward")], pytest.approx(0.6))

@@ -177,7 +177,7 @@ def test_tf32_is_off_during_a_comparison_and_as_it_was_after(choose):
         before = tf32_settings()
         assert compare(reference, candidate, batches, steps=1).passed
         assert tf32_settings() == before
-    assert during == [["highest", False, "ieee", "ieee", "ieee"]]
+    assert set(map(tuple, during)) == {("highest", False, "ieee", "ieee", "ieee")}
 
 
 def test_a_report_prints_where_only_equal_values_may_pass():

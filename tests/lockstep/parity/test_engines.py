@@ -92,7 +92,7 @@ def test_the_other_models_in_every_precision(model, name):
     ],
 )
 def test_other_ways_of_training(overrides):
-    assert {finding.kind for finding in assert_passes(overrides).findings} == {"output", "loss", "gradient", "update"}
+    assert {finding.kind for finding in assert_passes(overrides).findings} >= {"output", "loss", "gradient", "update"}
 
 
 def scaled_gradient(pattern, factor, built, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -102,9 +103,8 @@ def test_a_matmul_that_is_a_tenth_off_fails_though_the_plain_recipe_shares_it(na
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4", "in bf16"])
 def test_a_rounding_that_does_nothing_fails(name, monkeypatch):
-    monkeypatch.setenv("LOCKSTEP_KERNEL", "reference")
     monkeypatch.setattr(casts, "round_to", lambda _format, values, *_: values)
-    report = check(name, steps=1)
+    report = check(replace(EVERY[name], kernel="reference"), steps=1)
     assert where(report) == ("rounding", "output", FIRST, 1)
     assert "its quantisation is off" in str(report)
 
@@ -191,7 +191,8 @@ def test_sound_models_pass_over_twenty_seeds(name):
 
 
 def test_the_command_lists_the_converted_layers_first_and_states_the_coverage(command):
-    status, output = command(f"parity {LENET_CONFIG} accelerator=cpu precision=mxfp8 parity.steps=1 output_dir=check")
+    linear = "precision=mxfp8 precision.convolutions=false"
+    status, output = command(f"parity {LENET_CONFIG} accelerator=cpu {linear} parity.steps=1 output_dir=check")
     result = json.loads(Path("check/parity.json").read_text())
     assert status == 0, output
     assert result["precision"]["coverage"] < 0.5
@@ -204,4 +205,4 @@ def test_the_command_lists_the_converted_layers_first_and_states_the_coverage(co
     chart = page[page.index("<svg") : page.index("</svg>")]
     assert all(f">{text}<" in chart for text in ("15", "40", *(layer["name"] for layer in result["layers"])))
     assert ">200<" not in chart
-    assert f"Only {result['precision']['coverage']:.1%}" in page
+    assert f"missed {result['precision']['missed']:.1%}" in page

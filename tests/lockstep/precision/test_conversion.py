@@ -62,7 +62,7 @@ MODELS = {
 def test_real_models_are_covered_and_their_outputs_move_in_training_and_in_evaluation(name):
     model, call = MODELS[name]()
     plain = copy.deepcopy(model)
-    quantize(model, "mxfp8", convolutions=name == "ResNet-18")
+    quantize(model, "mxfp8")
     for training in (False, True):
         outputs = []
         for each in (plain, model):
@@ -83,7 +83,7 @@ def test_coverage_equals_a_count_by_torchs_flop_counter_and_names_what_is_left()
         call(model)
     flops = {name.partition(".")[2]: sum(counts.values()) for name, counts in counter.get_flop_counts().items()}
     with pytest.warns(UserWarning, match="stay unquantised, such as layer4"):
-        quantize(model, "fp8_current")
+        quantize(model, "fp8_current", convolutions=False)
     with health(model) as found:
         call(model)
     total = counter.get_total_flops()
@@ -134,7 +134,7 @@ def test_coverage_sees_objects_as_batches_stacked_experts_and_other_methods_than
     with health(model) as found:
         model.logits(SimpleNamespace(x=noise(5, 8))).sum().backward()
         torch.optim.SGD(model.parameters()).step()
-    assert (found.coverage, found.left) == (0.25, dict.fromkeys(["excluded", "", "table"], 0.25))
+    assert (found.coverage, found.left) == (0.25, dict.fromkeys(["excluded", "experts", "table"], 0.25))
 
 
 def test_a_part_of_torchs_transformer_layer_is_not_bypassed_in_evaluation():

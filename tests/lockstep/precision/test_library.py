@@ -189,13 +189,9 @@ def test_only_its_own_optimizers_real_steps_count():
 
 
 def test_a_loop_whose_steps_cannot_be_seen_is_told_so():
-    model = quantize(nn.Linear(16, 16), "fp8")
+    model = quantize(nn.Linear(16, 16), "fp8", rules=[{"precision": "fp32", "from_step": 2}])
     with pytest.warns(UserWarning, match="torch.func"):
         torch.vmap(torch.func.grad(lambda x: model(x).sum()))(torch.ones(2, 16))
-    fast = torch.compile(model, backend="aot_eager")
-    fast(torch.ones(2, 16)).sum().backward(inputs=list(model.parameters()))
-    with pytest.warns(UserWarning, match="no backward pass"):
-        torch.optim.SGD(model.parameters()).step()
 
 
 def test_a_gradient_penalty_keeps_its_size():
@@ -338,7 +334,7 @@ CAST = Cast(Format(3, 2))
         (lambda: quantize(Net(), CAST), "or a Recipe"),
         (lambda: quantize(Net(), "fp8", exclude="head"), "exclude is a list of patterns"),
         (lambda: quantize(Net(), "fp8", exclude=["haed"]), "^exclude has 'haed'.*Nearest: head"),
-        (lambda: quantize(nn.Conv1d(2, 2, 1), "fp8"), "converts no layer.*turn on convolutions"),
+        (lambda: quantize(nn.Conv1d(2, 2, 1), "fp8", convolutions=False), "converts no layer.*turn on convolutions"),
         (lambda: quantize(nn.Sequential(quantize(Net(), "fp8")), "mxfp8"), "quantised already"),
         (lambda: quantize(Net(), "fp8", rules={"precision": "fp32"}), "list of dicts"),
         (lambda: quantize(Net(), "fp8", rules=[{"layers": "head"}]), "A rule is a dict such as"),

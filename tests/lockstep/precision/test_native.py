@@ -16,7 +16,7 @@ from lockstep.core.trees import leaves
 from lockstep.native import build
 from lockstep.precision import Cast, Format, Recipe, native, state_dict
 from lockstep.precision.arithmetic import Arithmetic, Scaling
-from lockstep.precision.casts import DELAYED, ROW, TENSOR, hadamard, quantize_operand
+from lockstep.precision.casts import DELAYED, NO_HISTORY, ROW, TENSOR, hadamard, quantize_operand
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.recipes import RECIPES, quantized_passes
 from lockstep.precision.scales import SCALE_RULES
@@ -98,15 +98,18 @@ def some_matrix(rng, shape):
     return rng.choices(layouts, [4, 4, 2, 2, 1, 1, 1])[0]()
 
 
+def some_scale(rng):
+    exponent = rng.uniform(-8, 8)
+    return torch.tensor(NO_HISTORY if exponent > 4 else 2**exponent)
+
+
 def some_operands(seed, sizes=None):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     *rows, inner = sizes or rng.choices(SIZES, k=3)
     groups = rng.choice([(), (), (), (1,), (3,)])
     operands = [
-        native.Operand(
-            some_matrix(rng, (*groups, count, inner)), cast, torch.tensor(2 ** rng.uniform(-8, 8)), rng.randrange(6)
-        )
+        native.Operand(some_matrix(rng, (*groups, count, inner)), cast, some_scale(rng), rng.randrange(6))
         for count, cast in zip(rows, some_casts(rng), strict=True)
     ]
     return operands, torch.tensor(rng.randrange(-(2**40), 2**40))

@@ -61,7 +61,7 @@ def test_delayed_scaling_equals_transformer_engines_rule(seed, emulated):
     recipe = DELAYED if hybrid else varied("fp8", format=E4M3)
     dtypes = [ml_dtypes.float8_e4m3fn] * 2 + [ml_dtypes.float8_e5m2 if hybrid else ml_dtypes.float8_e4m3fn]
     oracle = [TransformerEngineTensor(dtype, length, margin, most_recent) for dtype in dtypes]
-    history = History.start(1, length, torch.device("cpu"))
+    history = History.start(1, length, torch.device("cpu"))._replace(scales=torch.ones(1, 3))  # where theirs start
     for step in range(12):
         x, w, g = operands(100 * seed + step)
         g = g * (step != 6)  # a step without a gradient

@@ -44,7 +44,7 @@ def test_a_run_with_rules_resumes_and_is_scored_under_those_of_its_last_step(com
         assert json.loads(Path("scores.json").read_text())["test"]["loss"] == pytest.approx(then, rel=1e-6)
     run(f"{overrides} train.max_steps=7", "whole")
     assert same_bits(weights("run"), weights("whole"))
-    assert summary("run")["precision"]["coverage"] == pytest.approx(1 - (47 / 50) / 3)
+    assert summary("run")["precision"]["coverage"] == pytest.approx(1 - (4 / 7) * (128 + 4) / (2 * 128 + 3 * 4))
 
 
 @pytest.mark.parametrize(
