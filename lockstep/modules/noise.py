@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.torch_private import NormBase
+from lockstep.core.torch_private import NormBase, is_in_transform
 from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.modules.tensors import preserved
 
@@ -47,12 +47,14 @@ def noisy_modules(model: nn.Module, forward: Callable[[], object]) -> list[str]:
         kinds.update([type(running[-1])] if before != state else [])
 
     def enter(module: nn.Module, *_: Any) -> None:
-        note_draws()
-        running.append(module)
+        if not is_in_transform():  # where no generator can be read, so the module that has begun it answers
+            note_draws()
+            running.append(module)
 
     def leave(*_: Any) -> None:
-        note_draws()
-        running.pop()
+        if not is_in_transform():
+            note_draws()
+            running.pop()
 
     with rewound(model), ExitStack() as hooks:
         for module in model.modules():

@@ -46,13 +46,20 @@ def differences(
     """Compare a pass with fp32's, in the order of execution.
 
     A rounding that flips a ReLU or a max-pool changes gradients by whole terms, in any precision. So for those the
-    reference has made a second pass, `guided`, in which each layer was handed the candidate's values.
+    reference has made a second pass, `guided`, in which each layer was handed the candidate's values. If a rounding
+    has routed a sample to another expert, only that pass has outputs like the candidate's.
     """
+    if _shapes_differ(actual, expected) and not _shapes_differ(actual, guided):
+        expected = guided
     yield from output_differences(step, actual, expected, tolerances.output)
     yield Finding("loss", "loss", step, *measure(actual.loss, expected.loss, expected.loss_size), tolerances.output)
     yield from gradient_differences(
         step, actual, guided, vanishing, tolerances.gradient, rounded=tolerances.roundoff > 0
     )
+
+
+def _shapes_differ(actual: Trace, expected: Trace) -> bool:
+    return any(actual.outputs.get(key, output).shape != output.shape for key, output in expected.outputs.items())
 
 
 def output_differences(

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from lockstep.parity.trainings import check_training
 from lockstep.training.assembly import assemble
 from lockstep.training.setup import Job, Setup
 from tests.conformance.test_conformance import ZOO, data_of
-from tests.library import trained
+from tests.library import PRECISIONS, trained
 from tests.ranks import on_each
 from tests.support import MLP, TINY_DATA, VIT, parity, same_bits
 
@@ -114,11 +115,16 @@ def test_the_command_checks_a_rule_that_starts_late_and_fails_if_nothing_is_quan
     assert (status, "nothing is quantised" in said) == (1, True)
 
 
-def zoo_report(name, seed):
+def zoo_report(name, seed, **options):
     case = ZOO[name]
     data, jobs = data_of(case.sample, 0), [Job(case.optimizer, seed=seed)]
-    setup = Setup(model=case.model, data=data, jobs=jobs, output=case.output, batch_size=11, capture=True, epochs=2)
-    return check_training(assemble(setup), steps=case.steps)
+    setup = Setup(model=case.model, data=data, jobs=jobs, output=case.output, batch_size=11, epochs=2, **options)
+    return check_training(assemble(replace(setup, capture=True)), steps=case.steps)
+
+
+def test_a_rounding_that_picks_another_expert_is_no_fault():
+    report = zoo_report("mixture_of_experts", seed=3, precision=PRECISIONS["mxfp8"])
+    assert report.passed, report
 
 
 @slow
