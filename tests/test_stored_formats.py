@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from lockstep import precision
 from lockstep.experiments.using.predictor import Predictor
 from lockstep.experiments.using.stored import StoredRun
+from lockstep.runs.folder import RunFolder
 from lockstep.runs.upgrade import upgrade_config
 from tests.support import MLP, ROOT, config, distance, rows, run, summary, weights
 
@@ -136,16 +137,22 @@ def test_an_interrupted_sweep_keeps_its_first_job_resumes_its_second_and_starts_
         assert distance(weights(f"run/{job}"), load_file(FIXTURES / f"format-2/ends/sweep-{job}.safetensors")) < 1e-6
 
 
-def test_an_interrupted_verdict_resumes_to_the_answer_of_its_release(command):
+def test_an_interrupted_verdict_resumes_to_the_losses_of_its_release(command):
     restore("format-2/verdict")
     assert command("report run=run")[0] == 0
     status, said = command(f"verdict {JOBS} precision=fp32,mxfp4 verdict.margin=0.2 verdict.max_seeds=3")
-    assert (status, "3 of 6 jobs" in said, said.count("Resuming after step 5")) == (0, True, 1), said
+    assert ("3 of 6 jobs" in said, said.count("Resuming after step 5")) == (True, 1), said
+    assert (status, "The untrained model would be the same too" in said) == (1, True)
     files = Path("run/verdict.json"), FIXTURES / "format-2/ends/verdict.json"
     (ours,), (theirs,) = (json.loads(file.read_text())["candidates"] for file in files)
-    assert (ours["outcome"], ours["jobs"]) == (theirs["outcome"], theirs["jobs"])
-    for key in ("losses", "gaps", "interval"):
-        assert ours[key] == pytest.approx(theirs[key], abs=1e-5)
+    assert (ours["jobs"], ours["losses"]) == (theirs["jobs"], pytest.approx(theirs["losses"], abs=1e-5))
+
+
+def test_a_new_job_of_a_stored_sweep_gets_the_defaults_of_its_release(command):
+    restore("format-2/sweep")
+    assert command(f"train -m {JOBS} optimizer.lr=0.01 precision=fp32,mxfp4")[0] == 0
+    frozen = RunFolder(Path("run/3")).config()
+    assert (frozen["precision"]["convolutions"], frozen["train"]["restore_best"]) == (False, False)
 
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4"])

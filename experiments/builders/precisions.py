@@ -9,7 +9,6 @@ from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import ViTSection
 from lockstep.experiments.schema.precision import CustomPrecision, Delayed, LossScaled, Preset, Quantized
-from lockstep.models.vit import Block
 from lockstep.precision.casts import Cast
 from lockstep.precision.delayed import Window
 from lockstep.precision.formats import E2M1, E4M3, E5M2
@@ -82,6 +81,8 @@ def _with_vendor(config: Config, precision: Precision, device: torch.device, sta
     if config.worker:
         return replace(precision, vendor="msamp" if backend == "msamp" else "poptorch")
     if backend == "te" and precision.recipe:
+        from lockstep.models.vit import Block  # only here, since a run records the models that it has imported
+
         blocks = te.Blocks(Block, model.activation, model.norm) if isinstance(model, ViTSection) else None
         return replace(precision, vendor="te", takeover=te.take_over(precision.recipe, device, blocks))
     if config.accelerator.name == "npu" and precision.loss_scaling.enabled and (flag := npu.overflow_flag()):

@@ -132,9 +132,10 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
     if precision.backend == "torch" and (four_bits or len(config.ensemble.members) > 1):
         yield "precision.backend=torch has no four-bit matmuls, and none for an ensemble. Set it to emulated."
-    if precision.convolutions and precision.linear_only:
+    if precision.convolutions is True and precision.linear_only:
         yield "precision.linear_only=true leaves no room for precision.convolutions=true. Drop either."
-    if (precision.convolutions or precision.rules) and (precision.level or precision.backend in ("te", "msamp")):
+    is_mixed = precision.convolutions is True or precision.rules
+    if is_mixed and (precision.level or precision.backend in ("te", "msamp")):
         yield (
             "Storage levels and the vendors' back ends have one recipe, for linear layers. Drop precision.rules and "
             "precision.convolutions, or use precision.level=null precision.backend=auto."

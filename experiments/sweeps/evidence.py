@@ -1,4 +1,4 @@
-"""What a verdict needs besides its statistics: one test set, a baseline that has learnt, and a change that has run."""
+"""What a verdict needs besides its statistics: one test set, one device, and the score of the untrained model."""
 
 import hashlib
 import logging
@@ -19,7 +19,6 @@ from lockstep.runs.folder import RunFolder
 
 log = logging.getLogger("lockstep.verdict")
 
-_MOST_MISSED = 0.1  # of the FLOPs
 # These change how a sample reaches the model, and not which samples are tested.
 _PREPARATION = {"ignore", "categorical", "ids", "dates", "scaling", "shape", "context", "val_fraction", "train_tokens"}
 _SAMPLES_AT_ONCE = 256
@@ -93,22 +92,6 @@ def untrained(job: Config, folder: Path) -> Outcome:
     if outcome.status not in ("finished", "diverged"):
         raise UserError(f"The untrained model could not be scored in {folder}. {outcome.summary.get('error', '')}")
     return outcome
-
-
-def doubt_about_coverage(precision: Mapping[str, Any]) -> str | None:
-    """Why a job's loss says too little about its precision, if it does. `precision` is from its summary."""
-    if (coverage := precision.get("coverage")) is None:
-        return None
-    if not coverage:
-        return f"Nothing ran in {precision['name']}. Check precision.include, precision.exclude and precision.rules."
-    missed = precision.get("missed", 1 - coverage if precision.get("warning") else 0)  # format 2 has only the warning
-    if missed <= _MOST_MISSED:
-        return None
-    layers = f", mostly in {', '.join(names)}" if (names := precision.get("missed_layers")) else ""
-    return (
-        f"{missed:.0%} of the FLOPs missed the low precision{layers}. "
-        "To spare those layers on purpose, name them in precision.exclude."
-    )
 
 
 def doubt_about_devices(outcomes: Sequence[Outcome]) -> str | None:

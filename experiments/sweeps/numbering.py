@@ -23,10 +23,8 @@ class Numbering:
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._as_read = self._stored()
-        try:
-            self.roster = Roster.read(grid.folder) if self._as_read is not None else Roster(grid.folder)
-        except UserError:
-            self.roster = Roster.recover(grid.folder, grid.arguments)
+        is_new = self._as_read is None
+        self.roster = Roster(grid.folder) if is_new else Roster.read_or_recover(grid.folder, grid.arguments)
         self._earlier = list(self.roster.jobs)
         self._keys = self._widen()
         self._folders = {job.folder for job in self._earlier}

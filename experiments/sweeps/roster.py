@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
@@ -59,8 +60,10 @@ class Roster:
             ) from error
 
     @classmethod
-    def recover(cls, folder: Path, overrides: list[str]) -> "Roster":
-        """From the table, if there is one, for a folder whose roster is damaged."""
+    def read_or_recover(cls, folder: Path, overrides: list[str]) -> "Roster":
+        """A damaged roster is made anew from the table, if there is one."""
+        with suppress(UserError):
+            return cls.read(folder)
         if not (folder / TABLE).is_file():
             return cls(folder, overrides)
         with (folder / TABLE).open(encoding="utf-8-sig", errors="replace", newline="") as file:
@@ -129,5 +132,5 @@ def _sweep_of(run: Path) -> _Sweep:
 @lru_cache(maxsize=1)
 def _read_sweep(folder: Path, *_version: int) -> _Sweep:
     """Cached, because every job asks."""
-    roster = Roster.read(folder)
+    roster = Roster.read_or_recover(folder, [])
     return _Sweep(folder, dict.fromkeys(job.folder for job in roster.jobs), roster.first_format, roster.keys)

@@ -67,6 +67,7 @@ class JobResult(NamedTuple):
             value=value,
             cost=outcome.cost_of(value and 0) if self.split == "test" else outcome.cost_of(value),
             readings=_numbers_at(summary, READINGS, "."),
+            coverage_warning=summary.get("precision", {}).get("warning"),
             length_share=outcome.length_share,
             rungs={share: score.value for share, score in self.rungs.items()},
         )

@@ -113,7 +113,7 @@ def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> 
         network, partial(forward_backward, network, members.settings.task, inputs, targets, operands, 1.0)
     )
     assert counted
-    if warning := counted.coverage(network.low_shares(steps=1)).warning():
+    if warning := network.coverage(counted, steps=1).warning():
         log.warning(warning)
     return replace(members, info=replace(members.info, calls=members.info.calls | counted.calls))
 

@@ -4,6 +4,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -210,6 +211,10 @@ class Ensemble:
 
     def _start(self, batch: Batch) -> Execution:
         self._models, execution = assemble(self._setup, self._schedule, batch)
+        precision = self._setup.precision
+        if self._state and precision.convolutions and states.has_fewer_layers(self._state, execution.engine.state()):
+            self._setup = replace(self._setup, precision=replace(precision, convolutions=False))  # as it began
+            return self._start(batch)
         self._optimizers.start()
         if self._state:
             self._load(execution, self._state)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.hooks import RemovableHandle
 
+from lockstep.core.torch_private import is_in_transform
+
 Hook = Callable[[str, Any], Any]  # takes a module's name and its output, and may give another output
 _GRADIENT = " gradient"  # after the key of an output
 _ROUNDING = 0.02  # a larger difference in a gradient is a fault, which must go on to the weights to be seen
@@ -53,10 +55,13 @@ class ActivationRecorder:
         self._activations: dict[str, Tensor] = {}
         self._taken: dict[str, Tensor] = {}
         self._zeros: dict[tuple[Any, ...], Tensor] = {}
+        self._starts_transformed = False
 
     def __call__(self, name: str, output: Any) -> Any:
         first = output[0] if isinstance(output, tuple | list) and output else output
         if not (name and isinstance(first, Tensor) and first.is_floating_point()):
+            return None
+        if is_in_transform() and not self._starts_transformed:  # the model's own `torch.func`, which no tensor leaves
             return None
         key = name
         calls = 1
@@ -96,4 +101,5 @@ class ActivationRecorder:
     def take(self) -> dict[str, Tensor]:
         self._taken = self._activations
         self._activations = {}
+        self._starts_transformed = is_in_transform()
         return self._taken

@@ -51,13 +51,8 @@ def frozen_modules(model: nn.Module, whole: bool = False) -> list[str]:
     return list(below(model, "", not model.training))
 
 
-def start_training(model: nn.Module, frozen: Iterable[str] = (), noise: bool = True) -> None:
-    """Enter training mode, except in the `frozen` modules. `noise=False` also turns off every kind of dropout."""
+def start_training(model: nn.Module, frozen: Iterable[str] = ()) -> None:
+    """Enter training mode, except in the `frozen` modules."""
     model.train()
     for name in frozen:
         model.get_submodule(name).eval()
-    for layer in () if noise else model.modules():
-        # cuDNN differentiates an RNN only while it trains.
-        layer.training = layer.training and isinstance(layer, NormBase | nn.RNNBase)
-        if isinstance(layer, nn.RNNBase):
-            layer.dropout = 0.0

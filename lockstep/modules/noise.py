@@ -1,37 +1,19 @@
-"""A model's dropout and other noise: finding it, turning it off, and making a pass that can be repeated."""
+"""A model's dropout and other noise: finding it, and turning it off."""
 
-import copy
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lockstep.core.torch_private import NormBase, is_in_transform
-from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.modules.tensors import preserved
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-
-
-@contextmanager
-def rewound(model: nn.Module) -> Iterator[None]:
-    """Undo all that training passes in this block do to a model, but for the gradients that they leave."""
-    extra_state = copy.deepcopy(ExtraState(model).read())
-    plain = [each for each in _attributes(model) if isinstance(each, Tensor) and each.is_leaf and not each.is_sparse]
-    tensors = [(each, each.detach().clone(), each.requires_grad) for each in (*model.parameters(), *plain)]
-    try:
-        with preserved(model):
-            yield
-    finally:
-        for tensor, values, requires_grad in tensors:
-            if not torch.equal(tensor.requires_grad_(requires_grad), values):
-                tensor.detach().copy_(values)
-        write_extra_state(model, extra_state, _device(model))
 
 
 def noisy_modules(model: nn.Module, forward: Callable[[], object]) -> list[str]:
@@ -56,7 +38,7 @@ def noisy_modules(model: nn.Module, forward: Callable[[], object]) -> list[str]:
             note_draws()
             running.pop()
 
-    with rewound(model), ExitStack() as hooks:
+    with preserved(model, parameters=True), ExitStack() as hooks:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))

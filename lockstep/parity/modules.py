@@ -17,7 +17,8 @@ from lockstep.engines.seeding import StepSeeds, generators_preserved
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import frozen_modules, start_training
-from lockstep.modules.noise import noisy_modules, rewound, silence
+from lockstep.modules.noise import noisy_modules, silence
+from lockstep.modules.tensors import preserved
 from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike
 from lockstep.parity.findings import Finding, Report, nothing_quantized, report
 from lockstep.parity.noise import RoundingNoise
@@ -112,9 +113,9 @@ def compare(
             run = partial(_trace, arguments=_arguments(reference, batch), loss=loss, step=step)
             starts = [changed({}, _untrained(each)) for each in (candidate, reference)]
             actual = run(candidate, {}, scale=loss_scale)
-            with rewound(reference), steps_preserved():
+            with preserved(reference, parameters=True), steps_preserved():
                 expected = run(reference, {})
-            with rewound(reference), steps_preserved():
+            with preserved(reference, parameters=True), steps_preserved():
                 vanishing = zero_in_theory(expected, partial(_in_fp64, run, reference))
             guided = run(reference, actual.outputs)
             findings += differences(step, actual, expected, guided, vanishing, tolerances)
@@ -256,7 +257,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     """Train a module, and restore it afterwards. A copy would not do, since it loses its tensors' hooks."""
     grads = [(weight, weight.grad) for weight in model.parameters()]
     try:
-        with rewound(model), generators_preserved(grads[0][0].device):
+        with preserved(model, parameters=True), generators_preserved(grads[0][0].device):
             start_training(model, frozen_modules(model))
             yield
     finally:

@@ -19,8 +19,8 @@ from lockstep.engines.engine import MODEL_STATE, load_model_state
 from lockstep.engines.seeding import StepSeeds
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
-from lockstep.modules.noise import rewound, silence
-from lockstep.modules.tensors import fit_buffers, named_tensors
+from lockstep.modules.noise import silence
+from lockstep.modules.tensors import fit_buffers, named_tensors, preserved
 from lockstep.parity.traces import Trace, add_gradients, changed, gradients_in, gradients_of
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
 from lockstep.tasks.loss import reciprocal
@@ -153,7 +153,7 @@ class Reference:
     @contextmanager
     def _as_owner(self, step: Step, owner: int) -> Iterator[None]:
         """Start as a rank or a replica starts the step, with its state and its random numbers."""
-        with rewound(self.model):
+        with preserved(self.model, parameters=True):
             take_state(self.model, step.states[owner], _HOST)
             silence(self.model, self.quiet)
             StepSeeds(self.seed, _HOST, owner).enter(step.number)
@@ -175,7 +175,7 @@ class Reference:
     def in_fp64(self, step: Step) -> Trace:
         inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (step.inputs, step.targets))
         wide = replace(self, model=copy.deepcopy(self.model).double())
-        with rewound(self.model):  # which the copy's hooks may still refer to
+        with preserved(self.model, parameters=True):  # which the copy's hooks may still refer to
             return wide.trace(step._replace(inputs=inputs, targets=targets))
 
 

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.modules.modes import frozen_modules, start_training
-from lockstep.modules.noise import rewound
 from lockstep.modules.spec import seed_host
-from lockstep.modules.tensors import load_stored_state_dict
+from lockstep.modules.tensors import load_stored_state_dict, preserved
 from lockstep.precision.casts import NO_HISTORY
 from lockstep.precision.conversion import Conversion
 from lockstep.precision.coverage import Coverage, LayerPass
@@ -93,7 +92,7 @@ def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> Gradi
     torch.manual_seed(seed)  # for the same noise in every pass
     seed_host(seed)
     model.zero_grad()
-    with rewound(model):
+    with preserved(model, parameters=True):
         loss().backward()
     grads: GradientsByModule = defaultdict(list)
     for name, weight in model.named_parameters():

@@ -7,7 +7,8 @@ from functools import partial
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
 from lockstep.modules.modes import frozen_modules, start_training
-from lockstep.modules.noise import rewound, silence
+from lockstep.modules.noise import silence
+from lockstep.modules.tensors import preserved
 from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
 from lockstep.parity.draws import about_silenced, cannot_share, drawing_alike
 from lockstep.parity.engines import EngineCheck
@@ -53,7 +54,7 @@ def check_training(
         raise UserError("Parity follows one gradient a step, and this optimizer asks for several. Check it with SGD.")
     references = [reference(member) for member in range(models.setup.size)]
     noisy = members.noisy(references[0].model)
-    with rewound(references[0].model):
+    with preserved(references[0].model, parameters=True):
         silence(references[0].model, noisy)
         in_any_mode = members.noisy(references[0].model) if noisy else []
     if in_any_mode and members.quiet:

@@ -17,7 +17,6 @@ NOT_RANKED = (
     "To rank them, add data.val_fraction=0.1."
 )
 COVERAGE = "precision.coverage"
-_LOW_COVERAGE = 0.5
 
 
 class Reading(NamedTuple):
@@ -46,6 +45,7 @@ class Entry:
     value: float | None  # that score
     cost: float  # the value, turned so that less is better; 0 for any test score
     readings: dict[str, float]  # those of READINGS that it has
+    coverage_warning: str | None
     length_share: float  # below 1 if a search has stopped it at a rung
     rungs: dict[float, float]  # its value at each rung that it reached, by share of the length
 
@@ -116,15 +116,13 @@ def readings_of(entries: Sequence[Entry]) -> dict[str, Reading]:
 
 
 def coverage_caveats(entries: Sequence[Entry]) -> list[str]:
-    """A warning if some jobs ran mostly outside their low precision."""
-    low = [entry for entry in entries if entry.readings.get(COVERAGE, 1) < _LOW_COVERAGE]
-    if not low:
-        return []
-    lowest = min(low, key=lambda entry: entry.readings[COVERAGE])
-    return [
-        f"In {len(low)} of {len(entries)} jobs, under half of the matmul FLOPs ran in the low precision: "
-        f"{percent(lowest.readings[COVERAGE], 1)} in job {lowest.job}. Their scores say little about that precision."
-    ]
+    """The warning of the first job whose low precision missed much of its model."""
+    low = [entry for entry in entries if entry.coverage_warning]
+    return (
+        [f"In job {low[0].job}{f' and {len(low) - 1} more' if low[1:] else ''}: {low[0].coverage_warning}"]
+        if low
+        else []
+    )
 
 
 def short(value: str) -> str:

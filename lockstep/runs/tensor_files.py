@@ -1,5 +1,6 @@
 """safetensors files, written and checked without a second copy of their tensors in memory."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from lockstep.core.files import replacing
 from lockstep.runs.checksum import checksum, is_intact
 from lockstep.runs.folder import FORMAT_VERSION
+
+_HEADER_START = 8  # bytes, which hold its length
 
 
 class Damaged(Exception):
@@ -39,6 +42,17 @@ def write(path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None 
         except SafetensorError as error:
             raise OSError(None, str(error)) from error
         partial.chmod(mode)  # safetensors leaves the file to its owner alone
+        _sort_header(partial, header or {})
+
+
+def _sort_header(path: Path, header: dict[str, str]) -> None:
+    """safetensors writes the entries in a random order, and the same weights should give the same file."""
+    in_order = json.dumps({"__metadata__": header}, sort_keys=True, separators=(",", ":")).encode()[:-1]
+    with path.open("r+b") as file:
+        file.seek(_HEADER_START)
+        if sorted(file.read(len(in_order))) == sorted(in_order):
+            file.seek(_HEADER_START)
+            file.write(in_order)
 
 
 def checked_header(tensors: dict[str, Tensor], notes: str = "") -> dict[str, str]:

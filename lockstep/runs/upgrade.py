@@ -8,6 +8,7 @@ from typing import Any
 _NEW_IN_FORMAT_3 = (
     *("data.preparation", "model.allow_random", "model.aux_loss", "optimizer.flatten", "train.restore_best"),
     *("train.sync_batchnorm", "train.split_loss", "train.fp32_weights", "train.frozen_dropout"),
+    "precision.convolutions",
 )
 # Where a command leaves one of these at `auto`, a stored run goes on with its own value.
 KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling", *_NEW_IN_FORMAT_3)
@@ -77,14 +78,15 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
 
 def with_defaults_of(version: int, config: dict[str, Any]) -> dict[str, Any]:
     """Today's config, with an earlier format's values for the keys whose defaults have changed since."""
+    convolutions = config["precision"].get("convolutions") is True
     for group, name in (key.split(".") for key in _NEW_IN_FORMAT_3):
         config = config | {group: {key: value for key, value in config[group].items() if key != name}}
     if version == 2:
-        return upgrade_config(config, 2)
+        return upgrade_config(config | {"precision": config["precision"] | {"convolutions": convolutions}}, 2)
     sections = {
         "train": {"eval_every": None, "log_every": 100},
         "data": _ADDED_BY_NAME["data"].get(config["data"]["name"], {}),
-        "precision": {"linear_only": not config["precision"].get("convolutions")},
+        "precision": {"linear_only": not convolutions, "convolutions": convolutions},
     }
     earlier = config | {name: config[name] | values for name, values in sections.items()}
     del earlier["normalize_images"]

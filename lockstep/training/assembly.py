@@ -172,7 +172,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
         if setup.trains and clock.first_steps[-1] > steps:
             notes.append(f"A rule starts at step {clock.first_steps[-1]}, and training ends at step {steps}.")
-    coverage = counted.coverage(execution.network.low_shares(steps)) if counted else None
+    coverage = execution.network.coverage(counted, last, setup.trains) if counted else None
     if coverage and (low := coverage.warning()):
         warnings.append(low)
     return Training(

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lockstep.modules.attributes import fingerprints, first_difference, hook_cou
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import freeze, frozen_modules, start_training
+from lockstep.modules.noise import all_but_norms, noisy_modules
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
@@ -112,11 +114,28 @@ class Members:
         self.optimizer(member, model)
         return model
 
-    def network(self, model: nn.Module, capture: bool = False) -> Network:
+    def noisy(self, model: nn.Module) -> list[str]:
+        """The modules that draw random numbers in a member's model, which is on the CPU."""
+        inputs = tree_map(lambda values: values.to("cpu", copy=True), self.models.example)
+        return noisy_modules(model, lambda: self.models.signature(model).outputs(model, inputs))
+
+    @cached_property
+    def quiet(self) -> list[str]:
+        """The modules whose noise parity turns off, since a plain model on the CPU could not draw the same."""
+        setup = self.setup
+        if not (setup.capture and (setup.device.type != "cpu" or setup.layout or self.precision.vendor)):
+            return []
+        model = self.models.create(0).cpu()
+        start_training(model, self.info.frozen)
+        return self.noisy(model)
+
+    def network(self, model: nn.Module, without_dropout: bool = False) -> Network:
         setup = self.setup
         signature = self.models.signature(model)
-        captures = capture or setup.capture
-        network = Network(model, signature, self.precision, setup.device, self.info.calls, captures, self.clock)
+        quiet = all_but_norms(model) if without_dropout else self.quiet
+        network = Network(
+            model, signature, self.precision, setup.device, self.info.calls, setup.capture, self.clock, quiet
+        )
         if self.stack_kernels:
             use_stack_kernels(network, self.info.draws)
         return network

@@ -53,7 +53,7 @@ class ModelSetup(ABC):
     initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
     freeze: Sequence[str] = ()  # patterns of the layers and parameters that do not train
     frozen_dropout: bool = True  # in the frozen parts of a model that comes in evaluation mode
-    capture: bool = False  # makes steps show what parity needs, without dropout
+    capture: bool = False  # makes steps show what parity needs
 
     @property
     def size(self) -> int:

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from lockstep.core.errors import UserError
-from lockstep.precision.casts import DELAYED, TENSOR, Cast
+from lockstep.precision.casts import DELAYED, NO_HISTORY, TENSOR, Cast
 from lockstep.precision.formats import E5M2
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Scope
-from lockstep.precision.recipes import GRADIENT, MX_BLOCK, Recipe, casts_of
+from lockstep.precision.recipes import GRADIENT, INPUT, MX_BLOCK, Recipe, casts_of
 from lockstep.precision.tape import Operands
 from lockstep.vendors.installation import starting, unavailable
 
@@ -84,6 +84,7 @@ class _Matmuls(NamedTuple):
         self.module.init_fp8_metadata(num_gemms=len(self.layers))
         forward, backward = self.module.fp8_meta["scaling_fwd"], self.module.fp8_meta["scaling_bwd"]
         own = torch.stack([scales[layer.index] for layer in self.layers])
+        own = own.masked_fill(own == NO_HISTORY, 1)
         forward.scale.view(-1, 3)[:, :GRADIENT] = own[:, :GRADIENT]
         backward.scale.view(-1, 2)[:, 0] = own[:, GRADIENT]
         forward.amax_history.zero_()
@@ -216,8 +217,10 @@ class _Takeover:
         layers = [layer for each in matmuls for layer in each.layers]
         emulated = ours.forward
         tape = layers[0].tape
+        has_history = not self._delayed
 
         def replaced(x: Tensor, *args: Any) -> Tensor:
+            nonlocal has_history
             if _diagnoses(tape.operands):
                 return emulated(x, *args)
             if not FP8GlobalStateManager.is_fp8_enabled():
@@ -225,6 +228,9 @@ class _Takeover:
                     "The model recomputes a layer with torch's checkpoint, which TransformerEngine would not do in "
                     "FP8. Turn that off, or use precision.backend=auto."
                 )
+            has_history = has_history or bool(tape.operands.scales[layers[0].index, INPUT] != NO_HISTORY)
+            if not has_history:  # their scales would start at 1, whatever the sizes of the tensors
+                return emulated(x, *args)
             theirs.train(torch.is_grad_enabled())
             if tape.operands.probe.shape[-1]:
                 x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index) for layer in layers))

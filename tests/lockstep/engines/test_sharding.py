@@ -38,10 +38,10 @@ FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
 
 @engines
 def test_the_first_fp8_updates_are_those_of_one_process(engine):
-    """The delayed scales start at 1, where a gradient twice the size would be rounded differently."""
+    """Until the delayed scales have a history, each rank has scales of its own, as a micro-batch has."""
     options = {"model": VIT, "optimizer": ADAM, "precision": precision("fp8", include=library.BLOCKS)}
     ours, _ = on_each(2, updates_of, engine, options, 3)
-    assert distance(ours, updates(trained(**options), 3)) < 1e-3
+    assert distance(ours, updates(trained(accumulate=2, **options), 3)) < 1e-3
 
 
 @pytest.mark.parametrize("engine", ["engine=ddp", FSDP])
@@ -56,12 +56,18 @@ def attention():
     return nn.Sequential(nn.Flatten(2), layer, nn.Flatten(), nn.Linear(128, CLASSES))
 
 
+def attention_updates(world, engine):
+    """From given scales: under ZeRO-3 attention cuts its `in_proj` in three, and each part would scale itself."""
+    built = under(world, engine, {"model": attention, "precision": "fp8"})
+    state = {name: tensor.clone() for name, tensor in built.engine.state().items()}
+    built.engine.load(state | {"history/scales": torch.ones_like(state["history/scales"])})
+    return updates(built, 2)
+
+
 @pytest.mark.parametrize("engine", [FSDP, ZERO_3])
 @slow
 def test_torchs_attention_is_quantised_as_in_one_process(engine):
-    options = {"model": attention, "precision": "fp8"}
-    expected = updates(trained(optimizer=library.PLAIN_SGD, **options), 2)
-    assert distance(on_each(2, updates_of, engine, options, 2)[0], expected) < 1e-3
+    assert distance(on_each(2, attention_updates, engine)[0], attention_updates(ALONE, "engine=ddp")) < 1e-3
 
 
 class OwnLamb(Lamb):

@@ -385,10 +385,10 @@ def test_a_precision_moves_the_update_a_little_and_members_equal_their_solo_runs
 
 def test_a_precision_that_converts_little_is_warned_of(caplog):
     def convolutional():
-        return nn.Sequential(nn.Unflatten(1, (6, 1)), nn.Conv1d(6, 8, 1), nn.Flatten(), nn.Linear(8, 3))
+        return nn.Sequential(nn.Unflatten(1, (6, 1)), nn.ConvTranspose1d(6, 8, 1), nn.Flatten(), nn.Linear(8, 3))
 
     Ensemble(convolutional, cross_entropy, sgd, SEEDS, precision="fp8").step(*batches(1))
-    assert "Only 33.3% of" in caplog.text
+    assert "missed 57.1% of" in caplog.text
 
 
 def dropping():

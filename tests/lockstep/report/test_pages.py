@@ -168,10 +168,11 @@ def test_a_damaged_folder_keeps_the_page_that_it_had(command):
 
 
 def test_a_sweeps_page_ranks_its_jobs_shows_failures_and_links_to_their_pages(visit, command):
-    assert command(f"train -m launcher=fused {SHORT} optimizer.lr=1e-6,1e30,0.05 seed=0,1 metric=loss output_dir=s")[0]
+    rates = "optimizer.lr=1e-6,1e30,0.05 data.val_fraction=0.2"
+    assert command(f"train -m launcher=fused {SHORT} {rates} seed=0,1 metric=loss output_dir=s")[0]
     page = visit("s")
     assert [row[1] for row in table(page, "#settings")] == ["0.05", "1e-06", "1e+30"]
-    finished = sorted((0, 1, 4, 5), key=lambda job: summary(f"s/{job}")["test"]["loss"])
+    finished = sorted((0, 1, 4, 5), key=lambda job: summary(f"s/{job}")["val"]["loss"])
     assert texts(page, "#jobs a") == [f"job {job}" for job in (*finished, 2, 3)]
     assert texts(page, "#failures .soft") == [summary(f"s/{job}")["error"] for job in (2, 3)]
     assert texts(page, ".chart h3") == ["optimizer.lr", "Training loss"]
@@ -181,17 +182,18 @@ def test_a_sweeps_page_ranks_its_jobs_shows_failures_and_links_to_their_pages(vi
 
 def test_a_sweep_over_seeds_shows_paired_differences_coverage_time_and_memory(visit, command):
     points = [{"precision": name, "seed": seed} for name in ("fp32", "fp8", "mxfp4") for seed in "012"]
-    losses = [1.0, 2.0, 4.0, 1.01, 2.04, 4.12, None, 1.0, 1.0]
+    losses = [1.0, 1.0, 1.0, 1.0001, 1.0002, 1.0003, None, 1.0, 1.0]
     for job, loss in enumerate(losses):
         (folder := Path("s", str(job))).mkdir(parents=True)
         found = {"status": "finished", "test": {"loss": loss}} if loss else {"status": "diverged"}
         coverage = {"coverage": 0.9 if job < 6 else 0.25} if job > 2 else {}
+        coverage |= {"warning": "Much was missed."} if job >= 6 else {}
         usage = {"train_seconds": job + 0.5, "peak_memory_bytes": job * 2**20}
         RunFolder(folder).summarize(found | usage | {"precision": coverage})
     Roster(Path("s"), [], [Listing(point, str(job)) for job, point in enumerate(points)]).write()
     status, output = command("report run=s")
-    # The gaps are 1, 2 and 3%, whose standard error is 0.577%, and t(0.95, 2) is 2.92.
-    gap, caveat = "+2.00% (+0.31% to +3.69%)", "In 3 of 9 jobs, under half of the matmul FLOPs"
+    # The gaps are 0.01, 0.02 and 0.03%, whose standard error is 0.00577%, and t(0.95, 2) is 2.92.
+    gap, caveat = "+0.02% (+0.003% to +0.04%)", "In job 6 and 2 more: Much was missed."
     assert (status, gap in output, "90.0%" in output, caveat in output) == (0, True, True, True)
     page = visit("s")
     assert [row[-4:] for row in table(page, "#settings")] == [
@@ -212,14 +214,14 @@ def test_a_verdicts_page_agrees_with_its_file(visit, command, monkeypatch):
     ]
     Path("v/report.html").unlink()
     status, output = command("report run=v")
-    assert (status, "under half of the matmul FLOPs" in output) == (0, True)
+    assert (status, f"{summary('v/1')['precision']['coverage']:.1%}" in output) == (0, True)
     page, (close, _) = visit("v"), json.loads(Path("v/verdict.json").read_text())["candidates"]
     assert [row[1:3] for row in table(page, "#candidates")] == [
         [close["outcome"], f"{close['gap']:+.2%}"],
         ["worse", "-"],
     ]
     assert texts(page, ".chart h3") == ["Gaps against the margin", "optimizer.lr=0.0201", "Training loss"]
-    assert "under half" in texts(page, ".alert")[0]
+    assert table(page, "#candidates")[0][-1] == f"{close['coverage']:.1%}"
     assert summary("v/0")["train_seconds"] == pytest.approx(6 * 8 / summary("v/0")["samples_per_second"])
 
 

@@ -9,7 +9,7 @@ from tests.support import ROOT
 def test_random_weeks_end_as_unbroken_runs_or_in_refusals():
     """In a process of its own, since one that has used threads or a GPU must not fork."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.lockstep.runs.kills", "12"]
+    command = [sys.executable, "-m", "tests.lockstep.runs.kills", "20"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     counts = json.loads(result.stdout.splitlines()[-1])

@@ -39,7 +39,7 @@ def from_emulation(overrides, steps=2):
         f"{WIDE} precision=fp8_current precision.format=e4m3 model.norm=rms model.qkv_bias=false model.activation=silu",
         f"{WIDE} precision=mxfp8 train.batch_size=32",
         f"{WIDE} precision=fp8 precision.exclude=[blocks.0.mlp.fc1] model.checkpointing=true",
-        f"{LENET} {PLAIN_SGD} precision=fp8 train.batch_size=7",
+        f"{LENET} {PLAIN_SGD} precision=fp8 precision.convolutions=false train.batch_size=7",
         f"{MLP} {PLAIN_SGD} precision=mxfp8 train.batch_size=1",
     ],
 )
