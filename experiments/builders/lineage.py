@@ -80,8 +80,8 @@ def check_unseen(config: Config, data: DataSet, run: RunFolder) -> None:
     elif isinstance(config.data, Own) and not is_same and all(ours.get(key) == theirs.get(key) for key in _PLACES):
         raise UserError(f"The data or its split is not that of {run.path}, which may have trained on these. {ANYWAY}")
     elif key := _other_split(config, frozen, is_same):
-        then = spelled(theirs[key.partition(".")[2]])
-        raise UserError(f"{run.path} had {key}={then}, and so was trained on samples that would be scored. {ANYWAY}")
+        value = spelled(theirs[key.partition(".")[2]])
+        raise UserError(f"{run.path} had {key}={value}, and so was trained on samples that would be scored. {ANYWAY}")
 
 
 def _other_split(config: Config, frozen: dict[str, Any], is_same: bool) -> str | None:

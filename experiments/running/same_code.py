@@ -137,7 +137,7 @@ def _recorded_files(record: dict[str, Any], config: Config) -> Iterator[tuple[Pa
         elif isinstance(section, Target) and group in record and not str(section.target).startswith("lockstep."):
             # Format 2 recorded only the module of each `_target_`, and by its bytes.
             modules[str(section.target).rpartition(".")[0]] = {"file": "", "digest": record[group]}
-    roots = [*sys.path, *(parent for file in named.values() for parent in file.resolve().parents)]
+    roots: list[str | Path] = [*sys.path, *(parent for file in named.values() for parent in file.resolve().parents)]
     for name, then in modules.items():
         module = sys.modules.get(name)
         places = [Path(_file_of(module))] if module else [*_places(name, roots), Path(then["file"])]
