@@ -19,7 +19,7 @@ _COLUMNS = 256  # of a tensor or a text, from which a sample's chance is estimat
 _FEW = 20  # distinct samples which, if each recurs often, are all that there can be
 _OFTEN = 4
 _BACKGROUND = 2 / 3  # a value that fills this much of its column, as a one-hot code's zeros do, tells nothing
-_DEPENDENCE = 100  # how many times more repeats real columns may give than independent ones
+_LEAST_DEPENDENCE, _MOST_DEPENDENCE = 4, 100  # how many times more repeats real columns give than independent ones
 _SIGNIFICANCE = 1e-3
 
 
@@ -37,6 +37,9 @@ class Contents:
 
     hashes: np.ndarray
     columns: Callable[[], Iterable[np.ndarray]]  # each has one value of every sample
+    # Further hashes, which no samples share by chance: of an image's file, or of a row's group. 0 is none.
+    names: tuple[np.ndarray, ...] = ()
+    identified: "Contents | None" = None  # a table's rows with their ids, which tell copies where the values cannot
 
     @classmethod
     def of_columns(cls, columns: Sequence[np.ndarray]) -> "Contents":
@@ -59,7 +62,7 @@ class Contents:
         """Of the samples that are marked as `repeats` of others, those that chance does not explain.
 
         As in a control of false discoveries, they are the least likely ones, up to where there stop being
-        significantly more repeats than independent columns would give.
+        significantly more repeats than chance would give.
         """
         count = len(self.hashes)
         if not repeats.any() or len(np.unique(self.hashes)) <= min(_FEW, count / _OFTEN):
@@ -68,7 +71,7 @@ class Contents:
         chances = self._chances[order]
         ends = np.searchsorted(chances, chances, side="right") - 1
         found = repeats[order].cumsum()[ends].astype(float)
-        expected = _DEPENDENCE * count / 2 * chances.cumsum()[ends]
+        expected = self._dependence * count / 2 * chances.cumsum()[ends]
         poisson_tail = torch.special.gammainc(torch.from_numpy(found), torch.from_numpy(expected)).numpy()
         return repeats & (self._chances <= chances[poisson_tail < _SIGNIFICANCE].max(initial=-1))
 
@@ -76,7 +79,27 @@ class Contents:
         """For each sample, the first of which it is a copy, or else itself."""
         _, first, which = np.unique(self.hashes, return_index=True, return_inverse=True)
         own = np.arange(len(which))
-        return np.where(self.copies(first[which] != own), first[which], own)
+        found = np.where(self.copies(first[which] != own), first[which], own)
+        return np.minimum(found, self.identified.originals()) if self.identified else found
+
+    def named_in(self, hashes: np.ndarray) -> np.ndarray:
+        names = np.array(self.names, np.uint64).reshape(-1, len(self.hashes))
+        return np.isin(names, hashes[hashes != 0]).any(axis=0)
+
+    @cached_property
+    def _dependence(self) -> float:
+        """Columns that depend on each other also give more pairs that differ in just one of them. Copies do not."""
+        distinct = np.unique(self.hashes, return_index=True)[1]
+
+        def hashed() -> Iterator[np.ndarray]:
+            for position, column in enumerate(self.columns()):
+                yield bits(position, column[distinct])
+
+        whole = sum(hashed())
+        equal, near = np.array([(_share_equal(each), _share_equal(whole - each)) for each in hashed()]).T
+        with np.errstate(all="ignore"):
+            excess = (near - _share_equal(distinct)) / (equal.prod() / equal * (1 - equal))
+            return float(min(_LEAST_DEPENDENCE * np.nanmax([1, *excess]), _MOST_DEPENDENCE))
 
     @cached_property
     def _chances(self) -> np.ndarray:
@@ -87,6 +110,12 @@ class Contents:
             shares = counts / len(column)
             chances *= np.where(shares > _BACKGROUND, 1, shares)[which]
         return chances
+
+
+def _share_equal(values: np.ndarray) -> float:
+    """Of all pairs, those of a value with itself included."""
+    counts = np.unique(values, return_counts=True)[1]
+    return float(counts @ counts / len(values) ** 2)
 
 
 def text_hashes(texts: Iterable[str]) -> np.ndarray:

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from lockstep.core.errors import UserError
 from lockstep.data import images
 from lockstep.data.cache import OnDisk, cached, content_bytes, splits_of
 from lockstep.data.dataset import DataSet, pixel_moments
-from lockstep.data.duplicates import Contents, tensor_hashes
+from lockstep.data.duplicates import Contents, hash_of, tensor_hashes
 from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
@@ -70,6 +71,9 @@ def image_folder(path: Path, shape: Sequence[int], root: Path, holdout: Holdout,
     file = cached(root, f"{path.resolve()} {form}", version, decoded())
     stored = OnDisk(file, torch.arange(len(files)), tuple(shape), torch.uint8)
     contents = Contents.of_tensors(stored, remembered(f"hashes {form}", lambda: tensor_hashes(stored)))
+    if holdout.finds_copies:  # so that a run at another data.shape knows these images too
+        of_files = remembered("files", lambda: [hash_of([(path / name).read_bytes()]) for name in files])
+        contents = replace(contents, names=(of_files,))
     samples, lineage = holdout.assign(labels, sizes, contents)
     if "test" not in listings:
         log.info(f"           {path} has no test/, so {len(samples['test']):,} training images are held out for it")

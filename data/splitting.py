@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.core.errors import UserError
-from lockstep.core.randomness import Purpose, permutation
-from lockstep.data.duplicates import Contents
+from lockstep.core.randomness import Purpose, bits, permutation
+from lockstep.data.duplicates import Contents, hash_of
 
 log = logging.getLogger("lockstep.data")
 
@@ -25,10 +25,16 @@ Hashes = Mapping[str, np.ndarray]  # of the samples of each split
 class Lineage:
     """What the folds, and a run that starts from this one's weights, must know of the samples."""
 
-    hashes: Hashes = field(default_factory=dict)
+    contents: Contents | None = None
+    samples: Mapping[str, np.ndarray] = field(default_factory=dict)  # each split's positions in `contents`
     inherited: Hashes = field(default_factory=dict)  # from the run of the starting weights
     groups: np.ndarray | None = None  # for each training sample, if some belong together
     seen: np.ndarray | None = None  # the training samples that the starting weights were trained on
+
+    @property
+    def hashes(self) -> Hashes:
+        known = np.array([self.contents.hashes, *self.contents.names] if self.contents else [])
+        return {name: known[:, of].ravel() for name, of in self.samples.items()}
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,10 @@ class Holdout:
         units = torch.arange(len(labels)) if groups is None else groups
         before = {name: torch.zeros(len(labels), dtype=torch.bool) for name in _SPLITS}
         if contents and self.finds_copies:
-            originals = contents.originals()
+            places = np.concatenate([_places(contents.hashes[of.numpy()], labels[of]) for of in splits.values()])
+            contents = replace(contents, names=(*contents.names, places))
+            _, first, which = np.unique(places, return_index=True, return_inverse=True)
+            originals = np.minimum(contents.originals(), first[which])
             if copies := (originals != np.arange(len(labels))).sum():
                 log.info(f"           {copies:,} samples are copies, and stay with their originals")
                 units = _joined(units, originals)
@@ -87,7 +96,8 @@ class Holdout:
 
         together = units[splits["train"]]
         return splits, Lineage(
-            {name: contents.hashes[samples.numpy()] for name, samples in splits.items()} if contents else {},
+            contents,
+            {name: samples.numpy() for name, samples in splits.items()} if contents else {},
             self.inherited,
             together.numpy() if len(together.unique()) < len(together) else None,
             before["train"][splits["train"]].numpy() if self.inherited else None,
@@ -104,12 +114,18 @@ class Holdout:
 
     def _before(self, contents: Contents, originals: np.ndarray) -> dict[str, np.ndarray]:
         """Mark the samples that each split of the starting weights' run had."""
-        found = {name: np.isin(contents.hashes, self.inherited.get(name, contents.hashes[:0])) for name in _SPLITS}
+        inherited = {name: self.inherited.get(name, contents.hashes[:0]) for name in _SPLITS}
+        found = {name: np.isin(contents.hashes, hashes) for name, hashes in inherited.items()}
         held_out = found["val"] | found["test"]
         known = contents.copies(found["train"] | held_out)
         has_copies = np.bincount(originals)[originals] > 1
         found["train"] &= has_copies | ~held_out  # a held-out sample may equal a training sample by chance
-        return {name: known & marked for name, marked in found.items()}
+        return {name: (known & found[name]) | contents.named_in(inherited[name]) for name in _SPLITS}
+
+
+def _places(hashes: np.ndarray, labels: Tensor) -> np.ndarray:
+    """Name each sample by its place in its file. However few values they have, two files are not equal by chance."""
+    return bits(np.uint64(hash_of([hashes, labels.numpy()])), np.arange(len(hashes)))
 
 
 def _joined(units: Tensor, originals: np.ndarray) -> Tensor:

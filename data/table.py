@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from lockstep.core.errors import UserError
+from lockstep.core.randomness import bits
 from lockstep.core.wording import some
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
-from lockstep.data.duplicates import Contents
+from lockstep.data.duplicates import Contents, text_hashes
 from lockstep.data.sentences import Sentences
 from lockstep.data.sheet import NO_HEADER, Sheet, read_sheet
 from lockstep.data.splitting import Holdout
@@ -97,7 +98,13 @@ def table(
     contents = Contents.of_texts([*texts.values()]) if sentences else _contents(names, sheets, numbers)
     if roles.ids == "auto" and not (roles.group or legacy):
         _check_ids(sheets, [name for name in kinds if kinds[name] != "date"], labels, contents, holdout.val > 0)
-    samples, lineage = holdout.assign(labels, sizes, contents, _groups(sheets, roles.group) if roles.group else None)
+    if shared_ids := [name for name in ids if name not in names and all(name in of.cells for of in sheets.values())]:
+        contents = replace(contents, identified=_contents([*names, *shared_ids], sheets, numbers))
+    groups = None
+    if roles.group:
+        groups, of_groups = _groups(sheets, roles.group)
+        contents = replace(contents, names=(of_groups,))
+    samples, lineage = holdout.assign(labels, sizes, contents, groups)
     quantity = RegressionTarget.fit(target, labels[samples["train"]]) if regression else None
     labels = quantity.labels(labels) if quantity else labels
     if sentences:
@@ -227,13 +234,14 @@ def _labels(sheet: Sheet, target: str, classes: Sequence[str], numbers: Mapping[
     return torch.from_numpy(labels)
 
 
-def _groups(sheets: Mapping[str, Sheet], name: str) -> Tensor:
-    """Number the rows' groups. Where a test file names none, a row is a group of its own."""
+def _groups(sheets: Mapping[str, Sheet], name: str) -> tuple[Tensor, np.ndarray]:
+    """The number and the hash of each row's group. Where a test file names none, a row is a group of its own."""
     if (missing := sheets["train"].cells[name] == "").any():
         raise sheets["train"].fault(name, missing, "is no group. Fill it in or remove the row.")
     named = pd.concat([sheet.cells.reindex(columns=[name])[name] for sheet in sheets.values()])
-    groups = named.mask(named == "").factorize()[0]
-    return torch.from_numpy(np.where(groups < 0, np.arange(len(groups)), groups))
+    groups, values = named.mask(named == "").factorize()
+    hashes = bits(text_hashes([name]), cells.hashes(values.to_series()))[groups]
+    return torch.from_numpy(np.where(groups < 0, np.arange(len(groups)), groups)), np.where(groups < 0, 0, hashes)
 
 
 def _summarize(

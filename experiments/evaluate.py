@@ -31,7 +31,7 @@ from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.streams import require_output
 from lockstep.experiments.sweeps.partial_keys import choice_takes
-from lockstep.experiments.using.output import check_output, json_keys
+from lockstep.experiments.using.output import check_output, json_object
 from lockstep.experiments.using.stored import StoredRun, arguments, combinations
 
 log = logging.getLogger("lockstep.evaluate")
@@ -39,7 +39,7 @@ log = logging.getLogger("lockstep.evaluate")
 _GROUPS = ("precision", "data", "accelerator")
 _KEPT = ("root", "download", "context", "preparation")  # of the run's data, when other data is chosen
 _OWN = ("run", "weights", "output", "overwrite", "allow_custom", "allow_changed_code", "metric")
-_SCORES = {"steps", "precision", "val", "test", "evaluations"}  # the keys of an output file
+_OUTPUT_KEYS = ({"steps", "precision", "test"}, {"steps", "precision", "val", "test"}, {"evaluations"})
 
 
 def command() -> None:
@@ -56,7 +56,7 @@ def command() -> None:
     if output and not Path(output).parent.is_dir():
         raise UserError(f"output must be in a folder that exists, not {output}.")
     if output:
-        check_output(Path(output), commands[0], lambda: set() < set(json_keys(Path(output))) <= _SCORES)
+        check_output(Path(output), commands[0], lambda: set(json_object(Path(output))) in _OUTPUT_KEYS)
     jobs = _jobs(commands)  # so that no mistake shows only after the first has been scored
 
     from lockstep.experiments.using.scoring import score

@@ -18,8 +18,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from lockstep.core.errors import UserError
+from lockstep.core.files import file_digest
 from lockstep.experiments import cli
-from lockstep.experiments.using.output import check_output, json_keys
+from lockstep.experiments.using.output import check_output, json_object
 from lockstep.experiments.using.stored import StoredRun, arguments
 
 
@@ -41,8 +42,13 @@ def command() -> None:
     from lockstep.experiments.using.predictor import Predictor
     from lockstep.experiments.using.pretrained import save_pretrained
 
+    def is_as_exported() -> bool:
+        described = json_object(description(output))
+        is_edited = output.is_file() and described.get("sha256") not in (None, file_digest(output))
+        return {"input_shape", "classes", "white"} <= described.keys() and not is_edited
+
     for file in (output, description(output), Path(f"{output}.data")) if is_file else ():
-        check_output(file, given, lambda: {"input_shape", "classes", "white"} <= set(json_keys(description(output))))
+        check_output(file, given, is_as_exported)
     with run.checking_code():
         predictor = Predictor(run, given.get("member"))
     if is_file:

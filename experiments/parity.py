@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from lockstep.experiments.schema import Config
 
 _RESULT = "parity.json"
-_OWN_FILES = {_RESULT, "report.html", "slurm"}
 
 
 @hydra.main(str(CONF), "parity", version_base="1.3")
@@ -26,7 +25,7 @@ def main(composed: DictConfig) -> None:
 
 def _job(values: dict[str, Any]) -> None:
     from lockstep.experiments.config.validation import validate
-    from lockstep.runs.folder import contents
+    from lockstep.runs.folder import PAGE, contents
 
     config = validate(values)
     folder = Path(values["output_dir"])
@@ -34,7 +33,8 @@ def _job(values: dict[str, Any]) -> None:
         raise UserError(
             "A parity check has no use for search, logger or launcher=fused. For a stack, set ensemble.size."
         )
-    if folder.is_file() or (folder.exists() and set(contents(folder)) - _OWN_FILES):
+    ours = {"slurm", *((_RESULT, PAGE) if (folder / _RESULT).exists() else ())}
+    if folder.is_file() or (folder.exists() and set(contents(folder)) - ours):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
     # This module may be running as `__main__`, under which name the ranks could not import the function.

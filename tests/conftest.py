@@ -16,10 +16,15 @@ from lockstep.experiments import cli
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """No test sees the user's data sets, or writes into the checkout."""
+    """No test sees the user's data sets or another test's modules, or writes into the checkout."""
     monkeypatch.setenv("LOCKSTEP_DATA", str(tmp_path / "data-root"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    before = set(sys.modules)
+    yield
+    for name in sys.modules.keys() - before:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -73,9 +73,13 @@ def check_unseen(config: Config, data: DataSet, run: RunFolder) -> None:
         return
     is_same = before["fingerprint"] == data.info()["fingerprint"]
     ours, theirs = config.plain()["data"], frozen["data"]
-    if (stored := _stored(run)) and (hashes := data.lineage.hashes):
-        now, then = (np.concatenate([of[name] for name in ("val", "test") if name in of]) for of in (hashes, stored))
-        if seen := np.isin(now, np.setdiff1d(stored["train"], then)).sum():
+    if (stored := _stored(run)) and (contents := data.lineage.contents):
+        scored, then = (
+            np.concatenate([of[name] for name in of.keys() & {"val", "test"}]) for of in (data.lineage.samples, stored)
+        )
+        trained = np.setdiff1d(stored["train"], then)
+        equal = np.isin(contents.hashes, trained) & np.isin(np.arange(len(contents.hashes)), scored)
+        if seen := (contents.copies(equal) | contents.named_in(trained))[scored].sum():
             raise UserError(f"{run.path} was trained on {seen:,} of the samples that would be scored. {ANYWAY}")
     elif isinstance(config.data, Own) and not is_same and all(ours.get(key) == theirs.get(key) for key in _PLACES):
         raise UserError(f"The data or its split is not that of {run.path}, which may have trained on these. {ANYWAY}")

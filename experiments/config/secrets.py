@@ -13,7 +13,15 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves, tree_map
 from lockstep.experiments.schema import Config
 
-SECRET_NAME = re.compile(r"(?:^|[._])(?:(token)|password|passwd|secret|(?:api|access|secret)_?key)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"(?:^|[._-]|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(token)|password|passwd|pwd|secret|authorization|(?:api|access|secret)[_-]?key)$"
+)
+# A password or a signature in an address, an HTTP header, and the keys of Hugging Face, GitHub, OpenAI and AWS.
+_SECRET_VALUE = re.compile(
+    r"://[^/\s:@]*:[^/\s@]+@|[?&][\w-]*(?i:token|key|sig|signature)=[\w%.+/-]{16}|\bBearer \S{8}"
+    r"|\b(?:(?:hf|ghp|github_pat)_[A-Za-z0-9]{20}|sk-[\w-]{32}|AKIA[A-Z0-9]{16})"
+)
 _ACCESS_TOKEN = re.compile(r"[\w.=+/-]{16,}")  # unlike a tokenizer's, such as <|endoftext|>
 
 
@@ -57,8 +65,9 @@ def _referring(names: Collection[str], value: object) -> object:
 def _refuse_secrets(arguments: dict[str, Any]) -> None:
     for key, value in arguments.items():
         name = SECRET_NAME.search(key)
-        is_literal = name and isinstance(value, str) and value and not REFERENCE.search(value)
-        if name and is_literal and (not name[1] or _ACCESS_TOKEN.fullmatch(value)):
+        is_literal = type(value) in (str, int, float) and value != "" and not REFERENCE.search(str(value))
+        is_named = name and is_literal and (not name[1] or _ACCESS_TOKEN.fullmatch(str(value)))
+        if is_named or _SECRET_VALUE.search(REFERENCE.sub("", str(value))):
             raise UserError(
                 f"{key} looks like a secret, and would be stored with the run. Put it in an environment variable, "
                 f"and write '+{key}=${{oc.env:NAME}}'."

@@ -19,10 +19,9 @@ from lockstep.experiments.sweeps.roster import sweep_format
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_defaults_of
 
-# Where and how loudly a job runs, and `task`, whose effect is in data.json.
-# A name without a dot covers its whole section.
+# Where and how loudly a job runs. A name without a dot covers its whole section.
 _FREE = {
-    *("output_dir", "allow_changed_code", "task", "accelerator", "launcher", "engine", "logger", "sweep", "search"),
+    *("output_dir", "allow_changed_code", "accelerator", "launcher", "engine", "logger", "sweep", "search"),
     *("data.root", "data.download"),
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.deterministic", "train.sync_batchnorm"),
@@ -109,11 +108,11 @@ def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tup
     folder = Path(config.output_dir)
     schedule = config.schedule.name
     refused = {key: change for key, change in changes.items() if key not in _ENDING}
-    if config.train.patience and (patience := frozen["train"]["patience"]):
-        if config.train.patience > patience:  # the run goes on, as it would have
-            del refused["train.patience"]
-        if frozen["train"]["eval_every"] != config.train.eval_every:  # which then decides where it stops
-            refused["train.eval_every"] = frozen["train"]["eval_every"], config.train.eval_every
+    train, then = config.train, frozen["train"]
+    if train.patience and then["patience"] and train.patience > then["patience"]:
+        del refused["train.patience"]  # the run goes on, as it would have
+    if (train.patience or train.restores_best) and then["eval_every"] != train.eval_every:  # which picks the result
+        refused["train.eval_every"] = then["eval_every"], train.eval_every
     if refused:
         renamed = {key.partition(".")[0] for key in refused if key.endswith(".name")}  # these explain their sections
         shown = [key for key in refused if key.endswith(".name") or key.partition(".")[0] not in renamed]
@@ -139,6 +138,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any
             return False
         if key == "train.accumulate":  # unless a layout adds up the gradients of the micro-batches
             return new["layout.reduction"] == "mean"
+        if key == "task":  # which only confirms what the labels say, unless it gives the model one logit
+            return "binary" not in (old[key], new[key])
         has_moved = _names_data(key, now) and isinstance(old.get(key), str) and isinstance(new.get(key), str)
         if has_moved or key in _FREE or key.partition(".")[0] in _FREE:
             return True

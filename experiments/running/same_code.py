@@ -2,6 +2,7 @@
 
 The project is whatever is not installed, with the package of a `_target_` if that was installed from a folder or a
 repository. Of Lockstep, only `models/` can belong to it: a file there that differs from the released one.
+The files and the environment variables that the code's arguments name count as code too.
 """
 
 import ast
@@ -24,10 +25,12 @@ from weakref import WeakKeyDictionary
 import lockstep
 from lockstep.core.environment import REFERENCE, expanded
 from lockstep.core.errors import UserError
-from lockstep.core.trees import named_leaves
+from lockstep.core.files import file_digest
+from lockstep.core.trees import leaves, named_leaves
 from lockstep.experiments.config.secrets import SECRET_NAME
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Section, Target
+from lockstep.experiments.schema.model import Hf
 from lockstep.runs.folder import RunFolder
 
 RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest of each file there
@@ -42,7 +45,8 @@ def keep_code(folder: RunFolder, config: Config, modules: dict[str, Any], afresh
     """Add to what the run has recorded, so that an edit which was allowed once still shows later."""
     before = {} if afresh else _record(folder, config)
     named = {group: _digest_in_use(file, _module_at(file)) for group, file in _named_files(config).items()}
-    now = named | {"variables": _variables(config)} | before | {"modules": modules | before.get("modules", {})}
+    read = {"variables": _variables(config), "files": _files(config)}
+    now = named | read | before | {"modules": modules | before.get("modules", {})}
     if now != before:
         folder.keep(_STEM, now)
 
@@ -85,17 +89,22 @@ def changes(folder: RunFolder, config: Config, only_imported: bool = False) -> I
     for key, now in _variables(config).items():
         if record.get("variables", {}).get(key, now) != now:
             yield f"The environment variable of {key}"
+    for name, now in _files(config, with_pretrained=not only_imported).items():
+        if record.get("files", {}).get(name, now) != now:
+            yield name
 
 
 def conflict(folders: Iterable[Path]) -> str | None:
-    """Say so if two of these runs have trained with different versions of a module."""
+    """Say so if two of these runs have trained with different versions of a module or a file."""
     first: dict[str, tuple[Path, str]] = {}
     for folder in folders:
         with suppress(FileNotFoundError, ValueError):
-            for name, module in json.loads((folder / f"{_STEM}.json").read_bytes()).get("modules", {}).items():
-                other, digest = first.setdefault(name, (folder, module["digest"]))
-                if digest != module["digest"]:
-                    return f"{other} and {folder} have trained with different versions of the module {name}."
+            record = json.loads((folder / f"{_STEM}.json").read_bytes())
+            modules = {f"the module {name}": module["digest"] for name, module in record.get("modules", {}).items()}
+            for name, own in (modules | record.get("files", {})).items():
+                other, digest = first.setdefault(name, (folder, own))
+                if digest != own:
+                    return f"{other} and {folder} have trained with different versions of {name}."
     return None
 
 
@@ -187,12 +196,32 @@ def _digest_of(file: Path, *_version: int) -> str:
     return "released" if found == json.loads(RELEASED.read_bytes()).get(file.name) else found
 
 
-def _variables(config: Config) -> dict[str, str]:
-    """The data's are left out, since its contents are compared. The digests are too short to give a value away."""
+def _arguments(config: Config) -> dict[str, Any]:
+    """Those of the user's code. The data's are left out, since its contents are compared."""
     sections = {group: own.model_extra for group, own in config if isinstance(own, Section) and group != "data"}
+    return {key: value for key, value in named_leaves(sections, ".").items() if not SECRET_NAME.search(key)}
+
+
+def _files(config: Config, with_pretrained: bool = True) -> dict[str, str]:
+    """The digest of each file that an argument names, and of the files of a folder that transformers has saved."""
+    names = leaves(_arguments(config))
+    if with_pretrained and isinstance(config.model, Hf):  # of which a trained run has its own copy
+        names.append(config.model.name)
     found = {}
-    for key, value in named_leaves(sections, ".").items():
-        if REFERENCE.search(str(value)) and not SECRET_NAME.search(key):
+    for name in (name for name in names if name and isinstance(name, str)):
+        with suppress(OSError, RuntimeError, ValueError):  # it is no path
+            path = Path(name).expanduser()
+            saved = path.iterdir() if (path / "config.json").is_file() else ()
+            files = [file for file in saved if file.suffix in (".json", ".safetensors", ".bin")] or [path]
+            found |= {str(name / file.relative_to(path)): file_digest(file) for file in files if file.is_file()}
+    return found
+
+
+def _variables(config: Config) -> dict[str, str]:
+    """The digests are too short to give a value away."""
+    found = {}
+    for key, value in _arguments(config).items():
+        if REFERENCE.search(str(value)):
             with suppress(UserError):  # a command that needs the variable says so
                 found[key] = _sha256(ascii(expanded(value)).encode())[:4]
     return found

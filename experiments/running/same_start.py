@@ -1,12 +1,11 @@
 """A run knows the weights of `model.init_from` by their contents. It does not need them, but notices if they change."""
 
-import hashlib
 import json
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
 from lockstep.core.errors import UserError
+from lockstep.core.files import file_digest
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import RunFolder
 
@@ -36,10 +35,4 @@ def _digest(config: Config) -> str | None:
         return None
     path = Path(config.model.init_from).expanduser()
     file = RunFolder(path).weights() if path.is_dir() else path
-    return _of_file(file.absolute(), file.stat().st_mtime_ns) if file.is_file() else None
-
-
-@lru_cache(maxsize=8)  # for the next job of a sweep
-def _of_file(file: Path, _written_at: int) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
+    return file_digest(file) if file.is_file() else None

@@ -54,13 +54,16 @@ def _test(config: Config, with_inputs: bool) -> dict[str, Any]:
 
     data = build_data(as_begun(config, RunFolder(Path(config.output_dir)).config()))
     samples = hashlib.sha256()
+    if contents := data.lineage.contents:  # which are the inputs before a training set has standardised them
+        tested = data.lineage.samples["test"]
+        samples.update((contents.hashes[tested] if with_inputs else tested).tobytes())
     for indices in torch.arange(data.test.size).split(_SAMPLES_AT_ONCE):
         inputs, labels = data.test.take(indices)
         if data.task == "language":  # whose windows may have another length
             inputs, labels = (), labels[labels != IGNORED]
         elif data.target:
             labels = labels.argsort(stable=True)  # which is the same in any units
-        for tensor in [labels, *(leaves(inputs) if with_inputs else ())]:
+        for tensor in [labels, *(leaves(inputs) if with_inputs and not contents else ())]:
             samples.update(tensor.double().numpy().tobytes())
     return {
         "their test sets": samples.digest(),

@@ -171,8 +171,8 @@ class _Comparison:
         precisions = [outcomes[0].summary.get("precision", {}) for outcomes in (theirs, ours)]
         group = bare(self._key).partition(".")[0]
         compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
-        if compares_precisions and precisions[0].get("warning"):  # that it missed much of the model
-            return precisions[0]["warning"]
+        if compares_precisions and (missed := precisions[0].get("warning") or precisions[1].get("warning")):
+            return missed
         if evidence.may_score_by_the_batch(bare(self._key), self._jobs[value][0].config):
             before, after = self._untrained(baseline), self._untrained(value)
             if abs(after - before) > self._margin * abs(before):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from lockstep.core.errors import UserError, first_line
-from lockstep.core.files import to_json, write_atomically
+from lockstep.core.files import file_digest, to_json, write_atomically
 from lockstep.data.unlabelled import input_name
 from lockstep.experiments.cli import FAILED, Unfinished
 from lockstep.experiments.using.predictor import Predictor
@@ -66,7 +66,7 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
                 file.replace(output.with_name(file.name))
     except OSError as fault:
         raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
-    described = {key: data_info.get(key) for key in _DESCRIBED}
+    described = {key: data_info.get(key) for key in _DESCRIBED} | {"sha256": file_digest(output)}
     vocabulary = described["vocabulary"] or {}
     if vocabulary.get("tokenizer"):  # within the run folder, whose path stays private
         described["vocabulary"] = vocabulary | {"tokenizer": TRANSFORMERS}

@@ -1,7 +1,7 @@
 """A command replaces only a file that it wrote itself, which it recognises by the contents."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ def check_output(file: Path, given: Mapping[str, Any], is_ours: Callable[[], boo
         raise UserError(f"{file} is not a file that this command wrote. Choose another output, or add overwrite=true.")
 
 
-def json_keys(file: Path) -> Iterable[str]:
-    """The keys at the top of a JSON file, and none for any other file."""
+def json_object(file: Path) -> dict[str, Any]:
+    """What a JSON file holds at its top, and nothing for any other file."""
     try:
         with file.open("rb") as content:
-            return list(json.loads(content.read(2**26)).keys())
+            return dict(json.loads(content.read(2**26)).items())
     except (OSError, ValueError, AttributeError, RecursionError):
-        return []
+        return {}

@@ -5,7 +5,7 @@ The gap is a ratio of means. A mean of ratios would be biased upwards by the noi
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import cache
 from numbers import Real
@@ -75,7 +75,7 @@ def verdict(
     A candidate whose true gap is at the margin or beyond it is called the same at most one time in twenty.
 
     Args:
-        baseline: The final held-out loss for each seed, without the change.
+        baseline: The final held-out loss for each seed, without the change. Both may be dicts by seed.
         candidate: The same with the change, for the same seeds in the same order. If one is not finite, the candidate
             has diverged and is worse.
         margin: The largest gap that does not matter, as a share of the baseline's loss.
@@ -95,6 +95,8 @@ def verdict(
         >>> result.outcome, round(result.gap, 4)
         ('same', 0.0007)
     """
+    if isinstance(baseline, Mapping) and isinstance(candidate, Mapping) and baseline.keys() == candidate.keys():
+        baseline, candidate = baseline.values(), [candidate[seed] for seed in baseline]
     before, after = _losses("baseline", baseline), _losses("candidate", candidate)
     found = decide(before, after, margin, max_seeds=max_seeds)
     if doubt := doubt_about_margin(margin):
@@ -152,6 +154,10 @@ def decide(
 
 
 def _losses(name: str, given: Iterable[float]) -> NDArray[np.float64]:
+    if isinstance(given, Mapping | Set | str) or hasattr(given, "columns"):  # whose iteration gives other things
+        raise UserError(
+            f"{name} is a {type(given).__name__}. Give two lists of losses, or two dicts of the same seeds."
+        )
     try:
         return np.array([float(loss) for loss in given])
     except (TypeError, ValueError, RuntimeError) as error:

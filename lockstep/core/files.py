@@ -1,10 +1,12 @@
 """Writing files so that a reader, or a kill, never meets half of one."""
 
+import hashlib
 import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -65,3 +67,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(node, float) and not math.isfinite(node) else node
 
     return json.dumps(strict(value), indent=indent) + "\n"
+
+
+def file_digest(file: Path) -> str:
+    return _sha256(file.absolute(), file.stat().st_ctime_ns, file.stat().st_size)
+
+
+@lru_cache(maxsize=64)  # for the next job of a sweep
+def _sha256(file: Path, *_version: int) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -60,6 +60,7 @@ def compare(
 
     Both should start with the same weights, and are left as they were. They run in training mode, with the same
     random numbers. After the first step the reference restarts from the candidate's weights, so errors do not add up.
+    Gradients are also compared for the inputs that require one or, if none does, for the first that is a float.
 
     Args:
         reference: The module that is known to be right.
@@ -67,8 +68,8 @@ def compare(
         batches: A tuple, a list or a dict is unpacked if `forward` has arguments for its entries, and anything else
             is the one argument. Its tensors are moved to each module's device. Batches repeat if there are too few.
         steps: How many updates to compare.
-        loss: From a module's output to one number. By default, the sum of the output: of a tuple's last entry, or of
-            the entry named `loss` or `logits`.
+        loss: From a module's output to one number. By default, the entry named `loss`, or else a sum of all the
+            floats that it returns, with fixed random weights.
         loss_scale: Multiplies the candidate's loss for its backward pass.
         optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
         precision: The candidate's precision, named as in the config. It sets the tolerances. In 8 or 4 bits, a
@@ -102,15 +103,16 @@ def compare(
     notes = [f"The modules start with different weights, first in {name}." for name in unlike[:1]]
 
     make = optimizer or partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
-    optimizers = [make(list(weights.values())) for weights in (ours, theirs)]
+    optimizers = [make(list(weights.values())) for weights in (ours, theirs) if weights]
     spacing = {name: max(torch.finfo(of[name].dtype).eps for of in (ours, theirs)) for name in ours}
     findings: list[Finding] = []
     rounding = RoundingNoise()
     with _borrowed(reference), _borrowed(candidate), steps_preserved(), without_tf32(), ExitStack() as stack:
         first = partial(_forward, arguments=_arguments(reference, chosen[0]))
         notes += _share_noise(reference, candidate, first, noise, stack)
+        tracked = _tracked_inputs(reference, chosen[0])
         for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
-            run = partial(_trace, arguments=_arguments(reference, batch), loss=loss, step=step)
+            run = partial(_trace, arguments=_arguments(reference, batch), tracked=tracked, loss=loss, step=step)
             starts = [changed({}, _untrained(each)) for each in (candidate, reference)]
             actual = run(candidate, {}, scale=loss_scale)
             with preserved(reference, parameters=True), steps_preserved():
@@ -123,7 +125,7 @@ def compare(
             rounding.add(step, actual, guided, vanishing)
             before = {name: weight.detach().clone() for name, weight in ours.items()}
             _assign(theirs, before)
-            for weights, each in zip((ours, theirs), optimizers, strict=True):
+            for weights, each in zip((ours, theirs), optimizers, strict=False):
                 for name, weight in weights.items():
                     weight.grad = actual.gradients[name].to(weight, copy=True) if name in actual.gradients else None
                 each.step()
@@ -146,7 +148,7 @@ def _share_noise(
     found = {model: noisy(model) for model in (reference, candidate)}
     if not any(found.values()):
         return []
-    devices = {next(model.parameters()).device for model in found}
+    devices = set(map(_device, found))
     stack.enter_context(drawing_alike())
     stack.enter_context(compiling_eager_draws())
     if wanted and devices == {_HOST}:
@@ -194,47 +196,89 @@ def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
     return signature, batch if signature.passing == "whole" else plain
 
 
-def _forward(model: nn.Module, arguments: tuple[Signature, Any]) -> Any:
-    weight = next(model.parameters())
+def _floats(nested: Any, name: str) -> dict[str, Tensor]:
+    """The floating-point tensors of an output, each under the expression that picks it."""
+    if isinstance(nested, Tensor):
+        return {name: nested} if nested.is_floating_point() else {}
+    once = dict(enumerate(nested)) if isinstance(nested, tuple) else entries(nested)
+    return {path: leaf for key, entry in once.items() for path, leaf in _floats(entry, f"{name}[{key!r}]").items()}
+
+
+def _tracked_inputs(reference: nn.Module, batch: Any) -> list[int]:
+    """The positions of the batch's tensors whose gradients are compared, since a layer must pass its gradient on."""
+    tensors: list[Tensor] = []
+    map_leaves(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, batch)
+    if asked := [position for position, tensor in enumerate(tensors) if tensor.requires_grad]:
+        return asked
+    first = [position for position, tensor in enumerate(tensors) if tensor.is_floating_point()][:1]
+    try:
+        with preserved(reference, parameters=True), steps_preserved():
+            _forward(reference, _arguments(reference, batch), first)
+    except RuntimeError:  # it is not differentiable in its input, which it may hand to NumPy
+        return []
+    return first
+
+
+def _forward(
+    model: nn.Module, arguments: tuple[Signature, Any], tracked: Collection[int] = ()
+) -> tuple[Any, dict[str, Tensor]]:
+    """The module's output, and the inputs that will get a gradient."""
+    weight = _a_weight(model)
     signature, batch = arguments
+    positions, inputs = itertools.count(), {}
 
     def moved(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype, copy=True)
+        value = value.detach()
+        if weight is not None:
+            value = value.to(weight.device, weight.dtype if value.is_floating_point() else value.dtype)
+        if (position := next(positions)) in tracked:
+            inputs[f"input {position}"] = value.requires_grad_()
+        return value.clone()  # which the module may change in place
 
-    return signature.outputs(model, map_leaves(moved, batch))
+    return signature.outputs(model, map_leaves(moved, batch)), inputs
+
+
+def _a_weight(model: nn.Module) -> Tensor | None:
+    return next(itertools.chain(model.parameters(), filter(Tensor.is_floating_point, model.buffers())), None)
+
+
+def _device(model: nn.Module) -> torch.device:
+    return getattr(_a_weight(model), "device", _HOST)
 
 
 def _trace(
     model: nn.Module,
     their_outputs: dict[str, Tensor],
     arguments: tuple[Signature, Any],
+    tracked: Collection[int],
     loss: Callable[[Any], Tensor] | None,
     step: int,
     scale: float = 1.0,
 ) -> Trace:
-    StepSeeds(0, next(model.parameters()).device).enter(step)
+    StepSeeds(0, _device(model)).enter(step)
     recorder = ActivationRecorder(under("0/", their_outputs))
     with hooked(model, recorder):
-        output = _forward(model, arguments)
+        output, inputs = _forward(model, arguments, tracked)
+    returned = {name: tensor.detach().clone() for name, tensor in _floats(output, "the model").items()}
     terms = loss(output) if loss else _usual_terms(output)
     total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale
-    outputs = {f"0/{name}": activation for name, activation in recorder.take().items()}
-    gradients = {
-        name: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale
-        for name, grad in gradients_of(model, total).items()
-    }
+    outputs = {f"0/{name}": activation for name, activation in (recorder.take() | returned).items()}
+    found = gradients_of(model, total) | {name: each.grad for name, each in inputs.items() if each.grad is not None}
+    gradients = {name: grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale for name, grad in found.items()}
     return Trace(total.detach() / scale, _plainly_named(outputs), _plainly_named(gradients), terms.abs().sum().item())
 
 
 def _usual_terms(output: Any) -> Tensor:
-    named = entries(output)
-    last = output[-1] if isinstance(output, tuple | list) and output else output
-    for terms in (last, named.get("loss"), named.get("logits")):
-        if isinstance(terms, Tensor):
-            return terms
-    raise UserError(f"The modules return a {type(output).__name__}. Give loss=, a function from that to one number.")
+    """A plain sum would give no gradient to the layers before a normalisation, and miss values in the wrong place."""
+    if isinstance(own := entries(output).get("loss"), Tensor):
+        return own
+    if not (tensors := _floats(output, "").values()):
+        raise UserError(f"The modules return no float in their {type(output).__name__}. Give loss=, a function of it.")
+    values = torch.cat([tensor.flatten() for tensor in tensors])
+    weights = 2 * torch.rand(len(values), generator=torch.Generator().manual_seed(0), device=_HOST)
+    return values.masked_fill(values.isinf(), 0) * weights.to(values.device)  # infinite where logits are masked
 
 
 def _in_fp64(run: Callable[..., Trace], model: nn.Module) -> Trace:
@@ -257,7 +301,7 @@ def _borrowed(model: nn.Module) -> Iterator[None]:
     """Train a module, and restore it afterwards. A copy would not do, since it loses its tensors' hooks."""
     grads = [(weight, weight.grad) for weight in model.parameters()]
     try:
-        with preserved(model, parameters=True), generators_preserved(grads[0][0].device):
+        with preserved(model, parameters=True), generators_preserved(_device(model)):
             start_training(model, frozen_modules(model))
             yield
     finally:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import load_file
 from sklearn.datasets import load_iris
 from torch.utils.data import TensorDataset
 
@@ -108,6 +109,57 @@ def test_rows_that_repeat_by_chance_are_split_and_scored_like_any_others(table):
     given = f"{TABLE}{save('a.csv', table(200, 0))} data.test_path={save('b.csv', table(100, 1))} train.max_steps=1"
     for name, overrides in {"whole": whole, "given": given}.items():
         assert run(overrides, name)["test"] == run(f"{overrides} data.duplicates=ignore", f"{name}-ignored")["test"]
+
+
+def patients(rows, seed=0):
+    """With about 100,000 possible rows, a few of which repeat by chance."""
+    random = np.random.default_rng(seed)
+    columns = {f"f{at}": random.integers(values, size=rows) for at, values in enumerate([60, 2, 5, 2, 4, 5, 4])}
+    return pd.DataFrame(columns).assign(won=random.integers(2, size=rows))
+
+
+def test_copies_are_found_among_rows_of_small_categories():
+    frame = patients(1000)
+    oversampled = save("over.csv", frame, *[frame[:100]] * 5)
+    run(f"{TABLE}{oversampled} train.max_steps=0")
+    hashes = load_file("run/hashes.safetensors")
+    assert len(np.intersect1d(hashes["train"], hashes["test"])) < 5
+
+    numbered = survey(600, 0).assign(row_id=range(600))
+    for train, test in ((frame, frame[::5]), (numbered, numbered[::2]), (survey(300, 0), survey(300, 0))):
+        with pytest.raises(UserError, match="test samples are also in the train split"):
+            run(f"{TABLE}{save('t.csv', train)} data.test_path={save('u.csv', test)}", "refused")
+
+
+def test_columns_that_depend_on_each_other_make_no_copies():
+    def related(rows, seed):
+        frame = patients(rows, seed)
+        return frame.assign(decade=frame.f0 // 10, twin=frame.f2)
+
+    given = f"{TABLE}{save('t.csv', related(3000, 0))} data.test_path={save('u.csv', related(1000, 1))}"
+    assert run(f"{given} train.max_steps=0")["test"]["count"] == 1000
+
+
+def test_evaluate_tells_chance_from_another_split_of_the_same_table(command):
+    run(f"{TABLE}{save('t.csv', survey(300, 0))} train.max_steps=0")
+    assert "was trained on" in command("evaluate run=run data.seed=1")[1]
+    run(f"{TABLE}t.csv data.test_path={save('u.csv', survey(100, 1))} train.max_steps=0", "given")
+    assert command(f"evaluate run=given data.test_path={save('v.csv', survey(100, 2))}")[0] == 0
+
+
+def test_starting_weights_keep_their_split_at_another_resolution_and_by_group():
+    Path("pooled.py").write_text(
+        "from torch import nn\ndef net(): return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16, 2))"
+    )
+    photos = f"{write_photos().removeprefix(BY_HEART)} model=custom model.file=pooled.py model._target_=net train.max_steps=0"
+    grouped = f"{BY_HEART} data=csv data.target=won data.group=customer_id train.max_steps=0 data.path="
+    for name, (first, second) in {
+        "larger": (photos, f"{photos} data.shape=[1,8,8] data.seed=1"),
+        "later": (grouped + save("2023.csv", visits()[:240]), grouped + save("2024.csv", visits()[:239:-1])),
+    }.items():
+        run(first, f"{name}-start"), run(f"{second} model.init_from={name}-start", name)
+        then, now = (load_file(f"{folder}/hashes.safetensors") for folder in (f"{name}-start", name))
+        assert len(np.intersect1d(then["train"], now["test"])) == 0 < len(np.intersect1d(then["test"], now["test"]))
 
 
 def test_a_given_test_set_loses_a_few_copies_and_is_refused_for_many():

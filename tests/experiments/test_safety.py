@@ -41,13 +41,21 @@ def test_an_output_replaces_only_what_the_command_wrote(command):
     run(TABLE)
     for name in ("mine.csv", "mine.json", "mine.pt2", "other.pt2.json"):
         Path(name).write_text('{"test": 1, "notes": 2}')
+    Path("splits.json").write_text('{"val": [1], "test": [2]}')
+    assert command("export run=run output=edited.pt2")[0] == 0
+    Path("edited.pt2").write_text("optimised by hand")
+    Path("share").mkdir()
+    Path("share/report.html").write_text("mine")
     before = contents()
+    assert command(f"parity {MLP} output_dir=share")[0] == 2
     for arguments in (
         "predict input=new.csv output=table.csv",
         "predict input=new.csv output=mine.csv",
         "evaluate output=run/model.safetensors",
         "evaluate output=run/summary.json",
         "evaluate output=mine.json",
+        "evaluate output=splits.json",
+        "export output=edited.pt2",
         "export output=mine.pt2",
         "export output=other.pt2",
     ):
@@ -71,9 +79,24 @@ def test_a_secret_from_the_environment_is_stored_as_its_reference(command, monke
     assert "need the environment variable MY_TOKEN" in command("evaluate run=out/sweep/0 allow_custom=true")[1]
 
 
-def test_a_secret_that_is_typed_out_is_refused(command):
-    status, output = command(f"train {OWN_DATA} +data.token={SECRET}")
-    assert (status, "${oc.env:NAME}" in output, SECRET in output) == (2, True, False)
+@pytest.mark.parametrize(
+    ("argument", "refused"),
+    [
+        (f"token={SECRET}", True),
+        (f"login={SECRET}", True),
+        ("accessToken=0123456789abcdef", True),
+        ("password=48151623", True),
+        ("url='postgresql://ann:0123456789@db.invalid/x'", True),
+        ("headers={Authorization:a0123456789}", True),
+        ("url='postgresql://ann:${oc.env:MY_TOKEN}@db.invalid:5432/x'", False),
+        ("pad_token=0", False),
+        ("source=hf_hub_download_of_a_long_name", False),
+    ],
+)
+def test_a_secret_that_is_typed_out_is_refused(command, argument, refused, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    status, output = command(f"train {OWN_DATA} +data.{argument}")
+    assert (status, "looks like a secret" in output, "0123456789" in output) == (2, refused, False)
 
 
 @pytest.mark.slow

@@ -92,6 +92,32 @@ def test_a_variable_that_chooses_the_model_counts_as_its_code(anew, monkeypatch)
     assert (status, "The environment variable of model.activation has changed" in output) == (2, True)
 
 
+def test_a_file_that_an_argument_names_counts_as_code(anew):
+    edit("tracked/nets.py", "getattr(nn, activation)", "getattr(nn, open(activation).read())")
+    arguments = f"train -m {OWN} +model.activation=choice.txt output_dir=sweep"
+    Path("choice.txt").write_text("Tanh")
+    assert anew(f"{arguments} seed=0")[0] == 0
+    Path("choice.txt").write_text("GELU")
+    status, output = anew(f"{arguments} seed=1")
+    assert (status, "choice.txt has changed" in output) == (2, True), output
+    Path("choice.txt").write_text("Tanh")
+    assert anew(f"{arguments} seed=1")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "first", "then"),
+    [
+        ("data=spirals", "task=binary", "task=auto"),
+        (f"{TINY_DATA} data.val_fraction=0.2 train.restore_best=true", "train.eval_every=1", "train.eval_every=2"),
+    ],
+)
+def test_a_run_is_not_reused_for_settings_that_would_end_otherwise(command, settings, first, then):
+    arguments = f"train {settings} train.max_steps=2 accelerator=cpu output_dir=run"
+    assert command(f"{arguments} {first}")[0] == 0
+    status, output = command(f"{arguments} {then}")
+    assert (status, "holds a run with other settings" in output) == (2, True)
+
+
 @pytest.mark.slow
 def test_an_edit_under_models_stops_a_run_and_an_upgrade_does_not():
     for folder in ("lockstep", "conf", "data", "experiments", "launch", "models", "hydra_plugins", "scripts"):

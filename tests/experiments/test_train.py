@@ -21,7 +21,7 @@ def test_no_overrides_train_the_spirals_ensemble():
     assert f"Run folder: {folder}" in result.stdout
     assert "\x1b" not in result.stdout
     files = {"config.yaml", "metrics.jsonl", "summary.json", "model.safetensors", "checkpoints", "train.log"}
-    files |= {"data.json", "exhibits.safetensors", "report.html"}
+    files |= {"data.json", "exhibits.safetensors", "own_code.json", "report.html"}
     assert {path.name for path in folder.iterdir()} - {".lock"} == files
 
     found = summary(folder)

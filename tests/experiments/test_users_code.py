@@ -401,19 +401,3 @@ def test_other_labels_reach_the_loss_as_they_are(overrides, loss, command):
 def test_mistakes(overrides, message):
     with pytest.raises(UserError, match=message):
         training(overrides)
-
-
-@pytest.mark.parametrize("where", ["model._target_=edited_net.Net", "model._target_=Net model.file=edited_net.py"])
-def test_a_run_warns_that_its_model_was_edited(command, where):
-    source = "from torch import nn\n\ndef Net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), nn.{}())\n"
-    Path("edited_net.py").write_text(source.format("Identity"))
-    train = f"train data=digits model=custom {where} train.max_steps=1 output_dir=run"
-    for _ in range(2):
-        status, output = command(train)
-        assert status == 0
-        assert "has changed" not in output
-    Path("edited_net.py").write_text(source.format("Tanh"))
-    status, output = command(train)
-    assert status == 0
-    assert "edited_net.py has changed since training began" in " ".join(output.split())
-    assert "trained with other code" in " ".join(command("evaluate run=run allow_custom=true")[1].split())

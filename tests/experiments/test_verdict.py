@@ -91,6 +91,8 @@ def test_a_precision_that_misses_most_of_the_model_shows_nothing(command):
     (found,) = report("moe")["candidates"]
     assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(1 / 129, abs=0.005))
     assert "experts" in found["reason"]
+    assert command(f"{VERDICT} {own.replace('fp32,mxfp8', 'mxfp8,fp32')} {WIDE}")[0] == 1
+    assert report("moe")["candidates"][0]["reason"] == found["reason"]
 
 
 def test_a_baseline_with_other_micro_batches_is_not_reused(command):
@@ -114,12 +116,18 @@ def test_a_baseline_with_other_micro_batches_is_not_reused(command):
         ("data=text data.path=t.txt model=gpt model.width=8 model.heads=1 data.test_fraction=0.1,0.2", True),
         ("data=digits data.seed=1,0 verdict.allow_other_test=true", False),
         ("data=digits data.val_fraction=0,0.2", False),
+        ("data=csv data.path=t.csv,more.csv data.target=y data.test_path=test.csv", False),
+        ("data=csv data.path=t.csv data.target=y data.seed=1 model.init_from=null,start", True),
         ("data=csv data.path=t.csv data.target=y data.ignore=[],[a]", False),
         ("data=text data.path=t.txt model=gpt model.width=8 model.heads=1 data.context=8,12", False),
     ],
 )
 def test_losses_of_different_test_sets_are_not_compared(command, arguments, refused, monkeypatch):
-    Path("t.csv").write_text("a,b,y\n" + "".join(f"{i * 37 % 101 / 7},{i * 11 % 53 / 3},{i % 2}\n" for i in range(90)))
+    for name, rows in {"t.csv": range(90), "more.csv": range(200), "test.csv": range(200, 230)}.items():
+        lines = (f"{i * 37 % 101 / 7},{i * 11 % 53 / 3},{i // 45 % 2}\n" for i in rows)
+        Path(name).write_text("a,b,y\n" + "".join(lines))
+    if "start" in arguments:
+        command("train data=csv data.path=t.csv data.target=y train.max_steps=0 accelerator=cpu output_dir=start")
     Path("t.txt").write_text(" ".join(str(i**3) for i in range(700)))
     monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", mock.Mock(side_effect=UserError("It trains.")))
     output = command(f"{VERDICT} {arguments}")[1]

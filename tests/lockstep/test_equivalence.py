@@ -92,6 +92,10 @@ def test_outcomes(gaps, outcome, loss):
     assert verdict([loss] * len(gaps), [loss + abs(loss) * gap for gap in gaps]).outcome == outcome
 
 
+def test_dicts_are_paired_by_seed():
+    assert verdict({1: 2.0, 2: 2.5, 3: 2.2}, {3: 3.3, 1: 3.0, 2: 3.7}) == verdict([2.0, 2.5, 2.2], [3.0, 3.7, 3.3])
+
+
 def test_a_margin_that_looks_like_a_percentage_gets_a_warning():
     with pytest.warns(UserWarning, match=r"50% of the loss\. For 0\.5%, give 0\.005"):
         verdict([2.0, 2.1], [2.02, 2.13], 0.5)
@@ -146,6 +150,8 @@ def test_the_seeds_that_it_asks_for_decide_about_four_times_in_five():
         (([1, 0], [1, 1]), {}, "0 or not finite"),
         ((1.5, 1.5), {}, "one number for each seed"),
         ((torch.ones(2, 3), torch.ones(2, 3)), {}, "one number for each seed"),
+        (({1: 2.0, 2: 2.1}, {1: 3.0, 3: 3.1}), {}, "dicts of the same seeds"),
+        (([1, 2], {1.0, 2.0}), {}, "candidate is a set"),
         (([1, 1], [1, 1]), {"margin": 25}, "give 0.0025"),
         (([1, 1], [1, 1]), {"max_seeds": 2}, "from 3 to 1000"),
         (([1] * 4, [1] * 4), {"max_seeds": 3}, "Raise it"),

@@ -185,3 +185,45 @@ def test_a_report_prints_where_only_equal_values_may_pass():
     batches = [torch.randn(8, 4)]
     assert "Parity holds" in str(compare(model, copy.deepcopy(model), batches, tolerance=0))
     assert "Parity is broken" in str(compare(model, copy.deepcopy(model).double(), batches, tolerance=0))
+
+
+class Finished(nn.Linear):
+    """Its last operations are in no layer."""
+
+    def __init__(self, finish, start=torch.clone):
+        torch.manual_seed(0)
+        super().__init__(6, 6)
+        self.start, self.finish = start, finish
+
+    def forward(self, x):
+        return self.finish(super().forward(self.start(x)))
+
+
+def wrong_backward(y):
+    return 1.1 * y - 0.1 * y.detach()
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "kind", "name"),
+    [
+        ([torch.clone], [lambda y: y.view(6, 16).T], "output", "the model"),
+        ([lambda y: (y, y)], [lambda y: (5 * y, y)], "output", "the model[0]"),
+        ([lambda y: {"loss": y.sum(), "boxes": y}], [lambda y: {"loss": y.sum(), "boxes": -y}], "output", "boxes"),
+        ([lambda y: (y, y.detach())], [lambda y: (wrong_backward(y), y.detach())], "gradient", "weight"),
+        ([lambda y: y - y.mean(0)], [lambda y: wrong_backward(y) - wrong_backward(y).mean(0)], "gradient", "weight"),
+        ([torch.clone], [torch.clone, wrong_backward], "gradient", "input 0"),
+    ],
+)
+def test_all_that_a_module_returns_and_passes_back_is_compared(right, wrong, kind, name):
+    batches = [torch.randn(16, 6)]
+    assert compare(Finished(*right), Finished(*right).double(), batches).passed
+    first = compare(Finished(*right), Finished(*wrong), batches).first
+    assert (first.kind, name in first.name) == (kind, True), first
+
+
+def test_modules_without_parameters_with_masked_logits_or_with_numpy_are_compared():
+    batches = [torch.randn(16, 6)]
+    assert compare(nn.ReLU(), nn.ReLU(inplace=True), batches).passed
+    assert compare(nn.ReLU(), nn.GELU(), batches).first.kind == "output"
+    parts = lambda y: y.masked_fill(torch.arange(6) == 0, -torch.inf), lambda x: torch.from_numpy(x.numpy())
+    assert compare(Finished(*parts), Finished(*parts).double(), batches).passed

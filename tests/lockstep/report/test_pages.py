@@ -175,7 +175,7 @@ def test_a_sweeps_page_ranks_its_jobs_shows_failures_and_links_to_their_pages(vi
     finished = sorted((0, 1, 4, 5), key=lambda job: summary(f"s/{job}")["val"]["loss"])
     assert texts(page, "#jobs a") == [f"job {job}" for job in (*finished, 2, 3)]
     assert texts(page, "#failures .soft") == [summary(f"s/{job}")["error"] for job in (2, 3)]
-    assert texts(page, ".chart h3") == ["optimizer.lr", "Training loss"]
+    assert texts(page, ".chart h3") == ["optimizer.lr", "Training loss", "Validation loss"]
     page.click("#failures a")
     assert texts(page, "header .status") == ["diverged"]
 

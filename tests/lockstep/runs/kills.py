@@ -249,7 +249,9 @@ def main(kills, first_seed=0):
     counts = Counter()
     with hurried():
         warm_up()
-        for seed in itertools.takewhile(lambda _: counts["kills"] < kills, itertools.count(first_seed)):
+        for seed in itertools.count(first_seed):
+            if counts["kills"] >= kills and counts["refusals"]:
+                break
             with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
                 week = Week(seed, counts)
                 try:
