@@ -161,20 +161,20 @@ def test_each_outcome_and_the_runs_behind_it(command):
 @pytest.mark.slow
 def test_only_the_undecided_get_more_seeds_and_a_resume_keeps_every_job(command):
     arguments = f"{VERDICT} {SHORT} launcher=fused"
-    assert command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin=0.9")[0] == 0
+    assert command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin=0.1")[0] == 0
     first, gap = stamps(), abs(findings("gap")[1][0])
 
-    status, output = command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin={gap} verdict.max_seeds=5")
-    assert (status, findings("outcome", "seeds")) == (1, [("same", 3), ("undecided", 5)])
+    status, output = command(f"{arguments} optimizer.lr=0.02,0.0200001,0.021 verdict.margin={gap} verdict.max_seeds=6")
+    assert (status, findings("outcome", "seeds")) == (1, [("same", 5), ("undecided", 6)])
     assert "optimizer.lr=0.021 is undecided." in output
-    assert len(stamps()) == 5 + 3 + 5
+    assert len(stamps()) == 6 + 5 + 6
     assert first.items() < stamps().items()
 
     before = stamps()
-    assert command(f"{arguments} optimizer.lr=0.021,0.02 verdict.margin=0.9")[0] == 0
+    assert command(f"{arguments} optimizer.lr=0.021,0.02 verdict.margin=0.1")[0] == 0
     assert stamps() == before
     with Path("v/results.csv").open() as file:
-        assert len(list(csv.DictReader(file))) == 13
+        assert len(list(csv.DictReader(file))) == 17
 
     assert "holds a run with other settings" in command(f"{arguments} optimizer.lr=0.02,0.021 train.ema=0.5")[1]
     assert "a sweep over other keys" in command(f"{arguments} optimizer.momentum=0,0.5")[1]
@@ -231,7 +231,8 @@ def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
 
 @pytest.mark.slow
 def test_its_jobs_can_go_through_slurm(cluster):
-    result = cli(f"output_dir=v {SHORT} launcher=slurm launcher.wait=true train.accumulate=1,2", "verdict")
+    queued = "launcher=slurm launcher.wait=true verdict.max_seeds=3"
+    result = cli(f"output_dir=v {SHORT} {queued} train.accumulate=1,2", "verdict")
     assert (result.returncode, findings("outcome", "seeds")) == (0, [("same", 3)]), result.stderr
     assert "1 candidate against train.accumulate=1" in Path("v/report.html").read_text()
 

@@ -69,13 +69,14 @@ def in_blocks(*arguments, **changes):
 
 
 RULES = (Rule(PRECISIONS["mxfp4"].recipe, "blocks.2.*", from_step=2),)
+ATTENTION = partial(nn.TransformerEncoderLayer, 16, 2, 16, 0.0, batch_first=True)
 CASES = {
     "delayed": (Deep, in_blocks("fp8"), 1),
     "stochastic": (Deep, in_blocks("nvfp4"), 1),
     "rules": (Deep, in_blocks("fp8", rules=RULES), 4),
     "recomputed": (partial(Deep, recompute=True), in_blocks("fp8", "bf16"), 1),
     "recomputed in O2": (partial(Deep, recompute=True), "bf16_o2", 1),
-    "attention": (partial(Deep, block=partial(nn.TransformerEncoderLayer, 16, 2, 16, 0.0)), in_blocks("fp8"), 1),
+    "attention": (partial(Deep, block=ATTENTION), in_blocks("fp8"), 1),
     "called twice": (partial(Deep, rounds=2), in_blocks("fp8"), 1),
     "a storage level": (partial(Deep, depth=4), in_blocks("fp8", level="O3"), 4),  # which finds weights by name
     "whole in O2": (lambda: nn.Sequential(nn.Flatten(), nn.Linear(128, CLASSES)), "bf16_o2", 1),
