@@ -49,13 +49,20 @@ loss: # further keys, added with +loss.KEY=VALUE, are its arguments
   _target_: null # a class or function of (outputs, targets) to train on; null is cross-entropy, or the squared error
   file: null # the path of its module, where its name does not find it
 
+objective: # further keys, added with +objective.KEY=VALUE, are its arguments
+  _target_: null # a function of (model, batch) that gives the loss, its sum and count, or a dict with loss and other numbers
+  file: null # the path of its module, where its name does not find it
+
 custom_metric: # further keys, added with +custom_metric.KEY=VALUE, are its arguments
   _target_: null # a function of (answers, targets) for a whole split, or one of sklearn.metrics
   file: null # the path of its module, where its name does not find it
   better: null # higher or lower
 
-schedule:
-  name: constant # constant, cosine, linear or trapezoid; all but the first end at zero
+schedule: # with schedule=custom, further keys, added with +schedule.KEY=VALUE, are the scheduler's arguments
+  name: constant # constant; cosine, linear or trapezoid, which end at zero; or custom
+  _target_: null # for custom: a torch scheduler, or a function of the optimizer that gives one
+  file: null # the path of its module, where its name does not find it
+  every: auto # step or epoch, after which it is stepped; auto is step if the name of an argument counts steps
   cooldown: null # the last share of the run, over which a trapezoid falls; null is 0.2
   warmup_steps: 0 # steps over which the rate first rises to optimizer.lr
   warmup: linear # linear or log: the shape of that rise

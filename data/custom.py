@@ -1,9 +1,10 @@
-"""A user's torch Dataset, read once from end to end."""
+"""A user's torch Dataset, read once from end to end. If its samples are random, training reads them again."""
 
 import hashlib
 import itertools
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,10 @@ from lockstep.data.labels import read_label, stack_labels
 from lockstep.data.next_tokens import as_language, is_whole, token_ids
 from lockstep.data.sentences import Sentences, named_texts
 from lockstep.data.splitting import Holdout
-
-log = logging.getLogger("lockstep.data")
+from lockstep.modules.spec import host_generators, seed_host
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
-_READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time
+_READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time, whatever generator decides it
 _FAINT = 4  # a deviation, in levels of 8 bits
 
 
@@ -39,22 +39,26 @@ def from_datasets(
     has_loss: bool = False,
     sentences: Sentences | None = None,
     legacy: bool = False,
+    redraws: bool = False,
+    keeps_scalars: bool = False,
 ) -> DataSet:
     """Read the `train` and any `test` Dataset. With a loss of the user's, labels are tokens only if `task` says so.
 
-    `sentences` encodes the inputs, if they are texts.
+    `sentences` encodes the inputs, if they are texts. With `keeps_scalars`, a batch of lone whole numbers has one axis.
     """
     given: dict[str, list[Any]] = {split: [] for split in datasets}
     samples = ((split, sample) for split, dataset in datasets.items() for sample in _samples(dataset, split))
     head = next(samples)
-    raw_inputs, first_label = _inputs_and_label(head[1], "Sample 0 of the train set")
+    raw_inputs, first_label = inputs_and_label(head[1], "Sample 0 of the train set")
     text_columns = tuple(named_texts(raw_inputs)) if sentences else ()
     if text_columns and first_label is None:
         raise UserError("The Dataset gives texts without labels. To train a language model on text, use data=text.")
 
     def tensors(raw: Any, where: str) -> Any:
         texts = named_texts(raw) if text_columns else {}
-        return sentences.encode_one(texts) if sentences and texts else _tensors(raw, where)
+        inputs = sentences.encode_one(texts) if sentences and texts else _tensors(raw, where)
+        is_kept = not isinstance(inputs, Tensor) or (keeps_scalars and is_whole(inputs))
+        return inputs if is_kept else torch.atleast_1d(inputs)
 
     first = tensors(raw_inputs, "Sample 0 of the train set")
     digest = hashlib.sha256()
@@ -64,14 +68,15 @@ def from_datasets(
         nonlocal largest_id
         for split, sample in itertools.chain([head], samples):
             where = f"Sample {len(given[split])} of the {split} set"
-            raw, label = _inputs_and_label(sample, where)
+            raw, label = inputs_and_label(sample, where)
             inputs = first if split == "train" and not given[split] else tensors(raw, where)
             if isinstance(inputs, Tensor) and isinstance(first, Tensor) and first.is_floating_point():
                 inputs = inputs.to(first.dtype)  # a row of a table may happen to hold whole numbers only
             if _describe(inputs) != _describe(first) or (label is None) != (first_label is None):
                 raise UserError(
                     f"{where} is {_describe(inputs)}, and the first is {_describe(first)}. "
-                    "Let the Dataset give them all one form, shape and type, and a label to all or to none."
+                    "Let the Dataset give them all one form, shape and type, and a label to all or to none. "
+                    "Or name a function that makes a batch of them, as data.collate."
                 )
             given[split].append(None if label is None else read_label(label, where))
             if (ids := token_ids(inputs)).ndim == 1 and len(ids) and is_whole(ids):
@@ -85,8 +90,6 @@ def from_datasets(
     file = spooled(root, rows())
     if sentences and text_columns:
         sentences.tell_cuts()
-    else:
-        _warn_if_random(datasets["train"])
     labels, classes, kind = stack_labels([label for of in given.values() for label in of], datasets["train"], task)
     strata = labels if kind in ("classification", "regression") else torch.zeros(len(labels), dtype=torch.int64)
     offsets = list(itertools.accumulate((tensor.nbytes for tensor in leaves(first)), initial=0))
@@ -103,6 +106,23 @@ def from_datasets(
     image = _entries(raw_inputs)[0]
     if isinstance(image, Image.Image) and images.is_deep(image) and max(std) < _FAINT and not legacy:
         raise UserError("The Dataset's 16-bit images would be nearly blank in 8 bits. Let it give tensors of floats.")
+
+    def redraw(samples: Tensor, seeds: Sequence[int]) -> tuple[Any, Tensor]:
+        drawn = []
+        for sample, seed in zip(assigned["train"][samples].tolist(), seeds, strict=True):
+            seed_host(seed)
+            where = f"Sample {sample} of the train set"
+            raw, label = inputs_and_label(datasets["train"][sample], where)
+            inputs = tensors(raw, where)
+            if _describe(inputs, dtypes=False) != _describe(first, dtypes=False):
+                raise UserError(f"{where} is now {_describe(inputs)}. For shapes that vary, give data.collate.")
+            label = 0.0 if label is None else classes.index(label) if isinstance(label, str) else label
+            drawn.append((tree_map(Tensor.to, inputs, first), read_label(label, where).reshape(labels.shape[1:])))  # type: ignore[union-attr]
+        inputs, own = tree_map(lambda *rows: torch.stack(rows), *drawn)
+        return inputs, target.labels(own.double()) if target else own.to(labels.dtype)
+
+    label_key = next(filter(head[1].__contains__, LABEL_KEYS), None) if isinstance(head[1], Mapping) else None
+    is_spread = isinstance(head[1], tuple | list) and len(head[1]) > 2
     data = DataSet(
         splits["train"],
         splits["test"],
@@ -120,28 +140,35 @@ def from_datasets(
         largest_id=largest_id,
         text_columns=text_columns,
         lineage=lineage,
+        redraw=redraw if redraws else None,
+        join=partial(_joined, label_key, is_spread),
     )
     if kind == "custom" and (task == "language" or (task == "auto" and not has_loss)):
-        label_key = next(filter(head[1].__contains__, LABEL_KEYS)) if isinstance(head[1], Mapping) else None
         return as_language(data, label_key, getattr(datasets["train"], "vocab_size", None), task == "language")
     return data
 
 
-def _warn_if_random(dataset: Any) -> None:
-    for index in () if isinstance(dataset, IterableDataset) else range(min(len(dataset), _READ_TWICE)):
-        once, again = (leaves(_tensors(_inputs_and_label(dataset[index], "A sample")[0], "A sample")) for _ in range(2))
-        if not all(map(torch.equal, once, again)):
-            log.warning(
-                "The Dataset gives another sample each time it is read. It is read once, so every epoch sees the same "
-                "draw. To augment, use data.crop, data.flip and data.mixup, or do it in the model's forward."
-            )
-            return
+def _joined(key: str | None, is_spread: bool, inputs: Any, labels: Tensor) -> Any:
+    return inputs | {key: labels} if key else (*inputs, labels) if is_spread else (inputs, labels)
+
+
+def is_random(dataset: Any) -> bool:
+    """Whether reading a sample draws from a global generator, as even a rare transform does, or gives other values."""
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        return False
+    before = host_generators()
+    for index in np.linspace(0, len(dataset) - 1, min(len(dataset), _READ_TWICE), dtype=int).tolist():
+        with suppress(UserError, OSError):  # which the reading of all samples reports in their order
+            once, again = (leaves(_tensors(inputs_and_label(dataset[index], "")[0], "")) for _ in range(2))
+            if not all(map(torch.equal, once, again)):
+                return True
+    return host_generators() != before
 
 
 def _samples(dataset: Any, split: str) -> Iterator[Any]:
     iterable = isinstance(dataset, IterableDataset)
     if not iterable and not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise UserError(f"data._target_ gave a {type(dataset).__name__}. It must give a torch Dataset with a length.")
+        raise UserError(f"data._target_ gave a {type(dataset).__name__}. It must give a torch Dataset or a DataLoader.")
     count = 0
     try:
         for sample in dataset if iterable else map(dataset.__getitem__, range(len(dataset))):
@@ -153,7 +180,7 @@ def _samples(dataset: Any, split: str) -> Iterator[Any]:
         raise UserError(f"The {split} set of data._target_ is empty. Check its arguments.")
 
 
-def _inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
+def inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
     """A sample's inputs, and its label or None."""
     if isinstance(sample, Mapping):
         keys = [key for key in LABEL_KEYS if key in sample]
@@ -195,8 +222,7 @@ def _tensors(inputs: Any, where: str) -> Any:
             return {str(key): convert(entry, f"{place}, at {key!r},") for key, entry in value.items()}
         return tuple(convert(entry, place) for entry in value)
 
-    tensors = convert(inputs, where)
-    return torch.atleast_1d(tensors) if isinstance(tensors, Tensor) else tensors
+    return convert(inputs, where)
 
 
 def _tensor(value: Any, where: str) -> Tensor:
@@ -218,11 +244,12 @@ def _tensor(value: Any, where: str) -> Tensor:
     return tensor.float() if is_python_float else tensor
 
 
-def _describe(inputs: Any) -> str:
-    return ", ".join(
-        f"{'.'.join(map(str, path))}{': ' * bool(path)}{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-        for path, tensor in leaves_by_path(inputs).items()
-    )
+def _describe(inputs: Any, dtypes: bool = True) -> str:
+    def one(path: Sequence[object], tensor: Tensor) -> str:
+        dtype = f"{str(tensor.dtype).removeprefix('torch.')} " * dtypes
+        return f"{'.'.join(map(str, path))}{': ' * bool(path)}{dtype}{list(tensor.shape)}"
+
+    return ", ".join(itertools.starmap(one, leaves_by_path(inputs).items()))
 
 
 def _bytes(tensor: Tensor) -> np.ndarray:

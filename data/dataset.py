@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -12,10 +12,17 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Inputs
 from lockstep.core.transfer import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
+from lockstep.data.source import Source
 from lockstep.data.splitting import Holdout, Lineage, stratified
 from lockstep.data.vocabulary import Vocabulary
 
 _DESCRIBED_SAMPLES = 64
+
+Redraw = Callable[[Tensor, Sequence[int]], tuple[Inputs, Tensor]]  # training samples, and a seed for each
+
+
+def as_pair(inputs: Inputs, labels: Tensor) -> Any:
+    return inputs, labels
 
 
 class Rows(Protocol):
@@ -135,6 +142,14 @@ class DataSet:
     largest_id: int = 0  # among the inputs and labels that are tokens
     text_columns: tuple[str, ...] = ()  # the names of a sample's texts, if a tokenizer made its inputs of those
     lineage: Lineage = field(default_factory=Lineage)
+    redraw: Redraw | None = None  # reads training samples again, if the Dataset transforms them at random
+    source: Source | None = None  # of the training batches, if a DataLoader makes them
+    join: Callable[[Inputs, Tensor], Any] = as_pair  # puts labels back where the Dataset had them
+    whole_batches: bool = False  # whether an objective gets the labels with the inputs
+
+    @property
+    def is_endless(self) -> bool:
+        return self.source is not None and self.source.steps_per_epoch is None
 
     @property
     def task(self) -> str:
@@ -184,13 +199,15 @@ class DataSet:
             "largest_id": self.largest_id,
             "text_columns": list(self.text_columns),
             "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
-        }
+        } | ({"endless": True} if self.is_endless else {})
 
     def _described_inputs(self) -> list[dict[str, Any]]:
         """Each tensor that the model gets. Whole numbers come with the range that the first samples have."""
         first, _ = self.train.take(torch.arange(min(self.train.size, _DESCRIBED_SAMPLES if self.keeps_dtypes else 1)))
         described = []
         for path, values in leaves_by_path(self.prepare(first)).items():
+            if not (isinstance(values, Tensor) and values.numel()):
+                continue
             entry = {
                 "path": list(path),
                 "shape": list(values.shape[1:]),
@@ -214,6 +231,22 @@ class DataSet:
             return tree_map(lambda values: values.float() if values.is_floating_point() else values, inputs)
         return tree_map(lambda values: normalize(values, self.mean, self.std), inputs)
 
+    def given(self, inputs: Inputs, labels: Tensor) -> Inputs:
+        """What the model or the objective gets."""
+        is_joined = self.whole_batches and not self.source and self.task != "unlabelled"
+        return self.join(inputs, labels) if is_joined else inputs
+
+    def examples(self, split: Split, samples: Tensor) -> tuple[Inputs, Tensor]:
+        """Some samples as they are given, and their labels."""
+        inputs, labels = split.take(samples)
+        return self.given(self.prepare(inputs), labels), labels
+
+    def mapped(self, function: Callable[[Inputs, Tensor], tuple[Inputs, Tensor]]) -> "DataSet":
+        """With a function of inputs and labels applied to every split, and to samples that are drawn again."""
+        splits = {name: Split(*function(*split)) for name in ("train", "val", "test") if (split := getattr(self, name))}
+        redraw = self.redraw
+        return replace(self, **splits, redraw=redraw and (lambda *which: function(*redraw(*which))))  # type: ignore[arg-type]
+
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
             return self
@@ -223,16 +256,14 @@ class DataSet:
     def with_classes(self, classes: Sequence[str], numbers: Sequence[int]) -> "DataSet":
         """With other `classes`, among which each of its own has the given number."""
 
-        def relabelled(split: Split) -> Split:
-            renumbered = torch.tensor(numbers)[split.labels.clamp(min=0)]
-            return Split(split.inputs, renumbered.where(split.labels != IGNORED, IGNORED))
+        def relabelled(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
+            return inputs, torch.tensor(numbers)[labels.clamp(min=0)].where(labels != IGNORED, IGNORED)
 
-        train, test, val = relabelled(self.train), relabelled(self.test), self.val and relabelled(self.val)
-        return replace(self, train=train, test=test, val=val, classes=tuple(classes))
+        return replace(self.mapped(relabelled), classes=tuple(classes))
 
     def to(self, device: torch.device) -> "DataSet":
         def moved(split: Split) -> Split:
-            return Split(tree_map(lambda rows: rows.to(device), split.inputs), split.labels.to(device))
+            return type(split)(tree_map(lambda rows: rows.to(device), split.inputs), split.labels.to(device))
 
         return replace(self, train=moved(self.train), test=moved(self.test), val=self.val and moved(self.val))
 

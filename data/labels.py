@@ -26,7 +26,8 @@ def read_label(label: Any, where: str) -> str | Tensor:
         values = label.detach().cpu().clone() if isinstance(label, Tensor) else torch.from_numpy(np.array(label))
     except (TypeError, ValueError) as error:
         raise UserError(
-            f"{where} has a label of type {type(label).__name__}. Give a class's name, a number or one array."
+            f"{where} has a label of type {type(label).__name__}. Give a class's name, a number or one array. "
+            "For any other, name a function that makes a batch, as data.collate."
         ) from error
     if not values.isfinite().all():
         raise UserError(f"{where} has a label that is not finite. Let the Dataset fill it in or leave it out.")
@@ -43,6 +44,9 @@ def stack_labels(labels: list[Any], dataset: Any, task: str) -> Labels:
     if any(isinstance(label, str) for label in labels) or len({label.is_floating_point() for label in labels}) > 1:
         raise UserError("The Dataset's labels mix whole numbers, floats or text. Let them all be of one type.")
     single = task != "custom" and all(label.numel() == 1 for label in labels)
+    if task == "objective":  # which gets labels as they are. Only classes stay so, and tell a model its size
+        single = all(label.ndim == 0 and label.dtype == torch.int64 and 0 <= label < MAX_CLASSES for label in labels)
+        single = single and any(labels)
     if not single:
         shapes = sorted({tuple(label.shape) for label in labels})
         if len(shapes) > 1:

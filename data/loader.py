@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,6 +22,23 @@ from lockstep.data.dataset import DataSet, Split
 from lockstep.data.sampling import Indices, Sampler, Stream
 
 _MOST_LOGITS = 2**25  # of one member, in a pass that scores a language model
+
+
+class BatchSource(Protocol):
+    """Lockstep's own loader, or a user's. A batch follows from its step, so a checkpoint needs no state of theirs."""
+
+    batch_size: int
+    batch_sizes: set[int]  # that an epoch has
+    steps_per_epoch: int
+
+    def batch(self, step: int) -> Batch:
+        """This rank's part of the batch of a step, counting from 1."""
+
+    def of_members(self, members: range) -> "BatchSource":
+        """Some members' batches, whole. What there is to score stays that of all."""
+
+    def splits(self, batch_size: int) -> dict[str, EvalSplit]:
+        """What there is to score, by name."""
 
 
 class BatchLoader:
@@ -46,12 +64,13 @@ class BatchLoader:
         self._world = world
         self.batch_size = min(batch_size, sampler.slots)
         self.steps_per_epoch = sampler.steps_per_epoch(self.batch_size, drop_last)
+        self.batch_sizes = {self.batch_size, (not drop_last and sampler.slots % self.batch_size) or self.batch_size}
         self._full_batch = self.batch_size == sampler.slots
         self._streams = streams[:1] if len(set(streams)) == 1 else streams  # alike, they share one row of a batch
         self._smooths = any(stream.label_smoothing for stream in streams)
         self._soft = bool(augmentation.mixup) or self._smooths
         self._serve(self._streams)
-        self._on_disk = [rows for rows in leaves(data.train.inputs) if isinstance(rows, OnDisk)]
+        self._on_disk = [rows for rows in leaves(data.train.inputs) if isinstance(rows, OnDisk) and not data.redraw]
 
     def _serve(self, rows: Sequence[Stream]) -> None:
         self._rows = rows
@@ -62,7 +81,6 @@ class BatchLoader:
         self._constant: Batch | None = None
 
     def batch(self, step: int) -> Batch:
-        """The batch of a step, counting from 1."""
         if self._constant:
             return self._constant
         epoch, shard, window = self._position(step)
@@ -76,8 +94,9 @@ class BatchLoader:
         if self._smoothing is not None:
             counted = targets.sum(-1, keepdim=True) > 0  # an ignored label has no probability to spread
             targets = targets * (1 - self._smoothing) + self._smoothing * counted / len(self._data.classes)
-        batch = Batch(inputs, self._for_task(targets), shard)
-        if self._full_batch and not self._augmentation:
+        targets = self._for_task(targets)
+        batch = Batch(self._data.given(inputs, targets), targets, shard)
+        if self._full_batch and not (self._augmentation or self._data.redraw):
             self._constant = batch
         elif self._on_disk:
             self._prefetch(step + 1)
@@ -105,12 +124,7 @@ class BatchLoader:
         """The batches of all members, whole."""
         return self.of_members(range(len(self._streams)))
 
-    def first_stream(self) -> "BatchLoader":
-        """The first member's batches alone, whole."""
-        return self.of_members(range(1))
-
     def of_members(self, members: range) -> "BatchLoader":
-        """Some members' batches, whole. What there is to score stays that of all."""
         part = copy.copy(self)
         part._sharing = ALONE
         part._serve(self._streams if len(self._streams) == 1 else [self._streams[member] for member in members])
@@ -139,7 +153,12 @@ class BatchLoader:
         return torch.from_numpy(self._sampler.samples_at(slots, self._seeds, self._folds))
 
     def _load(self, samples: Tensor, epoch: int, slots: Indices) -> tuple[Inputs, Tensor]:
-        inputs, labels = tree_map(lambda t: t.unflatten(0, samples.shape), self._data.train.take(samples.flatten()))
+        if redraw := self._data.redraw:
+            seeds = integers(2**62, self._seeds, Purpose.TRANSFORM, epoch, slots).ravel().tolist()
+            taken = tree_map(partial(upload, device=self._device), redraw(samples.flatten(), seeds))
+        else:
+            taken = self._data.train.take(samples.flatten())
+        inputs, labels = tree_map(lambda t: t.unflatten(0, samples.shape), taken)
         inputs = tree_map(lambda images: self._augmentation.move(images, self._seeds, epoch, slots), inputs)
         inputs = tree_map(lambda images: self._augmentation.resize(images, epoch), inputs)
         return self._data.prepare(inputs), self._probabilities(labels)
@@ -176,8 +195,7 @@ class BatchLoader:
             if self._data.classes:
                 samples = samples[split.labels[start:stop].cpu() != IGNORED]
             if len(samples):
-                inputs, labels = split.take(samples)
-                yield EvalBatch(self._data.prepare(inputs), labels, None if unseen is None else unseen[:, samples])
+                yield EvalBatch(*self._data.examples(split, samples), None if unseen is None else unseen[:, samples])
 
 
 def _columns(streams: Sequence[Stream]) -> tuple[Indices, Indices]:

@@ -50,7 +50,7 @@ def as_language(data: DataSet, label_key: str | None, vocab_size: int | None, ch
         return data
     if shifts:
         log.info("           Each position predicts the next one's label, as in transformers.")
-        labels = {name: F.pad(own[:, 1:], (0, 1), value=IGNORED) for name, own in labels.items()}
+        labels = {name: _shifted(own) for name, own in labels.items()}
     ids = {name: _unpadded(ids[name], labels[name], name) for name in splits}
     largest = max(int(each.max()) for each in (*ids.values(), *labels.values()))
     if vocab_size is not None and largest >= vocab_size:
@@ -59,7 +59,18 @@ def as_language(data: DataSet, label_key: str | None, vocab_size: int | None, ch
         name: Split(with_token_ids(split.inputs, ids[name]), labels[name]) for name, split in splits.items()
     }
     vocabulary = Vocabulary(vocab_size or largest + 1)
+
+    def as_drawn_again(inputs: Any, given: Tensor) -> tuple[Any, Tensor]:
+        targets = _shifted(given.long()) if shifts else given.long()
+        return with_token_ids(inputs, _unpadded(token_ids(inputs).long(), targets, "train")), targets
+
+    if redraw := data.redraw:
+        done["redraw"] = lambda *which: as_drawn_again(*redraw(*which))
     return replace(data, **done, custom_labels=False, keeps_dtypes=True, vocabulary=vocabulary, largest_id=largest)
+
+
+def _shifted(labels: Tensor) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def _needs_shift(ids: Tensor, labels: Tensor, label_key: str | None, chosen: bool) -> bool | None:

@@ -109,7 +109,10 @@ def _open(named: dict[str, Any], replaced: Collection[str]) -> StoredRun:
     for group in ("data", "precision"):
         if group not in replaced:
             run.permit(group)
-    if run.data_info["task"] == "custom":  # whose only score is the user's loss
+    run.permit("objective")
+    schedule = {"name": "constant", "_target_": None, "file": None, "every": "auto", "cooldown": None}
+    run.frozen["schedule"] = schedule | {key: run.frozen["schedule"][key] for key in ("warmup", "warmup_steps")}
+    if run.data_info["task"] in ("custom", "unlabelled"):  # whose only score is the user's loss
         run.permit("loss")
     else:
         run.frozen["loss"] = {"_target_": None, "file": None}

@@ -1,21 +1,12 @@
 """The `data` group."""
 
-import inspect
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
-
-import torch
-from filelock import FileLock
 
 from lockstep.core.errors import UserError
 from lockstep.data import cifar, mnist, offline
-from lockstep.data.cache import writable
-from lockstep.data.custom import from_datasets
 from lockstep.data.dataset import DataSet
 from lockstep.data.described import described
 from lockstep.data.folder import image_folder
@@ -25,12 +16,11 @@ from lockstep.data.splitting import Holdout
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.hugging_face import with_own_labels
 from lockstep.experiments.builders.lineage import inherited_hashes
-from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.builders.texts import build_text, with_own_tokenizer
+from lockstep.experiments.builders.own_data import custom_data
+from lockstep.experiments.builders.texts import build_text
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
 from lockstep.experiments.schema.model import Hf
-from lockstep.modules.spec import seed_host
 
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
@@ -43,7 +33,7 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
         data = _own(config, job)
         if config.preparation == "legacy":  # whose folds take single samples
             data = replace(data, lineage=replace(data.lineage, groups=None))
-        elif isinstance(job.model, Hf) and data.classes:
+        elif isinstance(job.model, Hf) and data.classes and not data.source:
             data = with_own_labels(data, job.model, may_add=task != "binary")
     else:
         data = _built_in(config)
@@ -54,9 +44,10 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
         )
     if config.shrink_until and data.custom_labels and data.train.labels.ndim > 2:
         raise UserError("data.shrink_until resizes an image and not its mask or its boxes. Set it to 0.")
+    data = replace(data, whole_batches=job.objective.target is not None)
     if task == "binary" and len(data.classes) == 2:
         return replace(data, binary=True)
-    if task not in ("auto", data.task):
+    if task not in ("auto", data.task) and not (task == "custom" and data.source):
         has = f"{len(data.classes)} classes" if data.classes else f"labels for task={data.task}"
         fix = (
             "Set data.task=classification, or task=auto" if isinstance(config, Csv) and data.target else "Set task=auto"
@@ -92,44 +83,13 @@ def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout, legacy)
     if isinstance(config, CustomData):
-        with _seeded(config.seed):
-            data = from_datasets(
-                _datasets(config, root), root, holdout, job.task, job.loss.target is not None, sentences, legacy
-            )
-        return with_own_tokenizer(data, job.model, legacy)
+        return custom_data(config, job, root, holdout, sentences)
 
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
     roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
     test_path = Path(config.test_path).expanduser() if config.test_path else None
     return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)
-
-
-def _datasets(config: CustomData, root: Path) -> dict[str, Any]:
-    """The user's training set and, if its constructor can tell them apart as torchvision's do, the test set."""
-    constructor = import_target("data", config)
-    named = inspect.signature(constructor).parameters
-    offered: dict[str, Any] = {"download": config.download, "seed": config.seed}
-    if config.root or ("root" in named and named["root"].default is inspect.Parameter.empty):
-        offered["root"] = root
-    splits = ("train", "test") if "train" in named and "train" not in (config.model_extra or {}) else ("train",)
-    may_fetch = config.download and "download" in named and writable(root)
-    try:
-        with FileLock(root / ".custom.lock") if may_fetch else nullcontext():
-            return {
-                split: constructor(**arguments_for("data", constructor, config, offered | {"train": split == "train"}))
-                for split in splits
-            }
-    except (OSError, RuntimeError) as error:  # torchvision raises the second for missing files
-        raise UserError(f"data._target_={config.target} cannot read its data: {error}") from error
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the generators while a Dataset is read, so that every rank and a resumed run draw the same samples."""
-    with torch.random.fork_rng(devices=[]):
-        seed_host(seed)
-        yield
 
 
 def described_inputs(config: AnyData) -> list[Input]:

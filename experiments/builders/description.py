@@ -84,8 +84,13 @@ def _log_detail(text: str) -> None:
 def _log_data(config: Config, data: DataSet) -> None:
     splits = {"train": data.train, "val": data.val, "test": data.test}
     counts = ", ".join(f"{split.size:,} {name}" for name, split in splits.items() if split)
+    if data.source:
+        counts = counts.replace(f"{data.train.size:,} train", "a stream to train on") if data.is_endless else counts
+        counts += f"; batches of {data.source.loader.batch_size or 'its sampler'} from a DataLoader"
     text = f"; context {data.train.labels.shape[1]:,}, over {data.vocabulary}" if data.task == "language" else ""
     log.info(f"data       {config.data.name}: {counts}{text}")
+    if data.redraw:
+        _log_detail("its samples are random, so training reads each anew")
     moments = with_normalization(config, data).normalize_images
     if isinstance(moments, list):
         mean, std = (", ".join(f"{value:.3g}" for value in each) for each in moments)

@@ -1,4 +1,4 @@
-"""The `loss` section."""
+"""The `loss` and `objective` sections."""
 
 import inspect
 from collections.abc import Callable
@@ -10,10 +10,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from lockstep.core.errors import UserError
+from lockstep.data.custom import inputs_and_label
 from lockstep.data.dataset import DataSet
+from lockstep.experiments.builders.modules import chosen_output
 from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Target
+from lockstep.modules.calling import Signature
 from lockstep.tasks.loss import UserLoss
+from lockstep.tasks.objective import Objective
 
 _AS_CLASSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}  # whose counts are known
 
@@ -48,3 +53,26 @@ def _with_tensors(function: Callable[..., Any], arguments: dict[str, Any], devic
             except (TypeError, ValueError) as error:
                 raise UserError(f"loss.{name} must be a number or a list of numbers, not {value!r}.") from error
     return converted
+
+
+def build_objective(config: Config, data: DataSet, loss: UserLoss | None, widens: bool) -> Objective | None:
+    """The user's own, or that of their loss on a DataLoader's labels, of which a sample may have any number."""
+    section = config.objective
+    if section.target:
+        target = import_target("objective", section)
+        arguments = arguments_for("objective", target, section, positional=0 if inspect.isclass(target) else 2)
+        function = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
+        if isinstance(function, nn.Module) and any(weight.requires_grad for weight in function.parameters()):
+            raise UserError(f"{section.target} has parameters, which nothing would train. Move them to the model.")
+        return Objective(function=function, widens=widens)
+    if not (loss and data.source and data.task == "unlabelled"):
+        return None
+
+    def summed(model: nn.Module, batch: Any) -> tuple[torch.Tensor, Any]:
+        inputs, labels = inputs_and_label(batch, "A batch")
+        if not isinstance(labels, torch.Tensor):
+            raise UserError(f"A batch has no tensor of labels to give to {loss.name}. Use objective._target_.")
+        total, counted, _ = loss(Signature.of(model, inputs, chosen_output(config)).call(model, inputs), labels)
+        return total * labels.numel(), counted * labels.numel()
+
+    return Objective(function=summed, widens=widens)

@@ -19,6 +19,7 @@ def chosen_metric(config: Config, data: DataSet) -> tuple[str, bool]:
     name: str = config.metric
     if name == "auto":
         name = "custom" if config.custom_metric.target else "accuracy" if data.classes else "loss"
+        name = "loss" if config.objective.target else name
     return name, config.custom_metric.better == "higher" if name == "custom" else name != "loss"
 
 

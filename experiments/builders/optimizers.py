@@ -1,19 +1,25 @@
-"""The `optimizer` group."""
+"""The `optimizer` group, and a scheduler of the user's."""
 
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.schema.optimizer import AnyOptimizer, BuiltInOptimizer, CustomOptimizer, Optimizer
+from lockstep.experiments.schema.optimizer import (
+    AnyOptimizer,
+    BuiltInOptimizer,
+    CustomOptimizer,
+    Optimizer,
+    ScheduleSection,
+)
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
-from lockstep.optim.lasting import MakeOptimizer
+from lockstep.optim.lasting import MakeOptimizer, MakeScheduler
 from lockstep.optim.regrouping import GroupOverride, regrouped
 from lockstep.vendors.apex import as_apex
 
@@ -96,3 +102,34 @@ def _custom(chosen: CustomOptimizer) -> MakeOptimizer:
         return optimizer
 
     return make
+
+
+def build_scheduler(section: ScheduleSection, higher_is_better: bool) -> MakeScheduler | None:
+    if section.target is None:
+        return None
+    factory = import_target("schedule", section)
+    follows_a_score = factory is torch.optim.lr_scheduler.ReduceLROnPlateau
+    offered = {"mode": "max" if higher_is_better else "min"} if follows_a_score else {}
+    arguments = arguments_for("schedule", factory, section, offered, positional=1)
+    if follows_a_score and arguments["mode"] != offered["mode"]:
+        raise UserError(
+            f"The run's metric needs the mode {offered['mode']}. Drop schedule.mode, or set metric."
+        )
+
+    def make(optimizer: torch.optim.Optimizer) -> Any:
+        try:
+            scheduler = factory(optimizer, **arguments)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{section.target} refuses its arguments: {error}") from error
+        if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+            raise UserError(f"{section.target} gave a {type(scheduler).__name__}. It must give a torch LRScheduler.")
+        return scheduler
+
+    return make
+
+
+def scheduler_period(section: ScheduleSection) -> Literal["step", "epoch"]:
+    """A scheduler whose lengths are called steps counts those, as OneCycleLR and those of transformers do."""
+    if section.every != "auto":
+        return section.every
+    return "step" if any("steps" in name or name == "step_size_up" for name in section.arguments) else "epoch"

@@ -10,20 +10,21 @@ from lockstep.experiments.schema.base import Target
 from lockstep.modules.spec import COPIES, locate
 
 
-def import_target(group: str, section: Target) -> Callable[..., Any]:
+def import_target(group: str, section: Target, key: str | None = None) -> Callable[..., Any]:
     """Import the class or function that a section names. `group` is the section's name, for messages."""
     target = section.target or ""
+    key = key or f"{group}._target_"
     file = section.file
     module_name, _, name = target.rpartition(".")
     if not module_name and not file:
-        raise UserError(f"{group}._target_={target} names no module. Write module.{target}, or add {group}.file=PATH.")
+        raise UserError(f"{key}={target} names no module. Write module.{target}, or add {group}.file=PATH.")
     if file and not (Path(COPIES.get(file, file)).is_file() and file.endswith(".py")):
         raise UserError(f"{group}.file={file} is not a Python file. Give the path of a .py file.")
     try:
         module = locate(module_name, file)
     except ImportError as error:
         raise UserError(
-            f"Cannot import {group}._target_={target}: {error}. Run from its folder, or add {group}.file=PATH."
+            f"Cannot import {key}={target}: {error}. Run from its folder, or add {group}.file=PATH."
         ) from error
     if not callable(getattr(module, name, None)):
         raise UserError(

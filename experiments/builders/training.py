@@ -15,12 +15,17 @@ from lockstep.experiments.builders.depth import check_depth
 from lockstep.experiments.builders.engines import build_sharding, can_compile
 from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.lineage import check_unhashed_start
-from lockstep.experiments.builders.losses import build_loss
+from lockstep.experiments.builders.losses import build_loss, build_objective
 from lockstep.experiments.builders.machine import build_device
-from lockstep.experiments.builders.metrics import build_metric
+from lockstep.experiments.builders.metrics import build_metric, chosen_metric
 from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec
 from lockstep.experiments.builders.normalization import about_unknown_normalization, normalized
-from lockstep.experiments.builders.optimizers import build_optimizer, check_rate_is_used
+from lockstep.experiments.builders.optimizers import (
+    build_optimizer,
+    build_scheduler,
+    check_rate_is_used,
+    scheduler_period,
+)
 from lockstep.experiments.builders.precisions import build_precision
 from lockstep.experiments.builders.starting_weights import StartingWeights, about_timm_weights
 from lockstep.experiments.builders.vendors import in_worker
@@ -64,6 +69,9 @@ def build(
     if (source := init_from(config)) and not (initialize or resumes):
         start = StartingWeights(source, config.ensemble.members, data_info, config.model.allow_random is True)
         check_unhashed_start(config, data_info)
+    loss = build_loss(config.loss, data, device)
+    objective = build_objective(config, data, loss, widens=precision.half is not None)
+    scheduler = build_scheduler(config.schedule, chosen_metric(config, data)[1])
     setup = Setup(
         model=spec,
         freeze=frozen_patterns(config),
@@ -71,7 +79,8 @@ def build(
         data=normalized(config, data),
         jobs=[_job(each) for each in configs],
         output=chosen_output(config),
-        loss=build_loss(config.loss, data, device),
+        objective=objective,
+        loss=None if objective else loss,
         class_weights=train.class_weights,
         metric=build_metric(config, data),
         task_is_chosen=config.task != "auto",
@@ -83,7 +92,9 @@ def build(
         health_every=LONGEST_LOG_INTERVAL if train.log_every == "auto" else 1,
         eval_batch_size=train.eval_batch_size,
         augmentation=_augmentation(config),
-        decay=config.schedule.name,
+        decay="constant" if config.schedule.name == "custom" else config.schedule.name,
+        scheduler=scheduler if trains and not capture else None,  # a parity check takes its steps at optimizer.lr
+        schedule_every=scheduler_period(config.schedule),
         cooldown=config.schedule.cooldown,
         warmup=config.schedule.warmup,
         ema=train.ema,

@@ -8,7 +8,7 @@ import torch
 
 from lockstep.core.errors import UserError
 from lockstep.core.world import World
-from lockstep.data.loader import BatchLoader
+from lockstep.data.loader import BatchSource
 from lockstep.engines.engine import Engine
 from lockstep.engines.seeding import StepSeeds
 from lockstep.experiments.config.zero_settings import zero_settings
@@ -108,7 +108,7 @@ def _task(config: Config, training: Training, spec: ModelSpec, lasting: LastingO
     )
 
 
-def _ipu_settings(config: Config, accelerator: Ipu, loader: BatchLoader) -> dict[str, Any]:
+def _ipu_settings(config: Config, accelerator: Ipu, loader: BatchSource) -> dict[str, Any]:
     first, last = loader.batch(1), loader.batch(loader.steps_per_epoch)
     if first.shard.total != last.shard.total or first.shard.total % config.train.accumulate:
         samples = first.shard.total * (loader.steps_per_epoch - 1) + last.shard.total

@@ -35,11 +35,12 @@ def _nearest_divisor(number: int, wanted: int) -> int:
 
 def _model_conflicts(config: Config) -> Iterator[str]:
     model = config.model
-    for group in ("model", "data", "optimizer"):
+    for group in ("model", "data", "optimizer", "schedule"):
         if (section := getattr(config, group)).name == "custom" and section.target is None:
             yield f"{group}=custom needs a class: add {group}._target_=my_module.MyClass."
     if config.loss.target is None and (config.loss.file or config.loss.model_extra):
         yield "The keys under loss need a loss of your own: add loss._target_=my_module.MyLoss."
+    yield from _objective_conflicts(config)
     if isinstance(model, GemmSection) and config.data.name != "described":
         yield "model=gemm computes its own loss, and has no use for targets. Use data=described."
     if config.data.name == "described" and config.loss.target:
@@ -53,6 +54,24 @@ def _model_conflicts(config: Config) -> Iterator[str]:
         )
     if model.width * model.mlp_ratio < 1:
         yield f"model.mlp_ratio={model.mlp_ratio} leaves the MLP no units. Use at least {1 / model.width:g}."
+
+
+def _objective_conflicts(config: Config) -> Iterator[str]:
+    objective, train = config.objective, config.train
+    if objective.target is None:
+        if objective.file or objective.model_extra:
+            yield "The keys under objective need a function: add objective._target_=my_module.my_objective."
+        return
+    of_a_task = {
+        "loss._target_": config.loss.target,
+        "custom_metric._target_": config.custom_metric.target,
+        f"metric={config.metric}": config.metric not in ("auto", "loss"),
+        "train.class_weights": train.class_weights,
+        "train.min_accuracy": train.min_accuracy,
+        "model.output": isinstance(config.model, CustomModel) and config.model.output is not None,
+    }
+    for key in filter(of_a_task.get, of_a_task):
+        yield f"An objective computes the loss and the scores itself, so {key} has no part in it. Drop either."
 
 
 def _data_conflicts(config: Config, shape: list[int], classes: int) -> Iterator[str]:
@@ -97,6 +116,15 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "optimizer.nesterov=true needs momentum: add optimizer.momentum=0.9."
     if config.schedule.cooldown and config.schedule.name != "trapezoid":
         yield "schedule.cooldown is the end of a trapezoid. Add schedule=trapezoid, or set schedule.cooldown=null."
+    schedule = config.schedule
+    if schedule.name != "custom" and (
+        schedule.target or schedule.file or schedule.model_extra or schedule.every != "auto"
+    ):
+        yield "schedule._target_, schedule.every and further keys are for a scheduler of your own. Add schedule=custom."
+    if schedule.name == "custom" and (
+        config.layout.used or config.zero_stage or config.precision.level in ("O2", "O3")
+    ):
+        yield "A scheduler needs a torch optimizer, which a layout, ZeRO and levels O2 and O3 replace. Drop either."
     if ensemble.sampling == "kfold" and ensemble.size < 2:
         yield "ensemble.sampling=kfold has a fold for each member, so it needs at least two: add ensemble.size=5."
     if ensemble.member is not None and ensemble.member >= ensemble.size:

@@ -84,6 +84,8 @@ def _in_worker(config: Config) -> Needs:
     return _one_eager_model(config) | {
         "optimizer.backend=native": not config.uses_apex,
         "loss._target_=null": config.loss.target is None,
+        "objective._target_=null": config.objective.target is None,
+        "a built-in schedule": config.schedule.name != "custom",
         "train.ema=null": config.train.ema is None,
         "train.class_weights=null": config.train.class_weights is None,
         "optimizer.groups=null": not config.optimizer.groups,

@@ -157,7 +157,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         try:
             splits = training.splits
             recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, training.batch_world)
-            train(engine, loader.batch, plan, recorder, interrupted, world)
+            train(engine, loader.batch, plan, recorder, interrupted, world, training.schedulers)
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.
             stopped = interrupted() or isinstance(error, KeyboardInterrupt)
@@ -214,7 +214,7 @@ def _open(
         archive = FolderArchive(folder, done, _start_logger(config, done), world)
         if config.model.name == "gemm" and config.layout.used:
             goal = replace(goal, review=partial(distance_from_unsharded, config))
-        if training.data.task == "language":
+        if training.data.task == "language" and not config.objective.target:
             goal = replace(goal, review=partial(text_sample, config, training))
     if config.length_share < 1:  # these are for a job that has had its whole length
         goal = replace(goal, min_accuracy=None, review=None)

@@ -122,6 +122,7 @@ class Config(Section):
     model: AnyModel
     data: AnyData
     loss: Target
+    objective: Target
     custom_metric: CustomMetric
     optimizer: AnyOptimizer
     schedule: ScheduleSection
@@ -160,7 +161,7 @@ class Config(Section):
     @property
     def zero_stage(self) -> int | None:
         """DeepSpeed's, or None if it is not the engine. `auto` takes it under its own launcher, where it can."""
-        needs_whole = self.optimizer.name == "custom" or self.uses_apex
+        needs_whole = "custom" in (self.optimizer.name, self.schedule.name) or self.uses_apex
         shardable = len(self.ensemble.members) == 1 and not self.layout.used and not needs_whole
         if self.engine.name == "deepspeed" or (
             self.engine.name == "auto" and self.launcher.name == "deepspeed" and shardable

@@ -101,6 +101,8 @@ class Csv(Own):
 
 class CustomData(Own, Target):
     name: Literal["custom"]
+    collate: Text | None
+    reading: Literal["auto", "once"]
 
 
 class Corpus(Files):

@@ -74,8 +74,9 @@ BuiltInOptimizer = Sgd | Adam | LambSection | MuonSection
 AnyOptimizer = Annotated[BuiltInOptimizer | CustomOptimizer, BY_NAME]
 
 
-class ScheduleSection(Section):
-    name: Literal["constant", "cosine", "linear", "trapezoid"]
+class ScheduleSection(Target):
+    name: Literal["constant", "cosine", "linear", "trapezoid", "custom"]
+    every: Literal["auto", "step", "epoch"]
     cooldown: Annotated[float, Field(gt=0, le=1)] | None
     warmup_steps: Whole
     warmup: Literal["linear", "log"]

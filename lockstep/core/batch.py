@@ -1,7 +1,8 @@
 """What a data loader hands to an engine, and how an update's samples fall to ranks and micro-batches."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from lockstep.core.trees import tree_map
 from lockstep.core.world import ALONE, World
 
-Inputs = Any  # a tensor, or tuples and dicts of tensors, each with a row for every sample
+Inputs = Any  # a tensor, or tuples and dicts of tensors, each with a row for every sample; or what a collate_fn makes
 IGNORED = -100  # the label of a sample that counts for nothing, as in torch's losses
 
 
@@ -57,6 +58,21 @@ def all_micro_batches(total: int, size: int, ranks: int) -> dict[tuple[int, int]
     return found
 
 
+@dataclass(frozen=True)
+class Uncollated:
+    """A DataLoader's samples, in place of a batch's inputs. Each micro-batch of them is collated by itself."""
+
+    samples: Sequence[Any]
+    collate: Callable[[Sequence[Any]], tuple[Inputs, Tensor]]
+
+    def __getitem__(self, part: slice) -> "Uncollated":
+        return Uncollated(self.samples[part], self.collate)
+
+
+def collated(inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
+    return inputs.collate(inputs.samples) if isinstance(inputs, Uncollated) else (inputs, targets)
+
+
 class Batch(NamedTuple):
     """A rank's samples of one update, shaped [members, samples, ...]. A first axis of 1 is shared by all members."""
 
@@ -64,6 +80,12 @@ class Batch(NamedTuple):
     targets: Tensor
     shard: BatchShard
     irregular: bool = False  # a step that was compiled for other batches of this size would not fit it
+    each: Sequence["Batch"] = ()  # the members' own batches, where those cannot be stacked
+
+    def only(self, member: int) -> "Batch":
+        if isinstance(self.inputs, Uncollated):
+            return self.each[member] if self.each else self
+        return Batch(*self.of(slice(member, member + 1)), self.shard)
 
     def of(self, members: slice) -> tuple[Inputs, Tensor]:
         """The inputs and targets that some members train on, with a row for each."""
@@ -72,6 +94,8 @@ class Batch(NamedTuple):
 
     def member(self, member: int) -> tuple[Inputs, Tensor]:
         """One member's inputs and targets, without the member axis."""
+        if isinstance(self.inputs, Uncollated):
+            return self.only(member)[:2]
 
         def row(rows: Tensor) -> Tensor:
             return rows[member if member and len(rows) > 1 else 0]
@@ -85,6 +109,7 @@ class EvalBatch(NamedTuple):
     inputs: Inputs
     labels: Tensor
     unseen: Tensor | None = None  # [members, samples]: who never trained on a sample, if these are training samples
+    keys: Tensor | None = None  # the samples' positions, if their inputs have no one shape that a page could show
 
 
 # This rank's batches. They are dealt out whole, so that no score depends on the number of ranks.

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """Apply `function` to everything inside mappings, sequences, dataclasses and namespaces, which keep their types."""
@@ -29,3 +32,19 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
             object.__setattr__(mapped, field.name, map_leaves(function, getattr(batch, field.name)))  # even if frozen
         return mapped
     return function(batch)
+
+
+def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
+    if isinstance(batch, Tensor):
+        return function(batch)
+    return map_leaves(lambda value: function(value) if isinstance(value, Tensor) else value, batch)
+
+
+def copied(batch: Any) -> Any:
+    """A copy for a model, which may change its inputs in place."""
+    return map_tensors(torch.clone, batch)
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    """An object of the user's moves itself, as a batch of graphs does."""
+    return map_leaves(lambda value: value.to(device) if hasattr(value, "to") else value, batch)

@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     MIXUP = 8
     PARTNER = 9
     STEP = 10
+    TRANSFORM = 11
     ROUNDING = 20
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.core.world import World, flatten, unflatten
-from lockstep.engines.backward import Observed
+from lockstep.engines.step import Observed
 from lockstep.precision.storage import FP8, Packed, Stored
 
 
@@ -59,9 +59,11 @@ class BufferAverage:
 
 def all_reduce_observed(observed: Observed, others: Sequence[Tensor], world: World) -> tuple[Observed, list[Tensor]]:
     """The whole batch's loss, count and amaxes, and the sums of the `others`, which travel in the same message."""
-    loss, count, *sums = world.sum_all([observed.loss, torch.zeros_like(observed.loss) + observed.counted, *others])
+    counted = torch.zeros_like(observed.loss) + observed.counted
+    loss, count, *sums = world.sum_all([observed.loss, counted, *others, *observed.numbers.values()])
+    numbers = dict(zip(observed.numbers, sums[len(others) :], strict=True))
     readings = [world.max(torch.cat(observed.readings, -3).amax(-3, keepdim=True))] if observed.readings else []
-    return Observed(loss, count, readings, observed.activations), sums
+    return Observed(loss, count, readings, observed.activations, numbers), sums[: len(others)]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from lockstep.core.batch import BatchShard
 from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
-from lockstep.engines.backward import Observed
+from lockstep.engines.step import Observed
 from lockstep.precision.network import Network
 
 

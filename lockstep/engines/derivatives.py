@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import tree_map
-from lockstep.engines.backward import Observed, forward_backward
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.learner import Differentiate, Gradients, Learner, Leaves
 from lockstep.engines.noise import drawing_by_member
 from lockstep.engines.state import State, commit
+from lockstep.engines.step import Observed, forward_backward
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.storage import Packed, Stored
@@ -65,19 +65,19 @@ def functional(
             leaf.register_hook(partial(note, name))
         with drawing_by_member() if noisy else nullcontext():
             outputs, buffers = learner.outputs(state._replace(buffers=buffers), own, inputs)
-            total, count = learner.settings.task.loss(outputs, targets)
+            total, count, numbers = learner.settings.task.loss(outputs, targets)
         count = count if isinstance(count, Tensor) else torch.full_like(total, count)
         recorded.append(learner.network.activations())
-        return total * factor, (total, count, buffers)
+        return total * factor, (total, count, numbers, buffers)
 
     # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
     copies = tree_map(torch.clone, state.buffers)
-    found, (loss, count, buffers) = torch.func.grad(scaled_loss, has_aux=True)(leaves[: 2 + reads], copies)
+    found, (loss, count, numbers, buffers) = torch.func.grad(scaled_loss, has_aux=True)(leaves[: 2 + reads], copies)
     if buffers:
         commit(state.buffers, buffers, state.alive & loss.isfinite())
     grads = {name: grad for name, grad in (found[0] | found[1]).items() if name in reached}
     activations = {name: values.clone() for name, values in recorded[0].items()}
-    return Gradients(grads, Observed(loss, count, list(found[2:]), activations))
+    return Gradients(grads, Observed(loss, count, list(found[2:]), activations, numbers))
 
 
 def health_of(

@@ -10,11 +10,10 @@ from torch.func import functional_call
 
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.trees import select, tree_map
+from lockstep.core.trees import tree_map
 from lockstep.core.world import ALONE, World
-from lockstep.engines.backward import NOTHING, Observed
-from lockstep.engines.settings import StepSettings
 from lockstep.engines.state import State
+from lockstep.engines.step import MicroBatch, Observed, StepSettings, accumulate, times
 from lockstep.modules.tensors import named_tensors, preserved, stored_state_dict
 from lockstep.optim.groups import ParamGroup
 from lockstep.precision.network import Network
@@ -130,25 +129,20 @@ class Learner:
         targets: Tensor,
         readings: int | None = None,
     ) -> Gradients:
-        """This rank's term of the batch's gradients, however unevenly the batch falls into micro-batches."""
+        """This rank's term of the batch's gradients."""
         network = self.network
         leaves = self.leaves(state, int(network.precision.delayed) if readings is None else readings)
-
-        def keyed(micro_batch: int) -> Leaves:
-            if not network.stochastic:
-                return leaves
-            return leaves._replace(key=pass_key(state.rounding_seed, state.steps, micro_batch, shard.world))
-
-        if shard.total <= self.settings.micro_batch and shard.world.size == 1 and not network.recorder:
-            return differentiate(state, keyed(0), inputs, targets, state.loss_scale.value)
         grads: dict[str, Stored] = {}
-        observed = NOTHING
-        for number, (samples, share) in enumerate(shard.micro_batches(self.settings.micro_batch)):
-            factor = state.loss_scale.value * share
-            part = differentiate(state, keyed(number), select(inputs, samples), targets[samples], factor)
-            observed = observed.plus(part.observed, number, share)
-            for name, grad in part.weights.items():
+
+        def add(part: MicroBatch) -> Observed:
+            key = pass_key(state.rounding_seed, state.steps, part.number, shard.world) if network.stochastic else None
+            factor = times(state.loss_scale.value, part.share)
+            own, observed = differentiate(state, leaves._replace(key=key), part.inputs, part.targets, factor)
+            for name, grad in own.items():
                 grads[name] = store_like(unpack(grads[name]) + unpack(grad), grad) if name in grads else grad
+            return observed
+
+        observed = accumulate(add, inputs, targets, shard, self.settings.micro_batch, bool(network.recorder))
         return Gradients(grads, observed)
 
     def predict(self, state: State, inputs: Inputs) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,23 @@ from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.torch_private import host_norm
 from lockstep.core.trees import named_leaves, select, under
 from lockstep.core.world import World
-from lockstep.engines.backward import NOTHING, Observed, forward_backward
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.engine import Predict, load_model_state, model_state, one_member
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.settings import Limits, StepSettings
 from lockstep.engines.state import State, commit, restore
+from lockstep.engines.step import (
+    Decision,
+    Limits,
+    MicroBatch,
+    Observed,
+    StepSettings,
+    accumulate,
+    captured,
+    decide,
+    forward_backward,
+    times,
+)
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.lasting import LastingOptimizer
@@ -27,7 +36,6 @@ from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.network import Network
 from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.tape import Operands
-from lockstep.tasks.loss import reciprocal
 
 _HOST = torch.device("cpu")
 
@@ -97,51 +105,45 @@ class PlainEngine:
             network.precision.overflowed()  # lowers the flag that evaluation or the last update may have raised
         for weight in self._parameters.values():
             weight.grad = None
-        scale = self._scale()
-        differentiate = partial(forward_backward, network, self._settings.task)
+        scale = self._loss_scale.value if self._device_skips else self._loss_scale.value.item()
 
-        def keyed(micro_batch: int) -> Operands:
-            if not network.stochastic:
-                return operands
-            return operands._replace(key=pass_key(self._rounding_seed, step - 1, micro_batch, shard.world))
+        def differentiate(part: MicroBatch) -> Observed:
+            own = operands
+            if network.stochastic:
+                own = operands._replace(key=pass_key(self._rounding_seed, step - 1, part.number, shard.world))
+            arguments = (network, self._settings.task, part.inputs, part.targets, own, times(scale, part.share))
+            if not parallel:
+                return forward_backward(*arguments)
+            with parallel.micro_batch(part.number == 0, part.is_last):
+                return forward_backward(*arguments, parallel.forward)
 
-        if shard.total <= self._settings.micro_batch and shard.world.size == 1 and not network.recorder:
-            return differentiate(inputs, targets, keyed(0), scale)
-
-        observed = NOTHING
-        micro_batches = shard.micro_batches(self._settings.micro_batch)
-        for number, (samples, share) in enumerate(micro_batches):
-            with parallel.micro_batch(number == 0, number == len(micro_batches) - 1) if parallel else nullcontext():
-                forward = parallel.forward if parallel else None
-                part = differentiate(select(inputs, samples), targets[samples], keyed(number), scale * share, forward)
-            observed = observed.plus(part, number, share)
+        observed = accumulate(differentiate, inputs, targets, shard, self._settings.micro_batch, bool(network.recorder))
         return parallel.finish(observed, shard) if parallel else observed
 
     def _update(self, observed: Observed, train: Callable[[], Observed], observe: bool) -> dict[str, Tensor]:
-        """Unscale, check, clip, step, average, and move the scales."""
-        loss, grad_norm, unscale = self._measure(observed)
-        metrics = self._before_update(observed, loss, grad_norm, unscale) if observe else {}
-        finite = grad_norm < math.inf
-        alive = self._alive & (abs(loss) < math.inf) & self._scaling.survives(self._loss_scale, finite)
-        self._alive = bool(alive) if self._host_sync else alive
-        self._steps = self._steps + self._alive
-        applied = self._alive & finite
+        decision = self._decide(observed)
         rate_factor = self._rate_factor()
+        metrics = decision.metrics
+        if observe:
+            metrics["train/lr"] = self._optimizer.peak_rate * rate_factor
+            metrics |= captured(observed, self._gradients(), decision) if self._network.recorder else {}
+        self._alive = decision.alive
+        self._steps = self._steps + self._alive
+        applied = self._alive & decision.finite
         if applied is not False:
-            self._clip(grad_norm, unscale)
-            closure = self._closure(loss, train) if self._needs_closure else None
+            self._multiply_gradients(decision.factor)
+            closure = self._closure(metrics["train/loss"], train) if self._needs_closure else None
             self._optimizer.step(rate_factor, closure, skip=None if self._host_sync else ~applied)
             self._updates = self._updates + (applied if self._device_skips else 1)
             self._follow(observed, applied)
         if self._scaling.dynamic:
-            commit(self._loss_scale, self._scaling.after(self._loss_scale, torch.as_tensor(finite)), self._alive)
-        if observe:
-            metrics |= {"train/lr": self._optimizer.peak_rate * rate_factor} | self._optimizer.statistics()
-            metrics |= {"train/skipped_steps": self._steps - self._updates} if self._scaling.dynamic else {}
+            after = self._scaling.after(self._loss_scale, torch.as_tensor(decision.finite))
+            commit(self._loss_scale, after, self._alive)
+            metrics["train/skipped_steps"] = self._steps - self._updates
+        if not observe:
+            return {}
+        metrics |= self._optimizer.statistics()
         return {name: torch.as_tensor(value, device=self._network.device) for name, value in metrics.items()}
-
-    def _scale(self) -> Tensor | float:
-        return self._loss_scale.value if self._device_skips else self._loss_scale.value.item()
 
     def _rate_factor(self) -> Tensor | float:
         schedule = self._settings.schedule
@@ -154,8 +156,7 @@ class PlainEngine:
     def _gradients(self) -> dict[str, Tensor]:
         return {name: weight.grad for name, weight in self._parameters.items() if weight.grad is not None}
 
-    def _measure(self, observed: Observed) -> tuple[Any, Any, Any]:
-        """The loss, the true gradients' norm, and what turns `.grad` into them: floats, or tensors on the device."""
+    def _decide(self, observed: Observed) -> Decision:
         values = []
         for weight in self._parameters.values():
             grad = weight.grad
@@ -164,34 +165,16 @@ class PlainEngine:
                 grad = weight.grad = grad.to_dense()
             if grad is not None:
                 values.append(grad.coalesce().values() if grad.is_sparse else grad)
-        loss: Any = observed.loss
-        count: Any = observed.counted
         norm: Any = host_norm(values) if self._on_cpu else torch.nn.utils.get_total_norm(values)
         if self._host_sync:
-            loss = float(loss)
-            count = float(count)
             norm = float(norm)
         overflowed = self._network.precision.overflowed
         if overflowed and World.current().any(overflowed()):
-            norm = math.inf
-        per_count = reciprocal(count) if self._settings.task.counts else 1.0
-        unscale = per_count / self._scale()
-        return loss * per_count, norm * unscale, unscale
+            norm = norm + math.inf
+        task = self._settings.task
+        return decide(observed, norm, self._alive, task, self._scaling, self._loss_scale, self._limits.clip_norm)
 
-    def _before_update(self, observed: Observed, loss: Any, grad_norm: Any, unscale: Any) -> dict[str, Any]:
-        metrics = {"train/loss": loss, "train/grad_norm": grad_norm}
-        if self._scaling.enabled:
-            metrics["train/loss_scale"] = self._loss_scale.value.clone()
-        if self._network.recorder:
-            metrics |= {f"output/{name}": output for name, output in observed.activations.items()}
-            metrics |= {f"gradient/{name}": grad.to_dense() * unscale for name, grad in self._gradients().items()}
-        return metrics
-
-    def _clip(self, grad_norm: Any, unscale: Any) -> None:
-        factor = unscale
-        if self._limits.clip_norm:
-            allowed = self._limits.clip_norm / (grad_norm + 1e-6)
-            factor = factor * (min(allowed, 1.0) if self._host_sync else allowed.clamp(max=1))
+    def _multiply_gradients(self, factor: Any) -> None:
         if (isinstance(factor, Tensor) or factor != 1) and (grads := list(self._gradients().values())):
             torch._foreach_mul_(grads, factor)
 
@@ -203,9 +186,9 @@ class PlainEngine:
             if waiting:
                 return torch.tensor(waiting.pop())
             with torch.enable_grad():
-                loss, grad_norm, unscale = self._measure(train())
-            self._clip(grad_norm, unscale)
-            return torch.tensor(loss)
+                decision = self._decide(train())
+            self._multiply_gradients(decision.factor)
+            return torch.tensor(decision.metrics["train/loss"])
 
         return closure
 

@@ -17,7 +17,6 @@ from lockstep.core.pieces import Divided, Pieces, gather_on_host, joined, run_of
 from lockstep.core.trees import named_leaves, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
-from lockstep.engines.backward import Observed, forward_backward
 from lockstep.engines.call_order import CallOrder
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.engine import MODEL_STATE, JointPredict, Predict, load_model_state, model_state, one_member
@@ -27,6 +26,7 @@ from lockstep.engines.saved_weights import without_saved_weights
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.shards import Shards
 from lockstep.engines.state import State, restore
+from lockstep.engines.step import Observed, forward_backward
 from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, preserved

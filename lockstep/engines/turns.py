@@ -23,7 +23,7 @@ class InTurnEngine:
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         idle = {"train/loss": torch.full((1,), torch.nan)} if observe else {}
         metrics = [
-            idle if k in self._retired else member.step(_only(batch, k), step, observe)
+            idle if k in self._retired else member.step(batch.only(k), step, observe)
             for k, member in enumerate(self._members)
         ]
         joined = {}
@@ -45,7 +45,7 @@ class InTurnEngine:
         return torch.cat([member.diverged_at() for member in self._members])
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
-        return self._members[member].find_nonfinite(0, _only(batch, member), step)
+        return self._members[member].find_nonfinite(0, batch.only(member), step)
 
     def weights(self) -> dict[str, Tensor]:
         return concatenate([member.weights() for member in self._members])
@@ -56,7 +56,3 @@ class InTurnEngine:
     def load(self, state: dict[str, Tensor]) -> None:
         for k, member in enumerate(self._members):
             member.load(select(state, slice(k, k + 1)))
-
-
-def _only(batch: Batch, member: int) -> Batch:
-    return Batch(*batch.of(slice(member, member + 1)), batch.shard)

@@ -1,4 +1,4 @@
-"""The second half of a functional step: unscale, check, clip, apply the rules, average, and move the scales."""
+"""The second half of a functional step: apply the rules, average, and move the scales."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,12 +9,11 @@ from torch import Tensor
 from lockstep.core.pieces import on_the_whole
 from lockstep.core.world import ALONE, World
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.settings import Limits
 from lockstep.engines.state import State, commit
+from lockstep.engines.step import Limits, captured, decide, times
 from lockstep.optim.lasting import LastingOptimizer
 from lockstep.optim.rules import LambRule, MuonRule, Update, UpdateRule, squared_norm
 from lockstep.precision.storage import Stored, store_all, stored_dtype, unpack
-from lockstep.tasks.loss import reciprocal
 
 # One member's, as tensors, so that one compiled step serves every value: its limits, and each group's under its number.
 Hyperparameters = dict[str, dict[str, Tensor]]
@@ -53,34 +52,21 @@ def update(
     if grad_norm is None:
         squares = [squared_norm(unpack(grad)) for grad in gradients.weights.values()]
         grad_norm = shard_group.sum(torch.stack(squares or [torch.zeros_like(observed.loss)]).sum()).sqrt()
-    finite = grad_norm < math.inf
-    alive = state.alive & (observed.loss.abs() < math.inf) & scaling.survives(state.loss_scale, finite)
+    clip_norm = member["clip_norm"] if learner.clips else None
+    decision = decide(observed, grad_norm, state.alive, settings.task, scaling, state.loss_scale, clip_norm)
+    alive, finite, _, factor, metrics = decision
     applied = alive & finite
-
-    metrics = {"train/loss": observed.loss}
-    factor = None
-    if settings.task.counts:
-        factor = reciprocal(observed.counted)
-        metrics["train/loss"] = observed.loss * factor
-    if scaling.enabled:
-        factor = (1 if factor is None else factor) / state.loss_scale.value
-        metrics["train/loss_scale"] = state.loss_scale.value.clone()
-    metrics["train/grad_norm"] = grad_norm if factor is None else grad_norm * factor
+    if network.recorder:
+        metrics |= captured(observed, {name: unpack(grad) for name, grad in gradients.weights.items()}, decision)
 
     def grad_of(name: str) -> Tensor:
-        return unpack(gradients.weights[name]) if factor is None else unpack(gradients.weights[name]) * factor
-
-    if network.recorder:
-        metrics |= {f"output/{name}": output for name, output in observed.activations.items()}
-        metrics |= {f"gradient/{name}": grad_of(name) for name in gradients.weights}
-    if learner.clips:
-        clip = (member["clip_norm"] / (metrics["train/grad_norm"] + 1e-6)).clamp(max=1)
-        factor = clip if factor is None else factor * clip
+        return times(unpack(gradients.weights[name]), factor)
 
     condition = bool(applied) if host_sync or (optimizer and not optimizer.can_skip) else applied
     schedule = settings.schedule
     rate_factor = None if schedule.is_constant else schedule.factor(state.updates, member["warmup_steps"])
-    metrics["train/lr"] = member["lr"] if rate_factor is None else member["lr"] * rate_factor
+    rate = torch.full_like(member["lr"], optimizer.peak_rate) if optimizer else member["lr"]
+    metrics["train/lr"] = rate if rate_factor is None else rate * rate_factor
     if optimizer:
         proposals = _by_optimizer(optimizer, state, gradients, grad_of, rate_factor, condition)
     else:

@@ -13,10 +13,9 @@ from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
-from lockstep.engines.backward import forward_backward
 from lockstep.engines.constants import has_moved_on, snapshot
 from lockstep.engines.memory import check_memory
-from lockstep.engines.settings import StepSettings
+from lockstep.engines.step import StepSettings, forward_backward
 from lockstep.ensemble.batches import LossSignature
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import BatchNormBase
-from lockstep.core.trees import tree_map
 from lockstep.modules.activations import hooked
 from lockstep.modules.attributes import fingerprints, first_difference
 from lockstep.modules.calling import Signature
@@ -57,7 +57,7 @@ class ModelInfo:
         def forward() -> Tensor:
             calls.clear()
             with hooked(model, lambda name, _: calls.update([name])):
-                return signature.call(model, tree_map(torch.clone, inputs))
+                return signature.call(model, copied(inputs))
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):

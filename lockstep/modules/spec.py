@@ -58,6 +58,11 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+def host_generators() -> object:
+    """Their states, to compare."""
+    return torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state()[1:3])
+
+
 def locate(module: str, file: str | None) -> ModuleType:
     """Import a module by its name or from its file, which can then import its neighbours too."""
     if file is None:

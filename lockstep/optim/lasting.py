@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import deserialize, is_serializable, serialize
@@ -18,13 +19,15 @@ from lockstep.optim.muon import Muon
 from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
 
 MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
+MakeScheduler = Callable[[torch.optim.Optimizer], LRScheduler]
 OPTIMIZER_STATE = "serialized/optimizer"  # in a checkpoint, for an optimizer that has no rule
 
 
 class LastingOptimizer:
     """Wraps a torch optimizer: scales its rates by the schedule, and gives its state as named tensors."""
 
-    def __init__(self, model: nn.Module, make: MakeOptimizer) -> None:
+    def __init__(self, model: nn.Module, make: MakeOptimizer, scheduler: MakeScheduler | None = None) -> None:
+        """A `scheduler` may change any of the optimizer's settings, so no update rule can then stand in for it."""
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self.optimizer = cast(Any, make(model))
         names = {weight: name for name, weight in self.parameters.items()}
@@ -33,7 +36,8 @@ class LastingOptimizer:
                 f"{type(self.optimizer).__name__} was given a tensor that is no parameter of the model, so no "
                 "checkpoint would hold it. Make it an nn.Parameter of the model."
             )
-        self.groups = read_groups(self.optimizer, names)
+        self.scheduler: Any = scheduler(self.optimizer) if scheduler else None
+        self.groups = None if self._schedulers() else read_groups(self.optimizer, names)
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
         self._bare_step = None if self.groups is None else bare_step(self.optimizer)
         self.can_skip = False  # on the device, once it is fused
@@ -41,10 +45,15 @@ class LastingOptimizer:
         if self._has_modes:
             self.optimizer.train()
 
+    def _schedulers(self) -> list[Any]:
+        """The one that was given, and those that the optimizer keeps for itself."""
+        own = [value for value in vars(self.optimizer).values() if isinstance(value, LRScheduler)]
+        return [self.scheduler, *own] if self.scheduler else own
+
     @property
     def peak_rate(self) -> float:
-        """The largest of the groups' own rates."""
-        return max(rate or 0.0 for rate in self._rates)
+        """The largest of the groups' own rates, as they are now."""
+        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
 
     @property
     def needs_closure(self) -> bool:
@@ -165,7 +174,8 @@ class LastingOptimizer:
         groups = state.get("param_groups", ())
         state["param_groups"] = [{key: v for key, v in group.items() if is_serializable(v)} for group in groups]
         numbers = {key: value for key, value in vars(self.optimizer).items() if type(value) in (int, float, bool)}
-        return {"state_dict": state, "attributes": numbers}
+        schedulers = [scheduler.state_dict() for scheduler in self._schedulers()]
+        return {"state_dict": state, "attributes": numbers, "schedulers": schedulers}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         if self.groups is None:
@@ -203,6 +213,8 @@ class LastingOptimizer:
         groups = zip(self.optimizer.param_groups, stored["state_dict"]["param_groups"], strict=False)
         self.optimizer.load_state_dict(stored["state_dict"] | {"param_groups": [now | then for now, then in groups]})
         vars(self.optimizer).update(stored["attributes"])
+        for scheduler, state in zip(self._schedulers(), stored.get("schedulers", ()), strict=False):
+            scheduler.load_state_dict(state)
         if stored.get("factor", 1) != 1:  # it was stored with the schedule's factor in its rates
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate

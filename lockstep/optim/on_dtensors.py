@@ -12,7 +12,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, run_of
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import tree_map
-from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer, MakeOptimizer
+from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer, MakeOptimizer, MakeScheduler
 from lockstep.optim.rules import SgdRule
 
 
@@ -34,9 +34,11 @@ def _completed(value: Any) -> Any:
 
 
 class DTensorOptimizer(LastingOptimizer):
-    def __init__(self, model: nn.Module, make: MakeOptimizer, starts: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: nn.Module, make: MakeOptimizer, scheduler: MakeScheduler | None, starts: Mapping[str, int]
+    ) -> None:
         """`starts` says where in each flattened parameter this rank's piece begins."""
-        super().__init__(model, make)
+        super().__init__(model, make, scheduler)
         self._starts = starts
         if not any(isinstance(group.rule, SgdRule) for group in self.groups or ()):  # DTensors have no fused SGD
             self.fuse()

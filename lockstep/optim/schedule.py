@@ -1,8 +1,10 @@
 """The learning rate over time, computed on the device so that a skipped step needs no word from the host."""
 
+import inspect
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -45,3 +47,28 @@ class Schedule:
         if self.is_constant:
             return 1.0
         return self.factor(*torch.tensor([done, warmup_steps], dtype=torch.float64)).item()
+
+
+@dataclass(frozen=True)
+class Schedulers:
+    """A user's torch schedulers, by member, and the number of steps after which they are stepped."""
+
+    by_member: Mapping[int, Any]
+    every: int
+
+    @property
+    def need_scores(self) -> bool:
+        return any(map(needs_score, self.by_member.values()))
+
+    def after(self, step: int, scores: Callable[[int], Sequence[float]]) -> None:
+        """`scores` gives every member's on the validation split, after a step."""
+        if self.by_member and step % self.every == 0:
+            found = scores(step) if self.need_scores else None
+            for member, scheduler in self.by_member.items():
+                scheduler.step(*[found[member]] if found else [])
+
+
+def needs_score(scheduler: Any) -> bool:
+    """Whether its `step` requires an argument, as that of ReduceLROnPlateau does."""
+    first = next(iter(inspect.signature(scheduler.step).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch
-from lockstep.core.trees import select, tree_map, under
+from lockstep.core.trees import select, under
 from lockstep.core.world import World
 from lockstep.engines.engine import MODEL_STATE, Engine
 from lockstep.engines.turns import ABSENT
@@ -157,7 +157,7 @@ class EngineCheck:
     ) -> tuple[list[Finding], Mapping[str, Tensor]]:
         """Compare one member's passes with the reference's, from the same state. Also return what those moved."""
         reference = self.references[member]
-        inputs, targets = tree_map(Tensor.cpu, whole_batch.member(member))
+        inputs, targets = whole_batch.member(member)
         layout = reference.layout
         parts: list[MicroBatch] = list(
             micro_batches_by_replica(len(targets), layout)

@@ -2,8 +2,9 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,8 @@ from lockstep.parity.traces import (
 from lockstep.precision.conversion import is_converted
 from lockstep.precision.loop_tape import steps_preserved
 from lockstep.precision.policy import Precision, precision_named
+from lockstep.tasks.loss import reciprocal
+from lockstep.tasks.objective import Objective, total_and_count
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
@@ -50,6 +53,7 @@ def compare(
     steps: int = 5,
     *,
     loss: Callable[[Any], Tensor] | None = None,
+    objective: Callable[[nn.Module, Any], Any] | None = None,
     loss_scale: float = 1.0,
     optimizer: OptimizerFactory | None = None,
     precision: str = "fp32",
@@ -70,6 +74,8 @@ def compare(
         steps: How many updates to compare.
         loss: From a module's output to one number. By default, the entry named `loss`, or else a sum of all the
             floats that it returns, with fixed random weights.
+        objective: From a module and a batch to the loss, in place of `loss`. It calls the module itself, and may also
+            give the pair of a sum and a count, or a dict with a `loss`.
         loss_scale: Multiplies the candidate's loss for its backward pass.
         optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
         precision: The candidate's precision, named as in the config. It sets the tolerances. In 8 or 4 bits, a
@@ -90,7 +96,9 @@ def compare(
     tolerances = tolerances_of(named).overridden(tolerance, tolerance, tolerance)
     if isinstance(batches, Mapping):
         raise UserError("batches is one dict, and must list several. For one batch, give [batch].")
-    chosen = list(itertools.islice(batches, max(steps, 0)))
+    if loss and objective:
+        raise UserError("Give either loss, a function of the output, or objective, a function of a module and a batch.")
+    chosen = [_arguments(reference, batch, objective) for batch in itertools.islice(batches, max(steps, 0))]
     if not chosen:
         raise UserError("There is nothing to compare. Give at least one batch and one step.")
     theirs, ours = dict(reference.named_parameters()), _plainly_named(dict(candidate.named_parameters()))
@@ -108,11 +116,11 @@ def compare(
     findings: list[Finding] = []
     rounding = RoundingNoise()
     with _borrowed(reference), _borrowed(candidate), steps_preserved(), without_tf32(), ExitStack() as stack:
-        first = partial(_forward, arguments=_arguments(reference, chosen[0]))
+        first = partial(_forward, arguments=chosen[0])
         notes += _share_noise(reference, candidate, first, noise, stack)
         tracked = _tracked_inputs(reference, chosen[0])
-        for step, batch in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
-            run = partial(_trace, arguments=_arguments(reference, batch), tracked=tracked, loss=loss, step=step)
+        for step, arguments in enumerate(itertools.islice(itertools.cycle(chosen), steps), 1):
+            run = partial(_trace, arguments=arguments, tracked=tracked, loss=loss, step=step)
             starts = [changed({}, _untrained(each)) for each in (candidate, reference)]
             actual = run(candidate, {}, scale=loss_scale)
             with preserved(reference, parameters=True), steps_preserved():
@@ -189,8 +197,16 @@ def _unless_rounded(findings: list[Finding], precision: Precision) -> list[Findi
     return [nothing_quantized(error, least)] if error < least else []
 
 
-def _arguments(model: nn.Module, batch: Any) -> tuple[Signature, Any]:
+class _MeanOf(Objective):
+    def outputs(self, model: nn.Module, inputs: Any) -> Any:
+        total, count = total_and_count(self.function(model, inputs))
+        return {"loss": total if math.isnan(count) else total * reciprocal(count)}
+
+
+def _arguments(model: nn.Module, batch: Any, objective: Callable[..., Any] | None) -> tuple[Signature, Any]:
     """Decide how a batch is passed. A mapping of any class can be unpacked, and keeps its class if it is not."""
+    if objective:
+        return _MeanOf(function=objective), batch
     plain = dict(batch) if isinstance(batch, Mapping) else batch
     signature = Signature.of(model, plain)
     return signature, batch if signature.passing == "whole" else plain
@@ -204,16 +220,16 @@ def _floats(nested: Any, name: str) -> dict[str, Tensor]:
     return {path: leaf for key, entry in once.items() for path, leaf in _floats(entry, f"{name}[{key!r}]").items()}
 
 
-def _tracked_inputs(reference: nn.Module, batch: Any) -> list[int]:
+def _tracked_inputs(reference: nn.Module, arguments: tuple[Signature, Any]) -> list[int]:
     """The positions of the batch's tensors whose gradients are compared, since a layer must pass its gradient on."""
     tensors: list[Tensor] = []
-    map_leaves(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, batch)
+    map_leaves(lambda value: tensors.append(value) if isinstance(value, Tensor) else None, arguments[1])
     if asked := [position for position, tensor in enumerate(tensors) if tensor.requires_grad]:
         return asked
     first = [position for position, tensor in enumerate(tensors) if tensor.is_floating_point()][:1]
     try:
         with preserved(reference, parameters=True), steps_preserved():
-            _forward(reference, _arguments(reference, batch), first)
+            _forward(reference, arguments, first)
     except RuntimeError:  # it is not differentiable in its input, which it may hand to NumPy
         return []
     return first
@@ -259,9 +275,16 @@ def _trace(
 ) -> Trace:
     StepSeeds(0, _device(model)).enter(step)
     recorder = ActivationRecorder(under("0/", their_outputs))
-    with hooked(model, recorder):
+    is_objective = isinstance(arguments[0], Objective)  # whose result is not the module's own
+    returned: dict[str, Tensor] = {}
+
+    def record(_model: nn.Module, _inputs: Any, output: Any) -> None:
+        returned.update({name: tensor.detach().clone() for name, tensor in _floats(output, "the model").items()})
+
+    with hooked(model, recorder), model.register_forward_hook(record) if is_objective else nullcontext():
         output, inputs = _forward(model, arguments, tracked)
-    returned = {name: tensor.detach().clone() for name, tensor in _floats(output, "the model").items()}
+    if not is_objective:
+        record(model, None, output)
     terms = loss(output) if loss else _usual_terms(output)
     total = terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) * scale
     outputs = {f"0/{name}": activation for name, activation in (recorder.take() | returned).items()}

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lockstep.core.batch import Batch
+from lockstep.core.batch import Batch, collated
 from lockstep.core.trees import select, under
 from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE
 from lockstep.engines.seeding import StepSeeds
@@ -39,6 +39,7 @@ class PlainRecipe:
         """Make a step's passes from the member's `state`. Each rank passes its own samples, and gets the sum."""
         network = self._network
         task = self._settings.task
+        batch = batch.only(self._member)
         world = batch.shard.world
         assert network.recorder
         extra = {MODEL_STATE: state[MODEL_STATE]} if MODEL_STATE in state else {}
@@ -46,7 +47,7 @@ class PlainRecipe:
         StepSeeds(self._seed, network.device, world.rank).enter(step)
         seed = rounding_seed(self._seed, network.device)
         network.zero_grad()
-        inputs, targets = batch.member(self._member)
+        inputs, targets = batch.member(0)
         scales = state[DELAYED_SCALES].to(network.device)
         loss_scale = state["loss_scale/value"].item()
         total = count = 0.0
@@ -54,7 +55,8 @@ class PlainRecipe:
         for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
             network.recorder.replacing = under(f"{number}/", their_outputs)
             operands = Operands(scales, network.probe(0), key=pass_key(seed, step - 1, number, world))
-            loss = task.loss(network(select(inputs, samples), operands), targets[samples])
+            own_inputs, own_targets = collated(*select((inputs, targets), samples))
+            loss = task.loss(network(own_inputs, operands), own_targets)
             outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}
             add_gradients(loss.total * (loss_scale * share))
             total += loss.total.item() * share

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs, all_micro_batches
+from lockstep.core.batch import Inputs, all_micro_batches, collated
+from lockstep.core.containers import copied, map_tensors
+from lockstep.core.containers import moved as on_device
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
@@ -26,6 +28,7 @@ from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of,
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.loss_only import OwnLoss
 from lockstep.tasks.task import Task
+from lockstep.training.loss_trial import in_parts
 
 _HOST = torch.device("cpu")
 
@@ -89,6 +92,7 @@ class Reference:
     layout: Layout | None = None
     quiet: Sequence[str] = ()  # the modules whose noise is off
     scrambles: bool = False  # gives the gradient of each of the model's outputs a random sign
+    in_doubles: bool = False
 
     @property
     def has_batch_statistics(self) -> bool:
@@ -99,31 +103,32 @@ class Reference:
         if self.layout:
             return self._by_replica(self.layout, step, their_outputs)
         ranks = step.by_owner()
-        outputs: list[list[Tensor]] = [[] for _ in ranks]
+        outputs: list[list[tuple[Tensor, Tensor]]] = [[] for _ in ranks]  # each with its targets
         # One model plays every rank in turn, so each rank's gradient is taken with the others' outputs held fixed.
         for index, parts in list(enumerate(ranks))[1:]:
             with self._as_owner(step, parts[0].owner):
-                outputs[index] = [self._forward(step, part, their_outputs, {}).detach() for part in parts]
+                outputs[index] = tree_map(
+                    Tensor.detach, [self._forward(step, part, their_outputs, {}) for part in parts]
+                )
         self.model.zero_grad()
         activations: dict[str, Tensor] = {}
         moved = []
         for index, parts in enumerate(ranks):
             with self._as_owner(step, parts[0].owner):
                 outputs[index] = [self._forward(step, part, their_outputs, activations) for part in parts]
-                loss, size = self._loss(step, list(chain(*outputs)))
+                loss, size = self._loss(*zip(*chain(*outputs), strict=True))
                 add_gradients(loss)
-                outputs[index] = [output.detach() for output in outputs[index]]
+                outputs[index] = tree_map(Tensor.detach, outputs[index])
                 moved.append(changed(step.states[parts[0].owner], named_tensors(self.model)))
         return Trace(loss.detach(), activations, gradients_in(self.model), size, moved=_averaged(step, moved))
 
-    def _loss(self, step: Step, outputs: Sequence[Tensor]) -> tuple[Tensor, float]:
+    def _loss(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, float]:
         """With the size of its terms, if they may cancel."""
         if not isinstance(self.task, OwnLoss):
-            return self.task.loss(torch.cat([torch.atleast_1d(out) for out in outputs]), step.targets).mean(), 0.0
-        labels = [step.targets[part.samples] for part in step.parts]
-        terms = [(out, own, len(own) / len(step.targets)) for out, own in zip(outputs, labels, strict=True)]
-        loss = torch.stack([self.task.loss(out, own).total * share for out, own, share in terms]).sum()
-        return loss, sum(self.task.loss(out.abs(), own).total.item() * share for out, own, share in terms)
+            return self.task.loss(
+                torch.cat([torch.atleast_1d(out) for out in outputs]), torch.cat([*targets])
+            ).mean(), 0.0
+        return in_parts(self.task, outputs, targets), in_parts(self.task, [*map(abs, outputs)], targets).item()
 
     def _by_replica(self, layout: Layout, step: Step, their_outputs: Mapping[str, Tensor]) -> Trace:
         """Each replica has a loss of its own. A sharded weight's gradient has a row for each shard."""
@@ -136,8 +141,7 @@ class Reference:
         for replica, parts in enumerate(step.by_owner()):
             with self._as_owner(step, replica):
                 for part in parts:
-                    outputs = self._forward(step, part, their_outputs, activations)
-                    labels = step.targets[part.samples]
+                    outputs, labels = self._forward(step, part, their_outputs, activations)
                     loss = self.task.loss(outputs, labels)
                     total = total + loss.total.detach()
                     count += float(loss.counted)
@@ -161,22 +165,24 @@ class Reference:
 
     def _forward(
         self, step: Step, part: MicroBatch, their_outputs: Mapping[str, Tensor], activations: dict[str, Tensor]
-    ) -> Tensor:
-        """Adds the layers' outputs to `activations`."""
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs and the targets of a micro-batch. Adds the layers' outputs to `activations`."""
+        inputs, targets = on_device(collated(*select((step.inputs, step.targets), part.samples)), _HOST)
+        if self.in_doubles:
+            inputs, targets = map_tensors(lambda t: t.double() if t.is_floating_point() else t, (inputs, targets))
         prefix = f"{part.owner}.{part.number}/"
         recorder = ActivationRecorder(under(prefix, dict(their_outputs)))
         with hooked(self.model, recorder):
-            outputs = self.signature.call(self.model, tree_map(torch.clone, select(step.inputs, part.samples)))
+            outputs = self.signature.call(self.model, copied(inputs))
         if self.scrambles and outputs.requires_grad:
             outputs.register_hook(partial(_with_random_signs, seed=part.samples.start or 0))
         activations.update({prefix + name: output for name, output in recorder.take().items()})
-        return outputs
+        return outputs, targets
 
     def in_fp64(self, step: Step) -> Trace:
-        inputs, targets = tree_map(lambda t: t.double() if t.is_floating_point() else t, (step.inputs, step.targets))
-        wide = replace(self, model=copy.deepcopy(self.model).double())
+        wide = replace(self, model=copy.deepcopy(self.model).double(), in_doubles=True)
         with preserved(self.model, parameters=True):  # which the copy's hooks may still refer to
-            return wide.trace(step._replace(inputs=inputs, targets=targets))
+            return wide.trace(step)
 
 
 def _in_its_row(grad: Tensor, layout: Layout, name: str, replica: int) -> Tensor:

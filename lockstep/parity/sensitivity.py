@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.batch import collated
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
-from lockstep.core.trees import select, tree_map
+from lockstep.core.trees import select
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import load_stored_state_dict, preserved
@@ -40,7 +42,7 @@ def damage_in_training(
     layers = list(training.execution.network.layers)
     setup = members.setup
     assert isinstance(setup, Setup)
-    exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None))
+    exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None, scheduler=None))
     model = members.prepared(0)
     start_training(model, frozen_modules(model))
     signature = members.models.signature(model)
@@ -53,10 +55,10 @@ def damage_in_training(
         if diverged_at := int(exact.engine.diverged_at()[0]):
             raise UserError(f"The training diverges in fp32 too, at step {diverged_at}. Lower optimizer.lr.")
         load_stored_state_dict(model, select(exact.engine.weights(), 0))
-        batch = select(exact.loader.batch(done + number).member(0), slice(members.settings.micro_batch))
+        batch = collated(*select(exact.loader.batch(done + number).member(0), slice(members.settings.micro_batch)))
 
         def loss(batch: Any = batch) -> Tensor:
-            return exact.task.loss(signature.call(model, tree_map(torch.clone, batch[0])), batch[1]).total
+            return exact.task.loss(signature.call(model, copied(batch[0])), batch[1]).total
 
         for matmul, value in damage(model, loss, members.precision, layers, seed=number).items():
             totals[matmul] += value / batches

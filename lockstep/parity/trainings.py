@@ -73,7 +73,7 @@ def check_training(
         {name: layer.weight_name for name, layer in network.layers.items()},
         None if in_any_mode else noisy,
     )
-    whole = training.loader.unshared()
+    whole = training.loader.of_members(range(models.setup.size))
     faults = list(matmul_findings(network)) if network.layers and not precision.vendor else []
     if training.coverage and not training.coverage.share:
         faults.append(nothing_quantized())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
-from lockstep.core.trees import tree_map
 from lockstep.modules.activations import ActivationRecorder, add_hooks
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
@@ -82,7 +82,7 @@ class Network(nn.Module):
         self.train()
 
     def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
-        inputs = tree_map(torch.clone, inputs)  # which a model may change in place, and others will use again
+        inputs = copied(inputs)
         if self.layers:
             self.tape.load(operands)
         if self.recorder:

@@ -11,7 +11,6 @@ from lockstep.core.errors import UserError
 from lockstep.core.serialization import serialize
 from lockstep.core.trees import select, tree_map
 from lockstep.engines.all_reduce import BufferAverage, zero_gradient
-from lockstep.engines.backward import Observed
 from lockstep.engines.derivatives import bind, health_of, live
 from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, load_model_state, one_member
 from lockstep.engines.learner import Gradients, Learner
@@ -19,6 +18,7 @@ from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stacked import MemberBlock, StackedEngine
 from lockstep.engines.state import State, commit
+from lockstep.engines.step import Observed
 from lockstep.engines.vmapping import over_members
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import preserved
@@ -83,7 +83,11 @@ class _ReplicaStack(StackedEngine):
         buffers.apply(block.state.buffers, sums)
         readings = [everywhere(world.max(torch.cat(own.readings, 2).amax((0, 2), True)[0]))] if own.readings else []
         observed = Observed(
-            everywhere(loss / layout.replicas), everywhere(count / layout.replicas), readings, own.activations
+            everywhere(loss / layout.replicas),
+            everywhere(count / layout.replicas),
+            readings,
+            own.activations,
+            own.numbers,
         )
         # A replica's gradient is already the mean over its micro-batches.
         totals = replicas.group_sums({name: over_members(unpack)(grad) for name, grad in grads.items()})
@@ -112,9 +116,10 @@ class _ReplicaStack(StackedEngine):
         common = [name for name, shape in shapes[0].items() if all(own.get(name) == shape for own in shapes)]
 
         def uniform(row: Gradients) -> Gradients:
-            loss, count, readings, activations = row.observed
+            loss, count, readings, activations, numbers = row.observed
             readings = [row.observed.amaxes()[:, None, :, None]] if readings else []
-            observed = Observed(loss, torch.zeros_like(loss) + count, readings, {n: activations[n] for n in common})
+            activations = {name: activations[name] for name in common}
+            observed = Observed(loss, torch.zeros_like(loss) + count, readings, activations, numbers)
             return Gradients(zeros | row.weights, observed)
 
         return tree_map(lambda *values: torch.stack(values), *map(uniform, rows))

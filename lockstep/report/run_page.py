@@ -11,6 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.report import boundary, charts, layers, pictures
 from lockstep.report.canvas import FLAT, HALF, WIDE, Array, Chart, chart
 from lockstep.report.history import Curve, read_curves
+from lockstep.report.tables import further_numbers
 from lockstep.runs.folder import RunFolder
 
 _SPLITS = ("test", "val", "out_of_bag", "out_of_fold")
@@ -43,13 +44,14 @@ def contents(folder: Path) -> dict[str, Any]:
     data_info = run.data_info() or {}
     file = folder / "exhibits.safetensors"
     exhibits = load_file(file) if data_info and "test" in summary and file.exists() else {}
+    further = {key: key for key in further_numbers(summary.get("test", {}))}
     return {
         "config": config,
         "config_text": (folder / "config.yaml").read_text(encoding="utf-8-sig").partition("\n")[2],
         "summary": summary,
         "splits": {name.replace("_", " "): summary[name] for name in _SPLITS if summary.get(name, {}).get("count")},
-        "scores": {key: title for key, title in _SCORES.items() if key in summary.get("test", {})},
-        "curves": _curves(curves, _CURVES, HALF),
+        "scores": {key: title for key, title in _SCORES.items() if key in summary.get("test", {})} | further,
+        "curves": _curves(curves, _CURVES | further, HALF),
         "small_curves": _curves(curves, _SMALL_CURVES, FLAT),
         "members": _members(summary),
         "trust_ratios": layers.trust_ratios(curves),

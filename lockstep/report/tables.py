@@ -1,6 +1,6 @@
 """The tables that close a run and a sweep."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -10,6 +10,27 @@ from lockstep.report.console import console
 
 _SPLITS = ("val", "test", "out_of_bag", "out_of_fold")
 _CLASS_ROWS = 10
+_OF_ONE = "  of one member"
+_ROWS = {
+    "count": "samples",
+    "loss": "loss",
+    "perplexity": "perplexity",
+    "member_perplexity": _OF_ONE,
+    "accuracy": "accuracy",
+    "member_accuracy": _OF_ONE,
+    "auc": "AUC",
+    "member_auc": _OF_ONE,
+    "f1": "F1",
+    "member_f1": _OF_ONE,
+    "custom": "custom metric",
+    "member_custom": _OF_ONE,
+    "calibration_error": "calibration error",
+    "rmse": "root mean square error",
+    "member_rmse": _OF_ONE,
+    "mae": "mean absolute error",
+    "r2": "variance explained",
+    "disagreement": "disagreement",
+}
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
@@ -33,32 +54,20 @@ def show(key: str, value: Any) -> str:
     return format(value, {"count": ",", "accuracy": ".2%"}.get(key, "#.4g"))
 
 
+def further_numbers(scores: Mapping[str, Any]) -> list[str]:
+    """The names of the scores that only a user's objective has."""
+    return [key for key in scores if key not in (*_ROWS, "per_class") and not key.startswith("member_")]
+
+
 def print_scores(summary: dict[str, Any]) -> None:
     """The scores by split, then the test accuracy by class."""
     splits = {name: summary[name] for name in _SPLITS if summary.get(name, {}).get("count")}
-    classifies = "accuracy" in splits["test"]
+    classifies = "per_class" in splits["test"]
+    labels = _ROWS | {"count": "tokens" if "perplexity" in splits["test"] else "samples"}
+    styles = {"calibration_error": "accuracy", "r2": "accuracy", "disagreement": "accuracy" if classifies else "rmse"}
     rows = [
-        [label, *(show(style, scores[key]) for scores in splits.values())]
-        for key, label, style in (
-            ("count", "tokens" if "perplexity" in splits["test"] else "samples", "count"),
-            ("loss", "loss", "loss"),
-            ("perplexity", "perplexity", "loss"),
-            ("member_perplexity", "  of one member", "loss"),
-            ("accuracy", "accuracy", "accuracy"),
-            ("member_accuracy", "  of one member", "accuracy"),
-            ("auc", "AUC", "loss"),
-            ("member_auc", "  of one member", "loss"),
-            ("f1", "F1", "loss"),
-            ("member_f1", "  of one member", "loss"),
-            ("custom", "custom metric", "loss"),
-            ("member_custom", "  of one member", "loss"),
-            ("calibration_error", "calibration error", "accuracy"),
-            ("rmse", "root mean square error", "rmse"),
-            ("member_rmse", "  of one member", "rmse"),
-            ("mae", "mean absolute error", "rmse"),
-            ("r2", "variance explained", "accuracy"),
-            ("disagreement", "disagreement", "accuracy" if classifies else "rmse"),
-        )
+        [label, *(show(styles.get(key, key.removeprefix("member_")), scores[key]) for scores in splits.values())]
+        for key, label in (labels | {key: key for key in further_numbers(splits["test"])}).items()
         if key in splits["test"]
     ]
     print_table(["", *(name.replace("_", " ") for name in splits)], rows)

@@ -8,7 +8,7 @@ from typing import Any
 _NEW_IN_FORMAT_3 = (
     *("data.preparation", "model.allow_random", "model.aux_loss", "optimizer.flatten", "train.restore_best"),
     *("train.sync_batchnorm", "train.split_loss", "train.fp32_weights", "train.frozen_dropout"),
-    "precision.convolutions",
+    *("precision.convolutions", "data.reading"),
 )
 # Where a command leaves one of these at `auto`, a stored run goes on with its own value.
 KEPT_WHEN_AUTO = ("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling", *_NEW_IN_FORMAT_3)
@@ -20,7 +20,8 @@ _ADDED_KEYS: dict[str, Any] = {
     "data.shrink": 0.75,
     "data.duplicates": "auto",
     "model.allow_random": "auto",
-    "schedule.cooldown": None,
+    **dict.fromkeys(("schedule.cooldown", "schedule._target_", "schedule.file")),
+    "schedule.every": "auto",
     "engine.reduce_micro_batches": True,
     "train.checkpoint_minutes": None,
     "train.deterministic": False,
@@ -40,7 +41,8 @@ _LEGACY = {"preparation": "legacy"}
 _CSV = {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
     "data": {
-        **dict.fromkeys(("folder", "custom", "shakespeare"), _LEGACY),
+        **dict.fromkeys(("folder", "shakespeare"), _LEGACY),
+        "custom": _LEGACY | {"collate": None, "reading": "once"},
         "csv": _CSV | _LEGACY,
         "text": _LEGACY | {"field": "text"},
     },
@@ -65,6 +67,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         section = upgraded.get(group)
         if isinstance(section, dict):
             upgraded[group] = added.get(str(section.get("name")), {}) | section
+    upgraded.setdefault("objective", dict.fromkeys(("_target_", "file")))
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     model = upgraded.get("model")
     is_pretrained = isinstance(model, dict) and model.get("library") == "timm" and model.get("pretrained")

@@ -19,6 +19,7 @@ class Loss(NamedTuple):
 
     total: Tensor
     counted: Tensor | float = 1.0
+    numbers: dict[str, Tensor] = {}  # noqa: RUF012 - further means over the samples, which are only reported
 
     def mean(self) -> Tensor:
         return self.total * reciprocal(self.counted)

@@ -6,23 +6,24 @@ from functools import partial
 
 import torch
 
-from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches
+from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches, collated
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
 from lockstep.core.wording import some
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
-from lockstep.data.loader import BatchLoader, bytes_per_member
+from lockstep.data.loader import BatchLoader, BatchSource, bytes_per_member
 from lockstep.data.sampling import Sampler, Stream
+from lockstep.data.users_loader import UsersLoader
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
 from lockstep.engines.member_parallel import MemberParallelEngine, own_members
 from lockstep.engines.memory import check_memory
 from lockstep.engines.phased import PhasedEngine
-from lockstep.engines.settings import StepSettings
+from lockstep.engines.step import StepSettings
 from lockstep.modules.info import ModelInfo
-from lockstep.optim.schedule import Schedule
+from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.coverage import Coverage
 from lockstep.precision.recipes import first_steps
@@ -41,16 +42,17 @@ from lockstep.training.members import Members
 from lockstep.training.metric_trial import try_metric
 from lockstep.training.setup import Setup
 from lockstep.training.task_choice import choose_task
-from lockstep.training.trial import try_model, try_training
+from lockstep.training.trial import first_samples, try_model, try_training
 from lockstep.training.workload import Workload
 
+_ANY_SIZE = 2**31
 _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
 
 
 @dataclass(frozen=True)
 class Training:
     execution: Execution
-    loader: BatchLoader
+    loader: BatchSource
     members: Members
     data: DataSet  # as the model gets it
     steps: int  # that the schedule spans
@@ -60,6 +62,7 @@ class Training:
     batch_world: World  # the ranks that divide each batch, which ranks that divide the members do not
     workload: Workload
     eval_batch_size: int
+    schedulers: Schedulers | None
 
     @property
     def engine(self) -> Engine:
@@ -87,20 +90,16 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
     own = own_members(setup.size, member_world)
     task = choose_task(setup)
-    folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
-    groups = setup.data.lineage.groups
-    sampler = Sampler(setup.data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, groups)
+    loader = _loader(setup, world)
+    batch_size = loader.batch_size
+    if setup.data.source:
+        setup = replace(setup, batch_size=batch_size, eval_batch_size=batch_size, compile=False)
+    micro_batches = _micro_batch_sizes(setup, loader.batch_sizes, world)
     iterations = setup.layout.iterations if setup.layout else 1
-    batch_size = min(setup.batch_size * iterations, sampler.slots)
-    batch_sizes = {batch_size} if setup.drop_last else {batch_size, sampler.slots % batch_size or batch_size}
-    micro_batches = _micro_batch_sizes(setup, batch_sizes, world)
-    steps = setup.epochs * sampler.steps_per_epoch(batch_size, setup.drop_last)
+    steps = loader.steps_per_epoch * (1 if setup.data.is_endless else setup.epochs)
     warmup = setup.warmup if any(job.warmup_steps for job in setup.jobs) else None
     schedule = Schedule(setup.decay, warmup, steps * iterations, setup.cooldown)
     last = steps if setup.max_steps is None else min(steps, setup.max_steps)
-    settings = StepSettings(
-        task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
-    )
 
     notes: list[str] = []
     warnings: list[str] = []
@@ -108,6 +107,11 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if isinstance(task, Language):
         setup.run_trial(partial(try_language_model, setup))
     setup, models, info = try_model(setup, smallest, notes)
+    if setup.objective:
+        task = choose_task(setup)  # with the names of its further numbers
+    settings = StepSettings(
+        task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
+    )
     if isinstance(task, OwnLoss | CustomTask) or info.mixes_samples:  # whose score may depend on a sample's neighbours
         setup = replace(setup, eval_batch_size=min(setup.batch_size // setup.accumulate, batch_size) or 1)
     data = setup.data
@@ -118,21 +122,16 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if rows > 1:
         check_memory(footprint, setup.device, rows, "Lower ensemble.size or, in a fused sweep, launcher.max_jobs.")
 
-    shared = setup.sampling == "shared"
-    streams = [
-        Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
-        for job in setup.jobs
-        for k in setup.members
-    ]
-    loader = BatchLoader(
-        data, sampler, streams, batch_size, setup.augmentation, world, setup.layout is not None, setup.drop_last
-    )
-    trial_loader = loader.first_stream()
+    if data.source and setup.accumulate == 1:  # a batch sampler may give a larger batch in a later epoch
+        members = replace(members, settings=replace(settings, micro_batch=_ANY_SIZE))
+    loader = _loader(setup, world)  # the trial may have changed the inputs' type
+    trial_loader = loader.of_members(range(1))
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
-        loss_trial.try_loss(setup.loss, task, data, targets, setup.task_is_chosen or not setup.begins)
-    few = select((inputs, targets), slice(smallest))
-    eval_sizes = _eval_sizes(setup, sampler)
+        given = collated(inputs, targets)[1]
+        loss_trial.try_loss(setup.loss, task, data, given, setup.task_is_chosen or not setup.begins)
+    few = collated(*select((inputs, targets), slice(smallest)))
+    eval_sizes = _eval_sizes(setup)
     counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes))
     if task.metric:
         setup.run_trial(partial(try_metric, task, data, models))
@@ -140,7 +139,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     is_split = setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)
     if is_split and setup.trains and not (setup.split_loss or setup.capture):  # a parity check measures it itself
-        setup.run_trial(partial(_check_loss_adds_up, members, trial_loader, world))
+        setup.run_trial(partial(_check_loss_adds_up, data, members, trial_loader, world))
     notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
@@ -159,12 +158,14 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         stack=setup.stack,
     )
     turns = None
-    if setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
+    if data.source or setup.scheduler:
+        turns = "a DataLoader's batches may differ in shape" if data.source else "each has a scheduler of its own"
+    elif setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
         turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
     execution = build_engine(
         members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world, turns
     )
-    notes += settle_batch_norm(setup, execution.network, batch_sizes, settings.micro_batch, world)
+    notes += settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
     if by_member:
         execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
         loader = loader.of_members(own)
@@ -175,9 +176,37 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     coverage = execution.network.coverage(counted, last, setup.trains) if counted else None
     if coverage and (low := coverage.warning()):
         warnings.append(low)
-    return Training(
-        execution, loader, members, data, steps, notes, warnings, coverage, world, workload, setup.eval_batch_size
-    )
+    schedulers = _schedulers(setup, execution, loader) if setup.scheduler else None
+    if schedulers:
+        notes.append(f"The scheduler steps after every {setup.schedule_every}, which schedule.every can change.")
+    facts = (steps, notes, warnings, coverage, world, workload, setup.eval_batch_size)
+    return Training(execution, loader, members, data, *facts, schedulers)
+
+
+def _loader(setup: Setup, world: World) -> BatchSource:
+    data = setup.data
+    folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
+    shared = setup.sampling == "shared"
+    streams = [
+        Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
+        for job in setup.jobs
+        for k in setup.members
+    ]
+    if data.source:
+        return UsersLoader(data, [stream.seed for stream in streams], setup.max_steps, world)
+    sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)
+    size = setup.batch_size * (setup.layout.iterations if setup.layout else 1)
+    return BatchLoader(data, sampler, streams, size, setup.augmentation, world, bool(setup.layout), setup.drop_last)
+
+
+def _schedulers(setup: Setup, execution: Execution, loader: BatchSource) -> Schedulers:
+    by_epoch = setup.schedule_every == "epoch"
+    found = Schedulers(execution.schedulers, loader.steps_per_epoch if by_epoch else 1)
+    if by_epoch and setup.data.is_endless:
+        raise UserError("This stream has no epochs, after which the scheduler could step. Add schedule.every=step.")
+    if found.need_scores and not setup.data.val:
+        raise UserError("This scheduler follows a score, and there is no validation split. Add data.val_fraction=0.1.")
+    return found
 
 
 def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set[int]:
@@ -194,20 +223,21 @@ def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set
                 f"samples, not {max(batch_sizes)}. Add train.drop_last=true."
             )
         return sizes
-    most = math.ceil(min(setup.batch_size // setup.accumulate, max(batch_sizes)) / world.size)
+    most = math.ceil(min(math.ceil(setup.batch_size / setup.accumulate), max(batch_sizes)) / world.size)
     shards = (BatchShard(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
     return {samples.stop - samples.start for shard in shards for samples, _ in shard.micro_batches(most)}
 
 
-def _eval_sizes(setup: Setup, sampler: Sampler) -> set[int]:
+def _eval_sizes(setup: Setup) -> set[int]:
     """The batch sizes to try evaluation on. Two samples stand for any number above one."""
     data = setup.data
     size = setup.eval_batch_size
-    splits = [split for split in (data.val, data.test, data.train if sampler.resamples else None) if split]
+    resamples = setup.sampling in ("bootstrap", "kfold")
+    splits = [split for split in (data.val, data.test, data.train if resamples else None) if split]
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
 
 
-def _check_loss_adds_up(members: Members, loader: BatchLoader, world: World) -> None:
+def _check_loss_adds_up(data: DataSet, members: Members, loader: BatchSource, world: World) -> None:
     models = members.models
     task = members.settings.task
     most = members.settings.micro_batch
@@ -218,10 +248,9 @@ def _check_loss_adds_up(members: Members, loader: BatchLoader, world: World) -> 
     signature = models.signature(model)
     batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
     if task.user_loss:
+        batches = [collated(*batch) for batch in batches]
         with torch.no_grad():
-            shape = signature.call(
-                model, models.to_trial(select(batches[0][0], torch.zeros(2, dtype=torch.int64)))
-            ).shape[1:]
+            shape = signature.call(model, models.to_trial(first_samples(data, 2))).shape[1:]
 
         def parts(total: int) -> list[slice]:
             if models.setup.layout:
@@ -232,10 +261,16 @@ def _check_loss_adds_up(members: Members, loader: BatchLoader, world: World) -> 
         name = task.user_loss.name
         fix = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
     else:
-        pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
+        pairs = [
+            select(batch, slice(min(max(most, 4), loader.batch_size))) for batch in batches[:1] if len(batch[1]) > 1
+        ]
         errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
-        name = "The model's own loss"
-        fix = "Use"
+        name = "The objective" if data.whole_batches else "The model's own loss"
+        fix = (
+            "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
+            if data.whole_batches
+            else "Use"
+        )
     if max(errors, default=0.0) > loss_trial.TOLERANCE:
         raise UserError(
             f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole "

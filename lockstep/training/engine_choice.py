@@ -1,8 +1,9 @@
 """Which engine executes the steps: the plain one wherever it can, and the functional ones for what needs them."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from lockstep.engines.stacked import StackedEngine
 from lockstep.engines.turns import InTurnEngine
 from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
+from lockstep.optim.lasting import LastingOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
@@ -40,6 +42,7 @@ class Execution:
     compiled: bool
     learner: Learner | None = None  # of a functional engine
     in_turn: str | None = None  # why the members or replicas take turns, if they do
+    schedulers: dict[int, Any] = field(default_factory=dict)  # the user's, of this rank's members
 
 
 def build_engine(
@@ -85,7 +88,8 @@ def build_engine(
     if setup.layout:
         return _replicas(members, compile, world, reason)
     each = [_one_model(members, member, compile, world) for member in own]
-    return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, in_turn=reason)
+    schedulers = {member: scheduler for one in each for member, scheduler in one.schedulers.items()}
+    return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, None, reason, schedulers)
 
 
 def _for_vmap(members: Members, footprint: Footprint) -> Members:
@@ -110,7 +114,9 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
     if members.precision.level or setup.functional:
         learner = members.learner(members.groups(range(member, member + 1)), member)
         network = learner.network
-        make_engine = partial(FunctionalEngine, learner, members.start(learner, member), seeds, compile)
+        start = members.start(learner, member)
+        optimizer = start.optimizer
+        make_engine = partial(FunctionalEngine, learner, start, seeds, compile)
     else:
         model = members.models.create(member).to(setup.device)
         optimizer = members.optimizer(member, model)
@@ -122,12 +128,16 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
         )
     if compile:
         compile_full_batches(network, members.settings.micro_batch)
-    return Execution(make_engine(), network, compile, learner)
+    return Execution(make_engine(), network, compile, learner, schedulers=_scheduler_of(member, optimizer))
+
+
+def _scheduler_of(member: int, optimizer: LastingOptimizer | None) -> dict[int, Any]:
+    return {member: optimizer.scheduler} if optimizer and optimizer.scheduler else {}
 
 
 def _sharded(members: Members, compile: bool, world: World) -> Execution:
-    engine, learner = sharded_engine(members, _seeds(members, 0, world), compile)
-    return Execution(engine, learner.network, compile, learner)
+    engine, learner, member = sharded_engine(members, _seeds(members, 0, world), compile)
+    return Execution(engine, learner.network, compile, learner, schedulers=_scheduler_of(0, member.optimizer))
 
 
 def _stacked(

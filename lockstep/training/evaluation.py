@@ -38,7 +38,7 @@ def evaluate(
         if task.metric:
             kept.append((outputs, labels, counted))
         if samples:
-            samples.add(batch.inputs, labels, outputs)
+            samples.add(batch.inputs if batch.keys is None else batch.keys, labels, outputs)
     finish_predicting(predict)
     totals = iter(world.sum_all([total for accumulator in accumulators for total in accumulator.totals.values()]))
     for accumulator in accumulators:

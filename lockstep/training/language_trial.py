@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
-from lockstep.core.trees import tree_map
 from lockstep.data.next_tokens import token_ids, with_token_ids
 from lockstep.training.members import Models
 from lockstep.training.output_trial import moves
@@ -22,7 +22,7 @@ def try_language_model(setup: Setup) -> None:
     models = Models(setup, with_token_ids(inputs, ids.clamp(max=1)))
 
     def logits(ids: Tensor) -> Tensor:
-        return signature.call(model, tree_map(torch.clone, models.to_trial(with_token_ids(inputs, ids))))
+        return signature.call(model, copied(models.to_trial(with_token_ids(inputs, ids))))
 
     try:
         model = models.for_trial().eval()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lockstep.core.batch import Batch
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine
+from lockstep.optim.schedule import Schedulers
 from lockstep.training.recorder import Recorder
 
 
@@ -28,6 +29,7 @@ def train(
     recorder: Recorder,
     interrupted: Callable[[], bool],
     world: World = ALONE,
+    schedulers: Schedulers | None = None,
 ) -> None:
     """Train until the last step or an interruption, or until every run has stopped early or diverged.
 
@@ -42,6 +44,8 @@ def train(
         batch = batch_of(step)
         metrics = engine.step(batch, step, observe=log)
         recorder.count(batch.shard.total)
+        if schedulers:
+            schedulers.after(step, recorder.validation_scores)
 
         signalled, overdue = world.any_each(interrupted(), recorder.is_overdue(plan.checkpoint_minutes))
         stop = signalled and not last

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs
+from lockstep.core.batch import Inputs, collated
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
@@ -80,15 +81,17 @@ def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequen
 
 @torch.no_grad()
 def own_split_error(task: Task, model: nn.Module, signature: Signature, inputs: Inputs, targets: Tensor) -> float:
-    """For a model that gives its own loss: that of some samples in two parts, against that of all at once."""
-    parts = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
+    """The error of the loss of some samples in two parts, against that of all at once."""
+    halves = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
 
-    def outputs(samples: slice) -> Tensor:
-        return signature.call(model, tree_map(torch.clone, select(inputs, samples)))
+    def passed(samples: slice) -> tuple[Tensor, Tensor]:
+        own, labels = collated(*select((inputs, targets), samples))
+        return signature.call(model, copied(own)), labels
 
-    whole = task.loss(outputs(slice(None)), targets).mean()
-    if not torch.equal(whole, task.loss(outputs(slice(None)), targets).mean()):  # it draws noise in evaluation too
+    outputs, labels = passed(slice(None))
+    whole = task.loss(outputs, labels).mean()
+    if not torch.equal(whole, task.loss(*passed(slice(None))).mean()):  # it draws noise in evaluation too
         return 0.0
-    size = task.loss(outputs(slice(None)).abs(), targets).mean()
-    cut = in_parts(task, [*map(outputs, parts)], [targets[part] for part in parts])
+    size = task.loss(outputs.abs(), labels).mean()
+    cut = in_parts(task, *zip(*map(passed, halves), strict=True))
     return ((cut - whole) / size).abs().nan_to_num(0).item()

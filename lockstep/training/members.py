@@ -10,14 +10,14 @@ from torch import nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
+from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
-from lockstep.core.trees import tree_map
 from lockstep.engines.kernels.mode import use_stack_kernels
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
 from lockstep.engines.memory import Footprint, within_memory
-from lockstep.engines.settings import Limits, StepSettings
+from lockstep.engines.step import Limits, StepSettings
 from lockstep.engines.update import hyperparameters_of
 from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
@@ -61,8 +61,8 @@ class Models:
             model = self.setup.model()
         if self.example is not None and (self.dry_run or is_lazy(model)):
             device = next((weight.device for weight in model.parameters()), "cpu")
-            example = tree_map(lambda values: values.to(device, copy=True), self.example)
-            materialize(model, lambda: self.signature(model).outputs(model, tree_map(torch.clone, example)))
+            example = moved(self.example, torch.device(device))
+            materialize(model, lambda: self.signature(model).outputs(model, copied(example)))
         if self.setup.initialize:
             self.setup.initialize(member, model)
         if not self.setup.frozen_dropout:
@@ -81,7 +81,7 @@ class Models:
 
     def to_trial(self, inputs: Inputs) -> Inputs:
         """Put the inputs where that model is."""
-        return tree_map(lambda values: values.to(self.setup.whole_model_device), inputs)
+        return moved(inputs, self.setup.whole_model_device)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Members:
         return Limits(job.clip_norm, job.warmup_steps * (layout.iterations if layout else 1))
 
     def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:
-        return LastingOptimizer(model, self.models.job(member).optimizer)
+        return LastingOptimizer(model, self.models.job(member).optimizer, self.setup.scheduler)
 
     def prepared(self, member: int, replica: int = 0) -> nn.Module:
         """A model as its optimizer's factory leaves it, which may have frozen some of it."""
@@ -116,7 +116,7 @@ class Members:
 
     def noisy(self, model: nn.Module) -> list[str]:
         """The modules that draw random numbers in a member's model, which is on the CPU."""
-        inputs = tree_map(lambda values: values.to("cpu", copy=True), self.models.example)
+        inputs = copied(moved(self.models.example, torch.device("cpu")))
         return noisy_modules(model, lambda: self.models.signature(model).outputs(model, inputs))
 
     @cached_property

@@ -3,8 +3,8 @@
 import torch
 
 from lockstep.core.batch import IGNORED
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
-from lockstep.core.trees import tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.tasks.metrics import BUILT_IN
 from lockstep.tasks.task import Task
@@ -28,7 +28,7 @@ def try_metric(task: Task, data: DataSet, models: Models) -> None:
         outputs = random_outputs(task.output_shapes[0], labels)
     else:
         model = models.for_trial().eval()
-        example = models.signature(model).call(model, tree_map(torch.clone, models.to_trial(models.example)))
+        example = models.signature(model).call(model, copied(models.to_trial(models.example)))
         outputs = random_outputs(example.shape[1:], labels)
     answers, targets = task.answers(task.read_out(outputs[None]), labels)
     task.metric(answers[0], targets)

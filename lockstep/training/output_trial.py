@@ -1,14 +1,12 @@
 """Outputs that have the right shape and the wrong meaning, with which a model would train and be scored in silence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.trees import select
 from lockstep.modules.spec import seed_host
 
 _TOLERANCE = 1e-4  # of an output's norm: a mixture of experts adds in another order when another input changes
@@ -52,12 +50,11 @@ def moves(output: Callable[[Any], Tensor], inputs: Any, other: Any) -> bool:
     return bool((after - before).norm() > _TOLERANCE * before.norm() + 10 * (again - before).norm())
 
 
-def check_batch_first(model: nn.Module, call: Callable[[Inputs], Tensor], three: Inputs) -> None:
-    """Refuse a layer that takes the batch for time, which shows where one of `three` samples reaches another."""
+def check_batch_first(model: nn.Module, call: Callable[[Inputs], Tensor], pairs: Sequence[Inputs]) -> None:
+    """Refuse a layer that takes the batch for time, which shows in two `pairs` of samples that share the second."""
     time_first = [name for name, layer in model.named_modules() if getattr(layer, "batch_first", True) is False]
     if not time_first:
         return
-    pairs = [select(three, torch.tensor(rows)) for rows in ([0, 1], [2, 1])]
     if call(pairs[0]).shape[:1] == (2,) and moves(lambda pair: call(pair)[1], *pairs):
         raise UserError(
             f"A sample's output changes with the other samples of its batch: {time_first[0] or 'the model'} takes "

@@ -124,6 +124,12 @@ class Recorder:
         self._scored = step, known
         return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
 
+    def validation_scores(self, step: int) -> list[float]:
+        """Each member's own value of the run's metric."""
+        with self._clock.paused():
+            found = self._score(step, ["val"], final=False)
+        return [score for run, of in zip(self._runs, found, strict=True) for score in of["val"].members[run.metric]]
+
     def _begin_samples(self) -> EvalSamples | None:
         task = self._task
         if isinstance(task, Classification | Regression):

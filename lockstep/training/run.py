@@ -113,6 +113,10 @@ class Run:
         return len(self._seeds)
 
     @property
+    def metric(self) -> str:
+        return self._goal.metric
+
+    @property
     def restores_best(self) -> bool:
         return self._goal.restores_best
 

@@ -14,11 +14,12 @@ from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
 from lockstep.engines.shards import Sharding
 from lockstep.modules.calling import Signature
-from lockstep.optim.lasting import MakeOptimizer
+from lockstep.optim.lasting import MakeOptimizer, MakeScheduler
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.metrics import Metric
+from lockstep.tasks.objective import Objective
 
 TrialResult = TypeVar("TrialResult")
 
@@ -50,6 +51,7 @@ class ModelSetup(ABC):
     compile: bool | Literal["auto"] = False
     functional: bool = False  # keeps one model's tensors outside it, for a vendor's worker to fill
 
+    scheduler: MakeScheduler | None = None  # a user's own, which sets the rates of each member's optimizer
     initialize: Callable[[int, nn.Module], None] | None = None  # may change member k's initial weights
     freeze: Sequence[str] = ()  # patterns of the layers and parameters that do not train
     frozen_dropout: bool = True  # in the frozen parts of a model that comes in evaluation mode
@@ -84,6 +86,7 @@ class Setup(ModelSetup):
 
     data: DataSet
     output: int | str | None = None  # which of the model's outputs counts
+    objective: Objective | None = None  # in place of a task's loss and scores
     loss: UserLoss | None = None
     class_weights: Literal["balanced"] | Sequence[float] | None = None
     metric: Metric | None = None
@@ -99,6 +102,7 @@ class Setup(ModelSetup):
     eval_batch_size: int = 1000
     augmentation: Augmentation = field(default_factory=Augmentation)
     decay: Literal["constant", "cosine", "linear", "trapezoid"] = "constant"
+    schedule_every: Literal["step", "epoch"] = "epoch"  # of the `scheduler`
     cooldown: float | None = None  # of a trapezoid
     warmup: Literal["linear", "log"] = "linear"
     ema: float | None = None
@@ -120,4 +124,4 @@ class Setup(ModelSetup):
 
     def signature(self, model: nn.Module, example: Inputs) -> Signature:
         usual = "loss" if self.data.task == "unlabelled" else "logits"
-        return Signature.of(model, example, self.output, usual)
+        return self.objective or Signature.of(model, example, self.output, usual)

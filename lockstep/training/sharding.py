@@ -30,7 +30,7 @@ from lockstep.training.members import Members
 _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
-def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner]:
+def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner, Member]:
     models = members.models
     setup = members.setup
     sharding = setup.shard
@@ -45,10 +45,8 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
 
     optimizer: LastingOptimizer | None = None
     if groups is None:
-        make = models.job(0).optimizer
-        optimizer = (
-            DTensorOptimizer(model, make, shards.starts) if sharding.has_dtensors else UndividedOptimizer(model, make)
-        )
+        parts = model, models.job(0).optimizer, setup.scheduler
+        optimizer = DTensorOptimizer(*parts, shards.starts) if sharding.has_dtensors else UndividedOptimizer(*parts)
     learner = Learner(network, members.settings, groups, clips=bool(models.job(0).clip_norm))
     device = shards.pieces[next(iter(network.shapes))].device  # the host, if DeepSpeed offloads
     tensors = named_tensors(model) | shards.pieces
@@ -57,7 +55,8 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     if compile:
         units = shards.gathering if sharding.divides_weights else None
         compile_full_batches(network, members.settings.micro_batch, units)
-    return ShardedEngine(learner, shards, Member(state, numbers, optimizer), shapes, seeds, models.example), learner
+    member = Member(state, numbers, optimizer)
+    return ShardedEngine(learner, shards, member, shapes, seeds, models.example), learner, member
 
 
 def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]:

@@ -12,12 +12,15 @@ from lockstep.data.dataset import DataSet
 from lockstep.tasks.classification import BinaryClassification, Classification
 from lockstep.tasks.language import Language
 from lockstep.tasks.loss_only import CustomTask, OwnLoss
+from lockstep.tasks.objective import ObjectiveTask
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Task
 from lockstep.training.setup import Setup
 
 
 def choose_task(setup: Setup) -> Task:
+    if setup.objective:
+        return ObjectiveTask(names=setup.objective.names)
     data = setup.data
     loss = setup.loss
     metric = setup.metric

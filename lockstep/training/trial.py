@@ -3,24 +3,27 @@
 Each trial uses up a model of its own. It may refuse and estimate. It never decides what a step computes.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
+from lockstep.core.containers import copied
 from lockstep.core.errors import UserError, is_out_of_memory
 from lockstep.core.serialization import Unserializable, serialize
-from lockstep.core.trees import leaves, leaves_by_path, tree_map
+from lockstep.core.trees import leaves, leaves_by_path
+from lockstep.core.wording import some
 from lockstep.data.dataset import DataSet
-from lockstep.engines.backward import forward_backward
 from lockstep.engines.memory import check_room_to_train
 from lockstep.engines.saved_weights import without_saved_weights
+from lockstep.engines.step import forward_backward
 from lockstep.modules.attributes import ExtraState
-from lockstep.modules.calling import entries
+from lockstep.modules.calling import Signature, entries
 from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import start_training
 from lockstep.modules.self_contained import self_contained
@@ -28,6 +31,7 @@ from lockstep.modules.tensors import stored_state_dict
 from lockstep.precision.coverage import Counted
 from lockstep.precision.network import Network
 from lockstep.precision.tape import Operands
+from lockstep.tasks.objective import Objective
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import check_stateless
 from lockstep.training.members import Members, Models
@@ -40,7 +44,7 @@ class ModelFails(UserError):
 
 
 def first_samples(data: DataSet, count: int) -> Inputs:
-    return data.prepare(data.train.take(torch.arange(count) % data.train.size)[0])
+    return data.examples(data.train, torch.arange(count) % data.train.size)[0]
 
 
 @contextmanager
@@ -64,9 +68,10 @@ def _as_a_mistake(what: str, inputs: Inputs) -> Iterator[None]:
 def _described(inputs: Inputs) -> str:
     parts = []
     for path, values in leaves_by_path(inputs).items():
-        name = ".".join(map(str, path)) or "inputs"
-        parts.append(f"{name} of {str(values.dtype).removeprefix('torch.')} shaped {list(values.shape)}")
-    return ", ".join(parts)
+        if isinstance(values, Tensor):
+            name = ".".join(map(str, path)) or "inputs"
+            parts.append(f"{name} of {str(values.dtype).removeprefix('torch.')} shaped {list(values.shape)}")
+    return some(parts) or f"a {type(inputs).__name__}"
 
 
 def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Models, ModelInfo]:
@@ -74,6 +79,8 @@ def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Mode
     try:
         return _try_in_fp32(setup, samples)
     except ModelFails as failure:
+        if setup.data.source:  # whose batches are used as they are
+            raise
         converted = replace(setup, data=replace(setup.data, keeps_dtypes=False))
         own, floats = (leaves(first_samples(each.data, 1)) for each in (setup, converted))
         changed = {str(a.dtype).removeprefix("torch.") for a, b in zip(own, floats, strict=True) if a.dtype != b.dtype}
@@ -98,7 +105,42 @@ def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
         return models.dry_run, info
 
     dry_run, info = setup.run_trial(trial)
-    return setup, Models(setup, inputs, dry_run, info.parameters), info
+    models = Models(setup, inputs, dry_run, info.parameters)
+    if setup.objective or setup.data.task == "unlabelled":
+        names = setup.run_trial(partial(_further_numbers, setup, models))
+        if names:
+            setup = replace(setup, objective=replace(_as_objective(setup), names=names))
+    return setup, replace(models, setup=setup), info
+
+
+def _as_objective(setup: Setup) -> Objective:
+    """The user's, or else the model's own call."""
+
+    def own_call(model: nn.Module, batch: Inputs) -> Any:
+        return Signature.of(model, batch).outputs(model, batch)
+
+    return setup.objective or Objective(function=own_call)
+
+
+def _further_numbers(setup: Setup, models: Models) -> tuple[str, ...]:
+    """The names of those that the objective returns beside its loss, or a model that computes its own in a dict."""
+    model = models.for_trial()
+    example = models.to_trial(models.example)
+    if not setup.objective:
+        with _as_a_mistake("The model fails", example):
+            result = _as_objective(setup).function(model, copied(example))
+        is_one_loss = isinstance(result, Mapping) and getattr(result.get("loss"), "ndim", None) == 0
+        if not is_one_loss or setup.output not in (None, "loss") or setup.functional or setup.layout:
+            return ()
+    try:
+        with _as_a_mistake("The objective fails", example):
+            return _as_objective(setup).naming(model, example).names
+    except ModelFails as failure:
+        if model.training:
+            raise
+        raise ModelFails(
+            f"{failure}\nThe model was in evaluation mode. If it needs the other, call model.train()."
+        ) from failure
 
 
 def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
@@ -114,9 +156,9 @@ def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
         return inspect_model(replace(models, dry_run=True), samples)
 
     def in_both_modes() -> None:
-        signature.outputs(model.eval(), tree_map(torch.clone, example))
+        signature.outputs(model.eval(), copied(example))
         start_training(model, info.frozen)
-        signature.outputs(model, tree_map(torch.clone, example))
+        signature.outputs(model, copied(example))
 
     if models.setup.divides_weights:
         info = replace(info, self_contained=self_contained(model, in_both_modes))
@@ -135,7 +177,8 @@ def try_training(
     models = members.models
     task = members.settings.task
     model = models.for_trial()
-    _check_outputs(setup, models, members.info, task, model, notes)
+    if not setup.objective:
+        _check_outputs(setup, models, members.info, task, model, len(targets), notes)
     optimizer = members.optimizer(0, model)
     if setup.begins:
         _check_precision_applies(members, model)
@@ -199,7 +242,7 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 
 @torch.no_grad()
 def _check_outputs(
-    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, notes: list[str]
+    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, samples: int, notes: list[str]
 ) -> None:
     signature = models.signature(model)
     inputs = models.to_trial(models.example)
@@ -209,7 +252,7 @@ def _check_outputs(
         if mode == "evaluation":
             model.eval()
         with _as_a_mistake(f"The model fails in {mode}", inputs):
-            outputs[mode] = signature.outputs(model, tree_map(torch.clone, inputs))
+            outputs[mode] = signature.outputs(model, copied(inputs))
     several = outputs["training"]
     if isinstance(several, Tensor) and isinstance(outputs["evaluation"], Tensor) and signature.output is not None:
         raise UserError(f"The model returns one tensor, so model.output={signature.output} picks nothing. Drop it.")
@@ -230,11 +273,11 @@ def _check_outputs(
                 f"The model has {count} outputs, of which the loss gets [{choice!r}]. model.output picks another."
             )
     scores = signature.pick(several)
-    _check_shape(setup.data, task, scores, len(leaves(inputs)[0]), "")
+    _check_shape(setup.data, task, scores, samples, "")
     if setup.begins:
 
-        def call(samples: Inputs) -> Tensor:
-            return signature.call(model, tree_map(torch.clone, models.to_trial(samples)))
+        def call(given: Inputs) -> Tensor:
+            return signature.call(model, copied(models.to_trial(given)))
 
         # Outside training, a model need not be able to run with a graph.
         with suppress(RuntimeError), torch.set_grad_enabled(setup.data.binary):
@@ -243,7 +286,8 @@ def _check_outputs(
             check_logits(setup.data.task, call(inputs))
         with _as_a_mistake("The model fails in evaluation", inputs):
             if not info.mixes_samples:
-                check_batch_first(model, call, first_samples(setup.data, 3))
+                rows = (torch.tensor(pair) % setup.data.train.size for pair in ([0, 1], [2, 1]))
+                check_batch_first(model, call, [setup.data.examples(setup.data.train, each)[0] for each in rows])
         start_training(model, info.frozen)
 
 

@@ -1,0 +1,2 @@
+name: custom
+cooldown: null

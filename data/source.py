@@ -1,0 +1,180 @@
+"""Reading a user's DataLoader so that each batch follows from a seed and its position.
+
+Lockstep keeps the loader's dataset, batch sampler, workers and `collate_fn`, and joins them itself. Samples are
+collated last, so that a batch can be divided among ranks and micro-batches.
+"""
+
+import copy
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lockstep.core.batch import BatchShard
+from lockstep.core.containers import copied
+from lockstep.core.errors import UserError
+from lockstep.core.randomness import Purpose, integers
+from lockstep.core.world import World
+from lockstep.modules.spec import seed_host
+
+Read = tuple[int, Any]  # a seed for the sample's transforms, and its key in the dataset
+Samples = tuple[BatchShard, list[Any]]  # a rank's part of a batch
+WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+
+
+def seeds_at(seed: int, epoch: int, positions: Iterable[int]) -> list[int]:
+    return integers(2**62, seed, Purpose.TRANSFORM, epoch, np.fromiter(positions, int)).tolist()
+
+
+@dataclass(frozen=True)
+class Source:
+    """The training batches of a loader whose dataset has keys."""
+
+    loader: DataLoader[Any]
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None if no end is known."""
+        try:
+            return len(self.loader)
+        except TypeError:
+            return None
+
+    def batches(self, seed: int, start: int, world: World) -> Iterator[Samples]:
+        """Without an end, from batch number `start`, counting from 0 and over all epochs."""
+        for epoch, keys in enumerate(self._epochs(seed)):
+            reads = _with_seeds(keys, seed, epoch)
+            start -= sum(1 for _ in itertools.islice(reads, start))
+            if not start:
+                shards, parts = itertools.tee((BatchShard(len(batch), world), batch) for batch in reads)
+                own = read(self.loader, (batch[shard.samples] for shard, batch in parts))
+                yield from zip((shard for shard, _ in shards), own, strict=True)
+
+    def first_epoch(self) -> list[list[Any]]:
+        """The keys of each batch. A sampler without an end gives as many batches as the dataset has samples."""
+        most = self.steps_per_epoch or len(self.loader.dataset)  # type: ignore[arg-type]
+        return list(itertools.islice(next(self._epochs(0)), most))
+
+    def _epochs(self, seed: int) -> Iterator[Iterable[list[Any]]]:
+        """A sampler with a generator of its own gives the order that it would give in a plain loop."""
+        loader = self.loader
+        sampler, generator = copy.deepcopy(
+            (loader.batch_sampler, loader.generator), {id(loader.dataset): loader.dataset}
+        )
+        for epoch in itertools.count():
+            _set_epoch(epoch, sampler, getattr(sampler, "sampler", None), loader.dataset)
+            if generator:
+                torch.empty((), dtype=torch.int64).random_(generator=generator)  # as a DataLoader does, for its workers
+            yield _seeded(sampler, seed, epoch, Purpose.ORDER)
+
+
+@dataclass(frozen=True)
+class Stream(Source):
+    """The training batches of a loader whose dataset can only be iterated. A resume reads it again up to its place."""
+
+    make: Callable[[], DataLoader[Any]] = field(kw_only=True)  # anew, since an iteration may change its dataset
+    length: int | None = None  # in samples, if it has been seen to end
+    held_out: Callable[[int, Any], bool] | None = None  # whether the sample at a position is kept for scoring
+    held_out_seed: int = 0  # under which alone those positions hold
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        size = self.loader.batch_size
+        assert size
+        if self.length is None:
+            return None
+        return self.length // size if self.loader.drop_last else -(-self.length // size)
+
+    def samples(self, seed: int, epoch: int = 0, loader: DataLoader[Any] | None = None) -> Iterator[list[Any]]:
+        """One pass, in the loader's batches."""
+        loader = loader or self.make()
+        _set_epoch(epoch, loader.dataset)
+        uncollated = _like(loader, loader.dataset, batch_size=loader.batch_size, drop_last=loader.drop_last)
+        return map(_received, _seeded(uncollated, seed, epoch, Purpose.TRANSFORM))
+
+    def batches(self, seed: int, start: int, world: World) -> Iterator[Samples]:
+        for batch in itertools.islice(self._whole_batches(seed), start, None):
+            shard = BatchShard(len(batch), world)
+            yield shard, batch[shard.samples]
+
+    def _whole_batches(self, seed: int) -> Iterator[list[Any]]:
+        loader = self.make()
+        if is_held_out := self.held_out:
+            everything = enumerate(itertools.chain.from_iterable(self.samples(self.held_out_seed, 0, loader)))
+            kept = (sample for position, sample in everything if not is_held_out(position, sample))
+            yield from iter(lambda: list(itertools.islice(kept, loader.batch_size)), [])
+            raise UserError(f"The stream has ended, and a second pass could train on its test samples. {OWN_TEST}")
+        for epoch in itertools.count():
+            batches = self.samples(seed, epoch, loader)
+            if (first := next(batches, None)) is None:
+                raise UserError("The stream gives no samples when it is read again. Lower train.max_steps.")
+            yield from itertools.chain([first], batches)
+
+
+OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
+
+
+def read(loader: DataLoader[Any], batches: Iterable[Sequence[Read]]) -> Iterator[list[Any]]:
+    """The samples of each batch, read by the loader's workers."""
+    return map(_received, _like(loader, _Seeded(loader.dataset), batch_sampler=batches))
+
+
+class _Seeded(Dataset[Any]):
+    """A sample's transforms draw the same numbers in any worker and on any rank."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Read) -> Any:
+        seed_host(index[0])
+        return self._dataset[index[1]]
+
+
+def _like(loader: DataLoader[Any], dataset: Any, **batching: Any) -> DataLoader[Any]:
+    """With a generator for the workers' seeds only if they iterate, so that nothing else draws from the global one."""
+    settings = {name: getattr(loader, name) for name in WORKER_SETTINGS}
+    generator = None if isinstance(dataset, IterableDataset) else torch.Generator()
+    return DataLoader(
+        dataset, collate_fn=partial(_sent, loader.num_workers), generator=generator, **settings, **batching
+    )
+
+
+def _sent(workers: int, samples: list[Any]) -> Any:
+    """A worker sends bytes. torch would take a file descriptor for each tensor, and pickle all that a view is of."""
+    return pickle.dumps(copied(samples)) if workers else samples
+
+
+def _received(sent: Any) -> list[Any]:
+    return pickle.loads(sent) if isinstance(sent, bytes) else sent
+
+
+def _seeded(batches: Iterable[Any], seed: int, epoch: int, purpose: Purpose) -> Iterator[Any]:
+    """Iterate with the global generators seeded before each batch, since the steps between them seed those too."""
+    first = int(integers(2**62, seed, purpose, epoch)[0])
+    seed_host(first)
+    for number, batch in enumerate(batches, 1):
+        yield batch
+        seed_host(first + number)
+
+
+def _with_seeds(batches: Iterable[Sequence[Any]], seed: int, epoch: int) -> Iterator[list[Read]]:
+    position = 0
+    for keys in batches:
+        yield list(zip(seeds_at(seed, epoch, range(position, position + len(keys))), keys, strict=True))
+        position += len(keys)
+
+
+def _set_epoch(epoch: int, *parts: Any) -> None:
+    for part in parts:
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+def known_length(dataset: Any) -> int | None:
+    return len(dataset) if isinstance(dataset, Sized) else None

@@ -1,0 +1,95 @@
+"""A user's function of a model and a batch, which gives the loss and any further numbers."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lockstep.core.containers import copied, map_tensors
+from lockstep.core.errors import UserError
+from lockstep.modules.calling import Signature
+from lockstep.modules.spec import is_16_bit
+from lockstep.tasks.loss import Loss
+from lockstep.tasks.loss_only import LossAccumulator, OwnLoss
+from lockstep.tasks.task import MetricAccumulator
+
+_TAKEN = {"loss", "count", "lr", "grad_norm", "loss_scale", "skipped_steps"}  # by a run's own records
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective(Signature):
+    """Calls a model through `function`. The result is one vector, which vmap and a sharding library can pass on.
+
+    It holds the loss, its count or NaN for a mean, and the numbers that have these `names`.
+    """
+
+    function: Callable[[nn.Module, Any], Any]
+    names: tuple[str, ...] = ()
+    widens: bool = False  # whether the model's outputs are in 16 bits, and reach the function in fp32
+
+    def outputs(self, model: nn.Module, inputs: Any) -> Tensor:
+        result = self._evaluate(model, inputs)
+        total, count = total_and_count(result)
+        numbers = [result.get(name, math.nan) for name in self.names if isinstance(result, Mapping)]
+        numbers += [math.nan] * (len(self.names) - len(numbers))
+        total = total.to(torch.promote_types(total.dtype, torch.float32))
+        others = (torch.as_tensor(value).detach().to(total).reshape(()) for value in (count, *numbers))
+        return torch.stack([total, *others])
+
+    def naming(self, model: nn.Module, inputs: Any) -> Self:
+        """Find the further numbers by calling the function, in training and in evaluation."""
+        results = [self._evaluate(model.train(mode), copied(inputs)) for mode in (True, False)]
+        entries = (entry for result in results if isinstance(result, Mapping) for entry in result.items())
+        names = [name for name, value in entries if _is_number(value) and name != "loss"]
+        if taken := _TAKEN.intersection(names):
+            raise UserError(f"A run reports {min(taken)} itself, so no number beside the loss can have that name.")
+        return replace(self, names=tuple(dict.fromkeys(names)))
+
+    def _evaluate(self, model: nn.Module, inputs: Any) -> Any:
+        with model.register_forward_hook(widened) if self.widens else nullcontext():
+            return self.function(model, inputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveTask(OwnLoss):
+    """Reads the vector of an `Objective`."""
+
+    names: tuple[str, ...] = ()
+
+    @property
+    def counts(self) -> bool:
+        return True
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        count, *numbers = outputs[1:].detach().unbind()
+        is_mean = count.isnan()
+        total = torch.where(is_mean, outputs[0], outputs[0] / len(targets))
+        return Loss(total, torch.where(is_mean, 1, count / len(targets)), dict(zip(self.names, numbers, strict=True)))
+
+    def accumulator(self, members: int) -> MetricAccumulator:
+        return LossAccumulator(self, members, self.names, by_batch=True)
+
+
+def total_and_count(result: Any) -> tuple[Tensor, Any]:
+    """The loss in what an objective has returned, and its count. That of a mean is NaN."""
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    total, count = loss if isinstance(loss, tuple) and len(loss) == 2 else (loss, math.nan)
+    if not (isinstance(total, Tensor) and _is_number(total) and _is_number(count)):
+        found = f"a tensor shaped {list(total.shape)}" if isinstance(total, Tensor) else f"a {type(result).__name__}"
+        raise UserError(
+            f"The objective gave {found}. It must give the mean loss as a tensor, the pair of its sum and its count, "
+            "or a dict with either as 'loss'."
+        )
+    return total.reshape(()), count
+
+
+def widened(_model: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.float() if is_16_bit(tensor) else tensor, outputs)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
