@@ -108,7 +108,8 @@ def test_a_number_format_goes_through_parity_sensitivity_a_verdict_and_evaluate(
     succeeds(command, f"parity {overrides} parity.steps=1")
     succeeds(command, f"sensitivity {overrides} sensitivity.batches=1")
     both = overrides.replace("precision=custom", "precision=fp32,custom")
-    succeeds(command, f"verdict {both} optimizer.lr=0.1 train.max_steps=20 verdict.margin=0.1 launcher=fused output_dir=verdict")
+    both += " optimizer.lr=0.1 train.max_steps=20"
+    succeeds(command, f"verdict {both} verdict.margin=0.1 launcher=fused output_dir=verdict")
     (candidate,) = json.loads(Path("verdict/verdict.json").read_text())["candidates"]
     assert all(0 < abs(gap) < 0.1 for gap in candidate["gaps"])
     succeeds(command, "evaluate run=verdict/0 precision=custom precision._target_=mxfp6.recipe output=rounded.json")

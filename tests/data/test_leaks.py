@@ -151,7 +151,8 @@ def test_starting_weights_keep_their_split_at_another_resolution_and_by_group():
     Path("pooled.py").write_text(
         "from torch import nn\ndef net(): return nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(16, 2))"
     )
-    photos = f"{write_photos().removeprefix(BY_HEART)} model=custom model.file=pooled.py model._target_=net train.max_steps=0"
+    pooled = "model=custom model.file=pooled.py model._target_=net train.max_steps=0"
+    photos = f"{write_photos().removeprefix(BY_HEART)} {pooled}"
     grouped = f"{BY_HEART} data=csv data.target=won data.group=customer_id train.max_steps=0 data.path="
     for name, (first, second) in {
         "larger": (photos, f"{photos} data.shape=[1,8,8] data.seed=1"),
