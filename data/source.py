@@ -93,7 +93,7 @@ class Stream(Source):
 
     def samples(self, seed: int, epoch: int = 0, loader: DataLoader[Any] | None = None) -> Iterator[list[Any]]:
         """One pass, in the loader's batches."""
-        loader = loader or self.make()
+        loader = self.make() if loader is None else loader
         _set_epoch(epoch, loader.dataset)
         uncollated = _like(loader, loader.dataset, batch_size=loader.batch_size, drop_last=loader.drop_last)
         return map(_received, _seeded(uncollated, seed, epoch, Purpose.TRANSFORM))

@@ -37,11 +37,11 @@ def own(model, data, objective=None):
 
 
 def draw(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(int(seed)))
 
 
 def sentences(train):
-    generator = torch.Generator().manual_seed(train)
+    generator = torch.Generator().manual_seed(int(train))
     return [(torch.randint(1, 25, (6 + i % 7,), generator=generator) + 25 * (i % 2), i % 2) for i in range(44)]
 
 
