@@ -64,6 +64,7 @@ class Source:
     def _epochs(self, seed: int) -> Iterator[Iterable[list[Any]]]:
         """A sampler with a generator of its own gives the order that it would give in a plain loop."""
         loader = self.loader
+        sampler: Any
         sampler, generator = copy.deepcopy(
             (loader.batch_sampler, loader.generator), {id(loader.dataset): loader.dataset}
         )

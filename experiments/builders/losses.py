@@ -61,7 +61,7 @@ def build_objective(config: Config, data: DataSet, loss: UserLoss | None, widens
     if section.target:
         target = import_target("objective", section)
         arguments = arguments_for("objective", target, section, positional=0 if inspect.isclass(target) else 2)
-        function = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
+        function: Any = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
         if isinstance(function, nn.Module) and any(weight.requires_grad for weight in function.parameters()):
             raise UserError(f"{section.target} has parameters, which nothing would train. Move them to the model.")
         return Objective(function=function, widens=widens)

@@ -97,7 +97,7 @@ def _as_loader(given: Any, config: CustomData, job: Config, trains: bool) -> Dat
             raise UserError("data.collate is for a Dataset. Give the DataLoader its collate_fn.")
         return given
     named = Target.model_validate({"_target_": config.collate, "file": None}) if config.collate else None
-    collate = named and import_target("data", named, key="data.collate")
+    collate = import_target("data", named, key="data.collate") if named else None
     shuffle = trains and not isinstance(given, IterableDataset)
     return DataLoader(
         given, job.train.batch_size, shuffle, collate_fn=collate, drop_last=trains and job.train.drop_last

@@ -145,6 +145,7 @@ def decide(
 ) -> Decision:
     """Unscale, check and clip. The loss and `grad_norm` are those of the passes, before the count and the scale."""
     on_host = isinstance(grad_norm, float)
+    loss: Number
     loss, counted = (float(observed.loss), float(observed.counted)) if on_host else observed[:2]
     unscale = reciprocal(counted) if task.counts else 1.0
     metrics = {"train/loss": times(loss, unscale)}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import pickle
 import random
 import sys
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def seed_host(seed: int) -> None:
 
 def host_generators() -> object:
     """Their states, to compare."""
-    return torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state()[1:3])
+    return torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def locate(module: str, file: str | None) -> ModuleType:

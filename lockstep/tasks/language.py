@@ -25,7 +25,7 @@ class Language(Task):
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         if outputs.shape[1] == targets.shape[1] + 1:  # see `with_auxiliary_loss`
-            total, counted = self.loss(outputs[:, :-1], targets)
+            total, counted, _ = self.loss(outputs[:, :-1], targets)
             return Loss(total + counted * outputs[:, -1, 0].mean(), counted)
         logits = outputs.flatten(0, 1)
         ids = targets.flatten()
