@@ -84,7 +84,7 @@ class Contents:
 
     def named_in(self, hashes: np.ndarray) -> np.ndarray:
         names = np.array(self.names, np.uint64).reshape(-1, len(self.hashes))
-        return np.isin(names, hashes[hashes != 0]).any(axis=0)
+        return np.isin(names, hashes[hashes != 0]).sum(axis=0) > 0
 
     @cached_property
     def _dependence(self) -> float:

@@ -207,7 +207,7 @@ def _files(config: Config, with_pretrained: bool = True) -> dict[str, str]:
     names = leaves(_arguments(config))
     if with_pretrained and isinstance(config.model, Hf):  # of which a trained run has its own copy
         names.append(config.model.name)
-    found = {}
+    found: dict[str, str] = {}
     for name in (name for name in names if name and isinstance(name, str)):
         with suppress(OSError, RuntimeError, ValueError):  # it is no path
             path = Path(name).expanduser()

@@ -67,7 +67,7 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
     except OSError as fault:
         raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
     described = {key: data_info.get(key) for key in _DESCRIBED} | {"sha256": file_digest(output)}
-    vocabulary = described["vocabulary"] or {}
+    vocabulary = data_info.get("vocabulary") or {}
     if vocabulary.get("tokenizer"):  # within the run folder, whose path stays private
         described["vocabulary"] = vocabulary | {"tokenizer": TRANSFORMERS}
     write_atomically(description(output), to_json(described, indent=2))
