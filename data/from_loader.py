@@ -77,7 +77,7 @@ def from_loaders(
 ) -> DataSet:
     """`loaders` has the `train` and any `test` one, and `makers` build each anew."""
     rows = {split: _rows(loader, makers[split], split, holdout.seed) for split, loader in loaders.items()}
-    hashes, columns, found = zip(*(_scan(own) for own in rows.values()), strict=True)
+    hashes, columns, found, whole = zip(*(_scan(own) for own in rows.values()), strict=True)
     sizes = {split: len(own.keys) for split, own in rows.items()}
     labels, classes, kind = _labels([label for own in found for label in own], loaders["train"].dataset, task)
     matrix = np.concatenate(columns).view(np.uint64)
@@ -108,14 +108,14 @@ def from_loaders(
         source = Stream(loader, make=makers["train"], length=length, held_out=held_out, held_out_seed=holdout.seed)
     else:
         source = Source(_over(loader, split("train").inputs.keys) if holds_out else loader)
-    is_repeatable = np.array_equal(_scan(replace(rows["train"], keys=rows["train"].keys[:1]))[0], hashes[0][:1])
+    is_repeatable = _scan(replace(rows["train"], keys=rows["train"].keys[:1]))[3] == whole[0][:1]
     return DataSet(
         split("train"),
         split("test"),
         classes,
         val=split("val") if "val" in samples else None,
         target=RegressionTarget("target", 0.0, 1.0) if kind == "regression" else None,
-        digest=hashlib.sha256(contents.hashes.tobytes() if is_repeatable else b"").digest(),
+        digest=hashlib.sha256(repr(whole).encode() if is_repeatable else b"").digest(),
         keeps_dtypes=True,
         lineage=lineage,
         source=source,
@@ -153,20 +153,24 @@ def _first_sample(rows: LoadedRows) -> list[Any]:
     return next(read(DataLoader(rows.loader.dataset), [[(0, rows.keys[0])]]))
 
 
-def _scan(rows: LoadedRows) -> tuple[np.ndarray, np.ndarray, list[Tensor | None]]:
-    """Each sample's hash, some of its values, and its label. Under one seed, copies get the same transforms."""
+def _scan(rows: LoadedRows) -> tuple[np.ndarray, np.ndarray, list[Tensor | None], list[int]]:
+    """For each sample: a hash of its inputs, some of their values, its label, and a hash of all of it.
+
+    All are read under one seed, so that copies get the same transforms.
+    """
     chunks = (rows.keys[start : start + _READ_AT_ONCE] for start in range(0, len(rows.keys), _READ_AT_ONCE))
-    hashes, labels = [], []
+    hashes, labels, whole = [], [], []
     columns = np.zeros((len(rows.keys), _COLUMNS))
     samples = itertools.chain.from_iterable(read(rows.loader, ([(0, key) for key in keys] for keys in chunks)))
     for row, sample in zip(columns, samples, strict=True):
+        whole.append(hash_of(_values(sample)))
         arrays = _arrays(sample)
         hashes.append(hash_of(arrays))
         values = np.concatenate([[], *(array[:: -(-len(array) // _COLUMNS) or 1] for array in arrays)])[:_COLUMNS]
         row[: len(values)] = values
         label = inputs_and_label(rows.loader.collate_fn([sample]), "A batch")[1]
         labels.append(label.reshape(()) if isinstance(label, Tensor) and label.shape in ((1,), (1, 1)) else None)
-    return np.array(hashes, np.uint64), columns, labels
+    return np.array(hashes, np.uint64), columns, labels, whole
 
 
 def fingerprints(samples: Iterable[Any]) -> list[int]:
@@ -174,23 +178,24 @@ def fingerprints(samples: Iterable[Any]) -> list[int]:
 
 
 def _arrays(sample: Any) -> list[np.ndarray]:
-    """The values of a sample's inputs, whatever holds them."""
+    return list(_values(inputs_and_label(sample, "A sample")[0]))
 
-    def flat(value: Any) -> Iterator[np.ndarray]:
-        if isinstance(value, Tensor):
-            dense = value.detach().cpu().to_dense()
-            yield (dense.abs() if dense.is_complex() else dense).float().numpy().ravel()
-        elif isinstance(value, str | bytes):
-            yield np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-        elif isinstance(value, Mapping | list | tuple):
-            for entry in value.values() if isinstance(value, Mapping) else value:
-                yield from flat(entry)
-        elif (array := np.asarray(value if not hasattr(value, "to_dict") else None)).dtype.kind in "biuf":
-            yield np.ascontiguousarray(array).ravel()
-        elif hasattr(value, "to_dict") or hasattr(value, "__dict__"):
-            yield from flat(value.to_dict() if hasattr(value, "to_dict") else vars(value))
 
-    return list(flat(inputs_and_label(sample, "A sample")[0]))
+def _values(value: Any) -> Iterator[np.ndarray]:
+    """The numbers and texts in a sample, whatever holds them."""
+    if isinstance(value, Tensor):
+        yield value.detach().cpu().to_dense().real.double().numpy().ravel()
+    elif isinstance(value, str | bytes):
+        yield np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    elif isinstance(value, Mapping | list | tuple):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from _values(entry)
+    elif hasattr(value, "to_dict"):  # as a graph of PyTorch Geometric has
+        yield from _values(value.to_dict())
+    elif (array := np.asarray(value)).dtype.kind in "biuf":
+        yield array.ravel()
+    elif hasattr(value, "__dict__"):
+        yield from _values(vars(value))
 
 
 def _labels(labels: list[Any], dataset: Any, task: str) -> Labels:

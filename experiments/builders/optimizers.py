@@ -112,9 +112,7 @@ def build_scheduler(section: ScheduleSection, higher_is_better: bool) -> MakeSch
     offered = {"mode": "max" if higher_is_better else "min"} if follows_a_score else {}
     arguments = arguments_for("schedule", factory, section, offered, positional=1)
     if follows_a_score and arguments["mode"] != offered["mode"]:
-        raise UserError(
-            f"The run's metric needs the mode {offered['mode']}. Drop schedule.mode, or set metric."
-        )
+        raise UserError(f"The run's metric needs the mode {offered['mode']}. Drop schedule.mode, or set metric.")
 
     def make(optimizer: torch.optim.Optimizer) -> Any:
         try:

@@ -1,6 +1,6 @@
 """Trying a user's loss: whether it fits the labels, and whether it gives the same update from a batch in parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,19 +54,19 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
     )
 
 
-def check_stateless(loss: UserLoss, task: Task, outputs: Tensor, targets: Tensor) -> None:
+def check_stateless(name: str, function: Any, call: Callable[[], Tensor | float]) -> None:
     """Members and trials share one loss, and no checkpoint holds it. A record of the last call does no harm."""
     results: list[dict[str, Any]] = []
     for _ in range(2):
         seed_host(0)
-        value = task.loss(outputs, targets).total
-        held = dict(getattr(loss.source, "__dict__", {}))
-        held |= dict(loss.source.named_buffers()) if isinstance(loss.source, nn.Module) else {}
-        numbers = {name: each for name, each in held.items() if isinstance(each, Tensor | int | float)}
+        value = call()
+        held = dict(getattr(function, "__dict__", {}))
+        held |= dict(function.named_buffers()) if isinstance(function, nn.Module) else {}
+        numbers = {key: each for key, each in held.items() if isinstance(each, Tensor | int | float)}
         results.append(tree_map(lambda each: torch.as_tensor(each).detach().nan_to_num(), numbers | {"result": value}))
-    if changed := [name for name, then in results[0].items() if not torch.equal(then, results[1][name])]:
+    if changed := [key for key, then in results[0].items() if not torch.equal(then, results[1][key])]:
         raise UserError(
-            f"{loss.name} keeps a state: its {changed[0]} changes from call to call, and no checkpoint would hold "
+            f"{name} keeps a state: its {changed[0]} changes from call to call, and no checkpoint would hold "
             "that. Move the state into the model."
         )
 

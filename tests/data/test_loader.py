@@ -56,7 +56,7 @@ def test_kfold_holds_every_sample_out_exactly_once():
 def test_out_of_bag_accuracy_is_the_vote_of_those_who_never_saw_a_sample():
     overrides = f"{MLP} model.hidden=[] ensemble.size=3 ensemble.sampling=bootstrap train.epochs=1"
     result, loader = run(overrides), training(overrides).loader
-    inputs, labels, _ = next(iter(loader.splits(40)["out_of_bag"]()))
+    inputs, labels, *_ = next(iter(loader.splits(40)["out_of_bag"]()))
     unseen = ~(epoch(loader)[0][:, :, None] == inputs).flatten(3).all(3).any(1)
     p = (inputs.flatten(1) @ weights("run")["head.weight"].mT + weights("run")["head.bias"][:, None]).softmax(-1)
     hits = ((p * unseen[..., None]).sum(0).argmax(1) == labels)[unseen.any(0)]

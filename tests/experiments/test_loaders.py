@@ -397,6 +397,15 @@ def summing(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
 
 
+class Annealed:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, model, batch):
+        self.calls += 1
+        return self.calls * classifying(model, batch)
+
+
 def unreduced(model, batch):
     return model(batch[0])
 
@@ -410,6 +419,7 @@ def unreduced(model, batch):
         (f"{own('bag', 'text')} train.batch_size=32", "its own batch size"),
         (f"{own('bag', 'text')} train.label_smoothing=0.1", "without train.label_smoothing"),
         (f"{own('bag', 'text', 'summing')} train.accumulate=2", "The objective cannot be split"),
+        (own("bag", "text", "Annealed"), "The objective keeps a state: its calls"),
         (own("bag", "text", "unreduced"), r"gave a tensor shaped \[2, 2\]"),
         (f"{own('bag', 'text', 'summing')} metric=accuracy", "computes the loss and the scores itself"),
         (f"{MLP} schedule._target_=a.B", "Add schedule=custom"),
