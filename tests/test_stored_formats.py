@@ -24,7 +24,7 @@ from tests.support import MLP, ROOT, config, distance, rows, run, summary, weigh
 
 FIXTURES = ROOT / "tests/fixtures"
 COMMANDS = {
-    f"{file.parent.name}/{name}": command
+    f"{file.parent.name}/{name}": command.replace("=models.", "=lockstep.models.")  # as the changelog asks
     for file in sorted(FIXTURES.glob("format-*/commands.json"))
     for name, command in json.loads(file.read_text()).items()
 }
@@ -190,7 +190,8 @@ def test_a_run_that_named_our_model_does_not_resume_with_the_users_of_that_name(
     restore("format-1/custom-adamw")
     Path("models").mkdir()
     Path("models/mlp.py").write_text("from lockstep.models.mlp import MLP")
-    status, said = command(f"train {COMMANDS['format-1/custom-adamw']} accelerator=cpu output_dir=run")
+    overrides = COMMANDS["format-1/custom-adamw"].replace("=lockstep.models.", "=models.")
+    status, said = command(f"train {overrides} accelerator=cpu output_dir=run")
     assert (status, "lockstep.models.mlp.MLP there, models.mlp.MLP now" in said) == (2, True)
 
 

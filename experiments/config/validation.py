@@ -1,8 +1,6 @@
 """Checking each key before torch is imported, and reporting a mistake with the nearest thing that works."""
 
 import re
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,7 +10,6 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.config.conflicts import check
 from lockstep.experiments.schema import Config
-from lockstep.runs.upgrade import names_a_moved_model
 
 _PHRASES = {
     "int_type": "an integer",
@@ -27,8 +24,6 @@ def validate(values: dict[str, Any]) -> Config:
     for group in ("model", "data", "optimizer", "precision", "accelerator", "launcher", "engine", "logger"):
         if not isinstance(values.get(group), dict):
             raise UserError(f"{group} is missing. Use {group}=CHOICE; --help lists the choices.")
-    if names_a_moved_model(values["model"]) and not _is_the_users(values["model"]["_target_"]):
-        values = values | {"model": values["model"] | {"_target_": f"lockstep.{values['model']['_target_']}"}}
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
@@ -48,17 +43,6 @@ def unknown_keys(values: dict[str, Any]) -> list[str]:
         extra = [detail for detail in error.errors() if detail["type"] == "extra_forbidden"]
         return [_key(detail, values) for detail in extra if all(isinstance(part, str) for part in detail["loc"])]
     return []
-
-
-def _is_the_users(target: str) -> bool:
-    """A command that began a run of format 1 may name one of our models as `models.mlp.MLP`, and must still resume."""
-    module = target.rpartition(".")[0]
-    try:
-        found = find_spec(module)
-    except ImportError:
-        return False
-    ours = find_spec(f"lockstep.{module}")
-    return bool(found and found.origin and ours and ours.origin and not Path(found.origin).samefile(ours.origin))
 
 
 def _key(detail: ErrorDetails, values: Any) -> str:
