@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from benchmarks.timing import Contender, Ratio, python, race
-from lockstep.experiments.sweeps.roster import Roster
-from lockstep.experiments.sweeps.tabulation import label, read_results
+from lockstep.experiments.running.manifest import SweepManifest, label
+from lockstep.experiments.sweeps.tabulation import read_entries
 from lockstep.report.console import console
 from lockstep.report.ranking import Setting, ranked
 from lockstep.report.tables import print_table
@@ -30,7 +30,8 @@ def compare(rounds: int) -> list[Ratio]:
                 start = time.perf_counter()
                 python([*_GRID.split(), *overrides], folder)
                 seconds = time.perf_counter() - start
-                winners[name] = ranked(result.entry() for result in read_results(Roster.read(Path(folder))))[0]
+                entries, _ = read_entries(SweepManifest.read(Path(folder)))
+                winners[name] = ranked(entries)[0]
             return seconds
 
         return measure

@@ -27,10 +27,10 @@ from lockstep.core.errors import UserError, nearest
 from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments import cli
 from lockstep.experiments.config.composition import check_choices, check_nesting, compose, resolved, unknown_key
+from lockstep.experiments.config.overrides import choice_takes
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.streams import require_output
-from lockstep.experiments.sweeps.partial_keys import choice_takes
 from lockstep.experiments.using.output import check_output, json_object
 from lockstep.experiments.using.stored import StoredRun, arguments, combinations
 

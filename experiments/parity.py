@@ -1,9 +1,8 @@
 """python -m experiments.parity: is this way of training still the same training?"""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import hydra
 from omegaconf import DictConfig
@@ -12,9 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.config.composition import CONF
 
-if TYPE_CHECKING:
-    from lockstep.experiments.schema import Config
-
+_CHECK = "lockstep.experiments.running.parity:check_into_folder"  # by name, since it imports torch
 _RESULT = "parity.json"
 
 
@@ -37,18 +34,11 @@ def _job(values: dict[str, Any]) -> None:
     if folder.is_file() or (folder.exists() and set(contents(folder)) - ours):
         raise UserError(f"{folder} holds something other than a parity check. Choose another output_dir.")
 
-    # This module may be running as `__main__`, under which name the ranks could not import the function.
-    from lockstep.experiments.parity import check_into_folder
-    from lockstep.experiments.running.dispatch import on_ranks, starts_ranks
-    from lockstep.experiments.running.queueing import call_in_queue
+    from lockstep.experiments.executors import call_once
     from lockstep.report.console import console
     from lockstep.report.parity_text import parity_lines
 
-    if not starts_ranks(config):
-        check_into_folder([config])
-    elif config.launcher.name != "slurm":
-        on_ranks(check_into_folder, config)
-    elif not call_in_queue(check_into_folder, config, folder / _RESULT):
+    if not call_once(_CHECK, config, folder / _RESULT):
         return
     check = json.loads((folder / _RESULT).read_bytes())
     *table, conclusion = parity_lines(check)
@@ -58,29 +48,6 @@ def _job(values: dict[str, Any]) -> None:
     if not check["passed"]:
         raise cli.Unfinished(conclusion, cli.FAILED)
     console.print(conclusion)
-
-
-def check_into_folder(configs: Sequence["Config"]) -> None:
-    from lockstep.core.files import to_json, write_atomically
-    from lockstep.experiments.running import ranks
-    from lockstep.experiments.running.checking import check_parity
-    from lockstep.parity.findings import as_json
-    from lockstep.report.console import print_messages
-    from lockstep.report.pages import write_parity_page
-    from lockstep.runs.folder import FORMAT_VERSION, locked
-
-    (config,) = configs
-    folder = Path(configs[0].output_dir)
-    print_messages()
-    with locked(folder):
-        title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"
-        check = {
-            "format_version": FORMAT_VERSION,
-            "title": title,
-            **as_json(ranks.run_on_all_ranks(check_parity, config)),
-        }
-        write_atomically(folder / _RESULT, to_json(check | {"config": config.plain()}, indent=2))
-        write_parity_page(folder)
 
 
 def command() -> None:

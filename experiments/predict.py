@@ -29,7 +29,7 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
-from lockstep.experiments.running.same_data import is_same_file
+from lockstep.experiments.running.resuming import is_same_file
 from lockstep.experiments.schema.machine import Accelerator
 from lockstep.experiments.streams import require_output
 from lockstep.experiments.using.output import check_output

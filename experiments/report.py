@@ -21,9 +21,9 @@ def command() -> None:
     if not given.get("run"):
         raise UserError("This command needs the folder of a run or a sweep: add run=DIR.")
 
-    from lockstep.experiments.running.outcome import Outcome
-    from lockstep.experiments.sweeps.roster import MARKER
-    from lockstep.experiments.sweeps.tabulation import count_by_status, print_sweep, tabulate
+    from lockstep.experiments.running.manifest import MANIFEST
+    from lockstep.experiments.running.outcome import Outcome, count_by_status
+    from lockstep.experiments.sweeps.tabulation import print_sweep, tabulate
 
     print_messages()
     folder = Path(given["run"])
@@ -33,10 +33,10 @@ def command() -> None:
     elif (folder / VERDICT_FILE).is_file():
         tabulate(folder)
         print_verdict(read_verdict(folder))
-    elif (folder / MARKER).is_file():
-        results = tabulate(folder)
-        print_sweep(results)
-        console.print(f"{len(results)} jobs: {count_by_status([result.entry() for result in results])}")
+    elif (folder / MANIFEST).is_file():
+        entries = tabulate(folder)
+        print_sweep(entries)
+        console.print(f"{len(entries)} jobs: {count_by_status(entries)}")
     elif RunFolder(folder).config():
         outcome = Outcome.read(folder)
         outcome.tell()

@@ -18,7 +18,7 @@ def main(composed: DictConfig) -> None:
 
 def _job(values: dict[str, Any]) -> None:
     from lockstep.experiments.config.validation import validate
-    from lockstep.experiments.running.planning import plan_into_folder
+    from lockstep.experiments.running.sensitivity import plan_into_folder
     from lockstep.experiments.schema.precision import Quantized
     from lockstep.launch.dist_env import dist_env
 

@@ -1,6 +1,6 @@
 """python -m experiments.train: train a model, an ensemble or, with -m, a sweep."""
 
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import hydra
@@ -33,19 +33,22 @@ def _job(values: dict[str, Any]) -> float | None:
             "launcher=fused needs Lockstep's own sweeper and launcher. Drop hydra/sweeper and hydra/launcher."
         )
 
-    from lockstep.experiments.running.dispatch import run_job
+    from lockstep.experiments.executors import Job, Stopped, executor_for
     from lockstep.experiments.running.outcome import Outcome
-    from lockstep.experiments.running.queueing import enqueue
 
-    if config.launcher.name != "slurm":
-        run_job([config])
-    elif not enqueue([config], Path(config.output_dir)):
-        return None
-    outcome = Outcome.read(Path(config.output_dir))
-    value = outcome.announce()
+    job = Job(config)
+    with suppress(Stopped):  # the folder tells whether that was before the end
+        if not executor_for(config).run([job]):
+            return None
+    outcome = Outcome.read(job.path)
+    outcome.tell()
+    if outcome.status == "interrupted":
+        raise cli.Unfinished(f"To resume, run the same command with output_dir={job.path}", cli.INTERRUPTED)
+    if outcome.status != "finished" or outcome.value is None:
+        raise cli.Unfinished(outcome.summary.get("error", f"The {outcome.metric} is not finite."), cli.FAILED)
     if outcome.split == "test" and has_a_searching_sweeper():
         raise UserError(NO_VALIDATION)
-    return value
+    return outcome.value
 
 
 def command() -> None:

@@ -1,9 +1,16 @@
-"""A folder through which whoever starts ranks gives them their order, and learns how each of them ended."""
+"""A folder through which whoever starts ranks gives them their order, and learns how each of them ended.
+
+The ranks also show there that they live, since the others would wait for a frozen one without a word.
+"""
 
 import json
 import os
+import shutil
+import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +18,9 @@ from typing import Any, NamedTuple
 from lockstep.core.environment import redacted
 from lockstep.core.errors import RankFailed, UserError
 from lockstep.core.files import to_json, write_atomically
+from lockstep.launch.dist_env import DistEnv, dist_env
+
+_beating = threading.Event()
 
 
 class Failure(NamedTuple):
@@ -71,3 +81,54 @@ class RankStatusDir:
     def first_failure(self) -> Failure | None:
         """The earliest failure. Any later ones are of ranks that lost their peer."""
         return min((Failure(*json.loads(file.read_bytes())) for file in self.path.glob("rank-*.error")), default=None)
+
+
+@contextmanager
+def heartbeat(status_dir: RankStatusDir, own: DistEnv | None, timeout: int) -> Iterator[None]:
+    """Show every second that this rank lives, and end it if the next one has not done so for `timeout` seconds."""
+    ended = threading.Event()
+    if own and own.size > 1:
+        threading.Thread(target=_watch, args=(status_dir, own, timeout, ended), daemon=True).start()
+    _beating.set()
+    try:
+        yield
+    finally:
+        ended.set()
+        _beating.clear()
+
+
+@contextmanager
+def heartbeat_in(run_folder: Path, timeout: int) -> Iterator[None]:
+    """For ranks that the user's own launcher has started, which share nothing but the run folder."""
+    own = dist_env()
+    if _beating.is_set() or not own or own.size == 1:
+        yield
+        return
+    status_dir = RankStatusDir(run_folder / ".ranks")
+    status_dir.path.mkdir(parents=True, exist_ok=True)
+    status_dir.arrive(own.rank)
+    try:
+        with heartbeat(status_dir, own, timeout):
+            yield
+    finally:
+        status_dir.leave(own.rank)
+        if own.rank == 0:
+            shutil.rmtree(status_dir.path, ignore_errors=True)
+
+
+def _watch(status_dir: RankStatusDir, own: DistEnv, timeout: int, ended: threading.Event) -> None:
+    """It counts its own seconds, so neither another node's clock nor a pause of the whole job misleads it."""
+    watched = (own.rank + 1) % own.size
+    last_beat = None
+    silence = 0
+    while not ended.wait(1):
+        status_dir.beat(own.rank)
+        beat = status_dir.last_beat(watched)
+        silence = silence + 1 if beat is not None and beat == last_beat else 0
+        last_beat = beat
+        if silence >= timeout:
+            text = f"It gave no sign of life for {timeout} seconds, which is launcher.timeout."
+            status_dir.leave(own.rank)
+            status_dir.fail(watched, False, text)
+            print(f"Rank {watched} failed. {text}", file=sys.stderr, flush=True)
+            os._exit(1)

@@ -2,11 +2,11 @@
 
 import json
 
-from lockstep.experiments.running.same_code import RELEASED, digest
+from lockstep.experiments.running.fingerprints import RELEASED, code_digest
 
 
 def digests() -> dict[str, str]:
-    return {file.name: digest(file.read_bytes()) for file in sorted(RELEASED.parent.glob("*.py"))}
+    return {file.name: code_digest(file.read_bytes()) for file in sorted(RELEASED.parent.glob("*.py"))}
 
 
 if __name__ == "__main__":

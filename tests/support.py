@@ -19,8 +19,8 @@ from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.modules import model_spec
 from lockstep.experiments.config.composition import GROUPS, compose, resolved
 from lockstep.experiments.config.validation import validate
-from lockstep.experiments.running.checking import check_parity
 from lockstep.experiments.running.jobs import run_together
+from lockstep.experiments.running.parity import check_parity
 
 ROOT = Path(__file__).parents[1]
 TINY_DATA = "data=synthetic data.size=40 data.test_size=20 data.shape=[2,8,8] data.classes=4 train.batch_size=8"

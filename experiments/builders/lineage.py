@@ -13,9 +13,9 @@ from lockstep.data.dataset import DataSet
 from lockstep.data.splitting import ANYWAY, Hashes
 from lockstep.experiments.builders.modules import init_from
 from lockstep.experiments.builders.starting_weights import source_run
+from lockstep.experiments.config.overrides import spelled
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Corpus, Own
-from lockstep.experiments.sweeps.values import spelled
 from lockstep.runs.folder import RunFolder
 
 _FILE = "hashes.safetensors"

@@ -1,9 +1,13 @@
 """Composing configs with Hydra, and rewording its errors."""
 
+import hashlib
 import io
 import itertools
+import os
 import re
 import secrets
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +22,7 @@ from omegaconf import Container, DictConfig, OmegaConf
 from lockstep.core.errors import UserError, nearest
 from lockstep.core.trees import named_leaves
 from lockstep.core.yaml_limits import DEEPEST, check_yaml
-from lockstep.launch.new_folder import new_folder
+from lockstep.launch.slurm import own_job
 
 CONF = (Path(__file__).parents[2] / "conf").resolve()
 GROUPS = (
@@ -39,6 +43,17 @@ NO_PACKAGE_LINE = "An experiment's file must begin with the line `# @package _gl
 
 def choices(group: str) -> list[str]:
     return sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def new_folder(parent: str) -> str:
+    """Name a new, unique folder. A requeued SLURM job gets the one that the same command had before."""
+    name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    if not (job := own_job()):
+        return f"{parent}/{name}"
+    command = hashlib.sha256(ascii(sys.argv).encode()).hexdigest()[:6]
+    ending = f"_job{job}-{command}"
+    earlier = Path(parent).glob(f"*{ending}") if int(os.environ.get("SLURM_RESTART_COUNT", 0)) else ()
+    return str(max(earlier, default=f"{parent}/{name}{ending}"))
 
 
 # Hydra hands a sweep's cache on to its jobs, so that those in other processes get the same folder.

@@ -17,7 +17,7 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.cli import exit_statuses
 from lockstep.experiments.config.composition import CONF, raw
 from lockstep.experiments.config.hydra_job import has_our_sweeper, per_job_settings
-from lockstep.experiments.sweeps.values import spelled
+from lockstep.experiments.config.overrides import spelled
 from lockstep.report.console import print_messages
 
 log = logging.getLogger("lockstep.config")

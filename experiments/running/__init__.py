@@ -1,1 +1,1 @@
-"""Running a job: in this process, on ranks, or in a queue."""
+"""What a job does once it has been started, and what its folder then tells of it."""

@@ -1,4 +1,4 @@
-"""Running jobs in this process, and in the ranks that follow it: claim their folders, build, resume, train."""
+"""The trainer as a job. It claims the folders, builds, resumes and trains, here and on the ranks that follow."""
 
 import logging
 import shutil
@@ -12,20 +12,24 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.running.fingerprints import (
+    check_against_sweep,
+    check_data,
+    keep_code,
+    keep_start,
+    project_modules,
+)
 from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.running.manifest import sweep_of
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import as_begun, binding_config, check_length, unfinished
-from lockstep.experiments.running.same_code import keep_code, project_modules
-from lockstep.experiments.running.same_data import check_against_sweep, check_data
-from lockstep.experiments.running.same_start import keep_start
+from lockstep.experiments.running.resuming import check_length, effective, unfinished
+from lockstep.experiments.running.upgrade import kept_settings
 from lockstep.experiments.schema import Config, Optuna
-from lockstep.experiments.sweeps.roster import sweep_size
-from lockstep.launch.heartbeat import heartbeat_in
+from lockstep.launch.status import heartbeat_in
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
 from lockstep.runs.log import RunLog, run_log
-from lockstep.runs.upgrade import KEPT_WHEN_AUTO
 
 if TYPE_CHECKING:
     from lockstep.core.world import World
@@ -45,33 +49,26 @@ def run_together(configs: Sequence[Config]) -> bool:
     print_messages()
     configs[0].logger.require()
     with machine_errors(), ExitStack() as locks:
-        folders = {config.output_dir: RunFolder(Path(config.output_dir)) for config in configs}
-        for folder in folders.values():
-            folder.config()  # a stranger's folder does not even get a lock file
-            locks.enter_context(locked(folder.path))
-        waiting = [as_begun(config, binding_config(folders.pop(config.output_dir))) for config in unfinished(configs)]
-        for finished in folders:
+        for config in configs:
+            RunFolder(Path(config.output_dir)).config()  # a stranger's folder does not even get a lock file
+            locks.enter_context(locked(Path(config.output_dir)))
+        waiting = list(map(effective, unfinished(configs)))
+        open_folders = {config.output_dir for config in waiting}
+        for finished in (config.output_dir for config in configs if config.output_dir not in open_folders):
             log.info(f"{finished} has finished; there is nothing to do.")
         try:
-            alike = groupby(sorted(waiting, key=_kept_settings), _kept_settings)
+            alike = groupby(sorted(waiting, key=kept_settings), kept_settings)
             return all(run_on_all_ranks(_resume_and_train, list(jobs)) for _, jobs in alike)
         finally:
             if configs[0].length_share == 1:  # a search knows which of the others go on
                 leave_pages(configs)
 
 
-def _kept_settings(config: Config) -> str:
-    """What a job keeps from when it began. Those that differ in it cannot share a stack."""
-    kept = [getattr(getattr(config, group), name, None) for group, name in (key.split(".") for key in KEPT_WHEN_AUTO)]
-    return repr((getattr(config.precision, "linear_only", False), config.normalize_images, kept))
-
-
 def leave_pages(configs: Sequence[Config]) -> None:
     """Write report.html for each job that has ended, however it did, unless the sweep is large."""
     search = configs[0].search
-    if (
-        search.trials if isinstance(search, Optuna) else sweep_size(Path(configs[0].output_dir))
-    ) <= _MOST_JOBS_WITH_PAGES:
+    jobs = search.trials if isinstance(search, Optuna) else len(sweep_of(Path(configs[0].output_dir)).jobs)
+    if jobs <= _MOST_JOBS_WITH_PAGES:
         for folder in (Path(config.output_dir) for config in configs):
             if RunFolder(folder).summary().get("status") in _ENDED and not (folder / PAGE).exists():
                 write_run_page(folder)
@@ -229,6 +226,6 @@ def _start_logger(config: Config, done: int) -> "Logger | None":
     if logger.name == "tensorboard":
         return Guarded(logger.name, partial(TensorBoard, folder, done))
     if logger.name == "wandb":
-        swept = sweep_size(folder) > 0 or (folder.parent / "multirun.yaml").exists()  # as Hydra's own sweepers leave
+        swept = bool(sweep_of(folder).jobs) or (folder.parent / "multirun.yaml").exists()  # as Hydra's sweepers leave
         return Guarded(logger.name, partial(WandB, folder, config.plain(), logger.project, logger.offline, swept))
     return None

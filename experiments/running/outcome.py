@@ -1,18 +1,18 @@
 """How a job stands, as its folder tells it and, for one that was sent to SLURM, as the queue does."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lockstep.core.errors import describe
-from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.launch import slurm
 from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console
 from lockstep.report.numerals import fraction
-from lockstep.report.ranking import SPLITS
+from lockstep.report.ranking import SPLITS, Entry
 from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
 
@@ -94,14 +94,9 @@ class Outcome:
         if (page := self.folder / "report.html").exists():
             console.print(f"Report: {page}", soft_wrap=True)
 
-    def announce(self) -> float:
-        """Tell how the run ended, and return its metric if it finished."""
-        self.tell()
-        if self.status == "interrupted":
-            raise Unfinished(f"To resume, run the same command with output_dir={self.folder}", INTERRUPTED)
-        if self.status != "finished" or self.value is None:
-            raise Unfinished(self.summary.get("error", f"The {self.metric} is not finite."), FAILED)
-        return self.value
+
+def count_by_status(jobs: Sequence[Outcome | Entry]) -> str:
+    return ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in jobs).items())
 
 
 def open_jobs(folders: Iterable[Path]) -> list[str]:

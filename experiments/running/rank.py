@@ -1,11 +1,11 @@
 """What each rank runs when Lockstep has started it: the frozen order in its status folder. It composes nothing."""
 
-import importlib
 import os
 import sys
 import threading
 import traceback
 from pathlib import Path
+from pkgutil import resolve_name
 
 from filelock import FileLock
 
@@ -16,8 +16,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.schema import Config
 from lockstep.launch import slurm
 from lockstep.launch.dist_env import dist_env
-from lockstep.launch.heartbeat import heartbeat
-from lockstep.launch.status import RankStatusDir
+from lockstep.launch.status import RankStatusDir, heartbeat
 from lockstep.launch.tools import LIFELINE
 from lockstep.runs.folder import RunFolder
 
@@ -27,12 +26,11 @@ def _work(status_dir: RankStatusDir) -> None:
     order = status_dir.order()
     own = dist_env()
     rank = own.rank if own else 0
-    module, _, name = order["function"].rpartition(".")
     status_dir.arrive(rank)
     try:
         configs = [Config.model_validate(values) for values in order["configs"]]
         with heartbeat(status_dir, own, order["configs"][0]["launcher"]["timeout"]):
-            ranks.lead_or_follow(lambda: getattr(importlib.import_module(module), name)(configs))
+            ranks.lead_or_follow(lambda: resolve_name(order["function"])(configs))
     except Exception as error:
         mistake = isinstance(error, UserError)
         status_dir.fail(rank, mistake, str(error) if mistake else traceback.format_exc())
@@ -72,9 +70,7 @@ def under_slurm(path: str) -> None:
             if RunFolder(Path(order["configs"][0]["output_dir"])).summary().get("status") == "interrupted":
                 slurm.requeue()
             elif order["sweep"]:
-                from lockstep.experiments.sweeps.tabulation import tabulate_after_a_job
-
-                tabulate_after_a_job(Path(order["sweep"]))
+                resolve_name(order["after_job"])(Path(order["sweep"]))
 
     cli.run(command, Path(order["own_code"]))
 

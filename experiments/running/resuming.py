@@ -1,4 +1,8 @@
-"""What it means to run a command again in a folder that it has used."""
+"""What it means to run a command again in a folder that it has used.
+
+A resumed run may change some settings that can move its weights, which are called its conditions. A sweep reuses a job
+only if it has trained under the command's conditions, and its tables show those in which its jobs differ.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -8,16 +12,14 @@ from typing import Any
 from lockstep.core.environment import expanded
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
-from lockstep.experiments.running.retuned import before_retuning
-from lockstep.experiments.running.same_code import check_code
-from lockstep.experiments.running.same_data import is_same_file, read_and_check_data
-from lockstep.experiments.running.same_start import check_start
+from lockstep.experiments.config.overrides import spelled
+from lockstep.experiments.running.fingerprints import check_code, check_data, check_start, source_of
+from lockstep.experiments.running.manifest import sweep_of
+from lockstep.experiments.running.upgrade import as_begun
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
-from lockstep.experiments.schema.precision import Quantized
-from lockstep.experiments.sweeps.roster import sweep_format
-from lockstep.runs.folder import FORMAT_VERSION, RunFolder
-from lockstep.runs.upgrade import KEPT_WHEN_AUTO, with_defaults_of
+from lockstep.launch.dist_env import dist_env
+from lockstep.runs.folder import RunFolder
 
 # Where and how loudly a job runs. A name without a dot covers its whole section.
 _FREE = {
@@ -29,6 +31,8 @@ _FREE = {
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy", "search.share"}
+_LENGTH = ("train.epochs", "train.max_steps")  # a job that is shorter than the command's trains on
+_AS_THE_MODEL_GETS_IT = ("inputs", "mean", "std")  # these follow from the rest of data.json and from the model
 
 
 def unfinished(configs: Sequence[Config]) -> list[Config]:
@@ -40,8 +44,17 @@ def unfinished(configs: Sequence[Config]) -> list[Config]:
 
 def check_data_of(configs: Iterable[Config]) -> None:
     """Without building a training, refuse the jobs that have trained on other contents of the user's data."""
-    folders = ((config, RunFolder(Path(config.output_dir))) for config in configs if isinstance(config.data, Own))
-    read_and_check_data(as_begun(config, folder.config()) for config, folder in folders if folder.is_trained())
+    known: dict[str, dict[str, Any]] = {}  # so that each data set is read once
+    for config in configs:
+        folder = RunFolder(Path(config.output_dir))
+        if isinstance(config.data, Own) and folder.is_trained():
+            from lockstep.experiments.builders.datasets import build_data  # which imports torch
+
+            config = effective(config)
+            if (source := source_of(config.plain())) not in known:
+                info = build_data(config).info()
+                known[source] = {key: value for key, value in info.items() if key not in _AS_THE_MODEL_GETS_IT}
+            check_data(folder, known[source])
 
 
 def is_done(config: Config) -> bool:
@@ -50,9 +63,9 @@ def is_done(config: Config) -> bool:
     frozen = binding_config(folder)
     if frozen is None:
         return False
-    config = as_begun(config, frozen)
+    config = as_begun(config, frozen, sweep_of(folder.path))
     changes = _changes(frozen, config.plain())
-    _check_recipe(config, frozen, changes)
+    _check_settings(config, frozen, changes)
     check_code(folder, config)
     if not changes and folder.is_complete():
         check_start(folder, config)
@@ -75,25 +88,10 @@ def check_length(folder: RunFolder, done: int, last: int) -> None:
         )
 
 
-def as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
-    """Give a resumed run the defaults that it began with, where those have changed since.
-
-    A new job of an earlier format's sweep gets that format's defaults, since it will share a mean with the old jobs.
-    """
-    config = before_retuning(config, frozen)
-    if not frozen and (version := sweep_format(Path(config.output_dir))) < FORMAT_VERSION:
-        frozen = with_defaults_of(version, config.plain())
-    if not frozen:
-        return config
-    for key in KEPT_WHEN_AUTO:
-        group, name = key.split(".")
-        if getattr(section := getattr(config, group), name, None) == "auto" and name in frozen[group]:
-            config = config.model_copy(update={group: section.model_copy(update={name: frozen[group][name]})})
-    if config.normalize_images == "auto":
-        config = config.model_copy(update={"normalize_images": frozen["normalize_images"]})
-    if not (frozen["precision"].get("linear_only") and isinstance(config.precision, Quantized)):
-        return config
-    return config.model_copy(update={"precision": config.precision.model_copy(update={"linear_only": True})})
+def effective(config: Config) -> Config:
+    """The config that a job trains with, which keeps the defaults that its run or its sweep began with."""
+    path = Path(config.output_dir)
+    return as_begun(config, binding_config(RunFolder(path)), sweep_of(path))
 
 
 def binding_config(folder: RunFolder) -> dict[str, Any] | None:
@@ -104,7 +102,41 @@ def binding_config(folder: RunFolder) -> dict[str, Any] | None:
     return frozen if frozen and (folder.is_trained() or "test" in summary or may_be_queued) else None
 
 
-def _check_recipe(config: Config, frozen: dict[str, Any], changes: dict[str, tuple[Any, Any]]) -> None:
+def conditions_of(folder: RunFolder) -> dict[str, str]:
+    """The conditions under which a job has trained."""
+    summary = folder.summary()
+    if "device" not in summary or not (frozen := folder.config()):
+        return {}
+    ranks = 1 if summary["engine"] == "member_parallel" else summary["world_size"]
+    return _conditions(frozen, ranks, summary["device"].partition(":")[0])
+
+
+def would_train_alike(config: Config) -> bool:
+    """Whether a new job with this config would train as the one in its folder has."""
+    folder = RunFolder(Path(config.output_dir))
+    then = conditions_of(folder) if folder.is_trained() else {}
+    if not then:
+        return True
+    ranks = config.launcher.ranks or (own.size if (own := dist_env()) else 1)
+    if ranks > 1 and len(config.ensemble.members) > 1 and then["ranks"] == "1":  # which divide the members
+        ranks = 1
+    device = config.accelerator.name
+    is_open = device == "auto" or then["device"].startswith(device)
+    now = _conditions(effective(config).plain(), ranks, then["device"] if is_open else device)
+    return all(now[key] == value for key, value in then.items() if key not in _LENGTH)
+
+
+def _conditions(config: dict[str, Any], ranks: int, device: str) -> dict[str, str]:
+    ranks = 1 if config["launcher"]["name"] == "fused" else ranks
+    return {key: spelled(config["train"][key.partition(".")[2]]) for key in (*_LENGTH, "train.accumulate")} | {
+        "train.sync_batchnorm": spelled(ranks == 1 or config["train"]["sync_batchnorm"] is not False),
+        "accelerator.tf32": spelled(config["accelerator"].get("tf32", False)),
+        "device": device,
+        "ranks": str(ranks),
+    }
+
+
+def _check_settings(config: Config, frozen: dict[str, Any], changes: dict[str, tuple[Any, Any]]) -> None:
     folder = Path(config.output_dir)
     schedule = config.schedule.name
     refused = {key: change for key, change in changes.items() if key not in _ENDING}
@@ -146,6 +178,16 @@ def _changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any
         return is_same_file(old.get(key), new.get(key)) or old.get(key) == expanded(new.get(key))
 
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and not is_free(key)}
+
+
+def is_same_file(first: object, second: object) -> bool:
+    """Whether two values of a key are spellings of one path."""
+    if not (isinstance(first, str) and isinstance(second, str)):
+        return False
+    try:
+        return Path(first).expanduser().samefile(Path(second).expanduser())
+    except (OSError, RuntimeError):  # the second for an unknown ~user
+        return False
 
 
 def _names_data(key: str, config: dict[str, Any]) -> bool:

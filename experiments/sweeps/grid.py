@@ -26,26 +26,15 @@ from lockstep.core.trees import named_leaves, tree_map
 from lockstep.experiments.config.composition import as_chosen, explain, raw, resolved, without_needless_plus
 from lockstep.experiments.config.helper_keys import helper_keys, without
 from lockstep.experiments.config.hydra_job import per_job_settings
+from lockstep.experiments.config.overrides import applies, is_under_a_group, parsed, spelled
 from lockstep.experiments.config.validation import validate
-from lockstep.experiments.schema import Config
-from lockstep.experiments.sweeps.partial_keys import applies, is_under_a_group
-from lockstep.experiments.sweeps.roster import ABSENT, Point
-from lockstep.experiments.sweeps.tabulation import label
-from lockstep.experiments.sweeps.values import bare, parsed, spelled
+from lockstep.experiments.executors import Job
+from lockstep.experiments.running.manifest import ABSENT, Point, bare, label
 
 log = logging.getLogger("lockstep.sweep")
 
 # What is one thing for the whole sweep.
 _SHARED = ("launcher", "output_dir", "metric", "sweep", "search", "verdict", "allow_changed_code")
-
-
-@dataclass(frozen=True)
-class SweepJob:
-    number: int
-    point: Point  # over the keys that this command sweeps
-    folder: str  # within the sweep's
-    config: Config
-    hydra_settings: list[str]  # those in use that only a launcher of Hydra's carries out
 
 
 @dataclass
@@ -169,7 +158,7 @@ class Grid:
         left_out = left_out | {key for key, value in point.items() if value == ABSENT}
         return [line(override) for override in self._overrides if override.get_key_element() not in left_out]
 
-    def job(self, number: int, point: Point, folder: str | None = None) -> SweepJob:
+    def job(self, number: int, point: Point, folder: str | None = None) -> Job:
         """Without a `folder`, it gets the one that hydra.sweep.subdir names."""
         with self._explained(number, point):
             own = self._composition(point)
@@ -177,7 +166,7 @@ class Grid:
                 folder = self._describe(number, point, folder)
             folder = folder or str(number)
             values = self._values(own, point) | {"output_dir": str(self.folder / folder)}
-            return SweepJob(number, point, folder, validate(without(own.helpers, values)), own.hydra_settings)
+            return Job(validate(without(own.helpers, values)), number, point, folder, own.hydra_settings)
 
     def _values(self, own: _Composition, point: Point) -> dict[str, Any]:
         if own.values and own.is_literal:  # resolving takes most of the time that a job costs here
@@ -206,7 +195,7 @@ class Grid:
                 value = OmegaConf.to_container(value, resolve=True)
             return ABSENT if value is ... else spelled(value)
 
-    def enter(self, job: SweepJob) -> None:
+    def enter(self, job: Job) -> None:
         """Make `HydraConfig.get()` this job's, for the user's code."""
         self._describe(job.number, job.point, job.folder)
 

@@ -9,23 +9,25 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
-from lockstep.experiments.running.resuming import unfinished
-from lockstep.experiments.sweeps.conditions import would_train_alike
-from lockstep.experiments.sweeps.grid import Grid, SweepJob
-from lockstep.experiments.sweeps.roster import MARKER, Listing, Point, Roster
-from lockstep.experiments.sweeps.values import bare, meaning, spelled
+from lockstep.experiments.config.overrides import meaning, spelled
+from lockstep.experiments.executors import Job
+from lockstep.experiments.running.manifest import MANIFEST, JobEntry, Point, SweepManifest, bare
+from lockstep.experiments.running.resuming import unfinished, would_train_alike
+from lockstep.experiments.sweeps.grid import Grid
 from lockstep.runs.folder import RunFolder, locked
 
 
 class Numbering:
-    """Adds one command's jobs to the folder's roster, which it does not write."""
+    """Adds one command's jobs to the folder's manifest, which it does not write."""
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
         self._as_read = self._stored()
         is_new = self._as_read is None
-        self.roster = Roster(grid.folder) if is_new else Roster.read_or_recover(grid.folder, grid.arguments)
-        self._earlier = list(self.roster.jobs)
+        self.manifest = (
+            SweepManifest(grid.folder) if is_new else SweepManifest.read_or_recover(grid.folder, grid.arguments)
+        )
+        self._earlier = list(self.manifest.jobs)
         self._keys = self._widen()
         self._folders = {job.folder for job in self._earlier}
         self._parents = {parent.as_posix() for folder in self._folders for parent in PurePath(folder).parents}
@@ -35,12 +37,12 @@ class Numbering:
             self._unclaimed[_identity(job.point)].append(number)
 
     def _stored(self) -> bytes | None:
-        marker = self._grid.folder / MARKER
+        marker = self._grid.folder / MANIFEST
         return marker.read_bytes() if marker.is_file() else None
 
     @contextmanager
     def holding_the_folder(self) -> Iterator[None]:
-        """The roster is read before the lock is taken, so that a mistake in any job leaves no folder behind."""
+        """The manifest is read before the lock is taken, so that a mistake in any job leaves no folder behind."""
         with locked(self._grid.folder):
             if self._stored() != self._as_read:
                 raise UserError(f"Another command has just changed {self._grid.folder}. Run this one again.")
@@ -48,7 +50,7 @@ class Numbering:
 
     def _widen(self) -> list[str]:
         """Give the earlier jobs their values of the keys that this command is the first to vary. Returns all keys."""
-        keys = self.roster.keys
+        keys = self.manifest.keys
         known = set(map(bare, keys))
         added = [key for key in self._grid.swept if bare(key) not in known]
         if self._earlier and "seed" not in map(bare, keys + added):
@@ -69,34 +71,34 @@ class Numbering:
             for key in keys
         }
 
-    def _frozen(self, job: Listing) -> dict[str, Any]:
+    def _frozen(self, job: JobEntry) -> dict[str, Any]:
         return named_leaves(RunFolder(self._grid.folder / job.folder).config() or {}, ".")
 
     @cached_property
     def _last_command(self) -> Grid:
-        return self._grid.over(self.roster.overrides, [job.point for job in self._earlier])
+        return self._grid.over(self.manifest.overrides, [job.point for job in self._earlier])
 
-    def jobs(self, points: Iterable[Point]) -> list[SweepJob]:
+    def jobs(self, points: Iterable[Point]) -> list[Job]:
         jobs = list(map(self._job, points))
         self._check_against_the_rest(jobs)
         return jobs
 
-    def _job(self, point: Point) -> SweepJob:
+    def _job(self, point: Point) -> Job:
         given = {bare(key): value for key, value in point.items()}
         whole = {key: given[bare(key)] if bare(key) in given else self._grid.value_of(key, point) for key in self._keys}
         numbers = self._unclaimed.get(_identity(whole), [])
         for number in numbers:
-            job = self._grid.job(number, point, self.roster.jobs[number].folder)
-            if would_train_alike(job.config, RunFolder(self._grid.folder / job.folder)):
+            job = self._grid.job(number, point, self.manifest.jobs[number].folder)
+            if would_train_alike(job.config):
                 numbers.remove(number)
                 return job
-        job = self._grid.job(len(self.roster.jobs), point)
+        job = self._grid.job(len(self.manifest.jobs), point)
         self._take_folder(job)
         as_before = {key: self._spellings.get((key, meaning(value)), value) for key, value in whole.items()}
-        self.roster.jobs.append(Listing(as_before, job.folder))
+        self.manifest.jobs.append(JobEntry(as_before, job.folder))
         return job
 
-    def _take_folder(self, job: SweepJob) -> None:
+    def _take_folder(self, job: Job) -> None:
         path = PurePath(job.folder)
         parents = {parent.as_posix() for parent in path.parents}
         is_outside = not path.parts or path.is_absolute() or ".." in path.parts
@@ -108,40 +110,41 @@ class Numbering:
         self._folders.add(job.folder)
         self._parents |= parents
 
-    def _check_against_the_rest(self, jobs: Sequence[SweepJob]) -> None:
+    def _check_against_the_rest(self, jobs: Sequence[Job]) -> None:
         """Jobs that start now will share a table with those that this command leaves out, and so need their recipe.
 
         Each is checked against the most similar job that has trained: this command must be able to resume that one.
         """
         if not self._trained:
             return
-        new = [self.roster.jobs[job.number].point for job in jobs if not self._is_trained(job.folder)]
-        nearest = {next(self._trained[kin] for kin in self._kinships(point) if kin in self._trained) for point in new}
+        new = [self.manifest.jobs[job.number].point for job in jobs if not self._is_trained(job.folder)]
+        nearest = {self._most_similar(point) for point in new}
         if left_out := sorted(nearest - {job.number for job in jobs}):
-            grid = self._grid.over(self._grid.arguments, [job.point for job in self.roster.jobs])
+            grid = self._grid.over(self._grid.arguments, [job.point for job in self.manifest.jobs])
             earlier = ((number, self._earlier[number]) for number in left_out)
             unfinished([grid.job(number, job.point, job.folder).config for number, job in earlier])
 
+    def _most_similar(self, point: Point) -> int:
+        return next(self._trained[key] for key in self._similarity_keys(point) if key in self._trained)
+
     @cached_property
     def _trained(self) -> dict[Hashable, int]:
-        """For each kinship, the first job of it that has trained."""
+        """For each similarity key, the first job with it that has trained."""
         return {
-            kin: number
+            key: number
             for number, job in reversed(list(enumerate(self._earlier)))
             if self._is_trained(job.folder)
-            for kin in self._kinships(job.point)
+            for key in self._similarity_keys(job.point)
         }
 
     def _is_trained(self, folder: str) -> bool:
         return RunFolder(self._grid.folder / folder).is_trained()
 
-    def _kinships(self, point: Point) -> list[Hashable]:
+    def _similarity_keys(self, point: Point) -> list[Hashable]:
         """What a job may share with another, the closest first: all but the seed, the choices of groups, nothing."""
         setting = {key: value for key, value in point.items() if bare(key) != "seed"}
-        return [_identity(setting), self._choices(point), _identity({})]
-
-    def _choices(self, point: Point) -> Hashable:
-        return _identity({key: value for key, value in point.items() if self._grid.is_group(key)})
+        choices = {key: value for key, value in point.items() if self._grid.is_group(key)}
+        return [_identity(setting), _identity(choices), _identity({})]
 
 
 def _identity(point: Point) -> Hashable:

@@ -2,18 +2,16 @@
 
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock
 
-from lockstep.experiments.running.outcome import Outcome
-from lockstep.experiments.sweeps.conditions import conditions_of
-from lockstep.experiments.sweeps.roster import TABLE, Point, Roster, RungScore
-from lockstep.experiments.sweeps.values import bare
+from lockstep.experiments.running.manifest import TABLE, JobEntry, Point, SweepManifest, bare, label
+from lockstep.experiments.running.outcome import Outcome, count_by_status
+from lockstep.experiments.running.resuming import conditions_of
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
@@ -41,36 +39,29 @@ _ROWS = 40  # that are printed; results.csv has them all
 _FRESH_SECONDS = 60
 
 
-class JobResult(NamedTuple):
-    number: int
-    point: Point
-    folder: str  # within the sweep's
-    outcome: Outcome
-    rungs: Mapping[float, RungScore]
-    conditions: Point  # those in which the sweep's jobs differ
-    split: str  # on which they all have a score
-
-    def entry(self) -> Entry:
-        outcome = self.outcome
-        summary = self.outcome.summary
-        value = summary.get(self.split, {}).get(outcome.metric)
-        shown = [name for name in SCORES if name.partition("/")[0] in ("val", self.split, "test")]
-        return Entry(
-            job=self.number,
-            folder=self.folder,
-            point={"seed" if bare(key) == "seed" else key: own for key, own in self.point.items()} | self.conditions,
-            status="stopped" if outcome.length_share < 1 else outcome.status,
-            error=summary.get("error"),
-            steps=summary.get("steps"),
-            scores=_numbers_at(summary, shown, "/"),
-            decisive=f"{self.split}/{outcome.metric}",
-            value=value,
-            cost=outcome.cost_of(value and 0) if self.split == "test" else outcome.cost_of(value),
-            readings=_numbers_at(summary, READINGS, "."),
-            coverage_warning=summary.get("precision", {}).get("warning"),
-            length_share=outcome.length_share,
-            rungs={share: score.value for share, score in self.rungs.items()},
-        )
+def _entry(number: int, job: JobEntry, outcome: Outcome, conditions: Point, split: str) -> Entry:
+    """`conditions` are those in which the sweep's jobs differ, and `split` is one on which they all have a score."""
+    if job.error and outcome.status not in ("finished", "diverged"):
+        outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
+    summary = outcome.summary
+    value = summary.get(split, {}).get(outcome.metric)
+    shown = [name for name in SCORES if name.partition("/")[0] in ("val", split, "test")]
+    return Entry(
+        job=number,
+        folder=job.folder,
+        point={"seed" if bare(key) == "seed" else key: own for key, own in job.point.items()} | conditions,
+        status="stopped" if outcome.length_share < 1 else outcome.status,
+        error=summary.get("error"),
+        steps=summary.get("steps"),
+        scores=_numbers_at(summary, shown, "/"),
+        decisive=f"{split}/{outcome.metric}",
+        value=value,
+        cost=outcome.cost_of(value and 0) if split == "test" else outcome.cost_of(value),
+        readings=_numbers_at(summary, READINGS, "."),
+        coverage_warning=summary.get("precision", {}).get("warning"),
+        length_share=outcome.length_share,
+        rungs={share: score.value for share, score in job.rungs.items()},
+    )
 
 
 def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -> dict[str, float]:
@@ -83,62 +74,54 @@ def _numbers_at(summary: dict[str, Any], paths: Iterable[str], separator: str) -
     return found
 
 
-def read_results(roster: Roster) -> list[JobResult]:
-    outcomes = Outcome.read_all([roster.folder / job.folder for job in roster.jobs])
+def read_entries(manifest: SweepManifest) -> tuple[list[Entry], list[str]]:
+    """An entry for each job, and the names of the conditions in which the jobs differ."""
+    outcomes = Outcome.read_all(list(manifest.run_folders()))
     scored = [outcome for outcome in outcomes if outcome.value is not None]
     split = next((split for split in SPLITS if all(of.metric in of.summary.get(split, {}) for of in scored)), "test")
     conditions = [conditions_of(RunFolder(outcome.folder)) for outcome in outcomes]
     begun = list(filter(None, conditions))
     varying = [key for key in begun[0] if len({own[key] for own in begun}) > 1] if begun else []
-    shown = [key for key in varying if key not in map(bare, roster.keys)]
-    results = []
-    for number, (job, outcome, own) in enumerate(zip(roster.jobs, outcomes, conditions, strict=True)):
-        if job.error and outcome.status not in ("finished", "diverged"):
-            outcome = Outcome(outcome.folder, {"status": "failed", "error": job.error})
-        differences = {key: (own or begun[-1])[key] for key in shown}
-        results.append(JobResult(number, job.point, job.folder, outcome, job.rungs, differences, split))
-    return results
+    shown = [key for key in varying if key not in map(bare, manifest.keys)]
+    differences = [{key: (own or begun[-1])[key] for key in shown} for own in conditions]
+    jobs = enumerate(zip(manifest.jobs, outcomes, differences, strict=True))
+    return [_entry(number, job, outcome, own, split) for number, (job, outcome, own) in jobs], shown
 
 
-def tabulate(folder: Path) -> list[JobResult]:
+def tabulate(folder: Path) -> list[Entry]:
     """Write results.csv and the page."""
     with FileLock(folder / ".results.lock"):
-        roster = Roster.read(folder)
-        results = read_results(roster)
-        entries = [result.entry() for result in results]
+        manifest = SweepManifest.read(folder)
+        entries, conditions = read_entries(manifest)
         names = score_names(entries)
         readings = readings_of(entries)
-        first = results[0]
-        rows: list[list[Any]] = [
-            ["job", *first.point, "status", *first.conditions, "steps", *names, *readings, "error"]
-        ]
-        for result, entry in zip(results, entries, strict=True):
+        rows: list[list[Any]] = [["job", *manifest.keys, "status", *conditions, "steps", *names, *readings, "error"]]
+        for job, entry in zip(manifest.jobs, entries, strict=True):
             numbers = [entry.steps, *map(entry.scores.get, names), *map(entry.readings.get, readings)]
-            state = [entry.status, *result.conditions.values()]
-            rows.append([entry.job, *result.point.values(), *state, *numbers, entry.error])
-        if any(result.folder != str(result.number) for result in results):
-            for row, name in zip(rows, ["folder", *(result.folder for result in results)], strict=True):
+            state = [entry.status, *map(entry.point.get, conditions)]
+            rows.append([entry.job, *job.point.values(), *state, *numbers, entry.error])
+        if any(entry.folder != str(entry.job) for entry in entries):
+            for row, name in zip(rows, ["folder", *(entry.folder for entry in entries)], strict=True):
                 row.append(name)
         write_csv(folder / TABLE, rows)
         if (folder / VERDICT_FILE).is_file():
-            write_verdict_page(folder, entries, roster.overrides)
+            write_verdict_page(folder, entries, manifest.overrides)
         else:
-            write_sweep_page(folder, entries, roster.overrides)
-    return results
+            write_sweep_page(folder, entries, manifest.overrides)
+    return entries
 
 
 def tabulate_after_a_job(folder: Path) -> None:
     """A large sweep's table is rewritten once a minute at most, as long as a job is still to come that will do it."""
-    jobs = Roster.read(folder).jobs
+    jobs = SweepManifest.read(folder).jobs
     table = folder / TABLE
     is_fresh = len(jobs) > _ROWS and table.exists() and time.time() - table.stat().st_mtime < _FRESH_SECONDS
     if not (is_fresh and Outcome.read(folder / jobs[-1].folder).status == "queued"):
         tabulate(folder)
 
 
-def print_sweep(results: Sequence[JobResult]) -> None:
+def print_sweep(entries: Sequence[Entry]) -> None:
     """A row for each setting, the best first, with the mean and standard deviation over its seeds."""
-    entries = [result.entry() for result in results]
     settings = ranked(entries)
     names = score_names(entries)
     pairing = Pairing.of(settings)
@@ -169,20 +152,12 @@ def print_sweep(results: Sequence[JobResult]) -> None:
         console.print(NOT_RANKED, soft_wrap=True)
     for caveat in coverage_caveats(entries):
         console.print(caveat, style="yellow", soft_wrap=True)
-    print_failures(results)
+    print_failures(entries)
 
 
-def print_failures(results: Sequence[JobResult]) -> None:
-    failures = [result.entry() for result in results if result.outcome.status in ("failed", "diverged")]
+def print_failures(entries: Sequence[Entry]) -> None:
+    failures = [entry for entry in entries if entry.status in ("failed", "diverged")]
     for entry in failures[:_ROWS]:
         console.print(f"job {entry.job} ({label(entry.point)}) {entry.status}: {entry.error}", soft_wrap=True)
     if len(failures) > _ROWS:
         console.print(f"{len(failures) - _ROWS} more failures are in results.csv.")
-
-
-def label(point: Point) -> str:
-    return " ".join(f"{key}={value}" for key, value in point.items())
-
-
-def count_by_status(jobs: Sequence[Outcome | Entry]) -> str:
-    return ", ".join(f"{count} {status}" for status, count in Counter(job.status for job in jobs).items())

@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from lockstep.core.errors import UserError, nearest
 from lockstep.experiments.config.composition import check_nesting
 from lockstep.experiments.config.validation import validate
-from lockstep.experiments.running.same_code import check_code
+from lockstep.experiments.running.fingerprints import check_code
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 from lockstep.runs.upgrade import upgrade_data_info

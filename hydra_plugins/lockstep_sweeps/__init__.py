@@ -18,17 +18,9 @@ class LockstepSweeper(Sweeper):
         self.task_function = task_function
         self.config = config
 
-    def sweep(self, arguments: list[str]) -> list[float | None]:
-        from lockstep.experiments.sweeps.grid import with_params
-        from lockstep.experiments.sweeps.launching import shared_environment
-        from lockstep.experiments.sweeps.sweep import sweep
+    def sweep(self, arguments: list[str]) -> None:
+        from lockstep.experiments.executors import HydraSetup
+        from lockstep.experiments.sweeps.sweeper import sweep_or_judge
 
         assert self.hydra_context and self.config  # noqa: PT018
-        arguments = with_params(arguments, self.params)
-        with shared_environment(self.config):
-            if "verdict" in self.config:
-                from lockstep.experiments.sweeps.judging import judge
-
-                judge(arguments, self.config, self.hydra_context)
-                return []
-            return sweep(arguments, self.config, self.hydra_context, self.task_function)
+        sweep_or_judge(arguments, self.params, HydraSetup(self.hydra_context, self.task_function, self.config))

@@ -12,8 +12,7 @@ import torch
 from hydra.core.hydra_config import HydraConfig
 
 from lockstep.engines.memory import needed_bytes
-from lockstep.experiments.sweeps import dividing
-from lockstep.experiments.sweeps.grid import SweepJob
+from lockstep.experiments.executors import Job, dividing
 from lockstep.launch import processes
 from tests.custom_models import Small, is_a_step
 from tests.experiments.test_sweep import SWEEP, table
@@ -39,7 +38,7 @@ def divide(monkeypatch):
         numbers, estimated = iter(range(10_000)), []
         for overrides, count in stacks:
             own = config(f"launcher=fused {overrides}")
-            estimated.append(([SweepJob(next(numbers), {}, "", own, []) for _ in range(count)], dividing.estimate(own)))
+            estimated.append(([Job(own, next(numbers)) for _ in range(count)], dividing.estimate(own)))
         division = dividing.divide(estimated)
         assert sorted(job.number for part in division.parts for job in part) == list(range(next(numbers)))
         return division

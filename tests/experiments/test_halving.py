@@ -13,7 +13,7 @@ import optuna
 import pytest
 
 from lockstep.experiments import builders
-from lockstep.experiments.sweeps import runner
+from lockstep.experiments.running import jobs
 from tests.lockstep.runs.kills import call_and_kill, hurried
 from tests.support import MLP, distance, rows, run, same_bits, summary, weights
 
@@ -111,10 +111,10 @@ def test_jobs_that_a_failure_kept_from_a_rung_get_their_turn(command, no_pages):
     def failing(configs):
         if configs[0].optimizer.lr == 0.1:
             raise MemoryError
-        return run_job(configs)
+        return run_together(configs)
 
-    run_job = runner.run_job
-    with mock.patch.object(runner, "run_job", failing):
+    run_together = jobs.run_together
+    with mock.patch.object(jobs, "run_together", failing):
         assert command(f"{ON_DIGITS} optimizer.lr=1e-9,0.01,0.1")[0] == 1
     assert [row["status"] for row in table()] == ["stopped", "finished", "failed"]
     assert command(f"{ON_DIGITS} optimizer.lr=1e-9,0.01,0.1")[0] == 0

@@ -57,7 +57,7 @@ def configs(monkeypatch):
         found.extend(given)
         raise SystemExit(0)
 
-    monkeypatch.setattr("lockstep.experiments.running.dispatch.run_job", note)
+    monkeypatch.setattr("lockstep.experiments.running.jobs.run_together", note)
     monkeypatch.setattr(Runner, "run", lambda _, jobs: note(j.config for j in jobs))
     return found
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.experiments.running.same_code import RELEASED
+from lockstep.experiments.running.fingerprints import RELEASED
 from scripts.released_models import digests
 from tests.support import MLP, ROOT, TINY_DATA, summary
 

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
+from lockstep.experiments.config.overrides import meaning, parsed, spelled
+from lockstep.experiments.running.manifest import SweepManifest
 from lockstep.experiments.sweeps import grid
-from lockstep.experiments.sweeps.roster import Roster
-from lockstep.experiments.sweeps.values import meaning, parsed, spelled
 from lockstep.runs.folder import RunFolder
 from tests.support import MLP, ROOT, custom, summary
 
@@ -111,7 +111,7 @@ def test_only_spellings_of_one_value_mean_the_same():
 def test_the_costly_work_does_not_grow_with_the_jobs(command):
     def calls(jobs):
         with (
-            mock.patch.object(Roster, "read", wraps=Roster.read) as reads,
+            mock.patch.object(SweepManifest, "read", wraps=SweepManifest.read) as reads,
             mock.patch.object(grid, "resolved", wraps=grid.resolved) as resolves,
         ):
             assert command(f"{SWEEP} launcher=fused launcher.max_jobs=2 seed=range({jobs}) output_dir={jobs}s")[0] == 0

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from lockstep import UserError, verdict
-from lockstep.experiments.sweeps.judging import add_seeds
+from lockstep.experiments.sweeps.verdict import add_seeds
 from tests.support import MLP, TINY_DATA, cli, custom, run, summary
 
 VERDICT = "verdict accelerator=cpu output_dir=v"

@@ -21,7 +21,7 @@ PRELOADED = [
     "sklearn.datasets",
     "matplotlib.figure",
     "lockstep.experiments.cli",
-    "lockstep.experiments.running.dispatch",
+    "lockstep.experiments.executors",
 ]
 TRAINING_COMMANDS = ("train", "parity", "verdict", "sensitivity")
 

@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.core.files import to_json
 from lockstep.data.loader import BatchLoader
-from lockstep.experiments.sweeps.roster import Listing, Roster
+from lockstep.experiments.running.manifest import JobEntry, SweepManifest
 from lockstep.report.pages import write_parity_page, write_run_page
 from lockstep.runs.folder import RunFolder
 from lockstep.training.recorder import Recorder
@@ -190,7 +190,7 @@ def test_a_sweep_over_seeds_shows_paired_differences_coverage_time_and_memory(vi
         coverage |= {"warning": "Much was missed."} if job >= 6 else {}
         usage = {"train_seconds": job + 0.5, "peak_memory_bytes": job * 2**20}
         RunFolder(folder).summarize(found | usage | {"precision": coverage})
-    Roster(Path("s"), [], [Listing(point, str(job)) for job, point in enumerate(points)]).write()
+    SweepManifest(Path("s"), [], [JobEntry(point, str(job)) for job, point in enumerate(points)]).write()
     status, output = command("report run=s")
     # The gaps are 0.01, 0.02 and 0.03%, whose standard error is 0.00577%, and t(0.95, 2) is 2.92.
     gap, caveat = "+0.02% (+0.003% to +0.04%)", "In job 6 and 2 more: Much was missed."
@@ -238,8 +238,8 @@ def test_swept_text_stays_text_in_the_page_its_chart_and_the_csv(visit, command)
     for job in range(4):
         (folder / str(job)).mkdir(parents=True)
         RunFolder(folder / str(job)).summarize({"status": "finished", "metric": "loss", "test": {"loss": job + 1.0}})
-    jobs = [Listing({"data.target": text}, str(job)) for job, text in enumerate(HOSTILE)]
-    Roster(folder, HOSTILE, [*jobs, Listing({"data.target": "y"}, "4", HOSTILE[0])]).write()
+    jobs = [JobEntry({"data.target": text}, str(job)) for job, text in enumerate(HOSTILE)]
+    SweepManifest(folder, HOSTILE, [*jobs, JobEntry({"data.target": "y"}, "4", HOSTILE[0])]).write()
     assert command("report run=s")[0] == 0
     page = visit("s")
     assert texts(page, "#jobs code")[:4] == HOSTILE

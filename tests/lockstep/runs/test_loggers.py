@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.running.jobs import run_together
-from lockstep.experiments.sweeps.roster import Listing, Roster
+from lockstep.experiments.running.manifest import JobEntry, SweepManifest
 from lockstep.training.recorder import Recorder
 from tests.support import MLP, cli, job, rows, run, summary
 
@@ -106,7 +106,7 @@ def history(session):
 def test_each_job_of_a_fused_sweep_is_a_wandb_run_of_its_own_in_one_group():
     rates = [0.1, 0.2, 1e30]
     Path("rates").mkdir()
-    Roster(Path("rates"), [], [Listing({}, str(job)) for job in range(17)]).write()
+    SweepManifest(Path("rates"), [], [JobEntry({}, str(job)) for job in range(17)]).write()
     logged = f"{SHORT} logger=wandb logger.project=spirals"
     run_together([job(f"{logged} optimizer.lr={lr}", f"rates/{k}") for k, lr in enumerate(rates)])
     written = [session for k in range(3) for session in sessions(f"rates/{k}")]

@@ -1,7 +1,7 @@
 """What the tests of all vendors ask."""
 
 from lockstep.core.world import ALONE
-from lockstep.experiments.running.checking import check_parity
+from lockstep.experiments.running.parity import check_parity
 from lockstep.runs.checkpoints import Checkpoint
 from lockstep.training.migration import stored_state
 from tests.support import ROOT, advance, config, same_bits, snapshot, training

@@ -11,9 +11,9 @@ import torch
 
 from lockstep.engines.memory import free_bytes, needed_bytes
 from lockstep.experiments.builders import build
+from lockstep.experiments.executors.interface import Stack
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Fused
-from lockstep.experiments.sweeps.grid import SweepJob
 from lockstep.launch.processes import can_fork, usable_cores
 from lockstep.training.workload import Workload
 
@@ -28,7 +28,7 @@ _MEMORY_SHARE = 0.8  # of what is free, which leaves room for the estimate to be
 
 @dataclass(frozen=True)
 class Division:
-    parts: list[list[SweepJob]]  # each is one training
+    parts: list[Stack]  # each is one training
     explanation: str
     processes: int = 1
     fork: bool = False
@@ -36,7 +36,7 @@ class Division:
 
 @dataclass(frozen=True)
 class _Part:
-    jobs: list[SweepJob]
+    jobs: Stack
     workload: Workload
 
     @property
@@ -83,7 +83,7 @@ def estimate(config: Config) -> Workload | None:
         return None
 
 
-def divide(estimated: Sequence[tuple[list[SweepJob], Workload]]) -> Division:
+def divide(estimated: Sequence[tuple[Stack, Workload]]) -> Division:
     """Stay in this process, with all its threads, unless several of one thread each should end sooner."""
     stacks = [stack for stack, _ in estimated]
     config = stacks[0][0].config

@@ -1,8 +1,9 @@
-"""A run knows the code of each module of the user's project that it has imported, and refuses other code.
+"""A run knows its data, its starting weights and its code by their contents, and notices if they change.
 
-The project is whatever is not installed, with the package of a `_target_` if that was installed from a folder or a
-repository. Of Lockstep, only `models/` can belong to it: a file there that differs from the released one.
-The files and the environment variables that the code's arguments name count as code too.
+Its code is each module of the user's project that it has imported. The project is whatever is not installed, with the
+package of a `_target_` if that was installed from a folder or a repository. Of Lockstep, only `models/` can belong to
+it: a file there that differs from the released one. The files and the environment variables that the code's arguments
+name count as code too.
 """
 
 import ast
@@ -25,20 +26,88 @@ from weakref import WeakKeyDictionary
 import lockstep
 from lockstep.core.environment import REFERENCE, expanded
 from lockstep.core.errors import UserError
-from lockstep.core.files import file_digest
+from lockstep.core.files import file_digest, to_json
 from lockstep.core.trees import leaves, named_leaves
 from lockstep.experiments.config.secrets import SECRET_NAME
+from lockstep.experiments.running.manifest import sweep_of
+from lockstep.experiments.running.upgrade import earlier_digest, recorded_modules
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Section, Target
+from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.model import Hf
 from lockstep.runs.folder import RunFolder
 
 RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest of each file there
-_STEM = "own_code"
+_CODE, _START = "own_code", "init_from"  # the stems of the records in a run's folder
 _FROM_A_FILE = "_lockstep_custom_"  # in the name of a module that a `file` key has named
 _OURS = ("lockstep", "hydra_plugins", "__main__", "__mp_main__")
 
 _as_imported: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
+
+
+def check_data(folder: RunFolder, data_info: dict[str, Any], fingerprint: str | None = None) -> None:
+    """Refuse data that is not what the run began with. A checkpoint's `fingerprint` outlives a lost data.json."""
+    before = (folder.data_info() or {}) | ({"fingerprint": fingerprint} if fingerprint else {})
+    now = json.loads(to_json(data_info))
+    if changed := [key for key in before if key in now and now[key] != before[key]]:
+        raise UserError(
+            f"The data has changed since {folder.path} began, in its {changed[0]}. "
+            "Restore it, or choose another output_dir."
+        )
+
+
+def check_against_sweep(config: Config, data_info: dict[str, Any]) -> None:
+    """A job must find the data that its sweep's earlier jobs found in the same place, or their mean is of two."""
+    if not isinstance(config.data, Own):
+        return
+    source = source_of(config.plain())
+    for other in map(RunFolder, sweep_of(Path(config.output_dir)).run_folders()):
+        frozen = other.path / "config.yaml"
+        is_alike = frozen.is_file() and _stored_source(frozen.absolute(), frozen.stat().st_mtime_ns) == source
+        if is_alike and other.is_trained() and other.data_info():
+            check_data(other, {"fingerprint": data_info["fingerprint"]})
+            return
+
+
+def source_of(config: dict[str, Any]) -> str:
+    """All of a config that bears on the data."""
+    data = {key: value for key, value in config["data"].items() if key not in ("root", "download")}
+    paths = {key: Path(data[key]).expanduser().resolve() for key in ("path", "test_path") if type(data.get(key)) is str}
+    start = config["model"].get("init_from")  # whose training samples stay out of the test split
+    tokenizes = config["model"].get("library") == "transformers"
+    model = [config["model"][key] for key in ("name", "max_length")] if tokenizes else None
+    return repr([sorted((data | paths).items()), config["task"], config["loss"]["_target_"] is None, model, start])
+
+
+@lru_cache(maxsize=2**14)  # each job of a sweep asks about the same neighbours
+def _stored_source(frozen: Path, _written_at: int) -> str:
+    return source_of(RunFolder(frozen.parent).config() or {})
+
+
+def keep_start(folder: RunFolder, config: Config) -> None:
+    """Record a hash of the starting weights in the folder of a run that begins."""
+    (folder.path / f"{_START}.json").unlink(missing_ok=True)
+    if digest := _start_digest(config):
+        folder.keep(_START, {"sha256": digest})
+
+
+def check_start(folder: RunFolder, config: Config) -> None:
+    """Refuse to reuse a finished run if the file that it started from has changed since."""
+    if digest := _start_digest(config):
+        with suppress(FileNotFoundError, ValueError):
+            if json.loads((folder.path / f"{_START}.json").read_bytes()) != {"sha256": digest}:
+                raise UserError(
+                    f"The weights of {config.model.init_from} have changed since {folder.path} started from them. "
+                    "Restore them, or choose another output_dir."
+                )
+
+
+def _start_digest(config: Config) -> str | None:
+    if not isinstance(config.model.init_from, str):
+        return None
+    path = Path(config.model.init_from).expanduser()
+    file = RunFolder(path).weights() if path.is_dir() else path
+    return file_digest(file) if file.is_file() else None
 
 
 def keep_code(folder: RunFolder, config: Config, modules: dict[str, Any], afresh: bool = False) -> None:
@@ -48,7 +117,7 @@ def keep_code(folder: RunFolder, config: Config, modules: dict[str, Any], afresh
     read = {"variables": _variables(config), "files": _files(config)}
     now = named | read | before | {"modules": modules | before.get("modules", {})}
     if now != before:
-        folder.keep(_STEM, now)
+        folder.keep(_CODE, now)
 
 
 def project_modules(config: Config) -> dict[str, Any]:
@@ -72,19 +141,19 @@ def project_modules(config: Config) -> dict[str, Any]:
 
 
 def check_code(folder: RunFolder, config: Config, only_imported: bool = False) -> None:
-    if not config.allow_changed_code and (changed := next(changes(folder, config, only_imported), None)):
+    if not config.allow_changed_code and (changed := next(code_changes(folder, config, only_imported), None)):
         raise UserError(
             f"{changed} has changed since {folder.path} began. Restore it, or train anew in another output_dir. "
             "If the change does not matter, add allow_changed_code=true."
         )
 
 
-def changes(folder: RunFolder, config: Config, only_imported: bool = False) -> Iterator[str]:
+def code_changes(folder: RunFolder, config: Config, only_imported: bool = False) -> Iterator[str]:
     """The files and environment variables that are not as the run recorded them."""
     record = _record(folder, config)
     for file, module, before in _recorded_files(record, config):
         is_used = module or not only_imported
-        if file and is_used and before != _digest_in_use(file, module) and before != _sha256(file.read_bytes()):
+        if file and is_used and before != _digest_in_use(file, module) and before != earlier_digest(file):
             yield os.path.relpath(file)
     for key, now in _variables(config).items():
         if record.get("variables", {}).get(key, now) != now:
@@ -94,12 +163,12 @@ def changes(folder: RunFolder, config: Config, only_imported: bool = False) -> I
             yield name
 
 
-def conflict(folders: Iterable[Path]) -> str | None:
+def code_conflict(folders: Iterable[Path]) -> str | None:
     """Say so if two of these runs have trained with different versions of a module or a file."""
     first: dict[str, tuple[Path, str]] = {}
     for folder in folders:
         with suppress(FileNotFoundError, ValueError):
-            record = json.loads((folder / f"{_STEM}.json").read_bytes())
+            record = json.loads((folder / f"{_CODE}.json").read_bytes())
             modules = {f"the module {name}": module["digest"] for name, module in record.get("modules", {}).items()}
             for name, own in (modules | record.get("files", {})).items():
                 other, digest = first.setdefault(name, (folder, own))
@@ -108,7 +177,7 @@ def conflict(folders: Iterable[Path]) -> str | None:
     return None
 
 
-def digest(source: bytes) -> str:
+def code_digest(source: bytes) -> str:
     """Of what the code does, without its comments, docstrings and layout, and the same under every Python."""
 
     def essence(node: object) -> object:
@@ -127,7 +196,7 @@ def digest(source: bytes) -> str:
 
 
 def _record(folder: RunFolder, config: Config) -> dict[str, Any]:
-    file = folder.path / f"{_STEM}.json"
+    file = folder.path / f"{_CODE}.json"
     try:
         return json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
@@ -139,15 +208,11 @@ def _record(folder: RunFolder, config: Config) -> dict[str, Any]:
 def _recorded_files(record: dict[str, Any], config: Config) -> Iterator[tuple[Path | None, ModuleType | None, str]]:
     """Where each is now, its module if this process has imported it, and its digest then."""
     named = _named_files(config)
-    modules = dict(record.get("modules", {}))
-    for group, section in config:
-        if group in named and group in record:
-            yield named[group], _module_at(named[group]), record[group]
-        elif isinstance(section, Target) and group in record and not str(section.target).startswith("lockstep."):
-            # Format 2 recorded only the module of each `_target_`, and by its bytes.
-            modules[str(section.target).rpartition(".")[0]] = {"file": "", "digest": record[group]}
+    for group, file in named.items():
+        if group in record:
+            yield file, _module_at(file), record[group]
     roots: list[str | Path] = [*sys.path, *(parent for file in named.values() for parent in file.resolve().parents)]
-    for name, then in modules.items():
+    for name, then in recorded_modules(record, config, named).items():
         module = sys.modules.get(name)
         places = [Path(_file_of(module))] if module else [*_places(name, roots), Path(then["file"])]
         yield next(filter(Path.is_file, places), None), module, then["digest"]
@@ -192,7 +257,7 @@ def _digest_in_use(file: Path, module: ModuleType | None) -> str:
 
 @lru_cache(maxsize=2**12)
 def _digest_of(file: Path, *_version: int) -> str:
-    found = digest(file.read_bytes())
+    found = code_digest(file.read_bytes())
     return "released" if found == json.loads(RELEASED.read_bytes()).get(file.name) else found
 
 
@@ -207,7 +272,7 @@ def _files(config: Config, with_pretrained: bool = True) -> dict[str, str]:
     names = leaves(_arguments(config))
     if with_pretrained and isinstance(config.model, Hf):  # of which a trained run has its own copy
         names.append(config.model.name)
-    found = {}
+    found: dict[str, str] = {}
     for name in (name for name in names if name and isinstance(name, str)):
         with suppress(OSError, RuntimeError, ValueError):  # it is no path
             path = Path(name).expanduser()

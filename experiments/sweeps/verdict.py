@@ -2,38 +2,36 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from hydra.types import HydraContext
-from omegaconf import DictConfig
-
-from lockstep.core.equivalence import FIRST_LOOK, Verdict, decide, doubt_about_margin
+from lockstep.core.equivalence import FIRST_LOOK, Verdict, decide
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
-from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
+from lockstep.experiments.executors import Job, executor_for
+from lockstep.experiments.running.fingerprints import code_changes, source_of
+from lockstep.experiments.running.manifest import Point, bare
 from lockstep.experiments.running.outcome import Outcome
-from lockstep.experiments.running.same_code import changes
+from lockstep.experiments.running.preflight import OWN_LOSS, what_is_tested
+from lockstep.experiments.running.resuming import conditions_of, effective
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.machine import Slurm
-from lockstep.experiments.sweeps import evidence
-from lockstep.experiments.sweeps.grid import Grid, SweepJob, check_size
-from lockstep.experiments.sweeps.launching import names_a_launcher
-from lockstep.experiments.sweeps.roster import MARKER
-from lockstep.experiments.sweeps.runner import Runner
-from lockstep.experiments.sweeps.tabulation import print_failures, tabulate
-from lockstep.experiments.sweeps.values import bare
-from lockstep.report.console import console, print_messages
-from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict, signed, with_interval
-from lockstep.runs.folder import FORMAT_VERSION, PAGE, RunFolder, is_vacant
+from lockstep.experiments.schema.logging import NoLogger
+from lockstep.report.verdict_text import VERDICT_FILE, signed, with_interval
+from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 
 log = logging.getLogger("lockstep.verdict")
 
 _SEEDS_FOR_SAME = 5  # three that agree would pass, half of the time, a candidate that fails on one seed in five
 _UNTRAINED = "untrained"  # the folder of the runs of no steps
+# These change how a sample reaches the model, and not which samples are tested.
+_PREPARATION = {"ignore", "categorical", "ids", "dates", "scaling", "shape", "context", "val_fraction", "train_tokens"}
+_SCORED_BY_THE_BATCH = (
+    "The same untrained weights get another loss on batches of this size, so the two losses measure different things. "
+    "If that is only noise, add verdict.allow_other_test=true."
+)
 
 # Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
 TrainSeeds = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
@@ -60,60 +58,36 @@ def add_seeds(values: Sequence[str], train: TrainSeeds, margin: float, max_seeds
         seeds = enough if early == candidates else min(seeds + seeds // 3, max_seeds)
 
 
-def judge(arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
-    print_messages()
-    trial = _Comparison(arguments, base, context)
-    folder = trial.grid.folder
-    if not is_vacant(folder) and not (folder / MARKER).is_file():
-        raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
+class Comparison:
+    """The jobs of a verdict, and what is known from them so far. The first of the key's values is the baseline."""
 
-    trial.grid.tell_ignored()
-    status = "finished"
-    with trial.runner.numbering.holding_the_folder():
-        try:
-            trial.run()
-        except KeyboardInterrupt:
-            status = "interrupted"
-        if trial.runner.numbers:
-            trial.write(status)
-            print_failures(tabulate(folder))
-    if status == "interrupted":
-        raise Unfinished(f"Interrupted. To resume, run the same command with output_dir={folder}", INTERRUPTED)
-    report = read_verdict(folder)
-    print_verdict(report)
-    console.print(f"Verdict folder: {folder}\nReport: {folder / PAGE}", soft_wrap=True)
-    if others := [each for each in report["candidates"] if each["outcome"] not in ("same", "better")]:
-        raise Unfinished("; ".join(f"{each['overrides'][0]} is {each['outcome']}" for each in others) + ".", FAILED)
-
-
-class _Comparison:
-    """The jobs of a verdict, and what is known from them so far."""
-
-    def __init__(self, arguments: Sequence[str], base: DictConfig, context: HydraContext) -> None:
-        given = Grid(arguments, base, context.config_loader)
-        self._key, self._values = _compared(given)
-        first = given.job(0, given.first_point()).config
-        _check_launch(first, base)
-        assert first.verdict
-        self._margin = first.verdict.margin
-        if doubt := doubt_about_margin(self._margin):
-            log.warning(doubt)
-        self._seeds = range(first.seed, first.seed + first.verdict.max_seeds)
-        check_size(len(self._values) * len(self._seeds), first.sweep.max_jobs)
-
-        others = [argument for argument in arguments if argument.lstrip("+").partition("=")[0] != "seed"]
-        self.grid = Grid([*others, f"seed=range({self._seeds.start},{self._seeds.stop})"], base, context.config_loader)
-        self.runner = Runner(self.grid, arguments)
-        self._jobs: dict[str, list[SweepJob]] = {value: [] for value in self._values}  # by value, and then by seed
+    def __init__(self, key: str, values: Sequence[str], seeds: range, margin: float, folder: Path) -> None:
+        self._key = key
+        self._values = values
+        self._seeds = seeds
+        self._margin = margin
+        self._folder = folder
+        self._jobs: dict[str, list[Job]] = {value: [] for value in self._values}  # by value, and then by seed
         self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}
         self._verdicts: dict[str, Verdict] = {}
         self._untrained_losses: dict[str, float] = {}
         self._edited: set[str] = set()  # what has changed since a job ran it, and was allowed to
 
-    def run(self) -> None:
-        if set(map(bare, self.runner.numbering.roster.keys)) - {bare(self._key), "seed"}:
-            raise UserError(f"{self.grid.folder} holds a sweep over other keys. Choose another output_dir.")
-        for found in add_seeds(self._values, self._train, self._margin, len(self._seeds)):
+    def run(self, jobs_at: Callable[[Iterable[Point]], list[Job]], run: Callable[[list[Job]], list[Outcome]]) -> None:
+        """`jobs_at` makes the jobs of some points, and `run` tells how jobs end."""
+
+        def train(values: Sequence[str], seeds: int) -> dict[str, list[float]]:
+            new = self._seeds[len(self._jobs[values[0]]) : seeds]
+            jobs = jobs_at({self._key: value, "seed": str(seed)} for seed in new for value in values)
+            if new.start == self._seeds.start:
+                _check_same_test(self._key, {job.point[self._key]: job.config for job in jobs[: len(values)]})
+            for job, outcome in zip(jobs, run(jobs), strict=True):
+                self._edited.update(code_changes(RunFolder(job.path), job.config))
+                self._jobs[job.point[self._key]].append(job)
+                self._outcomes[job.point[self._key]].append(outcome)
+            return self._comparable_losses(values)
+
+        for found in add_seeds(self._values, train, self._margin, len(self._seeds)):
             found = {value: self._with_evidence(own) for value, own in found.items()}
             self._verdicts |= found
             self.write("running")
@@ -123,15 +97,7 @@ class _Comparison:
                 outcome = "the same" if own.outcome == "same" else own.outcome
                 log.info(f"After {len(own.gaps)} seeds, {self._key}={value} is {outcome}: {gap}")
 
-    def _train(self, values: Sequence[str], seeds: int) -> dict[str, list[float]]:
-        new = self._seeds[len(self._jobs[values[0]]) : seeds]
-        jobs = self.runner.numbering.jobs({self._key: value, "seed": str(seed)} for seed in new for value in values)
-        if new.start == self._seeds.start:
-            evidence.check_same_test(self._key, {job.point[self._key]: job.config for job in jobs[: len(values)]})
-        for job, outcome in zip(jobs, self.runner.run(jobs), strict=True):
-            self._edited.update(changes(RunFolder(Path(job.config.output_dir)), job.config))
-            self._jobs[job.point[self._key]].append(job)
-            self._outcomes[job.point[self._key]].append(outcome)
+    def _comparable_losses(self, values: Sequence[str]) -> dict[str, list[float]]:
         losses = {value: self._losses(value) for value in values if not self._obstacle(value)}
         for value in list(losses) if values[0] in losses else ():
             if reason := self._doubt(value):
@@ -158,8 +124,8 @@ class _Comparison:
     def _untrained(self, value: str) -> float:
         if value not in self._untrained_losses:
             job = self._jobs[value][0]
-            folder = self.grid.folder / _UNTRAINED / str(job.number)
-            self._untrained_losses[value] = _loss(evidence.untrained(job.config, folder))
+            folder = self._folder / _UNTRAINED / str(job.number)
+            self._untrained_losses[value] = _loss(_run_untrained(job.config, folder))
         return self._untrained_losses[value]
 
     def _doubt(self, value: str) -> str | None:
@@ -173,12 +139,12 @@ class _Comparison:
         compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
         if compares_precisions and (missed := precisions[0].get("warning") or precisions[1].get("warning")):
             return missed
-        if evidence.may_score_by_the_batch(bare(self._key), self._jobs[value][0].config):
+        if _may_score_by_the_batch(bare(self._key), self._jobs[value][0].config):
             before, after = self._untrained(baseline), self._untrained(value)
             if abs(after - before) > self._margin * abs(before):
-                return evidence.SCORED_BY_THE_BATCH
+                return _SCORED_BY_THE_BATCH
         sides = [ours, theirs] if group in ("accelerator", "experiment") else [ours + theirs]
-        return next(filter(None, map(evidence.doubt_about_devices, sides)), None)
+        return next(filter(None, map(_doubt_about_devices, sides)), None)
 
     def _obstacle(self, value: str) -> str | None:
         """Why this value's losses cannot be compared, if they cannot."""
@@ -206,7 +172,7 @@ class _Comparison:
             "candidates": [self._trainings(value) | self._finding(value) for value in candidates],
             "caveats": sorted(edits),
         }
-        write_atomically(self.grid.folder / VERDICT_FILE, to_json(report, indent=2))
+        write_atomically(self._folder / VERDICT_FILE, to_json(report, indent=2))
 
     def _trainings(self, value: str) -> dict[str, Any]:
         return {
@@ -233,30 +199,47 @@ class _Comparison:
         }
 
 
-def _compared(grid: Grid) -> tuple[str, list[str]]:
-    """The swept key and its values."""
-    if any(override.key_or_group == "seed" for override in grid.swept.values()):
-        raise UserError("A verdict adds seeds itself. Give only the first as seed, and the most as verdict.max_seeds.")
-    if len(grid.swept) != 1:
-        found = f"this command sweeps {' and '.join(grid.swept)}" if grid.swept else "this command sweeps none"
-        raise UserError(
-            f"A verdict compares the values of one key, and {found}. "
-            "List the baseline and then the candidates, as in precision=fp32,fp8."
-        )
-    ((key, override),) = grid.swept.items()
-    if not override.is_discrete_sweep():
-        raise UserError(f"{key} is an interval. List the baseline and then the candidates.")
-    values = [point[key] for point in grid.points(grid.job(0, grid.first_point()).config.sweep.max_jobs)]
-    if len(set(values)) < len(values):
-        raise UserError(f"{override.input_line} has a value twice. Give each once.")
-    return key, values
+def _check_same_test(key: str, configs: Mapping[str, Config]) -> None:
+    """Refuse to compare losses that are of other samples, or that measure something else. `configs` are by value."""
+    (baseline, first), *candidates = configs.items()
+    assert first.verdict
+    key = bare(key)
+    for value, config in () if first.verdict.allow_other_test else candidates:
+        if source_of(config.plain()) != source_of(first.plain()) or config.loss != first.loss:
+            with_inputs = key.partition(".")[0] != "model" and key.removeprefix("data.") not in _PREPARATION
+            ours, theirs = (what_is_tested(each, with_inputs) for each in (first, config))
+            if differing := [name for name in ours if ours[name] != theirs[name]]:
+                raise UserError(
+                    f"{key}={baseline} and {key}={value} differ in {differing[0]}, so their losses cannot be compared. "
+                    "If they do measure the same thing, add verdict.allow_other_test=true."
+                )
 
 
-def _check_launch(config: Config, base: DictConfig) -> None:
-    if config.search or names_a_launcher(base):
-        raise UserError("A verdict chooses and numbers its own jobs. Drop search and hydra/launcher.")
-    if isinstance(config.launcher, Slurm) and (config.launcher.dry_run or not config.launcher.wait):
-        raise UserError("A verdict adds seeds by the results so far. Add launcher.wait=true, without a dry run.")
+def _may_score_by_the_batch(key: str, job: Config) -> bool:
+    """A loss of the user's is scored on batches like those of training, and may depend on their size."""
+    assert job.verdict
+    if key not in ("train.batch_size", "train.accumulate") or job.verdict.allow_other_test:
+        return False
+    return (RunFolder(Path(job.output_dir)).data_info() or {}).get("task") in OWN_LOSS
+
+
+def _run_untrained(job: Config, folder: Path) -> Outcome:
+    """The scores with which a job began, from a run of no steps in `folder`."""
+    config = effective(job)
+    train = config.train.model_copy(update={"max_steps": 0, "min_accuracy": None, "compile": False})
+    config = config.model_copy(update={"train": train, "output_dir": str(folder), "logger": NoLogger(name="none")})
+    log.info("\nScoring the untrained model")
+    executor_for(config).run([Job(config)])
+    outcome = Outcome.read(folder)
+    if outcome.status not in ("finished", "diverged"):
+        raise UserError(f"The untrained model could not be scored in {folder}. {outcome.summary.get('error', '')}")
+    return outcome
+
+
+def _doubt_about_devices(outcomes: Sequence[Outcome]) -> str | None:
+    """With `accelerator=auto`, the jobs of two commands may have found different devices."""
+    devices = sorted({conditions_of(RunFolder(outcome.folder)).get("device", "") for outcome in outcomes} - {""})
+    return f"Its jobs have run on {' and '.join(devices)}. Name one as accelerator." if devices[1:] else None
 
 
 def _has_diverged(outcome: Outcome) -> bool:

@@ -1,15 +1,34 @@
 """A config's parity check."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
+from lockstep.core.files import to_json, write_atomically
 from lockstep.core.world import World
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.optimizers import build_optimizer
+from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.precision import Quantized
-from lockstep.parity.findings import Report
+from lockstep.parity.findings import Report, as_json
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.trainings import check_training, usual_tolerances
+from lockstep.report.console import print_messages
+from lockstep.report.pages import write_parity_page
+from lockstep.runs.folder import FORMAT_VERSION, locked
 
 _MSAMP_UPDATES = 0.25  # its rounded moments stay in the worker, so the reference cannot restart from them
+
+
+def check_into_folder(configs: Sequence[Config]) -> None:
+    (config,) = configs
+    folder = Path(config.output_dir)
+    print_messages()
+    with locked(folder):
+        title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"
+        check = {"format_version": FORMAT_VERSION, "title": title, **as_json(run_on_all_ranks(check_parity, config))}
+        write_atomically(folder / "parity.json", to_json(check | {"config": config.plain()}, indent=2))
+        write_parity_page(folder)
 
 
 def check_parity(world: World, config: Config) -> Report:

@@ -1,0 +1,150 @@
+"""What Lockstep's sweeper does with a command line: it validates every job, runs them, and tabulates the folder."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import env_override
+
+from lockstep.core.equivalence import doubt_about_margin
+from lockstep.core.errors import UserError
+from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
+from lockstep.experiments.config.composition import raw
+from lockstep.experiments.executors import HydraSetup
+from lockstep.experiments.running.manifest import MANIFEST, bare
+from lockstep.experiments.running.preflight import check_data_sets
+from lockstep.experiments.schema import HalvingSearch, Optuna
+from lockstep.experiments.schema.machine import Slurm
+from lockstep.experiments.sweeps.grid import Grid, check_size, with_params
+from lockstep.experiments.sweeps.runner import Runner
+from lockstep.experiments.sweeps.search import Halving, OptunaSearch, by_setting
+from lockstep.experiments.sweeps.tabulation import print_failures, print_sweep, tabulate
+from lockstep.experiments.sweeps.verdict import Comparison
+from lockstep.report.console import console, print_messages
+from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict
+from lockstep.runs.folder import PAGE, is_vacant
+
+log = logging.getLogger("lockstep.sweep")
+
+
+def sweep_or_judge(arguments: Sequence[str], params: Mapping[str, Any], hydra: HydraSetup) -> None:
+    print_messages()
+    variables = raw(hydra.config.hydra.job.env_set)
+    with env_override({name: value for name, value in variables.items() if "${" not in value}):  # which all jobs share
+        grid = Grid(with_params(arguments, params), hydra.config, hydra.context.config_loader)
+        if "verdict" in hydra.config:
+            _judge(grid, hydra)
+        else:
+            _sweep(grid, hydra)
+
+
+def _sweep(grid: Grid, hydra: HydraSetup) -> None:
+    settings = grid.job(0, grid.first_point()).config  # for what all jobs share
+    limit = settings.sweep.max_jobs
+    search = None
+    if settings.length_share < 1:
+        raise UserError("A search sets search.share itself. Drop it, and use search.rungs and search.factor.")
+    if isinstance(settings.search, Optuna):
+        check_size(settings.search.trials, limit)
+        search = OptunaSearch(grid, settings.search)
+    is_sweep = (grid.folder / MANIFEST).is_file() and not (grid.folder / VERDICT_FILE).exists()
+    if not is_vacant(grid.folder) and not is_sweep:
+        raise UserError(f"{grid.folder} holds something other than a Lockstep sweep. Choose another output_dir.")
+
+    runner = Runner(grid, grid.arguments, settings, hydra)
+    jobs = search.extremes() if search else runner.numbering.jobs(grid.points(limit))
+    if isinstance(settings.search, HalvingSearch) and len(by_setting(jobs)) < 2:
+        raise UserError("search=halving needs settings to choose from. Sweep more than the seed: optimizer.lr=0.1,0.3")
+    if getattr(settings.launcher, "dry_run", False):
+        runner.executor.run(jobs)
+        return
+
+    grid.tell_ignored()
+    with runner.numbering.holding_the_folder():
+        interrupted = False
+        try:
+            if search:
+                check_data_sets([job.config for job in jobs])
+                search.run(runner)
+            elif settings.search:
+                Halving(runner, settings.search).run(jobs)
+            else:
+                runner.run(jobs)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            entries = tabulate(grid.folder) if runner.numbers else []
+    if entries:
+        print_sweep(entries)
+    console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)
+    if interrupted:
+        raise _interruption(grid.folder)
+    statuses = [entries[number].status for number in runner.numbers]
+    if failures := sum(status not in ("finished", "stopped", *runner.pending) for status in statuses):
+        raise Unfinished(f"{failures} of {len(statuses)} jobs did not finish.", FAILED)
+
+
+def _judge(given: Grid, hydra: HydraSetup) -> None:
+    key, values = _compared(given)
+    settings = given.job(0, given.first_point()).config
+    if settings.search or hydra.names_a_launcher:
+        raise UserError("A verdict chooses and numbers its own jobs. Drop search and hydra/launcher.")
+    if isinstance(settings.launcher, Slurm) and (settings.launcher.dry_run or not settings.launcher.wait):
+        raise UserError("A verdict adds seeds by the results so far. Add launcher.wait=true, without a dry run.")
+    assert settings.verdict
+    if doubt := doubt_about_margin(settings.verdict.margin):
+        log.warning(doubt)
+    seeds = range(settings.seed, settings.seed + settings.verdict.max_seeds)
+    check_size(len(values) * len(seeds), settings.sweep.max_jobs)
+
+    others = [argument for argument in given.arguments if bare(argument).partition("=")[0] != "seed"]
+    grid = Grid([*others, f"seed=range({seeds.start},{seeds.stop})"], hydra.config, hydra.context.config_loader)
+    folder = grid.folder
+    runner = Runner(grid, given.arguments, settings)
+    if not is_vacant(folder) and not (folder / MANIFEST).is_file():
+        raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
+
+    grid.tell_ignored()
+    comparison = Comparison(key, values, seeds, settings.verdict.margin, folder)
+    status = "finished"
+    with runner.numbering.holding_the_folder():
+        if set(map(bare, runner.manifest.keys)) - {bare(key), "seed"}:
+            raise UserError(f"{folder} holds a sweep over other keys. Choose another output_dir.")
+        try:
+            comparison.run(runner.numbering.jobs, runner.run)
+        except KeyboardInterrupt:
+            status = "interrupted"
+        if runner.numbers:
+            comparison.write(status)
+            print_failures(tabulate(folder))
+    if status == "interrupted":
+        raise _interruption(folder)
+    report = read_verdict(folder)
+    print_verdict(report)
+    console.print(f"Verdict folder: {folder}\nReport: {folder / PAGE}", soft_wrap=True)
+    if missed := [each for each in report["candidates"] if each["outcome"] not in ("same", "better")]:
+        raise Unfinished("; ".join(f"{each['overrides'][0]} is {each['outcome']}" for each in missed) + ".", FAILED)
+
+
+def _compared(grid: Grid) -> tuple[str, list[str]]:
+    """The swept key and its values."""
+    if any(override.key_or_group == "seed" for override in grid.swept.values()):
+        raise UserError("A verdict adds seeds itself. Give only the first as seed, and the most as verdict.max_seeds.")
+    if len(grid.swept) != 1:
+        found = f"this command sweeps {' and '.join(grid.swept)}" if grid.swept else "this command sweeps none"
+        raise UserError(
+            f"A verdict compares the values of one key, and {found}. "
+            "List the baseline and then the candidates, as in precision=fp32,fp8."
+        )
+    ((key, override),) = grid.swept.items()
+    if not override.is_discrete_sweep():
+        raise UserError(f"{key} is an interval. List the baseline and then the candidates.")
+    values = [point[key] for point in grid.points(grid.job(0, grid.first_point()).config.sweep.max_jobs)]
+    if len(set(values)) < len(values):
+        raise UserError(f"{override.input_line} has a value twice. Give each once.")
+    return key, values
+
+
+def _interruption(folder: Path) -> Unfinished:
+    return Unfinished(f"Interrupted. To resume, run the same command with output_dir={folder}", INTERRUPTED)
