@@ -37,9 +37,9 @@ class Queue:
 
     def run(self, jobs: Sequence[Job]) -> bool:
         """Submit the jobs that are neither done nor queued."""
+        print_messages()
         configs = [job.config for job in jobs]
         top = self.sweep.folder if self.sweep else jobs[0].path
-        print_messages()
         launcher = configs[0].launcher
         assert isinstance(launcher, Slurm)
         queue = {} if launcher.dry_run else slurm.queue(open_jobs(job.path for job in jobs))
@@ -47,11 +47,11 @@ class Queue:
             raise UserError(
                 f"squeue does not answer, so the jobs of {top} may still be queued. Try again once it does."
             )
-        live = {config.output_dir: job for config in configs if (job := _job_of(config)) in queue}
+        live = {config.output_dir: job_id for config in configs if (job_id := _id_of(config)) in queue}
         waiting = unfinished([config for config in configs if starts_ranks(config)])
         waiting = [config for config in waiting if config.output_dir not in live]
-        for folder, job in live.items():
-            log.info(f"{folder} is in the queue already, as job {job}.")
+        for folder, job_id in live.items():
+            log.info(f"{folder} is in the queue already, as job {job_id}.")
         if launcher.dry_run:
             console.print(_submission(configs[0], top)[0].script(len(waiting)), soft_wrap=True)
             return False
@@ -65,7 +65,7 @@ class Queue:
         return launcher.wait or not (waiting or live)
 
 
-def _job_of(config: Config) -> str:
+def _id_of(config: Config) -> str:
     return RunFolder(Path(config.output_dir)).summary().get("slurm_job", "")
 
 
@@ -94,9 +94,9 @@ def _submit(
         imported = [Path(module["file"]) for module in project_modules(configs[0]).values()]
         snapshot(code, imported if any(_targets(config.plain()) for config in configs) else None)
         with submission.held(rank.under_slurm, [str((folder / SLURM_DIR).absolute()) for folder in folders]) as ids:
-            for config, folder, job in zip(configs, folders, ids, strict=True):
+            for config, folder, job_id in zip(configs, folders, ids, strict=True):
                 with locked(folder):
-                    mark(config, job)
+                    mark(config, job_id)
                     RankStatusDir(folder / SLURM_DIR).post(_order(function, config, code, sweep))
     except UserError:
         shutil.rmtree(top / SLURM_DIR if new else code, ignore_errors=True)
@@ -108,10 +108,10 @@ def _submit(
     return ids
 
 
-def _mark_queued(config: Config, job: str) -> None:
+def _mark_queued(config: Config, job_id: str) -> None:
     folder = RunFolder(Path(config.output_dir))
     steps = folder.summary().get("steps", 0)
-    folder.begin(config.plain(), {"status": "queued", "steps": steps, "slurm_job": job})
+    folder.begin(config.plain(), {"status": "queued", "steps": steps, "slurm_job": job_id})
 
 
 def _targets(values: dict[str, Any]) -> list[str]:
@@ -138,7 +138,7 @@ def _follow(configs: Sequence[Config]) -> None:
     """Say how the jobs stand whenever that changes, until none is in the queue."""
     said = ""
     try:
-        for queue in _until_gone(lambda: list(filter(None, map(_job_of, configs)))):
+        for queue in _until_gone(lambda: list(filter(None, map(_id_of, configs)))):
             counts = count_by_status(Outcome.read_all([Path(config.output_dir) for config in configs], queue))
             if counts != said:
                 log.info(said := counts)
