@@ -25,6 +25,7 @@ from lockstep.engines.state import State, restore
 from lockstep.engines.tracing import Trace
 from lockstep.engines.update import Hyperparameters, update
 from lockstep.engines.vmapping import CannotVmap, over_members
+from lockstep.modules.tensors import preserved
 from lockstep.optim.lasting import LastingOptimizer
 
 
@@ -162,8 +163,9 @@ class StackedEngine:
         return self._update(block, gradients)
 
     def _running(self, state: State) -> dict[str, Tensor]:
-        """The buffers, without the frozen parameters."""
-        return {name: state.buffers[name] for name, _ in self._learner.network.model.named_buffers()}
+        """The buffers, without the frozen parameters and the model's caches."""
+        own = self._learner.network.model.named_buffers()
+        return {name: state.buffers[name] for name, _ in own if name in state.buffers}
 
     def _gradients(self, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
         return self._learner.gradients(self._differentiate, shard, state, inputs, targets)
@@ -204,7 +206,8 @@ class StackedEngine:
 
     def _compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Trace:
         """Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole."""
-        trace = Trace(function, arguments, "fake")
+        with preserved(self._learner.network.model):  # which would keep a fake tensor in a cache
+            trace = Trace(function, arguments, "fake")
         options = {}
         if self._members_last:
             narrow.keep_members_last(trace.graph)

@@ -14,6 +14,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import tree_map
 from lockstep.engines.kernels.mode import use_stack_kernels
+from lockstep.engines.kernels.rewrites import use_rewrites
 from lockstep.engines.learner import Learner
 from lockstep.engines.member import Member
 from lockstep.engines.memory import Footprint, within_memory
@@ -92,6 +93,7 @@ class Members:
     precision: Precision
     clock: Clock = field(default_factory=Clock)  # of the precision's rules
     stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/kernels`
+    rewrites: bool = False  # and whether it needs those for the calls that vmap cannot take
 
     @property
     def setup(self) -> ModelSetup:
@@ -138,6 +140,8 @@ class Members:
         )
         if self.stack_kernels:
             use_stack_kernels(network, self.info.draws)
+        if self.rewrites:
+            use_rewrites(network)
         return network
 
     def trial_network(self, model: nn.Module) -> Network:
