@@ -53,6 +53,14 @@ def replicate(model: nn.Module, optimizer: torch.optim.Optimizer, layout: Layout
     return Trainer(model, optimizer, layout)
 
 
+def _padding_obstacle(model: nn.Module) -> str | None:
+    """vmap joins the replicas' tables into one, and a backward pass outside it spares only the first padding row."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
+            return f"vmap ignores the padding_idx of {name}"
+    return None
+
+
 class Trainer:
     """Call it with a batch to train. The model holds the new weights, and the optimizer its state."""
 
@@ -66,7 +74,7 @@ class Trainer:
         world = World.current()
         self._replicas = LocalReplicas(layout, world)
         self._in_turn = False
-        if obstacle := static_vmap_obstacle(model):
+        if obstacle := _padding_obstacle(model) or static_vmap_obstacle(model):
             self._take_turns(obstacle)
         for tensor in (*model.parameters(), *model.buffers()) if world.size > 1 else ():
             tensor.detach().copy_(world.first(tensor.detach()))
