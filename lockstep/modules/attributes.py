@@ -108,7 +108,7 @@ def fingerprints(model: nn.Module) -> dict[str, Any]:
     """For each plain attribute, a value that compares equal for as long as its contents stay the same."""
     modules = dict(model.named_modules())
     classes = {f"{path}.__class__".lstrip("."): type(module).__qualname__ for path, module in modules.items()}
-    return classes | {name: _fingerprint(value) for name, value in _attributes(modules).items()}
+    return classes | {name: fingerprint(value) for name, value in _attributes(modules).items()}
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
@@ -116,7 +116,7 @@ def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str 
     return next((name for name in {**ours, **theirs} if ours.get(name, ...) != theirs.get(name, ...)), None)
 
 
-def _fingerprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Any:
     if value is None or isinstance(value, int | str):
         return value
     if isinstance(value, Tensor):
@@ -124,9 +124,9 @@ def _fingerprint(value: Any) -> Any:
             return "a function of the weights"
         return value.shape, standalone({"": value})[""].reshape(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, Mapping):
-        return [(_fingerprint(key), _fingerprint(entry)) for key, entry in value.items()]
+        return [(fingerprint(key), fingerprint(entry)) for key, entry in value.items()]
     if isinstance(value, list | tuple):
-        return [_fingerprint(entry) for entry in value]
+        return [fingerprint(entry) for entry in value]
     if callable(value):
         return getattr(value, "__qualname__", None)
     try:
@@ -150,7 +150,7 @@ class ExtraState:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._first_owners = set(_owners(model))
-        self._initial = {name: _fingerprint(value) for name, value in self._storable().items()}
+        self._initial = {name: fingerprint(value) for name, value in self._storable().items()}
         self._first_setups = self._setups()
         self._first_trainable = {name: weight.requires_grad for name, weight in model.named_parameters()}
 
@@ -171,7 +171,7 @@ class ExtraState:
     def read(self) -> dict[str, Any]:
         """Collect that state. For most models there is none, and the dict is empty."""
         changed = {
-            name: value for name, value in self._storable().items() if _fingerprint(value) != self._initial.get(name)
+            name: value for name, value in self._storable().items() if fingerprint(value) != self._initial.get(name)
         }
         # A module that has set something up in its first pass must do so again, so its flags for that are left out.
         setups = self._setups() if any(value is True for value in changed.values()) else {}

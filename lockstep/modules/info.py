@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import tree_map
 from lockstep.modules.activations import hooked
-from lockstep.modules.attributes import fingerprints, first_difference
+from lockstep.modules.attributes import fingerprint, fingerprints, first_difference
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.tensors import named_tensors
@@ -36,6 +37,7 @@ class ModelInfo:
     largest_linear: int | None  # in weights; None if anything but linear layers holds a matrix
     vmap_obstacle: str | None  # what vmap would get wrong without raising an error
     self_contained: list[str] = field(default_factory=list)  # the modules that FSDP2 may gather one by one
+    caches: list[str] = field(default_factory=list)  # the attributes and unsaved buffers that only a first pass set
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Inputs, samples: int, signature: Signature) -> "ModelInfo":
@@ -79,11 +81,19 @@ class ModelInfo:
             raise UserError("The model's output depends on no parameter that is trained. Check requires_grad.")
         drawn = [name for name, state in _generators().items() if state != generators[name]]
 
-        changed = first_difference(attributes, fingerprints(model))
+        first_calls = dict(calls)
+        filled = _python_state(model, buffers)
+        caches = [name for name in attributes | filled if attributes.get(name, ...) != filled.get(name, ...)]
+        if caches:
+            forward()
+        changed = first_difference(filled, _python_state(model, buffers))
         model.eval()
-        changed = changed or first_difference(attributes, fingerprints(model))
-        shapes = {name: buffer.shape for name, buffer in buffers.items()}
-        new_buffer = first_difference(shapes, {name: buffer.shape for name, buffer in model.named_buffers()})
+        changed = changed or first_difference(filled, _python_state(model, buffers))
+        lasting = buffers.keys() | model.state_dict().keys()
+        new_buffer = first_difference(
+            {name: buffer.shape for name, buffer in buffers.items()},
+            {name: buffer.shape for name, buffer in model.named_buffers() if name in lasting},
+        )
         linears = {id(weight) for m in model.modules() if isinstance(m, nn.Linear) for weight in m.parameters()}
         matrices = [weight for weight in model.parameters() if weight.ndim > 1]
         only_linear = linears.issuperset(map(id, matrices))
@@ -91,7 +101,7 @@ class ModelInfo:
             parameters=sum(weight.numel() for weight in model.parameters()),
             trainable=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
             frozen=frozen,
-            calls=dict(calls),
+            calls=first_calls,
             unreached=[name for name, w in model.named_parameters() if w.requires_grad and not accumulated[w]],
             moving=[n for n, b in model.named_buffers() if n not in buffers or not b.to_dense().equal(buffers[n])],
             accumulates_twice=max(accumulated.values(), default=0) > 1,
@@ -101,7 +111,14 @@ class ModelInfo:
             operations=operations,
             largest_linear=max(map(torch.numel, matrices), default=0) if only_linear else None,
             vmap_obstacle=static_vmap_obstacle(model) or _shared_state(changed, new_buffer, drawn),
+            caches=caches,
         )
+
+
+def _python_state(model: nn.Module, first_buffers: Collection[str]) -> dict[str, object]:
+    """Of the plain attributes, and of the buffers that the model has created as it ran."""
+    created = {name: fingerprint(buffer) for name, buffer in model.named_buffers() if name not in first_buffers}
+    return fingerprints(model) | created
 
 
 def _graph_size(outputs: Tensor) -> int:
@@ -135,10 +152,6 @@ def _shared_state(changed: str | None, new_buffer: str | None, drawn: list[str])
 
 def static_vmap_obstacle(model: nn.Module) -> str | None:
     """Say what vmap would silently get wrong in this model, as far as that shows without running it."""
-    for name, module in model.named_modules():
-        # vmap can join the members' tables into one, in which only the first member's padding row is spared.
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
-            return f"vmap ignores the padding_idx of {name}"
     tensors = named_tensors(model)
     for name, tensor in tensors.items():
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:

@@ -2,14 +2,17 @@
 
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lockstep.core.batch import BatchShard, Inputs
-from lockstep.core.trees import select, tree_map
+from lockstep.core.trees import leaves, select, tree_map
+from lockstep.engines.constants import SCALARS
 from lockstep.engines.derivatives import bind, functional, live
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.noise import Generators, NoOtherDraws
@@ -27,8 +30,8 @@ _COMPARED_SAMPLES = 16
 _TOLERANCE = 1e-3  # far above the order of sums, and far below a term that is missing
 
 
-def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> bool:
-    """Returns whether a training pass draws random numbers, or raises `CannotVmap`.
+def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> tuple[Members, bool]:
+    """Returns the members as vmap takes them and whether a training pass draws random numbers, or raises `CannotVmap`.
 
     What vmap can take depends on shapes alone, so each size of micro-batch is tried once.
     """
@@ -52,16 +55,29 @@ def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collectio
             with generators.in_step(0), NoOtherDraws():
                 for size in sizes:
                     _vmapped(learner, state, *first(size), noisy=True)
+                    _check_shared(model, members.info.caches)
             over_members(learner.predict, in_dims=(0, None))(state, first(2)[0])
             noisy = generators.turn is not None
             agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)), noisy)
     except (torch.OutOfMemoryError, CannotVmap):
         raise
     except Exception as error:  # the same model has run alone, so vmap is the cause
-        raise CannotVmap(explain_vmap_error(error)) from error
+        if members.rewrites:
+            raise CannotVmap(explain_vmap_error(error)) from error
+        # The rewrites slow every operation a little, so only a model that needs them gets them.
+        return try_vmap(replace(members, rewrites=True), inputs, targets, sizes)
     if not agrees:
         raise CannotVmap("vmap gives this model other gradients or buffers, or other noise, than a plain pass does")
-    return noisy
+    return members, noisy
+
+
+def _check_shared(model: nn.Module, caches: list[str]) -> None:
+    """One cache serves all members, unless it comes from their data, tensors or noise. vmap then gives it an axis."""
+    for name in caches:
+        for value in leaves(attrgetter(name)(model)):
+            is_shared = isinstance(value, Tensor) and torch.func.debug_unwrap(value).ndim == value.ndim
+            if not (is_shared or isinstance(value, (*SCALARS, torch.dtype, torch.device))):
+                raise CannotVmap(f"the model changes its attribute {name} as it runs")
 
 
 def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, noisy: bool = False) -> Gradients:
@@ -81,6 +97,9 @@ def _agrees(members: Members, inputs: Inputs, targets: Tensor, noisy: bool) -> b
     stack = tree_map(lambda *rows: torch.stack(rows), *states)
     seeds = StepSeeds(0, second.network.device)
     generators = Generators([seeds, seeds])
+    if members.info.caches:  # a pass that finds them filled must do just what the pass that fills them does
+        with generators.in_step(1):
+            _vmapped(first, tree_map(torch.clone, stack), inputs, targets, noisy)
     with generators.in_step(1):
         stacked = select(_vmapped(first, stack, inputs, targets, noisy).weights, 1)
     if without_dropout and generators.turn is not None:  # other noise leaves nothing to compare
@@ -88,9 +107,10 @@ def _agrees(members: Members, inputs: Inputs, targets: Tensor, noisy: bool) -> b
     alone = bind(second, states[1])
     seeds.enter(1)
     plain = second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
+    buffers = {name: buffer for name, buffer in alone.buffers.items() if name not in members.info.caches}
     return (
         _close(stacked, plain)
-        and _close(select(stack.buffers, 1), alone.buffers)
+        and _close(select(stack.buffers, 1), buffers)
         and _close(select(stack.weights, 1), alone.weights)
     )
 

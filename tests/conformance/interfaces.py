@@ -104,7 +104,7 @@ def from_timm(name, **options):
 
 CASES = {
     "input_changed_in_place": Case(partial(ChangesItsInput, WIDTH, CLASSES)),
-    "dict_as_keywords": Case(Keywords, record, logits=lambda model, inputs: model(**inputs), in_turn="no rule"),
+    "dict_as_keywords": Case(Keywords, record, logits=lambda model, inputs: model(**inputs)),
     "dict_as_one_argument": Case(WholeDict, record),
     "tuple_of_inputs": Case(Positional, masked_sequence, logits=lambda model, inputs: model(*inputs)),
     "dict_output": Case(partial(Wrapped, dict), logits=lambda model, x: model(x)["logits"]),

@@ -144,9 +144,9 @@ def in_float64():
 CASES = {
     "lazy_modules": Case(lazy, image, by_rank=True, dry_run=True),
     "layer_built_in_first_pass": Case(BuiltInFirstPass, image, dry_run=True),
-    "old_weight_norm": Case(partial(mlp, old_weight_norm), in_turn="no rule"),
-    "weight_norm": Case(partial(mlp, parametrizations.weight_norm), in_turn="no rule"),
-    "old_spectral_norm": Case(partial(mlp, nn.utils.spectral_norm), in_turn="attribute"),
+    "old_weight_norm": Case(partial(mlp, old_weight_norm)),
+    "weight_norm": Case(partial(mlp, parametrizations.weight_norm)),
+    "old_spectral_norm": Case(partial(mlp, nn.utils.spectral_norm), in_turn="no rule"),
     "spectral_norm": Case(partial(mlp, parametrizations.spectral_norm), in_turn="no rule"),
     "orthogonal": Case(partial(mlp, parametrizations.orthogonal)),
     "own_parametrization": Case(partial(mlp, symmetric)),

@@ -72,6 +72,47 @@ class Decoder(nn.Module):
         return self.head(self.decoder(self.queries.expand(-1, len(x), -1), x.transpose(0, 1), tgt_mask=mask)[-1])
 
 
+class Translator(nn.Module):
+    """Its masks are buffers, whose values torch compares with a causal mask."""
+
+    def __init__(self):
+        super().__init__()
+        self.transformer = nn.Transformer(WIDTH, 2, 1, 1, 8, dropout=0.1, batch_first=True)
+        self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(LENGTH), persistent=False)
+
+    def forward(self, x):
+        return self.transformer(x, x.flip(1), src_mask=self.causal.T, tgt_mask=self.causal)[:, 1, :CLASSES]
+
+
+class CachedMask(nn.Module):
+    """The mask spans the batch, so that a short batch replaces it."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, CLASSES)
+        self.size, self.mask = 0, None
+
+    def forward(self, x):
+        if self.size != len(x):
+            self.size, self.mask = len(x), torch.ones(len(x), WIDTH).bool() & (torch.arange(WIDTH) < 2)
+        return self.head(x.masked_fill(self.mask, 0))
+
+
+class Counts(nn.Module):
+    """Writes into tensors that it has just made, as a graph network does."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(VOCABULARY, CLASSES)
+
+    def forward(self, ids):
+        scores = self.head(F.one_hot(ids, VOCABULARY).float())
+        sums = torch.zeros(len(ids), VOCABULARY, CLASSES).scatter_add_(1, ids[..., None].expand_as(scores), scores)
+        logits = torch.empty(len(ids), CLASSES)
+        logits[:] = sums.tanh().sum(1)
+        return logits
+
+
 class CrossAttention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -129,17 +170,18 @@ def sparse_sgd(model):
 
 CASES = {
     "lstm": Case(partial(Recurrent, nn.LSTM, num_layers=2, dropout=0.2), sequence, by_rank=True, in_turn="no rule"),
-    "bidirectional_gru": Case(
-        partial(Recurrent, nn.GRU, bidirectional=True), sequence, optimizer=adamw, in_turn="no rule"
-    ),
-    "lstm_cell": Case(partial(Unrolled, nn.LSTMCell), sequence, in_turn="no rule"),
-    "gru_cell": Case(partial(Unrolled, nn.GRUCell), sequence, in_turn="no rule"),
+    "bidirectional_gru": Case(partial(Recurrent, nn.GRU, bidirectional=True), sequence, optimizer=adamw),
+    "lstm_cell": Case(partial(Unrolled, nn.LSTMCell), sequence),
+    "gru_cell": Case(partial(Unrolled, nn.GRUCell), sequence),
     "packed_sequence": Case(Packed, tokens, in_turn="no rule"),
     "transformer_encoder": Case(Encoder, tokens, by_rank=True),
     "transformer_decoder": Case(Decoder, sequence),
+    "transformer": Case(Translator, sequence, by_rank=True),
+    "cached_mask": Case(CachedMask),
+    "one_hot_and_new_tensors": Case(Counts, tokens),
     "multihead_attention": Case(CrossAttention, sequence),
     "tied_language_model": Case(TiedLanguageModel, tokens),
-    "embedding_padding_idx": Case(partial(Words, padding_idx=0), tokens, in_turn="padding_idx"),
+    "embedding_padding_idx": Case(partial(Words, padding_idx=0), tokens),
     "functional_padding_idx": Case(FunctionalPadding, tokens),
     "embedding_max_norm": Case(partial(Words, max_norm=1.0), tokens, in_turn="no rule"),
     "embedding_scaled_by_frequency": Case(partial(Words, scale_grad_by_freq=True), tokens, by_rank=True),

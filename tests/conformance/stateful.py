@@ -97,6 +97,31 @@ class CachedTable(WithHead):
         return self.head(x + self.table)
 
 
+class CachedFromABuffer(WithHead):
+    """Every member has a table of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", torch.ones(WIDTH))
+        self.table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = self.frequencies.cos()
+        return self.head(x + self.table)
+
+
+class ScaledOnce(WithHead):
+    """Its flag looks like a cache, but the first pass does more than set it."""
+
+    is_scaled = False
+
+    def forward(self, x):
+        first = self.training and not self.is_scaled
+        self.is_scaled |= self.training
+        return self.head(x) * (2 if first else 1)
+
+
 class Queue(WithHead):
     """A ring of recent means, with a pointer as MoCo keeps it."""
 
@@ -242,7 +267,9 @@ CASES = {
     "assigned_buffer": Case(AssignedBuffer, by_rank=True),
     "buffer_starts_as_none": Case(BufferStartsAsNone, by_rank=True, in_turn="creates or resizes"),
     "growing_buffer": Case(GrowingBuffer, in_turn="creates or resizes"),
-    "cached_table": Case(CachedTable, in_turn="creates or resizes"),
+    "cached_table": Case(CachedTable),
+    "cached_from_a_buffer": Case(CachedFromABuffer, in_turn="attribute table"),
+    "first_pass_differs": Case(ScaledOnce, in_turn="other gradients or buffers"),
     "queue": Case(Queue, in_turn="a tensor's value"),
     "mean_teacher": Case(MeanTeacher),
     "python_counter": Case(Annealed, in_turn="attribute"),

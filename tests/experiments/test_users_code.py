@@ -163,9 +163,9 @@ def test_a_dataset_without_labels_trains_and_its_frozen_noise_is_named():
 
 
 def test_members_that_vmap_cannot_take_say_so_once_and_equal_their_solo_runs():
-    assert run(f"{model('Gru')} ensemble.size=3")["status"] == "finished"
+    assert run(f"{model('Lstm')} ensemble.size=3")["status"] == "finished"
     assert log().count("The members take turns: ") == 1
-    run(f"{model('Gru')} ensemble.size=3 ensemble.member=2", "alone")
+    run(f"{model('Lstm')} ensemble.size=3 ensemble.member=2", "alone")
     assert same_bits({name: rows[2] for name, rows in weights("run").items()}, weights("alone"))
 
 
@@ -395,7 +395,7 @@ def test_other_labels_reach_the_loss_as_they_are(overrides, loss, command):
         (f"{MLP} task=binary", "has 4 classes"),
         (f"{SENTENCES} data.mixup=0.2", "cannot blend"),
         (f"{SENTENCES} model._target_={CODE}.Lookup", "The model fails on mask of bool"),
-        (f"{model('Gru')} model.output=1", "picks nothing"),
+        (f"{model('Lstm')} model.output=1", "picks nothing"),
     ],
 )
 def test_mistakes(overrides, message):

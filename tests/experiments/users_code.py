@@ -47,13 +47,13 @@ class TracksItsInput(nn.Module):
         return self.head(x.flatten(1))
 
 
-class Gru(nn.Module):
+class Lstm(nn.Module):
     def __init__(self, num_classes):
         super().__init__()
-        self.rnn, self.head = nn.GRU(16, 8, batch_first=True), nn.Linear(8, num_classes)
+        self.rnn, self.head = nn.LSTM(16, 8, batch_first=True), nn.Linear(8, num_classes)
 
     def forward(self, x):
-        return self.head(self.rnn(x.view(-1, 8, 16))[1][0])
+        return self.head(self.rnn(x.view(-1, 8, 16))[0][:, -1])
 
 
 class TorchsEncoder(nn.Module):
