@@ -71,7 +71,7 @@ def build_engine(
     try:
         if in_turn:
             raise CannotVmap(in_turn)
-        noisy = try_vmap(stack, *batch, micro_batches)
+        stack, noisy = try_vmap(stack, *batch, micro_batches)
         compile = compiles(stack.precision, rows)
         if setup.layout:
             return _replicas(stack, compile, world)
