@@ -237,6 +237,8 @@ class PlainEngine:
         return predict
 
     def diverged_at(self) -> Tensor:
+        if self._alive is True:  # `Ensemble` asks in every step
+            return torch.zeros(1, dtype=torch.int64, device=self._network.device)
         return self._state().diverged_at()[None]
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
