@@ -96,6 +96,7 @@ def _step_of(job: tuple[Config, "Checkpoint | None"]) -> int:
 
 def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_log: RunLog, world: "World") -> bool:
     from lockstep.core.matmul import fast_fp32_matmuls
+    from lockstep.core.torch_private import pause_gc_while_compiling
     from lockstep.experiments.builders import build, introduce
     from lockstep.native.attention import fast_attention
     from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
@@ -108,6 +109,8 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     settings = jobs[0][0].train
     train_log.write_to([])
     training = build(configs, world, resumes=jobs[0][1] is not None)
+    if training.execution.compiled:
+        pause_gc_while_compiling()
     facts = introduce(configs[0], training, world)
     data_info = training.data.info()
     engine = training.engine

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.torch_private import has_kernels_for_this_cpu, pause_gc_while_compiling
+from lockstep.core.torch_private import has_kernels_for_this_cpu
 from lockstep.core.trees import leaves
 from lockstep.engines.regions import innermost, split_at_repeats
 from lockstep.precision.half import ScopedForward
@@ -90,7 +90,6 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     options |= {"emulate_precision_casts": True, "fallback_random": True}
     if has_kernels_for_this_cpu():
         options["cpp.vec_isa_ok"] = True  # which it would find out by building test programs for ten seconds
-    pause_gc_while_compiling()
     return torch.compile(function, dynamic=False, options=options)
 
 
