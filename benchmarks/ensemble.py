@@ -1,9 +1,10 @@
-"""Many spirals MLPs: against a plain loop and JAX, and as the ensemble grows."""
+"""Many spirals MLPs: against a plain loop and JAX, and as the ensemble grows. And members too large to stack."""
 
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 
 import psutil
 import torch
@@ -36,7 +37,38 @@ def compare(rounds: int) -> list[Ratio]:
         ("10,240 members", "1,024 members", 1 / 1.25),
         ("The default 16 members", "a bare PyTorch loop", 4),
     ]
-    return [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
+    ratios = [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
+    return [*ratios, large_members(rounds)]
+
+
+def large_members(rounds: int, members: int = 16, steps: int = 20) -> Ratio:
+    """Autoencoders for which vmap is slower than a loop, so that `Ensemble` must let them take turns."""
+    images = torch.rand(128, 784)
+
+    def make_model() -> nn.Module:
+        layers = [nn.Linear(*sizes) for sizes in pairwise((784, 400, 20, 400, 784))]
+        return nn.Sequential(layers[0], nn.ReLU(), *layers[1:3], nn.ReLU(), layers[3])
+
+    def loss(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
+        return F.binary_cross_entropy_with_logits(model(batch), batch)
+
+    def make_optimizer(model: nn.Module, member: int = 0) -> torch.optim.Optimizer:
+        return torch.optim.Adam(model.parameters())
+
+    models = [make_model() for _ in range(members)]
+    optimizers = [make_optimizer(model) for model in models]
+
+    def loop() -> None:
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.zero_grad()
+            loss(model, images).backward()
+            optimizer.step()
+
+    ensemble = Ensemble(make_model, loss, make_optimizer, seeds=range(members))
+    work, peer = f"Ensemble of {members} autoencoders", "a loop over the members"
+    contenders = {peer: per_step(loop, steps), work: per_step(lambda: ensemble.step(images), steps)}
+    results = race("MLPs of 784, 400, 20, 400 and 784 units, milliseconds per step", contenders, rounds, unit=1e3)
+    return Ratio.of(work, results, work, peer, target=0.9)
 
 
 def _in_a_users_loop(members: int, steps: int) -> Contender:

@@ -15,7 +15,7 @@ from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
 from lockstep.engines.backward import forward_backward
 from lockstep.engines.constants import has_moved_on, snapshot
-from lockstep.engines.memory import check_memory
+from lockstep.engines.memory import Footprint, check_memory
 from lockstep.engines.settings import StepSettings
 from lockstep.ensemble.batches import LossSignature
 from lockstep.modules.calling import Signature
@@ -27,10 +27,13 @@ from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.members import Members, Models
 from lockstep.training.setup import ModelSetup
 from lockstep.training.trial import count_flops, inspect_model
+from lockstep.training.workload import Workload
 
 log = logging.getLogger(__name__)
 
 _ROUNDING = 1e-4  # by which a GPU's sums may differ from pass to pass
+_STEPS = 10_000  # that a user's loop is taken to make
+SLOWER = "vmap would be slower for members of this size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +71,10 @@ class UserSchedule(Schedule):
         return self._on_host
 
 
-def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> tuple[Models, Execution]:
+def assemble(
+    setup: EnsembleSetup, schedule: Schedule | None, batch: Batch, took_turns: bool | None
+) -> tuple[Models, Execution]:
+    """`took_turns` is what a resumed training chose for speed, since its first batch may have had other shapes."""
     inputs, targets = batch.member(0)
     models, info = inspect_model(Models(setup, inputs), samples=1)
     if not setup.allow_side_effects:
@@ -84,9 +90,18 @@ def assemble(setup: EnsembleSetup, schedule: Schedule | None, batch: Batch) -> t
     def compiles(_: object, members: int) -> bool:
         return setup.compile is True and members > 1
 
-    execution = build_engine(members, footprint, (inputs, targets), {1}, 1, compiles, ALONE)
+    is_slower = _is_slower_stacked(members, footprint) if took_turns is None else took_turns
+    in_turn = SLOWER if is_slower and setup.device.type == "cpu" and not setup.compile else None
+    execution = build_engine(members, footprint, (inputs, targets), {1}, 1, compiles, ALONE, in_turn=in_turn)
     _say_what_is_slow(members, execution)
     return models, execution
+
+
+def _is_slower_stacked(members: Members, footprint: Footprint) -> bool:
+    """On a CPU, and without compiling. Small models are stacked however few they are."""
+    quantized = bool(members.precision.recipe)
+    workload = Workload(members.info, footprint, _STEPS, 1, 1, quantized, compiles=lambda _: False, stack="auto")
+    return not workload.is_small and bool(workload.reason_for_turns(members.setup.size))
 
 
 def _check_stateless(signature: LossSignature, models: Models) -> None:
@@ -119,7 +134,7 @@ def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> 
 
 
 def _say_what_is_slow(members: Members, execution: Execution) -> None:
-    if execution.in_turn:
+    if execution.in_turn not in (None, SLOWER):
         log.warning(f"The members take turns: {execution.in_turn}.")
     elif execution.learner and execution.learner.groups is None:
         log.warning(

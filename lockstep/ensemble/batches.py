@@ -29,6 +29,7 @@ class Template:
     """The current batch without its tensors, which the engines slice, copy and vmap."""
 
     def __init__(self) -> None:
+        self.bytes = 0  # of one member's tensors
         self._empty: Any = None
         self._layouts: list[tuple[Any, ...]] = []
 
@@ -39,7 +40,7 @@ class Template:
         def take(value: Any) -> Any:
             if members:
                 _check_rows(value, members)
-            if not _is_dense(value):
+            if not is_dense(value):
                 return value
             rows = value.detach() if members else value.detach().unsqueeze(0)
             tensors.append((rows.float() if widens and is_16_bit(rows) else rows).unsqueeze(1))
@@ -47,6 +48,7 @@ class Template:
 
         self._empty = map_leaves(take, batch)
         self._layouts = [(rows.shape, rows.stride(), rows.dtype) for rows in tensors]
+        self.bytes = sum(rows.nbytes // len(rows) for rows in tensors)
         return Batch(tuple(tensors), torch.empty(1, 1, device=device), BatchShard(1))
 
     def fill(self, tensors: tuple[Tensor, ...]) -> Any:
@@ -58,14 +60,14 @@ class Template:
         return self._layouts, snapshot(self._empty)
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided
 
 
 def _check_rows(value: Any, members: int) -> None:
     if isinstance(value, SCALARS):
         return
-    if not _is_dense(value):
+    if not is_dense(value):
         raise UserError(
             f"With per_member=True the batch is divided among the members, which its {type(value).__name__} cannot "
             "be. Give dense tensors, in tuples, lists, dicts or dataclasses."
@@ -84,9 +86,12 @@ class LossSignature(Signature):
     loss: LossFunction
     widens: bool = False  # a model in 16 bits gives the loss its outputs in fp32
     template: Template = field(default_factory=Template)
+    stand_ins: list[Callable[[nn.Module], Tensor]] = field(default_factory=list)  # for the loss, during an evaluation
 
     def outputs(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
         with model.register_forward_hook(_widened) if self.widens else nullcontext():
+            if self.stand_ins:
+                return self.stand_ins[-1](model)
             loss = self.loss(model, self.template.fill(inputs))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor shaped {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"

@@ -18,14 +18,20 @@ from lockstep.core.trees import select
 from lockstep.core.wording import some
 from lockstep.engines.compiling import missing_tool
 from lockstep.engines.constants import model_snapshot, snapshot
+from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.engines.seeding import generators_preserved
+from lockstep.engines.stacked import StackedEngine
 from lockstep.ensemble import states
-from lockstep.ensemble.assembly import EnsembleSetup, UserSchedule, assemble
+from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, UserSchedule, assemble
 from lockstep.ensemble.batches import LossFunction, LossSignature
+from lockstep.ensemble.evaluation import Evaluation
 from lockstep.ensemble.factory import Factory
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
+from lockstep.modules.tensors import is_lazy, materialize
 from lockstep.optim.lasting import LastingOptimizer
+from lockstep.precision.network import Network
 from lockstep.precision.policy import precision_named
+from lockstep.precision.tape import Operands
 from lockstep.training.engine_choice import Execution
 from lockstep.training.members import Models
 from lockstep.training.setup import Job
@@ -33,6 +39,7 @@ from lockstep.training.setup import Job
 log = logging.getLogger(__name__)
 
 _CHANGES = "changed_settings"  # in a state, if the user has changed an optimizer's settings
+_TURNS = "turns_for_speed"  # in a state: whether the members took them
 _DEVICE_CHECK_EVERY = 100  # steps, since asking an accelerator who has diverged makes the host wait
 _NAMED = 8  # diverged members, in one message
 
@@ -41,7 +48,8 @@ class Ensemble:
     """Many seeds or hyperparameters of one model, trained in one step. Each member trains as in a loop of its own.
 
     The first step tries the model and the loss. Where vmap cannot take them the members take turns, to the same
-    result, and a warning says why.
+    result, and a warning says why. On a CPU they also take turns, without a warning, if they are so large that vmap
+    would be slower.
 
     Args:
         make_model: Builds a new model, on the device where it is to train.
@@ -103,6 +111,7 @@ class Ensemble:
         self._constants: Any = None  # of the first step, if that was compiled
         self._has_run_eagerly = False
         self._state: dict[str, Tensor] = {}  # as it was loaded or last read, until the next step
+        self._took_turns: bool | None = None  # for speed, once a first step has chosen
         self._steps = 0
         self._reported: set[int] = set()
 
@@ -151,6 +160,51 @@ class Ensemble:
             self._report_divergence()
         return losses.to(self._device).masked_fill(dead, math.nan)
 
+    def evaluate(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """Call a function with every member, in evaluation mode, without gradients and in the ensemble's precision.
+
+        It changes nothing of the training. A diverged member has its weights from before it diverged.
+
+        Args:
+            function: From a model and a batch to a tensor or a number, or to tuples, lists and dicts of them. One call
+                may serve many members, so return what you need and keep nothing.
+            batch: Whatever the function takes. All members get the same.
+
+        Returns:
+            What the function returns, with a first axis for the members in each tensor. A number becomes a tensor too.
+        """
+        evaluation = Evaluation(function, batch, self._setup.loss, self._widens)
+        with generators_preserved(self._device):
+            if not self._evaluate_in_engine(evaluation):
+                for k in range(len(self)):
+                    self._evaluate_copy(k, evaluation)
+        return evaluation.results()
+
+    def _evaluate_in_engine(self, evaluation: Evaluation) -> bool:
+        """Whether that could be done. There is no engine until the loss has had a batch."""
+        if not self._execution:
+            return False
+        try:
+            evaluation.run(self._execution.engine.predictor())
+        except Exception:  # what vmap cannot take, or a fault that the first member then shows alone
+            if isinstance(self._execution.engine, StackedEngine):
+                return False
+            raise
+        return True
+
+    def _evaluate_copy(self, k: int, evaluation: Evaluation) -> None:
+        model = self._copy_of(k)
+        if is_lazy(model):
+            materialize(model, partial(evaluation.result_of, model))
+        network = Network(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
+        scales = network.new_history().scales
+        if self._state and self._drop_convolutions({DELAYED_SCALES: scales[None]}):
+            self._evaluate_copy(k, evaluation)
+            return
+        scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
+        with network.evaluating():
+            evaluation.run(lambda inputs: network(inputs, Operands(scales, network.probe(0))))
+
     def member(self, k: int) -> nn.Module:
         """Copy one member out of the ensemble.
 
@@ -164,14 +218,18 @@ class Ensemble:
             raise UserError(f"There is no member {k}. They are numbered from 0 to {len(self) - 1}.")
         k = operator.index(k) % len(self)
         with generators_preserved(self._device):
-            model = self._models.create(k)
-            # A needless call would replace an optimizer or a scheduler that the user keeps.
-            is_needed = not self._execution or k in self._optimizers.needed
-            optimizer = LastingOptimizer(model, self._models.job(k).optimizer) if is_needed else None
+            model = self._copy_of(k)
+        if self._state and not self._state["alive"][k]:
+            log.warning(f"Member {k} diverged at step {self.diverged[k]}. These are its weights from before that.")
+        return model
+
+    def _copy_of(self, k: int) -> nn.Module:
+        model = self._models.create(k)
+        # A needless call would replace an optimizer or a scheduler that the user keeps.
+        is_needed = not self._execution or k in self._optimizers.needed
+        optimizer = LastingOptimizer(model, self._models.job(k).optimizer) if is_needed else None
         if state := self._current_state():
             states.fill_model(model, optimizer, select(state, k), self._device)
-            if not state["alive"][k]:
-                log.warning(f"Member {k} diverged at step {self.diverged[k]}. These are its weights from before that.")
         return model
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -181,6 +239,8 @@ class Ensemble:
             self._optimizers.follow(self._execution)
         if self._optimizers.changes:
             state[_CHANGES] = serialize(self._optimizers.changes)
+        if self._took_turns is not None:
+            state[_TURNS] = torch.tensor(self._took_turns)
         return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -195,6 +255,7 @@ class Ensemble:
             raise UserError("This state is of an ensemble with other seeds. Build it with state['seeds'].")
         own = {name: tensor.to("cpu", copy=True) for name, tensor in state.items() if name not in ("seeds", "step")}
         changes = deserialize(own.pop(_CHANGES)) if _CHANGES in own else {}
+        took_turns = bool(own.pop(_TURNS)) if _TURNS in own else self._took_turns if own else None
         if self._execution:
             self._optimizers.follow(self._execution)
         if own and self._execution:
@@ -202,25 +263,32 @@ class Ensemble:
         elif own:
             with generators_preserved(self._device):
                 states.check_fits_model(own, self._models.create(0))
-        if not own or changes != self._optimizers.changes:  # the next step builds the optimizers again
-            self._execution = None
+        if not own or changes != self._optimizers.changes or took_turns != self._took_turns:
+            self._execution = None  # the next step builds the engine and the optimizers again
+        self._took_turns = took_turns
         self._optimizers.changes = changes
         self._state = own
         self._steps = int(state["step"])
         self._reported = set()
 
     def _start(self, batch: Batch) -> Execution:
-        self._models, execution = assemble(self._setup, self._schedule, batch)
-        precision = self._setup.precision
-        if self._state and precision.convolutions and states.has_fewer_layers(self._state, execution.engine.state()):
-            self._setup = replace(self._setup, precision=replace(precision, convolutions=False))  # as it began
+        self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns)
+        if self._state and self._drop_convolutions(execution.engine.state()):
             return self._start(batch)
         self._optimizers.start()
         if self._state:
             self._load(execution, self._state)
         self._execution = execution
+        self._took_turns = execution.in_turn == SLOWER
         self._constants = None
         return execution
+
+    def _drop_convolutions(self, own: Mapping[str, Tensor]) -> bool:
+        """Quantise them no more, if the loaded training began without them and `own` has them. Say whether it did."""
+        precision = self._setup.precision
+        if began_without := bool(precision.convolutions) and states.has_fewer_layers(self._state, own):
+            self._setup = replace(self._setup, precision=replace(precision, convolutions=False))
+        return began_without
 
     def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
         states.check_fits_engine(state, execution.engine.state())

@@ -47,6 +47,20 @@ class Workload:
         return self._arithmetic_seconds < _STEP
 
     @property
+    def is_small(self) -> bool:
+        """Whether a stack adds little to a member's arithmetic, beside the Python that it spares the member."""
+        return self._stacking_seconds < self._python_seconds / 2
+
+    @property
+    def _python_seconds(self) -> float:
+        return _STEP + _OPERATION * self.info.operations * self.passes
+
+    @property
+    def _stacking_seconds(self) -> float:
+        activations = self.info.activation_bytes * self.batch_size
+        return _STACKED_ACTIVATION * activations + _STACKED_WEIGHT * self.info.parameters
+
+    @property
     def _arithmetic_seconds(self) -> float:
         return (_ACTIVATION * self.info.activation_bytes + _WEIGHT * self.info.parameters) * self.batch_size
 
@@ -66,12 +80,11 @@ class Workload:
         return self._step_seconds(members, threads, self.is_stacked(members))
 
     def _step_seconds(self, members: int, threads: int, stacked: bool) -> float:
-        python = _STEP + _OPERATION * self.info.operations * self.passes
+        python = self._python_seconds
         arithmetic = self._arithmetic_seconds
         if stacked:
             python *= _VMAP * math.ceil(members / block_size(self.footprint, torch.device("cpu"), members))
-            activations = self.info.activation_bytes * self.batch_size
-            arithmetic += _STACKED_ACTIVATION * activations + _STACKED_WEIGHT * self.info.parameters
+            arithmetic += self._stacking_seconds
         else:
             python *= members
         return (python + members * arithmetic / threads**_THREAD_SCALING) * (_QUANTIZED if self.quantized else 1)

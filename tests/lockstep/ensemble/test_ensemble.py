@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import doctest
-import gc
 import random
 import re
 import subprocess
@@ -145,6 +144,60 @@ def test_a_loss_may_use_the_weights_and_call_the_model_twice():
         return agreement + 0.01 * sum(weight.square().sum() for weight in model.parameters())
 
     assert assert_equals_plain_loops(loss=loss).in_turn is None
+
+
+def wide():
+    return nn.Sequential(nn.Linear(6, 128), nn.Tanh(), nn.Linear(128, 3))
+
+
+def test_large_members_take_turns_without_a_warning_and_resume_as_they_began(caplog):
+    large, small = batches(2, 4096), batches(2)
+    assert "vmap would be slower" in assert_equals_plain_loops(wide, data=large).in_turn
+    for first, later in [(large, small), (small, large)]:
+        whole, resumed, other = (Ensemble(wide, cross_entropy, adamw, SEEDS) for _ in range(3))
+        whole.step(first[0])
+        state = whole.state_dict()
+        resumed.load_state_dict(state)
+        other.load_state_dict({name: rows for name, rows in state.items() if name != "turns_for_speed"})
+        before = whole.member(1).state_dict()
+        for each in (whole, resumed, other):
+            each.step(later[1])
+        assert same_bits(resumed.state_dict(), whole.state_dict())
+        assert [bool(each.in_turn) for each in (whole, other)] == [first is large, later is large]
+        assert error_of_updates(other.member(1), before, whole.member(1).state_dict()) < 2e-5
+    assert not caplog.text
+
+
+class Translator(nn.Module):
+    """With a padded embedding, a mask that it caches, and one from the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(3, 6, padding_idx=0)
+        self.transformer = nn.Transformer(6, 2, 1, 1, 8, dropout=0.0, batch_first=True)
+        self.masks = {}
+
+    def forward(self, batch):
+        length = batch["y"].shape[1]
+        if length not in self.masks:
+            self.masks[length] = torch.ones(length, length).triu(1).bool()
+        masks = {"src_mask": self.masks[length], "tgt_mask": batch["mask"]}
+        return self.transformer(batch["x"], self.embedding(batch["y"]), **masks)[..., :3]
+
+
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=slow)])
+def test_a_transformer_with_padding_and_a_cached_mask_is_vmapped(compile):
+    def loss(model, batch):
+        return F.cross_entropy(model(batch).mT, batch["y"])
+
+    data = [
+        batch | {"mask": nn.Transformer.generate_square_subsequent_mask(length)}
+        for length in (5, 4, 5)
+        for batch in batches(1, 2, length)
+    ]
+    ensemble = assert_equals_plain_loops(Translator, loss, data=data, compile=compile)
+    assert ensemble.in_turn is None
+    torch.testing.assert_close(ensemble.evaluate(loss, data[1])[2], loss(ensemble.member(2), data[1]))
 
 
 def test_members_that_differ_beyond_their_weights_take_turns():
@@ -425,6 +478,50 @@ def test_resuming_gives_the_same_bits(loss, make_optimizer, precision):
     assert not same_bits(halfway, end)
 
 
+def scores(model, batch):
+    logits = model(batch["x"].mul_(2))
+    return {"logits": logits, "hits": (logits.argmax(1) == batch["y"], len(logits)), "y": batch["y"]}
+
+
+def read_loss(model, batch):
+    return cross_entropy(model, batch).item()
+
+
+@pytest.mark.parametrize(("loss", "make_optimizer"), [(cross_entropy, sgd), (reading, schedule_free)])
+def test_evaluating_gives_each_members_result_and_changes_nothing(loss, make_optimizer):
+    evaluated, undisturbed = (Ensemble(dropping, loss, make_optimizer, SEEDS) for _ in range(2))
+    (held_out,) = batches(1, 40)
+    for step, batch in enumerate(batches(3)):
+        generator = torch.get_rng_state()
+        results = [evaluated.evaluate(function, held_out) for function in (scores, read_loss)]
+        assert torch.get_rng_state().equal(generator)
+        for k, seed in enumerate(SEEDS):
+            torch.manual_seed(seed)
+            model = (undisturbed.member(k) if step else dropping()).eval()
+            logits, y = model(held_out["x"] * 2), held_out["y"]
+            expected = {"logits": logits, "hits": (logits.argmax(1) == y, torch.tensor(40)), "y": y}
+            torch.testing.assert_close(select(results, k), [expected, cross_entropy(model, held_out)])
+        evaluated.step(batch)
+        undisturbed.step(batch)
+    assert same_bits(evaluated.state_dict(), undisturbed.state_dict())
+    assert same_bits(held_out, *batches(1, 40))
+    with pytest.raises(UserError, match="cannot be stacked"):
+        evaluated.evaluate(lambda model, batch: model(batch["x"]).relu().nonzero(), held_out)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_evaluating_gives_the_loss_of_the_next_step_also_in_a_loaded_ensemble(precision):
+    trained, loaded = (Ensemble(mlp, cross_entropy, sgd, SEEDS, precision=precision) for _ in range(2))
+    for batch in batches(3):
+        loaded.load_state_dict(trained.state_dict())
+        results = [each.evaluate(cross_entropy, batch) for each in (trained, loaded)]
+        in_fp32 = torch.stack([cross_entropy(trained.member(k), batch) for k in range(len(SEEDS))])
+        losses = trained.step(batch)
+        # On 16-bit hardware, vmap rounds a matmul before it adds the bias, and one model after.
+        torch.testing.assert_close(results, [losses, losses], rtol=0, atol=2e-3 if precision == "bf16" else 1e-6)
+        assert all((each - in_fp32).abs().max() > 1e-5 for each in results)
+
+
 def test_a_member_has_the_weights_that_a_schedule_free_optimizer_scores():
     ensemble = Ensemble(mlp, cross_entropy, schedule_free, SEEDS)
     torch.manual_seed(SEEDS[1])
@@ -529,13 +626,6 @@ def test_the_compiled_step_follows_a_schedule_and_notices_what_it_was_not_compil
     with pytest.raises(RuntimeError, match="label is outside 0 to 2"):
         ensemble.step(data[0] | {"y": data[0]["y"] + 1})
 
-    gc.disable()
-    try:
-        torch.compile(torch.sin, backend="eager")(torch.ones(2))
-        assert not gc.isenabled()
-    finally:
-        gc.enable()
-
 
 SHARED = mlp()
 MISTAKES = {
@@ -612,3 +702,32 @@ def test_the_example_is_a_plain_loop_but_for_three_lines():
 def test_it_needs_no_hydra():
     program = "import sys, runpy; runpy.run_path(sys.argv[1]); assert not {'hydra', 'omegaconf'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program, ROOT / "examples/many_seeds.py"], cwd=ROOT, check=True)
+
+
+PROCESS = """
+import ctypes, gc, torch, lockstep
+
+def refuse(*_):
+    raise SystemExit("the process was changed")
+
+class Libc(ctypes.CDLL):
+    mallopt = refuse
+
+ctypes.CDLL = Libc
+torch.distributed.is_initialized, torch.distributed.get_rank = lambda: True, lambda *_: 0
+torch.distributed.get_world_size = lambda *_: 2
+x = torch.ones(2, 2048)
+arguments = (lambda model, x: model(x).mean(), lambda model, _: torch.optim.SGD(model.parameters()))
+lockstep.Ensemble(lambda: torch.nn.Linear(2048, 2048), *arguments, [0, 1]).step(x)
+torch.distributed.is_initialized = lambda: False
+
+lockstep.Ensemble(lambda: torch.nn.Linear(2048, 1), *arguments, [0, 1], compile=True).step(x)
+assert gc.isenabled()
+torch.compile(torch.sin, backend=lambda graph, _: graph if gc.isenabled() else refuse())(x)
+"""
+
+
+@slow
+def test_it_leaves_the_allocator_and_the_garbage_collector_alone():
+    """Even with a large model in a distributed script, and once it has compiled."""
+    subprocess.run([sys.executable, "-c", PROCESS], cwd=ROOT, check=True)
