@@ -120,10 +120,6 @@ class BatchLoader:
         for rows in self._on_disk:
             rows.prefetch([each.flatten() for each in wanted])
 
-    def unshared(self) -> "BatchLoader":
-        """The batches of all members, whole."""
-        return self.of_members(range(len(self._streams)))
-
     def of_members(self, members: range) -> "BatchLoader":
         part = copy.copy(self)
         part._sharing = ALONE

@@ -20,7 +20,11 @@ from lockstep.modules.calling import Signature
 from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.objective import Objective
 
-_AS_CLASSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}  # whose counts are known
+_AS_CLASSES: dict[Any, Any] = {  # which `UserLoss` recognises
+    F.cross_entropy: nn.CrossEntropyLoss,
+    F.nll_loss: nn.NLLLoss,
+    F.binary_cross_entropy: nn.BCELoss,
+}
 
 
 def build_loss(section: Target, data: DataSet, device: torch.device) -> UserLoss | None:

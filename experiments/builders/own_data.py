@@ -35,6 +35,8 @@ def custom_data(config: CustomData, job: Config, root: Path, holdout: Holdout, s
     """Data that fits Lockstep's own loader gets it. Any other goes through a DataLoader."""
     legacy = config.preparation == "legacy"
     task = "objective" if job.objective.target and job.task == "auto" else job.task
+    if task == "auto" and str(job.loss.target).endswith((".BCELoss", ".binary_cross_entropy")):
+        task = "custom"  # the model gives probabilities, which no built-in task scores
     makers = _constructors(config, job, root)
     with _seeded(config.seed):
         given = {split: make() for split, make in makers.items()}

@@ -80,6 +80,9 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         key: OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
         for key, node in nodes.items()
     }
+    for group in ("model", "data", "optimizer"):
+        if isinstance(own := values.get(group), dict) and "_target_" in own and "name" not in own:
+            values[group] = raw(OmegaConf.load(CONF / group / "custom.yaml")) | own
     return with_references(values, raw(OmegaConf.masked_copy(config, list(nodes))))
 
 

@@ -68,5 +68,5 @@ def what_is_tested(config: Config, with_inputs: bool) -> dict[str, Any]:
         "their test sets": samples.digest(),
         "their tasks": data.task.replace("binary", "classification"),
         "the units of their targets": data.target,
-        "the loss that scores them": config.loss if data.task in OWN_LOSS else None,
+        "the loss that scores them": (config.objective, config.loss if data.task in OWN_LOSS else None),
     }

@@ -152,11 +152,13 @@ def _check_settings(config: Config, frozen: dict[str, Any], changes: dict[str, t
         raise UserError(
             f"{folder} holds a run with other settings.{lines}\nRestore these, or choose another output_dir."
         )
-    if "train.epochs" in changes and (schedule != "constant" or config.data.shrink_until):
-        before, now = changes["train.epochs"]
-        spread = "data.shrink_until" if schedule == "constant" else f"a {schedule} schedule"
+    length = "train.max_steps" if (RunFolder(folder).data_info() or {}).get("endless") else "train.epochs"
+    decays = schedule not in ("constant", "custom")
+    if length in changes and (decays or config.data.shrink_until):
+        before, now = changes[length]
+        spread = f"a {schedule} schedule" if decays else "data.shrink_until"
         raise UserError(
-            f"{folder} has {spread} over train.epochs={before}, and {now} would "
+            f"{folder} has {spread} over {length}={before}, and {now} would "
             "change the steps already taken. Restore it, or choose another output_dir."
         )
 

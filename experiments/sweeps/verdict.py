@@ -134,6 +134,8 @@ class Comparison:
         ours, theirs = self._outcomes[baseline], self._outcomes[value]
         if value == baseline or not theirs or any(map(_has_diverged, theirs)):
             return None
+        if bare(self._key) in ("train.batch_size", "train.epochs") and self._losses(value) == self._losses(baseline):
+            return f"{bare(self._key)} has changed nothing, as with a DataLoader or a stream that has its own."
         precisions = [outcomes[0].summary.get("precision", {}) for outcomes in (theirs, ours)]
         group = bare(self._key).partition(".")[0]
         compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
@@ -205,7 +207,10 @@ def _check_same_test(key: str, configs: Mapping[str, Config]) -> None:
     assert first.verdict
     key = bare(key)
     for value, config in () if first.verdict.allow_other_test else candidates:
-        if source_of(config.plain()) != source_of(first.plain()) or config.loss != first.loss:
+        if source_of(config.plain()) != source_of(first.plain()) or (config.loss, config.objective) != (
+            first.loss,
+            first.objective,
+        ):
             with_inputs = key.partition(".")[0] != "model" and key.removeprefix("data.") not in _PREPARATION
             ours, theirs = (what_is_tested(each, with_inputs) for each in (first, config))
             if differing := [name for name in ours if ours[name] != theirs[name]]:
@@ -220,7 +225,7 @@ def _may_score_by_the_batch(key: str, job: Config) -> bool:
     assert job.verdict
     if key not in ("train.batch_size", "train.accumulate") or job.verdict.allow_other_test:
         return False
-    return (RunFolder(Path(job.output_dir)).data_info() or {}).get("task") in OWN_LOSS
+    return bool(job.objective.target) or (RunFolder(Path(job.output_dir)).data_info() or {}).get("task") in OWN_LOSS
 
 
 def _run_untrained(job: Config, folder: Path) -> Outcome:

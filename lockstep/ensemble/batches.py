@@ -17,6 +17,7 @@ from lockstep.core.errors import UserError
 from lockstep.engines.constants import SCALARS, snapshot
 from lockstep.modules.calling import Signature
 from lockstep.modules.spec import is_16_bit
+from lockstep.tasks.objective import widened
 
 LossFunction = Callable[[Any, Any], Tensor]  # of a model and a batch
 
@@ -89,7 +90,7 @@ class LossSignature(Signature):
     stand_ins: list[Callable[[nn.Module], Tensor]] = field(default_factory=list)  # for the loss, during an evaluation
 
     def outputs(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        with model.register_forward_hook(_widened) if self.widens else nullcontext():
+        with model.register_forward_hook(widened) if self.widens else nullcontext():
             if self.stand_ins:
                 return self.stand_ins[-1](model)
             loss = self.loss(model, self.template.fill(inputs))
@@ -97,10 +98,3 @@ class LossSignature(Signature):
             found = f"a tensor shaped {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise UserError(f"The loss must give a tensor of one number, such as the batch's mean, and gave {found}.")
         return loss.reshape(())
-
-
-def _widened(_model: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    def widen(value: Any) -> Any:
-        return value.float() if isinstance(value, Tensor) and is_16_bit(value) else value
-
-    return map_leaves(widen, outputs)

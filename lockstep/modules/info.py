@@ -1,12 +1,10 @@
 """What a trial pass shows about a model. It serves estimates, messages and early refusals, and never the arithmetic."""
 
-import random
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +16,7 @@ from lockstep.modules.activations import hooked
 from lockstep.modules.attributes import fingerprint, fingerprints, first_difference
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.spec import host_generators
 from lockstep.modules.tensors import named_tensors
 
 
@@ -46,7 +45,7 @@ class ModelInfo:
         start_training(model, frozen)
         buffers = {name: buffer.to_dense().clone() for name, buffer in model.named_buffers()}
         attributes = fingerprints(model)
-        generators = _generators()
+        generators = host_generators()
         calls: Counter[str] = Counter()
         own = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
         saved: dict[int, int] = {}
@@ -77,9 +76,9 @@ class ModelInfo:
                 outputs.sum().backward()
         elif not any(weight.requires_grad for weight in model.parameters()):
             raise UserError("The model has no parameter to train. Check requires_grad.")
-        elif generators == _generators():
+        elif generators == host_generators():
             raise UserError("The model's output depends on no parameter that is trained. Check requires_grad.")
-        drawn = [name for name, state in _generators().items() if state != generators[name]]
+        drawn = [name for name, state in host_generators().items() if state != generators[name]]
 
         first_calls = dict(calls)
         filled = _python_state(model, buffers)
@@ -129,16 +128,6 @@ def _graph_size(outputs: Tensor) -> int:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return len(seen)
-
-
-def _generators() -> dict[str, object]:
-    """Read the states of the host's generators, from which a model may draw to decide which layers to skip."""
-    numpy_state: tuple[object, ...] = tuple(np.random.get_state())
-    return {
-        "torch": torch.get_rng_state().tolist(),
-        "Python": random.getstate(),
-        "NumPy": (np.asarray(numpy_state[1]).tobytes(), numpy_state[2:]),
-    }
 
 
 def _shared_state(changed: str | None, new_buffer: str | None, drawn: list[str]) -> str | None:

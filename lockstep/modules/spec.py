@@ -59,9 +59,10 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def host_generators() -> object:
-    """Their states, to compare."""
-    return torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(np.random.get_state())
+def host_generators() -> dict[str, object]:
+    """Their states by name, to compare."""
+    numpy_state = pickle.dumps(np.random.get_state())
+    return {"torch": torch.get_rng_state().tolist(), "Python": random.getstate(), "NumPy": numpy_state}
 
 
 def locate(module: str, file: str | None) -> ModuleType:

@@ -74,7 +74,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     upgraded.setdefault("normalize_images", "data" if is_pretrained else "auto")
     if isinstance(model, dict) and "library" not in model:
         upgraded["model"] = _ADDED_BY_MODEL.get(str(model.get("name")), {}) | model
-    if version == 1 and isinstance(model, dict) and names_a_moved_model(model):
+    if version == 1 and isinstance(model, dict) and _names_a_moved_model(model):
         upgraded["model"] = model | {"_target_": f"lockstep.{model['_target_']}"}
     return upgraded
 
@@ -103,7 +103,7 @@ def _set_default(section: dict[str, Any], path: list[str], value: Any) -> None:
         _set_default(section[path[0]], path[1:], value)
 
 
-def names_a_moved_model(model: dict[str, Any]) -> bool:
+def _names_a_moved_model(model: dict[str, Any]) -> bool:
     """Whether a `model` section names one of the modules that format 1 imported from Lockstep's own `models`."""
     return not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS
 

@@ -48,6 +48,8 @@ class UserLoss:
         if self._like is not None:  # evaluation and parity's reference have other devices and types
             outputs = outputs.to(self._like)
         targets = targets.to(outputs) if targets.is_floating_point() else targets.to(outputs.device)
+        if type(self.source) is nn.BCELoss and targets.numel() == outputs.numel():  # as task=binary shapes them
+            targets = targets.reshape(outputs.shape).to(outputs)
         result = self._function(outputs, targets)
         total, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if not isinstance(total, Tensor) or total.ndim:

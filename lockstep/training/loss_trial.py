@@ -44,6 +44,8 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
     try:
         value = task.loss(outputs, targets).mean()
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        if type(loss.source) is nn.BCELoss:
+            hint = " It takes probabilities. Let the model give logits, and use task=binary without a loss of your own."
         raise UserError(f"{loss.name} fails on raw scores and targets that are {given}: {error}{hint}") from error
     if data.task != "regression" or chosen or torch.isclose(task.loss(outputs + 1, targets + 1).mean(), value, 1e-3):
         return

@@ -89,7 +89,7 @@ def deviations(world, name, members):
     case = ZOO[name]
     training = build(case, members, world)
     held_out, _ = training.data.test.take(torch.arange(training.data.test.size))
-    whole_batches = training.loader.unshared()
+    whole_batches = training.loader.of_members(range(training.members.setup.size))
     loops = [PlainLoop(case, seed, held_out, world.size if case.by_rank else 1) for seed in training.seeds[0]]
     before = [loop.weights() for loop in loops]
 

@@ -389,6 +389,47 @@ def test_lone_ids_reach_the_model_along_one_axis():
     assert advance(training(own("table", "node_ids")), 1)["train/loss"].isfinite()
 
 
+def signs():
+    return TensorDataset(draw(200, 4), (draw(200, 4)[:, 0] > 0).float())
+
+
+def with_sigmoid():
+    return nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+
+
+def test_a_model_that_gives_probabilities_trains_with_their_loss():
+    found = run(f"{own('with_sigmoid', 'signs')} loss._target_=torch.nn.BCELoss optimizer.lr=2")["test"]
+    assert found["loss"] < 0.25
+
+
+def test_a_models_file_needs_only_its_target(command):
+    Path("configs/model").mkdir(parents=True)
+    Path("configs/model/mine.yaml").write_text(f"_target_: {OWN}.linear\n")
+    data = f"data=custom data._target_={OWN}.Noisy train.max_steps=1 accelerator=cpu"
+    assert command(f"train --config-dir configs model=mine {data} output_dir=run")[0] == 0
+    assert weights("run")["weight"].shape == (2, 4)
+
+
+def test_the_schedule_of_a_stream_cannot_be_stretched():
+    overrides = f"{own('linear', 'stream')} schedule.name=cosine"
+    run(f"{overrides} train.max_steps=2")
+    with pytest.raises(UserError, match=r"a cosine schedule over train\.max_steps=2"):
+        run(f"{overrides} train.max_steps=4")
+
+
+def scaled(model, batch, factor):
+    return factor * classifying(model, batch)
+
+
+@pytest.mark.usefixtures("without_pages")
+def test_a_verdict_compares_no_other_objective_and_no_key_that_a_loader_ignores(command):
+    verdict = "verdict accelerator=cpu verdict.parallel=false verdict.max_seeds=3 train.epochs=1"
+    status, said = command(f"{verdict} {own('bag', 'text', 'scaled')} +objective.factor=1,0.5")
+    assert (status, "differ in the loss that scores them" in said) == (2, True), said
+    status, said = command(f"{verdict} {own('bag', 'text')} train.batch_size=8,64")
+    assert (status, "train.batch_size has changed nothing" in said) == (1, True), said
+
+
 def leaky(train):
     return DataLoader(TensorDataset(draw(40, 4), torch.arange(40) % 2), 8)
 
