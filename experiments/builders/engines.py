@@ -1,7 +1,7 @@
 """The `engine` group."""
 
 from lockstep.core.world import World
-from lockstep.engines.shards import Sharding
+from lockstep.engines.sharded.shards import Sharding
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.launch.group import ensure_group
@@ -19,9 +19,9 @@ def build_sharding(config: Config, world: World) -> Sharding | None:
         return None
     ensure_group()
     if settings:
-        from lockstep.engines.zero import Zero
+        from lockstep.engines.sharded.zero import Zero
 
         return Zero(settings)
-    from lockstep.engines.fsdp import Fsdp
+    from lockstep.engines.sharded.fsdp import Fsdp
 
     return Fsdp(config.engine.reduce_micro_batches)

@@ -19,8 +19,8 @@ from lockstep.experiments.schema.optimizer import (
 )
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
-from lockstep.optim.lasting import MakeOptimizer, MakeScheduler
 from lockstep.optim.regrouping import GroupOverride, regrouped
+from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
 from lockstep.vendors.apex import as_apex
 
 _DEFAULT_RATE = 0.001  # of optimizer=custom

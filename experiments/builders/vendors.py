@@ -17,7 +17,7 @@ from lockstep.experiments.schema.machine import Cuda, Ipu
 from lockstep.launch.dist_env import dist_env, meeting_point
 from lockstep.launch.tools import free_port
 from lockstep.modules.spec import COPIES, ModelSpec
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.training.assembly import Training
 from lockstep.vendors.engine import WorkerEngine, plain_weights
 from lockstep.vendors.process import Worker
@@ -82,7 +82,7 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     return WorkerEngine(worker, training.engine, learner, rate, seeds, layout if config.layout.used else None, world)
 
 
-def _task(config: Config, training: Training, spec: ModelSpec, lasting: LastingOptimizer) -> WorkerTask:
+def _task(config: Config, training: Training, spec: ModelSpec, lasting: ScheduledOptimizer) -> WorkerTask:
     network = training.execution.network
     optimizer = lasting.optimizer
     arguments = {key: value for key, value in optimizer.defaults.items() if key in _ARGUMENTS}

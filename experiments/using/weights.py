@@ -19,7 +19,7 @@ from lockstep.engines.engine import BY_REPLICA, DELAYED_SCALES, MODEL_STATE, loa
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.modules.tensors import fit_buffers, load_stored_state_dict, named_tensors
-from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
+from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.storage import Packed, unpack
 from lockstep.replicas.local import LocalReplicas, as_one_replica
 from lockstep.runs.checkpoints import BEST, Checkpoint, read_entries
@@ -135,7 +135,7 @@ class _TrainingState:
         spare = as_one_replica(copy.deepcopy(model), self._layout, replica) if self._layout else copy.deepcopy(model)
         self._check_fit(spare, tensors)
         _assign(spare, tensors)
-        optimizer = LastingOptimizer(spare, build_optimizer(self._run.config.optimizer, vendors=False))
+        optimizer = ScheduledOptimizer(spare, build_optimizer(self._run.config.optimizer, vendors=False))
         optimizer.load(state)
         return tensors | optimizer.evaluation_weights()
 

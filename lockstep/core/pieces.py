@@ -12,19 +12,19 @@ from lockstep.core.world import World
 
 @dataclass(frozen=True)
 class Pieces:
-    """Contiguous slices ("runs") of a flattened tensor, by their offsets. A rank has one, and a checkpoint all."""
+    """Contiguous slices of a flattened tensor, by their offsets. A rank has one, and a checkpoint all."""
 
     shape: torch.Size
-    runs: dict[int, Tensor]
+    slices: dict[int, Tensor]
 
     @property
     def own(self) -> tuple[int, Tensor]:
-        """The start and the values of the only run."""
-        (only,) = self.runs.items()
+        """The start and the values of the only slice."""
+        (only,) = self.slices.items()
         return only
 
     def gather(self, world: World) -> Tensor:
-        """Assemble the whole tensor on every rank. No two runs overlap, so summing their bytes is exact."""
+        """Assemble the whole tensor on every rank. No two slices overlap, so summing their bytes is exact."""
         start, values = self.own
         flat = values.new_zeros(self.shape.numel())
         flat[start : start + len(values)] = values
@@ -34,11 +34,11 @@ class Pieces:
 Divided = Tensor | Pieces
 
 
-def run_of(tensor: Divided, start: int, count: int) -> Tensor:
+def slice_of(tensor: Divided, start: int, count: int) -> Tensor:
     """Read `count` values of the flattened tensor, from `start` on. The rest of a mapped file stays on the disk."""
     if isinstance(tensor, Tensor):
         return tensor.reshape(-1)[start : start + count]
-    ordered = sorted(tensor.runs.items())
+    ordered = sorted(tensor.slices.items())
     parts = [run[max(start - first, 0) : max(start + count - first, 0)] for first, run in ordered]
     enough = [part for part in parts if len(part) == count]  # which saves a copy
     found = enough[0] if enough else torch.cat(parts)
@@ -48,14 +48,14 @@ def run_of(tensor: Divided, start: int, count: int) -> Tensor:
 
 def joined(tensor: Divided) -> Tensor:
     """Return the whole tensor, all of whose runs this process must have."""
-    return tensor if isinstance(tensor, Tensor) else run_of(tensor, 0, tensor.shape.numel()).view(tensor.shape)
+    return tensor if isinstance(tensor, Tensor) else slice_of(tensor, 0, tensor.shape.numel()).view(tensor.shape)
 
 
 def on_the_whole(
     function: Callable[[Tensor], Tensor], shape: torch.Size, start: int, world: World
 ) -> Callable[[Tensor], Tensor]:
     """Wrap a function of a whole tensor, so that it takes this rank's run and returns that run of the result."""
-    return lambda own: run_of(function(Pieces(shape, {start: own}).gather(world)), start, len(own))
+    return lambda own: slice_of(function(Pieces(shape, {start: own}).gather(world)), start, len(own))
 
 
 def local_values(tensor: Divided) -> Tensor:
@@ -67,13 +67,13 @@ def cut_like(tensor: Divided, like: Divided | None) -> Divided:
     if not isinstance(like, Pieces):
         return joined(tensor)
     start, values = like.own
-    return replace(like, runs={start: run_of(tensor, start, len(values))})
+    return replace(like, slices={start: slice_of(tensor, start, len(values))})
 
 
 def host_copy(tensor: Divided) -> Divided:
     if isinstance(tensor, Tensor):
         return tensor.to("cpu", copy=True)
-    return replace(tensor, runs={start: run.to("cpu", copy=True) for start, run in tensor.runs.items()})
+    return replace(tensor, slices={start: part.to("cpu", copy=True) for start, part in tensor.slices.items()})
 
 
 def gather_on_host(tensors: Mapping[str, Divided], everywhere: bool = False) -> dict[str, Tensor]:

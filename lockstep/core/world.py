@@ -60,7 +60,7 @@ class World:
         dist.all_to_all_single(received, rows.view(torch.uint8))
         return received.view(rows.dtype)
 
-    def first(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """Broadcast the tensor of rank 0."""
         if self.size > 1:
             tensor = tensor.clone(memory_format=torch.contiguous_format)

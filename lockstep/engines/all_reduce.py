@@ -50,7 +50,7 @@ class BufferAverage:
             return
         everywhere = world.gather(new)
         for name in [name for name in new if all(own.get(name) == new[name] for own in everywhere)]:
-            first = world.first(floats[name])
+            first = world.broadcast(floats[name])
             floats[name].copy_(first + world.sum(torch.where(floats[name] == first, 0, (floats[name] - first) * share)))
 
     def _comparable(self, name: str, buffers: Mapping[str, Tensor]) -> bool:

@@ -36,7 +36,7 @@ class DataParallel:
         self._reached: set[Tensor] = set()  # in the last pass
         self._without_gradient: set[Tensor] = set()  # on this rank, after all the passes of a step
         for weight in self._weights.values():  # in case the constructor drew from a generator that no seed reaches
-            weight.detach().copy_(world.first(weight.detach()))
+            weight.detach().copy_(world.broadcast(weight.detach()))
         for weight in self._in_buckets:
             weight.register_post_accumulate_grad_hook(self._reached.add)
         self._ddp = DistributedDataParallel(network, init_sync=False) if overlap else None

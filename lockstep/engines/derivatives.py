@@ -11,7 +11,7 @@ from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import tree_map
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.learner import Differentiate, Gradients, Learner, Leaves
-from lockstep.engines.noise import drawing_by_member
+from lockstep.engines.stack.noise import drawing_by_member
 from lockstep.engines.state import State, commit
 from lockstep.engines.step import Observed, forward_backward
 from lockstep.modules.tensors import named_tensors

@@ -11,16 +11,15 @@ from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import bind, health_of, live, nonfinite_in
 from lockstep.engines.engine import Predict, load_model_state, model_state, one_member
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.member import Member, scored_weights
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.state import State, restore
+from lockstep.engines.state import InitialState, State, restore, scored_weights
 from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, preserved
 
 
 class FunctionalEngine:
-    def __init__(self, learner: Learner, member: Member, seeds: StepSeeds, compile: bool = False) -> None:
+    def __init__(self, learner: Learner, member: InitialState, seeds: StepSeeds, compile: bool = False) -> None:
         """`compile` is for the update. On a CPU that is a few percent of a step, and would double the wait."""
         device = learner.network.device
         self._learner = learner

@@ -1,4 +1,4 @@
-"""One model, trained as plain PyTorch: its own module, `.grad`, and one lasting optimizer."""
+"""One model, trained as plain PyTorch: its own module, `.grad`, and one optimizer."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ from lockstep.engines.step import (
 )
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.arithmetic import READINGS
 from lockstep.precision.network import Network
 from lockstep.precision.stochastic import pass_key, rounding_seed
@@ -46,7 +46,7 @@ class PlainEngine:
     def __init__(
         self,
         network: Network,
-        optimizer: LastingOptimizer,
+        optimizer: ScheduledOptimizer,
         settings: StepSettings,
         limits: Limits,
         seeds: StepSeeds,

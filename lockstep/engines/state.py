@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lockstep.core.trees import named_leaves, tree_map
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.delayed import History
 from lockstep.precision.loss_scale import LossScale
-from lockstep.precision.storage import FP8, Packed, Stored
+from lockstep.precision.storage import FP8, Packed, Stored, unpack
 
 
 class State(NamedTuple):
@@ -51,3 +52,25 @@ def restore(state: State, stored: Mapping[str, Tensor], members: slice | int) ->
     for name, tensor in named_leaves(state).items():
         if tensor.layout == torch.strided:
             tensor.copy_(stored[name][members])
+
+
+class InitialState(NamedTuple):
+    """What a functional engine starts a member from."""
+
+    state: State
+    hyperparameters: dict[str, dict[str, float]]
+    optimizer: ScheduledOptimizer | None  # its own, where no rules stand in for it
+
+    def hyperparameters_on(self, device: torch.device) -> dict[str, dict[str, Tensor]]:
+        return {
+            group: {name: torch.tensor(float(value), device=device) for name, value in numbers.items()}
+            for group, numbers in self.hyperparameters.items()
+        }
+
+
+def scored_weights(state: State, optimizer: ScheduledOptimizer | None) -> dict[str, Tensor]:
+    """The weights that predictions use in place of the trained ones, if there are any."""
+    if state.average or not optimizer:
+        return state.average
+    optimizer.point_at({name: unpack(weight) for name, weight in state.weights.items()})
+    return optimizer.evaluation_weights()

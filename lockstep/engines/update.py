@@ -11,15 +11,15 @@ from lockstep.core.world import ALONE, World
 from lockstep.engines.learner import Gradients, Learner
 from lockstep.engines.state import State, commit
 from lockstep.engines.step import Limits, captured, decide, times
-from lockstep.optim.lasting import LastingOptimizer
 from lockstep.optim.rules import LambRule, MuonRule, Update, UpdateRule, squared_norm
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.storage import Stored, store_all, stored_dtype, unpack
 
 # One member's, as tensors, so that one compiled step serves every value: its limits, and each group's under its number.
 Hyperparameters = dict[str, dict[str, Tensor]]
 
 
-def hyperparameters_of(optimizer: LastingOptimizer, limits: Limits, by_rule: bool) -> dict[str, dict[str, float]]:
+def hyperparameters_of(optimizer: ScheduledOptimizer, limits: Limits, by_rule: bool) -> dict[str, dict[str, float]]:
     """Read one member's hyperparameters as floats, which are quicker to gather than tensors."""
     own = {"clip_norm": limits.clip_norm or math.inf, "warmup_steps": limits.warmup_steps, "lr": optimizer.peak_rate}
     groups = optimizer.hyperparameters() if by_rule else []
@@ -33,7 +33,7 @@ def update(
     hyperparameters: Hyperparameters,
     gradients: Gradients,
     grad_norm: Tensor | None = None,
-    optimizer: LastingOptimizer | None = None,
+    optimizer: ScheduledOptimizer | None = None,
     host_sync: bool = False,
     shard_group: World = ALONE,
     starts: Mapping[str, int] | None = None,
@@ -139,7 +139,7 @@ def _bias_corrections(
 
 
 def _by_optimizer(
-    optimizer: LastingOptimizer,
+    optimizer: ScheduledOptimizer,
     state: State,
     gradients: Gradients,
     grad_of: Callable[[str], Tensor],

@@ -13,8 +13,8 @@ from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
-from lockstep.engines.constants import has_moved_on, snapshot
 from lockstep.engines.memory import Footprint, check_memory
+from lockstep.engines.stack.constants import has_moved_on, snapshot
 from lockstep.engines.step import StepSettings, forward_backward
 from lockstep.ensemble.batches import LossSignature
 from lockstep.modules.calling import Signature

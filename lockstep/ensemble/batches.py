@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Batch, BatchShard
 from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
-from lockstep.engines.constants import SCALARS, snapshot
+from lockstep.engines.stack.constants import SCALARS, snapshot
 from lockstep.modules.calling import Signature
 from lockstep.modules.spec import is_16_bit
 from lockstep.tasks.objective import widened

@@ -17,10 +17,10 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select
 from lockstep.core.wording import some
 from lockstep.engines.compiling import missing_tool
-from lockstep.engines.constants import model_snapshot, snapshot
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.engines.seeding import generators_preserved
-from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.stack.constants import model_snapshot, snapshot
+from lockstep.engines.stack.engine import StackedEngine
 from lockstep.ensemble import states
 from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, UserSchedule, assemble
 from lockstep.ensemble.batches import LossFunction, LossSignature
@@ -28,7 +28,7 @@ from lockstep.ensemble.evaluation import Evaluation
 from lockstep.ensemble.factory import Factory
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.modules.tensors import is_lazy, materialize
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import precision_named
 from lockstep.precision.tape import Operands
@@ -227,7 +227,7 @@ class Ensemble:
         model = self._models.create(k)
         # A needless call would replace an optimizer or a scheduler that the user keeps.
         is_needed = not self._execution or k in self._optimizers.needed
-        optimizer = LastingOptimizer(model, self._models.job(k).optimizer) if is_needed else None
+        optimizer = ScheduledOptimizer(model, self._models.job(k).optimizer) if is_needed else None
         if state := self._current_state():
             states.fill_model(model, optimizer, select(state, k), self._device)
         return model

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
-from lockstep.engines.kernels.rules import InDims, members_first
+from lockstep.engines.stack.kernels.rules import InDims, members_first
 from lockstep.ensemble.batches import LossSignature, is_dense
 from lockstep.modules.spec import is_16_bit
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.stack.engine import StackedEngine
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.optim.groups import WITH_RULES, ParamGroup, common_groups, option_without_a_rule, rule_of
 from lockstep.training.engine_choice import Execution

@@ -10,12 +10,12 @@ from lockstep.core.trees import under
 from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
 from lockstep.modules.attributes import first_difference
 from lockstep.modules.tensors import fit_buffers, named_tensors
-from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
+from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 
 
 @torch.no_grad()
 def fill_model(
-    model: nn.Module, optimizer: LastingOptimizer | None, row: dict[str, Tensor], device: torch.device
+    model: nn.Module, optimizer: ScheduledOptimizer | None, row: dict[str, Tensor], device: torch.device
 ) -> None:
     """Give a member's new model its row of the state. Its optimizer may know better weights to score."""
     stored = under("weights/", row) | under("buffers/", row)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.errors import UserError
-from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, run_of
+from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, slice_of
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import tree_map
-from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer, MakeOptimizer, MakeScheduler
 from lockstep.optim.rules import SgdRule
+from lockstep.optim.scheduled import OPTIMIZER_STATE, MakeOptimizer, MakeScheduler, ScheduledOptimizer
 
 
 class _CompleteReductions(TorchFunctionMode):
@@ -33,7 +33,7 @@ def _completed(value: Any) -> Any:
     return value.redistribute(placements=[Replicate()]) if is_partial else value
 
 
-class DTensorOptimizer(LastingOptimizer):
+class DTensorOptimizer(ScheduledOptimizer):
     def __init__(
         self, model: nn.Module, make: MakeOptimizer, scheduler: MakeScheduler | None, starts: Mapping[str, int]
     ) -> None:
@@ -133,7 +133,7 @@ class DTensorOptimizer(LastingOptimizer):
 
     def _cut(self, stored: Divided, name: str) -> Tensor:
         weight = self.parameters[name]
-        values = run_of(stored, self._starts[name], _piece(weight).numel())
+        values = slice_of(stored, self._starts[name], _piece(weight).numel())
         moment = torch.empty_like(weight, dtype=values.dtype)
         _piece(moment).copy_(values)
         return moment

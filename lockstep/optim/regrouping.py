@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.modules.patterns import matching
-from lockstep.optim.lasting import MakeOptimizer
+from lockstep.optim.scheduled import MakeOptimizer
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from lockstep.core.pieces import Divided, joined
-from lockstep.optim.lasting import OPTIMIZER_STATE, LastingOptimizer
+from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 
 
-class UndividedOptimizer(LastingOptimizer):
+class UndividedOptimizer(ScheduledOptimizer):
     def step_on(
         self,
         weights: Mapping[str, Tensor],

@@ -18,8 +18,8 @@ from lockstep.core.batch import Batch
 from lockstep.core.trees import select, under
 from lockstep.core.world import World
 from lockstep.engines.engine import MODEL_STATE, Engine
-from lockstep.engines.turns import ABSENT
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.engines.sequential import ABSENT
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.parity.findings import Finding, Report, report
 from lockstep.parity.noise import RoundingNoise
 from lockstep.parity.recipe import PlainRecipe, recipe_differences
@@ -45,7 +45,7 @@ class EngineCheck:
 
     engine: Engine
     references: Sequence[Reference]  # for each member
-    optimizer: Callable[[int, int], LastingOptimizer]  # a new one, on a new model, for a member and a replica
+    optimizer: Callable[[int, int], ScheduledOptimizer]  # a new one, on a new model, for a member and a replica
     rate_factor: Callable[[int], float]  # the schedule, by the number of updates before
     clip_norm: float | None
     micro_batch: int
@@ -55,7 +55,7 @@ class EngineCheck:
     converted: Mapping[str, str] = field(default_factory=dict)  # the weight of each converted layer
     noisy: Sequence[str] | None = ()  # the modules that draw random numbers; None if they cannot be silenced
     _noise: dict[int, RoundingNoise] = field(default_factory=lambda: defaultdict(RoundingNoise))
-    _optimizers: dict[tuple[int, int], LastingOptimizer] = field(default_factory=dict)
+    _optimizers: dict[tuple[int, int], ScheduledOptimizer] = field(default_factory=dict)
     _cuts_batch_statistics: bool = False
 
     def run(
@@ -247,18 +247,18 @@ class EngineCheck:
             start = tensors | dict(moved)  # a forward pass may constrain its weights
             if (member, replica) not in self._optimizers:
                 self._optimizers[member, replica] = self.optimizer(member, replica)
-            lasting = self._optimizers[member, replica]
-            weights = {name: lasting.parameters[name] for name in names}
+            scheduled = self._optimizers[member, replica]
+            weights = {name: scheduled.parameters[name] for name in names}
             grads = self._of_replica(gradients, replica)
             for name, weight in weights.items():
                 weight.detach().copy_(start[name])
                 weight.grad = torch.empty_like(weight).copy_(grads[name] * factor) if name in grads else None
-                for key in rounded.keys() & lasting.optimizer.state.get(weight, {}).keys():
-                    lasting.optimizer.state[weight][key].copy_(rounded[key][replica][name])
-            for group in lasting.optimizer.param_groups:
+                for key in rounded.keys() & scheduled.optimizer.state.get(weight, {}).keys():
+                    scheduled.optimizer.state[weight][key].copy_(rounded[key][replica][name])
+            for group in scheduled.optimizer.param_groups:
                 own_rate = group.setdefault("own_lr", group.get("lr"))
                 group["lr"] = own_rate and own_rate * self.rate_factor(done)
-            lasting.optimizer.step()
+            scheduled.optimizer.step()
             yield from update_differences(step, start, ends[replica], weights, spacing, self.tolerances.update)
 
 

@@ -9,7 +9,7 @@ from lockstep.core.errors import UserError
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import silence
 from lockstep.modules.tensors import preserved
-from lockstep.optim.lasting import LastingOptimizer, MakeOptimizer
+from lockstep.optim.scheduled import MakeOptimizer, ScheduledOptimizer
 from lockstep.parity.draws import about_silenced, cannot_share, drawing_alike
 from lockstep.parity.engines import EngineCheck
 from lockstep.parity.findings import Report, nothing_quantized
@@ -47,8 +47,8 @@ def check_training(
         signature = models.signature(model)
         return Reference(model, signature, training.task, models.seed(member), models.setup.layout, members.quiet)
 
-    def reference_optimizer(member: int, replica: int) -> LastingOptimizer:
-        return LastingOptimizer(models.create(member, replica), optimizer or models.job(member).optimizer)
+    def reference_optimizer(member: int, replica: int) -> ScheduledOptimizer:
+        return ScheduledOptimizer(models.create(member, replica), optimizer or models.job(member).optimizer)
 
     if reference_optimizer(0, 0).needs_closure:
         raise UserError("Parity follows one gradient a step, and this optimizer asks for several. Check it with SGD.")

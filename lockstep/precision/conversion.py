@@ -92,10 +92,17 @@ class Conversion:
                 vars(module)["forward"] = forward
 
 
-def is_converted(module: nn.Module) -> bool:
+def converted_layers(module: nn.Module) -> Sequence[QuantizedLayer]:
+    """Those whose matmuls the stand-in for this module's `forward` quantises."""
     forward = vars(module).get("forward")
-    method = getattr(forward, "func", forward)
-    return isinstance(getattr(method, "__self__", None), InterceptedForward | QuantizedLayer)
+    owner = getattr(getattr(forward, "func", forward), "__self__", None)
+    if isinstance(owner, InterceptedForward):
+        return owner.layers
+    return [owner] if isinstance(owner, QuantizedLayer) else []
+
+
+def is_converted(module: nn.Module) -> bool:
+    return bool(converted_layers(module))
 
 
 def _is_stock(linear: nn.Module) -> bool:

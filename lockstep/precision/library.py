@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
-from lockstep.precision.conversion import Conversion, is_converted
+from lockstep.precision.conversion import Conversion, converted_layers, is_converted
 from lockstep.precision.layer_names import CONVOLUTIONS, layer_name
 from lockstep.precision.loop_tape import LoopTape
 from lockstep.precision.optimizers import watchers
@@ -122,9 +122,14 @@ def _warn_of_what_is_left(model: nn.Module, conversion: Conversion) -> None:
 
 
 def _find(model: nn.Module) -> tuple[nn.Module, _Record]:
-    """The module that `quantize` was given, which may since have been wrapped."""
+    """The module that `quantize` was given, which may since have been wrapped, or have handed out the one inside it."""
     searched = [("", model)] if _RECORD in vars(model) else model.named_modules()
     found = {name: module for name, module in searched if _RECORD in vars(module)}
+    inside = set(model.modules())
+    tapes = {layer.tape for module in inside for layer in converted_layers(module) if not found}
+    if len(tapes) == 1 and isinstance(tape := tapes.pop(), LoopTape):  # as PEFT's `merge_and_unload` leaves it
+        lost = set(tape.model.modules()) - inside
+        found = {} if any(map(is_converted, lost)) else {"": tape.model}
     if len(found) != 1:
         problem = f"{', '.join(found)} were quantised one by one" if found else "This model was not quantised"
         raise UserError(f"{problem}. Pass the module that lockstep.quantize was given.")
@@ -136,7 +141,7 @@ def unquantize(model: _Model) -> _Model:
     """Undo `quantize`, in place.
 
     Args:
-        model: A quantised model, or a wrapper of one.
+        model: A quantised model, a wrapper of one, or what PEFT's `merge_and_unload` has left of one.
 
     Returns:
         The same model, which computes as it did before `quantize`.

@@ -37,7 +37,7 @@ class LoopTape(Tape):
         self.health: dict[int, list[Tensor]] | None = None  # each layer's full readings, while they are wanted
         self.needs_steps = precision.stochastic or len(self.clock.first_steps) > 1  # scales can do without
         self.counts_steps = self.needs_steps or precision.delayed
-        self._model = model
+        self.model = model
         self._slots: list[_LoopSlot] = []
         self._window = precision.window
         self._history_steps = precision.window.steps if precision.delayed else 0
@@ -88,7 +88,7 @@ class LoopTape(Tape):
         """Whether the loop has updated the weights between two passes, or can only be updating something else."""
         before = before[:, WEIGHT].to(now.device)
         now = now[:, WEIGHT]
-        is_frozen = not any(weight.requires_grad for weight in self._model.parameters())
+        is_frozen = not any(weight.requires_grad for weight in self.model.parameters())
         return is_frozen or bool(((before != now) & (before > 0) & (now > 0)).any())
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -132,7 +132,7 @@ class LoopTape(Tape):
     @torch.inference_mode(False)
     def _refresh(self) -> None:
         """Give the layers what the next pass needs, on the device that the model is on by now."""
-        device = next(self._model.parameters()).device
+        device = next(self.model.parameters()).device
         device = _HOST if device.type == "meta" else device
         self._history = History(*(tensor.to(device) for tensor in self._history))
         self._ranges = self._ranges.to(device)
@@ -185,7 +185,7 @@ class LoopTape(Tape):
         return f"layers {self._layout}" if first is None else f"parameter {first}"
 
     def _first_own(self, optimizer: Optimizer) -> int | None:
-        own = set(map(id, self._model.parameters()))
+        own = set(map(id, self.model.parameters()))
         return next((number for number, weight in enumerate(_parameters(optimizer)) if id(weight) in own), None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -14,12 +14,11 @@ from lockstep.engines.all_reduce import BufferAverage, zero_gradient
 from lockstep.engines.derivatives import bind, health_of, live
 from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, load_model_state, one_member
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.stacked import MemberBlock, StackedEngine
-from lockstep.engines.state import State, commit
+from lockstep.engines.stack.engine import MemberBlock, StackedEngine
+from lockstep.engines.stack.vmapping import over_members
+from lockstep.engines.state import InitialState, State, commit
 from lockstep.engines.step import Observed
-from lockstep.engines.vmapping import over_members
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import preserved
 from lockstep.optim.rules import squared_norm
@@ -37,7 +36,7 @@ class _ReplicaStack(StackedEngine):
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], Member],
+        start: Callable[[int], InitialState],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool,
@@ -141,7 +140,7 @@ class ReplicaEngine:
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], Member],
+        start: Callable[[int], InitialState],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool = False,

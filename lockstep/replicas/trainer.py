@@ -12,7 +12,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.torch_private import pytree
 from lockstep.core.trees import select
 from lockstep.core.world import World
-from lockstep.engines.vmapping import explain_vmap_error, over_members
+from lockstep.engines.stack.vmapping import explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas
@@ -77,7 +77,7 @@ class Trainer:
         if obstacle := _padding_obstacle(model) or static_vmap_obstacle(model):
             self._take_turns(obstacle)
         for tensor in (*model.parameters(), *model.buffers()) if world.size > 1 else ():
-            tensor.detach().copy_(world.first(tensor.detach()))
+            tensor.detach().copy_(world.broadcast(tensor.detach()))
 
     def __call__(self, *inputs: Any) -> Any:
         """Make `layout.iterations` updates, and give the model's outputs, joined along their first axis.

@@ -97,7 +97,7 @@ def _read(step: int, path: Path, check: bool) -> Checkpoint:
         for name, place in json.loads(own["notes"]).items():
             pieces = divided.setdefault(name, Pieces(torch.Size(place["shape"]), {}))
             if len(runs[name]):
-                pieces.runs[place["start"]] = runs[name]
+                pieces.slices[place["start"]] = runs[name]
     return Checkpoint(step, {**whole, **divided}, notes, int(header["format_version"]))
 
 

@@ -13,18 +13,18 @@ from lockstep.engines.compiling import compile_full_batches, should_replay
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalEngine
-from lockstep.engines.kernels.mode import FEWEST_BYTES
 from lockstep.engines.learner import Learner
 from lockstep.engines.member_parallel import own_members
 from lockstep.engines.memory import Footprint, block_size
-from lockstep.engines.narrow import is_narrow
 from lockstep.engines.plain import PlainEngine
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.stacked import StackedEngine
-from lockstep.engines.turns import InTurnEngine
-from lockstep.engines.vmapping import CannotVmap
+from lockstep.engines.sequential import InTurnEngine
+from lockstep.engines.stack.engine import StackedEngine
+from lockstep.engines.stack.kernels.mode import FEWEST_BYTES
+from lockstep.engines.stack.narrow import is_narrow
+from lockstep.engines.stack.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
@@ -131,7 +131,7 @@ def _one_model(members: Members, member: int, compile: bool, world: World) -> Ex
     return Execution(make_engine(), network, compile, learner, schedulers=_scheduler_of(member, optimizer))
 
 
-def _scheduler_of(member: int, optimizer: LastingOptimizer | None) -> dict[int, Any]:
+def _scheduler_of(member: int, optimizer: ScheduledOptimizer | None) -> dict[int, Any]:
     return {member: optimizer.scheduler} if optimizer and optimizer.scheduler else {}
 
 

@@ -13,14 +13,14 @@ from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
-from lockstep.engines.kernels.mode import use_stack_kernels
-from lockstep.engines.kernels.rewrites import use_rewrites
 from lockstep.engines.learner import Learner
-from lockstep.engines.member import Member
 from lockstep.engines.memory import Footprint, within_memory
+from lockstep.engines.stack.kernels.mode import use_stack_kernels
+from lockstep.engines.stack.kernels.rewrites import use_rewrites
+from lockstep.engines.stack.vmapping import CannotVmap
+from lockstep.engines.state import InitialState
 from lockstep.engines.step import Limits, StepSettings
 from lockstep.engines.update import hyperparameters_of
-from lockstep.engines.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
@@ -29,7 +29,7 @@ from lockstep.modules.noise import all_but_norms, noisy_modules
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
 from lockstep.precision.tape import Clock
@@ -92,7 +92,7 @@ class Members:
     settings: StepSettings
     precision: Precision
     clock: Clock = field(default_factory=Clock)  # of the precision's rules
-    stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/kernels`
+    stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/stack/kernels`
     rewrites: bool = False  # and whether it needs those for the calls that vmap cannot take
 
     @property
@@ -107,8 +107,8 @@ class Members:
         layout = self.setup.layout
         return Limits(job.clip_norm, job.warmup_steps * (layout.iterations if layout else 1))
 
-    def optimizer(self, member: int, model: nn.Module) -> LastingOptimizer:
-        return LastingOptimizer(model, self.models.job(member).optimizer, self.setup.scheduler)
+    def optimizer(self, member: int, model: nn.Module) -> ScheduledOptimizer:
+        return ScheduledOptimizer(model, self.models.job(member).optimizer, self.setup.scheduler)
 
     def prepared(self, member: int, replica: int = 0) -> nn.Module:
         """A model as its optimizer's factory leaves it, which may have frozen some of it."""
@@ -174,7 +174,9 @@ class Members:
         state = 4 * self.info.parameters * (1 + moments + bool(self.settings.ema))
         return Footprint(state, self.info.activation_bytes * self.settings.micro_batch, data)
 
-    def start(self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None) -> Member:
+    def start(
+        self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None
+    ) -> InitialState:
         """A member for a functional engine. In a stack its plain attributes must be `like` those of the first."""
         model = self.models.create(member, replica).to(learner.network.device)
         hooks = hook_count(model) if learner.groups is None else 0
@@ -193,4 +195,4 @@ class Members:
             raise UserError(f"{reason}. Train it without a layout or a precision.level.")
         numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=learner.groups is not None)
         state = learner.start(named_tensors(model), self.models.seed(member), replica)
-        return Member(state, numbers, optimizer if learner.groups is None else None)
+        return InitialState(state, numbers, optimizer if learner.groups is None else None)

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from lockstep.core.batch import Inputs
-from lockstep.core.taking_turns import on_rank_zero
+from lockstep.core.rank_order import on_rank_zero
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
-from lockstep.engines.shards import Sharding
+from lockstep.engines.sharded.shards import Sharding
 from lockstep.modules.calling import Signature
-from lockstep.optim.lasting import MakeOptimizer, MakeScheduler
+from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.loss import UserLoss

@@ -7,21 +7,21 @@ from torch import nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.errors import UserError
-from lockstep.core.taking_turns import one_rank_at_a_time
+from lockstep.core.rank_order import one_rank_at_a_time
 from lockstep.core.world import World
 from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.learner import Learner
-from lockstep.engines.member import Member
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.sharded import ShardedEngine
-from lockstep.engines.shards import Sharding
+from lockstep.engines.sharded.engine import ShardedEngine
+from lockstep.engines.sharded.shards import Sharding
+from lockstep.engines.state import InitialState
 from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import hook_count
 from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
-from lockstep.optim.lasting import LastingOptimizer
 from lockstep.optim.on_dtensors import DTensorOptimizer
 from lockstep.optim.rules import LambRule, SgdRule
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.optim.undivided import UndividedOptimizer
 from lockstep.precision.network import Network
 from lockstep.training.members import Members
@@ -30,7 +30,7 @@ from lockstep.training.members import Members
 _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
-def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner, Member]:
+def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner, InitialState]:
     models = members.models
     setup = members.setup
     sharding = setup.shard
@@ -43,7 +43,7 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     shards = sharding(network, members.info)
     release_memory(members.info.parameters)
 
-    optimizer: LastingOptimizer | None = None
+    optimizer: ScheduledOptimizer | None = None
     if groups is None:
         parts = model, models.job(0).optimizer, setup.scheduler
         optimizer = DTensorOptimizer(*parts, shards.starts) if sharding.has_dtensors else UndividedOptimizer(*parts)
@@ -55,7 +55,7 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     if compile:
         units = shards.gathering if sharding.divides_weights else None
         compile_full_batches(network, members.settings.micro_batch, units)
-    member = Member(state, numbers, optimizer)
+    member = InitialState(state, numbers, optimizer)
     return ShardedEngine(learner, shards, member, shapes, seeds, models.example), learner, member
 
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import leaves, select, tree_map
-from lockstep.engines.constants import SCALARS
 from lockstep.engines.derivatives import bind, functional, live
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.noise import Generators, NoOtherDraws
 from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.stack.constants import SCALARS
+from lockstep.engines.stack.noise import Generators, NoOtherDraws
+from lockstep.engines.stack.vmapping import CannotVmap, explain_vmap_error, over_members
 from lockstep.engines.state import State
-from lockstep.engines.vmapping import CannotVmap, explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.policy import Precision

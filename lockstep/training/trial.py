@@ -20,7 +20,7 @@ from lockstep.core.trees import leaves, leaves_by_path
 from lockstep.core.wording import some
 from lockstep.data.dataset import DataSet
 from lockstep.engines.memory import check_room_to_train
-from lockstep.engines.saved_weights import without_saved_weights
+from lockstep.engines.sharded.saved_weights import without_saved_weights
 from lockstep.engines.step import forward_backward
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import Signature, entries

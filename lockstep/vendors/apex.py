@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lockstep.core.errors import UserError
 from lockstep.optim.lamb import Lamb
-from lockstep.optim.lasting import MakeOptimizer
+from lockstep.optim.scheduled import MakeOptimizer
 from lockstep.vendors.installation import starting
 
 

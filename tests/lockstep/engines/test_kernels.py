@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lockstep.engines.kernels.mode import StackKernels
-from lockstep.engines.vmapping import over_members
+from lockstep.engines.stack.kernels.mode import StackKernels
+from lockstep.engines.stack.vmapping import over_members
 from tests.support import TINY_DATA, distance, training, updates
 
 MEMBERS = 3
@@ -20,15 +20,15 @@ FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     for name in ("attention._FEWEST_KEYS", "attention._FEWEST_WEIGHTS", "convolution._FEWEST_OUTPUTS"):
-        monkeypatch.setattr(f"lockstep.engines.kernels.{name}", 1)
-    monkeypatch.setattr("lockstep.engines.kernels.pooling._FEWEST_VALUES", 1)
+        monkeypatch.setattr(f"lockstep.engines.stack.kernels.{name}", 1)
+    monkeypatch.setattr("lockstep.engines.stack.kernels.pooling._FEWEST_VALUES", 1)
     monkeypatch.setattr("lockstep.training.engine_choice.FEWEST_BYTES", 0)
 
 
 @pytest.fixture(params=["grouped", "loop"])
 def loops(request, monkeypatch):
     if request.param == "loop":
-        monkeypatch.setattr("lockstep.engines.kernels.convolution._LOOP_FROM", 0)
+        monkeypatch.setattr("lockstep.engines.stack.kernels.convolution._LOOP_FROM", 0)
     return request.param == "loop"
 
 

@@ -21,7 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
-from lockstep.engines import compiling, saved_weights, sharded
+from lockstep.engines import compiling
+from lockstep.engines.sharded import engine as sharded
+from lockstep.engines.sharded import saved_weights
 from lockstep.engines.update import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon

@@ -9,8 +9,9 @@ import torch
 
 from lockstep.core.errors import UserError
 from lockstep.data.augment import Augmentation
-from lockstep.engines import memory, narrow
-from lockstep.engines.stacked import StackedEngine
+from lockstep.engines import memory
+from lockstep.engines.stack import narrow
+from lockstep.engines.stack.engine import StackedEngine
 from lockstep.training.members import Members
 from lockstep.training.setup import Job
 from tests.custom_models import Branching, Small

@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep import Layout, replicate
 from lockstep.core.errors import UserError
-from lockstep.engines.stacked import StackedEngine
+from lockstep.engines.stack.engine import StackedEngine
 from lockstep.optim import Muon
 from lockstep.optim.schedule import Schedule
 from lockstep.training.setup import Job

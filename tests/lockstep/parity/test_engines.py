@@ -12,11 +12,12 @@ import torch
 from lockstep.core.world import ALONE
 from lockstep.data.described import described
 from lockstep.data.generated import Input
-from lockstep.engines import data_parallel, stacked
+from lockstep.engines import data_parallel
 from lockstep.engines.learner import Learner
 from lockstep.engines.plain import PlainEngine
+from lockstep.engines.stack import engine as stacked
 from lockstep.models.gemm import Gemm
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.parity.trainings import check_training
 from lockstep.replicas.layout import Group, Layout
 from tests import library
@@ -191,14 +192,14 @@ def test_a_planted_fault_is_named(fault, engine, monkeypatch):
 
 
 def test_the_reference_does_not_share_a_fault_in_how_an_optimizer_gets_its_rates(monkeypatch):
-    real = LastingOptimizer.step
+    real = ScheduledOptimizer.step
 
     def step(lasting, *arguments, **options):
         for group in lasting.optimizer.param_groups:
             group["lr"] = lasting.optimizer.param_groups[0]["lr"]
         real(lasting, *arguments, **options)
 
-    monkeypatch.setattr(LastingOptimizer, "step", step)
+    monkeypatch.setattr(ScheduledOptimizer, "step", step)
     report = vit_check("fp32", "plain")
     assert not report.passed
     assert (report.first.kind, report.first.name) == ("update", "head.weight"), report

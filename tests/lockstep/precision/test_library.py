@@ -364,3 +364,17 @@ def test_a_bad_argument_gets_a_short_error(mistake, message):
 def test_the_examples_in_the_docstrings_run(module):
     result = doctest.testmod(module, extraglobs={"Cast": Cast, "Format": Format})
     assert (result.failed, result.attempted > 0) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_peft_model_that_was_merged_can_be_unquantised():
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False)
+    adapted, x = peft.get_peft_model(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8)), config), torch.randn(5, 16)
+    expected = copy.deepcopy(adapted).merge_and_unload()(x)
+    merged = quantize(adapted, "mxfp4").merge_and_unload()
+    assert not torch.equal(merged(x), expected)
+    with pytest.raises(UserError, match="Pass the module"):
+        precision.unquantize(merged[1])
+    assert torch.equal(precision.unquantize(merged)(x), expected)

@@ -11,22 +11,21 @@ from torch import Tensor
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import Tree, leaves, named_leaves, select, tree_map
-from lockstep.engines import narrow
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_gradients
 from lockstep.engines.compiling import compiled
 from lockstep.engines.derivatives import functional, health_of, nonfinite_in
 from lockstep.engines.engine import Predict, concatenate, one_member
 from lockstep.engines.learner import Gradients, Learner
-from lockstep.engines.member import Member, scored_weights
-from lockstep.engines.noise import Generators, as_global
-from lockstep.engines.replay import Replay
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.state import State, restore
-from lockstep.engines.tracing import Trace
+from lockstep.engines.stack import narrow
+from lockstep.engines.stack.noise import Generators, as_global
+from lockstep.engines.stack.replay import Replay
+from lockstep.engines.stack.tracing import Trace
+from lockstep.engines.stack.vmapping import CannotVmap, over_members
+from lockstep.engines.state import InitialState, State, restore, scored_weights
 from lockstep.engines.update import Hyperparameters, update
-from lockstep.engines.vmapping import CannotVmap, over_members
 from lockstep.modules.tensors import preserved
-from lockstep.optim.lasting import LastingOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class MemberBlock:
     members: slice
     state: State
     hyperparameters: Hyperparameters
-    optimizers: list[LastingOptimizer]  # the members' own, where no rules stand in for them
+    optimizers: list[ScheduledOptimizer]  # the members' own, where no rules stand in for them
     generators: Generators
 
 
@@ -46,7 +45,7 @@ class StackedEngine:
     def __init__(
         self,
         learner: Learner,
-        start: Callable[[int], Member],
+        start: Callable[[int], InitialState],
         seeds: Sequence[StepSeeds],
         block_size: int,
         noisy: bool,

@@ -23,7 +23,7 @@ MakeScheduler = Callable[[torch.optim.Optimizer], LRScheduler]
 OPTIMIZER_STATE = "serialized/optimizer"  # in a checkpoint, for an optimizer that has no rule
 
 
-class LastingOptimizer:
+class ScheduledOptimizer:
     """Wraps a torch optimizer: scales its rates by the schedule, and gives its state as named tensors."""
 
     def __init__(self, model: nn.Module, make: MakeOptimizer, scheduler: MakeScheduler | None = None) -> None:

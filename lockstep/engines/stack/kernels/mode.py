@@ -10,10 +10,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.torch_private import is_in_transform
-from lockstep.engines.kernels.attention import attention
-from lockstep.engines.kernels.convolution import convolution
-from lockstep.engines.kernels.pooling import max_pool2d
-from lockstep.engines.noise import is_drawing
+from lockstep.engines.stack.kernels.attention import attention
+from lockstep.engines.stack.kernels.convolution import convolution
+from lockstep.engines.stack.kernels.pooling import max_pool2d
+from lockstep.engines.stack.noise import is_drawing
 from lockstep.precision.half import OPEN_ATTENTION
 
 FEWEST_BYTES = 2**18  # of a member's activations in a pass, below which none of its operations is large enough

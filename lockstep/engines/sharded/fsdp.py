@@ -53,7 +53,7 @@ class FsdpShards:
         for unit in (*self.gathering, network):  # each goes to the device, and is cut there, before the next
             for weight in unit.parameters():
                 if not is_dtensor(weight):
-                    weight.data = group.first(weight.data.to(network.device)).contiguous()
+                    weight.data = group.broadcast(weight.data.to(network.device)).contiguous()
             unit.register_forward_hook(_without_views)
             policy = MixedPrecisionPolicy() if unit in in_fp32 else narrow
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.engines.kernels.rules import Backward, InDims, by_member, channels_last, members_first, side_by_side
+from lockstep.engines.stack.kernels.rules import Backward, InDims, by_member, channels_last, members_first, side_by_side
 
 Sizes = int | Sequence[int]
 

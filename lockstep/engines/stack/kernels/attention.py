@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.engines.kernels.rules import Backward, InDims, members_first
+from lockstep.engines.stack.kernels.rules import Backward, InDims, members_first
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

@@ -13,19 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
-from lockstep.core.pieces import Divided, Pieces, gather_on_host, joined, run_of
+from lockstep.core.pieces import Divided, Pieces, gather_on_host, joined, slice_of
 from lockstep.core.trees import named_leaves, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
-from lockstep.engines.call_order import CallOrder
 from lockstep.engines.diagnosis import first_nonfinite, health
 from lockstep.engines.engine import MODEL_STATE, JointPredict, Predict, load_model_state, model_state, one_member
 from lockstep.engines.learner import Gradients, Learner, Leaves
-from lockstep.engines.member import Member
-from lockstep.engines.saved_weights import without_saved_weights
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.shards import Shards
-from lockstep.engines.state import State, restore
+from lockstep.engines.sharded.call_order import CallOrder
+from lockstep.engines.sharded.saved_weights import without_saved_weights
+from lockstep.engines.sharded.shards import Shards
+from lockstep.engines.state import InitialState, State, restore
 from lockstep.engines.step import Observed, forward_backward
 from lockstep.engines.update import update
 from lockstep.modules.attributes import ExtraState
@@ -42,7 +41,7 @@ class ShardedEngine:
         self,
         learner: Learner,
         shards: Shards,
-        member: Member,
+        member: InitialState,
         shapes: Mapping[str, torch.Size],
         seeds: StepSeeds,
         example: Inputs,
@@ -229,7 +228,7 @@ class ShardedEngine:
             name = _owner(path)
             if name not in pieces:
                 return joined(state[path])
-            return run_of(state[path], self._shards.starts[name], len(pieces[name]))[None]
+            return slice_of(state[path], self._shards.starts[name], len(pieces[name]))[None]
 
         restore(self._state, {path: own(path) for path in named_leaves(self._state)}, 0)
         if self._optimizer:

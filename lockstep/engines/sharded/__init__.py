@@ -1,0 +1,1 @@
+"""One model that FSDP2 or ZeRO divides among the ranks."""
