@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,13 @@ from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, RegressionTarget, pixel_moments
 from lockstep.data.duplicates import Contents
-from lockstep.data.labels import read_label, stack_labels
+from lockstep.data.identities import input_hashes, telling_copies
+from lockstep.data.labels import LABEL_KEYS, inputs_and_label, read_label, stack_labels
 from lockstep.data.next_tokens import as_language, is_whole, token_ids
 from lockstep.data.sentences import Sentences, named_texts
 from lockstep.data.splitting import Holdout
 from lockstep.modules.spec import host_generators, seed_host
 
-LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time, whatever generator decides it
 _FAINT = 4  # a deviation, in levels of 8 bits
 
@@ -98,7 +99,10 @@ def from_datasets(
         lambda t: OnDisk(file, torch.arange(len(labels)), tuple(t.shape), t.dtype, next(starts), offsets[-1]), first
     )
     sizes = {split: len(of) for split, of in given.items()}
-    assigned, lineage = holdout.assign(strata, sizes, Contents.of_tensors(stored))
+    contents = Contents.of_tensors(stored)
+    if redraws:
+        contents = replace(contents, hashes=telling_copies(input_hashes(_under_one_seed(datasets)), contents.hashes))
+    assigned, lineage = holdout.assign(strata, sizes, contents)
     target = RegressionTarget.fit("target", labels[assigned["train"]]) if kind == "regression" else None
     splits = splits_of(stored, target.labels(labels) if target else labels, assigned)
     pixels = [tensor.dtype for tensor in leaves(first)] == [torch.uint8]
@@ -148,6 +152,14 @@ def from_datasets(
     return data
 
 
+def _under_one_seed(datasets: Mapping[str, Any]) -> Iterator[Any]:
+    for split, dataset in datasets.items():
+        seed_host(0)
+        for sample in _samples(dataset, split):
+            yield sample
+            seed_host(0)
+
+
 def _joined(key: str | None, is_spread: bool, inputs: Any, labels: Tensor) -> Any:
     return inputs | {key: labels} if key else (*inputs, labels) if is_spread else (inputs, labels)
 
@@ -178,22 +190,6 @@ def _samples(dataset: Any, split: str) -> Iterator[Any]:
         raise UserError(f"Cannot read sample {count} of the {split} set: {error}") from error
     if not count:
         raise UserError(f"The {split} set of data._target_ is empty. Check its arguments.")
-
-
-def inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
-    """A sample's inputs, and its label or None."""
-    if isinstance(sample, Mapping):
-        keys = [key for key in LABEL_KEYS if key in sample]
-        if len(keys) > 1:
-            raise UserError(f"{where} has both {keys[0]!r} and {keys[1]!r}, and either could be its label. Rename one.")
-        return {key: value for key, value in sample.items() if key not in keys}, sample[keys[0]] if keys else None
-    if not isinstance(sample, tuple | list):
-        return sample, None
-    if len(sample) > 2:
-        return tuple(sample[:-1]), sample[-1]
-    if not sample or sample[-1] is None:
-        raise UserError(f"{where} is empty, or ends with None. Let it be (input, label).")
-    return sample[0], sample[1] if len(sample) == 2 else None
 
 
 def _is_branch(value: Any) -> bool:

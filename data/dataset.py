@@ -203,7 +203,9 @@ class DataSet:
 
     def _described_inputs(self) -> list[dict[str, Any]]:
         """Each tensor that the model gets. Whole numbers come with the range that the first samples have."""
-        first, _ = self.train.take(torch.arange(min(self.train.size, _DESCRIBED_SAMPLES if self.keeps_dtypes else 1)))
+        first, _ = self.train.take(
+            torch.arange(min(self.train.size, _DESCRIBED_SAMPLES if self.keeps_dtypes and not self.source else 1))
+        )
         described = []
         for path, values in leaves_by_path(self.prepare(first)).items():
             if not (isinstance(values, Tensor) and values.numel()):

@@ -3,25 +3,33 @@
 import hashlib
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import moved
 from lockstep.core.errors import UserError
+from lockstep.core.randomness import Purpose, integers
 from lockstep.core.trees import leaves
-from lockstep.data.custom import inputs_and_label
 from lockstep.data.dataset import DataSet, RegressionTarget, Split
 from lockstep.data.duplicates import Contents, hash_of
-from lockstep.data.labels import Labels, stack_labels
-from lockstep.data.source import OWN_TEST, WORKER_SETTINGS, Source, Stream, known_length, read, seeds_at
+from lockstep.data.identities import input_hashes, input_values, is_number, telling_copies, values_in
+from lockstep.data.labels import Labels, inputs_and_label, stack_labels
+from lockstep.data.source import OWN_TEST, WORKER_SETTINGS, Source, Stream, known_length, read
 from lockstep.data.splitting import Holdout
 
 log = logging.getLogger("lockstep.data")
@@ -29,7 +37,17 @@ log = logging.getLogger("lockstep.data")
 HEAD = 5000  # the samples of a stream that are kept, to hold some out and to find its classes
 _READ_AT_ONCE = 64
 _COLUMNS = 32  # values of a sample, from which the chance of a repeat is estimated
+_TEST_SEED = 2**63  # of a test stream, and of no job
 _HOST = torch.device("cpu")
+
+
+class _Scan(NamedTuple):
+    """What one pass has found of each sample."""
+
+    hashes: np.ndarray  # of the inputs
+    columns: np.ndarray  # some of their values
+    labels: list[Tensor | None]
+    whole: list[int]  # hashes with the labels, unless the samples differ at each reading
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,7 @@ class LoadedRows:
 
     loader: DataLoader[Any]  # whose dataset has these keys
     keys: Sequence[Any]
+    split: str
     sample_shape: tuple[int, ...] = ()
     label_type: torch.dtype | None = None  # None if the model or the objective gets the whole batch
     device: torch.device = _HOST
@@ -56,11 +75,15 @@ class LoadedRows:
         inputs, labels = inputs_and_label(batch, "A batch")
         return moved((inputs, labels.reshape(len(samples)).to(self.label_type)), self.device)
 
+    def seeds(self, positions: Iterable[int]) -> list[int]:
+        """A sample's transforms draw the same numbers each time, and others than in any training batch."""
+        return integers(
+            2**62, Purpose.SCORING, ("train", "val", "test").index(self.split), np.fromiter(positions, int)
+        ).tolist()
+
     def batches(self, positions: Sequence[Tensor], workers: bool = True) -> Iterator[tuple[Inputs, Tensor]]:
-        """A sample's transforms draw the same numbers each time."""
-        reads = (
-            [*zip(seeds_at(0, 0, of.tolist()), [self.keys[at] for at in of.tolist()], strict=True)] for of in positions
-        )
+        parts = (part.tolist() for part in positions)
+        reads = ([*zip(self.seeds(part), map(self.keys.__getitem__, part), strict=True)] for part in parts)
         return map(self.collate, read(self.loader if workers else DataLoader(self.loader.dataset), reads))
 
 
@@ -77,7 +100,7 @@ def from_loaders(
 ) -> DataSet:
     """`loaders` has the `train` and any `test` one, and `makers` build each anew."""
     rows = {split: _rows(loader, makers[split], split, holdout.seed) for split, loader in loaders.items()}
-    hashes, columns, found, whole = zip(*(_scan(own) for own in rows.values()), strict=True)
+    hashes, columns, found, whole = zip(*(_scan(own, task) for own in rows.values()), strict=True)
     sizes = {split: len(own.keys) for split, own in rows.items()}
     labels, classes, kind = _labels([label for own in found for label in own], loaders["train"].dataset, task)
     matrix = np.concatenate(columns).view(np.uint64)
@@ -86,7 +109,7 @@ def from_loaders(
 
     label_type = {"classification": torch.int64, "regression": torch.float32}.get(kind)
     label_type = None if task == "objective" else torch.float32 if task == "binary" and label_type else label_type
-    first = leaves(replace(rows["train"], label_type=label_type).collate(_first_sample(rows["train"]))[0])[0]
+    first = leaves(replace(rows["train"], label_type=label_type).collate(list(_read_all(rows["train"], [0])))[0])[0]
     shape = tuple(first.shape[1:]) if isinstance(first, Tensor) else ()
 
     def split(name: str) -> LoadedSplit:
@@ -94,28 +117,23 @@ def from_loaders(
         keys = [rows[given].keys[at - sizes["train"] * (given == "test")] for at in samples[name].tolist()]
         own = labels[samples[name]]
         return LoadedSplit(
-            LoadedRows(rows[given].loader, keys, shape, label_type), own.float() if kind == "regression" else own
+            LoadedRows(rows[given].loader, keys, name, shape, label_type), own.float() if kind == "regression" else own
         )
 
     loader = loaders["train"]
-    holds_out = len(samples["train"]) < sizes["train"]
     source: Source
     if isinstance(loader.dataset, IterableDataset):
-        length = sizes["train"] if sizes["train"] < HEAD else known_length(loader.dataset)
-        if holds_out and length:
-            raise UserError(f"A second pass of this stream could train on samples that are held out of it. {OWN_TEST}")
-        held_out = _held_out(contents, samples["train"], sizes["train"]) if holds_out else None
-        source = Stream(loader, make=makers["train"], length=length, held_out=held_out, held_out_seed=holdout.seed)
+        stream = Stream(loader, make=makers["train"], held_out_seed=holdout.seed)
+        source = _stream(stream, hashes[0], contents, samples["train"])
     else:
-        source = Source(_over(loader, split("train").inputs.keys) if holds_out else loader)
-    is_repeatable = _scan(replace(rows["train"], keys=rows["train"].keys[:1]))[3] == whole[0][:1]
+        source = Source(_over(loader, split("train").inputs.keys) if len(samples["train"]) < sizes["train"] else loader)
     return DataSet(
         split("train"),
         split("test"),
         classes,
         val=split("val") if "val" in samples else None,
         target=RegressionTarget("target", 0.0, 1.0) if kind == "regression" else None,
-        digest=hashlib.sha256(repr(whole).encode() if is_repeatable else b"").digest(),
+        digest=hashlib.sha256(repr(whole).encode()).digest(),
         keeps_dtypes=True,
         lineage=lineage,
         source=source,
@@ -134,10 +152,10 @@ def _rows(loader: DataLoader[Any], make: Callable[[], DataLoader[Any]], split: s
     keys: Sequence[Any]
     if isinstance(loader.dataset, IterableDataset):
         most = HEAD if split == "train" else known_length(loader.dataset) or HEAD
-        head = list(itertools.islice(itertools.chain.from_iterable(Stream(loader, make=make).samples(seed)), most))
+        head = _head(Stream(loader, make=make), seed if split == "train" else _TEST_SEED, most)
         if len(head) == HEAD and split != "train":
             log.info(f"           the first {HEAD:,} samples of the {split} stream are scored")
-        loader, keys = DataLoader(head, collate_fn=loader.collate_fn), range(len(head))  # type: ignore[arg-type]
+        loader, keys = DataLoader(head, loader.batch_size, collate_fn=loader.collate_fn), range(len(head))  # type: ignore[arg-type]
     elif type(sampler) in (RandomSampler, SequentialSampler) or getattr(sampler, "replacement", False):
         keys = range(len(loader.dataset))  # type: ignore[arg-type]
     else:
@@ -146,56 +164,53 @@ def _rows(loader: DataLoader[Any], make: Callable[[], DataLoader[Any]], split: s
         )
     if not keys:
         raise UserError(f"The {split} set of data._target_ is empty. Check its arguments.")
-    return LoadedRows(loader, keys)
+    return LoadedRows(loader, keys, split)
 
 
-def _first_sample(rows: LoadedRows) -> list[Any]:
-    return next(read(DataLoader(rows.loader.dataset), [[(0, rows.keys[0])]]))
+def _read_all(rows: LoadedRows, seeds: Sequence[int]) -> Iterator[Any]:
+    reads = list(zip(seeds, rows.keys, strict=False))
+    chunks = (reads[start : start + _READ_AT_ONCE] for start in range(0, len(reads), _READ_AT_ONCE))
+    loader = rows.loader if len(reads) > _READ_AT_ONCE else DataLoader(rows.loader.dataset)
+    return itertools.chain.from_iterable(read(loader, chunks))
 
 
-def _scan(rows: LoadedRows) -> tuple[np.ndarray, np.ndarray, list[Tensor | None], list[int]]:
-    """For each sample: a hash of its inputs, some of their values, its label, and a hash of all of it.
-
-    All are read under one seed, so that copies get the same transforms.
-    """
-    chunks = (rows.keys[start : start + _READ_AT_ONCE] for start in range(0, len(rows.keys), _READ_AT_ONCE))
+def _scan(rows: LoadedRows, task: str) -> _Scan:
+    seeds = rows.seeds(range(len(rows.keys)))
     hashes, labels, whole = [], [], []
     columns = np.zeros((len(rows.keys), _COLUMNS))
-    samples = itertools.chain.from_iterable(read(rows.loader, ([(0, key) for key in keys] for keys in chunks)))
-    for row, sample in zip(columns, samples, strict=True):
-        whole.append(hash_of(_values(sample)))
-        arrays = _arrays(sample)
+    for row, sample in zip(columns, _read_all(rows, seeds), strict=True):
+        whole.append(hash_of(values_in(sample)))
+        arrays = input_values(sample)
         hashes.append(hash_of(arrays))
         values = np.concatenate([[], *(array[:: -(-len(array) // _COLUMNS) or 1] for array in arrays)])[:_COLUMNS]
         row[: len(values)] = values
-        label = inputs_and_label(rows.loader.collate_fn([sample]), "A batch")[1]
-        labels.append(label.reshape(()) if isinstance(label, Tensor) and label.shape in ((1,), (1, 1)) else None)
-    return np.array(hashes, np.uint64), columns, labels, whole
+        labels.append(_label(sample, rows.loader.collate_fn([sample]), task))
+    drawn = np.array(hashes, np.uint64)
+    same, other = (input_hashes(_read_all(rows, of[:_READ_AT_ONCE])) for of in (seeds, [0] * len(seeds)))
+    if not np.array_equal(same, drawn[: len(same)]):  # it has a generator of its own
+        return _Scan(drawn, columns, labels, [])
+    is_random = not np.array_equal(same, other)
+    return _Scan(
+        telling_copies(input_hashes(_read_all(rows, [0] * len(seeds))), drawn) if is_random else drawn,
+        columns,
+        labels,
+        whole,
+    )
 
 
-def fingerprints(samples: Iterable[Any]) -> list[int]:
-    return [hash_of(_arrays(sample)) for sample in samples]
-
-
-def _arrays(sample: Any) -> list[np.ndarray]:
-    return list(_values(inputs_and_label(sample, "A sample")[0]))
-
-
-def _values(value: Any) -> Iterator[np.ndarray]:
-    """The numbers and texts in a sample, whatever holds them."""
-    if isinstance(value, Tensor):
-        yield value.detach().cpu().to_dense().real.double().numpy().ravel()
-    elif isinstance(value, str | bytes):
-        yield np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
-    elif isinstance(value, Mapping | list | tuple):
-        for entry in value.values() if isinstance(value, Mapping) else value:
-            yield from _values(entry)
-    elif hasattr(value, "to_dict"):  # as a graph of PyTorch Geometric has
-        yield from _values(value.to_dict())
-    elif (array := np.asarray(value)).dtype.kind in "biuf":
-        yield array.ravel()
-    elif hasattr(value, "__dict__"):
-        yield from _values(vars(value))
+def _label(sample: Any, batch: Any, task: str) -> Tensor | None:
+    """That of a batch of one sample, if it is one number."""
+    own, label = (inputs_and_label(each, "A batch")[1] for each in (sample, batch))
+    if not (isinstance(label, Tensor) and label.shape in ((1,), (1, 1))):
+        return None
+    has_grown = isinstance(batch, tuple | list) and isinstance(sample, tuple | list) and len(batch) > len(sample)
+    if has_grown and is_number(own) and own != label.item():
+        if task == "objective":
+            return None
+        raise UserError(
+            "A batch's last entry is not its label. Let the collate_fn put that last, or use objective._target_."
+        )
+    return label.reshape(())
 
 
 def _labels(labels: list[Any], dataset: Any, task: str) -> Labels:
@@ -208,26 +223,55 @@ def _labels(labels: list[Any], dataset: Any, task: str) -> Labels:
 
 def _over(loader: DataLoader[Any], keys: Sequence[Any]) -> DataLoader[Any]:
     """The same loader for a part of its samples."""
-    kind = type(loader.sampler)
-    is_plain = kind in (RandomSampler, SequentialSampler, SubsetRandomSampler) and loader.batch_size
-    if not is_plain or getattr(loader.sampler, "replacement", False):
-        raise UserError(f"No samples can be held out of a DataLoader that has a sampler of your own. {OWN_TEST}")
-    sampler = (
-        keys if kind is SequentialSampler else SubsetRandomSampler(keys, getattr(loader.sampler, "generator", None))
-    )
-    settings = ("collate_fn", "drop_last", "generator", *WORKER_SETTINGS)
-    return DataLoader(
-        loader.dataset, loader.batch_size, sampler=sampler, **{name: getattr(loader, name) for name in settings}
-    )
+    given: Any = loader.sampler
+    sampler: Any = None
+    if type(given) is WeightedRandomSampler:
+        kept = torch.zeros_like(given.weights).index_fill(0, torch.tensor(keys), 1)
+        count = round(given.num_samples * len(keys) / len(kept))
+        sampler = WeightedRandomSampler(given.weights * kept, count, given.replacement, given.generator)
+    elif type(given) is SequentialSampler:
+        sampler = keys
+    elif type(given) is SubsetRandomSampler or (type(given) is RandomSampler and _takes_each_once(given)):
+        sampler = SubsetRandomSampler(keys, given.generator)
+    if sampler is None or not loader.batch_size:
+        raise UserError(
+            f"No samples can be held out of a DataLoader with this sampler. {OWN_TEST} Set no data.val_fraction."
+        )
+    settings = {name: getattr(loader, name) for name in ("collate_fn", "drop_last", "generator", *WORKER_SETTINGS)}
+    return DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **settings)
 
 
-def _held_out(contents: Contents, training: Tensor, count: int) -> Callable[[int, Any], bool]:
-    """A held-out sample is known by its place at the head of the stream, and by its hash if it comes again."""
-    held = np.arange(len(contents.hashes)) < count
+def _takes_each_once(sampler: RandomSampler) -> bool:
+    return not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
+def _stream(stream: Stream, head: np.ndarray, contents: Contents, training: Tensor) -> Stream:
+    """With its length and what is held out of it. `head` has the hashes of its first samples."""
+    loader = stream.loader
+    length = len(head) if len(head) < HEAD else known_length(loader.dataset)
+    if len(training) == len(head):
+        steps = sum(1 for _ in stream.samples(0)) if len(head) < HEAD else length and len(loader)
+        return replace(stream, steps=steps)
+    if length and not np.array_equal(head, input_hashes(_head(stream, stream.held_out_seed + 1, HEAD))):
+        raise UserError(
+            f"This stream's second pass is another, and could train on samples that are held out. {OWN_TEST}"
+        )
+    held = np.arange(len(contents.hashes)) < len(head)
     held[training.numpy()] = False
-    hashes = set(contents.hashes[held & contents.copies(np.ones_like(held))].tolist())
-    return partial(_is_held_out, held[:count], hashes)
+    unlikely = set(contents.hashes[held & contents.copies(np.ones_like(held))].tolist())
+
+    def is_held_out(position: int, sample: Any) -> bool:
+        """It is known by its place at the head of the stream, and by its hash if it comes again."""
+        found = hash_of(input_values(sample))
+        if position < len(head) and found != head[position]:
+            raise UserError(
+                f"The stream begins otherwise each time, so none of it can be held out. Seed it. Or: {OWN_TEST}"
+            )
+        return bool(held[position]) if position < len(head) else found in unlikely
+
+    steps = length and math.ceil((length - held.sum()) / (loader.batch_size or 1))
+    return replace(stream, steps=steps, held_out=is_held_out)
 
 
-def _is_held_out(held: np.ndarray, hashes: set[int], position: int, sample: Any) -> bool:
-    return bool(held[position]) if position < len(held) else hash_of(_arrays(sample)) in hashes
+def _head(stream: Stream, seed: int, most: int) -> list[Any]:
+    return list(itertools.islice(itertools.chain.from_iterable(stream.samples(seed)), most))

@@ -1,5 +1,6 @@
 """The labels of a user's Dataset, and the task that follows from them."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +11,29 @@ from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
 
 MAX_CLASSES = 100_000
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Labels(NamedTuple):
     values: Tensor
     classes: tuple[str, ...]
     kind: str  # classification, regression, custom or unlabelled
+
+
+def inputs_and_label(sample: Any, where: str) -> tuple[Any, Any]:
+    """A sample's inputs, and its label or None."""
+    if isinstance(sample, Mapping):
+        keys = [key for key in LABEL_KEYS if key in sample]
+        if len(keys) > 1:
+            raise UserError(f"{where} has both {keys[0]!r} and {keys[1]!r}, and either could be its label. Rename one.")
+        return {key: value for key, value in sample.items() if key not in keys}, sample[keys[0]] if keys else None
+    if not isinstance(sample, tuple | list):
+        return sample, None
+    if len(sample) > 2:
+        return tuple(sample[:-1]), sample[-1]
+    if not sample or sample[-1] is None:
+        raise UserError(f"{where} is empty, or ends with None. Let it be (input, label).")
+    return sample[0], sample[1] if len(sample) == 2 else None
 
 
 def read_label(label: Any, where: str) -> str | Tensor:

@@ -8,8 +8,9 @@ import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -28,23 +29,24 @@ Samples = tuple[BatchShard, list[Any]]  # a rank's part of a batch
 WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
-def seeds_at(seed: int, epoch: int, positions: Iterable[int]) -> list[int]:
-    return integers(2**62, seed, Purpose.TRANSFORM, epoch, np.fromiter(positions, int)).tolist()
-
-
 @dataclass(frozen=True)
 class Source:
     """The training batches of a loader whose dataset has keys."""
 
     loader: DataLoader[Any]
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int | None:
         """None if no end is known."""
-        try:
-            return len(self.loader)
-        except TypeError:
-            return None
+        if isinstance(self.loader.batch_sampler, Sized):
+            with suppress(TypeError):  # torch's batch sampler asks its sampler, which may have no length
+                return len(self.loader)
+        steps = sum(1 for _ in itertools.islice(next(self._epochs(0)), self._most_batches + 1))
+        return steps if steps <= self._most_batches else None
+
+    @property
+    def _most_batches(self) -> int:
+        return len(self.loader.dataset)  # type: ignore[arg-type]
 
     def batches(self, seed: int, start: int, world: World) -> Iterator[Samples]:
         """Without an end, from batch number `start`, counting from 0 and over all epochs."""
@@ -58,8 +60,7 @@ class Source:
 
     def first_epoch(self) -> list[list[Any]]:
         """The keys of each batch. A sampler without an end gives as many batches as the dataset has samples."""
-        most = self.steps_per_epoch or len(self.loader.dataset)  # type: ignore[arg-type]
-        return list(itertools.islice(next(self._epochs(0)), most))
+        return list(itertools.islice(next(self._epochs(0)), self.steps_per_epoch or self._most_batches))
 
     def _epochs(self, seed: int) -> Iterator[Iterable[list[Any]]]:
         """A sampler with a generator of its own gives the order that it would give in a plain loop."""
@@ -80,17 +81,13 @@ class Stream(Source):
     """The training batches of a loader whose dataset can only be iterated. A resume reads it again up to its place."""
 
     make: Callable[[], DataLoader[Any]] = field(kw_only=True)  # anew, since an iteration may change its dataset
-    length: int | None = None  # in samples, if it has been seen to end
+    steps: int | None = None  # of a pass, if it is known to end
     held_out: Callable[[int, Any], bool] | None = None  # whether the sample at a position is kept for scoring
     held_out_seed: int = 0  # under which alone those positions hold
 
     @property
     def steps_per_epoch(self) -> int | None:
-        size = self.loader.batch_size
-        assert size
-        if self.length is None:
-            return None
-        return self.length // size if self.loader.drop_last else -(-self.length // size)
+        return self.steps
 
     def samples(self, seed: int, epoch: int = 0, loader: DataLoader[Any] | None = None) -> Iterator[list[Any]]:
         """One pass, in the loader's batches."""
@@ -106,16 +103,17 @@ class Stream(Source):
 
     def _whole_batches(self, seed: int) -> Iterator[list[Any]]:
         loader = self.make()
-        if is_held_out := self.held_out:
-            everything = enumerate(itertools.chain.from_iterable(self.samples(self.held_out_seed, 0, loader)))
-            kept = (sample for position, sample in everything if not is_held_out(position, sample))
-            yield from iter(lambda: list(itertools.islice(kept, loader.batch_size)), [])
-            raise UserError(f"The stream has ended, and a second pass could train on its test samples. {OWN_TEST}")
         for epoch in itertools.count():
-            batches = self.samples(seed, epoch, loader)
+            batches = self._without_held_out() if self.held_out else self.samples(seed, epoch, loader)
             if (first := next(batches, None)) is None:
                 raise UserError("The stream gives no samples when it is read again. Lower train.max_steps.")
             yield from itertools.chain([first], batches)
+
+    def _without_held_out(self) -> Iterator[list[Any]]:
+        """Every pass is the one in which the held-out samples were chosen."""
+        everything = enumerate(itertools.chain.from_iterable(self.samples(self.held_out_seed)))
+        kept = (sample for position, sample in everything if self.held_out and not self.held_out(position, sample))
+        return iter(lambda: list(itertools.islice(kept, self.loader.batch_size)), [])
 
 
 OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
@@ -167,7 +165,8 @@ def _seeded(batches: Iterable[Any], seed: int, epoch: int, purpose: Purpose) -> 
 def _with_seeds(batches: Iterable[Sequence[Any]], seed: int, epoch: int) -> Iterator[list[Read]]:
     position = 0
     for keys in batches:
-        yield list(zip(seeds_at(seed, epoch, range(position, position + len(keys))), keys, strict=True))
+        seeds = integers(2**62, seed, Purpose.TRANSFORM, epoch, position + np.arange(len(keys)))
+        yield list(zip(seeds.tolist(), keys, strict=True))
         position += len(keys)
 
 

@@ -66,6 +66,6 @@ class UsersLoader:
         counted = torch.arange(split.size)
         if self._data.classes and not self._data.whole_batches:
             counted = counted[split.labels.cpu() != IGNORED]
-        own = counted.split(batch_size)[self._world.rank :: self._world.size]
+        own = counted.split(split.inputs.loader.batch_size or batch_size)[self._world.rank :: self._world.size]
         for samples, (inputs, labels) in zip(own, split.inputs.batches(own), strict=True):
             yield EvalBatch(inputs, labels.long() if self._data.binary else labels, keys=samples)

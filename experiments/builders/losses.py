@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lockstep.core.errors import UserError
-from lockstep.data.custom import inputs_and_label
 from lockstep.data.dataset import DataSet
+from lockstep.data.labels import inputs_and_label
 from lockstep.experiments.builders.modules import chosen_output
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config

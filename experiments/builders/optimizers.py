@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
@@ -108,19 +109,21 @@ def build_scheduler(section: ScheduleSection, higher_is_better: bool) -> MakeSch
     if section.target is None:
         return None
     factory = import_target("schedule", section)
-    follows_a_score = factory is torch.optim.lr_scheduler.ReduceLROnPlateau
-    offered = {"mode": "max" if higher_is_better else "min"} if follows_a_score else {}
-    arguments = arguments_for("schedule", factory, section, offered, positional=1)
-    if follows_a_score and arguments["mode"] != offered["mode"]:
-        raise UserError(f"The run's metric needs the mode {offered['mode']}. Drop schedule.mode, or set metric.")
+    mode = "max" if higher_is_better else "min"
+    follows_a_score = inspect.isclass(factory) and issubclass(factory, ReduceLROnPlateau)
+    arguments = arguments_for("schedule", factory, section, {"mode": mode} if follows_a_score else {}, positional=1)
 
     def make(optimizer: torch.optim.Optimizer) -> Any:
         try:
             scheduler = factory(optimizer, **arguments)
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{section.target} refuses its arguments: {error}") from error
-        if not isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+        if not isinstance(scheduler, LRScheduler):
             raise UserError(f"{section.target} gave a {type(scheduler).__name__}. It must give a torch LRScheduler.")
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
+            raise UserError(
+                f"The scheduler gets the run's metric, which needs mode={mode!r}. Give it that, or set metric."
+            )
         return scheduler
 
     return make

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from lockstep.core.errors import UserError
 from lockstep.data.cache import writable
 from lockstep.data.custom import from_datasets, is_random
 from lockstep.data.dataset import DataSet
-from lockstep.data.from_loader import HEAD, fingerprints, from_loaders
+from lockstep.data.from_loader import HEAD, from_loaders
+from lockstep.data.identities import input_hashes
 from lockstep.data.sentences import Sentences
 from lockstep.data.splitting import Holdout
 from lockstep.engines.seeding import generators_preserved
@@ -41,6 +42,10 @@ def custom_data(config: CustomData, job: Config, root: Path, holdout: Holdout, s
     with _seeded(config.seed):
         given = {split: make() for split, make in makers.items()}
         train = given["train"]
+        if not legacy and _split_otherwise(train, given.get("test")):
+            with _seeded(config.seed):
+                again = makers["test"]()
+            given["test"] = given["test"] if _split_otherwise(train, again) else again
         is_live = config.reading != "once"
         if not (isinstance(train, DataLoader) or config.collate or (is_live and _is_stream(makers["train"], train))):
             with _seeded(config.seed):
@@ -81,16 +86,32 @@ def _constructors(config: CustomData, job: Config, root: Path) -> dict[str, Call
     return {split: partial(construct, split == "train") for split in splits}
 
 
+def _split_otherwise(train: Any, test: Any) -> bool:
+    """Whether the two are parts of one data set that overlap, as when each call has made its own `random_split`."""
+    ours, theirs = _part_of(train), _part_of(test)
+    return bool(ours and theirs and ours[0] == theirs[0] and ours[1] & theirs[1])
+
+
+def _part_of(given: Any) -> tuple[int, set[int]] | None:
+    """The size of the whole and the indices of the part, which a loader or a Dataset of the user's may wrap."""
+    if isinstance(given, DataLoader) and isinstance(given.sampler, SubsetRandomSampler):
+        given = Subset(given.dataset, given.sampler.indices)
+    if isinstance(given, Subset):
+        return len(given.dataset), set(map(int, given.indices))  # type: ignore[arg-type]
+    inside = [part for part in getattr(given, "__dict__", {}).values() if isinstance(part, Dataset)]
+    return _part_of(inside[0]) if len(inside) == 1 else None
+
+
 def _is_stream(make: Callable[[], Any], dataset: Any) -> bool:
     """Whether an iterable Dataset may have no end, or gives other samples in a second pass."""
     if not isinstance(dataset, IterableDataset):
         return False
     with _seeded(0):
         again = make()
-        first = fingerprints(itertools.islice(again, HEAD))
+        first = input_hashes(itertools.islice(again, HEAD)).tolist()
         if len(first) == HEAD and not isinstance(dataset, Sized):
             return True
-        return sorted(first) != sorted(fingerprints(itertools.islice(again, HEAD)) or first)
+        return sorted(first) != sorted(input_hashes(itertools.islice(again, HEAD)).tolist() or first)
 
 
 def _as_loader(given: Any, config: CustomData, job: Config, trains: bool) -> DataLoader[Any]:

@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     PARTNER = 9
     STEP = 10
     TRANSFORM = 11
+    SCORING = 12
     ROUNDING = 20
 
 

@@ -29,9 +29,9 @@ class Signature:
     ) -> Signature:
         """Unpack a dict or a tuple if `forward` has arguments for its entries."""
         passing = "whole"
-        if isinstance(inputs, dict) and _accepts(model, **inputs):
+        if isinstance(inputs, Mapping) and _accepts(model, **inputs):
             passing = "by_name"
-        elif isinstance(inputs, dict):
+        elif isinstance(inputs, Mapping):
             passing = "by_position" if len(inputs) == 1 and not _accepts(model, batch=None) else "whole"
         elif isinstance(inputs, (tuple, list)) and _accepts(model, *inputs):
             passing = "by_position"
@@ -41,7 +41,7 @@ class Signature:
         if self.passing == "by_name":
             return model(**inputs)
         if self.passing == "by_position":
-            return model(*(inputs.values() if isinstance(inputs, dict) else inputs))
+            return model(*(inputs.values() if isinstance(inputs, Mapping) else inputs))
         return model(inputs)
 
     def call(self, model: Any, inputs: Any) -> Tensor:

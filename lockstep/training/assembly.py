@@ -46,6 +46,7 @@ from lockstep.training.trial import first_samples, try_model, try_training
 from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
+_RETURN_A_PAIR = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
 _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
 
 
@@ -131,7 +132,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         given = collated(inputs, targets)[1]
         loss_trial.try_loss(setup.loss, task, data, given, setup.task_is_chosen or not setup.begins)
     few = collated(*select((inputs, targets), slice(smallest)))
-    eval_sizes = _eval_sizes(setup)
+    eval_sizes = {smallest} if data.source else _eval_sizes(setup)
     counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes))
     if task.metric:
         setup.run_trial(partial(try_metric, task, data, models))
@@ -241,14 +242,13 @@ def _check_loss_adds_up(data: DataSet, members: Members, loader: BatchSource, wo
     models = members.models
     task = members.settings.task
     most = members.settings.micro_batch
-    if not (task.user_loss or isinstance(task, OwnLoss)):
+    if not (task.user_loss or isinstance(task, OwnLoss) or data.source):
         return
     model = models.for_trial()
     model.eval()
     signature = models.signature(model)
     batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
-    if task.user_loss:
-        batches = [collated(*batch) for batch in batches]
+    if task.user_loss and not data.source:
         with torch.no_grad():
             shape = signature.call(model, models.to_trial(first_samples(data, 2))).shape[1:]
 
@@ -259,18 +259,15 @@ def _check_loss_adds_up(data: DataSet, members: Members, loader: BatchSource, wo
 
         errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
         name = task.user_loss.name
-        fix = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
+        fix = _RETURN_A_PAIR
     else:
-        pairs = [
-            select(batch, slice(min(max(most, 4), loader.batch_size))) for batch in batches[:1] if len(batch[1]) > 1
-        ]
+        pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
         errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
-        name = "The objective" if data.whole_batches else "The model's own loss"
-        fix = (
-            "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
-            if data.whole_batches
-            else "Use"
-        )
+        name, fix = "The model's own loss", "Use"
+        if data.whole_batches:
+            name, fix = "The objective", _RETURN_A_PAIR
+        elif data.source:
+            name, fix = "The loss", "Each part is collated by itself, so let the model ignore any padding. Or use"
     if max(errors, default=0.0) > loss_trial.TOLERANCE:
         raise UserError(
             f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole "

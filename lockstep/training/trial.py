@@ -288,7 +288,7 @@ def _check_outputs(
             model.eval()
             check_logits(setup.data.task, call(inputs))
         with _as_a_mistake("The model fails in evaluation", inputs):
-            if not info.mixes_samples:
+            if not info.mixes_samples and (samples > 1 or not setup.data.source):
                 rows = (torch.tensor(pair) % setup.data.train.size for pair in ([0, 1], [2, 1]))
                 check_batch_first(model, call, [setup.data.examples(setup.data.train, each)[0] for each in rows])
         start_training(model, info.frozen)

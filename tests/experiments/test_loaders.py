@@ -4,15 +4,26 @@ import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+    random_split,
+)
 
 from lockstep import UserError, compare
+from lockstep.core.batch import collated
 from tests.ranks import lead, on_each
 from tests.support import (
     MLP,
@@ -295,6 +306,10 @@ class Jittered(Dataset):
 
 
 class Noisy(Dataset):
+    @staticmethod
+    def fixed(index):
+        return draw(4, seed=index), index % 2
+
     def __len__(self):
         return 40
 
@@ -430,6 +445,96 @@ def test_a_verdict_compares_no_other_objective_and_no_key_that_a_loader_ignores(
     assert (status, "train.batch_size has changed nothing" in said) == (1, True), said
 
 
+class Marked(Dataset):
+    """A sample shows its index, and draws its label."""
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, index):
+        return torch.cat([torch.tensor([index]), torch.randn(3)]), int(torch.randint(2, ()))
+
+
+class Generated(Marked):
+    def __getitem__(self, index):
+        return super().__getitem__(0)
+
+
+class Short(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return (Noisy.fixed(i) for i in range(worker.id if worker else 0, 100, worker.num_workers if worker else 1))
+
+
+def split_at_random(train):
+    return random_split(Marked(), [60, 20])[not train]
+
+
+def generated(train):
+    return DataLoader(Generated(), 8)
+
+
+def weighted():
+    return DataLoader(Marked(), 8, sampler=WeightedRandomSampler([1.0, 3.0] * 40, 80))
+
+
+def short():
+    return DataLoader(Short(), 16)
+
+
+@pytest.mark.parametrize(("data", "column"), [("split_at_random", 0), ("generated", 1), ("weighted", 0), ("short", 0)])
+def test_no_scored_sample_is_trained_on(data, column):
+    built = training(f"{own('linear', data)} train.epochs=3")
+    scored = [batch.inputs[:, column] for batch in built.splits["test"]()]
+    trained = [collated(*built.loader.batch(step).member(0))[0][:, column] for step in range(1, built.steps + 1)]
+    assert len(torch.cat(scored)) >= 16
+    assert not torch.isin(torch.cat(scored), torch.cat(trained)).any()
+
+
+def sharded(train):
+    return DataLoader(Short(), 16, num_workers=2) if train else stream(False)
+
+
+class Unsized:
+    def __iter__(self):
+        return iter([[0, 1, 2], [3, 4], [5, 6, 7]])
+
+
+def bucketed(train):
+    return DataLoader(Noisy(), batch_sampler=Unsized()) if train else stream(False)
+
+
+@pytest.mark.parametrize("data", [sharded, bucketed])
+def test_an_epoch_has_the_loaders_own_batches(data):
+    overrides = f"{own('linear', data.__name__)} data.duplicates=ignore"
+    assert training(overrides).loader.steps_per_epoch == sum(1 for _ in data(True))
+
+
+def one_at_a_time(train):
+    return DataLoader(sentences(train), 1)
+
+
+def test_samples_that_no_batch_could_hold_together_train_and_score_one_at_a_time():
+    assert run(f"{own('bag', 'one_at_a_time')} train.max_steps=3")["test"]["count"] == 44
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        return map(Noisy.fixed, np.random.default_rng().permutation(5100).tolist())
+
+
+def with_lengths(train):
+    return DataLoader(sentences(train), 8, collate_fn=lambda batch: (*pad(batch), torch.tensor([9] * len(batch))))
+
+
+def sees_padding():
+    return nn.Sequential(nn.EmbeddingBag(50, 8), nn.Linear(8, 2))
+
+
+def plateau(optimizer):
+    return lr_scheduler.ReduceLROnPlateau(optimizer)
+
+
 def leaky(train):
     return DataLoader(TensorDataset(draw(40, 4), torch.arange(40) % 2), 8)
 
@@ -457,6 +562,10 @@ def unreduced(model, batch):
         (own("linear", "Endless"), "train.max_steps"),
         (own("linear", "leaky"), "test samples are also in the train split"),
         (own("bag", "sentences"), "data.collate"),
+        (f"{own('linear', 'Shuffled')} train.max_steps=1", "begins otherwise each time"),
+        (own("bag", "with_lengths"), "last entry is not its label"),
+        (f"{own('sees_padding', 'text')} train.accumulate=2", "ignore any padding"),
+        (f"{MLP} data.val_fraction=0.2 schedule=custom schedule._target_={OWN}.plateau", "needs mode='max'"),
         (f"{own('bag', 'text')} train.batch_size=32", "its own batch size"),
         (f"{own('bag', 'text')} train.label_smoothing=0.1", "without train.label_smoothing"),
         (f"{own('bag', 'text', 'summing')} train.accumulate=2", "The objective cannot be split"),
