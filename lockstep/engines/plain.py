@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.torch_private import host_norm
-from lockstep.core.trees import named_leaves, select, under
+from lockstep.core.trees import named_leaves, select, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.diagnosis import first_nonfinite, health
@@ -126,7 +126,8 @@ class PlainEngine:
         metrics = decision.metrics
         if observe:
             metrics["train/lr"] = self._optimizer.peak_rate * rate_factor
-            metrics |= captured(observed, self._gradients(), decision) if self._network.recorder else {}
+            if self._network.recorder:
+                metrics |= captured(observed, tree_map(Tensor.to_dense, self._gradients()), decision)
         self._alive = decision.alive
         self._steps = self._steps + self._alive
         applied = self._alive & decision.finite

@@ -166,4 +166,4 @@ def decide(
 def captured(observed: Observed, gradients: dict[str, Tensor], decision: Decision) -> dict[str, Tensor]:
     """What a parity check reads of a step: the layers' outputs, and the gradients before they are clipped."""
     outputs = {f"output/{name}": output for name, output in observed.activations.items()}
-    return outputs | {f"gradient/{name}": grad.to_dense() * decision.unscale for name, grad in gradients.items()}
+    return outputs | {f"gradient/{name}": grad * decision.unscale for name, grad in gradients.items()}

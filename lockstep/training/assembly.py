@@ -91,7 +91,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
     own = own_members(setup.size, member_world)
     task = choose_task(setup)
-    loader = _loader(setup, world)
+    loader = _loader(setup, world, 1)
     batch_size = loader.batch_size
     if setup.data.source:
         setup = replace(setup, batch_size=batch_size, eval_batch_size=batch_size, compile=False)
@@ -125,7 +125,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
 
     if data.source and setup.accumulate == 1:  # a batch sampler may give a larger batch in a later epoch
         members = replace(members, settings=replace(settings, micro_batch=_ANY_SIZE))
-    loader = _loader(setup, world)  # the trial may have changed the inputs' type
+    loader = _loader(setup, world, setup.size)  # now that they fit, and with the inputs as the model takes them
     trial_loader = loader.of_members(range(1))
     inputs, targets = trial_loader.batch(1).member(0)
     if setup.loss:
@@ -184,14 +184,15 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     return Training(execution, loader, members, data, *facts, schedulers)
 
 
-def _loader(setup: Setup, world: World) -> BatchSource:
+def _loader(setup: Setup, world: World, count: int) -> BatchSource:
+    """For the first `count` members."""
     data = setup.data
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
     shared = setup.sampling == "shared"
     streams = [
         Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
-        for job in setup.jobs
-        for k in setup.members
+        for job in setup.jobs[:count]
+        for k in setup.members[:count]
     ]
     if data.source:
         return UsersLoader(data, [stream.seed for stream in streams], setup.max_steps, world)

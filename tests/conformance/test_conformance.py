@@ -162,15 +162,15 @@ def test_members_take_turns_only_for_the_known_reason(name):
 
 
 def test_a_zero_gradient_in_place_of_none_is_noticed(monkeypatch):
-    measure = PlainEngine._measure
+    decide = PlainEngine._decide
 
     def filled(engine, observed):
         for weight in engine._parameters.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        return measure(engine, observed)
+        return decide(engine, observed)
 
-    monkeypatch.setattr(PlainEngine, "_measure", filled)
+    monkeypatch.setattr(PlainEngine, "_decide", filled)
     assert deviations(ALONE, "mixture_of_experts", 1)["parameters", "member 0", "step 4"] > 1000 * TOLERANCE
 
 

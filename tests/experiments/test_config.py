@@ -203,6 +203,7 @@ def test_the_manual_names_every_choice():
     assert [each for group in GROUPS for each in choices(group) if f"`{each}`" not in manual] == []
 
 
+@pytest.mark.slow
 def test_a_users_own_configs_come_by_config_dir():
     Path("mine/experiment").mkdir(parents=True)
     Path("mine/experiment/short.yaml").write_text(

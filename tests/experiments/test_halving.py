@@ -137,6 +137,7 @@ def test_mistakes(command, arguments, message):
     assert (status, message in output, any(Path().rglob("summary.json"))) == (2, True, False), output
 
 
+@pytest.mark.slow
 def test_optuna_is_told_which_trials_were_pruned_and_resumes(command, no_pages):
     arguments = f"{SWEEP} launcher=fused search=optuna search.rungs=2 search.batch=6 output_dir=out"
     arguments += " optimizer.lr=tag(log,interval(1e-3,1))"

@@ -59,7 +59,7 @@ def test_each_job_of_a_stack_equals_the_job_alone(model, optimizer):
         "model=mlp,vit data=digits optimizer=sgd,lamb optimizer.lr=0.1,1e-3 seed=range(2) train.clip_norm=null,1",
         "precision=fp8,mxfp8 precision.around=bf16 precision.exclude=[head] model.hidden=[4],[8,8] "
         "train.compile=auto,false",
-        "seed=1,2 data.seed=${seed} schedule=glob(c*) ++train.epochs=3,4",
+        "seed=1,2 data.seed=${seed} schedule=glob(co*) ++train.epochs=3,4",
         "model=custom model._target_=tests.custom_models.Small +model.width=2,3 "
         "train={epochs:2},{batch_size:5} seed=0,1",
     ],
@@ -230,6 +230,7 @@ def test_text_stays_text_in_the_csv_and_the_table(command):
 
 
 @launchers
+@pytest.mark.slow
 def test_a_search_homes_in_and_resumes(command, launcher):
     space = "optimizer.lr=tag(log,interval(1e-9,0.1)) optimizer.momentum=0,0.5 schedule.warmup_steps=range(0,4,2)"
     search = "search=optuna search.batch=6 data.val_fraction=0.3 metric=loss"

@@ -48,11 +48,13 @@ def test_the_entry_point_returns_its_metric():
 @pytest.mark.parametrize(
     ("overrides", "message"), [("train.min_accuracy=1 train.max_steps=1", "below"), ("optimizer.lr=1e30", "Diverged")]
 )
+@pytest.mark.slow
 def test_a_run_that_fails_exits_1(overrides, message):
     result = cli(f"{MLP} {overrides}")
     assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "experiments.train", *MLP.split()]

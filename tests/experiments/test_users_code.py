@@ -157,9 +157,9 @@ def test_a_storage_level_refuses_a_weight_that_is_unfrozen_later():
         run(f"{model('UnfreezesOnce')} precision=fp8 precision.level=O1")
 
 
-def test_a_dataset_without_labels_trains_and_its_frozen_noise_is_named():
+def test_a_dataset_without_labels_trains_and_is_drawn_anew():
     run(f"data=custom data._target_={CODE}.Noisy model=custom model._target_={CODE}.Autoencoder model.output=0")
-    assert "every epoch sees the same draw" in log()
+    assert "training reads each anew" in log()
 
 
 def test_members_that_vmap_cannot_take_say_so_once_and_equal_their_solo_runs():

@@ -200,6 +200,7 @@ def test_mistakes_are_told_and_write_nothing(table, command):
 
 
 @pytest.mark.parametrize("file", ["model.pt2", pytest.param("model.onnx", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_export_runs_without_this_project_on_features_made_as_the_manual_says(table, predict, command, file):
     run(f"{TABLE} data.target=kind ensemble.size=2 model.batch_norm=true model.dropout=0.5")
     assert command(f"export run=run output={file}")[0] == 0

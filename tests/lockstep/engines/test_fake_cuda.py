@@ -18,6 +18,7 @@ _RUN = (
     not (torch.version.cuda and torch.__version__ >= "2.14" and shutil.which("cc")) or torch.cuda.is_available(),
     reason="needs a CUDA build of torch 2.14 with no device, and a C compiler",
 )
+@pytest.mark.slow
 def test_the_branches_for_cuda_run_on_fake_tensors():
     cases = Path(__file__).with_name("on_fake_cuda.py")
     command = [sys.executable, "-c", _RUN, "-q", "--tb=short", "-p", "no:cacheprovider", str(cases)]

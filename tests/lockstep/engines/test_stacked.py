@@ -152,7 +152,7 @@ def test_diverged_members_are_reported_and_left_out_of_the_vote():
     assert result["status"] == "finished"
 
     w = {name: t[[k for k in range(16) if k not in lost]].double() for name, t in weights("run").items()}
-    inputs, labels, _ = next(iter(training("data.test_size=50").loader.splits(50)["test"]()))
+    inputs, labels, *_ = next(iter(training("data.test_size=50").loader.splits(50)["test"]()))
     hidden = (inputs.double() @ w["hidden.0.linear.weight"].mT + w["hidden.0.linear.bias"][:, None]).relu()
     vote = (hidden @ w["head.weight"].mT + w["head.bias"][:, None]).softmax(-1).mean(0)
     assert result["test"]["loss"] == pytest.approx(-vote[range(50), labels].log().mean().item(), rel=1e-4)
@@ -195,6 +195,7 @@ NARROW = {
 
 
 @pytest.mark.parametrize("options", NARROW.values(), ids=NARROW)
+@pytest.mark.slow
 def test_the_compiled_fast_path_equals_the_eager_stack(options, monkeypatch):
     rewritten, rewrite = [], narrow.keep_members_last
     monkeypatch.setattr(narrow, "keep_members_last", lambda graph: rewritten.append(graph) or rewrite(graph))

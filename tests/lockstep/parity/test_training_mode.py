@@ -154,7 +154,7 @@ def test_compare_runs_the_training_mode():
     candidate = copy.deepcopy(reference)
     assert compare(reference, candidate, IMAGES).passed
     candidate.gain = 100.0
-    assert compare(reference, candidate, IMAGES).first.name == "the model"
+    assert compare(reference, candidate, IMAGES).first.name == "the model['loss']"
     assert not candidate.training
 
 

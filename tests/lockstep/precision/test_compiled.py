@@ -60,6 +60,7 @@ def layer(name, backend):
         *(pytest.param(name, "torch", marks=needs_public_matmul) for name in ("fp8_rowwise", *NO_CPU_KERNEL)),
     ],
 )
+@pytest.mark.slow
 def test_autocast_is_still_on_after_a_traced_layer(name, backend, request):
     if backend == "torch" and name in NO_CPU_KERNEL:
         request.getfixturevalue("kernel_calls")

@@ -37,6 +37,7 @@ def compiler(monkeypatch, script):
 
 
 @pytest.mark.usefixtures("new_machine")
+@pytest.mark.slow
 def test_processes_that_start_together_build_it_once_and_later_ones_need_no_compiler(monkeypatch):
     compiler(monkeypatch, 'echo >> builds; exec g++ "$@"')
     code = "from lockstep.native.build import choose; print(choose('auto').path)"

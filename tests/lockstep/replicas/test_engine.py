@@ -84,6 +84,7 @@ def test_a_nested_sharded_weight_has_parity(ranks, options):
     assert report.passed, report
 
 
+@pytest.mark.slow
 def test_a_layout_resumes_on_other_ranks():
     base = f"{HEADS} optimizer=adamw optimizer.eps=1e-3 train.epochs=3"
     run(base, "whole")

@@ -115,6 +115,7 @@ def test_a_full_disk_is_a_clear_error_that_keeps_the_last_checkpoint(monkeypatch
 @pytest.mark.parametrize(
     ("number", "status", "steps"), [(signal.SIGTERM, 75, 11), (signal.SIGINT, 75, 11), (signal.SIGKILL, -9, 10)]
 )
+@pytest.mark.slow
 def test_a_signal_loses_nothing(number, status, steps):
     overrides = f"{custom('Signalling')} train.epochs=4 train.log_every=1 train.checkpoint_every=5"
     assert cli(f"{overrides} output_dir=run", SIGNAL=str(int(number))).returncode == status
