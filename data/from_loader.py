@@ -228,7 +228,7 @@ def _over(loader: DataLoader[Any], keys: Sequence[Any]) -> DataLoader[Any]:
     if type(given) is WeightedRandomSampler:
         kept = torch.zeros_like(given.weights).index_fill(0, torch.tensor(keys), 1)
         count = round(given.num_samples * len(keys) / len(kept))
-        sampler = WeightedRandomSampler(given.weights * kept, count, given.replacement, given.generator)
+        sampler = WeightedRandomSampler((given.weights * kept).tolist(), count, given.replacement, given.generator)
     elif type(given) is SequentialSampler:
         sampler = keys
     elif type(given) is SubsetRandomSampler or (type(given) is RandomSampler and _takes_each_once(given)):
