@@ -3,6 +3,7 @@
 import re
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -235,7 +236,7 @@ def test_members_that_vmap_cannot_take_are_told_where_and_take_turns_as_their_so
 
 
 def test_an_ensemble_too_large_for_memory_is_refused_before_any_member_is_built(monkeypatch):
-    monkeypatch.setattr("lockstep.training.assembly.member_seed", None)
+    monkeypatch.setattr("lockstep.training.assembly.member_seed", mock.Mock(side_effect=[0]))  # only the first's
     monkeypatch.setattr(Members, "start", None)
     with pytest.raises(UserError, match=r"2,000,000,000 members need about [\d,.]+ GiB.*room for about"):
         trained(members=2_000_000_000)
