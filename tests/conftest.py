@@ -25,6 +25,8 @@ def isolated(tmp_path, monkeypatch):
     for name in sys.modules.keys() - before:
         if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+    for name in ("RANK", "WORLD_SIZE"):  # which other libraries' trainers set, and a command takes for a launcher's
+        os.environ.pop(name, None)
 
 
 @pytest.fixture
