@@ -17,7 +17,7 @@ from lockstep.core.trees import leaves
 _CHUNK_VALUES = 2**22
 _COLUMNS = 256  # of a tensor or a text, from which a sample's chance is estimated
 _FEW = 20  # distinct samples which, if each recurs often, are all that there can be
-_OFTEN = 4
+OFTEN = 4  # repeats of each sample, on average, from which samples are taken to be generated
 _BACKGROUND = 2 / 3  # a value that fills this much of its column, as a one-hot code's zeros do, tells nothing
 _LEAST_DEPENDENCE, _MOST_DEPENDENCE = 4, 100  # how many times more repeats real columns give than independent ones
 _SIGNIFICANCE = 1e-3
@@ -65,7 +65,7 @@ class Contents:
         significantly more repeats than chance would give.
         """
         count = len(self.hashes)
-        if not repeats.any() or len(np.unique(self.hashes)) <= min(_FEW, count / _OFTEN):
+        if not repeats.any() or len(np.unique(self.hashes)) <= min(_FEW, count / OFTEN):
             return np.zeros(count, bool)
         order = np.argsort(self._chances)
         chances = self._chances[order]

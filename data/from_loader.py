@@ -107,9 +107,9 @@ def from_loaders(
     contents = Contents(np.concatenate(hashes), lambda: matrix.T)
     samples, lineage = holdout.assign(labels, sizes, contents)
 
-    label_type = {"classification": torch.int64, "regression": torch.float32}.get(kind)
-    label_type = None if task == "objective" else torch.float32 if task == "binary" and label_type else label_type
-    first = leaves(replace(rows["train"], label_type=label_type).collate(list(_read_all(rows["train"], [0])))[0])[0]
+    label_type = _label_type(kind, task)
+    inputs, _ = replace(rows["train"], label_type=label_type).collate(list(_read_all(rows["train"], seeds=[0])))
+    first = leaves(inputs)[0]
     shape = tuple(first.shape[1:]) if isinstance(first, Tensor) else ()
 
     def split(name: str) -> LoadedSplit:
@@ -189,13 +189,10 @@ def _scan(rows: LoadedRows, task: str) -> _Scan:
     same, other = (input_hashes(_read_all(rows, of[:_READ_AT_ONCE])) for of in (seeds, [0] * len(seeds)))
     if not np.array_equal(same, drawn[: len(same)]):  # it has a generator of its own
         return _Scan(drawn, columns, labels, [])
-    is_random = not np.array_equal(same, other)
-    return _Scan(
-        telling_copies(input_hashes(_read_all(rows, [0] * len(seeds))), drawn) if is_random else drawn,
-        columns,
-        labels,
-        whole,
-    )
+    if np.array_equal(same, other):  # it draws nothing
+        return _Scan(drawn, columns, labels, whole)
+    under_one_seed = input_hashes(_read_all(rows, [0] * len(seeds)))
+    return _Scan(telling_copies(under_one_seed, drawn), columns, labels, whole)
 
 
 def _label(sample: Any, batch: Any, task: str) -> Tensor | None:
@@ -219,6 +216,13 @@ def _labels(labels: list[Any], dataset: Any, task: str) -> Labels:
         labels = [None] * len(labels)
     found = stack_labels(labels, dataset, task)
     return found if found.kind != "custom" else stack_labels([None] * len(labels), dataset, task)
+
+
+def _label_type(kind: str, task: str) -> torch.dtype | None:
+    """None if the label stays in the batch."""
+    if task == "objective" or kind not in ("classification", "regression"):
+        return None
+    return torch.float32 if kind == "regression" or task == "binary" else torch.int64
 
 
 def _over(loader: DataLoader[Any], keys: Sequence[Any]) -> DataLoader[Any]:
@@ -254,7 +258,7 @@ def _stream(stream: Stream, head: np.ndarray, contents: Contents, training: Tens
         return replace(stream, steps=steps)
     if length and not np.array_equal(head, input_hashes(_head(stream, stream.held_out_seed + 1, HEAD))):
         raise UserError(
-            f"This stream's second pass is another, and could train on samples that are held out. {OWN_TEST}"
+            f"This stream changes from pass to pass, so training could meet its held-out samples. {OWN_TEST}"
         )
     held = np.arange(len(contents.hashes)) < len(head)
     held[training.numpy()] = False

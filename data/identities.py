@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lockstep.data.duplicates import hash_of
+from lockstep.data.duplicates import OFTEN, hash_of
 from lockstep.data.labels import inputs_and_label
-
-_OFTEN = 4  # repeats of each sample, on average, from which they are taken to be generated
 
 
 def input_values(sample: Any) -> list[np.ndarray]:
@@ -29,7 +27,7 @@ def input_hashes(samples: Iterable[Any]) -> np.ndarray:
 
 def telling_copies(under_one_seed: np.ndarray, as_drawn: np.ndarray) -> np.ndarray:
     """Under one seed, copies get the same transforms. But so do samples that are generated from little else."""
-    return as_drawn if _OFTEN * len(np.unique(under_one_seed)) <= len(as_drawn) else under_one_seed
+    return as_drawn if OFTEN * len(np.unique(under_one_seed)) <= len(as_drawn) else under_one_seed
 
 
 def values_in(value: Any) -> Iterator[np.ndarray]:
