@@ -1,0 +1,153 @@
+"""Finds a script's modules and optimizers as it uses them, without changing what `torch.compile` compiles.
+
+A forward hook would be traced into the compiled graph. So `Module.__call__` is replaced, before Dynamo is imported and
+takes note of it, by a function that Dynamo neither compiles nor traces through. A module that is called inside a
+compiled graph is therefore not seen.
+"""
+
+import gc
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+AfterCall = Callable[[Any], None]
+BeforeCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], int], AfterCall | None]
+
+# The attributes under which wrappers keep the model, by the wrapper's class.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_forward_module",
+}
+
+
+def uncompiled(function: Function, callees: bool = True) -> Function:
+    """Keep Dynamo from compiling a function that is called between its graphs, and by default all that this calls."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+class _Depth(threading.local):
+    calls = 0
+
+
+def watch_calls(before: BeforeCall) -> None:
+    """Call `before(module, args, kwargs, depth)` ahead of each module's call. What it returns gets the output.
+
+    `depth` counts the calls that are under way, so it is 0 for a model that the script calls itself, which may be a
+    wrapper: see `unwrapped`. Calls that only trace a model are left out.
+    """
+    call, depth = nn.Module.__call__, _Depth()
+
+    @uncompiled
+    def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AfterCall | None:
+        is_graph = "compile_subgraph_reason" in vars(unwrapped(module))  # which Dynamo has made of the script's code
+        after = None if is_graph or _is_tracing() else before(module, args, kwargs, depth.calls)
+        depth.calls += 1
+        return after
+
+    @uncompiled
+    def leave(after: AfterCall, output: Any) -> None:
+        after(output)
+
+    def _wrapped_call_impl(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(self, *args, **kwargs)
+        after = enter(self, args, kwargs)
+        try:
+            output = call(self, *args, **kwargs)
+        finally:
+            depth.calls -= 1
+        if after is not None:
+            leave(after, output)
+        return output
+
+    nn.Module.__call__ = nn.Module._wrapped_call_impl = uncompiled(_wrapped_call_impl, callees=False)  # type: ignore[method-assign]
+
+
+def _is_tracing() -> bool:
+    faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return faking or torch._C._is_tracing() or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer], None]) -> None:
+    """Call `before` when an optimizer is about to use its gradients, and `after` when it has stepped.
+
+    A step that is given a closure, as Lightning's are, has its gradients once that has returned. The step of an
+    optimizer that another one steps is not reported.
+    """
+    stepping: list[Optimizer] = []
+
+    @torch._disable_dynamo
+    def enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stepping.append(optimizer)
+        if len(stepping) > 1:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return before(optimizer)
+        pending = [optimizer]
+
+        def observed() -> Any:
+            loss = closure()
+            if pending:
+                before(pending.pop())
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": observed}
+        return (args[0], observed, *args[2:]), kwargs
+
+    @torch._disable_dynamo
+    def leave(optimizer: Optimizer, *_: Any) -> None:
+        stepping.pop()
+        if not stepping:
+            after(optimizer)
+
+    register_optimizer_step_pre_hook(enter)
+    register_optimizer_step_post_hook(leave)
+
+
+def wrapped_attribute(module: nn.Module) -> str | None:
+    """The attribute that holds the model, if `module` only wraps one."""
+    return next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside DDP, `torch.compile` and the like."""
+    while attribute := wrapped_attribute(module):
+        module = getattr(module, attribute)
+    return module
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def models_with(parameters: Iterable[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold these parameters, unwrapped, whether or not the script ever calls them.
+
+    This looks through all of Python's objects, which takes a fraction of a second.
+    """
+    order = {id(parameter): index for index, parameter in enumerate(parameters)}
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
+    children = {id(child) for module in modules for child in module._modules.values()}
+    roots = {id(root): root for root in (unwrapped(module) for module in modules if id(module) not in children)}
+    held = {key: {order[id(p)] for p in root.parameters() if id(p) in order} for key, root in roots.items()}
+    chosen: list[int] = []
+    for key in sorted(roots, key=lambda key: -len(held[key])):  # a module that shares another's layers adds nothing
+        if held[key].difference(*(held[other] for other in chosen)):
+            chosen.append(key)
+    return [roots[key] for key in sorted(chosen, key=lambda key: min(held[key]))]
