@@ -26,6 +26,8 @@ FAILED, MISTAKE, INTERRUPTED = 1, 2, 75
 _COMMANDS = {
     "train": "train a model, an ensemble or a sweep",
     "parity": "check a way of training against plain fp32 PyTorch",
+    "diff": "say whether two scripts are the same training, and where they first differ",
+    "record": "keep a script's first steps, to diff against later",
     "verdict": "decide over paired seeds whether a change leaves the loss the same",
     "sensitivity": "rank the layers by the damage of a low precision, and plan which to spare",
     "report": "show how a run or a sweep stands, and write its page",

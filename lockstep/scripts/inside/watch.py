@@ -136,18 +136,28 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def models_with(parameters: Iterable[Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold these parameters, unwrapped, whether or not the script ever calls them.
+def alive(kinds: type | tuple[type, ...]) -> list[Any]:
+    """Look through all of Python's objects, which takes a fraction of a second."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 
-    This looks through all of Python's objects, which takes a fraction of a second.
-    """
-    order = {id(parameter): index for index, parameter in enumerate(parameters)}
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
-    children = {id(child) for module in modules for child in module._modules.values()}
-    roots = {id(root): root for root in (unwrapped(module) for module in modules if id(module) not in children)}
-    held = {key: {order[id(p)] for p in root.parameters() if id(p) in order} for key, root in roots.items()}
+
+def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Those of the modules that are part of no other, unwrapped."""
+    built = [module for module in modules if isinstance(vars(module).get("_modules"), dict)]
+    children = {id(child) for module in built if not wrapped_attribute(module) for child in module._modules.values()}
+    children |= {id(unwrapped(module)) for module in built if id(module) in children}
+    return [module for module in built if id(module) not in children and not wrapped_attribute(module)]
+
+
+def models_with(parameters: Iterable[Tensor], roots: Iterable[nn.Module] | None = None) -> list[nn.Module]:
+    """The outermost modules that hold these parameters, unwrapped, whether or not the script ever calls them."""
+    order: dict[int, int] = {}
+    for parameter in parameters:
+        order.setdefault(id(parameter), len(order))
+    models = list(outermost(alive(nn.Module)) if roots is None else roots)
+    held = [{order[id(p)] for p in model.parameters() if id(p) in order} for model in models]
     chosen: list[int] = []
-    for key in sorted(roots, key=lambda key: -len(held[key])):  # a module that shares another's layers adds nothing
-        if held[key].difference(*(held[other] for other in chosen)):
-            chosen.append(key)
-    return [roots[key] for key in sorted(chosen, key=lambda key: min(held[key]))]
+    for index in sorted(range(len(models)), key=lambda index: -len(held[index])):
+        if held[index].difference(*(held[other] for other in chosen)):  # and does not just share another's layers
+            chosen.append(index)
+    return [models[index] for index in sorted(chosen, key=lambda index: min(held[index]))]

@@ -1,0 +1,135 @@
+"""Whether two records are of the same training, and if not, what differs first in the order of cause."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lockstep.core.wording import some
+from lockstep.scripts.comparing import state
+from lockstep.scripts.comparing.activations import Activations
+from lockstep.scripts.comparing.findings import SIDES, Finding
+from lockstep.scripts.comparing.gradients import Gradients
+from lockstep.scripts.comparing.noise import Noise
+from lockstep.scripts.comparing.pairing import Pairing
+from lockstep.scripts.record import Record
+
+
+class Comparison:
+    """Of the first `steps` steps. `restarted` says that one side took each step from the other's weights."""
+
+    def __init__(self, baseline: Record, candidate: Record, steps: int, noise: Noise, restarted: bool) -> None:
+        self._wanted, self._noise, self._restarted = steps, noise, restarted
+        self.pairing = Pairing(baseline, candidate, min(steps, baseline.steps, candidate.steps))
+        self._activations = Activations(self.pairing, noise, restarted)
+        # Ranks that hold different parts of a model, or train apart on both sides, are compared one by one.
+        pairings = [self.pairing]
+        if baseline.ranks == candidate.ranks and any(
+            state.apart(baseline, step, "updates", "after") for step in self.pairing.steps
+        ):
+            pairings += [
+                Pairing(baseline, candidate, len(self.pairing.steps), rank) for rank in range(1, baseline.ranks)
+            ]
+        with np.errstate(all="ignore"):  # a value that is not finite is a finding
+            self.findings = [finding for pairing in pairings for finding in self._find(pairing)]
+        self.findings.sort(key=lambda finding: finding.step)
+        self.findings += list(self._unseen())
+        self.first = next((finding for finding in self.findings if finding.differs), None)
+
+    def notes(self) -> Iterator[str]:
+        """What was not compared, or was compared in another way."""
+        pairing = self.pairing
+        baseline, candidate = pairing.records
+        if not baseline.dropout:
+            yield "Dropout was switched off on both sides."
+        if baseline.steps == candidate.steps < self._wanted:
+            yield f"Both scripts ended after step {baseline.steps}."
+        if baseline.compiled or candidate.compiled:
+            yield "Inside compiled code, layers are compared by their gradients and not by their outputs."
+        if baseline.is_sampled:
+            yield (
+                f"Gradients are compared whole, and updates in {baseline.kept:,} elements of each larger tensor. "
+                "Only those "
+                "elements move from step to step, so the scripts' own losses fall more slowly. megabytes= keeps more."
+            )
+        for side, record in enumerate(pairing.records):
+            if skipped := [str(step) for step in pairing.steps if record.step(step)["overflowed"]]:
+                yield (
+                    f"The {SIDES[side]}'s GradScaler overflowed, so there is no gradient to compare, in step "
+                    f"{some(skipped)}."
+                )
+            for kind, pairs in (("parameters", pairing.parameters), ("buffers", pairing.buffers)):
+                alone = state.changing(record, kind, pairing.steps) - set(pairs.values() if side else pairs)
+                if alone:
+                    names = some((pairing.label(key, side) for key in sorted(alone)), 3)
+                    yield (
+                        f"These {kind} change in the {SIDES[side]}, and have no counterpart to be compared with: "
+                        f"{names}."
+                    )
+
+    def _find(self, pairing: Pairing) -> Iterator[Finding]:
+        gradients = Gradients(pairing, self._noise, self._restarted)
+        yield from state.initial_weights(pairing)
+        yield from state.ranks(pairing, 1, "weights")
+        for step in pairing.steps:
+            of_gradients = gradients.findings(step)
+            differ = any(finding.differs for finding in of_gradients)
+            if pairing is self.pairing:
+                yield from self._activations.findings(step, differ)
+            yield from state.ranks(pairing, step, "gradient")
+            yield from (self._in_context(own) if own.differs and own.may_be_noise else own for own in of_gradients)
+            yield from state.hyperparameters(pairing, step)
+            yield from state.updates(pairing, step, gradients.error)
+            yield from state.buffers(pairing, step, self._noise)
+            yield from state.ranks(pairing, step, "update")
+            yield from state.changes_after(pairing, step)
+
+    def _in_context(self, gradient: Finding) -> Finding:
+        if sentence := self._activations.other_masks(gradient.step):
+            return replace(gradient, sentence=sentence, undecided=True)
+        if gradient.sentence.startswith("The gradient of") and self._activations.outputs_agree(gradient.step):
+            where = (
+                "The outputs agree, so look at the labels, the loss, the backward pass, and what is done to the "
+                "gradients."
+            )
+            return replace(gradient, sentence=f"{gradient.sentence} {where}")
+        return gradient
+
+    def _unseen(self) -> Iterator[Finding]:
+        """Reasons for which the absence of a difference would not mean that the two are the same."""
+        pairing = self.pairing
+        last = pairing.steps[-1]
+        counts = [min(record.steps, self._wanted) for record in pairing.records]
+        compared = {finding.key for finding in self.findings if finding.kind == "gradient"}
+        any_key = next(iter(pairing.at(1)[0]["updates"]), "/")
+        if counts[0] != counts[1]:
+            side = counts.index(last)
+            yield Finding(
+                last + 1,
+                "update",
+                any_key,
+                f"The {SIDES[side]} ended after step {last}, and the {SIDES[1 - side]} went on.",
+            )
+        steps = [pairing.at(step)[0] for step in pairing.steps]
+        if (
+            not any(
+                update.get("norm") and not update["overflowed"] for step in steps for update in step["updates"].values()
+            )
+            or not compared
+        ):
+            sentence = (
+                "No step had a finite gradient other than zero on both sides, so nothing was compared. Raise steps=."
+            )
+            yield Finding(last, "gradient", any_key, sentence, undecided=True)
+        stepped = {key for step in steps for key in step["updates"]}
+        waiting = [
+            key
+            for key, entry in steps[-1]["parameters"].items()
+            if entry["optimized"] and entry["has_gradient"] and key not in stepped
+        ]
+        if waiting and pairing.records[0].steps >= self._wanted:
+            sentence = (
+                f"The optimizer of {some(map(pairing.label, waiting), 2)} has not stepped by step {last}. Raise "
+                "steps= until it has."
+            )
+            yield Finding(last, "update", waiting[0], sentence, undecided=True)
