@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from lockstep.core.errors import UserError
-from lockstep.core.wording import some
+from lockstep.core.errors import UserError, some
 
 PIECE = 2**16  # characters that are encoded at once
 _ROWS_AT_ONCE = 1024

@@ -12,9 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, some
 from lockstep.core.randomness import bits
-from lockstep.core.wording import some
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
 from lockstep.data.duplicates import Contents, text_hashes

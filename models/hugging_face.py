@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.core.errors import UserError, nearest
+from lockstep.core.errors import UserError, nearest, some
 from lockstep.core.hub import import_transformers, loading
-from lockstep.core.wording import some
 from lockstep.tasks.language import with_auxiliary_loss
 
 log = logging.getLogger("lockstep.build")

@@ -9,9 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, some
 from lockstep.core.trees import select
-from lockstep.core.wording import some
 from lockstep.experiments.builders.modules import output_count
 from lockstep.experiments.schema.model import Timm
 from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict

@@ -34,7 +34,7 @@ from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATI
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import Timm
 from lockstep.training.assembly import Training, assemble
-from lockstep.training.intervals import LONGEST_LOG_INTERVAL
+from lockstep.training.loop import LONGEST_LOG_INTERVAL
 from lockstep.training.setup import Job, Setup
 
 

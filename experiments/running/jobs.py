@@ -96,11 +96,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.core.torch_private import pause_gc_while_compiling
     from lockstep.experiments.builders import build, introduce
     from lockstep.native.attention import fast_attention
-    from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
-    from lockstep.training.loop import Plan, train
+    from lockstep.training.loop import Plan, steps_between_evaluations, steps_between_logs, train
     from lockstep.training.migration import resume
-    from lockstep.training.peak_memory import peak_memory
     from lockstep.training.recorder import Recorder
+    from lockstep.training.usage import peak_memory
 
     configs = [config for config, _ in jobs]
     settings = jobs[0][0].train

@@ -68,3 +68,9 @@ def first_line(error: BaseException) -> str:
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that `word` most resembles, however little."""
     return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def some(names: Iterable[str], shown: int = 6) -> str:
+    """List the first few names and count the rest, as in "a, b and 3 more"."""
+    listed = list(names)
+    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")

@@ -21,9 +21,9 @@ from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.tape import Operands
-from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.objective import OwnLoss
 from lockstep.training.engine_choice import Execution, build_engine
-from lockstep.training.members import Members, Models
+from lockstep.training.members import MemberFactory, ModelFactory
 from lockstep.training.setup import ModelSetup
 from lockstep.training.trial import count_flops, inspect_model
 from lockstep.training.workload import Workload
@@ -72,14 +72,14 @@ class UserSchedule(Schedule):
 
 def assemble(
     setup: EnsembleSetup, schedule: Schedule | None, batch: Batch, took_turns: bool | None
-) -> tuple[Models, Execution]:
+) -> tuple[ModelFactory, Execution]:
     """`took_turns` is what a resumed training chose for speed, since its first batch may have had other shapes."""
     inputs, targets = batch.member(0)
-    models, info = inspect_model(Models(setup, inputs), samples=1)
+    models, info = inspect_model(ModelFactory(setup, inputs), samples=1)
     if not setup.allow_side_effects:
         _check_stateless(setup.loss, models)
     settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
-    members = Members(models, info, settings, setup.precision.on(setup.device))
+    members = MemberFactory(models, info, settings, setup.precision.on(setup.device))
     if setup.precision.recipe:
         members = _with_converted_calls(members, inputs, targets)
     footprint = members.footprint(data=sum(tensor.nbytes for tensor in leaves(inputs)))
@@ -96,14 +96,14 @@ def assemble(
     return models, execution
 
 
-def _is_slower_stacked(members: Members, footprint: Footprint) -> bool:
+def _is_slower_stacked(members: MemberFactory, footprint: Footprint) -> bool:
     """On a CPU, and without compiling. Small models are stacked however few they are."""
     quantized = bool(members.precision.recipe)
     workload = Workload(members.info, footprint, _STEPS, 1, 1, quantized, compiles=lambda _: False, stack="auto")
     return not workload.is_small and bool(workload.reason_for_turns(members.setup.size))
 
 
-def _check_stateless(signature: LossSignature, models: Models) -> None:
+def _check_stateless(signature: LossSignature, models: ModelFactory) -> None:
     """Compare two passes on equal models. An earlier one has filled any cache, and a log may grow."""
     losses, snapshots = [], []
     for _ in range(2):
@@ -119,7 +119,7 @@ def _check_stateless(signature: LossSignature, models: Models) -> None:
         )
 
 
-def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> Members:
+def _with_converted_calls(members: MemberFactory, inputs: Inputs, targets: Tensor) -> MemberFactory:
     """Count what really runs quantised, and warn if that is little."""
     network = members.network(members.prepared(0))
     operands = Operands(network.new_history().scales, network.probe(0))
@@ -132,7 +132,7 @@ def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> 
     return replace(members, info=replace(members.info, calls=members.info.calls | counted.calls))
 
 
-def _say_what_is_slow(members: Members, execution: Execution) -> None:
+def _say_what_is_slow(members: MemberFactory, execution: Execution) -> None:
     if execution.in_turn not in (None, SLOWER):
         log.warning(f"The members take turns: {execution.in_turn}.")
     elif execution.learner and execution.learner.groups is None:

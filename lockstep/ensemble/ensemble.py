@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Batch
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, some
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select
-from lockstep.core.wording import some
 from lockstep.engines.compiling import missing_tool
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.engines.seeding import generators_preserved
@@ -33,7 +32,7 @@ from lockstep.precision.network import Network
 from lockstep.precision.policy import precision_named
 from lockstep.precision.tape import Operands
 from lockstep.training.engine_choice import Execution
-from lockstep.training.members import Models
+from lockstep.training.members import ModelFactory
 from lockstep.training.setup import Job
 
 log = logging.getLogger(__name__)
@@ -106,7 +105,7 @@ class Ensemble:
             allow_side_effects=allow_side_effects,
         )
         self._schedule = UserSchedule(schedule, self._device) if schedule else None
-        self._models = Models(self._setup, None)
+        self._models = ModelFactory(self._setup, None)
         self._execution: Execution | None = None  # from the first step on
         self._constants: Any = None  # of the first step, if that was compiled
         self._has_run_eagerly = False

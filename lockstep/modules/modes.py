@@ -1,12 +1,12 @@
-"""Training mode, for a model of which some parts are frozen and stay in evaluation mode."""
+"""Freezing parts of a model by their names, and the training mode in which those parts stay in evaluation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, nearest
 from lockstep.core.torch_private import NormBase
-from lockstep.modules.patterns import matching
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -56,3 +56,17 @@ def start_training(model: nn.Module, frozen: Iterable[str] = ()) -> None:
     model.train()
     for name in frozen:
         model.get_submodule(name).eval()
+
+
+def matching(named: Mapping[str, Tensor], patterns: Sequence[str], option: str) -> set[Tensor]:
+    """The tensors that a pattern names, or that lie in a layer that it names. `option` is where the patterns stand."""
+    matched: set[Tensor] = set()
+    for pattern in patterns:
+        found = [w for name, w in named.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not found:
+            layers = {name.rsplit(".", cuts)[0] for name in named for cuts in range(name.count(".") + 1)}
+            raise UserError(
+                f"{option} has '{pattern}', which matches no layer or parameter. Nearest: {nearest(pattern, layers)}"
+            )
+        matched.update(found)
+    return matched

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.core.torch_private import add_adam_direction
-from lockstep.modules.patterns import matching
+from lockstep.modules.modes import matching
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction, muon_directions, sides
 from lockstep.optim.skipping import adam_states, adamw_unless
 

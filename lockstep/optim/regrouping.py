@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.modules.patterns import matching
+from lockstep.modules.modes import matching
 from lockstep.optim.scheduled import MakeOptimizer
 
 

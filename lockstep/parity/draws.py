@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import BaseTorchFunctionMode
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, some
 from lockstep.core.torch_private import replacing_cpu_kernels
-from lockstep.core.wording import some
 
 # Dropout, `rand`, `randn`, their `_like` forms and `torch.distributions` all come down to these.
 _FILLS = ("bernoulli_.float", "normal_", "uniform_", "exponential_")

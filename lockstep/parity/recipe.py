@@ -24,11 +24,11 @@ from lockstep.precision.policy import Precision
 from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.precision.tape import Operands
 from lockstep.tasks.loss import reciprocal
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 
 
 class PlainRecipe:
-    def __init__(self, members: Members, precision: Precision, member: int) -> None:
+    def __init__(self, members: MemberFactory, precision: Precision, member: int) -> None:
         plain = replace(precision, emulated=True, kernel=REFERENCE)
         self._network = members.in_precision(plain).network(members.prepared(member))
         self._settings = members.settings

@@ -26,7 +26,7 @@ from lockstep.modules.tensors import fit_buffers, named_tensors, preserved
 from lockstep.parity.traces import Trace, add_gradients, changed, gradients_in, gradients_of
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
 from lockstep.tasks.loss import reciprocal
-from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.objective import OwnLoss
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import in_parts
 

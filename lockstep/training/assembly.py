@@ -7,10 +7,9 @@ from functools import partial
 import torch
 
 from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches, collated
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, some
 from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
-from lockstep.core.wording import some
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, BatchSource, bytes_per_member
@@ -31,14 +30,14 @@ from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.language import Language
-from lockstep.tasks.loss_only import CustomTask, OwnLoss
 from lockstep.tasks.metrics import BUILT_IN
+from lockstep.tasks.objective import CustomTask, OwnLoss
 from lockstep.tasks.task import Task
 from lockstep.training import loss_trial
 from lockstep.training.batch_norm import settle_batch_norm
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.language_trial import try_language_model
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 from lockstep.training.metric_trial import try_metric
 from lockstep.training.setup import Setup
 from lockstep.training.task_choice import choose_task
@@ -54,7 +53,7 @@ _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
 class Training:
     execution: Execution
     loader: BatchSource
-    members: Members
+    members: MemberFactory
     data: DataSet  # as the model gets it
     steps: int  # that the schedule spans
     notes: list[str]  # for the user, on what was chosen or found
@@ -117,7 +116,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         setup = replace(setup, eval_batch_size=min(setup.batch_size // setup.accumulate, batch_size) or 1)
     data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
-    members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
+    members = MemberFactory(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
     footprint = members.footprint(bytes_per_member(data, batch_size, setup.eval_batch_size))
     rows = layouts.per_rank(setup.layout, world.size) if setup.layout else len(own)
     if rows > 1:
@@ -239,7 +238,7 @@ def _eval_sizes(setup: Setup) -> set[int]:
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
 
 
-def _check_loss_adds_up(data: DataSet, members: Members, loader: BatchSource, world: World) -> None:
+def _check_loss_adds_up(data: DataSet, members: MemberFactory, loader: BatchSource, world: World) -> None:
     models = members.models
     task = members.settings.task
     most = members.settings.micro_batch

@@ -30,7 +30,7 @@ from lockstep.precision.policy import Precision
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 from lockstep.training.sharding import sharded_engine
 from lockstep.training.stack_trial import try_vmap
 
@@ -46,7 +46,7 @@ class Execution:
 
 
 def build_engine(
-    members: Members,
+    members: MemberFactory,
     footprint: Footprint,
     batch: tuple[Inputs, Tensor],
     micro_batches: Collection[int],
@@ -92,7 +92,7 @@ def build_engine(
     return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, None, reason, schedulers)
 
 
-def _for_vmap(members: Members, footprint: Footprint) -> Members:
+def _for_vmap(members: MemberFactory, footprint: Footprint) -> MemberFactory:
     setup = members.setup
     settings = members.settings
     if isinstance(settings.task, Classification):
@@ -102,11 +102,11 @@ def _for_vmap(members: Members, footprint: Footprint) -> Members:
     return replace(members, settings=settings, precision=precision, stack_kernels=kernels)
 
 
-def _seeds(members: Members, member: int, world: World) -> StepSeeds:
+def _seeds(members: MemberFactory, member: int, world: World) -> StepSeeds:
     return StepSeeds(members.models.seed(member), members.setup.device, world.rank)
 
 
-def _one_model(members: Members, member: int, compile: bool, world: World) -> Execution:
+def _one_model(members: MemberFactory, member: int, compile: bool, world: World) -> Execution:
     setup = members.setup
     seeds = _seeds(members, member, world)
     learner = None
@@ -135,13 +135,13 @@ def _scheduler_of(member: int, optimizer: ScheduledOptimizer | None) -> dict[int
     return {member: optimizer.scheduler} if optimizer and optimizer.scheduler else {}
 
 
-def _sharded(members: Members, compile: bool, world: World) -> Execution:
+def _sharded(members: MemberFactory, compile: bool, world: World) -> Execution:
     engine, learner, member = sharded_engine(members, _seeds(members, 0, world), compile)
     return Execution(engine, learner.network, compile, learner, schedulers=_scheduler_of(0, member.optimizer))
 
 
 def _stacked(
-    members: Members, own: range, footprint: Footprint, compiled_size: int | None, noisy: bool, world: World
+    members: MemberFactory, own: range, footprint: Footprint, compiled_size: int | None, noisy: bool, world: World
 ) -> Execution:
     setup = members.setup
     groups = members.groups(range(0, setup.size, len(setup.members)))
@@ -157,7 +157,7 @@ def _stacked(
     return Execution(engine, learner.network, compiled_size is not None, learner)
 
 
-def _replicas(members: Members, compile: bool, world: World, in_turn: str | None = None) -> Execution:
+def _replicas(members: MemberFactory, compile: bool, world: World, in_turn: str | None = None) -> Execution:
     assert members.setup.layout
     replicas = LocalReplicas(members.setup.layout, world)
     learner = members.learner(members.groups(range(1)))

@@ -6,7 +6,7 @@ from torch import Tensor
 from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
 from lockstep.data.next_tokens import token_ids, with_token_ids
-from lockstep.training.members import Models
+from lockstep.training.members import ModelFactory
 from lockstep.training.output_trial import moves
 from lockstep.training.setup import Setup
 
@@ -19,7 +19,7 @@ def try_language_model(setup: Setup) -> None:
     data = setup.data
     inputs, labels = data.train.take(torch.arange(_SAMPLES) % data.train.size)
     ids = token_ids(inputs)
-    models = Models(setup, with_token_ids(inputs, ids.clamp(max=1)))
+    models = ModelFactory(setup, with_token_ids(inputs, ids.clamp(max=1)))
 
     def logits(ids: Tensor) -> Tensor:
         return signature.call(model, copied(models.to_trial(with_token_ids(inputs, ids))))

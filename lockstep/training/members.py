@@ -38,7 +38,7 @@ from lockstep.training.setup import Job, ModelSetup
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelFactory:
     """Makes the plain model of any member, wherever its constructor puts it."""
 
     setup: ModelSetup
@@ -86,8 +86,8 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Members:
-    models: Models
+class MemberFactory:
+    models: ModelFactory
     info: ModelInfo
     settings: StepSettings
     precision: Precision
@@ -99,7 +99,7 @@ class Members:
     def setup(self) -> ModelSetup:
         return self.models.setup
 
-    def in_precision(self, precision: Precision) -> "Members":
+    def in_precision(self, precision: Precision) -> "MemberFactory":
         return replace(self, precision=precision)
 
     def limits(self, member: int) -> Limits:

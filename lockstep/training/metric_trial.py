@@ -9,11 +9,11 @@ from lockstep.data.dataset import DataSet
 from lockstep.tasks.metrics import BUILT_IN
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import random_outputs
-from lockstep.training.members import Models
+from lockstep.training.members import ModelFactory
 
 
 @torch.no_grad()
-def try_metric(task: Task, data: DataSet, models: Models) -> None:
+def try_metric(task: Task, data: DataSet, models: ModelFactory) -> None:
     """Call the metric on random answers, with the labels of the split that chooses the best weights."""
     assert task.metric
     name, split = ("validation", data.val) if data.val else ("test", data.test)

@@ -22,11 +22,11 @@ from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Scores, Task
 from lockstep.training import results
-from lockstep.training.clock import ThroughputTimer
 from lockstep.training.evaluation import evaluate
 from lockstep.training.run import Result, Run, Usage
 from lockstep.training.samples import EvalSamples
 from lockstep.training.scored_state import scored_state
+from lockstep.training.usage import ThroughputTimer
 
 log = logging.getLogger(__name__)
 

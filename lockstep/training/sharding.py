@@ -24,13 +24,15 @@ from lockstep.optim.rules import LambRule, SgdRule
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.optim.undivided import UndividedOptimizer
 from lockstep.precision.network import Network
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 
 # The groups whose rules make the update, or None if the optimizer itself does, and the hyperparameters.
 _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 
-def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[ShardedEngine, Learner, InitialState]:
+def sharded_engine(
+    members: MemberFactory, seeds: StepSeeds, compile: bool
+) -> tuple[ShardedEngine, Learner, InitialState]:
     models = members.models
     setup = members.setup
     sharding = setup.shard
@@ -59,7 +61,7 @@ def sharded_engine(members: Members, seeds: StepSeeds, compile: bool) -> tuple[S
     return ShardedEngine(learner, shards, member, shapes, seeds, models.example), learner, member
 
 
-def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]:
+def _undivided(members: MemberFactory, sharding: Sharding) -> tuple[Network, _Reading]:
     """Every rank runs the real constructor, for all that it makes beside the weights.
 
     If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.
@@ -75,7 +77,7 @@ def _undivided(members: Members, sharding: Sharding) -> tuple[Network, _Reading]
     return network, reading
 
 
-def _read_optimizer(members: Members, model: nn.Module, sharding: Sharding) -> _Reading:
+def _read_optimizer(members: MemberFactory, model: nn.Module, sharding: Sharding) -> _Reading:
     """Only the rules keep moments at a storage level, send LAMB's norms in one message, and skip SGD on a device."""
     hooks = hook_count(model)
     optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model

@@ -22,7 +22,7 @@ from lockstep.engines.state import State
 from lockstep.modules.info import static_vmap_obstacle
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.policy import Precision
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 
 Tensors = Mapping[str, Any]
 
@@ -30,7 +30,9 @@ _COMPARED_SAMPLES = 16
 _TOLERANCE = 1e-3  # far above the order of sums, and far below a term that is missing
 
 
-def try_vmap(members: Members, inputs: Inputs, targets: Tensor, sizes: Collection[int]) -> tuple[Members, bool]:
+def try_vmap(
+    members: MemberFactory, inputs: Inputs, targets: Tensor, sizes: Collection[int]
+) -> tuple[MemberFactory, bool]:
     """Returns the members as vmap takes them and whether a training pass draws random numbers, or raises `CannotVmap`.
 
     What vmap can take depends on shapes alone, so each size of micro-batch is tried once.
@@ -86,7 +88,7 @@ def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, no
     return over_members(gradients)(state, *rows)
 
 
-def _agrees(members: Members, inputs: Inputs, targets: Tensor, noisy: bool) -> bool:
+def _agrees(members: MemberFactory, inputs: Inputs, targets: Tensor, noisy: bool) -> bool:
     """Compares the second member of a stack with its own model. On a CPU that includes the noise."""
     without_dropout = noisy and members.setup.device.type != "cpu"
     last = min(1, members.setup.size - 1)

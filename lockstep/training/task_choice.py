@@ -11,8 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
 from lockstep.tasks.classification import BinaryClassification, Classification
 from lockstep.tasks.language import Language
-from lockstep.tasks.loss_only import CustomTask, OwnLoss
-from lockstep.tasks.objective import ObjectiveTask
+from lockstep.tasks.objective import CustomTask, ObjectiveTask, OwnLoss
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Task
 from lockstep.training.setup import Setup

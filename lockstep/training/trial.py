@@ -14,10 +14,9 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied
-from lockstep.core.errors import UserError, is_out_of_memory
+from lockstep.core.errors import UserError, is_out_of_memory, some
 from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, leaves_by_path
-from lockstep.core.wording import some
 from lockstep.data.dataset import DataSet
 from lockstep.engines.memory import check_room_to_train
 from lockstep.engines.sharded.saved_weights import without_saved_weights
@@ -34,7 +33,7 @@ from lockstep.precision.tape import Operands
 from lockstep.tasks.objective import Objective
 from lockstep.tasks.task import Task
 from lockstep.training.loss_trial import check_stateless
-from lockstep.training.members import Members, Models
+from lockstep.training.members import MemberFactory, ModelFactory
 from lockstep.training.output_trial import check_batch_first, check_logits
 from lockstep.training.setup import Setup
 
@@ -74,7 +73,7 @@ def _described(inputs: Inputs) -> str:
     return some(parts) or f"a {type(inputs).__name__}"
 
 
-def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Models, ModelInfo]:
+def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, ModelFactory, ModelInfo]:
     """A model that fails on its inputs as they are gets float32, if it can take that: NumPy's default is float64."""
     try:
         return _try_in_fp32(setup, samples)
@@ -96,16 +95,16 @@ def try_model(setup: Setup, samples: int, notes: list[str]) -> tuple[Setup, Mode
         return found
 
 
-def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, Models, ModelInfo]:
+def _try_in_fp32(setup: Setup, samples: int) -> tuple[Setup, ModelFactory, ModelInfo]:
     inputs = first_samples(setup.data, samples)
 
     def trial() -> tuple[bool, ModelInfo]:
         with _as_a_mistake("The model fails", inputs):
-            models, info = inspect_model(Models(setup, inputs), samples)
+            models, info = inspect_model(ModelFactory(setup, inputs), samples)
         return models.dry_run, info
 
     dry_run, info = setup.run_trial(trial)
-    models = Models(setup, inputs, dry_run, info.parameters)
+    models = ModelFactory(setup, inputs, dry_run, info.parameters)
     if setup.objective or setup.data.task == "unlabelled":
         names = setup.run_trial(partial(_further_numbers, setup, models))
         if names:
@@ -122,7 +121,7 @@ def _as_objective(setup: Setup) -> Objective:
     return setup.objective or Objective(function=own_call)
 
 
-def _further_numbers(setup: Setup, models: Models) -> tuple[str, ...]:
+def _further_numbers(setup: Setup, models: ModelFactory) -> tuple[str, ...]:
     """The names of those that the objective returns beside its loss, or a model that computes its own in a dict."""
     model = models.for_trial()
     example = models.to_trial(models.example)
@@ -143,7 +142,7 @@ def _further_numbers(setup: Setup, models: Models) -> tuple[str, ...]:
         ) from failure
 
 
-def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
+def inspect_model(models: ModelFactory, samples: int) -> tuple[ModelFactory, ModelInfo]:
     """Make a plain pass on the example. If that creates parameters, every later model gets a dry run."""
     model = models.for_trial()
     if not models.setup.divides_weights:
@@ -167,7 +166,7 @@ def inspect_model(models: Models, samples: int) -> tuple[Models, ModelInfo]:
 
 def try_training(
     setup: Setup,
-    members: Members,
+    members: MemberFactory,
     inputs: Inputs,
     targets: Tensor,
     eval_sizes: Collection[int],
@@ -225,7 +224,7 @@ def try_training(
     return counted
 
 
-def _check_precision_applies(members: Members, model: nn.Module) -> None:
+def _check_precision_applies(members: MemberFactory, model: nn.Module) -> None:
     half = members.precision.half
     if half and not half.whole_model and all(weight.dtype == torch.float64 for weight in model.parameters()):
         raise UserError(
@@ -245,7 +244,7 @@ def count_flops(network: Network, train: Callable[[], object]) -> Counted | None
 
 @torch.no_grad()
 def _check_outputs(
-    setup: Setup, models: Models, info: ModelInfo, task: Task, model: nn.Module, samples: int, notes: list[str]
+    setup: Setup, models: ModelFactory, info: ModelInfo, task: Task, model: nn.Module, samples: int, notes: list[str]
 ) -> None:
     signature = models.signature(model)
     inputs = models.to_trial(models.example)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
+from lockstep.training.loop import steps_between_evaluations, steps_between_logs
 from tests.support import MLP, ROOT, rows, run
 
 

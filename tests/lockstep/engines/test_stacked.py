@@ -13,7 +13,7 @@ from lockstep.data.augment import Augmentation
 from lockstep.engines import memory
 from lockstep.engines.stack import narrow
 from lockstep.engines.stack.engine import StackedEngine
-from lockstep.training.members import Members
+from lockstep.training.members import MemberFactory
 from lockstep.training.setup import Job
 from tests.custom_models import Branching, Small
 from tests.library import (
@@ -237,6 +237,6 @@ def test_members_that_vmap_cannot_take_are_told_where_and_take_turns_as_their_so
 
 def test_an_ensemble_too_large_for_memory_is_refused_before_any_member_is_built(monkeypatch):
     monkeypatch.setattr("lockstep.training.assembly.member_seed", mock.Mock(side_effect=[0]))  # only the first's
-    monkeypatch.setattr(Members, "start", None)
+    monkeypatch.setattr(MemberFactory, "start", None)
     with pytest.raises(UserError, match=r"2,000,000,000 members need about [\d,.]+ GiB.*room for about"):
         trained(members=2_000_000_000)

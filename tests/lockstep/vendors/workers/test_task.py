@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lockstep.tasks.classification import BinaryClassification, Classification
-from lockstep.tasks.loss_only import OwnLoss
+from lockstep.tasks.objective import OwnLoss
 from lockstep.tasks.regression import Regression
 from lockstep.vendors.workers.task import WorkerTask
 
