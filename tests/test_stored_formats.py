@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from lockstep import precision
 from lockstep.experiments.using.predictor import Predictor
 from lockstep.experiments.using.stored import StoredRun
+from lockstep.migration.configs import upgrade_config
 from lockstep.runs.folder import RunFolder
-from lockstep.runs.upgrade import upgrade_config
 from tests.support import MLP, ROOT, config, distance, rows, run, summary, weights
 
 FIXTURES = ROOT / "tests/fixtures"

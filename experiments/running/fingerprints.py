@@ -30,11 +30,11 @@ from lockstep.core.files import file_digest, to_json
 from lockstep.core.trees import leaves, named_leaves
 from lockstep.experiments.config.secrets import SECRET_NAME
 from lockstep.experiments.running.manifest import sweep_of
-from lockstep.experiments.running.upgrade import earlier_digest, recorded_modules
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Section, Target
 from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.model import Hf
+from lockstep.migration.records import earlier_digest, recorded_modules
 from lockstep.runs.folder import RunFolder
 
 RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest of each file there
@@ -212,7 +212,7 @@ def _recorded_files(record: dict[str, Any], config: Config) -> Iterator[tuple[Pa
         if group in record:
             yield file, _module_at(file), record[group]
     roots: list[str | Path] = [*sys.path, *(parent for file in named.values() for parent in file.resolve().parents)]
-    for name, then in recorded_modules(record, config, named).items():
+    for name, then in recorded_modules(record, config.plain(), named).items():
         module = sys.modules.get(name)
         places = [Path(_file_of(module))] if module else [*_places(name, roots), Path(then["file"])]
         yield next(filter(Path.is_file, places), None), module, then["digest"]

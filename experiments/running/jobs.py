@@ -22,8 +22,7 @@ from lockstep.experiments.running.fingerprints import (
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.manifest import sweep_of
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import check_length, effective, unfinished
-from lockstep.experiments.running.upgrade import kept_settings
+from lockstep.experiments.running.resuming import check_length, effective, kept_settings, unfinished
 from lockstep.experiments.schema import Config, Optuna
 from lockstep.launch.status import heartbeat_in
 from lockstep.report.console import print_messages, progress
@@ -97,8 +96,8 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.experiments.builders import build, introduce
     from lockstep.native.attention import fast_attention
     from lockstep.training.loop import Plan, steps_between_evaluations, steps_between_logs, train
-    from lockstep.training.migration import resume
     from lockstep.training.recorder import Recorder
+    from lockstep.training.resuming import resume
     from lockstep.training.usage import peak_memory
 
     configs = [config for config, _ in jobs]

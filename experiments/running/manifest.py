@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
-from lockstep.experiments.running.upgrade import upgrade_manifest
+from lockstep.migration.records import upgrade_manifest
 from lockstep.report.spreadsheet import inert
 from lockstep.runs.folder import FORMAT_VERSION
 

@@ -14,11 +14,11 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
 from lockstep.experiments.config.overrides import spelled
 from lockstep.experiments.running.fingerprints import check_code, check_data, check_start, source_of
-from lockstep.experiments.running.manifest import sweep_of
-from lockstep.experiments.running.upgrade import as_begun
+from lockstep.experiments.running.manifest import bare, sweep_of
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
 from lockstep.launch.dist_env import dist_env
+from lockstep.migration import defaults
 from lockstep.runs.folder import RunFolder
 
 # Where and how loudly a job runs. A name without a dot covers its whole section.
@@ -63,7 +63,7 @@ def is_done(config: Config) -> bool:
     frozen = binding_config(folder)
     if frozen is None:
         return False
-    config = as_begun(config, frozen, sweep_of(folder.path))
+    config = _as_begun(config, frozen)
     changes = _changes(frozen, config.plain())
     _check_settings(config, frozen, changes)
     check_code(folder, config)
@@ -90,8 +90,28 @@ def check_length(folder: RunFolder, done: int, last: int) -> None:
 
 def effective(config: Config) -> Config:
     """The config that a job trains with, which keeps the defaults that its run or its sweep began with."""
-    path = Path(config.output_dir)
-    return as_begun(config, binding_config(RunFolder(path)), sweep_of(path))
+    return _as_begun(config, binding_config(RunFolder(Path(config.output_dir))))
+
+
+def kept_settings(config: Config) -> str:
+    """Jobs that differ in this cannot share a stack."""
+    return repr(defaults.kept_settings(config.plain()))
+
+
+def _as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
+    """A sweep's new job follows the jobs that have begun, since it will be compared with them."""
+    sweep = sweep_of(Path(config.output_dir))
+    plain = config.plain()
+
+    def begun() -> Iterable[dict[str, Any]]:
+        return [frozen] if frozen else filter(None, (RunFolder(folder).config() for folder in sweep.run_folders()))
+
+    kept = defaults.before_retuning(plain, set(map(bare, sweep.keys)), begun)
+    for key, value in (kept | defaults.as_begun(plain, frozen, sweep.first_format)).items():
+        group, _, name = key.partition(".")
+        section = getattr(config, group).model_copy(update={name: value}) if name else value
+        config = config.model_copy(update={group: section})
+    return config
 
 
 def binding_config(folder: RunFolder) -> dict[str, Any] | None:

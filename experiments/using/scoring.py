@@ -16,11 +16,11 @@ from lockstep.experiments.builders.lineage import check_unseen
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import StoredWeights, stored_weights
+from lockstep.migration.checkpoints import upgrade_scales
 from lockstep.runs.checkpoints import load_checkpoint
-from lockstep.training import results
 from lockstep.training.assembly import Training
 from lockstep.training.evaluation import evaluate
-from lockstep.training.migration import stored_scales
+from lockstep.training.run import in_full
 
 log = logging.getLogger("lockstep.evaluate")
 
@@ -61,7 +61,7 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     scores: dict[str, Any] = {"steps": weights.step, "precision": facts["precision"]}
     for name in filter(splits.__contains__, ("val", "test")):
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
-        scores[name] = results.in_full(of)
+        scores[name] = in_full(of)
     return scores
 
 
@@ -69,7 +69,10 @@ def _trained_scales(run: StoredRun, weights: StoredWeights, training: Training) 
     if weights.scales is not None:
         return weights.scales
     checkpoint = run.checkpoint or load_checkpoint(run.folder.path)
-    return stored_scales(checkpoint, training) if checkpoint and checkpoint.step == weights.step else None
+    if not checkpoint or checkpoint.step != weights.step:
+        return None
+    blank = training.engine.state()[DELAYED_SCALES]
+    return upgrade_scales(checkpoint.format_version, checkpoint.tensors, blank, training.execution.network)
 
 
 def _calibrated(training: Training) -> Tensor:

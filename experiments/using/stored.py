@@ -17,8 +17,8 @@ from lockstep.experiments.config.composition import check_nesting
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.fingerprints import check_code
 from lockstep.experiments.schema import Config
+from lockstep.migration.records import upgrade_data_info
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
-from lockstep.runs.upgrade import upgrade_data_info
 
 if TYPE_CHECKING:
     from lockstep.runs.checkpoints import Checkpoint

@@ -3,7 +3,6 @@
 import copy
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -12,30 +11,22 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import joined
-from lockstep.core.serialization import deserialize
 from lockstep.core.trees import select, under
 from lockstep.core.world import ALONE
-from lockstep.engines.engine import BY_REPLICA, DELAYED_SCALES, MODEL_STATE, load_model_state
+from lockstep.engines.engine import BY_REPLICA, DELAYED_SCALES, load_model_state
 from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.using.stored import StoredRun
+from lockstep.migration.checkpoints import state_of_bare_weights
 from lockstep.modules.tensors import fit_buffers, load_stored_state_dict, named_tensors
 from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.storage import Packed, unpack
 from lockstep.replicas.local import LocalReplicas, as_one_replica
 from lockstep.runs.checkpoints import BEST, Checkpoint, read_entries
-from lockstep.training.run import Result
-from lockstep.training.scored_state import is_scored
+from lockstep.training.run import Result, is_scored
 
 
-class StoredWeights(Protocol):
-    names: set[str]  # of tensors that the model must have before they can be loaded
-    step: int  # after which the model had these weights
-    scales: Tensor | None  # of delayed FP8 at that step, if they are kept with the weights
-
-    def load(self, member: int, model: nn.Module) -> None: ...
-
-
-def stored_weights(run: StoredRun) -> StoredWeights:
+def stored_weights(run: StoredRun) -> "StoredWeights":
+    """Weights to `load` into a model that has the tensors of their `names`. They are those after their `step`."""
     checkpoint = run.checkpoint
     is_best = run.stem == "best" or (checkpoint and checkpoint.notes["best"] and run.config.train.restores_best)
     return _TrainingState(run, checkpoint) if checkpoint and not is_best else _StateDict(run)
@@ -51,7 +42,7 @@ class _StateDict:
             self.step = best.step
             self._weights = {name: joined(t) for name, t in best.weights.items() if not name.startswith(BY_REPLICA)}
             state = {name: joined(tensor) for name, tensor in best.state.items()}
-            is_kept = "best_in_full" in run.checkpoint.notes
+            is_kept = best.is_whole
         else:
             summary = run.folder.summary()
             steps = {
@@ -65,24 +56,11 @@ class _StateDict:
             is_kept = file.stem in summary.get("state_files", ()) or run.folder.weights_step(file.stem) == run.step
             state = _read(file) if is_kept else {}
         self.names = set(self._weights)
-        state = state if is_kept else self._from_the_checkpoint()
-        self.scales = state.get(DELAYED_SCALES)
+        if not is_kept:
+            last = read_entries(run.folder.path, run.step, partial(is_scored, weights=self.names)) or {}
+            state = state_of_bare_weights(run.file, self.step, run.step, last)
+        self.scales = state.get(DELAYED_SCALES)  # of delayed FP8, if they are kept with the weights
         self._rest = select(state, (slice(None), 0)) if run.config.layout.used else state
-
-    def _from_the_checkpoint(self) -> dict[str, Tensor]:
-        """A run that kept no state with its weights has that of its last step in its checkpoint."""
-        run = self._run
-        state = read_entries(run.folder.path, run.step, partial(is_scored, weights=self.names)) or {}
-        if self.step == run.step:
-            return state
-        if MODEL_STATE in state and any(
-            (deserialize(row) or {}).get("attributes") for row in state[MODEL_STATE].flatten(0, -2)
-        ):
-            raise UserError(
-                f"{run.file} was saved without the attributes that training changes in this model. Use weights=model, "
-                f"or train again with train.max_steps={self.step}."
-            )
-        return {}
 
     @torch.no_grad()
     def load(self, member: int, model: nn.Module) -> None:
@@ -146,6 +124,9 @@ class _TrainingState:
         misfits += [name for name in tensors if name.rpartition(".")[0] not in modules]
         if misfits := misfits or sorted(self.names - parameters.keys()):
             raise UserError(f"{self._run.file} does not fit the model at '{misfits[0]}'. Restore the model's code.")
+
+
+StoredWeights = _StateDict | _TrainingState
 
 
 def _read(file: Path) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import Divided, Pieces, joined
 from lockstep.core.world import ALONE, World
+from lockstep.migration.records import upgrade_notes
 from lockstep.runs import tensor_files
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 from lockstep.runs.tensor_files import Damaged, checked_header, on_host
@@ -90,7 +91,7 @@ def load_checkpoint(run: Path) -> Checkpoint | None:
 
 def _read(step: int, path: Path, check: bool) -> Checkpoint:
     whole, header = tensor_files.read(path, check)
-    notes = json.loads(header["notes"])
+    notes = upgrade_notes(json.loads(header["notes"]))
     divided: dict[str, Pieces] = {}
     for part in notes.pop("parts", ()):
         runs, own = tensor_files.read(path.with_name(part), check)

@@ -17,8 +17,9 @@ from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL, printable, to_json, write_atomically
 from lockstep.core.yaml_limits import LOADER, check_yaml
+from lockstep.migration.configs import upgrade_config
+from lockstep.migration.records import step_of_undated_weights
 from lockstep.runs.checksum import is_intact
-from lockstep.runs.upgrade import upgrade_config
 
 FORMAT_VERSION = 3
 PAGE = "report.html"
@@ -171,10 +172,7 @@ class RunFolder:
             return None
         if not is_intact(self.weights(stem)):
             return None
-        if "step" in header:
-            return int(header["step"])
-        summary = self.summary()  # all that format 1 has to tell it by
-        return summary["steps"] if "test" in summary else 0
+        return int(header["step"]) if "step" in header else step_of_undated_weights(self.summary())
 
     def is_trained(self) -> bool:
         """Whether there are weights or checkpoints, which beginning again would lose."""

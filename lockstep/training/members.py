@@ -110,8 +110,11 @@ class MemberFactory:
     def optimizer(self, member: int, model: nn.Module) -> ScheduledOptimizer:
         return ScheduledOptimizer(model, self.models.job(member).optimizer, self.setup.scheduler)
 
+    def spare_optimizer(self, member: int) -> ScheduledOptimizer:
+        return self.optimizer(member, self.models.create(member).to(self.setup.device))
+
     def prepared(self, member: int, replica: int = 0) -> nn.Module:
-        """A model as its optimizer's factory leaves it, which may have frozen some of it."""
+        """Build the model and its optimizer, which may freeze parameters."""
         model = self.models.create(member, replica).to(self.setup.device)
         self.optimizer(member, model)
         return model

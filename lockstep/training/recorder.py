@@ -21,11 +21,9 @@ from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Scores, Task
-from lockstep.training import results
 from lockstep.training.evaluation import evaluate
-from lockstep.training.run import Result, Run, Usage
+from lockstep.training.run import Result, Run, Usage, brief, scored_state
 from lockstep.training.samples import EvalSamples
-from lockstep.training.scored_state import scored_state
 from lockstep.training.usage import ThroughputTimer
 
 log = logging.getLogger(__name__)
@@ -128,7 +126,9 @@ class Recorder:
         """Each member's own value of the run's metric."""
         with self._clock.paused():
             found = self._score(step, ["val"], final=False)
-        return [score for run, of in zip(self._runs, found, strict=True) for score in of["val"].members[run.metric]]
+        return [
+            score for run, of in zip(self._runs, found, strict=True) for score in of["val"].members[run.goal.metric]
+        ]
 
     def _begin_samples(self) -> EvalSamples | None:
         task = self._task
@@ -167,17 +167,17 @@ class Recorder:
 
     def _validate(self, step: int, scores: Sequence[Mapping[str, Scores]]) -> None:
         better = {run for index, run, _ in self._going() if run.is_best(scores[index]["val"])}
-        found = self._results(step, in_full=any(run.restores_best for run in better)) if better else []
+        found = self._results(step, in_full=any(run.goal.restores_best for run in better)) if better else []
         for index, run, _ in self._going():
             run.validate(found[index] if run in better else None)
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
             splits = [split for split in ("val", "test") if split in self._splits]
-            may_be_result = step == self._last or any(run.restores_best for _, run, _ in self._going())
+            may_be_result = step == self._last or any(run.goal.restores_best for _, run, _ in self._going())
             scores = self._score(step, splits, final=may_be_result)
             for index, run, _ in self._going():
-                run.archive.record(step, results.brief(scores[index]))
+                run.archive.record(step, brief(scores[index]))
             if "val" in splits:
                 self._validate(step, scores)
             going = [scores[index] for index, _, _ in self._going()]
@@ -228,7 +228,7 @@ class Recorder:
                         self._scored = (-1, {})
             scores = self._score(step, list(self._splits), final=True)
             for index, run, _ in self._going(only_stopped):
-                run.archive.record(step, results.brief(scores[index]))
+                run.archive.record(step, brief(scores[index]))
         self.save(step, only_stopped)
         with self._clock.paused():
             found = self._results(step, in_full=True)

@@ -1,23 +1,23 @@
 """One job's share of a training: its members, its outcome and its files."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lockstep.core.pieces import Divided, gather_on_host, host_copy
 from lockstep.core.trees import under
-from lockstep.engines.engine import BY_REPLICA
+from lockstep.engines.engine import BY_REPLICA, DELAYED_SCALES, MODEL_STATE
 from lockstep.runs.archive import Archive
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.task import Scores
-from lockstep.training import results
-from lockstep.training.scored_state import STATE
 
 Usage = Mapping[str, float | None]  # of time and memory, as the summary has it
 _EXHIBITS = "exhibits/"  # before the names of what the page shows, among a checkpoint's best weights
+_STATE = "state/"  # before the names of these entries, among a checkpoint's best weights
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Result:
     faults: dict[int, str] = field(default_factory=dict)
 
     def tensors(self) -> dict[str, Divided]:
-        parts: dict[str, Mapping[str, Divided]] = {"": self.weights, STATE: self.state, _EXHIBITS: self.exhibits}
+        parts: dict[str, Mapping[str, Divided]] = {"": self.weights, _STATE: self.state, _EXHIBITS: self.exhibits}
         return {BEST + prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
 
     def notes(self) -> dict[str, Any]:
-        in_full = {"scores": {split: asdict(of) for split, of in self.scores.items()}, "faults": self.faults}
-        return {"best": self.headline} | ({"best_in_full": in_full} if self.is_whole else {})
+        whole = {"scores": {split: asdict(of) for split, of in self.scores.items()}, "faults": self.faults}
+        return {"best": self.headline, "best_in_full": whole}
 
     @property
     def is_whole(self) -> bool:
@@ -60,17 +60,15 @@ class Result:
 
     @classmethod
     def best_of(cls, checkpoint: Checkpoint) -> "Result":
-        best = checkpoint.notes["best"]
-        headlines = {split: {"vote": best[split], "members": dict.fromkeys(best[split])} for split in ("val", "test")}
-        in_full = checkpoint.notes.get("best_in_full", {"scores": headlines, "faults": {}})
+        whole = checkpoint.notes["best_in_full"]
         tensors: dict[str, Any] = under(BEST, checkpoint.tensors)
         return cls(
-            best["step"],
-            {split: Scores(**of) for split, of in in_full["scores"].items()},
-            {name: tensor for name, tensor in tensors.items() if not name.startswith((STATE, _EXHIBITS))},
-            under(STATE, tensors),
+            checkpoint.notes["best"]["step"],
+            {split: Scores(**of) for split, of in whole["scores"].items()},
+            {name: tensor for name, tensor in tensors.items() if not name.startswith((_STATE, _EXHIBITS))},
+            under(_STATE, tensors),
             under(_EXHIBITS, tensors),
-            _by_member(in_full["faults"]),
+            _by_member(whole["faults"]),
         )
 
 
@@ -94,7 +92,7 @@ class Run:
         self.name = name
         self.archive = archive
         self._seeds = seeds
-        self._goal = goal
+        self.goal = goal
         self._facts = facts
         self.faults: dict[int, str] = {}  # why each diverged member did
         self.stop_reason: str | None = None  # once it is to finish before the last step
@@ -105,28 +103,20 @@ class Run:
         if resumed:
             self.faults = _by_member(resumed.notes["faults"])
             self._best = Result.best_of(resumed) if resumed.notes["best"] else None
-            self._since_best = resumed.notes.get("since_best", 0)
+            self._since_best = resumed.notes["since_best"]
             self._check_patience()
 
     @property
     def size(self) -> int:
         return len(self._seeds)
 
-    @property
-    def metric(self) -> str:
-        return self._goal.metric
-
-    @property
-    def restores_best(self) -> bool:
-        return self._goal.restores_best
-
     def stop(self, reason: str) -> None:
         """Have the run finish at the step that was just evaluated. The others of its stack go on."""
         self.stop_reason = reason
 
     def is_best(self, val: Scores) -> bool:
-        metric = self._goal.metric
-        sign = 1 if self._goal.higher_is_better else -1
+        metric = self.goal.metric
+        sign = 1 if self.goal.higher_is_better else -1
         if not (math.isfinite(val.vote[metric]) and math.isfinite(val.vote["loss"])):
             return False
         return not self._best or sign * val.vote[metric] > sign * self._best.scores["val"].vote[metric]
@@ -140,13 +130,13 @@ class Run:
 
     def _check_patience(self) -> None:
         count = self._since_best
-        if self._goal.patience and count >= self._goal.patience:
-            self.stop(f"no better val {self._goal.metric} in {count} validation{'s' * (count > 1)}")
+        if self.goal.patience and count >= self.goal.patience:
+            self.stop(f"no better val {self.goal.metric} in {count} validation{'s' * (count > 1)}")
 
     def _keep(self, best: Result) -> None:
         self._best = None  # whose memory the new one can take
         weights, state = ({name: host_copy(t) for name, t in part.items()} for part in (best.weights, best.state))
-        exhibits = best.exhibits if self.restores_best else {}
+        exhibits = best.exhibits if self.goal.restores_best else {}
         self._best = Result(best.step, best.scores, weights, state, exhibits, dict(self.faults))
 
     def save(self, step: int, state: dict[str, Divided]) -> None:
@@ -160,9 +150,9 @@ class Run:
         step = last.step
         if "val" in last.scores and self.is_best(last.scores["val"]):
             self._keep(last)
-        result = self._best if self._best and self.restores_best else replace(last, faults=self.faults)
+        result = self._best if self._best and self.goal.restores_best else replace(last, faults=self.faults)
         scores = result.scores
-        outcome: dict[str, Any] = {split: results.in_full(of) for split, of in scores.items()}
+        outcome: dict[str, Any] = {split: in_full(of) for split, of in scores.items()}
         if self.stop_reason:
             outcome["stopped_early"] = self.stop_reason
         if result.exhibits:
@@ -176,13 +166,13 @@ class Run:
             if of and of.is_whole and (of.state or last.state):
                 self.archive.save_weights(f"{stem}.state", gather_on_host(of.state), step)
                 outcome.setdefault("state_files", []).append(f"{stem}.state")
-        if self.restores_best:
+        if self.goal.restores_best:
             outcome["result_step"] = result.step
         if self.size > 1:
-            outcome["members"] = results.members(self._seeds, result.faults, scores)
-        if self._goal.review:
-            outcome |= self._goal.review(result.step, whole)
-        gate = self._goal.min_accuracy
+            outcome["members"] = _members(self._seeds, result.faults, scores)
+        if self.goal.review:
+            outcome |= self.goal.review(result.step, whole)
+        gate = self.goal.min_accuracy
         if gate is not None and (accuracy := scores["test"].vote["accuracy"]) < gate:
             error = f"The test accuracy of {accuracy:.2%} is below train.min_accuracy, {gate:.2%}."
             self.end("failed", step, usage, error=error, **outcome)
@@ -212,3 +202,37 @@ class Run:
         if copies := {name.removeprefix(BY_REPLICA): t for name, t in plain.items() if name.startswith(BY_REPLICA)}:
             self.archive.save_weights(f"{stem}.replicas", copies, step)
         self.archive.save_weights(stem, {name: t for name, t in plain.items() if not name.startswith(BY_REPLICA)}, step)
+
+
+def is_scored(name: str, weights: Collection[str]) -> bool:
+    """Whether scores depend on this entry of an engine's state, although the model's `state_dict` lacks it."""
+    return name == MODEL_STATE or (name.startswith("buffers/") and name.partition("/")[2] not in weights)
+
+
+def scored_state(state: Mapping[str, Divided], weights: Collection[str]) -> dict[str, Divided]:
+    """The attributes that training has changed, the buffers that are not persistent, and delayed FP8's scales."""
+    is_delayed = "history/amaxes" in state and state["history/amaxes"].shape.numel() > 0
+    return {name: t for name, t in state.items() if is_scored(name, weights) or (is_delayed and name == DELAYED_SCALES)}
+
+
+def brief(scores: Mapping[str, Scores]) -> dict[str, float]:
+    return {f"{split}/{key}": value for split, of in scores.items() for key, value in of.headline.items()}
+
+
+def in_full(scores: Scores) -> dict[str, Any]:
+    return scores.vote | {f"member_{key}": _spread(each) for key, each in scores.members.items() if len(each) > 1}
+
+
+def _members(seeds: Sequence[int], faults: Mapping[int, str], scores: Mapping[str, Scores]) -> list[dict[str, Any]]:
+    def one(k: int) -> dict[str, Any]:
+        if k in faults:
+            return {"status": "diverged", "error": faults[k]}
+        own = {split: {key: each[k] for key, each in of.members.items()} for split, of in scores.items()}
+        return {"status": "finished", **own}
+
+    return [{"seed": seed, **one(k)} for k, seed in enumerate(seeds)]
+
+
+def _spread(values: list[float]) -> dict[str, float]:
+    counted = np.array([value for value in values if not math.isnan(value)] or [math.nan])
+    return {"mean": float(counted.mean()), "std": float(counted.std(ddof=1)) if len(counted) > 1 else math.nan}

@@ -8,7 +8,7 @@ import torch
 from benchmarks.peers import nano_gpt
 from lockstep.core.errors import UserError
 from lockstep.experiments.config.validation import validate
-from lockstep.runs.upgrade import upgrade_config
+from lockstep.migration.configs import upgrade_config
 from tests.support import TINY_DATA, config, distance, run, same_bits, training, updates, weights
 from tests.texts import write
 

@@ -1,0 +1,1 @@
+"""All that Lockstep knows of the formats that earlier releases stored. Only `checkpoints` imports torch."""
