@@ -148,6 +148,10 @@ class DataSet:
     whole_batches: bool = False  # whether an objective gets the labels with the inputs
 
     @property
+    def splits(self) -> dict[str, Split]:
+        return {name: split for name in ("train", "val", "test") if (split := getattr(self, name))}
+
+    @property
     def is_endless(self) -> bool:
         return self.source is not None and self.source.steps_per_epoch is None
 
@@ -179,8 +183,7 @@ class DataSet:
 
     def info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
-        splits = [split for split in (self.train, self.val, self.test) if split and not self.is_windows]
-        labels = (split.labels.cpu().numpy().tobytes() for split in splits)
+        labels = (split.labels.cpu().numpy().tobytes() for split in self.splits.values() if not self.is_windows)
         return {
             "input_shape": list(self.input_shape),
             "inputs": self._described_inputs(),
@@ -243,11 +246,14 @@ class DataSet:
         inputs, labels = split.take(samples)
         return self.given(self.prepare(inputs), labels), labels
 
-    def mapped(self, function: Callable[[Inputs, Tensor], tuple[Inputs, Tensor]]) -> "DataSet":
-        """With a function of inputs and labels applied to every split, and to samples that are drawn again."""
-        splits = {name: Split(*function(*split)) for name in ("train", "val", "test") if (split := getattr(self, name))}
+    def first_inputs(self, count: int) -> Inputs:
+        return self.examples(self.train, torch.arange(count) % self.train.size)[0]
+
+    def mapped(self, function: Callable[[str, Inputs, Tensor], tuple[Inputs, Tensor]]) -> "DataSet":
+        """With a function of a split's name, inputs and labels applied to each, and to samples that are drawn again."""
+        splits: dict[str, Any] = {name: Split(*function(name, *split)) for name, split in self.splits.items()}
         redraw = self.redraw
-        return replace(self, **splits, redraw=redraw and (lambda *which: function(*redraw(*which))))  # type: ignore[arg-type]
+        return replace(self, **splits, redraw=redraw and (lambda *which: function("train", *redraw(*which))))
 
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
@@ -258,7 +264,7 @@ class DataSet:
     def with_classes(self, classes: Sequence[str], numbers: Sequence[int]) -> "DataSet":
         """With other `classes`, among which each of its own has the given number."""
 
-        def relabelled(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
+        def relabelled(_split: str, inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
             return inputs, torch.tensor(numbers)[labels.clamp(min=0)].where(labels != IGNORED, IGNORED)
 
         return replace(self.mapped(relabelled), classes=tuple(classes))

@@ -11,7 +11,7 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
-from lockstep.data.dataset import DataSet, Split
+from lockstep.data.dataset import DataSet
 from lockstep.data.vocabulary import Vocabulary
 
 log = logging.getLogger("lockstep.data")
@@ -42,35 +42,27 @@ def as_language(data: DataSet, label_key: str | None, vocab_size: int | None, ch
             f"task=language needs ids and labels that are whole numbers along one axis of one length. The Dataset has "
             f"{given.dtype} {list(given.shape[1:])} and {labels.dtype} {list(labels.shape[1:])}."
         )
-    splits = {name: split for name in ("train", "val", "test") if (split := getattr(data, name))}
-    ids = {name: token_ids(split.take(torch.arange(split.size))[0]).long() for name, split in splits.items()}
-    labels = {name: split.labels.long() for name, split in splits.items()}
-    shifts = _needs_shift(ids["train"], labels["train"], label_key, chosen)
+
+    def all_ids(inputs: Any) -> Tensor:
+        rows = token_ids(inputs)  # which may be on the disk
+        return rows.index_select(0, torch.arange(rows.shape[0])).long()
+
+    shifts = _needs_shift(all_ids(data.train.inputs), labels.long(), label_key, chosen)
     if shifts is None:
         return data
     if shifts:
         log.info("           Each position predicts the next one's label, as in transformers.")
-        labels = {name: _shifted(own) for name, own in labels.items()}
-    ids = {name: _unpadded(ids[name], labels[name], name) for name in splits}
-    largest = max(int(each.max()) for each in (*ids.values(), *labels.values()))
+
+    def with_next_tokens(split: str, inputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
+        targets = F.pad(labels[:, 1:].long(), (0, 1), value=IGNORED) if shifts else labels.long()
+        return with_token_ids(inputs, _unpadded(all_ids(inputs), targets, split)), targets
+
+    data = data.mapped(with_next_tokens)
+    largest = max(int(each.max()) for inputs, own in data.splits.values() for each in (token_ids(inputs), own))
     if vocab_size is not None and largest >= vocab_size:
         raise UserError(f"The Dataset has the id {largest:,}, and its vocab_size is {vocab_size:,}. Raise that.")
-    done: dict[str, Any] = {
-        name: Split(with_token_ids(split.inputs, ids[name]), labels[name]) for name, split in splits.items()
-    }
     vocabulary = Vocabulary(vocab_size or largest + 1)
-
-    def as_drawn_again(inputs: Any, given: Tensor) -> tuple[Any, Tensor]:
-        targets = _shifted(given.long()) if shifts else given.long()
-        return with_token_ids(inputs, _unpadded(token_ids(inputs).long(), targets, "train")), targets
-
-    if redraw := data.redraw:
-        done["redraw"] = lambda *which: as_drawn_again(*redraw(*which))
-    return replace(data, **done, custom_labels=False, keeps_dtypes=True, vocabulary=vocabulary, largest_id=largest)
-
-
-def _shifted(labels: Tensor) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return replace(data, custom_labels=False, keeps_dtypes=True, vocabulary=vocabulary, largest_id=largest)
 
 
 def _needs_shift(ids: Tensor, labels: Tensor, label_key: str | None, chosen: bool) -> bool | None:

@@ -47,10 +47,6 @@ class Sampler:
         """So that all members step together, one whose fold is not the smallest sees a few samples twice."""
         return self.samples - int(np.diff(self._folded[1]).min()) if self.folds else self.samples
 
-    def steps_per_epoch(self, batch_size: int, drop_last: bool) -> int:
-        whole, rest = divmod(self.slots, batch_size)
-        return whole + bool(rest and not drop_last)
-
     def samples_at(self, slots: Indices, seeds: Indices, folds: Indices) -> Indices:
         """The samples in `slots` [members, any], given each member's seed and fold as a column."""
         if self.bootstrap and self.groups is not None:

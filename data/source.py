@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data.sampler import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lockstep.core.batch import BatchShard
 from lockstep.core.containers import copied
@@ -26,7 +28,8 @@ from lockstep.modules.spec import seed_host
 
 Read = tuple[int, Any]  # a seed for the sample's transforms, and its key in the dataset
 Samples = tuple[BatchShard, list[Any]]  # a rank's part of a batch
-WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
+_WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,41 @@ class Source:
                 own = read(self.loader, (batch[shard.samples] for shard, batch in parts))
                 yield from zip((shard for shard, _ in shards), own, strict=True)
 
-    def first_epoch(self) -> list[list[Any]]:
+    @cached_property
+    def batch_sizes(self) -> set[int]:
+        return set(map(len, self._first_epoch()))
+
+    def keys(self) -> Sequence[Any]:
+        """Those of the samples that the loader gives."""
+        sampler: Any = getattr(self.loader.batch_sampler, "sampler", self.loader.batch_sampler)
+        if type(sampler) in (RandomSampler, SequentialSampler) or getattr(sampler, "replacement", False):
+            return range(len(self.loader.dataset))  # type: ignore[arg-type]
+        return sorted({int(key) if isinstance(key, Tensor) else key for batch in self._first_epoch() for key in batch})
+
+    def only(self, keys: Sequence[Any]) -> "Source":
+        """The same loader for a part of its samples."""
+        loader = self.loader
+        given: Any = loader.sampler
+        sampler: Any = None
+        takes_each_once = (
+            type(given) is RandomSampler and not given.replacement and len(given) == len(given.data_source)
+        )
+        if type(given) is WeightedRandomSampler:
+            kept = torch.zeros_like(given.weights).index_fill(0, torch.tensor(keys), 1)
+            count = round(given.num_samples * len(keys) / len(kept))
+            sampler = WeightedRandomSampler((given.weights * kept).tolist(), count, given.replacement, given.generator)
+        elif type(given) is SequentialSampler:
+            sampler = keys
+        elif type(given) is SubsetRandomSampler or takes_each_once:
+            sampler = SubsetRandomSampler(keys, given.generator)
+        if sampler is None or not loader.batch_size:
+            raise UserError(
+                f"No samples can be held out of a DataLoader with this sampler. {OWN_TEST} Set no data.val_fraction."
+            )
+        settings = {name: getattr(loader, name) for name in ("collate_fn", "drop_last", "generator", *_WORKER_SETTINGS)}
+        return Source(DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **settings))
+
+    def _first_epoch(self) -> list[list[Any]]:
         """The keys of each batch. A sampler without an end gives as many batches as the dataset has samples."""
         return list(itertools.islice(next(self._epochs(0)), self.steps_per_epoch or self._most_batches))
 
@@ -77,7 +114,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Stream(Source):
+class IterableSource(Source):
     """The training batches of a loader whose dataset can only be iterated. A resume reads it again up to its place."""
 
     make: Callable[[], DataLoader[Any]] = field(kw_only=True)  # anew, since an iteration may change its dataset
@@ -88,6 +125,13 @@ class Stream(Source):
     @property
     def steps_per_epoch(self) -> int | None:
         return self.steps
+
+    @property
+    def batch_sizes(self) -> set[int]:
+        return {self.loader.batch_size or 1}
+
+    def head(self, seed: int, most: int) -> list[Any]:
+        return list(itertools.islice(itertools.chain.from_iterable(self.samples(seed)), most))
 
     def samples(self, seed: int, epoch: int = 0, loader: DataLoader[Any] | None = None) -> Iterator[list[Any]]:
         """One pass, in the loader's batches."""
@@ -116,9 +160,6 @@ class Stream(Source):
         return iter(lambda: list(itertools.islice(kept, self.loader.batch_size)), [])
 
 
-OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
-
-
 def read(loader: DataLoader[Any], batches: Iterable[Sequence[Read]]) -> Iterator[list[Any]]:
     """The samples of each batch, read by the loader's workers."""
     return map(_received, _like(loader, _Seeded(loader.dataset), batch_sampler=batches))
@@ -137,7 +178,7 @@ class _Seeded(Dataset[Any]):
 
 def _like(loader: DataLoader[Any], dataset: Any, **batching: Any) -> DataLoader[Any]:
     """With a generator for the workers' seeds only if they iterate, so that nothing else draws from the global one."""
-    settings = {name: getattr(loader, name) for name in WORKER_SETTINGS}
+    settings = {name: getattr(loader, name) for name in _WORKER_SETTINGS}
     generator = None if isinstance(dataset, IterableDataset) else torch.Generator()
     return DataLoader(
         dataset, collate_fn=partial(_sent, loader.num_workers), generator=generator, **settings, **batching
@@ -174,7 +215,3 @@ def _set_epoch(epoch: int, *parts: Any) -> None:
     for part in parts:
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
-
-
-def known_length(dataset: Any) -> int | None:
-    return len(dataset) if isinstance(dataset, Sized) else None

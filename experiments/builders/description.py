@@ -82,8 +82,7 @@ def _log_detail(text: str) -> None:
 
 
 def _log_data(config: Config, data: DataSet) -> None:
-    splits = {"train": data.train, "val": data.val, "test": data.test}
-    counts = ", ".join(f"{split.size:,} {name}" for name, split in splits.items() if split)
+    counts = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
     if data.source:
         counts = counts.replace(f"{data.train.size:,} train", "a stream to train on") if data.is_endless else counts
         counts += f"; batches of {data.source.loader.batch_size or 'its sampler'} from a DataLoader"

@@ -72,11 +72,15 @@ def build_objective(config: Config, data: DataSet, loss: UserLoss | None, widens
     if not (loss and data.source and data.task == "unlabelled"):
         return None
 
+    signature = None  # the same for every member, and so found in the first pass
+
     def summed(model: nn.Module, batch: Any) -> tuple[torch.Tensor, Any]:
+        nonlocal signature
         inputs, labels = inputs_and_label(batch, "A batch")
         if not isinstance(labels, torch.Tensor):
             raise UserError(f"A batch has no tensor of labels to give to {loss.name}. Use objective._target_.")
-        total, counted, _ = loss(Signature.of(model, inputs, chosen_output(config)).call(model, inputs), labels)
+        signature = signature or Signature.of(model, inputs, chosen_output(config))
+        total, counted, _ = loss(signature.call(model, inputs), labels)
         return total * labels.numel(), counted * labels.numel()
 
     return Objective(function=summed, widens=widens)

@@ -72,6 +72,7 @@ def build(
     loss = build_loss(config.loss, data, device)
     objective = build_objective(config, data, loss, widens=precision.half is not None)
     scheduler = build_scheduler(config.schedule, chosen_metric(config, data)[1])
+    own_size = data.source and max(data.source.batch_sizes)  # a DataLoader's
     setup = Setup(
         model=spec,
         freeze=frozen_patterns(config),
@@ -84,13 +85,13 @@ def build(
         class_weights=train.class_weights,
         metric=build_metric(config, data),
         task_is_chosen=config.task != "auto",
-        batch_size=train.batch_size,
+        batch_size=own_size or train.batch_size,
         drop_last=train.drop_last,
         accumulate=train.accumulate,
         epochs=train.epochs,
         max_steps=train.max_steps,
         health_every=LONGEST_LOG_INTERVAL if train.log_every == "auto" else 1,
-        eval_batch_size=train.eval_batch_size,
+        eval_batch_size=own_size or train.eval_batch_size,
         augmentation=_augmentation(config),
         decay="constant" if config.schedule.name == "custom" else config.schedule.name,
         scheduler=scheduler if trains and not capture else None,  # a parity check takes its steps at optimizer.lr
@@ -107,7 +108,7 @@ def build(
         backend=config.precision.backend,
         device=device,
         shard=build_sharding(config, world),
-        compile=can_compile(config) and train.compile,
+        compile=not data.source and can_compile(config) and train.compile,
         compiled_share=config.length_share if len(configs) > 1 else 1,  # a stack is another at each rung
         functional=config.worker is not None,
         initialize=start.load if start else initialize,

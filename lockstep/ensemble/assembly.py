@@ -24,8 +24,8 @@ from lockstep.precision.tape import Operands
 from lockstep.tasks.objective import OwnLoss
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.members import MemberFactory, ModelFactory
+from lockstep.training.preflight.model import count_flops, inspect_model
 from lockstep.training.setup import ModelSetup
-from lockstep.training.trial import count_flops, inspect_model
 from lockstep.training.workload import Workload
 
 log = logging.getLogger(__name__)

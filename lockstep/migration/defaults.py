@@ -84,7 +84,7 @@ def before_retuning(
     Any other difference may be one that the user means, and is refused as usual.
     """
     now = named_leaves(config, ".")
-    kept = {}
+    kept: dict[str, Any] = {}
     for changes in _RETUNED.values():
         is_swept = any(key in swept or key.removesuffix(".name") in swept for key in changes)
         is_todays = all(now.get(key) == today for key, (_, today) in changes.items())

@@ -1,20 +1,17 @@
 """What a trial pass shows about a model. It serves estimates, messages and early refusals, and never the arithmetic."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs
-from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.modules.activations import hooked
 from lockstep.modules.attributes import fingerprint, fingerprints, first_difference
-from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.spec import host_generators
 from lockstep.modules.tensors import named_tensors
@@ -39,8 +36,8 @@ class ModelInfo:
     caches: list[str] = field(default_factory=list)  # the attributes and unsaved buffers that only a first pass set
 
     @classmethod
-    def of(cls, model: nn.Module, inputs: Inputs, samples: int, signature: Signature) -> "ModelInfo":
-        """Make one forward and backward pass. That changes `model`, so give it a spare one."""
+    def of(cls, model: nn.Module, call: Callable[[], Tensor], samples: int) -> "ModelInfo":
+        """Make one forward pass by `call`, and a backward pass. That changes `model`, so give it a spare one."""
         frozen = frozen_modules(model)
         start_training(model, frozen)
         buffers = {name: buffer.to_dense().clone() for name, buffer in model.named_buffers()}
@@ -58,7 +55,7 @@ class ModelInfo:
         def forward() -> Tensor:
             calls.clear()
             with hooked(model, lambda name, _: calls.update([name])):
-                return signature.call(model, copied(inputs))
+                return call()
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(measure, lambda tensor: tensor):

@@ -18,6 +18,10 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
 def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, named_tensors(model).values()))
 
@@ -90,7 +94,7 @@ def load_stored_state_dict(model: nn.Module, stored: Mapping[str, Tensor]) -> No
     expected = model.state_dict(keep_vars=True)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     changeable = [key for key in entries if key in buffers or (key not in expected and _is_empty_buffer(model, key))]
-    fit_buffers(model, {key: entries[key] for key in changeable}, next(model.parameters()).device)
+    fit_buffers(model, {key: entries[key] for key in changeable}, device_of(model))
     sparse = [key for key, value in expected.items() if isinstance(value, Tensor) and value.is_sparse]
     model.load_state_dict(entries | {key: entries[key].to_sparse() for key in sparse})
 

@@ -28,7 +28,7 @@ from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of,
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.objective import OwnLoss
 from lockstep.tasks.task import Task
-from lockstep.training.loss_trial import in_parts
+from lockstep.training.preflight.loss import in_parts
 
 _HOST = torch.device("cpu")
 

@@ -6,8 +6,8 @@ An objective is a user's function of a model and a batch, which gives the loss a
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -94,14 +94,14 @@ class Objective(Signature):
         others = (torch.as_tensor(value).detach().to(total).reshape(()) for value in (count, *numbers))
         return torch.stack([total, *others])
 
-    def naming(self, model: nn.Module, inputs: Any) -> Self:
-        """Find the further numbers by calling the function, in training and in evaluation."""
+    def further_numbers(self, model: nn.Module, inputs: Any) -> tuple[str, ...]:
+        """Find their names by calling the function, in training and in evaluation."""
         results = [self._evaluate(model.train(mode), copied(inputs)) for mode in (True, False)]
         entries = (entry for result in results if isinstance(result, Mapping) for entry in result.items())
         names = [name for name, value in entries if _is_number(value) and name != "loss"]
         if taken := _TAKEN.intersection(names):
             raise UserError(f"A run reports {min(taken)} itself, so no number beside the loss can have that name.")
-        return replace(self, names=tuple(dict.fromkeys(names)))
+        return tuple(dict.fromkeys(names))
 
     def _evaluate(self, model: nn.Module, inputs: Any) -> Any:
         with model.register_forward_hook(widened) if self.widens else nullcontext():

@@ -4,12 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
-
-from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches, collated
+from lockstep.core.batch import BatchShard, EvalSplit
 from lockstep.core.errors import UserError, some
 from lockstep.core.randomness import member_seed
-from lockstep.core.trees import select
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, BatchSource, bytes_per_member
@@ -29,24 +26,18 @@ from lockstep.precision.recipes import first_steps
 from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.language import Language
 from lockstep.tasks.metrics import BUILT_IN
 from lockstep.tasks.objective import CustomTask, OwnLoss
 from lockstep.tasks.task import Task
-from lockstep.training import loss_trial
 from lockstep.training.batch_norm import settle_batch_norm
 from lockstep.training.engine_choice import Execution, build_engine
-from lockstep.training.language_trial import try_language_model
 from lockstep.training.members import MemberFactory
-from lockstep.training.metric_trial import try_metric
+from lockstep.training.preflight.model import try_model, try_training
 from lockstep.training.setup import Setup
 from lockstep.training.task_choice import choose_task
-from lockstep.training.trial import first_samples, try_model, try_training
 from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
-_RETURN_A_PAIR = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
-_BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
 
 
 @dataclass(frozen=True)
@@ -89,11 +80,9 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     by_member = setup.divides_members and not setup.layout and 1 < ranks.size <= setup.size
     world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
     own = own_members(setup.size, member_world)
-    task = choose_task(setup)
-    loader = _loader(setup, world, 1)
+    choose_task(setup)  # which may refuse before any model is built
+    loader = _loader(setup, world)
     batch_size = loader.batch_size
-    if setup.data.source:
-        setup = replace(setup, batch_size=batch_size, eval_batch_size=batch_size, compile=False)
     micro_batches = _micro_batch_sizes(setup, loader.batch_sizes, world)
     iterations = setup.layout.iterations if setup.layout else 1
     steps = loader.steps_per_epoch * (1 if setup.data.is_endless else setup.epochs)
@@ -104,11 +93,8 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     notes: list[str] = []
     warnings: list[str] = []
     smallest = min(2, *micro_batches)
-    if isinstance(task, Language):
-        setup.run_trial(partial(try_language_model, setup))
     setup, models, info = try_model(setup, smallest, notes)
-    if setup.objective:
-        task = choose_task(setup)  # with the names of its further numbers
+    task = choose_task(setup)
     settings = StepSettings(
         task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
     )
@@ -122,24 +108,16 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if rows > 1:
         check_memory(footprint, setup.device, rows, "Lower ensemble.size or, in a fused sweep, launcher.max_jobs.")
 
-    if data.source and setup.accumulate == 1:  # a batch sampler may give a larger batch in a later epoch
+    if not loader.is_regular and setup.accumulate == 1:
         members = replace(members, settings=replace(settings, micro_batch=_ANY_SIZE))
-    loader = _loader(setup, world, setup.size)  # now that they fit, and with the inputs as the model takes them
+
+    # Now that the members fit, each gets its stream, with the inputs as the model takes them.
+    loader = replace(loader, data=data, streams=_streams(setup, setup.size))
     trial_loader = loader.of_members(range(1))
-    inputs, targets = trial_loader.batch(1).member(0)
-    if setup.loss:
-        given = collated(inputs, targets)[1]
-        loss_trial.try_loss(setup.loss, task, data, given, setup.task_is_chosen or not setup.begins)
-    few = collated(*select((inputs, targets), slice(smallest)))
-    eval_sizes = {smallest} if data.source else _eval_sizes(setup)
-    counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes))
-    if task.metric:
-        setup.run_trial(partial(try_metric, task, data, models))
+    batch = trial_loader.batch(1).member(0)
+    counted = setup.run_trial(partial(try_training, setup, members, trial_loader, smallest, notes))
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
-    is_split = setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)
-    if is_split and setup.trains and not (setup.split_loss or setup.capture):  # a parity check measures it itself
-        setup.run_trial(partial(_check_loss_adds_up, data, members, trial_loader, world))
     notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
@@ -158,13 +136,11 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         stack=setup.stack,
     )
     turns = None
-    if data.source or setup.scheduler:
-        turns = "a DataLoader's batches may differ in shape" if data.source else "each has a scheduler of its own"
+    if setup.scheduler or not loader.is_regular:
+        turns = "each has a scheduler of its own" if loader.is_regular else "a DataLoader's batches may differ in shape"
     elif setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
         turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
-    execution = build_engine(
-        members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world, turns
-    )
+    execution = build_engine(members, footprint, batch, micro_batches, batch_size, compiles, world, member_world, turns)
     notes += settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
     if by_member:
         execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
@@ -183,21 +159,27 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     return Training(execution, loader, members, data, *facts, schedulers)
 
 
-def _loader(setup: Setup, world: World, count: int) -> BatchSource:
-    """For the first `count` members."""
+def _loader(setup: Setup, world: World) -> BatchSource:
+    """At first it serves one member, since there may be more than the memory holds."""
     data = setup.data
+    if data.source:
+        if len(set(world.gather(data.digest))) > 1:
+            raise UserError("The ranks read different data. Give each all of it, since Lockstep divides every batch.")
+        return UsersLoader(data, _streams(setup, 1), data.source, setup.max_steps, world=world)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
+    sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)
+    size = setup.batch_size * (setup.layout.iterations if setup.layout else 1)
+    parts = sampler, size, setup.augmentation, setup.drop_last
+    return BatchLoader(data, _streams(setup, 1), *parts, world=world, whole_batches=bool(setup.layout))
+
+
+def _streams(setup: Setup, count: int) -> list[Stream]:
     shared = setup.sampling == "shared"
-    streams = [
-        Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
+    return [
+        Stream(member_seed(job.seed, 0 if shared else k), k if setup.sampling == "kfold" else 0, job.label_smoothing)
         for job in setup.jobs[:count]
         for k in setup.members[:count]
     ]
-    if data.source:
-        return UsersLoader(data, [stream.seed for stream in streams], setup.max_steps, world)
-    sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)
-    size = setup.batch_size * (setup.layout.iterations if setup.layout else 1)
-    return BatchLoader(data, sampler, streams, size, setup.augmentation, world, bool(setup.layout), setup.drop_last)
 
 
 def _schedulers(setup: Setup, execution: Execution, loader: BatchSource) -> Schedulers:
@@ -227,53 +209,6 @@ def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set
     most = math.ceil(min(math.ceil(setup.batch_size / setup.accumulate), max(batch_sizes)) / world.size)
     shards = (BatchShard(size, World(rank, world.size)) for size in batch_sizes for rank in range(world.size))
     return {samples.stop - samples.start for shard in shards for samples, _ in shard.micro_batches(most)}
-
-
-def _eval_sizes(setup: Setup) -> set[int]:
-    """The batch sizes to try evaluation on. Two samples stand for any number above one."""
-    data = setup.data
-    size = setup.eval_batch_size
-    resamples = setup.sampling in ("bootstrap", "kfold")
-    splits = [split for split in (data.val, data.test, data.train if resamples else None) if split]
-    return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
-
-
-def _check_loss_adds_up(data: DataSet, members: MemberFactory, loader: BatchSource, world: World) -> None:
-    models = members.models
-    task = members.settings.task
-    most = members.settings.micro_batch
-    if not (task.user_loss or isinstance(task, OwnLoss) or data.source):
-        return
-    model = models.for_trial()
-    model.eval()
-    signature = models.signature(model)
-    batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
-    if task.user_loss and not data.source:
-        with torch.no_grad():
-            shape = signature.call(model, models.to_trial(first_samples(data, 2))).shape[1:]
-
-        def parts(total: int) -> list[slice]:
-            if models.setup.layout:
-                return [slice(start, start + most) for start in range(0, total, most)]
-            return list(all_micro_batches(total, most, world.size).values())
-
-        errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
-        name = task.user_loss.name
-        fix = _RETURN_A_PAIR
-    else:
-        pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
-        errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
-        name, fix = "The model's own loss", "Use"
-        if data.whole_batches:
-            name, fix = "The objective", _RETURN_A_PAIR
-        elif data.source:
-            name, fix = "The loss", "Each part is collated by itself, so let the model ignore any padding. Or use"
-    if max(errors, default=0.0) > loss_trial.TOLERANCE:
-        raise UserError(
-            f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole "
-            f"batch gives. {fix} train.accumulate=1 in one process. If you mean a loss for each part, add "
-            "train.split_loss=true."
-        )
 
 
 def _findings(info: ModelInfo, task: Task) -> list[str]:

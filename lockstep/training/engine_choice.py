@@ -31,8 +31,8 @@ from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
 from lockstep.training.members import MemberFactory
+from lockstep.training.preflight.vmap import try_vmap
 from lockstep.training.sharding import sharded_engine
-from lockstep.training.stack_trial import try_vmap
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
@@ -27,7 +26,7 @@ from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import freeze, frozen_modules, start_training
 from lockstep.modules.noise import all_but_norms, noisy_modules
 from lockstep.modules.spec import seed_host
-from lockstep.modules.tensors import is_lazy, materialize, named_tensors
+from lockstep.modules.tensors import device_of, is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
@@ -55,15 +54,22 @@ class ModelFactory:
     def signature(self, model: nn.Module) -> Signature:
         return self.setup.signature(model, self.example)
 
+    def outputs(self, model: nn.Module, inputs: Inputs = None) -> Any:
+        """Make a plain pass, wherever the model is, on a copy of these inputs or else of the example."""
+        inputs = moved(self.example if inputs is None else inputs, device_of(model))
+        return self.signature(model).outputs(model, copied(inputs))
+
+    def call(self, model: nn.Module, inputs: Inputs = None) -> Tensor:
+        """Of the outputs of such a pass, the one that counts."""
+        return self.signature(model).pick(self.outputs(model, inputs))
+
     def create(self, member: int, replica: int = 0) -> nn.Module:
         release_memory(self.parameters)
         seed_host(self.seed(member))
         with nullcontext() if self.parameters else within_memory():
             model = self.setup.model()
         if self.example is not None and (self.dry_run or is_lazy(model)):
-            device = next((weight.device for weight in model.parameters()), "cpu")
-            example = moved(self.example, torch.device(device))
-            materialize(model, lambda: self.signature(model).outputs(model, copied(example)))
+            materialize(model, lambda: self.outputs(model))
         if self.setup.initialize:
             self.setup.initialize(member, model)
         if not self.setup.frozen_dropout:
@@ -121,8 +127,7 @@ class MemberFactory:
 
     def noisy(self, model: nn.Module) -> list[str]:
         """The modules that draw random numbers in a member's model, which is on the CPU."""
-        inputs = copied(moved(self.models.example, torch.device("cpu")))
-        return noisy_modules(model, lambda: self.models.signature(model).outputs(model, inputs))
+        return noisy_modules(model, lambda: self.models.outputs(model))
 
     @cached_property
     def quiet(self) -> list[str]:

@@ -22,7 +22,7 @@ def epoch(loader, number=0):
 
 
 def samples(sampler, streams, number=0):
-    return epoch(BatchLoader(NUMBERED, sampler, streams, 5, Augmentation()), number)[0][..., 0].long().tolist()
+    return epoch(BatchLoader(NUMBERED, streams, sampler, 5, Augmentation()), number)[0][..., 0].long().tolist()
 
 
 def test_shuffle_gives_every_member_every_sample_in_its_own_new_order():
@@ -40,7 +40,7 @@ def test_a_bootstrap_is_one_fixed_resample_and_the_rest_is_out_of_bag():
     first, second = samples(sampler, streams), samples(sampler, streams, 1)
     assert first != second and list(map(sorted, first)) == list(map(sorted, second))  # noqa: PT018
     unseen = torch.cat(
-        [b.unseen for b in BatchLoader(NUMBERED, sampler, streams, 5, Augmentation()).splits(7)["out_of_bag"]()], 1
+        [b.unseen for b in BatchLoader(NUMBERED, streams, sampler, 5, Augmentation()).splits(7)["out_of_bag"]()], 1
     )
     assert unseen.tolist() == [[n not in drawn for n in range(SIZE)] for drawn in first]
     assert unseen.float().mean().item() == pytest.approx((1 - 1 / SIZE) ** SIZE, abs=0.02)
@@ -66,8 +66,8 @@ def test_out_of_bag_accuracy_is_the_vote_of_those_who_never_saw_a_sample():
 
 def test_a_samples_augmentation_depends_on_neither_the_batch_size_nor_the_other_members():
     data, augmentation = offline.synthetic(0, 20, 4, (3, 6, 9), 4), Augmentation(crop=2, flip=True, mixup=0.5)
-    alone = epoch(BatchLoader(data, Sampler(20), [Stream(9)], 3, augmentation), 2)
-    among = epoch(BatchLoader(data, Sampler(20), [Stream(1), Stream(9)], 8, augmentation), 2)
+    alone = epoch(BatchLoader(data, [Stream(9)], Sampler(20), 3, augmentation), 2)
+    among = epoch(BatchLoader(data, [Stream(1), Stream(9)], Sampler(20), 8, augmentation), 2)
     assert all(torch.equal(a[0], b[1]) for a, b in zip(alone, among, strict=True))
     assert data.train.inputs.dtype == torch.uint8
 
@@ -101,7 +101,7 @@ def test_the_first_epochs_get_images_that_are_shrunk_as_pillow_shrinks_them(dtyp
 
 def test_mixup_mixes_inputs_and_labels_alike_by_a_beta_share():
     data = DataSet(*[Split(torch.eye(2)[torch.arange(4000) % 2], torch.arange(4000) % 2)] * 2, ("a", "b"))
-    inputs, targets = epoch(BatchLoader(data, Sampler(4000), [Stream(0)], 1000, Augmentation(mixup=2.0)))
+    inputs, targets = epoch(BatchLoader(data, [Stream(0)], Sampler(4000), 1000, Augmentation(mixup=2.0)))
     torch.testing.assert_close(inputs, targets)
     shares = targets[0, :, 0][targets[0].prod(1) > 1e-6]
     assert len(shares) == pytest.approx(2000, rel=0.1)

@@ -32,7 +32,7 @@ def predicted(*splits):
 
 def loader(data, seeds=(0,), batch_size=7, world=ALONE):
     streams = [Stream(seed) for seed in seeds]
-    return BatchLoader(data, Sampler(data.train.size), streams, batch_size, Augmentation(), world)
+    return BatchLoader(data, streams, Sampler(data.train.size), batch_size, Augmentation(), world=world)
 
 
 @pytest.mark.parametrize("context", [1, 5, CONTEXT, 400])

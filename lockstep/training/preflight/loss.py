@@ -1,4 +1,4 @@
-"""Trying a user's loss: whether it fits the labels, and whether it gives the same update from a batch in parts."""
+"""Trying a user's loss and metric: whether they fit the labels, and whether the loss adds up from a batch's parts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs, collated
-from lockstep.core.containers import copied
+from lockstep.core.batch import IGNORED, Inputs, all_micro_batches, collated
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
-from lockstep.modules.calling import Signature
+from lockstep.data.loader import BatchSource
 from lockstep.modules.spec import seed_host
 from lockstep.tasks.loss import Loss, UserLoss
+from lockstep.tasks.metrics import BUILT_IN
+from lockstep.tasks.objective import OwnLoss
 from lockstep.tasks.task import Task
+from lockstep.training.members import MemberFactory, ModelFactory
 
-TOLERANCE = 1e-4
+_TOLERANCE = 1e-4
+_BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
+_RETURN_A_PAIR = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
 
 
 def in_parts(task: Task, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
@@ -73,7 +77,59 @@ def check_stateless(name: str, function: Any, call: Callable[[], Tensor | float]
         )
 
 
-def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequence[slice]) -> float:
+@torch.no_grad()
+def try_metric(task: Task, data: DataSet, models: ModelFactory) -> None:
+    """Call the metric on random answers, with the labels of the split that chooses the best weights."""
+    assert task.metric
+    name, split = ("validation", data.val) if data.val else ("test", data.test)
+    labels = split.labels.cpu()
+    if data.classes:
+        labels = labels[labels != IGNORED]
+    if task.metric is BUILT_IN["auc"] and len(labels.unique()) < 2:
+        raise UserError(f"The {name} split has only one class, and so no AUC. Hold out more, or use metric=loss.")
+    if data.target:
+        outputs = labels.flip(0)  # values that the target can have
+    else:
+        shape = task.output_shapes[0] if data.classes else models.call(models.for_trial().eval()).shape[1:]
+        outputs = random_outputs(shape, labels)
+    answers, targets = task.answers(task.read_out(outputs[None]), labels)
+    task.metric(answers[0], targets)
+
+
+def check_loss_adds_up(members: MemberFactory, loader: BatchSource) -> None:
+    """Refuse a loss that gives another update from micro-batches or ranks than from the whole batch."""
+    models, data = members.models, loader.data
+    task, most = members.settings.task, members.settings.micro_batch
+    if task.user_loss and not data.source:
+        with torch.no_grad():
+            shape = models.call(models.for_trial().eval(), data.first_inputs(2)).shape[1:]
+
+        def parts(total: int) -> list[slice]:
+            if models.setup.layout:
+                return [slice(start, start + most) for start in range(0, total, most)]
+            return list(all_micro_batches(total, most, loader.world.size).values())
+
+        each = [loader.batch(step + 1).member(0)[1] for step in range(min(_BATCHES_TRIED, loader.steps_per_epoch))]
+        error = max(_gradient_error(task, shape, targets, parts(len(targets))) for targets in each)
+        name, fix = task.user_loss.name, _RETURN_A_PAIR
+    elif data.source or isinstance(task, OwnLoss):
+        error = _value_error(task, models, *select(loader.batch(1).member(0), slice(max(most, 4))))
+        name, fix = "The model's own loss", "Use"
+        if data.whole_batches:
+            name, fix = "The objective", _RETURN_A_PAIR
+        elif data.source:
+            name, fix = "The loss", "Each part is collated by itself, so let the model ignore any padding. Or use"
+    else:
+        return
+    if error > _TOLERANCE:
+        raise UserError(
+            f"{name} cannot be split: from micro-batches or ranks it is up to {error:.1%} off what the whole "
+            f"batch gives. {fix} train.accumulate=1 in one process. If you mean a loss for each part, add "
+            "train.split_loss=true."
+        )
+
+
+def _gradient_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequence[slice]) -> float:
     """The relative error of the loss's gradient from these parts, against that from the whole batch."""
     outputs = random_outputs(shape, targets).requires_grad_()
     cut = in_parts(task, [outputs[part] for part in parts], [targets[part] for part in parts])
@@ -82,13 +138,16 @@ def split_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Sequen
 
 
 @torch.no_grad()
-def own_split_error(task: Task, model: nn.Module, signature: Signature, inputs: Inputs, targets: Tensor) -> float:
+def _value_error(task: Task, models: ModelFactory, inputs: Inputs, targets: Tensor) -> float:
     """The error of the loss of some samples in two parts, against that of all at once."""
+    if len(targets) < 2:
+        return 0.0
+    model = models.for_trial().eval()
     halves = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
 
     def passed(samples: slice) -> tuple[Tensor, Tensor]:
         own, labels = collated(*select((inputs, targets), samples))
-        return signature.call(model, copied(own)), labels
+        return models.call(model, own), models.to_trial(labels)
 
     outputs, labels = passed(slice(None))
     whole = task.loss(outputs, labels).mean()
