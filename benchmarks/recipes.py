@@ -10,7 +10,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from benchmarks.timing import Ratio, python
-from lockstep.data.shakespeare import shakespeare
+from lockstep.data.published import shakespeare
 from lockstep.engines.compiling import missing_build_tool
 from lockstep.experiments.builders.datasets import data_root
 from lockstep.report.tables import print_table

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 import torch
 from filelock import FileLock
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lockstep.core.errors import UserError
@@ -34,11 +35,29 @@ _SEEKING = threading.Lock()  # splits and inputs share a file, and with it its p
 _READER = ThreadPoolExecutor(1, "lockstep-prefetch")
 
 
+class CacheFile(FileIO):
+    """It ends with the digest of its contents. It is read and not mapped, since mapped pages count as memory."""
+
+    @property
+    def content_bytes(self) -> int:
+        return os.fstat(self.fileno()).st_size - _DIGEST_BYTES
+
+    def digest(self) -> bytes:
+        return self.fill(np.empty(_DIGEST_BYTES, np.uint8), self.content_bytes).tobytes()
+
+    def fill(self, array: np.ndarray, offset: int) -> np.ndarray:
+        with _SEEKING:
+            self.seek(offset)
+            if self.readinto(array.data) != array.nbytes:
+                raise UserError(f"The cache {self.name} was cut short while in use. Run the same command again.")
+        return array
+
+
 @dataclass(frozen=True)
 class OnDisk:
-    """Some rows of a file, which ends with their digest. It is read and not mapped: mapped pages count as memory."""
+    """Some rows of a cached file."""
 
-    file: FileIO  # held open, so that another job may replace it meanwhile
+    file: CacheFile  # held open, so that another job may replace it meanwhile
     rows: Tensor
     sample_shape: tuple[int, ...]
     dtype: torch.dtype
@@ -72,34 +91,17 @@ class OnDisk:
 
     def _read(self, rows: Sequence[int], batch: Tensor) -> Tensor:
         for row, sample in zip(rows, batch.view(torch.uint8).numpy(), strict=True):
-            with _SEEKING:
-                self.file.seek(row * (self.row_bytes or sample.nbytes) + self.offset)
-                count = self.file.readinto(sample)
-            if count != sample.nbytes:
-                raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
+            self.file.fill(sample, row * (self.row_bytes or sample.nbytes) + self.offset)
         return batch
 
     def to(self, device: torch.device, /) -> "OnDisk":
         return replace(self, device=device)
 
-    def digest(self) -> bytes:
-        return digest_of(self.file)
-
     def subset(self, index: Tensor) -> "OnDisk":
         return replace(self, rows=self.rows[index])
 
 
-def digest_of(file: FileIO) -> bytes:
-    with _SEEKING:
-        file.seek(-_DIGEST_BYTES, os.SEEK_END)
-        return file.read()
-
-
-def content_bytes(file: FileIO) -> int:
-    return os.fstat(file.fileno()).st_size - _DIGEST_BYTES
-
-
-def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Split]:
+def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dict[str, Any]:
     """Cut `stored` (an `OnDisk`, or a tree of them) into splits, which are loaded into memory if they are small."""
     size = sum(math.prod(each.shape) * each.dtype.itemsize for each in leaves(stored))
     if size <= RESIDENT_BYTES:
@@ -108,7 +110,7 @@ def splits_of(stored: Any, labels: Tensor, samples: Mapping[str, Tensor]) -> dic
     return {name: Split(tree_map(methodcaller("subset", of), stored), labels[of]) for name, of in samples.items()}
 
 
-def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) -> FileIO:
+def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) -> CacheFile:
     """Open the cached file of this version of the source. If there is none, write it from `chunks` first.
 
     Its name ends with its size, which shows a copy that was cut short.
@@ -116,11 +118,11 @@ def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) 
     folder = root / "decoded"
     stem = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
 
-    def whole() -> FileIO | None:
+    def whole() -> CacheFile | None:
         with suppress(OSError):
             for path in folder.glob(f"{stem}-{version}-*"):
                 if path.name.endswith(f"-{path.stat().st_size}"):
-                    return FileIO(path)
+                    return CacheFile(path)
         return None
 
     if file := whole():
@@ -138,20 +140,26 @@ def cached(root: Path, source: str, version: str, chunks: Iterable[np.ndarray]) 
             with partial.open("wb") as output:
                 _write(output, chunks)
                 os.fsync(output.fileno())
-            return FileIO(partial.replace(folder / f"{stem}-{version}-{partial.stat().st_size}"))
+            return CacheFile(partial.replace(folder / f"{stem}-{version}-{partial.stat().st_size}"))
         except OSError as error:
             raise _no_room(folder, error) from error
         finally:
             partial.unlink(missing_ok=True)
 
 
-def spooled(root: Path, chunks: Iterable[np.ndarray]) -> FileIO:
+def remembered(root: Path, source: str, version: str, find: Callable[[], ArrayLike]) -> np.ndarray:
+    """Whole numbers that are found once for each version of the source."""
+    with cached(root, source, version, (np.asarray(call(), np.uint64) for call in [find])) as file:
+        return file.fill(np.empty(file.content_bytes // 8, np.uint64), 0)
+
+
+def spooled(root: Path, chunks: Iterable[np.ndarray]) -> CacheFile:
     """Write `chunks` to a temporary file, which lasts as long as this process."""
     folder = root if writable(root) else Path(tempfile.gettempdir())
     try:
         with tempfile.TemporaryFile(dir=folder) as output:
             _write(cast(BinaryIO, output), chunks)
-            return FileIO(os.dup(output.fileno()))
+            return CacheFile(os.dup(output.fileno()))
     except OSError as error:
         raise _no_room(folder, error) from error
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lockstep.core.errors import UserError
-from lockstep.data.duplicates import text_hashes
 from lockstep.data.sheet import Sheet
+from lockstep.data.splitting import text_hashes
 
 FEW = 20  # a column with up to this many values may be one of categories
 FIRST_YEAR = 1930  # a year of two digits is from then to 2029, as in a spreadsheet

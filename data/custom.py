@@ -16,16 +16,15 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lockstep.core.errors import UserError
+from lockstep.core.serialization import raw_bytes
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, RegressionTarget, pixel_moments
-from lockstep.data.duplicates import Contents
-from lockstep.data.identities import input_hashes, telling_copies
-from lockstep.data.labels import LABEL_KEYS, inputs_and_label, read_label, stack_labels
 from lockstep.data.next_tokens import as_language, is_whole, token_ids
-from lockstep.data.sentences import Sentences, named_texts
-from lockstep.data.splitting import Holdout
+from lockstep.data.samples import LABEL_KEYS, input_hashes, inputs_and_label, read_label, stack_labels, telling_copies
+from lockstep.data.splitting import Contents, Holdout
+from lockstep.data.vocabulary import Sentences, named_texts
 from lockstep.modules.spec import host_generators, seed_host
 
 _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time, whatever generator decides it
@@ -85,8 +84,8 @@ def from_datasets(
             for tensor in leaves(inputs):
                 # Stored runs know their data by its values in float32.
                 hashed = tensor if tensor.dtype == torch.uint8 or tensor.is_complex() else tensor.float()
-                digest.update(_bytes(hashed).data)
-                yield _bytes(tensor)
+                digest.update(raw_bytes(hashed).data)
+                yield raw_bytes(tensor)
 
     file = spooled(root, rows())
     if sentences and text_columns:
@@ -128,13 +127,11 @@ def from_datasets(
     label_key = next(filter(head[1].__contains__, LABEL_KEYS), None) if isinstance(head[1], Mapping) else None
     is_spread = isinstance(head[1], tuple | list) and len(head[1]) > 2
     data = DataSet(
-        splits["train"],
-        splits["test"],
-        classes,
-        mean,
-        std,
-        splits.get("val"),
-        target,
+        **splits,
+        classes=classes,
+        mean=mean,
+        std=std,
+        target=target,
         # Of a tensor, we cannot know how a file became it.
         white=255 if isinstance(image, Image.Image) else None,
         digest=digest.digest(),
@@ -246,7 +243,3 @@ def _describe(inputs: Any, dtypes: bool = True) -> str:
         return f"{'.'.join(map(str, path))}{': ' * bool(path)}{dtype}{list(tensor.shape)}"
 
     return ", ".join(itertools.starmap(one, leaves_by_path(inputs).items()))
-
-
-def _bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy()

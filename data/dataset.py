@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Inputs
 from lockstep.core.transfer import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
-from lockstep.data.source import Source
 from lockstep.data.splitting import Holdout, Lineage, stratified
 from lockstep.data.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from lockstep.data.source import Source
 
 _DESCRIBED_SAMPLES = 64
 
@@ -143,7 +145,7 @@ class DataSet:
     text_columns: tuple[str, ...] = ()  # the names of a sample's texts, if a tokenizer made its inputs of those
     lineage: Lineage = field(default_factory=Lineage)
     redraw: Redraw | None = None  # reads training samples again, if the Dataset transforms them at random
-    source: Source | None = None  # of the training batches, if a DataLoader makes them
+    source: "Source | None" = None  # of the training batches, if a DataLoader makes them
     join: Callable[[Inputs, Tensor], Any] = as_pair  # puts labels back where the Dataset had them
     whole_batches: bool = False  # whether an objective gets the labels with the inputs
 

@@ -16,12 +16,18 @@ from torch.utils.data import DataLoader, IterableDataset
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.data.dataset import DataSet, RegressionTarget
-from lockstep.data.duplicates import Contents, hash_of
-from lockstep.data.identities import input_hashes, input_values, is_number, telling_copies, values_in
-from lockstep.data.labels import Labels, inputs_and_label, stack_labels
-from lockstep.data.source import OWN_TEST, IterableSource, Source, read
-from lockstep.data.splitting import Holdout
-from lockstep.data.users_loader import LoadedRows, LoadedSplit
+from lockstep.data.samples import (
+    Labels,
+    input_hashes,
+    input_values,
+    inputs_and_label,
+    is_number,
+    stack_labels,
+    telling_copies,
+    values_in,
+)
+from lockstep.data.source import OWN_TEST, IterableSource, LoadedRows, LoadedSplit, Source, read
+from lockstep.data.splitting import Contents, Holdout, hash_of
 
 log = logging.getLogger("lockstep.data")
 

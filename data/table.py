@@ -4,8 +4,9 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,9 @@ from lockstep.core.errors import UserError, some
 from lockstep.core.randomness import bits
 from lockstep.data import cells, features
 from lockstep.data.dataset import Categorical, Clipping, Column, DataSet, Numeric, RegressionTarget, Split
-from lockstep.data.duplicates import Contents, text_hashes
-from lockstep.data.sentences import Sentences
 from lockstep.data.sheet import NO_HEADER, Sheet, read_sheet
-from lockstep.data.splitting import Holdout
+from lockstep.data.splitting import Contents, Holdout, text_hashes
+from lockstep.data.vocabulary import Sentences
 
 log = logging.getLogger("lockstep.data")
 
@@ -106,10 +106,22 @@ def table(
     samples, lineage = holdout.assign(labels, sizes, contents, groups)
     quantity = RegressionTarget.fit(target, labels[samples["train"]]) if regression else None
     labels = quantity.labels(labels) if quantity else labels
+    task = "classification" if classes else "regression"
+    data_set = partial(DataSet, classes=classes, target=quantity, header=sheet.header, lineage=lineage)
+    splits: dict[str, Any]
     if sentences:
-        log.info(f"table      {'regression' if quantity else 'classification'} of {target}, from {' and '.join(names)}")
-        data = sentences.data_set(texts, labels, samples)
-        return replace(data, classes=classes, target=quantity, header=sheet.header, lineage=lineage)
+        log.info(f"table      {task} of {target}, from {' and '.join(names)}")
+        inputs = sentences.encode(list(texts.values()))
+        sentences.tell_cuts()
+        splits = {name: Split(*Split(inputs, labels).take(rows)) for name, rows in samples.items()}
+        return data_set(
+            **splits,
+            digest=hashlib.sha256(inputs["input_ids"].numpy().data).digest(),
+            keeps_dtypes=True,
+            vocabulary=sentences.vocabulary,
+            largest_id=int(inputs["input_ids"].max()),
+            text_columns=tuple(texts),
+        )
 
     training = samples["train"].numpy()
     robust = roles.scaling == "auto"
@@ -130,21 +142,9 @@ def table(
     splits = {name: Split(encoded["train"].subset(of), labels[of]) for name, of in own.items()}
     if test_path:
         splits["test"] = Split(encoded["test"].subset(samples["test"] - sizes["train"]), labels[samples["test"]])
-    task = "classification" if classes else "regression"
     log.info(f"table      {task} of {target}, from {len(columns):,} columns as {width:,} features")
     _summarize(columns, kinds, classes, clipping)
-    return DataSet(
-        splits["train"],
-        splits["test"],
-        classes,
-        val=splits.get("val"),
-        target=quantity,
-        columns=columns,
-        clipping=clipping,
-        header=sheet.header,
-        digest=digest.digest(),
-        lineage=lineage,
-    )
+    return data_set(**splits, columns=columns, clipping=clipping, digest=digest.digest())
 
 
 def _kind(column: pd.Series, dates: bool, legacy: bool) -> cells.ColumnKind:

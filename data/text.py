@@ -5,17 +5,17 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from lockstep.core.errors import UserError
+from lockstep.data.cache import remembered
 from lockstep.data.dataset import DataSet
-from lockstep.data.documents import PIECE, Document, documents
-from lockstep.data.duplicates import hash_of
+from lockstep.data.documents import PIECE, Document, documents, id_chunks, id_limit, is_ids
 from lockstep.data.images import walk
-from lockstep.data.splitting import check_repeats
-from lockstep.data.token_ids import id_chunks, id_limit, is_ids
+from lockstep.data.splitting import check_repeats, hash_of
 from lockstep.data.tokens import TextSplitting, Tokens, as_data_set
 from lockstep.data.vocabulary import Vocabulary, code_points
 
@@ -50,11 +50,12 @@ class _Source:
         found = documents(self.files, self.field, row_end)
         return (document for position, document in enumerate(found) if position not in self.dropped)
 
-    def cached(self, root: Path, name: str, rules: object, limit: int, chunks: Iterable[np.ndarray]) -> Tokens:
+    def cache_key(self, name: str, rules: object = None) -> tuple[str, str]:
+        """The name and the version of something that follows from the documents by these `rules`."""
         stats = [(file.resolve(), file.stat()) for file in self.files]
         stamps = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
         version = hashlib.sha256(ascii([stamps, sorted(self.dropped), rules]).encode()).hexdigest()[:16]
-        return Tokens.cached(root, f"{name} of {self.field} in {self.path.resolve()}", version, limit, chunks)
+        return f"{name} of {self.field} in {self.path.resolve()}", version
 
 
 def holds_ids(path: Path) -> bool:
@@ -114,20 +115,20 @@ def _files(path: Path) -> list[Path]:
 def _ids(source: _Source, root: Path, dtype: str, has_headers: bool) -> Tokens:
     chunks = (chunk for file in source.files for chunk in id_chunks(file, dtype, has_headers))
     limit = max(id_limit(file, dtype, has_headers) for file in source.files)
-    return source.cached(root, f"{dtype} ids", has_headers, limit, chunks)
+    return Tokens.cached(root, *source.cache_key(f"{dtype} ids", has_headers), limit, chunks)
 
 
 def _characters(sources: Sequence[_Source], root: Path) -> Vocabulary:
-    def distinct(source: _Source) -> Iterator[np.ndarray]:
+    def distinct(source: _Source) -> np.ndarray:
         seen = np.zeros(_CODE_POINTS, bool)
         for piece in itertools.chain.from_iterable(source.documents("\n")):
             seen[code_points(piece)] = True
-        yield seen.nonzero()[0]
+        return seen.nonzero()[0]
 
-    each = [source.cached(root, "alphabet", None, _CODE_POINTS, distinct(source)) for source in sources]
+    each = [remembered(root, *source.cache_key("alphabet"), partial(distinct, source)) for source in sources]
     if not len(each[0]):
         raise UserError(f"{sources[0].path} is empty. Give it some text.")
-    found = sorted({point for points in each for point in points.read(0, len(points)).tolist()})
+    found = np.unique(np.concatenate(each)).tolist()
     return Vocabulary(len(found), "".join(map(chr, found)))
 
 
@@ -154,11 +155,9 @@ def _hashes(source: _Source, root: Path) -> np.ndarray:
         first = next(rest, "")
         return hash_of(map(str.encode, itertools.chain([first], rest))) if len(first) >= _TELLING else 0
 
-    def chunks() -> Iterator[np.ndarray]:
-        yield np.fromiter(map(of_document, source.documents()), np.uint64)
-
-    hashes = source.cached(root, "hashes", None, 2**64, chunks())
-    return hashes.read(0, len(hashes))
+    return remembered(
+        root, *source.cache_key("hashes"), lambda: np.fromiter(map(of_document, source.documents()), np.uint64)
+    )
 
 
 def _encoded(source: _Source, root: Path, vocabulary: Vocabulary) -> Tokens:
@@ -171,7 +170,9 @@ def _encoded(source: _Source, root: Path, vocabulary: Vocabulary) -> Tokens:
             yield from map(vocabulary.encode, itertools.chain.from_iterable(source.documents("\n")))
 
     rules = vocabulary.characters or [vocabulary.loaded.backend_tokenizer.to_str(), vocabulary.end, [*vocabulary.start]]
-    return source.cached(root, vocabulary.tokenizer or "characters", rules, vocabulary.size, chunks())
+    return Tokens.cached(
+        root, *source.cache_key(vocabulary.tokenizer or "characters", rules), vocabulary.size, chunks()
+    )
 
 
 def _tokenized(vocabulary: Vocabulary, texts: Iterable[Document]) -> Iterator[np.ndarray]:

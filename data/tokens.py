@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
 from lockstep.core.transfer import upload
-from lockstep.data.cache import cached, content_bytes, digest_of
+from lockstep.data.cache import CacheFile, cached
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.splitting import ANYWAY
 from lockstep.data.vocabulary import Vocabulary
@@ -30,7 +29,7 @@ _MOST_COPIES = 8  # a passage that recurs more often is a pattern of the text, w
 class Tokens:
     """A cached file of ids, followed by the largest of them."""
 
-    file: FileIO
+    file: CacheFile
     dtype: np.dtype
 
     @classmethod
@@ -48,19 +47,14 @@ class Tokens:
         return cls(cached(root, source, f"{version}{dtype}", stored()), dtype)
 
     def __len__(self) -> int:
-        return content_bytes(self.file) // self.dtype.itemsize - 1
+        return self.file.content_bytes // self.dtype.itemsize - 1
 
     @property
     def largest(self) -> int:
         return int(self.read(len(self), 1)[0])
 
     def read(self, start: int, count: int) -> np.ndarray:
-        """Read some ids. The file is not mapped, since mapped pages would count as the process's memory."""
-        ids = np.empty(count, self.dtype)
-        self.file.seek(start * self.dtype.itemsize)
-        if self.file.readinto(ids.data) != ids.nbytes:
-            raise UserError(f"The cache {self.file.name} was cut short while in use. Run the same command again.")
-        return ids
+        return self.file.fill(np.empty(count, self.dtype), start * self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -136,7 +130,7 @@ def as_data_set(
         test,
         classes=(),
         val=val,
-        digest=b"".join(digest_of(each.file) for each in sources),
+        digest=b"".join(each.file.digest() for each in sources),
         keeps_dtypes=True,
         vocabulary=vocabulary,
         largest_id=max(each.largest for each in sources),

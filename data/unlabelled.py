@@ -14,7 +14,7 @@ from lockstep.core.errors import UserError
 from lockstep.data import images
 from lockstep.data.dataset import Categorical, Clipping, Numeric
 from lockstep.data.documents import pieces
-from lockstep.data.sentences import Sentences
+from lockstep.data.vocabulary import Sentences
 
 
 class NamedInputs(NamedTuple):

@@ -119,18 +119,11 @@ def _extras() -> Iterator[Capability]:
 
 
 def _data_sets(root: Path) -> Iterator[Capability]:
-    from lockstep.data import cifar, mnist, shakespeare
+    from lockstep.data import published
 
     for name in ("spirals", "digits", "synthetic"):
         yield Capability(name, "needs no download")
-    places = {
-        "mnist": mnist.location("MNIST", root),
-        "fashion_mnist": mnist.location("FashionMNIST", root),
-        "cifar10": cifar.location(10, root),
-        "cifar100": cifar.location(100, root),
-        "shakespeare": shakespeare.location(root),
-    }
-    for name, place in places.items():
+    for name, place in published.locations(root).items():
         yield Capability(
             name, str(place) if place else None, f"the first run downloads it to {root}; offline, see docs/data.md"
         )

@@ -31,8 +31,7 @@ from lockstep.experiments.config.overrides import choice_takes
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.streams import require_output
-from lockstep.experiments.using.output import check_output, json_object
-from lockstep.experiments.using.stored import StoredRun, arguments, combinations
+from lockstep.experiments.using.stored import StoredRun, arguments, check_output, combinations, json_object
 
 log = logging.getLogger("lockstep.evaluate")
 

@@ -20,8 +20,7 @@ from pathlib import Path
 from lockstep.core.errors import UserError
 from lockstep.core.files import file_digest
 from lockstep.experiments import cli
-from lockstep.experiments.using.output import check_output, json_object
-from lockstep.experiments.using.stored import StoredRun, arguments
+from lockstep.experiments.using.stored import StoredRun, arguments, check_output, json_object
 
 
 def command() -> None:
@@ -38,9 +37,8 @@ def command() -> None:
     if output.suffix == ".onnx" and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("Exporting to ONNX needs an extra: pip install 'lockstep-lab[onnx]'")
 
-    from lockstep.experiments.using.exporting import description, export
+    from lockstep.experiments.using.exporting import description, export, save_pretrained
     from lockstep.experiments.using.predictor import Predictor
-    from lockstep.experiments.using.pretrained import save_pretrained
 
     def is_as_exported() -> bool:
         described = json_object(description(output))

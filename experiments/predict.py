@@ -32,8 +32,7 @@ from lockstep.experiments import cli
 from lockstep.experiments.running.resuming import is_same_file
 from lockstep.experiments.schema.machine import Accelerator
 from lockstep.experiments.streams import require_output
-from lockstep.experiments.using.output import check_output
-from lockstep.experiments.using.stored import StoredRun, arguments
+from lockstep.experiments.using.stored import StoredRun, arguments, check_output
 
 _SAMPLING = {"tokens": 200, "temperature": 0.8, "seed": 0}
 _KEYS = ("run", "input", "output", "overwrite", "member", "weights", "allow_custom", "allow_changed_code", "prompt")
@@ -104,7 +103,7 @@ def _continue(run: StoredRun, given: dict[str, Any]) -> None:
         raise UserError(f"tokens={sampling['tokens']} is over the limit of {_MOST_TOKENS:,}. Ask for fewer.")
 
     from lockstep.data.unlabelled import lines
-    from lockstep.experiments.using.prompts import continuations
+    from lockstep.experiments.using.predictions import continuations
     from lockstep.report.spreadsheet import write_csv
 
     prompts = lines(paths[0]) if paths else [given["prompt"]]

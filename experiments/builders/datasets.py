@@ -1,26 +1,37 @@
 """The `data` group."""
 
 import os
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
 
 from lockstep.core.errors import UserError
-from lockstep.data import cifar, mnist, offline
+from lockstep.data import offline, published
 from lockstep.data.dataset import DataSet
-from lockstep.data.described import described
-from lockstep.data.folder import image_folder
-from lockstep.data.generated import Input
-from lockstep.data.sentences import Sentences
+from lockstep.data.images import image_folder
+from lockstep.data.offline import Input
+from lockstep.data.published import shakespeare
 from lockstep.data.splitting import Holdout
-from lockstep.data.vocabulary import Vocabulary
-from lockstep.experiments.builders.hugging_face import with_own_labels
+from lockstep.data.text import Reading, holds_ids, text_data
+from lockstep.data.tokens import TextSplitting
+from lockstep.data.vocabulary import Sentences, Vocabulary
 from lockstep.experiments.builders.lineage import inherited_hashes
+from lockstep.experiments.builders.modules import with_own_labels
 from lockstep.experiments.builders.own_data import custom_data
-from lockstep.experiments.builders.texts import build_text
 from lockstep.experiments.schema import Config
-from lockstep.experiments.schema.data import AnyData, Corpus, Csv, CustomData, Described, Folder, Spirals, Synthetic
-from lockstep.experiments.schema.model import Hf
+from lockstep.experiments.schema.data import (
+    AnyData,
+    Corpus,
+    Csv,
+    CustomData,
+    Described,
+    Folder,
+    OwnText,
+    Spirals,
+    Synthetic,
+)
+from lockstep.experiments.schema.model import AnyModel, Hf
 
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
@@ -28,7 +39,7 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
     config = job.data
     task = job.task
     if isinstance(config, Corpus):
-        data = build_text(config, job.model, data_root(config.root), vocabulary)
+        data = _text(config, job.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):
         data = _own(config, job)
         if config.preparation == "legacy":  # whose folds take single samples
@@ -62,7 +73,9 @@ def _built_in(config: AnyData) -> DataSet:
     elif isinstance(config, Synthetic):
         data = offline.synthetic(config.seed, config.size, config.test_size, config.shape, config.classes)
     elif isinstance(config, Described):
-        data = described(described_inputs(config), config.seed, config.size, config.test_size)
+        data = offline.described(
+            [Input(**each.model_dump()) for each in config.inputs], config.seed, config.size, config.test_size
+        )
     elif config.name == "digits":
         data = offline.digits(config.seed)
     else:
@@ -83,8 +96,12 @@ def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     if isinstance(config, Folder):
         return image_folder(Path(config.path).expanduser(), config.shape, root, holdout, legacy)
     if isinstance(config, CustomData):
-        return custom_data(config, job, root, holdout, sentences)
-
+        data = custom_data(config, job, root, holdout, sentences)
+        if isinstance(job.model, Hf) and data.task == "language":  # so that prompts and samples are text
+            with suppress(UserError):
+                vocabulary = Vocabulary.of_tokenizer(job.model.name)
+                return replace(data, vocabulary=vocabulary if legacy else vocabulary.with_start())
+        return data
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
     roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
@@ -92,12 +109,41 @@ def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)
 
 
-def described_inputs(config: AnyData) -> list[Input]:
-    return [Input(**argument.model_dump()) for argument in config.inputs] if isinstance(config, Described) else []
-
-
 @lru_cache(maxsize=1)  # for the next job of a sweep
 def _stored(name: str, root: Path, download: bool) -> DataSet:
     if name.startswith("cifar"):
-        return cifar.cifar(int(name.removeprefix("cifar")), root, download)
-    return (mnist.mnist if name == "mnist" else mnist.fashion_mnist)(root, download)
+        return published.cifar(int(name.removeprefix("cifar")), root, download)
+    return (published.mnist if name == "mnist" else published.fashion_mnist)(root, download)
+
+
+def _text(config: Corpus, model: AnyModel, root: Path, trained: Vocabulary | None) -> DataSet:
+    """`trained` is the vocabulary of a model that is only to be scored, on a text that it need not have met."""
+    legacy = config.preparation == "legacy"
+    vocabulary = trained or _vocabulary(config, model)
+    if vocabulary and not (trained or legacy):
+        vocabulary = vocabulary.with_start()
+    if not isinstance(config, OwnText):
+        splitting = TextSplitting(config.context, config.val_fraction, None, config.train_tokens)
+        return text_data(shakespeare(root, config.download), None, root, splitting, vocabulary)
+    path = Path(config.path).expanduser()
+    test_path = Path(config.test_path).expanduser() if config.test_path else None
+    finds_copies = config.duplicates == "auto" and not legacy and not (trained and test_path == path)
+    splitting = TextSplitting(
+        config.context, config.val_fraction, config.test_fraction, config.train_tokens, finds_copies and not trained
+    )
+    reading = Reading(None if legacy else config.field, has_headers=not legacy, drops_copies=finds_copies)
+    return text_data(path, test_path, root, splitting, vocabulary, config.dtype, reading)
+
+
+def _vocabulary(config: Corpus, model: AnyModel) -> Vocabulary | None:
+    """Load the tokenizer that the config asks for. None if the vocabulary follows from the data."""
+    if config.tokenizer not in ("auto", "characters"):
+        return Vocabulary.of_tokenizer(config.tokenizer)
+    if config.tokenizer == "characters" or not isinstance(model, Hf):
+        return None
+    try:
+        return Vocabulary.of_tokenizer(model.name)
+    except UserError:
+        if isinstance(config, OwnText) and holds_ids(Path(config.path).expanduser()):
+            return None  # only a sample of text would need it
+        raise

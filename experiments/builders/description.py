@@ -10,10 +10,10 @@ from torch import nn
 
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
-from lockstep.experiments.builders.metrics import chosen_metric
+from lockstep.experiments.builders.losses import chosen_metric
 from lockstep.experiments.builders.modules import for_the_constructor
-from lockstep.experiments.builders.normalization import with_normalization
 from lockstep.experiments.builders.precisions import around
+from lockstep.experiments.builders.starting_weights import with_normalization
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
 from lockstep.native.build import Choice, choose
@@ -52,7 +52,8 @@ def _facts(config: Config, training: Training, world: World) -> dict[str, Any]:
     if layout := training.members.setup.layout:
         header, *rows = table(layout)
         facts["layout"] = {"header": header, "rows": rows}
-    facts["device"] = _worker_device(config) if config.worker else str(training.execution.network.device)
+    of_worker = "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
+    facts["device"] = of_worker if config.worker else str(training.execution.network.device)
     facts["compiled"] = training.execution.compiled
     facts["precision"] = _precision_facts(config, training)
     return facts | provenance()
@@ -178,10 +179,6 @@ def _engine_name(config: Config, training: Training, world: World) -> str:
     if training.execution.in_turn:
         return "in_turn"
     return "stacked" if training.members.setup.size > 1 else "single"
-
-
-def _worker_device(config: Config) -> str:
-    return "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
 
 
 def _folded(names: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""The `loss` and `objective` sections."""
+"""The `loss`, `objective` and `custom_metric` sections, and the `metric` that decides."""
 
 import inspect
 from collections.abc import Callable
@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.data.dataset import DataSet
-from lockstep.data.labels import inputs_and_label
+from lockstep.data.samples import inputs_and_label
 from lockstep.experiments.builders.modules import chosen_output
-from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.builders.targets import bound, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Target
 from lockstep.modules.calling import Signature
 from lockstep.tasks.loss import UserLoss
+from lockstep.tasks.metrics import BUILT_IN, Metric
 from lockstep.tasks.objective import Objective
 
 _AS_CLASSES: dict[Any, Any] = {  # which `UserLoss` recognises
@@ -32,16 +33,12 @@ def build_loss(section: Target, data: DataSet, device: torch.device) -> UserLoss
         return None
     target = import_target("loss", section)
     target = _AS_CLASSES.get(target, target) if inspect.isfunction(target) else target
-    if not inspect.isclass(target):
-        arguments = _with_tensors(target, arguments_for("loss", target, section, positional=2), device)
-        return UserLoss(partial(target, **arguments), section.target)
-    offered = {"num_classes": data.num_classes} if data.num_classes else {}
-    arguments = _with_tensors(target, arguments_for("loss", target, section, offered), device)
-    try:
-        loss: Any = target(**arguments)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{section.target} refuses its arguments: {error}") from error
+    loss = bound("loss", target, section, _offered(data), partial(_with_tensors, target, device=device))
     return UserLoss(loss.to(device) if isinstance(loss, nn.Module) else loss, section.target)
+
+
+def _offered(data: DataSet) -> dict[str, Any]:
+    return {"num_classes": data.num_classes} if data.num_classes else {}
 
 
 def _with_tensors(function: Callable[..., Any], arguments: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -63,9 +60,7 @@ def build_objective(config: Config, data: DataSet, loss: UserLoss | None, widens
     """The user's own, or that of their loss on a DataLoader's labels, of which a sample may have any number."""
     section = config.objective
     if section.target:
-        target = import_target("objective", section)
-        arguments = arguments_for("objective", target, section, positional=0 if inspect.isclass(target) else 2)
-        function: Any = target(**arguments) if inspect.isclass(target) else partial(target, **arguments)
+        function = bound("objective", import_target("objective", section), section)
         if isinstance(function, nn.Module) and any(weight.requires_grad for weight in function.parameters()):
             raise UserError(f"{section.target} has parameters, which nothing would train. Move them to the model.")
         return Objective(function=function, widens=widens)
@@ -84,3 +79,38 @@ def build_objective(config: Config, data: DataSet, loss: UserLoss | None, widens
         return total * labels.numel(), counted * labels.numel()
 
     return Objective(function=summed, widens=widens)
+
+
+def chosen_metric(config: Config, data: DataSet) -> tuple[str, bool]:
+    """The name of the score that decides, and whether more of it is better."""
+    name: str = config.metric
+    if name == "auto":
+        name = "custom" if config.custom_metric.target else "accuracy" if data.classes else "loss"
+        name = "loss" if config.objective.target else name
+    return name, config.custom_metric.better == "higher" if name == "custom" else name != "loss"
+
+
+def build_metric(config: Config, data: DataSet) -> Metric | None:
+    """Build the metric that needs a whole split. None for the accuracy and the loss, which every run has."""
+    section = config.custom_metric
+    if section.target is None:
+        return BUILT_IN.get(config.metric)
+    target = import_target("custom_metric", section)
+    function = bound("custom_metric", target, section, _offered(data))
+    first, second, *_ = [*([] if inspect.isclass(target) else list(inspect.signature(target).parameters)), "", ""]
+    if first in ("y_true", "y1"):
+        # Older releases of scikit-learn call the probabilities of `log_loss` y_pred too.
+        wants_classes = second in ("y_pred", "y2") and "log_loss" not in section.target.rpartition(".")[2]
+        function = partial(_as_in_scikit_learn, function, bool(data.classes), wants_classes)
+    return Metric("custom", function, section.target)
+
+
+def _as_in_scikit_learn(
+    function: Callable[..., Any], classifies: bool, wants_classes: bool, answers: Tensor, targets: Tensor
+) -> Any:
+    """Call a scikit-learn metric: with arrays, the targets first, and of two classes only the second's column."""
+    if classifies and wants_classes:
+        answers = answers.argmax(1)
+    elif classifies and answers.shape[1] == 2:
+        answers = answers[:, 1]
+    return function(targets.numpy(), answers.numpy())

@@ -1,4 +1,4 @@
-"""The device, and the process-wide settings that training wants."""
+"""The `accelerator` and `engine` groups: the device, its process-wide settings, and a sharding library."""
 
 import os
 
@@ -6,8 +6,13 @@ import torch
 
 from lockstep.core.allocator import keep_freed_memory
 from lockstep.core.errors import UserError
+from lockstep.core.world import World
+from lockstep.engines.sharded.shards import Sharding
+from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import AnyAccelerator, Cuda, Npu
 from lockstep.launch.dist_env import dist_env
+from lockstep.launch.group import ensure_group
 from lockstep.vendors import npu
 
 
@@ -57,3 +62,18 @@ def _index(kind: str, first: int, count: int) -> int:
             "Lower launcher.nproc or accelerator.index, or use accelerator=cpu."
         )
     return first + (own.local_rank if own else 0)
+
+
+def build_sharding(config: Config, world: World) -> Sharding | None:
+    """The library that divides the model among the ranks, if one does. A vendor's worker brings its own."""
+    settings = zero_settings(config, world.size)
+    if config.worker or not (settings or config.engine.name == "fsdp"):
+        return None
+    ensure_group()
+    if settings:
+        from lockstep.engines.sharded.zero import Zero
+
+        return Zero(settings)
+    from lockstep.engines.sharded.fsdp import Fsdp
+
+    return Fsdp(config.engine.reduce_micro_batches)

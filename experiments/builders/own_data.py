@@ -17,12 +17,11 @@ from lockstep.data.cache import writable
 from lockstep.data.custom import from_datasets, is_random
 from lockstep.data.dataset import DataSet
 from lockstep.data.from_loader import HEAD, from_loaders
-from lockstep.data.identities import input_hashes
-from lockstep.data.sentences import Sentences
+from lockstep.data.samples import input_hashes
 from lockstep.data.splitting import Holdout
+from lockstep.data.vocabulary import Sentences
 from lockstep.engines.seeding import generators_preserved
 from lockstep.experiments.builders.targets import arguments_for, import_target
-from lockstep.experiments.builders.texts import with_own_tokenizer
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Target
 from lockstep.experiments.schema.data import CustomData
@@ -52,8 +51,7 @@ def custom_data(config: CustomData, job: Config, root: Path, holdout: Holdout, s
                 redraws = is_live and not isinstance(train, IterableDataset) and is_random(train)
             keeps_scalars = isinstance(job.model, CustomModel) and not legacy
             has_loss = job.loss.target is not None
-            data = from_datasets(given, root, holdout, task, has_loss, sentences, legacy, redraws, keeps_scalars)
-            return with_own_tokenizer(data, job.model, legacy)
+            return from_datasets(given, root, holdout, task, has_loss, sentences, legacy, redraws, keeps_scalars)
 
     def loader(split: str, made: Any = None) -> DataLoader[Any]:
         with _seeded(config.seed):
@@ -129,11 +127,9 @@ def _as_loader(given: Any, config: CustomData, job: Config, trains: bool) -> Dat
 
 def _check_settings(job: Config, loader: DataLoader[Any], is_users: bool) -> None:
     data, train = job.data, job.train
+    is_augmented = data.crop or data.flip or data.mixup or data.shrink_until
     ignored = {
-        "data.crop, data.flip, data.mixup or data.shrink_until": data.crop
-        or data.flip
-        or data.mixup
-        or data.shrink_until,
+        "data.crop, data.flip, data.mixup or data.shrink_until": is_augmented,
         "train.label_smoothing": train.label_smoothing,
         "train.compile=true": train.compile is True,
         "ensemble.sampling=bootstrap or kfold": job.ensemble.sampling in ("bootstrap", "kfold"),

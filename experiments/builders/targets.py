@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +53,20 @@ def arguments_for(
             f"{group}._target_ takes {signature}: {error}. Pass arguments as +{group}.KEY=VALUE."
         ) from error
     return arguments
+
+
+def bound(
+    group: str,
+    target: Callable[..., Any],
+    section: Target,
+    offered: dict[str, Any] | None = None,
+    convert: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> Any:
+    """A function of two arguments with the section's further ones bound, or a class's instance that is made of them."""
+    if not inspect.isclass(target):
+        return partial(target, **convert(arguments_for(group, target, section, positional=2)))
+    arguments = convert(arguments_for(group, target, section, offered))
+    try:
+        return target(**arguments)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{section.target} refuses its arguments: {error}") from error

@@ -11,15 +11,17 @@ from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.datasets import build_data
-from lockstep.experiments.builders.depth import check_depth
-from lockstep.experiments.builders.engines import build_sharding, can_compile
-from lockstep.experiments.builders.heads import sparing_the_head
 from lockstep.experiments.builders.lineage import check_unhashed_start
-from lockstep.experiments.builders.losses import build_loss, build_objective
-from lockstep.experiments.builders.machine import build_device
-from lockstep.experiments.builders.metrics import build_metric, chosen_metric
-from lockstep.experiments.builders.modules import chosen_output, frozen_patterns, init_from, model_spec
-from lockstep.experiments.builders.normalization import about_unknown_normalization, normalized
+from lockstep.experiments.builders.losses import build_loss, build_metric, build_objective, chosen_metric
+from lockstep.experiments.builders.machine import build_device, build_sharding
+from lockstep.experiments.builders.modules import (
+    check_depth,
+    chosen_output,
+    frozen_patterns,
+    init_from,
+    model_spec,
+    sparing_the_head,
+)
 from lockstep.experiments.builders.optimizers import (
     build_optimizer,
     build_scheduler,
@@ -27,7 +29,12 @@ from lockstep.experiments.builders.optimizers import (
     scheduler_period,
 )
 from lockstep.experiments.builders.precisions import build_precision
-from lockstep.experiments.builders.starting_weights import StartingWeights, about_timm_weights
+from lockstep.experiments.builders.starting_weights import (
+    StartingWeights,
+    about_timm_weights,
+    about_unknown_normalization,
+    normalized,
+)
 from lockstep.experiments.builders.vendors import in_worker
 from lockstep.experiments.config.conflicts import check
 from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATION
@@ -72,6 +79,8 @@ def build(
     loss = build_loss(config.loss, data, device)
     objective = build_objective(config, data, loss, widens=precision.half is not None)
     scheduler = build_scheduler(config.schedule, chosen_metric(config, data)[1])
+    # Under ZeRO-3 only single layers can be compiled, which may not pay, so `train.compile=auto` does not try.
+    may_compile = not data.source and (config.zero_stage != 3 or train.compile is True)
     own_size = data.source and max(data.source.batch_sizes)  # a DataLoader's
     setup = Setup(
         model=spec,
@@ -108,7 +117,7 @@ def build(
         backend=config.precision.backend,
         device=device,
         shard=build_sharding(config, world),
-        compile=not data.source and can_compile(config) and train.compile,
+        compile=may_compile and train.compile,
         compiled_share=config.length_share if len(configs) > 1 else 1,  # a stack is another at each rung
         functional=config.worker is not None,
         initialize=start.load if start else initialize,

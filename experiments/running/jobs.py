@@ -184,11 +184,10 @@ def _open(
     world: "World",
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
-    from lockstep.experiments.builders.hugging_face import keep_files
     from lockstep.experiments.builders.lineage import keep_hashes
-    from lockstep.experiments.builders.normalization import with_normalization
-    from lockstep.experiments.builders.text_sample import text_sample
-    from lockstep.experiments.builders.unsharded import distance_from_unsharded
+    from lockstep.experiments.builders.modules import keep_files
+    from lockstep.experiments.builders.reviews import distance_from_unsharded, text_sample
+    from lockstep.experiments.builders.starting_weights import with_normalization
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 

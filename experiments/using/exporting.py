@@ -1,10 +1,10 @@
-"""Writing a predictor as a file that needs none of this project, and checking that file against it."""
+"""Writing a predictor as a file or a folder that needs none of this project."""
 
 import io
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,9 +15,12 @@ from torch.export import Dim, ExportedProgram
 
 from lockstep.core.errors import UserError, first_line
 from lockstep.core.files import file_digest, to_json, write_atomically
+from lockstep.core.hub import quiet
 from lockstep.data.unlabelled import input_name
+from lockstep.data.vocabulary import load_tokenizer
 from lockstep.experiments.cli import FAILED, Unfinished
 from lockstep.experiments.using.predictor import Predictor
+from lockstep.experiments.using.stored import StoredRun
 from lockstep.runs.folder import TRANSFORMERS
 
 TOLERANCE = 1e-4
@@ -51,21 +54,16 @@ def export(predictor: Predictor, data_info: Mapping[str, Any], output: Path) -> 
     # A language model takes fewer tokens than it was trained on too, if its own code does.
     axes = {0: Dim.DYNAMIC, 1: Dim.AUTO} if data_info["task"] == "language" else {0: Dim.DYNAMIC}
     program = _traced(predictor, batch(2), axes)
-    try:
-        with TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
-            write = _write_onnx if output.suffix == ".onnx" else _write_pt2
-            loaded = write(program, Path(scratch, output.name), list(map(input_name, data_info["inputs"])))
-            error = max(_distance(loaded(*inputs), predictor(*inputs)) for inputs in (batch(1), batch(5)))
-            if error > TOLERANCE:
-                raise Unfinished(
-                    f"The exported model differs from the original by {error:.1e}, so {output} was not written. "
-                    "Does the model draw random numbers, or keep a state, outside training?",
-                    FAILED,
-                )
-            for file in Path(scratch).iterdir():  # past 2 GiB, ONNX puts the weights in a second file
-                file.replace(output.with_name(file.name))
-    except OSError as fault:
-        raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault
+    with _scratch_beside(output) as scratch:
+        write = _write_onnx if output.suffix == ".onnx" else _write_pt2
+        loaded = write(program, scratch / output.name, list(map(input_name, data_info["inputs"])))
+        error = max(_distance(loaded(*inputs), predictor(*inputs)) for inputs in (batch(1), batch(5)))
+        if error > TOLERANCE:
+            raise Unfinished(
+                f"The exported model differs from the original by {error:.1e}, so {output} was not written. "
+                "Does the model draw random numbers, or keep a state, outside training?",
+                FAILED,
+            )
     described = {key: data_info.get(key) for key in _DESCRIBED} | {"sha256": file_digest(output)}
     vocabulary = data_info.get("vocabulary") or {}
     if vocabulary.get("tokenizer"):  # within the run folder, whose path stays private
@@ -130,3 +128,32 @@ def _write_onnx(program: ExportedProgram, path: Path, inputs: Sequence[str]) -> 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
     return float(((actual.detach() - expected).norm() / expected.norm()).nan_to_num(torch.inf))
+
+
+def save_pretrained(run: StoredRun, predictor: Predictor, output: Path) -> str:
+    """Write a model=hf for transformers, with any tokenizer of the run. Return the name of the model's class."""
+    if len(predictor.members) > 1:
+        raise UserError("A folder for transformers holds one model, and this run is an ensemble. Add member=K.")
+    if predictor.target:
+        raise UserError("This model's output is a standardised value, which transformers would not convert. Use .pt2.")
+    model: Any = predictor.members[0]
+    model.config.use_cache = model.can_generate()
+    if model.can_generate():
+        model.generation_config.use_cache = True
+    with _scratch_beside(output) as scratch, quiet():
+        model.save_pretrained(scratch / output.name)
+        if tokenizer := (run.data_info["vocabulary"] or {}).get("tokenizer"):
+            load_tokenizer(tokenizer).save_pretrained(scratch / output.name)
+    return type(model).__name__
+
+
+@contextmanager
+def _scratch_beside(output: Path) -> Iterator[Path]:
+    """A folder whose contents move into place if the block succeeds. Past 2 GiB, ONNX writes a second file."""
+    try:
+        with TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
+            yield Path(scratch)
+            for file in Path(scratch).iterdir():
+                file.replace(output.with_name(file.name))
+    except OSError as fault:
+        raise UserError(f"Cannot write {output}: {fault.strerror}. Choose another output.") from fault

@@ -1,4 +1,4 @@
-"""A predictor's answers as the rows of a table."""
+"""What `predict` gives: a predictor's answers as the rows of a table, or a language model's continuations."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,16 @@ import torch
 from torch import Tensor
 
 from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves
 from lockstep.data.unlabelled import NamedInputs
+from lockstep.experiments.builders.machine import build_device
+from lockstep.experiments.builders.reviews import takes_any_length
+from lockstep.experiments.schema.machine import Accelerator
 from lockstep.experiments.using.predictor import Predictor
+from lockstep.experiments.using.stored import StoredRun
 from lockstep.modules.tensors import preserved
 from lockstep.tasks.classification import disagreement
+from lockstep.training.generation import Writer
 
 
 def prediction_rows(
@@ -39,15 +45,28 @@ def prediction_rows(
             # With a large mean, seven digits would not show the differences between the answers.
             columns += [_digits(values, 10) for values in vote.T]
         if is_ensemble:
-            columns.append(_digits(disagreement(_ballots(answers)) if classes else answers.std(0).mean(-1)))
+            columns.append(
+                _digits(disagreement(answers.argmax(-1), len(classes)) if classes else answers.std(0).mean(-1))
+            )
         yield from zip(*columns, strict=True)
-
-
-def _ballots(probabilities: Tensor) -> Tensor:
-    """Count the members that choose each class, [samples, classes]."""
-    choices = probabilities.argmax(-1).T
-    return torch.zeros_like(probabilities[0]).scatter_add(1, choices, torch.ones_like(choices).double())
 
 
 def _digits(values: Tensor, count: int = 7) -> list[Any]:
     return [float(f"{value:.{count}g}") for value in values.tolist()]
+
+
+def continuations(
+    run: StoredRun, member: object, prompts: Sequence[str], tokens: int, temperature: float, seed: int
+) -> list[str]:
+    """Continue each prompt from the same seed, so that none depends on the prompts before it."""
+    device = build_device(Accelerator(name="auto"))
+    predictor = Predictor(run, member).to(device)
+    writer = Writer(lambda inputs: predictor(*leaves(inputs)), run.data_info, device, takes_any_length(run.config))
+    encoded = [[*writer.vocabulary.start, *writer.vocabulary.encode(prompt).tolist()] for prompt in prompts]
+    if not all(encoded):
+        raise UserError("A prompt needs at least one token.")
+    texts = []
+    for ids in encoded:
+        with preserved(predictor):
+            texts.append(writer.continuation(ids, tokens, temperature, seed))
+    return texts

@@ -1,10 +1,11 @@
-"""What the commands that take `run=DIR` share: their arguments, and the run that they read."""
+"""What the commands that take `run=DIR` share: their arguments, the run that they read, and their output."""
 
 import itertools
+import json
 import logging
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,10 +21,10 @@ from lockstep.experiments.schema import Config
 from lockstep.migration.records import upgrade_data_info
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 
+log = logging.getLogger("lockstep.weights")
+
 if TYPE_CHECKING:
     from lockstep.runs.checkpoints import Checkpoint
-
-log = logging.getLogger("lockstep.weights")
 
 _MOST_COMBINATIONS = 1000
 _PATHS = ("run", "input", "output")  # taken as they are typed, whatever Hydra's grammar would make of them
@@ -183,3 +184,18 @@ def _checkpoint_to_use(folder: RunFolder, stem: str) -> "Checkpoint | None":
         raise UserError(f"There is no {file}, and no checkpoint has such weights. A run has them after {needs}.")
     log.warning(f"{file} is from an earlier end of this run, which has no checkpoint that is as new.")
     return None
+
+
+def check_output(file: Path, given: Mapping[str, Any], is_ours: Callable[[], bool]) -> None:
+    """A command replaces only a file that it wrote itself, which it recognises by the contents."""
+    if file.exists() and given.get("overwrite") is not True and not (file.is_file() and is_ours()):
+        raise UserError(f"{file} is not a file that this command wrote. Choose another output, or add overwrite=true.")
+
+
+def json_object(file: Path) -> dict[str, Any]:
+    """What a JSON file holds at its top, and nothing for any other file."""
+    try:
+        with file.open("rb") as content:
+            return dict(json.loads(content.read(2**26)).items())
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return {}

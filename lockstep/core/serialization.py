@@ -25,7 +25,7 @@ class Unserializable(TypeError):
 def serialize(value: Any) -> Tensor:
     tensors: dict[str, Tensor] = {}
     structure = json.dumps(_encode(value, tensors))
-    content = safetensors.torch.save(standalone(tensors) | {"structure": _as_tensor(structure.encode())})
+    content = safetensors.torch.save(on_host(tensors) | {"structure": _as_tensor(structure.encode())})
     return _as_tensor(len(content).to_bytes(_LENGTH_BYTES, "little") + content)
 
 
@@ -47,12 +47,21 @@ def is_serializable(value: Any) -> bool:
     return True
 
 
-def standalone(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copy tensors to the host, dense and contiguous. safetensors takes no views, and no tensors that share memory."""
-    return {
-        name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: dense, contiguous, and each in memory of its own. Only the others are copied."""
+    found = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        dense = tensor.detach().to_dense()
+        storage = dense.untyped_storage().data_ptr()
+        found[name] = dense.to("cpu", copy=storage in storages, memory_format=torch.contiguous_format).contiguous()
+        storages.add(storage)
+    return found
+
+
+def raw_bytes(tensor: Tensor) -> np.ndarray:
+    dense = tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return dense.reshape(-1).view(torch.uint8).numpy()
 
 
 def _as_tensor(content: bytes) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.serialization import is_serializable, standalone
+from lockstep.core.serialization import is_serializable, raw_bytes
 from lockstep.core.torch_private import is_transformed
 from lockstep.core.trees import tree_map
 
@@ -122,7 +122,7 @@ def fingerprint(value: Any) -> Any:
     if isinstance(value, Tensor):
         if isinstance(value, nn.Parameter) or value.grad_fn:  # a weight, or derived from one in every pass
             return "a function of the weights"
-        return value.shape, standalone({"": value})[""].reshape(-1).view(torch.uint8).numpy().tobytes()
+        return value.shape, raw_bytes(value).tobytes()
     if isinstance(value, Mapping):
         return [(fingerprint(key), fingerprint(entry)) for key, entry in value.items()]
     if isinstance(value, list | tuple):

@@ -1,5 +1,5 @@
 """Two trainings side by side."""
 
-from lockstep.data.generated import Input, generate
+from lockstep.data.offline import Input, generate
 
 __all__ = ["Input", "generate"]

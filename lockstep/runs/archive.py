@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.core.serialization import on_host
 from lockstep.core.world import ALONE, World
 from lockstep.runs import tensor_files
 from lockstep.runs.checkpoints import Checkpoint, save_checkpoint
@@ -59,12 +60,12 @@ class FolderArchive(Archive):
         self._send()
 
     def save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:
-        tensors = tensor_files.on_host(weights)
+        tensors = on_host(weights)
         header = tensor_files.checked_header(tensors) | {"step": str(step)}
         tensor_files.write(self._folder.weights(stem), tensors, header)
 
     def save_samples(self, exhibits: dict[str, Tensor]) -> None:
-        tensor_files.write(self._folder.path / "exhibits.safetensors", tensor_files.on_host(exhibits))
+        tensor_files.write(self._folder.path / "exhibits.safetensors", on_host(exhibits))
 
     def summarize(self, summary: dict[str, Any]) -> None:
         has_ended = summary["status"] != "running"

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import Divided, Pieces, joined
+from lockstep.core.serialization import on_host
 from lockstep.core.world import ALONE, World
 from lockstep.migration.records import upgrade_notes
 from lockstep.runs import tensor_files
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder
-from lockstep.runs.tensor_files import Damaged, checked_header, on_host
+from lockstep.runs.tensor_files import Damaged, checked_header
 
 log = logging.getLogger(__name__)
 

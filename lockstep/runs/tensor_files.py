@@ -1,7 +1,6 @@
 """safetensors files, written and checked without a second copy of their tensors in memory."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -18,18 +17,6 @@ _HEADER_START = 8  # bytes, which hold its length
 
 class Damaged(Exception):
     """The file is missing, unreadable, cut short, or not what its checksum says."""
-
-
-def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors takes them: dense, contiguous, and each in memory of its own. Only the others are copied."""
-    found = {}
-    storages = set()
-    for name, tensor in tensors.items():
-        dense = tensor.detach().to_dense()
-        storage = dense.untyped_storage().data_ptr()
-        found[name] = dense.to("cpu", copy=storage in storages, memory_format=torch.contiguous_format).contiguous()
-        storages.add(storage)
-    return found
 
 
 def write(path: Path, tensors: dict[str, Tensor], header: dict[str, str] | None = None, durable: bool = False) -> None:

@@ -78,8 +78,10 @@ class BinaryClassification(Classification):
         return F.pad(outputs.reshape(len(outputs), -1, 1), (1, 0))
 
 
-def disagreement(ballots: Tensor) -> Tensor:
-    """The share of pairs of members that choose different classes, from the votes for each class [..., classes]."""
+def disagreement(choices: Tensor, classes: int, voting: Tensor | bool = True) -> Tensor:
+    """The share of pairs of `voting` members that choose different classes, from `choices` [..., members, samples]."""
+    votes = torch.as_tensor(voting).double().expand_as(choices).mT
+    ballots = votes.new_zeros(*votes.shape[:-1], classes).scatter_add_(-1, choices.mT, votes)
     voters = ballots.sum(-1)
     return (voters.square() - ballots.square().sum(-1)) / (voters * (voters - 1)).clamp(min=1)
 
@@ -100,21 +102,18 @@ class _ClassificationAccumulator(MetricAccumulator):
         choices = log_p.argmax(-1)
         self._add_members(voting, -log_p.take_along_dim(labels[None, :, None], -1)[..., 0], choices == labels)
         counted = voting.any(0)
-        ballots = torch.zeros_like(log_p[0], dtype=torch.int64).scatter_add(1, choices.T, voting.T.long())
         log_sum = log_p.where(voting[..., None], -torch.inf).logsumexp(0)
-        self._add_vote(log_sum[counted].double(), ballots[counted].double(), labels[counted])
+        self.totals["disagreement"] += disagreement(choices, len(self._classes), voting)[counted].sum()
+        self._add_vote((log_sum.double() - voting.sum(0).double().log()[:, None])[counted], labels[counted])
 
-    def _add_vote(self, log_sum: Tensor, ballots: Tensor, labels: Tensor) -> None:
+    def _add_vote(self, log_p: Tensor, labels: Tensor) -> None:
         totals = self.totals
-        voters = ballots.sum(-1)
-        log_p = log_sum - voters.log()[:, None]
         confidence, choices = log_p.exp().max(-1)
         hits = (choices == labels).double()
         totals["loss"] -= log_p.take_along_dim(labels[:, None], -1).sum()
         totals["per_class"].index_add_(1, labels, torch.stack([torch.ones_like(hits), hits]))
         bins = (confidence.nan_to_num() * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
         totals["overconfidence"].index_add_(0, bins, confidence - hits)
-        totals["disagreement"] += disagreement(ballots).sum()
 
     def scores(self) -> Scores:
         totals = self.totals

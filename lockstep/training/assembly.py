@@ -9,9 +9,8 @@ from lockstep.core.errors import UserError, some
 from lockstep.core.randomness import member_seed
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
-from lockstep.data.loader import BatchLoader, BatchSource, bytes_per_member
-from lockstep.data.sampling import Sampler, Stream
-from lockstep.data.users_loader import UsersLoader
+from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, bytes_per_member
+from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine
 from lockstep.engines.member_parallel import MemberParallelEngine, own_members

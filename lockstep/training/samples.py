@@ -63,9 +63,7 @@ class EvalSamples:
         """`outputs` are shaped [members, samples, outputs]. They and the labels are on the CPU."""
         runs = len(self._voting)
         inputs = leaves(batch)[0]
-        plain = (
-            isinstance(batch, Tensor) and batch.dtype == torch.float32
-        )  # so that a grid of points can stand in for it
+        plain = isinstance(batch, Tensor) and batch.dtype == torch.float32  # for which a grid of points can stand in
         self._batch_size = max(self._batch_size, len(labels))
         self._device = inputs.device
         lots = _lots(inputs).expand(runs, -1)
@@ -122,10 +120,8 @@ class EvalSamples:
 
     def _disagreement(self, logits: Tensor) -> Tensor:
         """The share of pairs of members that choose different classes, [runs, samples]."""
-        choices = logits.max(-1).indices.unflatten(0, self._voting.shape).mT
-        ballots = torch.zeros(*choices.shape[:2], self._classes)
-        ballots.scatter_add_(2, choices, self._voting[:, None].float().expand_as(choices))
-        return disagreement(ballots)
+        choices = logits.max(-1).indices.unflatten(0, self._voting.shape)
+        return disagreement(choices, self._classes, self._voting[..., None]).float()
 
     def _count(self, pairs: Tensor, counts: Tensor) -> None:
         self._pairs, places = torch.cat([self._pairs, pairs]).unique(return_inverse=True)

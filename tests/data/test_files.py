@@ -19,7 +19,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from lockstep.core.errors import UserError
-from lockstep.data import cifar, mnist, offline
+from lockstep.data import offline, published
 from lockstep.data.dataset import Split, hold_out
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
@@ -82,7 +82,7 @@ def server(monkeypatch):
 
 
 @pytest.mark.parametrize("files", [IDX, GZIPPED, {f"{n}.gz": c for n, c in IDX.items()}], ids=["raw", "gz", "misnamed"])
-@pytest.mark.parametrize(("load", "name"), [(mnist.mnist, "MNIST"), (mnist.fashion_mnist, "FashionMNIST")])
+@pytest.mark.parametrize(("load", "name"), [(published.mnist, "MNIST"), (published.fashion_mnist, "FashionMNIST")])
 def test_idx_files_are_read_where_they_lie(tmp_path, files, load, name):
     place(tmp_path / name / "raw", files)
     assert_is_the_sample(load(tmp_path, download=False))
@@ -102,12 +102,12 @@ def test_idx_files_are_read_where_they_lie(tmp_path, files, load, name):
 def test_a_damaged_idx_file_is_named(tmp_path, content):
     place(tmp_path / "MNIST/raw", IDX | {"train-images-idx3-ubyte": content})
     with pytest.raises(UserError, match=r"train-images-idx3-ubyte.*Replace"):
-        mnist.mnist(tmp_path, download=False)
+        published.mnist(tmp_path, download=False)
 
 
 def test_four_jobs_on_an_empty_cache_download_once(tmp_path, server):
     with ThreadPoolExecutor(4) as pool:
-        for data in pool.map(lambda _: mnist.mnist(tmp_path, download=True), range(4)):
+        for data in pool.map(lambda _: published.mnist(tmp_path, download=True), range(4)):
             assert_is_the_sample(data)
     assert len(server.requests) == 4
 
@@ -116,21 +116,21 @@ def test_four_jobs_on_an_empty_cache_download_once(tmp_path, server):
 def test_a_broken_download_leaves_nothing_cached(tmp_path, server, spoil):
     server.spoil = lambda path, content: spoil(content) if "t10k-labels" in path else content
     with pytest.raises(UserError, match=r"(?s)download failed.*MNIST/raw/.*data=digits needs no download"):
-        mnist.mnist(tmp_path, download=True)
+        published.mnist(tmp_path, download=True)
     assert [path for path in tmp_path.rglob("*") if path.suffix != ".lock"] == []
     server.spoil = lambda _, content: content
-    assert_is_the_sample(mnist.mnist(tmp_path, download=True))
+    assert_is_the_sample(published.mnist(tmp_path, download=True))
 
 
 def test_a_silent_server_is_given_up_on(tmp_path, server, monkeypatch):
-    monkeypatch.setattr("lockstep.data.download._TIMEOUT_SECONDS", 0.02)
+    monkeypatch.setattr("lockstep.data.published._TIMEOUT_SECONDS", 0.02)
     with pytest.raises(UserError, match="timed out"):
-        mnist.mnist(tmp_path, download=True)
+        published.mnist(tmp_path, download=True)
 
 
 def test_nothing_is_fetched_when_that_is_forbidden(tmp_path, server):
     with pytest.raises(UserError, match=r"data\.download is false"):
-        mnist.mnist(tmp_path, download=False)
+        published.mnist(tmp_path, download=False)
     assert server.requests == []
 
 
@@ -147,12 +147,12 @@ def test_torchvisions_cifar_archive_is_unpacked_and_read(tmp_path, monkeypatch, 
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
     with pytest.raises(UserError, match="fails its MD5 check"):
-        cifar.cifar(classes, tmp_path, download=False)
+        published.cifar(classes, tmp_path, download=False)
     for key in ("train_list", "test_list"):
         monkeypatch.setattr(dataset, key, [[name, md5(batch)] for name, _ in getattr(dataset, key)])
     monkeypatch.setattr(dataset, "meta", dataset.meta | {"md5": md5(meta)})
     monkeypatch.setattr(dataset, "tgz_md5", md5((tmp_path / dataset.filename).read_bytes()))
-    data = cifar.cifar(classes, tmp_path, download=False)
+    data = published.cifar(classes, tmp_path, download=False)
     assert torch.equal(data.test.inputs, torch.from_numpy(pixels).view(2, 3, 32, 32))
     assert (data.test.labels.tolist(), data.classes[3]) == ([3, 1], "c3")
     assert data.prepare(torch.tensor([0, 255], dtype=torch.uint8)).tolist() == [-1, 1]
@@ -163,12 +163,12 @@ def test_cifar_as_folders_of_images_keeps_its_own_normalisation(tmp_path):
         for n in range(10):
             (folder := tmp_path / "cifar10" / split / f"class{n}").mkdir(parents=True)
             Image.new("RGB", (32, 32), (n, 0, 255)).save(folder / "a.png")
-    data = cifar.cifar(10, tmp_path, download=False)
+    data = published.cifar(10, tmp_path, download=False)
     assert data.test.inputs[:, 0, 0, 0].tolist() == data.test.labels.tolist() == list(range(10))
     assert data.prepare(data.train.inputs)[0, 1:, 0, 0].tolist() == [-1, 1]
     (tmp_path / "cifar10/test").rename(tmp_path / "cifar10/val")
     with pytest.raises(UserError, match="should have train/ and test/ alone, with 10 classes"):
-        cifar.cifar(10, tmp_path, download=False)
+        published.cifar(10, tmp_path, download=False)
 
 
 def test_the_digits_are_those_that_scikit_learn_loads():

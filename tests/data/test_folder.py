@@ -11,7 +11,7 @@ from PIL import Image
 
 from lockstep.core.errors import UserError
 from lockstep.data import cache, images
-from lockstep.data.folder import image_folder
+from lockstep.data.images import image_folder
 from lockstep.data.splitting import Holdout
 
 

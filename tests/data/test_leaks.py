@@ -14,7 +14,7 @@ from sklearn.datasets import load_iris
 from torch.utils.data import TensorDataset
 
 from lockstep import UserError
-from lockstep.data.sampling import Sampler
+from lockstep.data.loader import Sampler
 from tests.support import MLP, run, same_bits, weights
 
 BY_HEART = "model=mlp model.hidden=[64] optimizer=adam optimizer.lr=0.02 train.batch_size=1000 train.epochs=30"

@@ -7,8 +7,7 @@ from PIL import Image
 from lockstep.data import offline
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet, Split, hold_out
-from lockstep.data.loader import BatchLoader
-from lockstep.data.sampling import Sampler, Stream
+from lockstep.data.loader import BatchLoader, Sampler, Stream
 from tests.support import MLP, run, training, weights
 
 SIZE = 23

@@ -15,10 +15,9 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import permuted
 from lockstep.core.world import ALONE, World
-from lockstep.data import documents, shakespeare
+from lockstep.data import documents, published
 from lockstep.data.augment import Augmentation
-from lockstep.data.loader import BatchLoader
-from lockstep.data.sampling import Sampler, Stream
+from lockstep.data.loader import BatchLoader, Sampler, Stream
 from lockstep.data.vocabulary import Vocabulary
 from tests import texts
 from tests.texts import CHARACTERS, CONTEXT, TEXT, Padded, corpus, own, read, whole, write
@@ -165,21 +164,21 @@ def test_an_id_beyond_the_vocabulary_and_a_folder_of_both_kinds_are_refused():
 def test_shakespeare_is_downloaded_and_kept_only_if_it_is_whole(monkeypatch, caplog):
     root = Path("root")
     with pytest.raises(UserError, match=r"(?s)data.download is false.*tinyshakespeare.txt"):
-        shakespeare.shakespeare(root, download=False)
+        published.shakespeare(root, download=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(shakespeare, "URL", f"http://127.0.0.1:{server.server_port}/text.txt")
-        monkeypatch.setattr(shakespeare, "MD5", hashlib.md5(TEXT.encode()).hexdigest())
+        monkeypatch.setattr(published, "PLAYS_URL", f"http://127.0.0.1:{server.server_port}/text.txt")
+        monkeypatch.setattr(published, "PLAYS_MD5", hashlib.md5(TEXT.encode()).hexdigest())
         write(TEXT[:-1])
         with pytest.raises(UserError, match="download failed"):
-            shakespeare.shakespeare(root, download=True)
-        assert shakespeare.location(root) is None
+            published.shakespeare(root, download=True)
+        assert published.locations(root)["shakespeare"] is None
         write()
-        assert shakespeare.shakespeare(root, download=True).read_bytes() == TEXT.encode()
+        assert published.shakespeare(root, download=True).read_bytes() == TEXT.encode()
         server.shutdown()
     assert "not the usual text" not in caplog.text
-    shakespeare.shakespeare(write("another", "root/tinyshakespeare.txt").parent, download=False)
+    published.shakespeare(write("another", "root/tinyshakespeare.txt").parent, download=False)
     assert "not the usual text" in caplog.text
 
 

@@ -9,8 +9,7 @@ from torch.utils.data import TensorDataset
 
 from lockstep import UserError
 from lockstep.experiments.builders.datasets import build_data
-from lockstep.experiments.builders.losses import build_loss
-from lockstep.experiments.builders.metrics import build_metric
+from lockstep.experiments.builders.losses import build_loss, build_metric
 from tests.support import MLP, config, run
 
 HERE = "tests.experiments.test_own_task"

@@ -13,7 +13,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.pieces import joined
 from lockstep.core.world import ALONE
 from lockstep.data.augment import Augmentation
-from lockstep.experiments.builders.engines import build_sharding
+from lockstep.experiments.builders.machine import build_sharding
 from lockstep.runs.checkpoints import load_checkpoint
 from tests import library
 from tests.library import ADAMW, AWKWARD, LAMB, LENET, PLAIN_SGD, VIT, dynamic, images, precision, seeded, trained

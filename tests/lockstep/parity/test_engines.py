@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from lockstep.core.world import ALONE
-from lockstep.data.described import described
-from lockstep.data.generated import Input
+from lockstep.data.offline import Input, described
 from lockstep.engines import data_parallel
 from lockstep.engines.learner import Learner
 from lockstep.engines.plain import PlainEngine

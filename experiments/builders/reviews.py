@@ -1,4 +1,4 @@
-"""The generated text that a language model's summary and page show."""
+"""What a run adds to its summary at its end: a language model's text, or a sharded matmul's error."""
 
 import logging
 from functools import partial
@@ -12,6 +12,8 @@ from lockstep.core.errors import describe
 from lockstep.data.dataset import Split
 from lockstep.data.next_tokens import token_ids
 from lockstep.engines.engine import BY_REPLICA
+from lockstep.experiments.builders.training import build
+from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import Gpt, Hf
 from lockstep.modules.tensors import load_stored_state_dict
@@ -23,6 +25,13 @@ log = logging.getLogger("lockstep.build")
 _PROMPT = 16  # tokens
 _CHARACTERS, _TOKENS = 256, 64  # that are generated
 _TEMPERATURE = 0.8
+_PLAIN: dict[str, Any] = {
+    "precision": {"name": "fp32", "backend": "auto", "level": None},
+    "accelerator": {"name": "cpu"},
+    "launcher": {"name": "local", "timeout": 600},
+}
+_NO_LAYOUT = {"replicas": 1, "inputs": {"kind": "none"}, "weights": [], "iterations": 1}
+_NO_LAYOUT |= {"reduction": "mean", "outputs": "final", "read_back": "group"}
 
 
 def takes_any_length(config: Config) -> bool:
@@ -55,3 +64,21 @@ def _prompt(split: Split) -> list[int]:
     if isinstance(inputs, dict) and "attention_mask" in inputs:
         real &= inputs["attention_mask"][0].bool()
     return token_ids(inputs)[0, real][:_PROMPT].tolist()
+
+
+def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tensor]) -> dict[str, Any]:
+    """Train `model=gemm` again, whole, in fp32 on the CPU, and give the largest difference in W as `max_error`."""
+    values: dict[str, Any] = config.plain() | _PLAIN
+    values["layout"] |= _NO_LAYOUT
+    values["train"] |= {"compile": False}
+    values["schedule"]["warmup_steps"] *= config.layout.iterations
+    logging.disable(logging.INFO)
+    try:
+        whole = build([validate(values)])
+    finally:
+        logging.disable(logging.NOTSET)
+    for step in range(1, steps * config.layout.iterations + 1):
+        whole.engine.step(whole.loader.batch(step), step)
+    expected = whole.engine.weights()["W"][0]
+    shards = weights["W"][0].cpu()
+    return {"max_error": (torch.cat(list(shards.reshape(-1, *shards.shape[-2:])), 1) - expected).abs().max().item()}

@@ -1,6 +1,7 @@
-"""The labels of a user's Dataset, and the task that follows from them."""
+"""A sample of a user's Dataset: its inputs, its label and the task that follows, and the hash by which it is known."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
+from lockstep.data.splitting import OFTEN, hash_of
 
 MAX_CLASSES = 100_000
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -95,3 +97,39 @@ def _classes(numbers: Tensor, names: Any) -> Labels:
             "It needs at least two, and in `classes`, if it has that, a name for each."
         )
     return Labels(numbers, classes, "classification")
+
+
+def input_values(sample: Any) -> list[np.ndarray]:
+    """All of a sample but a label of one number."""
+    inputs, label = inputs_and_label(sample, "A sample")
+    return list(values_in(inputs if is_number(label) else sample))
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Tensor | np.ndarray) and value.ndim == 0)
+
+
+def input_hashes(samples: Iterable[Any]) -> np.ndarray:
+    return np.array([hash_of(input_values(sample)) for sample in samples], np.uint64)
+
+
+def telling_copies(under_one_seed: np.ndarray, as_drawn: np.ndarray) -> np.ndarray:
+    """Under one seed, copies get the same transforms. But so do samples that are generated from little else."""
+    return as_drawn if OFTEN * len(np.unique(under_one_seed)) <= len(as_drawn) else under_one_seed
+
+
+def values_in(value: Any) -> Iterator[np.ndarray]:
+    """The numbers and texts in a sample, whatever holds them."""
+    if isinstance(value, Tensor):
+        yield value.detach().cpu().to_dense().real.double().numpy().ravel()
+    elif isinstance(value, str | bytes):
+        yield np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
+    elif isinstance(value, Mapping | list | tuple):
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from values_in(entry)
+    elif hasattr(value, "to_dict"):  # as a graph of PyTorch Geometric has
+        yield from values_in(value.to_dict())
+    elif (array := np.asarray(value)).dtype.kind in "biuf":
+        yield array.ravel()
+    elif hasattr(value, "__dict__"):
+        yield from values_in(vars(value))
