@@ -33,11 +33,11 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     accelerator = config.accelerator
     layout = config.layout.built(config.train.accumulate)
     members = training.members
-    learner = training.execution.learner
+    functional = training.execution.functional
     assert isinstance(accelerator, Ipu | Cuda)
     assert accelerator.python
     assert config.worker
-    assert learner
+    assert functional
     if world.size > 1 and config.zero_stage is None:
         raise UserError(f"{config.worker} cannot join these {world.size} ranks. Start one process.")
     if members.info.moving and layout.replicas * world.size > 1:
@@ -63,8 +63,8 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
         device = accelerator.index + (own.local_rank if own else 0)
         settings = {
             "level": config.precision.level,
-            "layers": list(learner.network.layers),
-            "bf16": learner.network.precision.half is not None,
+            "layers": list(functional.network.layers),
+            "bf16": functional.network.precision.half is not None,
             "device": device,
             "zero": zero_settings(config, world.size),
             "ranks": world.size,
@@ -76,10 +76,10 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     worker.call("start", task=vars(_task(config, training, spec, optimizer)), **settings)
 
     def rate(done: int) -> float:
-        return config.optimizer.lr * members.settings.schedule.host_factor(done, members.limits(0).warmup_steps)
+        return config.optimizer.lr * members.settings.schedule.at(done, members.limits(0).warmup_steps)
 
-    seeds = StepSeeds(members.models.seed(0), learner.network.device, world.rank)
-    return WorkerEngine(worker, training.engine, learner, rate, seeds, layout if config.layout.used else None, world)
+    seeds = StepSeeds(members.models.seed(0), functional.network.device, world.rank)
+    return WorkerEngine(worker, training.engine, functional, rate, seeds, layout if config.layout.used else None, world)
 
 
 def _task(config: Config, training: Training, spec: ModelSpec, lasting: ScheduledOptimizer) -> WorkerTask:

@@ -1,7 +1,13 @@
-"""One model on several ranks, through torch's DistributedDataParallel with its buckets and its overlap."""
+"""What the ranks that divide a batch add up.
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+One model's gradients go through torch's DistributedDataParallel, with its buckets and its overlap. That hooks into
+`.grad`, which neither a stack nor an FP8 gradient has, so those travel after the passes, with the loss and the buffers.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,10 +17,86 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lockstep.core.batch import BatchShard
 from lockstep.core.errors import UserError
+from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import World
-from lockstep.engines.all_reduce import BufferAverage, all_reduce_observed
-from lockstep.engines.step import Observed
+from lockstep.engines.step import Gradients, MicroBatch, Observed
 from lockstep.precision.network import Network
+from lockstep.precision.storage import Packed, Stored, sum_fp8, zero_gradient
+
+
+class BufferAverage:
+    """Makes running statistics their mean over the ranks. The ranks add up changes, so constants keep their bits."""
+
+    def __init__(self, named_buffers: Callable[[], Iterable[tuple[str, Tensor]]], share: float) -> None:
+        """Create it before the passes. `share` is this rank's, of the mean."""
+        self._named_buffers = named_buffers
+        self._share = share
+        self._before = {name: buffer.clone() for name, buffer in self._floats().items()}
+        self._kept: dict[str, Tensor] = {}  # after the passes
+        self._new: dict[str, Tensor] = {}
+
+    def _floats(self) -> dict[str, Tensor]:
+        return {name: b for name, b in self._named_buffers() if b.is_floating_point() and not b.is_sparse}
+
+    def _change(self, buffer: Tensor, before: Tensor) -> Tensor:
+        return torch.where(buffer == before, 0, (buffer - before) * self._share)
+
+    def changes(self) -> list[Tensor]:
+        """This rank's terms. They are zero for a buffer that a pass has resized."""
+        for name, buffer in self._floats().items():
+            is_kept = name in self._before and buffer.shape == self._before[name].shape
+            (self._kept if is_kept else self._new)[name] = buffer
+        return [
+            self._change(self._kept[name], before) if name in self._kept else torch.zeros_like(before)
+            for name, before in self._before.items()
+        ]
+
+    def apply(self, sums: Sequence[Tensor]) -> None:
+        for (name, before), change in zip(self._before.items(), sums, strict=True):
+            if name in self._kept:
+                # Where a running minimum has left its initial infinity, there is no change to add.
+                self._kept[name].copy_(torch.where(change.isfinite(), before + change, self._kept[name]))
+
+    def average_new(self, world: World) -> None:
+        """Average the buffers that a pass has created or resized, where the ranks agree on their shapes."""
+        everywhere = world.gather({n: b.shape for n, b in self._new.items()}) if world.any(bool(self._new)) else []
+        for name, buffer in self._new.items():
+            if all(shapes.get(name) == buffer.shape for shapes in everywhere):
+                first = world.broadcast(buffer)
+                buffer.copy_(first + world.sum(self._change(buffer, first)))
+
+
+@torch.no_grad()
+def all_reduce(
+    gradients: Gradients,
+    weights: Mapping[str, Stored],
+    buffers: BufferAverage,
+    world: World,
+    summed: Mapping[str, Any] = {},
+) -> Gradients:
+    """The whole batch's loss, count and amaxes, and the gradients of those `weights` that some rank has reached.
+
+    Any tensor may have the member axis first. All that is in fp32 travels in one message, with the buffers' changes
+    and without the gradients that have been `summed` already.
+    """
+    grads, observed = gradients
+    unsent = [name for name in weights if name not in summed]
+    filled = {name: grads[name] if name in grads else zero_gradient(weights[name]) for name in unsent}
+    plain = {name: grad.to_dense() for name, grad in filled.items() if isinstance(grad, Tensor)}
+    packed = {name: grad for name, grad in filled.items() if isinstance(grad, Packed)}
+    flags = [torch.tensor([name in grads for name in weights]).to(observed.loss, non_blocking=True)] if weights else []
+    counted = torch.zeros_like(observed.loss) + observed.counted
+    terms: Any = (observed.loss, counted, flags, plain, buffers.changes(), observed.numbers)
+    sums = iter(world.sum_all(leaves(terms)))
+    loss, count, flags, totals, changes, numbers = tree_map(lambda _: next(sums), terms)
+    buffers.apply(changes)
+    readings = [world.max(torch.cat(observed.readings, -3).amax(-3, keepdim=True))] if observed.readings else []
+    if packed:
+        totals |= zip(packed, sum_fp8(list(packed.values()), world), strict=True)
+    totals |= summed
+    if len(grads) < len(weights):  # only then must the host wait for the answer
+        totals = {name: totals[name] for name, ranks in zip(weights, flags[0].tolist(), strict=True) if ranks}
+    return Gradients(totals, Observed(loss, count, readings, observed.activations, numbers))
 
 
 class DataParallel:
@@ -43,19 +125,39 @@ class DataParallel:
         if self._ddp:
             self._ddp.broadcast_buffers = False  # they are averaged instead
             self._ddp.register_comm_hook(None, _sum_bucket)
-        self.forward = self._ddp or network
 
-    @contextmanager
-    def micro_batch(self, first: bool, last: bool) -> Iterator[None]:
-        """Around a forward and backward pass. Only that of the last micro-batch sends gradients."""
-        if first:
-            self._buffers = BufferAverage(dict(self._network.model.named_buffers()))
+    def gradients(
+        self,
+        passes: Callable[[Callable[[MicroBatch], Gradients]], Gradients],
+        autograd: Callable[..., Gradients],
+        stored: Mapping[str, Stored],
+        shard: BatchShard,
+    ) -> Gradients:
+        """Make the `passes` of a step, and leave the whole batch's gradients where `autograd` does."""
+        buffers = BufferAverage(self._network.model.named_buffers, shard.own / shard.total)
+        packed, observed = passes(partial(self._micro_batch, autograd))
+        trained = {name: w for name, w in self._weights.items() if w.requires_grad or w in self._in_buckets}
+        own: Any = {name: w.grad for name, w in trained.items() if w not in self._without_gradient}
+        summed = {name: w.grad for name, w in trained.items() if w in self._in_buckets}
+        weights = trained | {name: stored[name] for name in self._network.packed}
+        with torch.no_grad():
+            totals, observed = all_reduce(Gradients(own | packed, observed), weights, buffers, self._world, summed)
+            for name, weight in trained.items():
+                total: Any = totals.pop(name, None)
+                weight.grad = total if total is None or name in summed else torch.empty_like(weight).copy_(total)
+            buffers.average_new(self._world)
+            self._share_renormalised_rows()
+        return Gradients(totals, observed)
+
+    def _micro_batch(self, autograd: Callable[..., Gradients], part: MicroBatch) -> Gradients:
+        """Only the last sends gradients."""
         self._reached.clear()
-        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            yield
-        if last:
+        with self._ddp.no_sync() if self._ddp and not part.is_last else nullcontext():
+            gradients = autograd(part, self._ddp)
+        if part.is_last:
             self._without_gradient = {weight for weight in self._weights.values() if weight.grad is None}
             self._complete_buckets([weight for weight in self._in_buckets if weight not in self._reached])
+        return gradients
 
     def _complete_buckets(self, missed: list[nn.Parameter]) -> None:
         if not missed:
@@ -67,30 +169,6 @@ class DataParallel:
         for weight in frozen:
             weight.requires_grad_(False)
 
-    @torch.no_grad()
-    def finish(self, observed: Observed, shard: BatchShard) -> Observed:
-        """Bring together all else that the passes of a step have left on each rank."""
-        share = shard.own / shard.total
-        buffers = dict(self._network.model.named_buffers())
-        others = [w for w in self._weights.values() if w.requires_grad and w not in self._in_buckets]
-        weights = [*self._in_buckets, *others]
-        flags = [weight not in self._without_gradient for weight in weights]
-        terms = [
-            torch.tensor(flags).to(observed.loss, non_blocking=True),
-            *(torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense() for weight in others),
-            *self._buffers.changes(buffers, share),
-        ]
-        observed, (reached, *sums) = all_reduce_observed(observed, terms, self._world)
-        for weight, total in zip(others, sums, strict=False):
-            weight.grad = torch.empty_like(weight).copy_(total)
-        self._buffers.apply(buffers, sums[len(others) :])
-        self._buffers.average_new(buffers, share, self._world)
-        if not all(flags):  # only then must the host wait for the answer
-            for weight, ranks in zip(weights, reached.tolist(), strict=True):
-                weight.grad = weight.grad if ranks else None
-        self._share_renormalised_rows()
-        return observed
-
     def _share_renormalised_rows(self) -> None:
         """With `max_norm`, a forward pass shrinks the rows that it looks up, which differ between the ranks."""
         for table in self._tables:
@@ -100,6 +178,8 @@ class DataParallel:
     @torch.no_grad()
     def check_in_step(self) -> None:
         """Refuse to save one rank's weights for all, if the ranks have come to differ."""
+        if not self._weights:  # a storage level has taken them all
+            return
         self._share_renormalised_rows()
         sums = torch.stack([weight.abs().sum().float().nan_to_num() for weight in self._weights.values()])
         apart = (self._world.max(sums) + self._world.max(-sums) > 1e-5 * self._world.max(sums)).tolist()

@@ -1,8 +1,8 @@
 """The seam between the loop and whatever executes a step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +13,34 @@ from lockstep.core.pieces import Divided
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.world import World
 from lockstep.modules.attributes import ExtraState, write_extra_state
+from lockstep.optim.schedule import Schedule
+from lockstep.precision.tape import Clock
+from lockstep.tasks.task import Task
 
 Predict = Callable[[Inputs], Tensor]  # every member's outputs for the same inputs
 BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
 DELAYED_SCALES = "history/scales"  # in a state, under delayed FP8 scaling
 MODEL_STATE = "serialized/model"  # in a state, if the model has any outside its tensors
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What all members share."""
+
+    task: Task
+    micro_batch: int  # the most samples in one pass
+    schedule: Schedule = field(default_factory=Schedule)
+    ema: float | None = None
+    reads_health: bool = True  # whether an observed step may make a further pass, for the readings of quantised layers
+    health_every: int = 1  # steps
+    last_step: int | None = None
+
+
+class Limits(NamedTuple):
+    """One member's gradient clipping and warm-up."""
+
+    clip_norm: float | None = None
+    warmup_steps: int = 0
 
 
 class Engine(Protocol):
@@ -51,6 +74,46 @@ class Engine(Protocol):
     def load(self, state: dict[str, Tensor]) -> None:
         """Take back what `state` gave."""
 
+    def own_weights(self) -> dict[str, Divided]:
+        """`weights`, without gathering the tensors that the ranks shard."""
+        return dict(self.weights())
+
+    def own_state(self) -> dict[str, Divided]:
+        """`state` in the same way. `load` takes that form too."""
+        return dict(self.state())
+
+    def retire(self, members: range) -> None:
+        """Nothing will read these members again, so the engine may stop stepping them."""
+        return
+
+
+class PhasedEngine:
+    """For a precision with phases: keeps its clock at the step that the engine is taking, or has last taken."""
+
+    def __init__(self, engine: Engine, clock: Clock, updates_per_step: int) -> None:
+        self._engine = engine
+        self._clock = clock
+        self._updates_per_step = updates_per_step  # which a layout's state counts
+
+    def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
+        self._clock.enter(step)
+        return self._engine.step(batch, step, observe)
+
+    def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
+        phase = self._clock.phase
+        self._clock.enter(step)
+        try:
+            return self._engine.find_nonfinite(member, batch, step)
+        finally:
+            self._clock.phase = phase
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        self._engine.load(state)
+        self._clock.enter(int(state["steps"].max()) // self._updates_per_step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
 
 @dataclass(frozen=True)
 class JointPredict:
@@ -69,22 +132,6 @@ def finish_predicting(predict: Predict) -> None:
     """Every rank calls this after its last prediction. If they are joint, it keeps pace until all have finished."""
     while isinstance(predict, JointPredict) and predict.world.any(False):
         predict.predict(predict.example)
-
-
-def own_state(engine: Engine) -> dict[str, Divided]:
-    """The engine's `state`, without gathering the tensors that the ranks shard. `load` takes that form too."""
-    return dict(getattr(engine, "own_state", engine.state)())
-
-
-def own_weights(engine: Engine) -> dict[str, Divided]:
-    """The engine's `weights`, without gathering the tensors that the ranks shard."""
-    return dict(getattr(engine, "own_weights", engine.weights)())
-
-
-def retire(engine: Engine, members: range) -> None:
-    """Tell an engine that nothing will read these members again, so that it may stop stepping them."""
-    if method := getattr(engine, "retire", None):
-        method(members)
 
 
 def model_state(extra_state: ExtraState) -> dict[str, Tensor]:

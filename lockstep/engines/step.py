@@ -1,11 +1,11 @@
-"""What a step does wherever it runs: it passes each micro-batch forward and back, and decides on the update.
+"""A step, wherever it runs: it passes each micro-batch forward and back, decides on the update, and makes it.
 
-Only where the tensors lie, and who applies the update, differs between the engines.
+The engines differ only in where the tensors lie, and in what the ranks exchange between the passes and the update.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,39 +13,20 @@ from torch import Tensor
 
 from lockstep.core import torch_private
 from lockstep.core.batch import BatchShard, Inputs, collated
-from lockstep.core.trees import select
-from lockstep.optim.schedule import Schedule
-from lockstep.precision.loss_scale import LossScale, LossScaling
+from lockstep.core.trees import select, tree_map
+from lockstep.engines.functional import FunctionalModel, Hyperparameters, Number, State, commit
+from lockstep.engines.observers import captured
+from lockstep.engines.update import PlannedUpdate, apply_optimizer, apply_rules, times
+from lockstep.optim.rules import squared_norm
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
+from lockstep.precision.stochastic import pass_key
+from lockstep.precision.storage import Packed, Stored, store_like, unpack
 from lockstep.precision.tape import Operands
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.task import Task
 
-Number = Any  # a float where the host decides, and a tensor where the device does
 Forward = Callable[[Inputs, Operands], Tensor]
-
-
-@dataclass(frozen=True)
-class StepSettings:
-    """What all members share."""
-
-    task: Task
-    micro_batch: int  # the most samples in one pass
-    schedule: Schedule = field(default_factory=Schedule)
-    ema: float | None = None
-    reads_health: bool = True  # whether an observed step may make a further pass, for the readings of quantised layers
-    health_every: int = 1  # steps
-    last_step: int | None = None
-
-    def health_is_due(self, step: int) -> bool:
-        return self.reads_health and (step % self.health_every == 0 or step == self.last_step)
-
-
-class Limits(NamedTuple):
-    """One member's gradient clipping and warm-up."""
-
-    clip_norm: float | None = None
-    warmup_steps: int = 0
 
 
 class Observed(NamedTuple):
@@ -72,25 +53,25 @@ class Observed(NamedTuple):
         return torch.cat(self.readings, 1)[..., 0].amax(1)
 
 
+class Gradients(NamedTuple):
+    weights: dict[str, Stored]  # of those that a pass has reached, still multiplied by the loss scale and the count
+    observed: Observed
+
+
 class MicroBatch(NamedTuple):
     inputs: Inputs
     targets: Tensor
-    share: float = 1.0  # of the whole batch's samples
-    number: int = 0
-    is_last: bool = True
+    operands: Operands
+    factor: Number  # for its loss: the loss scale, times its share of the whole batch's samples
+    is_last: bool
 
 
 class Decision(NamedTuple):
-    alive: Number  # whether the member has not diverged
+    survives: Number  # false if the member diverges in this step
     finite: Number  # whether the gradients are; if not, a dynamic loss scale skips the step
     unscale: Number  # turns the summed gradients into the true ones
     factor: Number  # does that, and clips them
     metrics: dict[str, Number]
-
-
-def times(value: Number, factor: Number) -> Number:
-    """A factor of exactly 1.0 costs no operation."""
-    return value if isinstance(factor, float) and factor == 1 else value * factor
 
 
 def forward_backward(
@@ -115,39 +96,75 @@ def forward_backward(
     return Observed(loss.total.detach(), loss.counted, readings, activations, loss.numbers)
 
 
+def autograd(model: FunctionalModel, part: MicroBatch, *wrapper: Any) -> Gradients:
+    """Ordinary autograd, with which hooks, activation checkpointing and data-dependent branches all work.
+
+    It gives the gradients of packed weights, and adds the others to `.grad`.
+    """
+    inputs, targets, operands, factor, _ = part
+    if operands.sinks:
+        operands = operands._replace(sinks=tree_map(lambda sink: sink.detach().requires_grad_(), operands.sinks))
+    observed = forward_backward(model.network, model.settings.task, inputs, targets, operands, factor, *wrapper)
+    sinks: Any = operands.sinks.items()
+    return Gradients({name: Packed(d.grad, step.grad) for name, (d, step) in sinks if d.grad is not None}, observed)
+
+
 def accumulate(
-    differentiate: Callable[[MicroBatch], Observed],
+    model: FunctionalModel,
+    differentiate: Callable[[MicroBatch], Gradients],
+    shard: BatchShard,
+    state: State,
     inputs: Inputs,
     targets: Tensor,
-    shard: BatchShard,
-    size: int,
-    captures: bool,
-) -> Observed:
-    """Pass this rank's samples in micro-batches of at most `size`, however unevenly they fall into those."""
-    if shard.total <= size and shard.world.size == 1 and not captures:
-        return differentiate(MicroBatch(*collated(inputs, targets)))
+    operands: Operands | None = None,
+) -> Gradients:
+    """This rank's term of the batch's gradients, however unevenly its samples fall into micro-batches."""
+    network = model.network
+    shared = operands or model.operands(state)
+    scale = state.loss_scale.value if network.precision.loss_scaling.enabled else 1.0
+
+    def passed(samples: tuple[Inputs, Tensor], number: int, share: float, is_last: bool) -> Gradients:
+        own = shared
+        if network.stochastic:
+            own = shared._replace(key=pass_key(state.rounding_seed, state.counters["steps"], number, shard.world))
+        return differentiate(MicroBatch(*collated(*samples), own, times(scale, share), is_last))
+
+    if shard.total <= model.settings.micro_batch and shard.world.size == 1 and not network.recorder:
+        return passed((inputs, targets), 0, 1.0, True)
+    grads: dict[str, Stored] = {}
     observed = Observed(0.0, 0.0, [], {}, {})  # type: ignore[arg-type]
-    parts = shard.micro_batches(size)
+    parts = shard.micro_batches(model.settings.micro_batch)
     for number, (samples, share) in enumerate(parts):
-        part = MicroBatch(*collated(*select((inputs, targets), samples)), share, number, number == len(parts) - 1)
-        observed = observed.plus(differentiate(part), number, share)
-    return observed
+        part = passed(select((inputs, targets), samples), number, share, number == len(parts) - 1)
+        observed = observed.plus(part.observed, number, share)
+        for name, grad in part.weights.items():
+            grads[name] = store_like(unpack(grads[name]) + unpack(grad), grad) if name in grads else grad
+        del part  # whose gradients would outlast the next pass
+    return Gradients(grads, observed)
 
 
-def decide(
-    observed: Observed,
-    grad_norm: Number,
-    alive: Number,
-    task: Task,
-    scaling: LossScaling,
-    scale: LossScale,
-    clip_norm: Number | None,
-) -> Decision:
+def collect(model: FunctionalModel, state: State, packed: Gradients) -> Gradients:
+    """After `autograd`, take the other gradients and any new buffers from the network, to which the state is bound."""
+    model.check_frozen()
+    state.buffers.update(model.network.model.named_buffers())
+    grads = {name: w.grad for name, w in state.weights.items() if isinstance(w, Tensor) and w.grad is not None}
+    model.network.zero_grad()
+    return Gradients({name: grad.to_dense() for name, grad in grads.items()} | packed.weights, packed.observed)
+
+
+def bound_gradients(model: FunctionalModel, shard: BatchShard, state: State, *arguments: Any) -> Gradients:
+    """`accumulate` by `autograd`, for a state that is bound to the network."""
+    return collect(model, state, accumulate(model, partial(autograd, model), shard, state, *arguments))
+
+
+def decide(model: FunctionalModel, state: State, observed: Observed, grad_norm: Number, clip_norm: Number) -> Decision:
     """Unscale, check and clip. The loss and `grad_norm` are those of the passes, before the count and the scale."""
+    scaling = model.network.precision.loss_scaling
+    scale = state.loss_scale
     on_host = isinstance(grad_norm, float)
     loss: Number
     loss, counted = (float(observed.loss), float(observed.counted)) if on_host else observed[:2]
-    unscale = reciprocal(counted) if task.counts else 1.0
+    unscale = reciprocal(counted) if model.settings.task.counts else 1.0
     metrics = {"train/loss": times(loss, unscale)}
     if scaling.enabled:
         unscale = unscale / (scale.value.item() if on_host else scale.value)
@@ -155,15 +172,84 @@ def decide(
     metrics["train/grad_norm"] = grad_norm = times(grad_norm, unscale)
     metrics |= {f"train/{name}": value for name, value in observed.numbers.items()}
     factor = unscale
-    if clip_norm is not None:
+    if model.clips:
         allowed = clip_norm / (grad_norm + 1e-6)
         factor = times(min(allowed, 1.0) if on_host else allowed.clamp(max=1), unscale)
     finite = grad_norm < math.inf
-    alive = alive & (abs(loss) < math.inf) & scaling.survives(scale, finite)
-    return Decision(bool(alive) if on_host else alive, finite, unscale, factor, metrics)
+    survives = (abs(loss) < math.inf) & scaling.survives(scale, finite)
+    return Decision(bool(survives) if on_host else survives, finite, unscale, factor, metrics)
 
 
-def captured(observed: Observed, gradients: dict[str, Tensor], decision: Decision) -> dict[str, Tensor]:
-    """What a parity check reads of a step: the layers' outputs, and the gradients before they are clipped."""
-    outputs = {f"output/{name}": output for name, output in observed.activations.items()}
-    return outputs | {f"gradient/{name}": grad * decision.unscale for name, grad in gradients.items()}
+@torch.no_grad()
+def update(
+    model: FunctionalModel,
+    state: State,
+    hyperparameters: Hyperparameters,
+    gradients: Gradients,
+    grad_norm: Number | None = None,
+    optimizer: ScheduledOptimizer | None = None,
+    host_sync: bool = False,
+    closure: Callable[[], Tensor] | None = None,
+    observe: bool = True,
+) -> dict[str, Number]:
+    """Apply the gradients in place, unless the step is skipped or the member has diverged. Return the step's metrics.
+
+    With `host_sync` the host reads that decision, which is free on a CPU and saves a pass over every tensor. So it
+    does for a member's own `optimizer` that cannot skip.
+    """
+    network = model.network
+    scaling = network.precision.loss_scaling
+    member = hyperparameters["member"]
+    counters = state.counters
+    grads, observed = gradients
+    if grad_norm is None:
+        squares = [squared_norm(unpack(grad)) for grad in grads.values()]
+        grad_norm = model.shard_group.sum(torch.stack(squares or [torch.zeros_like(observed.loss)]).sum()).sqrt()
+    survives, finite, unscale, factor, metrics = decide(model, state, observed, grad_norm, member["clip_norm"])
+    counters["alive"] &= survives
+    applied = state.alive & finite
+    condition = bool(applied) if host_sync or (optimizer and not optimizer.can_skip) else applied
+    rate_factor = model.settings.schedule.at(counters["updates"], member["warmup_steps"])
+    if observe:
+        metrics["train/lr"] = times(_peak_rate(member["lr"], optimizer), rate_factor)
+        metrics |= captured(observed.activations, grads, unscale) if network.recorder else {}
+
+    planned = PlannedUpdate(grads, factor, rate_factor, condition)
+    if optimizer is None:
+        metrics |= apply_rules(model, state, hyperparameters, planned)
+    elif condition is not False:
+        apply_optimizer(model, state, optimizer, planned, closure)
+
+    if model.settings.ema and condition is not False:
+        together = bool(optimizer and optimizer.in_place and not model.starts)
+        _average(state, 1 - model.settings.ema, condition, together)
+    if observed.readings:
+        commit(state.history, network.next_history(state.history, observed.amaxes()), condition)
+    counters["steps"] += state.alive
+    # Only a dynamic loss scale skips steps. Without one, a count on the host can stay there, and the schedule with it.
+    counters["updates"] += applied if scaling.dynamic or isinstance(counters["updates"], Tensor) else 1
+    if scaling.dynamic:
+        commit(state.loss_scale, scaling.after(state.loss_scale, torch.as_tensor(finite)), state.alive)
+        metrics["train/skipped_steps"] = counters["steps"] - counters["updates"]
+    return metrics
+
+
+def _peak_rate(initial: Number, optimizer: ScheduledOptimizer | None) -> Number:
+    """A scheduler may have changed that of a member's own optimizer."""
+    if optimizer is None:
+        return initial
+    return torch.full_like(initial, optimizer.peak_rate) if isinstance(initial, Tensor) else optimizer.peak_rate
+
+
+def _average(state: State, share: float, condition: Tensor | bool, together: bool) -> None:
+    """Move the weights' moving average. All tensors `together` take fewer kernels and more memory, and no vmap."""
+    averages = list(state.average.values())
+    weights = (unpack(state.weights[name]) for name in state.average)
+    if not together:
+        for average, weight in zip(averages, weights, strict=True):
+            commit(average, average.lerp(weight, share), condition)
+    elif isinstance(condition, Tensor):
+        steps = torch._foreach_mul(torch._foreach_sub(list(weights), averages), condition * share)
+        torch._foreach_add_(averages, steps)
+    else:
+        torch._foreach_lerp_(averages, list(weights), share)

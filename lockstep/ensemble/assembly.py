@@ -13,9 +13,11 @@ from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
+from lockstep.engines.engine import StepSettings
 from lockstep.engines.memory import Footprint, check_memory
 from lockstep.engines.stack.constants import has_moved_on, snapshot
-from lockstep.engines.step import StepSettings, forward_backward
+from lockstep.engines.stack.engine import StackedEngine
+from lockstep.engines.step import forward_backward
 from lockstep.ensemble.batches import LossSignature
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
@@ -53,21 +55,14 @@ class UserSchedule(Schedule):
         self._on_host = 1.0
         self._on_device = torch.ones((), device=device)
 
-    @property
-    def is_constant(self) -> bool:
-        return False
-
     def move_to(self, done: int) -> None:
         self._on_host = float(self._function(done))
         if not 0 <= self._on_host < math.inf:
             raise UserError(f"schedule({done}) gave {self._on_host}. It must give a factor of 0 or more for the rates.")
         self._on_device.fill_(self._on_host)
 
-    def factor(self, done: Tensor, warmup_steps: Tensor) -> Tensor:
-        return self._on_device
-
-    def host_factor(self, done: int, warmup_steps: int) -> float:
-        return self._on_host
+    def at(self, done: Tensor | int, warmup_steps: Tensor | int) -> Tensor | float:
+        return self._on_device if isinstance(done, Tensor) else self._on_host
 
 
 def assemble(
@@ -135,7 +130,7 @@ def _with_converted_calls(members: MemberFactory, inputs: Inputs, targets: Tenso
 def _say_what_is_slow(members: MemberFactory, execution: Execution) -> None:
     if execution.in_turn not in (None, SLOWER):
         log.warning(f"The members take turns: {execution.in_turn}.")
-    elif execution.learner and execution.learner.groups is None:
+    elif isinstance(execution.engine, StackedEngine) and execution.functional and execution.functional.groups is None:
         log.warning(
             "The members' passes are vmapped, and their optimizers take turns: these optimizers, with these options, "
             "have no one rule that vmap could take."

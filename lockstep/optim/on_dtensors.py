@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.errors import UserError
-from lockstep.core.pieces import Divided, full_tensor, is_dtensor, joined, slice_of
+from lockstep.core.pieces import full_tensor, is_dtensor, slice_of
 from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import tree_map
 from lockstep.optim.rules import SgdRule
@@ -37,31 +37,20 @@ class DTensorOptimizer(ScheduledOptimizer):
     def __init__(
         self, model: nn.Module, make: MakeOptimizer, scheduler: MakeScheduler | None, starts: Mapping[str, int]
     ) -> None:
-        """`starts` says where in each flattened parameter this rank's piece begins."""
+        """`starts` says where in each flattened parameter this rank's piece begins. DTensors have no fused SGD."""
         super().__init__(model, make, scheduler)
         self._starts = starts
-        if not any(isinstance(group.rule, SgdRule) for group in self.groups or ()):  # DTensors have no fused SGD
-            self.fuse()
+        self.work_in_place(fuses=not any(isinstance(group.rule, SgdRule) for group in self.groups or ()))
 
-    def step_on(
-        self,
-        weights: Mapping[str, Tensor],
-        grads: Mapping[str, Tensor],
-        factor: Tensor | float,
-        skip: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """The weights and the gradients are this rank's pieces, which are the parameters' own memory already."""
-        for name, grad in grads.items():
-            _piece(self.parameters[name].grad).copy_(grad)
+    def step(self, *arguments: Any) -> None:
         kind = type(self.optimizer).__name__
         try:
             with self._as_whole_tensors():
-                self.step(factor, skip=skip)
+                super().step(*arguments)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, AssertionError, TypeError) as error:
             raise UserError(f"{kind} fails on FSDP2's DTensors: {error}\nUse engine=ddp.") from error
-        return {}
 
     @contextmanager
     def _as_whole_tensors(self) -> Iterator[None]:
@@ -100,15 +89,12 @@ class DTensorOptimizer(ScheduledOptimizer):
                 rest[number] = {key: value for key, value in own.items() if key not in divided}
         return moments | {OPTIMIZER_STATE: serialize(tree_map(full_tensor, stored))}
 
-    def load_divided(self, state: Mapping[str, Divided]) -> None:
-        """Like `load`, with the member axis still first. Of each moment, only this rank's piece is read."""
-        own = {
-            path: self._cut(tensor, path.split("/", 2)[2]) if path.startswith("moments/") else joined(tensor)[0]
-            for path, tensor in state.items()
-            if path.startswith(("moments/", "parameter_steps/", OPTIMIZER_STATE))
-        }
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Each entry under `moments/` is this rank's piece."""
+        moments = {path: tensor for path, tensor in state.items() if path.startswith("moments/")}
+        own = {**state, **{path: self._placed(piece, path.split("/", 2)[2]) for path, piece in moments.items()}}
         if self.groups is not None:
-            self.load(own)
+            super().load(own)
             return
         stored = deserialize(own[OPTIMIZER_STATE])
         for number, name in self._numbered(stored).items():
@@ -126,16 +112,14 @@ class DTensorOptimizer(ScheduledOptimizer):
             if not (isinstance(value, Tensor) and value.ndim):
                 return value
             if value.shape == weight.shape:
-                return self._cut(value, name)
+                return self._placed(slice_of(value, self._starts[name], _piece(weight).numel()), name)
             return DTensor.from_local(value.to(weight.device), weight.device_mesh)
 
         return tree_map(convert, entry)
 
-    def _cut(self, stored: Divided, name: str) -> Tensor:
-        weight = self.parameters[name]
-        values = slice_of(stored, self._starts[name], _piece(weight).numel())
-        moment = torch.empty_like(weight, dtype=values.dtype)
-        _piece(moment).copy_(values)
+    def _placed(self, piece: Tensor, name: str) -> Tensor:
+        moment = torch.empty_like(self.parameters[name], dtype=piece.dtype)
+        _piece(moment).copy_(piece)
         return moment
 
 

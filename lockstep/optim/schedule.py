@@ -43,10 +43,16 @@ class Schedule:
             ramp = (done + 1).log() / warmup_steps.clamp(min=2).log()
         return torch.where(done < warmup_steps, ramp, factor)
 
-    def host_factor(self, done: int, warmup_steps: int) -> float:
+    def at(self, done: Tensor | int, warmup_steps: Tensor | int) -> Any:
+        """`factor` wherever the count lies: a float for one on the host."""
         if self.is_constant:
             return 1.0
-        return self.factor(*torch.tensor([done, warmup_steps], dtype=torch.float64)).item()
+        if not isinstance(done, Tensor):
+            return self.factor(*torch.tensor([done, warmup_steps], dtype=torch.float64)).item()
+        if isinstance(warmup_steps, Tensor):
+            return self.factor(done, warmup_steps)
+        done = done.double()
+        return self.factor(done, torch.full_like(done, warmup_steps)).float()
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class ScheduledOptimizer:
         self.groups = None if self._schedulers() else read_groups(self.optimizer, names)
         self._rates = [group.get("lr") and float(group["lr"]) for group in self.optimizer.param_groups]
         self._bare_step = None if self.groups is None else bare_step(self.optimizer)
+        self.in_place = False  # whether it steps the parameters that the passes use, or is lent weights for each step
         self.can_skip = False  # on the device, once it is fused
         self._has_modes = all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
         if self._has_modes:
@@ -65,8 +66,11 @@ class ScheduledOptimizer:
         pairs = zip(self.groups or (), self.optimizer.param_groups, strict=False)
         return [own.rule.hyperparameters(group) for own, group in pairs]
 
-    def fuse(self) -> None:
-        """Choose torch's fused kernel where the user has not chosen."""
+    def work_in_place(self, fuses: bool = True) -> None:
+        """It then takes torch's fused kernel, where the user has not chosen."""
+        self.in_place = True
+        if not fuses:
+            return
         for own, group in zip(self.groups or (), self.optimizer.param_groups, strict=False):
             has_kernel = isinstance(own.rule, AdamRule | SgdRule)
             if isinstance(own.rule, SgdRule) and own.rule.momentum:  # on a CPU, stored runs have the unfused bits
@@ -92,11 +96,8 @@ class ScheduledOptimizer:
         if skip is not None:
             self.optimizer.found_inf = skip.float()
             self._start_momenta()
-        if self._bare_step:
-            with torch.set_grad_enabled(False):
-                self._bare_step()
-        else:
-            self.optimizer.step(*[closure] if closure else [])
+        with torch.set_grad_enabled(not self._bare_step):
+            (self._bare_step or self.optimizer.step)(*[closure] if closure else [])
         for group, rate in scaled:
             group["lr"] = rate
 
@@ -106,21 +107,6 @@ class ScheduledOptimizer:
             for weight in group["params"] if group.get("momentum") and group.get("fused") else ():
                 if weight.grad is not None and "momentum_buffer" not in self.optimizer.state[weight]:
                     self.optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-
-    def step_on(
-        self,
-        weights: Mapping[str, Tensor],
-        grads: Mapping[str, Tensor],
-        factor: Tensor | float,
-        skip: Tensor | None = None,
-    ) -> dict[str, Tensor]:
-        """Step weights that lie elsewhere, such as in the rows of a stack. Give their new values."""
-        self.point_at(weights)
-        for name, grad in grads.items():
-            self.parameters[name].grad = torch.empty_like(weights[name]).copy_(grad)
-        self.step(factor, skip=skip)
-        self.optimizer.zero_grad()
-        return {name: self.parameters[name].data for name in weights}
 
     def point_at(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in weights.items():

@@ -18,7 +18,7 @@ from lockstep.core.batch import Batch
 from lockstep.core.trees import select, under
 from lockstep.core.world import World
 from lockstep.engines.engine import MODEL_STATE, Engine
-from lockstep.engines.sequential import ABSENT
+from lockstep.engines.members import ABSENT
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.parity.findings import Finding, Report, report
 from lockstep.parity.noise import RoundingNoise

@@ -64,7 +64,7 @@ def check_training(
         training.engine,
         references,
         reference_optimizer,
-        partial(members.settings.schedule.host_factor, warmup_steps=limits.warmup_steps),
+        partial(members.settings.schedule.at, warmup_steps=limits.warmup_steps),
         limits.clip_norm,
         members.settings.micro_batch,
         tolerances or usual_tolerances(training),

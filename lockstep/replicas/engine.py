@@ -10,19 +10,17 @@ from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import serialize
 from lockstep.core.trees import select, tree_map
-from lockstep.engines.all_reduce import BufferAverage, zero_gradient
-from lockstep.engines.derivatives import bind, health_of, live
-from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, load_model_state, one_member
-from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Engine, Predict, concatenate, load_model_state, one_member
+from lockstep.engines.functional import FunctionalModel, InitialState, State, commit
+from lockstep.engines.observers import health
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack.engine import MemberBlock, StackedEngine
 from lockstep.engines.stack.vmapping import over_members
-from lockstep.engines.state import InitialState, State, commit
-from lockstep.engines.step import Observed
+from lockstep.engines.step import Gradients, Observed, bound_gradients
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import preserved
 from lockstep.optim.rules import squared_norm
-from lockstep.precision.storage import store_like, unpack
+from lockstep.precision.storage import store_like, unpack, zero_gradient
 from lockstep.replicas.layout import shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.tasks.loss import reciprocal
@@ -35,17 +33,17 @@ class _ReplicaStack(StackedEngine):
 
     def __init__(
         self,
-        learner: Learner,
+        model: FunctionalModel,
         start: Callable[[int], InitialState],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool,
-        in_turn: Sequence[Learner],
+        in_turn: Sequence[FunctionalModel],
     ) -> None:
-        size = learner.settings.micro_batch * replicas.layout.accumulate if compile else None
+        size = model.settings.micro_batch * replicas.layout.accumulate if compile else None
         rows = replicas.count
         first = replicas.own.start
-        super().__init__(learner, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
+        super().__init__(model, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
         self.replicas = replicas
         self.losses = torch.zeros(replicas.count)  # in the last update
         self._in_turn = in_turn
@@ -67,7 +65,7 @@ class _ReplicaStack(StackedEngine):
         replicas = self.replicas
         world = self.replicas.world
         layout = self.replicas.layout
-        buffers = BufferAverage(self._running(block.state))
+        buffers = self._buffer_average(block.state, 1 / layout.replicas)
         if self._in_turn:
             grads, own = self._gradients_in_turn(block, shard, inputs, targets)
         else:
@@ -77,9 +75,9 @@ class _ReplicaStack(StackedEngine):
         def everywhere(value: Tensor) -> Tensor:
             return value.expand(replicas.count, *value.shape)
 
-        changes = buffers.changes(block.state.buffers, 1 / layout.replicas)
+        changes = buffers.changes()
         loss, count, *sums = world.sum_all([each.sum(0) for each in (own.loss, own.counted, *changes)])  # type: ignore[union-attr]
-        buffers.apply(block.state.buffers, sums)
+        buffers.apply(sums)
         readings = [everywhere(world.max(torch.cat(own.readings, 2).amax((0, 2), True)[0]))] if own.readings else []
         observed = Observed(
             everywhere(loss / layout.replicas),
@@ -99,10 +97,10 @@ class _ReplicaStack(StackedEngine):
     def _gradients_in_turn(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> Gradients:
         """What vmap would give, from each replica's own live network."""
         rows = []
-        for k, learner in enumerate(self._in_turn):
+        for k, model in enumerate(self._in_turn):
             state = select(block.state, k)
-            bound = bind(learner, state)
-            rows.append(learner.gradients(partial(live, learner), shard, bound, select(inputs, k), targets[k]))
+            bound = model.bind(state)
+            rows.append(bound_gradients(model, shard, bound, select(inputs, k), targets[k]))
             for name, buffer in bound.buffers.items():
                 if name not in state.buffers or buffer.shape != state.buffers[name].shape:
                     raise UserError(
@@ -127,28 +125,29 @@ class _ReplicaStack(StackedEngine):
         if not self._in_turn:
             return super()._health(block, shard, inputs, targets)
         rows = []
-        for k, learner in enumerate(self._in_turn):
-            state = bind(learner, select(block.state, k))
-            with preserved(learner.network.model, parameters=True):
-                rows.append(health_of(learner, partial(live, learner), shard, state, select(inputs, k), targets[k]))
+        for k, model in enumerate(self._in_turn):
+            state = model.bind(select(block.state, k))
+            passes = partial(bound_gradients, model, shard, state, select(inputs, k), targets[k])
+            with preserved(model.network.model, parameters=True):
+                rows.append(health(model, state, passes))
         return concatenate([one_member(row) for row in rows])
 
 
-class ReplicaEngine:
+class ReplicaEngine(Engine):
     """Every rank is given the whole batch. A step is one call: as many updates as the layout has iterations."""
 
     def __init__(
         self,
-        learner: Learner,
+        model: FunctionalModel,
         start: Callable[[int], InitialState],
         seeds: StepSeeds,
         replicas: LocalReplicas,
         compile: bool = False,
-        in_turn: Sequence[Learner] = (),
+        in_turn: Sequence[FunctionalModel] = (),
     ) -> None:
-        """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has a learner `in_turn`."""
-        self._stack = _ReplicaStack(learner, start, seeds, replicas, compile, in_turn)
-        self._learner = in_turn[0] if in_turn else learner
+        """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has a model `in_turn`."""
+        self._stack = _ReplicaStack(model, start, seeds, replicas, compile, in_turn)
+        self._model = in_turn[0] if in_turn else model
         self._vmapped = not in_turn
         self._replicas = replicas
         self._iterations = replicas.layout.iterations
@@ -168,7 +167,7 @@ class ReplicaEngine:
         if not observe:
             return {}
         metrics = loss_metrics(self._all(replicas.returned(torch.stack(losses)[:, None]).T))
-        if self._learner.settings.task.counts and replicas.layout.outputs == "final":
+        if self._model.settings.task.counts and replicas.layout.outputs == "final":
             metrics["train/loss"] = rows["train/loss"][0]  # in which each replica's weighs by its count
         for key, values in rows.items():
             kind, _, name = key.partition("/")
@@ -187,7 +186,7 @@ class ReplicaEngine:
     def predictor(self) -> Predict:
         """Predict with the mean output over the distinct combinations of shards that the replicas hold."""
         layout = self._replicas.layout
-        learner = self._learner
+        model = self._model
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]
         distinct = [holdings.index(holding) for holding in dict.fromkeys(holdings)]
         state = tree_map(
@@ -197,8 +196,8 @@ class ReplicaEngine:
 
         def predict(inputs: Inputs) -> Tensor:
             if self._vmapped:
-                return over_members(learner.predict, in_dims=(0, None))(state, inputs).mean(0, keepdim=True)
-            return torch.stack([learner.predict(select(state, k), inputs) for k in range(len(distinct))]).mean(0, True)
+                return over_members(model.predict, in_dims=(0, None))(state, inputs).mean(0, keepdim=True)
+            return torch.stack([model.predict(select(state, k), inputs) for k in range(len(distinct))]).mean(0, True)
 
         return predict
 
@@ -213,11 +212,11 @@ class ReplicaEngine:
 
     def weights(self) -> dict[str, Tensor]:
         rows = {name: self._all(own) for name, own in self._stack.weights().items()}
-        aliases = self._learner.aliases
+        aliases = self._model.aliases
         weights = {name: self._replicas.by_group(aliases[name], each) for name, each in rows.items()}
         if self._replicas.layout.read_back == "replica":
             weights |= {BY_REPLICA + name: each for name, each in rows.items()}
-        return one_member(self._learner.extra_entries() | weights)
+        return one_member(self._model.extra_entries() | weights)
 
     def state(self) -> dict[str, Tensor]:
         state = {name: rows.cpu() for name, rows in self._stack.state().items()}

@@ -12,11 +12,9 @@ from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, bytes_per_member
 from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
-from lockstep.engines.engine import Engine
-from lockstep.engines.member_parallel import MemberParallelEngine, own_members
+from lockstep.engines.engine import Engine, PhasedEngine, StepSettings
+from lockstep.engines.members import MemberParallelEngine, own_members
 from lockstep.engines.memory import check_memory
-from lockstep.engines.phased import PhasedEngine
-from lockstep.engines.step import StepSettings
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED

@@ -12,18 +12,17 @@ from lockstep.core.world import ALONE, World
 from lockstep.engines.compiling import compile_full_batches, should_replay
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
-from lockstep.engines.functional import FunctionalEngine
-from lockstep.engines.learner import Learner
-from lockstep.engines.member_parallel import own_members
+from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
+from lockstep.engines.members import InTurnEngine, own_members
 from lockstep.engines.memory import Footprint, block_size
-from lockstep.engines.plain import PlainEngine
+from lockstep.engines.plain import ModelEngine, PlainEngine
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.sequential import InTurnEngine
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.engines.stack.kernels.mode import FEWEST_BYTES
 from lockstep.engines.stack.narrow import is_narrow
 from lockstep.engines.stack.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints
+from lockstep.modules.tensors import named_tensors
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
@@ -40,7 +39,7 @@ class Execution:
     engine: Engine
     network: Network  # the first member's, to describe
     compiled: bool
-    learner: Learner | None = None  # of a functional engine
+    functional: FunctionalModel | None = None  # of a functional engine
     in_turn: str | None = None  # why the members or replicas take turns, if they do
     schedulers: dict[int, Any] = field(default_factory=dict)  # the user's, of this rank's members
 
@@ -109,26 +108,30 @@ def _seeds(members: MemberFactory, member: int, world: World) -> StepSeeds:
 def _one_model(members: MemberFactory, member: int, compile: bool, world: World) -> Execution:
     setup = members.setup
     seeds = _seeds(members, member, world)
-    learner = None
-    make_engine: Callable[[], Engine]
-    if members.precision.level or setup.functional:
-        learner = members.learner(members.groups(range(member, member + 1)), member)
-        network = learner.network
-        start = members.start(learner, member)
-        optimizer = start.optimizer
-        make_engine = partial(FunctionalEngine, learner, start, seeds, compile)
+    by_rule = bool(members.precision.level or setup.functional)
+    if by_rule:
+        functional = members.functional(members.groups(range(member, member + 1)), member)
+        start = members.start(functional, member)
+        functional.bind(start.state)
     else:
         model = members.models.create(member).to(setup.device)
         optimizer = members.optimizer(member, model)
-        network = members.network(model)
-        # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
-        parallel = DataParallel(network, world, overlap=not members.info.accumulates_twice) if world.size > 1 else None
-        make_engine = partial(
-            PlainEngine, network, optimizer, members.settings, members.limits(member), seeds, parallel
+        functional = FunctionalModel(
+            members.network(model), members.settings, None, bool(members.limits(member).clip_norm)
         )
+    network = functional.network
+    # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
+    overlap = not (by_rule or members.info.accumulates_twice)
+    parallel = DataParallel(network, world, overlap) if world.size > 1 else None
     if compile:
         compile_full_batches(network, members.settings.micro_batch)
-    return Execution(make_engine(), network, compile, learner, schedulers=_scheduler_of(member, optimizer))
+    if by_rule:
+        engine = ModelEngine(functional, start, seeds, parallel, compile)
+    else:
+        numbers = hyperparameters_of(optimizer, members.limits(member), by_rule=False)
+        start = InitialState(functional.start(named_tensors(model), seeds.seed), numbers, optimizer)
+        engine = PlainEngine(functional, start, seeds, parallel)
+    return Execution(engine, network, compile, functional, schedulers=_scheduler_of(member, start.optimizer))
 
 
 def _scheduler_of(member: int, optimizer: ScheduledOptimizer | None) -> dict[int, Any]:
@@ -136,8 +139,8 @@ def _scheduler_of(member: int, optimizer: ScheduledOptimizer | None) -> dict[int
 
 
 def _sharded(members: MemberFactory, compile: bool, world: World) -> Execution:
-    engine, learner, member = sharded_engine(members, _seeds(members, 0, world), compile)
-    return Execution(engine, learner.network, compile, learner, schedulers=_scheduler_of(0, member.optimizer))
+    engine, functional, member = sharded_engine(members, _seeds(members, 0, world), compile)
+    return Execution(engine, functional.network, compile, functional, schedulers=_scheduler_of(0, member.optimizer))
 
 
 def _stacked(
@@ -147,23 +150,23 @@ def _stacked(
     groups = members.groups(range(0, setup.size, len(setup.members)))
     first = members.prepared(0)
     like = fingerprints(first)
-    learner = members.learner_of(first, groups)
+    functional = members.functional_of(first, groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
-    start = partial(members.start, learner, like=like)
+    start = partial(members.start, functional, like=like)
     block = block_size(footprint, setup.device, len(own), in_cache=narrow)
     seeds = [_seeds(members, member, world) for member in own]
     replays = compiled_size is None and should_replay(setup.compile, setup.device, members.settings.last_step)
-    engine = StackedEngine(learner, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow, replays)
-    return Execution(engine, learner.network, compiled_size is not None, learner)
+    engine = StackedEngine(functional, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow, replays)
+    return Execution(engine, functional.network, compiled_size is not None, functional)
 
 
 def _replicas(members: MemberFactory, compile: bool, world: World, in_turn: str | None = None) -> Execution:
     assert members.setup.layout
     replicas = LocalReplicas(members.setup.layout, world)
-    learner = members.learner(members.groups(range(1)))
-    own = [members.learner(learner.groups, 0, r) for r in range(replicas.own.start, replicas.own.stop) if in_turn]
+    functional = members.functional(members.groups(range(1)))
+    own = [members.functional(functional.groups, 0, r) for r in range(replicas.own.start, replicas.own.stop) if in_turn]
     for each in own if compile else ():
         compile_full_batches(each.network, members.settings.micro_batch)
-    start = partial(members.start, learner, 0)
-    engine = ReplicaEngine(learner, start, _seeds(members, 0, world), replicas, compile and not in_turn, own)
-    return Execution(engine, learner.network, compile, learner, in_turn)
+    start = partial(members.start, functional, 0)
+    engine = ReplicaEngine(functional, start, _seeds(members, 0, world), replicas, compile and not in_turn, own)
+    return Execution(engine, functional.network, compile, functional, in_turn)

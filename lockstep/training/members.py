@@ -12,14 +12,12 @@ from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
-from lockstep.engines.learner import Learner
+from lockstep.engines.engine import Limits, StepSettings
+from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
 from lockstep.engines.memory import Footprint, within_memory
 from lockstep.engines.stack.kernels.mode import use_stack_kernels
 from lockstep.engines.stack.kernels.rewrites import use_rewrites
 from lockstep.engines.stack.vmapping import CannotVmap
-from lockstep.engines.state import InitialState
-from lockstep.engines.step import Limits, StepSettings
-from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
@@ -162,12 +160,12 @@ class MemberFactory:
             model, self.models.signature(model), precision, device, self.info.calls, setup.capture, self.clock
         )
 
-    def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
-        return self.learner_of(self.prepared(member, replica), groups)
+    def functional(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> FunctionalModel:
+        return self.functional_of(self.prepared(member, replica), groups)
 
-    def learner_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> Learner:
+    def functional_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> FunctionalModel:
         clips = any(job.clip_norm for job in self.setup.jobs)
-        return Learner(self.network(prepared), self.settings, groups, clips)
+        return FunctionalModel(self.network(prepared), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
         """Find parameter groups whose update rules serve the optimizers of all these members, if any do."""
@@ -183,24 +181,26 @@ class MemberFactory:
         return Footprint(state, self.info.activation_bytes * self.settings.micro_batch, data)
 
     def start(
-        self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None
+        self, functional: FunctionalModel, member: int, replica: int = 0, like: dict[str, Any] | None = None
     ) -> InitialState:
         """A member for a functional engine. In a stack its plain attributes must be `like` those of the first."""
-        model = self.models.create(member, replica).to(learner.network.device)
-        hooks = hook_count(model) if learner.groups is None else 0
+        model = self.models.create(member, replica).to(functional.network.device)
+        hooks = hook_count(model) if functional.groups is None else 0
         optimizer = self.optimizer(member, model)
         if like is not None and (differing := first_difference(like, fingerprints(model))):
             raise CannotVmap(f"the members differ in their attribute {differing}")
-        if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(learner.network.shapes):
+        if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(
+            functional.network.shapes
+        ):
             raise CannotVmap("the members train different parameters")
-        if learner.groups is not None:
-            if common_groups([learner.groups, optimizer.groups]) != learner.groups:
+        if functional.groups is not None:
+            if common_groups([functional.groups, optimizer.groups]) != functional.groups:
                 raise CannotVmap("the members' optimizers have different parameter groups")
         elif optimizer.needs_closure or hook_count(model) != hooks:
             reason = f"{type(optimizer.optimizer).__name__} needs a closure, or hooks into the model"
             if like is not None:
                 raise CannotVmap(reason)
             raise UserError(f"{reason}. Train it without a layout or a precision.level.")
-        numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=learner.groups is not None)
-        state = learner.start(named_tensors(model), self.models.seed(member), replica)
-        return InitialState(state, numbers, optimizer if learner.groups is None else None)
+        numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=functional.groups is not None)
+        state = functional.start(named_tensors(model), self.models.seed(member), replica)
+        return InitialState(state, numbers, optimizer if functional.groups is None else None)

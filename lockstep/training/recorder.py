@@ -16,7 +16,7 @@ from lockstep.core.batch import Batch, EvalSplit
 from lockstep.core.errors import describe
 from lockstep.core.pieces import Divided, local_values
 from lockstep.core.world import ALONE, World
-from lockstep.engines.engine import Engine, finish_predicting, own_state, own_weights, retire
+from lockstep.engines.engine import Engine, finish_predicting
 from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
@@ -158,8 +158,8 @@ class Recorder:
         """Each run as it is now. Unless it is wanted `in_full`, with only the scores that a validation has."""
         scores = self._score(step, list(self._splits) if in_full else ["val", "test"], final=in_full)
         exhibits = self._exhibits() if in_full else [{} for _ in self._runs]
-        weights = own_weights(self._engine)
-        state = scored_state(own_state(self._engine), weights)
+        weights = self._engine.own_weights()
+        state = scored_state(self._engine.own_state(), weights)
         return [
             Result(step, scores[index], _of(weights, members), _of(state, members), exhibits[index])
             for index, members in enumerate(self._groups)
@@ -190,7 +190,7 @@ class Recorder:
 
     def save(self, step: int, only_stopped: bool = False) -> None:
         with self._clock.paused():
-            state = own_state(self._engine)
+            state = self._engine.own_state()
             weights = [local_values(tensor) for name, tensor in state.items() if name.startswith("weights/")]
             rows = [w.reshape(len(self._alive), -1) for w in weights if w.itemsize > 1 and w.numel()]
             overflows = sum((~row.isfinite().all(1).cpu() for row in rows), torch.zeros(len(self._alive)))
@@ -235,7 +235,7 @@ class Recorder:
             for index, run, members in self._going(only_stopped):
                 run.finish(found[index], usage)
                 self._alive[members] = False
-                retire(self._engine, range(members.start, members.stop))
+                self._engine.retire(range(members.start, members.stop))
 
 
 def _mean_headline(scores: Sequence[Scores]) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.core.pieces import cut_like, host_copy, joined
 from lockstep.core.trees import select, under
-from lockstep.engines.engine import concatenate, own_state, own_weights
+from lockstep.engines.engine import concatenate
 from lockstep.migration.checkpoints import upgrade_state
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.training.assembly import Training
@@ -23,7 +23,7 @@ def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
     """Load the engine, and leave in each checkpoint only this rank's part of its best weights. That frees the rest."""
     training.engine.load(stored_state(checkpoints, training))
     has_best = any(name.startswith(BEST) for checkpoint in checkpoints for name in checkpoint.tensors)
-    weights = own_weights(training.engine) if has_best else {}
+    weights = training.engine.own_weights() if has_best else {}
     for checkpoint in checkpoints:
         best = under(BEST, checkpoint.tensors)
         checkpoint.tensors.clear()
@@ -33,7 +33,7 @@ def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
 
 def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Any]:
     """The state of an engine that trains these runs together. Only a sharded one is left tensors in pieces."""
-    own = own_state(training.engine)
+    own = training.engine.own_state()
     is_sharded = training.members.setup.shard is not None
     fresh: dict[str, Any] = {name: t.cpu() if isinstance(t, Tensor) else t for name, t in own.items()}
     size = len(fresh["steps"]) // len(checkpoints)

@@ -10,19 +10,16 @@ from lockstep.core.errors import UserError
 from lockstep.core.rank_order import one_rank_at_a_time
 from lockstep.core.world import World
 from lockstep.engines.compiling import compile_full_batches
-from lockstep.engines.learner import Learner
+from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.sharded.engine import ShardedEngine
 from lockstep.engines.sharded.shards import Sharding
-from lockstep.engines.state import InitialState
-from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import hook_count
 from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.on_dtensors import DTensorOptimizer
 from lockstep.optim.rules import LambRule, SgdRule
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.optim.undivided import UndividedOptimizer
 from lockstep.precision.network import Network
 from lockstep.training.members import MemberFactory
 
@@ -32,7 +29,7 @@ _Reading = tuple[list[ParamGroup] | None, dict[str, dict[str, float]]]
 
 def sharded_engine(
     members: MemberFactory, seeds: StepSeeds, compile: bool
-) -> tuple[ShardedEngine, Learner, InitialState]:
+) -> tuple[ShardedEngine, FunctionalModel, InitialState]:
     models = members.models
     setup = members.setup
     sharding = setup.shard
@@ -48,17 +45,18 @@ def sharded_engine(
     optimizer: ScheduledOptimizer | None = None
     if groups is None:
         parts = model, models.job(0).optimizer, setup.scheduler
-        optimizer = DTensorOptimizer(*parts, shards.starts) if sharding.has_dtensors else UndividedOptimizer(*parts)
-    learner = Learner(network, members.settings, groups, clips=bool(models.job(0).clip_norm))
+        optimizer = DTensorOptimizer(*parts, shards.starts) if sharding.has_dtensors else ScheduledOptimizer(*parts)
+    functional = FunctionalModel(
+        network, members.settings, groups, bool(models.job(0).clip_norm), shards.shard_group, shards.starts
+    )
     device = shards.pieces[next(iter(network.shapes))].device  # the host, if DeepSpeed offloads
     tensors = named_tensors(model) | shards.pieces
-    state = learner.start(tensors, seeds.seed, shard_group=shards.shard_group, update_device=device)
-    state.buffers.update(model.named_buffers())
+    state = functional.start(tensors, seeds.seed, update_device=device)
     if compile:
         units = shards.gathering if sharding.divides_weights else None
         compile_full_batches(network, members.settings.micro_batch, units)
     member = InitialState(state, numbers, optimizer)
-    return ShardedEngine(learner, shards, member, shapes, seeds, models.example), learner, member
+    return ShardedEngine(functional, shards, member, shapes, seeds, models.example), functional, member
 
 
 def _undivided(members: MemberFactory, sharding: Sharding) -> tuple[Network, _Reading]:

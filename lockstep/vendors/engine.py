@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import Batch
-from lockstep.core.trees import named_leaves
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import DELAYED_SCALES, Engine, Predict, one_member
-from lockstep.engines.learner import Learner
+from lockstep.engines.functional import FunctionalModel
 from lockstep.engines.seeding import StepSeeds
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
@@ -18,7 +17,7 @@ from lockstep.vendors.process import Worker
 _MIRRORED = ("weights/", "working/", "buffers/", DELAYED_SCALES)
 
 
-class WorkerEngine:
+class WorkerEngine(Engine):
     """`mirror` is the engine that would train this model here. It takes no step: it gets the weights, and predicts.
 
     `rate` gives the learning rate after a number of updates, and `layout` is None without replicas. What the vendor's
@@ -29,7 +28,7 @@ class WorkerEngine:
         self,
         worker: Worker,
         mirror: Engine,
-        learner: Learner,
+        model: FunctionalModel,
         rate: Callable[[int], float],
         seeds: StepSeeds,
         layout: Layout | None,
@@ -37,7 +36,7 @@ class WorkerEngine:
     ) -> None:
         self._worker = worker
         self._mirror = mirror
-        self._learner = learner
+        self._model = model
         self._rate = rate
         self._seeds = seeds
         self._replicas = LocalReplicas(layout or Layout(), ALONE)
@@ -54,7 +53,7 @@ class WorkerEngine:
             return one_member({"train/loss": torch.tensor(torch.nan), "train/lr": lr})
         self._seeds.enter(step)
         inputs, targets = batch.member(0)
-        micro_batches = batch.shard.micro_batches(self._learner.settings.micro_batch)
+        micro_batches = batch.shard.micro_batches(self._model.settings.micro_batch)
         reply = self._worker.call(
             "step",
             inputs=inputs,
@@ -92,7 +91,7 @@ class WorkerEngine:
                 name: torch.stack([row[name] for row in rows]) if self._laid_out else rows[0][name] for name in rows[0]
             }
             if scales := replies[0]["scales"]:
-                state[DELAYED_SCALES] = torch.stack([scales[layer] for layer in self._learner.network.layers])
+                state[DELAYED_SCALES] = torch.stack([scales[layer] for layer in self._model.network.layers])
             self._mirror.load(one_member(state))
             self._stale = False
         return self._mirror
@@ -100,7 +99,7 @@ class WorkerEngine:
     def _row(self, tensors: dict[str, Tensor], replica: int) -> dict[str, Tensor]:
         layout = self._replicas.layout
         shards = {n: t[shards_of(layout, n)[replica]] for n, t in tensors.items() if is_sharded(layout, n)}
-        return named_leaves(self._learner.start(tensors | shards))
+        return self._model.start(tensors | shards).named()
 
     def predictor(self) -> Predict:
         return self._current().predictor()

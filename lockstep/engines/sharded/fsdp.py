@@ -74,9 +74,10 @@ class FsdpShards:
         self._network.set_requires_gradient_sync(last or self._reduce_micro_batches)
         loss.backward()
 
-    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        apply({name: w.grad.to_local().view(-1) for name, w in self._parameters.items() if w.grad is not None})
+    def step(self, apply: Callable[[dict[str, Any]], Any]) -> Any:
+        result = apply({n: w.grad.to_local().view(-1) for n, w in self._parameters.items() if w.grad is not None})
         self._network.zero_grad()
+        return result
 
     def publish(self) -> None:
         """Every forward pass gathers the pieces afresh."""

@@ -1,7 +1,7 @@
 """What the sharded engine asks of a library that divides a model: FSDP2, or DeepSpeed."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ class Shards(Protocol):
 
     shard_group: World  # the ranks that each hold a piece of a tensor
     pieces: dict[str, Tensor]  # this rank's run of each flattened parameter that is divided: the library's own memory
-    starts: dict[str, int]  # where in the flattened parameter it begins
+    starts: dict[str, int]  # where in the flattened parameter it begins; ZeRO-0 leaves each whole, and has none
     gathering: list[nn.Module]  # the modules whose every call is a message between the ranks
 
     def forward(self, inputs: Inputs) -> Tensor: ...
@@ -24,8 +24,8 @@ class Shards(Protocol):
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add to the gradients. `last` is the update's last micro-batch."""
 
-    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        """Call `apply` once, with the pieces of the gradients that there are, averaged over the ranks."""
+    def step(self, apply: Callable[[dict[str, Any]], Any]) -> Any:
+        """Return what `apply` gives for the pieces of the gradients that there are, averaged over the ranks."""
 
     def publish(self) -> None:
         """Take notice of `pieces` that were changed outside a step."""
@@ -44,6 +44,6 @@ class Sharding(Protocol):
 
     @property
     def divides_nothing(self) -> bool:
-        """Whether each rank's piece is a whole tensor, flattened, as under ZeRO-0."""
+        """Whether each rank's piece is the parameter itself, as under ZeRO-0."""
 
     def __call__(self, network: Network, info: ModelInfo) -> Shards: ...

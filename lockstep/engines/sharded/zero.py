@@ -85,14 +85,12 @@ class ZeroShards:
         # Its hooks would keep it, and its buffers, alive through the later jobs of a sweep.
         weakref.finalize(self, self._engine.destroy).atexit = False
         offloads = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
-        self.pieces: dict[str, Tensor] = {}
+        self.pieces: dict[str, Tensor] = {} if self._stage else self._parameters
         self.starts: dict[str, int] = {}
-        for name, weight in (parameters if self._stage == 3 else self._parameters).items():
+        for name, weight in (parameters if self._stage == 3 else self._parameters).items() if self._stage else ():
             piece = weight.new_zeros(0, device="cpu" if offloads else None)
             start = 0
-            if self._stage == 0:
-                piece = weight.view(-1)
-            elif self._stage == 3:  # the last ranks' pieces are padded
+            if self._stage == 3:  # the last ranks' pieces are padded
                 piece = self._master(weight) if weight.requires_grad else weight.ds_tensor
                 start = min(weight.ds_numel, world.rank * len(piece))
                 piece = piece[: weight.ds_numel - start]
@@ -115,23 +113,20 @@ class ZeroShards:
         if not last:
             self._engine.step()  # which only counts the micro-batch
 
-    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        self._optimizer.on_step = lambda buffers: apply(self._gradients(buffers))
+    def step(self, apply: Callable[[dict[str, Any]], Any]) -> Any:
+        results = []
+        self._optimizer.on_step = lambda buffers: results.append(apply(self._gradients(buffers)))
         self._engine.step()
-        if self._optimizer.on_step is not None:  # ZeRO met an overflow, of which the loss scale must hear
-            self._optimizer.on_step = None
-            apply(
-                {
-                    name: torch.full_like(piece, torch.nan)
-                    for name, piece in self.pieces.items()
-                    if name in self._parameters
-                }
-            )
+        self._optimizer.on_step = None
         self._reached.clear()
+        if results:
+            return results[0]
+        # ZeRO met an overflow, of which the loss scale must hear.
+        return apply({name: torch.full_like(self.pieces[name], torch.nan) for name in self._parameters})
 
     def _gradients(self, buffers: list[Any]) -> dict[str, Tensor]:
         if self._stage == 0:
-            return {name: weight.grad.reshape(-1) for name, weight in self._parameters.items() if name in self._reached}
+            return {name: weight.grad for name, weight in self._parameters.items() if name in self._reached}
         (flat,) = buffers
         return {
             name: flat.grad.narrow(0, piece.storage_offset() - flat.storage_offset(), len(piece))

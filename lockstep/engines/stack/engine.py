@@ -1,6 +1,7 @@
 """Many members at once: one member's step, vmapped."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,22 +11,65 @@ from torch import Tensor
 
 from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.trees import Tree, leaves, named_leaves, select, tree_map
-from lockstep.engines.all_reduce import BufferAverage, all_reduce_gradients
+from lockstep.core.trees import Tree, leaves, select, tree_map
 from lockstep.engines.compiling import compiled
-from lockstep.engines.derivatives import functional, health_of, nonfinite_in
-from lockstep.engines.engine import Predict, concatenate, one_member
-from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.data_parallel import BufferAverage, all_reduce
+from lockstep.engines.engine import Engine, Predict, concatenate, one_member
+from lockstep.engines.functional import FunctionalModel, Hyperparameters, InitialState, State, commit
+from lockstep.engines.observers import first_nonfinite, health, health_is_due
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack import narrow
-from lockstep.engines.stack.noise import Generators, as_global
+from lockstep.engines.stack.noise import Generators, as_global, drawing_by_member
 from lockstep.engines.stack.replay import Replay
 from lockstep.engines.stack.tracing import Trace
 from lockstep.engines.stack.vmapping import CannotVmap, over_members
-from lockstep.engines.state import InitialState, State, restore, scored_weights
-from lockstep.engines.update import Hyperparameters, update
+from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, bound_gradients, update
+from lockstep.engines.update import times
 from lockstep.modules.tensors import preserved
 from lockstep.optim.scheduled import ScheduledOptimizer
+
+
+def func_grad(model: FunctionalModel, state: State, noisy: bool, part: MicroBatch) -> Gradients:
+    """Differentiate with `torch.func.grad`, which vmap can take. With `noisy`, each member has its own generator."""
+    reached: set[str] = set()  # `torch.func.grad` gives zeros for the others, on which an optimizer would act
+    recorded: list[dict[str, Tensor]] = []  # to which the backward pass adds, after the loss has returned
+    operands = part.operands
+    reads = operands.probe.shape[-1] > 0
+
+    def note(name: str, grad: Tensor | None) -> None:
+        if grad is not None:
+            reached.add(name)
+
+    def scaled_loss(varied: tuple[Any, ...], buffers: dict[str, Tensor]) -> tuple[Tensor, Any]:
+        weights, sinks = varied[:2]
+        probe = varied[2] if reads else operands.probe
+        for name, leaf in (weights | {name: sink.step for name, sink in sinks.items()}).items():
+            leaf.register_hook(partial(note, name))
+        own = state._replace(weights=weights, buffers=buffers)
+        with drawing_by_member() if noisy else nullcontext():
+            outputs, buffers = model.outputs(own, operands._replace(sinks=sinks, probe=probe), part.inputs)
+            total, count, numbers = model.settings.task.loss(outputs, part.targets)
+        count = count if isinstance(count, Tensor) else torch.full_like(total, count)
+        recorded.append(model.network.activations())
+        return times(total, part.factor), (total, count, numbers, buffers)
+
+    unpacked = {name: weight for name, weight in state.weights.items() if isinstance(weight, Tensor)}
+    varied = (unpacked, operands.sinks, operands.probe)[: 2 + reads]
+    # BatchNorm writes into its buffers, and a frozen member's must stay as they were.
+    copies = tree_map(torch.clone, state.buffers)
+    found, (loss, count, numbers, buffers) = torch.func.grad(scaled_loss, has_aux=True)(varied, copies)
+    if buffers:
+        commit(state.buffers, buffers, state.alive & loss.isfinite())
+    grads = {name: grad for name, grad in (found[0] | found[1]).items() if name in reached}
+    activations = {name: values.clone() for name, values in recorded[0].items()}
+    return Gradients(grads, Observed(loss, count, list(found[2:]), activations, numbers))
+
+
+def member_gradients(
+    model: FunctionalModel, noisy: bool, shard: BatchShard, state: State, *arguments: Any
+) -> Gradients:
+    """`accumulate` for one member under vmap."""
+    return accumulate(model, partial(func_grad, model, state, noisy), shard, state, *arguments)
 
 
 @dataclass(frozen=True)
@@ -37,14 +81,14 @@ class MemberBlock:
     generators: Generators
 
 
-class StackedEngine:
+class StackedEngine(Engine):
     """Members share nothing but code: whatever is computed for one cannot see another."""
 
     _draws_together = False
 
     def __init__(
         self,
-        learner: Learner,
+        model: FunctionalModel,
         start: Callable[[int], InitialState],
         seeds: Sequence[StepSeeds],
         block_size: int,
@@ -58,7 +102,7 @@ class StackedEngine:
         Updates of `compiled_size` samples run compiled, and with `members_last` by the path of `narrow`. With
         `replays`, the others repeat the operations of a recorded one, if that is safe.
         """
-        self._learner = learner
+        self._model = model
         self._noisy = noisy
         self._seeds = seeds[0]
         self._compiled_size = compiled_size
@@ -78,14 +122,14 @@ class StackedEngine:
             self._blocks.append(MemberBlock(rows, state, numbers, optimizers, Generators(seeds[rows], members_last)))
 
     def _stack(self, join: Callable[[Any], Tensor], trees: Sequence[Tree]) -> Any:
-        return tree_map(lambda *values: self._laid_out(join(values).to(self._learner.network.device)), *trees)
+        return tree_map(lambda *values: self._laid_out(join(values).to(self._model.network.device)), *trees)
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         return narrow.members_last(tensor) if self._members_last else tensor
 
     def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
         metrics = {}
-        if observe and self._learner.network.layers and self._learner.settings.health_is_due(step):
+        if observe and health_is_due(self._model, step):
             metrics = concatenate(self._each_block(self._health, batch, step))
         self._irregular = batch.irregular
         results = self._each_block(self._step_block, batch, step)
@@ -115,9 +159,6 @@ class StackedEngine:
         self._compiled.clear()
         return self._with_any_noise(passes)
 
-    def _differentiate(self, *arguments: Any) -> Gradients:
-        return functional(self._learner, *arguments, noisy=self._noisy)  # type: ignore[misc]
-
     def _over_members(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return over_members(function, "different" if self._noisy or self._draws_together else "error")
 
@@ -142,52 +183,50 @@ class StackedEngine:
         return self._last_batch[1]
 
     def _health(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
-        health = self._over_members(partial(health_of, self._learner, self._differentiate, shard))
-        return health(block.state, inputs, targets)
+        def of_member(state: State, *samples: Any) -> dict[str, Tensor]:
+            state = state._replace(buffers=tree_map(torch.clone, state.buffers))
+            return health(self._model, state, partial(self._gradients, shard, state, *samples))
+
+        return self._over_members(of_member)(block.state, inputs, targets)
 
     def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         state = block.state
         world = shard.world
         if world.size == 1 and not block.optimizers:
             return self._mapped(self._whole_step, shard, state, block.hyperparameters, inputs, targets)
-        buffers = BufferAverage(self._running(state) if world.size > 1 else {})
+        buffers = self._buffer_average(state, shard.own / shard.total) if world.size > 1 else None
         gradients = self._mapped(self._gradients, shard, state, inputs, targets)
-        if world.size > 1:
-            changes = buffers.changes(state.buffers, shard.own / shard.total)
-            grads, observed = gradients
-            # Under vmap, every rank reaches the same weights.
-            grads, observed, sums = all_reduce_gradients(grads, observed, grads, changes, world)
-            buffers.apply(state.buffers, sums)
-            gradients = Gradients(grads, observed)
+        if buffers:  # under vmap, every rank reaches the same weights
+            gradients = all_reduce(gradients, gradients.weights, buffers, world)
         return self._update(block, gradients)
 
-    def _running(self, state: State) -> dict[str, Tensor]:
-        """The buffers, without the frozen parameters and the model's caches."""
-        own = self._learner.network.model.named_buffers()
-        return {name: state.buffers[name] for name, _ in own if name in state.buffers}
+    def _buffer_average(self, state: State, share: float) -> BufferAverage:
+        """Of the buffers, without the frozen parameters and the model's caches."""
+        own = self._model.network.model.named_buffers()
+        return BufferAverage({name: state.buffers[name] for name, _ in own if name in state.buffers}.items, share)
 
-    def _gradients(self, shard: BatchShard, state: State, inputs: Inputs, targets: Tensor) -> Gradients:
-        return self._learner.gradients(self._differentiate, shard, state, inputs, targets)
+    def _gradients(self, shard: BatchShard, state: State, *arguments: Any) -> Gradients:
+        return member_gradients(self._model, self._noisy, shard, state, *arguments)
 
     def _whole_step(
         self, shard: BatchShard, state: State, numbers: Hyperparameters, *samples: Any
     ) -> dict[str, Tensor]:
-        return update(self._learner, state, numbers, self._gradients(shard, state, *samples))
+        return update(self._model, state, numbers, self._gradients(shard, state, *samples))
 
     def _update(self, block: MemberBlock, *arguments: Any) -> dict[str, Tensor]:
         trees: tuple[Any, ...] = (block.state, block.hyperparameters, *arguments)
         if not block.optimizers:
-            return over_members(partial(update, self._learner))(*trees)
+            return over_members(partial(update, self._model))(*trees)
         rows = []
-        for k, generator in enumerate(block.generators.on(self._learner.network.device)):
-            apply = partial(update, self._learner, optimizer=block.optimizers[k])
+        for k, generator in enumerate(block.generators.on(self._model.network.device)):
+            apply = partial(update, self._model, optimizer=block.optimizers[k])
             with as_global(generator):  # an optimizer may add noise
                 rows.append(one_member(apply(*select(trees, k))))
         return concatenate(rows)
 
     def _mapped(self, function: Callable[..., Any], shard: BatchShard, state: State, *arguments: Any) -> Any:
         """Call `function` for each member of a block."""
-        network = self._learner.network
+        network = self._model.network
         members = len(state.alive)
         phase = network.tape.clock.phase
         eager = self._over_members(partial(function, shard))
@@ -199,13 +238,13 @@ class StackedEngine:
         # And a check of a recording would draw a step's random numbers twice.
         if self._may_replay and not self._noisy and all(shard.total >= samples for samples, _ in self._replays):
             if (shard.total, phase) not in self._replays:
-                self._replays[shard.total, phase] = Replay(eager, network.model, self._learner.settings.task)
+                self._replays[shard.total, phase] = Replay(eager, network.model, self._model.settings.task)
             return self._replays[shard.total, phase](state, *arguments)
         return eager(state, *arguments)
 
     def _compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Trace:
         """Tracing flattens the transforms into one graph of plain operations, which the compiler takes whole."""
-        with preserved(self._learner.network.model):  # which would keep a fake tensor in a cache
+        with preserved(self._model.network.model):  # which would keep a fake tensor in a cache
             trace = Trace(function, arguments, "fake")
         options = {}
         if self._members_last:
@@ -217,7 +256,7 @@ class StackedEngine:
     def _scored(self, block: MemberBlock) -> State:
         if not block.optimizers:
             return block.state
-        rows = [scored_weights(select(block.state, k), own) for k, own in enumerate(block.optimizers)]
+        rows = [select(block.state, k).scored_weights(own) for k, own in enumerate(block.optimizers)]
         return block.state._replace(average=tree_map(lambda *weights: torch.stack(weights), *rows))
 
     def predictor(self) -> Predict:
@@ -225,9 +264,9 @@ class StackedEngine:
 
         def predict(inputs: Inputs) -> Tensor:
             # Nothing is kept for a backward pass, so four times a step's samples fit in the same room.
-            room = 4 * len(states[0].alive) * self._learner.settings.micro_batch
+            room = 4 * len(states[0].alive) * self._model.settings.micro_batch
             mapped = over_members(
-                self._learner.predict, in_dims=(0, None), chunk_size=max(1, room // len(leaves(inputs)[0]))
+                self._model.predict, in_dims=(0, None), chunk_size=max(1, room // len(leaves(inputs)[0]))
             )
             return torch.cat([mapped(tree_map(Tensor.contiguous, state), inputs) for state in states])
 
@@ -236,25 +275,26 @@ class StackedEngine:
     def diverged_at(self) -> Tensor:
         alive = torch.cat([block.state.alive for block in self._blocks])
         if alive.is_cpu and alive.all():  # `Ensemble` asks in every step
-            return torch.zeros_like(alive, dtype=self._blocks[0].state.steps.dtype)
+            return torch.zeros_like(alive, dtype=torch.int64)
         return torch.cat([block.state.diverged_at() for block in self._blocks])
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
         block = self._block_of(member)
         state = tree_map(lambda t: t[member - block.members.start].contiguous().clone(), block.state)
-        return nonfinite_in(self._learner, batch.shard, state, *batch.member(member))
+        passes = partial(bound_gradients, self._model, batch.shard, self._model.bind(state), *batch.member(member))
+        return first_nonfinite(self._model.network, state.weights, lambda use: use(passes()))
 
     def weights(self) -> dict[str, Tensor]:
-        return concatenate([torch.vmap(self._learner.export)(self._scored(block)) for block in self._blocks])
+        return concatenate([torch.vmap(self._model.export)(self._scored(block)) for block in self._blocks])
 
     def state(self) -> dict[str, Tensor]:
-        state = concatenate([named_leaves(block.state) for block in self._blocks])
+        state = concatenate([block.state.named() for block in self._blocks])
         # The counter keeps a member whose optimizer has no state in its place.
         own = [one_member(o.state() | {"steps": state["steps"][0]}) for block in self._blocks for o in block.optimizers]
         return concatenate(own) | state if own else state
 
     def load(self, state: dict[str, Tensor]) -> None:
         for block in self._blocks:
-            restore(block.state, state, block.members)
+            block.state.restore(select(state, block.members))
             for member, optimizer in enumerate(block.optimizers, block.members.start):
                 optimizer.load(select(state, member))

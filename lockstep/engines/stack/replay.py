@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.trees import tree_map
+from lockstep.engines.functional import State
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.tracing import Trace, tensors_of
-from lockstep.engines.state import State
 from lockstep.tasks.task import Task
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ _RESHAPES = (_aten.view.default, _aten._unsafe_view.default, _aten.expand.defaul
 # These take their operation's arguments, and reach its kernel in half the time that `torch.ops` takes.
 _METHODS = (
     *("view", "expand", "permute", "transpose", "select", "unsqueeze", "clone", "copy_", "add_", "bmm", "sum"),
-    *("add", "sub", "mul", "div", "lerp", "neg", "abs", "sqrt", "relu", "tanh", "clamp", "eq", "lt", "bitwise_and"),
+    *("add", "sub", "mul", "div", "lerp", "neg", "abs", "sqrt", "relu", "tanh", "clamp", "eq", "lt"),
+    *("bitwise_and", "bitwise_and_"),
 )
 _FUNCTIONS = ("where", "stack", "cat", "ones_like", "zeros_like", "full_like", "scalar_tensor", "arange")
 

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import leaves, select, tree_map
-from lockstep.engines.derivatives import bind, functional, live
-from lockstep.engines.learner import Gradients, Learner
+from lockstep.engines.functional import FunctionalModel, State
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack.constants import SCALARS
+from lockstep.engines.stack.engine import member_gradients
 from lockstep.engines.stack.noise import Generators, NoOtherDraws
 from lockstep.engines.stack.vmapping import CannotVmap, explain_vmap_error, over_members
-from lockstep.engines.state import State
+from lockstep.engines.step import Gradients, bound_gradients
 from lockstep.modules.info import static_vmap_obstacle
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.policy import Precision
@@ -51,14 +51,14 @@ def try_vmap(
             # Where vmap has no rule it loops over the members, which they do better themselves.
             warnings.filterwarnings("error", "There is a performance drop")
             tensors = {name: tensor.detach().clone() for name, tensor in named_tensors(model).items()}
-            learner = members.learner_of(model, None)
-            state = tree_map(lambda t: t[None], learner.start(tensors))
-            generators = Generators([StepSeeds(0, learner.network.device)])
+            functional = members.functional_of(model, None)
+            state = tree_map(lambda t: t[None], functional.start(tensors))
+            generators = Generators([StepSeeds(0, functional.network.device)])
             with generators.in_step(0), NoOtherDraws():
                 for size in sizes:
-                    _vmapped(learner, state, *first(size), noisy=True)
+                    _vmapped(functional, state, *first(size), noisy=True)
                     _check_shared(model, members.info.caches)
-            over_members(learner.predict, in_dims=(0, None))(state, first(2)[0])
+            over_members(functional.predict, in_dims=(0, None))(state, first(2)[0])
             noisy = generators.turn is not None
             agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)), noisy)
     except (torch.OutOfMemoryError, CannotVmap):
@@ -82,8 +82,10 @@ def _check_shared(model: nn.Module, caches: list[str]) -> None:
                 raise CannotVmap(f"the model changes its attribute {name} as it runs")
 
 
-def _vmapped(learner: Learner, state: State, inputs: Inputs, targets: Tensor, noisy: bool = False) -> Gradients:
-    gradients = partial(learner.gradients, partial(functional, learner, noisy=noisy), BatchShard(len(targets)))
+def _vmapped(
+    functional: FunctionalModel, state: State, inputs: Inputs, targets: Tensor, noisy: bool = False
+) -> Gradients:
+    gradients = partial(member_gradients, functional, noisy, BatchShard(len(targets)))
     rows = tree_map(lambda tensor: tensor.expand(len(state.alive), *tensor.shape), (inputs, targets))
     return over_members(gradients)(state, *rows)
 
@@ -93,7 +95,8 @@ def _agrees(members: MemberFactory, inputs: Inputs, targets: Tensor, noisy: bool
     without_dropout = noisy and members.setup.device.type != "cpu"
     last = min(1, members.setup.size - 1)
     first, second = (
-        Learner(members.network(members.prepared(k), without_dropout), members.settings, None) for k in (0, last)
+        FunctionalModel(members.network(members.prepared(k), without_dropout), members.settings, None)
+        for k in (0, last)
     )
     states = [each.start(named_tensors(each.network.model)) for each in (first, second)]
     stack = tree_map(lambda *rows: torch.stack(rows), *states)
@@ -106,9 +109,9 @@ def _agrees(members: MemberFactory, inputs: Inputs, targets: Tensor, noisy: bool
         stacked = select(_vmapped(first, stack, inputs, targets, noisy).weights, 1)
     if without_dropout and generators.turn is not None:  # other noise leaves nothing to compare
         return True
-    alone = bind(second, states[1])
+    alone = second.bind(states[1])
     seeds.enter(1)
-    plain = second.gradients(partial(live, second), BatchShard(len(targets)), alone, inputs, targets).weights
+    plain = bound_gradients(second, BatchShard(len(targets)), alone, inputs, targets).weights
     buffers = {name: buffer for name, buffer in alone.buffers.items() if name not in members.info.caches}
     return (
         _close(stacked, plain)

@@ -7,9 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.engines.compiling import compiled
-from lockstep.engines.functional import FunctionalEngine
 from lockstep.engines.plain import PlainEngine
-from lockstep.engines.update import update
+from lockstep.engines.step import update
 from lockstep.precision.loss_scale import LossScaling
 from tests.library import ADAM, ADAMW, BLOCKS, LAMB, MLP, PLAIN_SGD, SGD, VIT, dynamic, precision, trained
 from tests.support import advance, distance, same_bits, snapshot, updates
@@ -33,7 +32,7 @@ class NoReading(TorchDispatchMode):
 def test_a_functional_step_can_do_without_reading_a_value_and_gives_the_same_bits():
     overflowing = precision("fp8", around="fp16", level="O3", include=BLOCKS, loss_scaling=dynamic(2**22))
     reading, blind = (trained(VIT, LAMB, precision=overflowing, backend="torch", **EXTRAS) for _ in range(2))
-    assert isinstance(blind.engine, FunctionalEngine)
+    assert not isinstance(blind.engine, PlainEngine)
     blind.engine._host_sync = False
     assert 0 < advance(reading, 10)["train/skipped_steps"] < 10
     advance(blind, 10)
@@ -62,7 +61,7 @@ def test_a_plain_step_with_a_fused_optimizer_can_do_without_reading_a_value(opti
 
     def no_reading(engine):
         """The loss scale lies on the host, and so does the schedule, which alone computes in fp64."""
-        return NoReading(lambda tensor: tensor is engine._loss_scale.value or tensor.dtype == torch.float64)
+        return NoReading(lambda tensor: tensor is engine._state.loss_scale.value or tensor.dtype == torch.float64)
 
     batch = blind.loader.batch(11)
     with no_reading(blind.engine):
@@ -110,11 +109,11 @@ RULES = {
 
 
 @pytest.mark.parametrize("case", RULES)
-def test_the_lasting_optimizer_equals_the_rule_that_a_stack_uses(case):
+def test_torchs_optimizer_equals_the_rule_that_a_stack_uses(case):
     build = partial(trained, clip_norm=1, ema=0.5, **RULES[case])
     plain, by_rule = build(), build(functional=True)
     assert isinstance(plain.engine, PlainEngine)
-    assert by_rule.execution.learner.groups
+    assert by_rule.execution.functional.groups
     assert distance(updates(plain, 9), updates(by_rule, 9)) < (1e-3 if "precision" in RULES[case] else 1e-5)
     ours, theirs = ({key: float(value) for key, value in advance(each, 1, 10).items()} for each in (plain, by_rule))
     assert ours == pytest.approx(theirs, rel=1e-3)
@@ -128,7 +127,7 @@ def test_the_update_and_the_scaled_matmul_compile(level):
     build = partial(trained, MLP, LAMB, precision=precision("fp8", level=level), backend="torch", clip_norm=1, ema=0.5)
     built = build(compile=True, functional=True)
     built.engine._host_sync = False
-    built.engine._update = compiled(update)
+    built.engine._apply = compiled(update)
     with torch._dynamo.error_on_graph_break(True):
         ours = updates(built, 2)
     assert distance(ours, updates(build(), 2)) < 1e-4

@@ -22,9 +22,8 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
 from lockstep.engines import compiling
-from lockstep.engines.sharded import engine as sharded
 from lockstep.engines.sharded import saved_weights
-from lockstep.engines.update import update
+from lockstep.engines.step import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
 from lockstep.optim.built_in import built_in
@@ -117,8 +116,8 @@ def skipping_on_the_device(world, optimizer):
         with mock.patch.multiple(Tensor, __bool__=None, __float__=None, item=None):
             return update(*arguments, **named | {"host_sync": False})
 
-    with mock.patch.object(sharded, "update", without_reading):
-        return distance(updates(on_device, 7), expected)
+    on_device.engine._apply = without_reading
+    return distance(updates(on_device, 7), expected)
 
 
 @pytest.mark.parametrize("optimizer", [ADAM, OPTIMIZERS["muon"]], ids=["adam", "muon"])

@@ -153,7 +153,7 @@ def test_a_fused_job_equals_its_solo_run(model):
     jobs = [Job(optimizer, seed, warmup_steps=2) for seed, optimizer in enumerate(optimizers)]
     fused = trained(model, jobs=jobs, decay="trapezoid", cooldown=0.9, epochs=2)
     assert isinstance(fused.engine, StackedEngine)
-    assert fused.execution.learner.groups, "the members' own optimizers would pass too"
+    assert fused.execution.functional.groups, "the members' own optimizers would pass too"
     together = updates(fused, 8)
     for k, job in enumerate(jobs):
         alone = updates(trained(model, jobs=[job], decay="trapezoid", cooldown=0.9, epochs=2), 8)
@@ -204,9 +204,7 @@ def test_the_command_trains_as_a_plain_loop_with_muon_and_the_trapezoid():
 
 def test_a_cooldown_that_would_reach_into_the_warm_up_starts_after_it():
     trapezoid, linear = Schedule("trapezoid", "linear", 10, cooldown=0.9), Schedule("linear", "linear", 10)
-    assert [trapezoid.host_factor(t, 4) for t in range(10)] == pytest.approx(
-        [linear.host_factor(t, 4) for t in range(10)]
-    )
+    assert [trapezoid.at(t, 4) for t in range(10)] == pytest.approx([linear.at(t, 4) for t in range(10)])
 
 
 def test_another_schedule_refuses_a_cooldown():

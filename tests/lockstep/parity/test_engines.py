@@ -11,8 +11,7 @@ import torch
 
 from lockstep.core.world import ALONE
 from lockstep.data.offline import Input, described
-from lockstep.engines import data_parallel
-from lockstep.engines.learner import Learner
+from lockstep.engines import data_parallel, plain
 from lockstep.engines.plain import PlainEngine
 from lockstep.engines.stack import engine as stacked
 from lockstep.models.gemm import Gemm
@@ -96,21 +95,16 @@ def test_other_ways_of_training(overrides):
 
 
 def scaled_gradient(pattern, factor, built, monkeypatch):
-    passes, gradients = PlainEngine._passes, Learner.gradients
+    real = plain.update
 
-    def faulty_passes(engine, *arguments):
-        observed = passes(engine, *arguments)
-        for name, grad in engine._gradients().items():
+    def faulty(model, state, numbers, gradients, *rest, **named):
+        for name, grad in gradients.weights.items():
             grad.mul_(factor if fnmatchcase(name, pattern) else 1)
-        return observed
+        return real(model, state, numbers, gradients, *rest, **named)
 
-    def faulty_gradients(*arguments):
-        found = gradients(*arguments)
-        scaled = {name: grad * factor for name, grad in found.weights.items() if fnmatchcase(name, pattern)}
-        return found._replace(weights=found.weights | scaled)
-
-    monkeypatch.setattr(PlainEngine, "_passes", faulty_passes)
-    monkeypatch.setattr(Learner, "gradients", faulty_gradients)
+    for engine in (plain, stacked):
+        monkeypatch.setattr(engine, "update", faulty)
+    monkeypatch.setattr(built.engine, "_apply", faulty, raising=False)
 
 
 def altered_layer(hook, built, monkeypatch):
@@ -211,10 +205,10 @@ def keep_the_bucket(_state, bucket):
 
 
 def without_the_all_reduce(world, members):
-    real = stacked.all_reduce_gradients
+    real = stacked.all_reduce
     with (
         mock.patch.object(data_parallel, "_sum_bucket", keep_the_bucket),
-        mock.patch.object(stacked, "all_reduce_gradients", lambda own, *rest: (own, *real(own, *rest)[1:])),
+        mock.patch.object(stacked, "all_reduce", lambda own, *rest: real(own, *rest)._replace(weights=own.weights)),
     ):
         return check_training(trained(members=members, world=world, capture=True))
 

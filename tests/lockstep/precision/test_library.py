@@ -226,7 +226,7 @@ def run_compiled(block, x):
 
 def test_other_trainings_in_the_process_keep_their_vectorised_optimizers():
     train(quantize(Net(), "fp8"))
-    assert commands.trained(members=2).execution.learner.groups
+    assert commands.trained(members=2).execution.functional.groups
 
 
 def test_a_step_that_a_loss_scaler_skips_leaves_no_trace_in_the_scales():
