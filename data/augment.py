@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from lockstep.core.containers import upload
 from lockstep.core.randomness import Purpose, integers, uniform
-from lockstep.core.transfer import upload
 
 
 @dataclass(frozen=True)

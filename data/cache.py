@@ -21,9 +21,9 @@ from filelock import FileLock
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lockstep.core.containers import pins_memory, upload
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL
-from lockstep.core.transfer import pins_memory, upload
 from lockstep.core.trees import leaves, tree_map
 from lockstep.data.dataset import Split
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED, Inputs
-from lockstep.core.transfer import upload
+from lockstep.core.containers import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
 from lockstep.data.splitting import Holdout, Lineage, stratified
 from lockstep.data.vocabulary import Vocabulary

@@ -9,8 +9,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lockstep.core.containers import upload
 from lockstep.core.errors import some
-from lockstep.core.transfer import upload
 from lockstep.data import cells
 from lockstep.data.dataset import Categorical, Clipping, Column, Numeric, moments
 from lockstep.data.sheet import Sheet

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, EvalSplit, Inputs
+from lockstep.core.containers import upload
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import Purpose, integers, permutation, permuted
-from lockstep.core.transfer import upload
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED
+from lockstep.core.containers import upload
 from lockstep.core.errors import UserError
-from lockstep.core.transfer import upload
 from lockstep.data.cache import CacheFile, cached
 from lockstep.data.dataset import DataSet, Split
 from lockstep.data.splitting import ANYWAY

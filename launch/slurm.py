@@ -1,23 +1,29 @@
-"""SLURM: submitting through submitit, and asking after jobs."""
+"""SLURM: submitting through submitit, asking after jobs, and copying the code that a job in the queue is to run."""
 
 import os
 import re
 import shlex
 import shutil
+import stat
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import lockstep
 from lockstep.core.environment import REFERENCE
 from lockstep.core.errors import UserError
+from lockstep.runs.provenance import COMMIT_FILE, provenance
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
 _PAUSES = (0, 1, 2, 4, 8)  # seconds before each try
 _USUAL_ARRAY = 1000  # jobs
+OURS, YOURS = "lockstep", "yours"  # the two folders of a snapshot
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", "summary.json", "sweep.json")  # mark environments and results
+_MOST_FILES = 10_000
 
 
 class Submission:
@@ -94,11 +100,8 @@ class Submission:
 def own_job() -> str | None:
     """The id of the job that this process runs in."""
     env = os.environ
-    return (
-        f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-        if "SLURM_ARRAY_JOB_ID" in env
-        else env.get("SLURM_JOB_ID")
-    )
+    array = env.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{env['SLURM_ARRAY_TASK_ID']}" if array else env.get("SLURM_JOB_ID")
 
 
 def queue(jobs: Iterable[str]) -> dict[str, str] | None:
@@ -137,3 +140,45 @@ def _ask(*command: str) -> str | None:
             if not answer.returncode or "Invalid job id" in answer.stderr:  # of a job that ended long ago
                 return answer.stdout
     return None
+
+
+def snapshot(target: Path, imported: Collection[Path] | None) -> None:
+    """Copy Lockstep to `target` and, if the jobs have `imported` code of the user's, the current folder's Python files.
+
+    A file that git ignores may be private, and is copied only if it has been imported. Modes are kept.
+    """
+    package = Path(lockstep.__file__).parent
+    shutil.copytree(package, target / OURS / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    if commit := provenance()["git_commit"]:
+        (target / OURS / COMMIT_FILE).write_text(commit)
+    (target / YOURS).mkdir()
+    if imported is None:
+        return
+    files = _python_files(target)
+    for file in set(files) - (_ignored(files) - set(imported)):
+        for folder in reversed(file.parents):
+            (target / YOURS / folder).mkdir(folder.stat().st_mode | stat.S_IRWXU, exist_ok=True)
+        shutil.copy(file, target / YOURS / file)
+
+
+def _ignored(files: Iterable[Path]) -> set[Path]:
+    if not shutil.which("git"):
+        return set()
+    names = b"\0".join(map(os.fsencode, files))
+    found = subprocess.run(["git", "check-ignore", "-z", "--stdin"], input=names, capture_output=True, check=False)
+    return {Path(os.fsdecode(name)) for name in found.stdout.split(b"\0")}
+
+
+def _python_files(target: Path) -> list[Path]:
+    found: list[Path] = []
+    for folder, subfolders, files in os.walk("."):
+        if (folder != "." and any(mark in files + subfolders for mark in _NOT_CODE)) or target.samefile(folder):
+            subfolders.clear()
+            continue
+        subfolders[:] = [name for name in subfolders if name.isidentifier()]
+        found += [Path(folder, name) for name in files if name.endswith(".py") and Path(folder, name).is_file()]
+        if len(found) > _MOST_FILES:
+            raise UserError(
+                f"There are over {_MOST_FILES:,} Python files to copy here. Submit from your project's folder."
+            )
+    return found

@@ -18,6 +18,10 @@ from lockstep.launch.dist_env import cores
 from lockstep.launch.status import Failure, RankStatusDir
 
 LIFELINE = "lifeline.lock"  # held for as long as the ranks are wanted
+_FATES: dict[str, str] = {
+    psutil.STATUS_ZOMBIE: "It was killed, by a signal or for lack of memory.",
+    psutil.STATUS_STOPPED: "It was frozen when the job was told to end, so nothing was saved.",
+}
 
 
 def run_ranks(
@@ -34,7 +38,7 @@ def run_ranks(
             while True:
                 ended = process.poll() is not None
                 failure = status_dir.first_failure()
-                failure = failure or (_frozen(status_dir) if stopping() else None)
+                failure = failure or (_first_that_is(psutil.STATUS_STOPPED, status_dir) if stopping() else None)
                 if failure or ended:
                     break
                 for pid in set(status_dir.present().values()) - asked if stopping() else ():
@@ -42,7 +46,7 @@ def run_ranks(
                     with suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGTERM)
                 time.sleep(0.2)
-            failure = _killed(status_dir) or failure
+            failure = _first_that_is(psutil.STATUS_ZOMBIE, status_dir) or failure  # the cause of what the others report
         finally:
             _kill([process.pid] * (process.poll() is None) + list(status_dir.present().values()))
         if failure or not process.returncode:
@@ -69,23 +73,14 @@ def free_port(address: str = "127.0.0.1") -> int:
         return probe.getsockname()[1]
 
 
-def _killed(status_dir: RankStatusDir) -> Failure | None:
-    """Find a rank that died without a report. It is the cause of whatever the others report."""
+def _first_that_is(fate: str, status_dir: RankStatusDir) -> Failure | None:
+    """Find a rank that has died without a report, or one that is stopped, and so keeps the others from saving."""
     for rank, pid in sorted(status_dir.present().items()):
+        status = psutil.STATUS_ZOMBIE
         with suppress(psutil.NoSuchProcess):
-            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                continue
-        if rank in status_dir.present():
-            return Failure(0, rank, False, "It was killed, by a signal or for lack of memory.")
-    return None
-
-
-def _frozen(status_dir: RankStatusDir) -> Failure | None:
-    """A stopped rank cannot save, and nor can those that wait for it."""
-    for rank, pid in sorted(status_dir.present().items()):
-        with suppress(psutil.NoSuchProcess):
-            if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
-                return Failure(0, rank, False, "It was frozen when the job was told to end, so nothing was saved.")
+            status = psutil.Process(pid).status()
+        if status == fate and rank in status_dir.present():
+            return Failure(0, rank, False, _FATES[fate])
     return None
 
 

@@ -1,4 +1,4 @@
-"""The tensors in a batch from a user's own loop, which may be held by any of Python's usual containers."""
+"""Copying and moving the tensors of a batch, which may be held by any of Python's usual containers."""
 
 import copy
 import dataclasses
@@ -48,3 +48,15 @@ def copied(batch: Any) -> Any:
 def moved(batch: Any, device: torch.device) -> Any:
     """An object of the user's moves itself, as a batch of graphs does."""
     return map_leaves(lambda value: value.to(device) if hasattr(value, "to") else value, batch)
+
+
+def pins_memory(device: torch.device) -> bool:
+    """Whether what is bound for this device should be pinned, which a copy needs to run in the background."""
+    return device.type == "cuda" and torch.accelerator.is_available()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host to a device that does not make the host wait."""
+    if tensor.is_cpu and pins_memory(device):
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -4,15 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import BatchNormBase
+from lockstep.core.trees import leaves
 from lockstep.modules.activations import hooked
 from lockstep.modules.attributes import fingerprint, fingerprints, first_difference
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.noise import around_calls
 from lockstep.modules.spec import host_generators
 from lockstep.modules.tensors import named_tensors
 
@@ -149,3 +153,50 @@ def static_vmap_obstacle(model: nn.Module) -> str | None:
     own = set(map(id, tensors.values()))
     extra = [key for key, value in model.state_dict(keep_vars=True).items() if id(value) not in own]
     return f"its state_dict has {extra[0]}, which is neither a parameter nor a buffer" if extra else None
+
+
+class _Readers(TorchFunctionMode):
+    """Notes, for each parameter, the modules that were running at every one of its uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: list[nn.Module] = []
+        self.called: set[nn.Module] = set()
+        self.always_inside: dict[int, set[nn.Module]] = {}
+
+    def enter(self, module: nn.Module, _inputs: Any) -> None:
+        self.running.append(module)
+        self.called.add(module)
+
+    def leave(self, _module: nn.Module, _inputs: Any, _output: Any) -> None:
+        self.running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if not isinstance(result, torch.dtype | torch.device):  # which a piece has too
+            for weight in leaves((args, kwargs)):
+                if isinstance(weight, nn.Parameter):
+                    self.always_inside.setdefault(id(weight), set(self.running)).intersection_update(self.running)
+        return result
+
+
+@torch.no_grad()
+def self_contained(model: nn.Module, forward: Callable[[], object]) -> list[str]:
+    """The modules that can have their weights gathered just for their own calls: none is tied or read from outside."""
+    readers = _Readers()
+    with around_calls(model, readers.enter, readers.leave), readers:
+        forward()
+    paths: dict[int, list[str]] = {}
+    for name, each in (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)):
+        paths.setdefault(id(each), []).append(name)
+
+    def keeps(module: nn.Module, weight: nn.Parameter) -> bool:
+        inside = tuple(f"{path}." for path in paths[id(module)])
+        is_tied = not all(path.startswith(inside) for path in paths[id(weight)])
+        return not is_tied and module in readers.always_inside.get(id(weight), {module})
+
+    return [
+        name
+        for name, module in model.named_modules()
+        if name and module in readers.called and all(keeps(module, weight) for weight in module.parameters())
+    ]

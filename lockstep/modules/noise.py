@@ -1,6 +1,5 @@
 """A model's dropout and other noise: finding it, and turning it off."""
 
-import pickle
 import random
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,14 +10,33 @@ import torch
 from torch import nn
 
 from lockstep.core.torch_private import NormBase, is_in_transform
-from lockstep.modules.tensors import preserved
+from lockstep.modules.attributes import fingerprint
+from lockstep.modules.spec import host_generators
+from lockstep.modules.tensors import device_of, preserved
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 
+def around_calls(model: nn.Module, enter: Callable[..., None], leave: Callable[..., None]) -> ExitStack:
+    """A context with hooks before and after every module, except those in TorchScript, which takes none."""
+    hooks = ExitStack()
+    for module in model.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave))
+    return hooks
+
+
 def noisy_modules(model: nn.Module, forward: Callable[[], object]) -> list[str]:
     """Name the modules whose own code draws random numbers in this pass, and their like, which it may have skipped."""
-    read = _generator_reader(model)
+    own = [value for module in model.modules() for value in vars(module).values() if isinstance(value, _GENERATORS)]
+    device = device_of(model)
+
+    def read() -> object:
+        states = [each.get_state() if isinstance(each, torch.Generator) else each for each in own]
+        of_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state()
+        return host_generators(), fingerprint([of_device, *states])
+
     state = read()
     running = [model]
     kinds: set[type] = set()
@@ -38,11 +56,7 @@ def noisy_modules(model: nn.Module, forward: Callable[[], object]) -> list[str]:
             note_draws()
             running.pop()
 
-    with preserved(model, parameters=True), ExitStack() as hooks:
-        for module in model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(leave))
+    with preserved(model, parameters=True), around_calls(model, enter, leave):
         forward()
         note_draws()
     return [
@@ -66,25 +80,3 @@ def silence(model: nn.Module, names: Iterable[str]) -> None:
             module.dropout = 0.0
         else:
             module.training = False
-
-
-def _generator_reader(model: nn.Module) -> Callable[[], list[Any]]:
-    own = [each for each in _attributes(model) if isinstance(each, _GENERATORS)]
-    device = _device(model)
-    modules: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-
-    def read() -> list[Any]:
-        of_torch = [module.get_rng_state() for module in modules]
-        of_torch += [each.get_state() for each in own if isinstance(each, torch.Generator)]
-        others = [np.random.get_state(), *(each for each in own if not isinstance(each, torch.Generator))]
-        return [random.getstate(), pickle.dumps(others), *(state.numpy().tobytes() for state in of_torch)]
-
-    return read
-
-
-def _attributes(model: nn.Module) -> list[Any]:
-    return [value for module in model.modules() for value in vars(module).values()]
-
-
-def _device(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))

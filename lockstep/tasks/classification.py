@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED
 from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import MetricAccumulator, Scores, Task
+from lockstep.tasks.task import Scores, Task, Totals, by_member
 
 CALIBRATION_BINS = 15
 
@@ -54,8 +54,42 @@ class Classification(Task):
         """Return the probabilities in fp64, since in fp32 all confident ones would be exactly 1."""
         return outputs.double().softmax(-1), labels
 
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return _ClassificationAccumulator(self.classes, members)
+    def total_shapes(self, members: int) -> dict[str, tuple[int, ...]]:
+        counts = {"members": (3, members), "per_class": (2, len(self.classes))}  # samples, the members' loss, and hits
+        return counts | {"overconfidence": (CALIBRATION_BINS,), "loss": (), "disagreement": ()}
+
+    def add(self, totals: Totals, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        log_p = outputs.log_softmax(-1)
+        choices = log_p.argmax(-1)
+        totals["members"] += by_member(
+            voting, -log_p.take_along_dim(labels[None, :, None], -1)[..., 0], choices == labels
+        )
+        counted = voting.any(0)
+        log_sum = log_p.where(voting[..., None], -torch.inf).logsumexp(0)
+        totals["disagreement"] += disagreement(choices, len(self.classes), voting)[counted].sum()
+        log_p = (log_sum.double() - voting.sum(0).double().log()[:, None])[counted]  # of the vote
+        labels = labels[counted]
+        confidence, choices = log_p.exp().max(-1)
+        hits = (choices == labels).double()
+        totals["loss"] -= log_p.take_along_dim(labels[:, None], -1).sum()
+        totals["per_class"].index_add_(1, labels, torch.stack([torch.ones_like(hits), hits]))
+        bins = (confidence.nan_to_num() * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
+        totals["overconfidence"].index_add_(0, bins, confidence - hits)
+
+    def scores(self, totals: Totals) -> Scores:
+        samples, hits = totals["per_class"]
+        count = samples.sum()
+        loss, accuracy = totals["members"][1:] / totals["members"][0]
+        vote = {
+            "count": int(count),
+            "loss": (totals["loss"] / count).item(),
+            "accuracy": (hits.sum() / count).item(),
+            "calibration_error": (totals["overconfidence"].abs().sum() / count).item(),
+            "per_class": dict(zip(self.classes, (hits / samples).tolist(), strict=True)),
+        }
+        if len(loss) > 1:
+            vote["disagreement"] = (totals["disagreement"] / count).item()
+        return Scores(vote, {"loss": loss.tolist(), "accuracy": accuracy.tolist()})
 
 
 class BinaryClassification(Classification):
@@ -84,49 +118,3 @@ def disagreement(choices: Tensor, classes: int, voting: Tensor | bool = True) ->
     ballots = votes.new_zeros(*votes.shape[:-1], classes).scatter_add_(-1, choices.mT, votes)
     voters = ballots.sum(-1)
     return (voters.square() - ballots.square().sum(-1)) / (voters * (voters - 1)).clamp(min=1)
-
-
-class _ClassificationAccumulator(MetricAccumulator):
-    def __init__(self, classes: tuple[str, ...], members: int) -> None:
-        super().__init__(
-            members=(3, members),  # samples, loss, hits
-            per_class=(2, len(classes)),  # samples, hits
-            overconfidence=(CALIBRATION_BINS,),
-            loss=(),
-            disagreement=(),
-        )
-        self._classes = classes
-
-    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
-        log_p = outputs.log_softmax(-1)
-        choices = log_p.argmax(-1)
-        self._add_members(voting, -log_p.take_along_dim(labels[None, :, None], -1)[..., 0], choices == labels)
-        counted = voting.any(0)
-        log_sum = log_p.where(voting[..., None], -torch.inf).logsumexp(0)
-        self.totals["disagreement"] += disagreement(choices, len(self._classes), voting)[counted].sum()
-        self._add_vote((log_sum.double() - voting.sum(0).double().log()[:, None])[counted], labels[counted])
-
-    def _add_vote(self, log_p: Tensor, labels: Tensor) -> None:
-        totals = self.totals
-        confidence, choices = log_p.exp().max(-1)
-        hits = (choices == labels).double()
-        totals["loss"] -= log_p.take_along_dim(labels[:, None], -1).sum()
-        totals["per_class"].index_add_(1, labels, torch.stack([torch.ones_like(hits), hits]))
-        bins = (confidence.nan_to_num() * CALIBRATION_BINS).long().clamp(max=CALIBRATION_BINS - 1)
-        totals["overconfidence"].index_add_(0, bins, confidence - hits)
-
-    def scores(self) -> Scores:
-        totals = self.totals
-        samples, hits = self.totals["per_class"]
-        count = samples.sum()
-        loss, accuracy = totals["members"][1:] / totals["members"][0]
-        vote = {
-            "count": int(count),
-            "loss": (totals["loss"] / count).item(),
-            "accuracy": (hits.sum() / count).item(),
-            "calibration_error": (totals["overconfidence"].abs().sum() / count).item(),
-            "per_class": dict(zip(self._classes, (hits / samples).tolist(), strict=True)),
-        }
-        if len(loss) > 1:
-            vote["disagreement"] = (totals["disagreement"] / count).item()
-        return Scores(vote, {"loss": loss.tolist(), "accuracy": accuracy.tolist()})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED
 from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import MetricAccumulator, Scores, Task
+from lockstep.tasks.task import Scores, Task, Totals, by_member
 
 
 def with_auxiliary_loss(logits: Tensor, loss: Tensor) -> Tensor:
@@ -38,23 +38,21 @@ class Language(Task):
         losses = [F.cross_entropy(own.flatten(0, 1), labels.flatten(), reduction="none") for own in outputs]
         return torch.stack(losses).unflatten(1, labels.shape)
 
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return _LanguageAccumulator(members=(2, members), vote=(2,))  # tokens, loss
+    def total_shapes(self, members: int) -> dict[str, tuple[int, ...]]:
+        return {"members": (2, members), "vote": (2,)}  # tokens, loss
 
-
-class _LanguageAccumulator(MetricAccumulator):
-    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+    def add(self, totals: Totals, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
         losses = outputs.flatten(1).double()
         voting = (voting[..., None] & (labels != IGNORED)).flatten(1)
-        self._add_members(voting, losses)
+        totals["members"] += by_member(voting, losses)
         voters = voting.sum(0).double()
         vote = voters.log() - (-losses).where(voting, -math.inf).logsumexp(0)
         counted = voters > 0
-        self.totals["vote"] += torch.stack([counted.sum(), vote[counted].sum()])
+        totals["vote"] += torch.stack([counted.sum(), vote[counted].sum()])
 
-    def scores(self) -> Scores:
-        count, total = self.totals["vote"]
+    def scores(self, totals: Totals) -> Scores:
+        count, total = totals["vote"]
         loss = total / count
-        each = self.totals["members"][1] / self.totals["members"][0]
+        each = totals["members"][1] / totals["members"][0]
         vote = {"count": int(count), "loss": loss.item(), "perplexity": loss.exp().item()}
         return Scores(vote, {"loss": each.tolist(), "perplexity": each.exp().tolist()})

@@ -4,10 +4,10 @@ An objective is a user's function of a model and a batch, which gives the loss a
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,61 +17,9 @@ from lockstep.core.errors import UserError
 from lockstep.modules.calling import Signature
 from lockstep.modules.spec import is_16_bit
 from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import MetricAccumulator, Scores, Task
+from lockstep.tasks.task import Scores, Task, Totals
 
 _TAKEN = {"loss", "count", "lr", "grad_norm", "loss_scale", "skipped_steps"}  # by a run's own records
-
-
-class OwnLoss(Task):
-    """Data without labels, where an output of the model is the loss."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
-        """A single number is taken for the mean over the samples. Anything else is summed, and divided by them."""
-        return Loss(outputs if outputs.ndim == 0 else outputs.sum() / len(targets))
-
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return LossAccumulator(self, members)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CustomTask(Task):
-    """Labels of any shape, which only the user's loss understands: masks, several labels, several quantities."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
-        assert self.user_loss
-        return self.user_loss(outputs, targets)
-
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return LossAccumulator(self, members)
-
-
-class LossAccumulator(MetricAccumulator):
-    def __init__(self, task: Task, members: int, names: Sequence[str] = (), by_batch: bool = False) -> None:
-        """`names` are those of the loss's further numbers. With `by_batch`, no output belongs to one sample."""
-        super().__init__(members=(3 + len(names), members), samples=())
-        self._task = task
-        self._names = names
-        self._by_batch = by_batch
-
-    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
-        by_sample = not self._by_batch and outputs.shape[1:2] == voting.shape[1:]
-        if not by_sample:  # one loss for the whole batch cannot leave out the samples that a member has trained on
-            voting = voting & voting.all(1, keepdim=True)
-        for member, (own, counted) in enumerate(zip(outputs, voting, strict=True)):
-            if counted.any():
-                loss = self._task.loss(own[counted], labels[counted]) if by_sample else self._task.loss(own, labels)
-                terms = torch.tensor([float(term) for term in (loss.counted, loss.total, 1, *loss.numbers.values())])
-                self.totals["members"][:, member] += counted.sum() * terms
-        self.totals["samples"] += voting.any(0).sum()
-
-    def scores(self) -> Scores:
-        counts, losses, samples, *numbers = self.totals["members"]
-        ratios = {"loss": (losses, counts)} | {
-            name: (sums, samples) for name, sums in zip(self._names, numbers, strict=True)
-        }
-        vote = {name: (sums.sum() / over.sum()).item() for name, (sums, over) in ratios.items()}
-        each = {name: (sums / over).tolist() for name, (sums, over) in ratios.items()}
-        return Scores({"count": int(self.totals["samples"]), **vote}, each)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +57,51 @@ class Objective(Signature):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LossOnly(Task):
+    """Labels of any shape, which only the user's loss understands: masks, several labels, several quantities."""
+
+    by_batch: ClassVar[bool] = False  # whether no output belongs to one sample, whatever its shape
+
+    names: tuple[str, ...] = ()  # of the loss's further numbers
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        assert self.user_loss
+        return self.user_loss(outputs, targets)
+
+    def total_shapes(self, members: int) -> dict[str, tuple[int, ...]]:
+        return {"members": (3 + len(self.names), members), "samples": ()}
+
+    def add(self, totals: Totals, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        by_sample = not self.by_batch and outputs.shape[1:2] == voting.shape[1:]
+        if not by_sample:  # one loss for the whole batch cannot leave out the samples that a member has trained on
+            voting = voting & voting.all(1, keepdim=True)
+        for member, (own, counted) in enumerate(zip(outputs, voting, strict=True)):
+            if counted.any():
+                loss = self.loss(own[counted], labels[counted]) if by_sample else self.loss(own, labels)
+                terms = torch.tensor([float(term) for term in (loss.counted, loss.total, 1, *loss.numbers.values())])
+                totals["members"][:, member] += counted.sum() * terms
+        totals["samples"] += voting.any(0).sum()
+
+    def scores(self, totals: Totals) -> Scores:
+        counts, losses, samples, *numbers = totals["members"]
+        ratios = {"loss": (losses, counts)} | {name: (numbers[at], samples) for at, name in enumerate(self.names)}
+        vote = {name: (sums.sum() / over.sum()).item() for name, (sums, over) in ratios.items()}
+        each = {name: (sums / over).tolist() for name, (sums, over) in ratios.items()}
+        return Scores({"count": int(totals["samples"]), **vote}, each)
+
+
+class OwnLoss(LossOnly):
+    """Data without labels, where an output of the model is the loss."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """A single number is taken for the mean over the samples. Anything else is summed, and divided by them."""
+        return Loss(outputs if outputs.ndim == 0 else outputs.sum() / len(targets))
+
+
 class ObjectiveTask(OwnLoss):
     """Reads the vector of an `Objective`."""
 
-    names: tuple[str, ...] = ()
+    by_batch = True
 
     @property
     def counts(self) -> bool:
@@ -123,9 +112,6 @@ class ObjectiveTask(OwnLoss):
         is_mean = count.isnan()
         total = torch.where(is_mean, outputs[0], outputs[0] / len(targets))
         return Loss(total, torch.where(is_mean, 1, count / len(targets)), dict(zip(self.names, numbers, strict=True)))
-
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return LossAccumulator(self, members, self.names, by_batch=True)
 
 
 def total_and_count(result: Any) -> tuple[Tensor, Any]:

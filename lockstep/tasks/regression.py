@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import MetricAccumulator, Scores, Task
+from lockstep.tasks.task import Scores, Task, Totals, by_member
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,31 @@ class Regression(Task):
     def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return outputs[..., 0].double() * self.unit + self.mean, labels.double() * self.unit + self.mean
 
-    def accumulator(self, members: int) -> MetricAccumulator:
-        return _RegressionAccumulator(self.unit, members)
+    def total_shapes(self, members: int) -> dict[str, tuple[int, ...]]:
+        return {"members": (2, members), "vote": (6,)}
 
-
-class _RegressionAccumulator(MetricAccumulator):
-    def __init__(self, unit: float, members: int) -> None:
-        super().__init__(members=(2, members), vote=(6,))
-        self._unit = unit
-
-    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+    def add(self, totals: Totals, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
         guesses = outputs[..., 0].double()
         truth = labels.double()
-        self._add_members(voting, (guesses - truth).square())
+        totals["members"] += by_member(voting, (guesses - truth).square())
         voters = voting.sum(0)
         mean = guesses.where(voting, 0).sum(0) / voters
         spread = ((guesses - mean).where(voting, 0).square().sum(0) / (voters - 1).clamp(min=1)).sqrt()
         error = (mean - truth).abs()
         terms = torch.stack([torch.ones_like(truth), error.square(), error, spread, truth, truth.square()])
-        self.totals["vote"] += terms[:, voters > 0].sum(1)
+        totals["vote"] += terms[:, voters > 0].sum(1)
 
-    def scores(self) -> Scores:
-        count = self.totals["vote"][0]
-        losses = self.totals["members"][1] / self.totals["members"][0]
-        loss, error, spread, truth, truth_squared = self.totals["vote"][1:] / count
+    def scores(self, totals: Totals) -> Scores:
+        count = totals["vote"][0]
+        losses = totals["members"][1] / totals["members"][0]
+        loss, error, spread, truth, truth_squared = totals["vote"][1:] / count
         vote = {
             "count": int(count),
             "loss": loss.item(),
-            "rmse": loss.sqrt().item() * self._unit,
-            "mae": error.item() * self._unit,
+            "rmse": loss.sqrt().item() * self.unit,
+            "mae": error.item() * self.unit,
             "r2": (1 - loss / (truth_squared - truth.square())).item(),
         }
         if len(losses) > 1:
-            vote["disagreement"] = spread.item() * self._unit
-        return Scores(vote, {"loss": losses.tolist(), "rmse": (losses.sqrt() * self._unit).tolist()})
+            vote["disagreement"] = spread.item() * self.unit
+        return Scores(vote, {"loss": losses.tolist(), "rmse": (losses.sqrt() * self.unit).tolist()})

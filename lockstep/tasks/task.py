@@ -1,14 +1,73 @@
 """What all tasks have in common."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lockstep.core.errors import UserError, describe
 from lockstep.tasks.loss import Loss, UserLoss
-from lockstep.tasks.metrics import Metric
+
+Totals = dict[str, Tensor]  # of the batches so far, in float64. Those of several ranks add too
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A function of a whole split's answers and targets, as `Task.answers` gives them, which batches cannot add up."""
+
+    name: str  # among the scores
+    function: Callable[[Tensor, Tensor], Any]
+    source: str  # for messages
+
+    def __call__(self, answers: Tensor, targets: Tensor) -> float:
+        """Compute the metric. It is NaN for no samples, and for the answers of a member that has diverged."""
+        if not len(targets) or not answers.isfinite().all():
+            return math.nan
+        try:
+            value = self.function(answers.clone(), targets.clone())
+        except Exception as error:  # the user's own code may raise anything
+            shapes = f"answers shaped {list(answers.shape)} and targets shaped {list(targets.shape)}"
+            raise UserError(f"{self.source} fails on {shapes}: {describe(error)}") from error
+        try:
+            return float(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"{self.source} must give one number, and gave a {type(value).__name__}.") from error
+
+    def of_members(self, answers: Tensor, targets: Tensor, voting: Tensor) -> tuple[float, list[float]]:
+        """Score the members' mean answers, and each member's own. `voting` [members, samples] marks what counts."""
+        each = [self(own[counted], targets[counted]) for own, counted in zip(answers, voting, strict=True)]
+        if len(each) == 1:
+            return each[0], each
+        votes = voting.view(*voting.shape, *[1] * (answers.ndim - 2))
+        mean = answers.where(votes, 0).sum(0) / votes.sum(0)
+        counted = voting.any(0)
+        return self(mean[counted], targets[counted]), each
+
+
+def _auc(probabilities: Tensor, labels: Tensor) -> float:
+    """The area under the ROC curve for the second of two classes. With more, the mean of each against the rest."""
+    from sklearn.metrics import roc_auc_score  # which takes a while to import
+
+    present = labels.unique().tolist()
+    if len(present) < 2:
+        return math.nan
+    classes = torch.tensor([1] if probabilities.shape[1] == 2 else present)
+    return roc_auc_score((labels[:, None] == classes).squeeze(1).numpy(), probabilities[:, classes].squeeze(1).numpy())
+
+
+def _f1(probabilities: Tensor, labels: Tensor) -> float:
+    """The F1 score of the second of two classes. With more, the mean over those that occur or are predicted."""
+    from sklearn.metrics import f1_score
+
+    average = "binary" if probabilities.shape[1] == 2 else "macro"
+    return f1_score(labels.numpy(), probabilities.argmax(1).numpy(), average=average, zero_division=0)
+
+
+BUILT_IN = {"auc": Metric("auc", _auc, "metric=auc"), "f1": Metric("f1", _f1, "metric=f1")}
 
 
 @dataclass(frozen=True)
@@ -22,24 +81,6 @@ class Scores:
     def headline(self) -> dict[str, float]:
         """The joint values of the scores that each member has too, such as the loss and the accuracy."""
         return {key: self.vote[key] for key in self.members}
-
-
-class MetricAccumulator(ABC):
-    """Adds up metrics batch by batch. All that it knows is in `totals`, so those of several ranks add too."""
-
-    def __init__(self, **shapes: tuple[int, ...]) -> None:
-        self.totals = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
-
-    @abstractmethod
-    def add(self, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
-        """Count `outputs` [members, samples, ...] wherever `voting` [members, samples] is set."""
-
-    @abstractmethod
-    def scores(self) -> Scores: ...
-
-    def _add_members(self, voting: Tensor, *values: Tensor) -> None:
-        for total, each in zip(self.totals["members"], (voting, *values), strict=True):
-            total += each.where(voting, 0).sum(-1, dtype=torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +109,7 @@ class Task(ABC):
         return outputs
 
     def for_metrics(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Reduce the outputs, on their device, to what the accumulator needs. Only that goes to the host."""
+        """Reduce the outputs, on their device, to what `add` needs. Only that goes to the host."""
         return self.read_out(outputs)
 
     def answers(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,4 +117,20 @@ class Task(ABC):
         return outputs, labels
 
     @abstractmethod
-    def accumulator(self, members: int) -> MetricAccumulator: ...
+    def total_shapes(self, members: int) -> dict[str, tuple[int, ...]]:
+        """Of the sums from which the scores follow."""
+
+    def no_totals(self, members: int) -> Totals:
+        return {name: torch.zeros(shape, dtype=torch.float64) for name, shape in self.total_shapes(members).items()}
+
+    @abstractmethod
+    def add(self, totals: Totals, outputs: Tensor, labels: Tensor, voting: Tensor) -> None:
+        """Count `outputs` [members, samples, ...] wherever `voting` [members, samples] is set."""
+
+    @abstractmethod
+    def scores(self, totals: Totals) -> Scores: ...
+
+
+def by_member(voting: Tensor, *values: Tensor) -> Tensor:
+    """How many samples each member votes on, and its sums of the `values` over those: [1 + values, members]."""
+    return torch.stack([each.where(voting, 0).sum(-1, dtype=torch.float64) for each in (voting, *values)])

@@ -1,6 +1,7 @@
 """From a `Setup` to a training that is ready to step, in order: task, batches, trials, and the engine."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,23 +16,22 @@ from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine, PhasedEngine, StepSettings
 from lockstep.engines.members import MemberParallelEngine, own_members
 from lockstep.engines.memory import check_memory
+from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.coverage import Coverage
+from lockstep.precision.network import Network
 from lockstep.precision.recipes import first_steps
 from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.metrics import BUILT_IN
-from lockstep.tasks.objective import CustomTask, OwnLoss
-from lockstep.tasks.task import Task
-from lockstep.training.batch_norm import settle_batch_norm
+from lockstep.tasks.objective import LossOnly
+from lockstep.tasks.task import BUILT_IN, Task
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.members import MemberFactory
 from lockstep.training.preflight.model import try_model, try_training
-from lockstep.training.setup import Setup
-from lockstep.training.task_choice import choose_task
+from lockstep.training.setup import Setup, choose_task
 from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
@@ -95,7 +95,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     settings = StepSettings(
         task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
     )
-    if isinstance(task, OwnLoss | CustomTask) or info.mixes_samples:  # whose score may depend on a sample's neighbours
+    if isinstance(task, LossOnly) or info.mixes_samples:  # whose score may depend on a sample's neighbours
         setup = replace(setup, eval_batch_size=min(setup.batch_size // setup.accumulate, batch_size) or 1)
     data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
@@ -138,7 +138,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     elif setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
         turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
     execution = build_engine(members, footprint, batch, micro_batches, batch_size, compiles, world, member_world, turns)
-    notes += settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
+    notes += _settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
     if by_member:
         execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
         loader = loader.of_members(own)
@@ -224,3 +224,36 @@ def _findings(info: ModelInfo, task: Task) -> list[str]:
         of = f"that of the class {task.classes[1]}" if len(task.classes) == 2 else "the mean over the classes"
         notes.append(f"The {task.metric.name.upper()} is {of}.")
     return notes
+
+
+def _settle_batch_norm(
+    setup: Setup, network: Network, batch_sizes: Collection[int], micro_batch: int, world: World
+) -> list[str]:
+    """BatchNorm sees only the samples of its own pass, so a batch that is cut into parts is another training.
+
+    Synchronise it over the ranks. Gives a note if micro-batches or replicas leave it less than a batch.
+    """
+    layers = training_batch_norms(network.model)
+    if not (layers and setup.trains):
+        return []
+    seen = micro_batch
+    # A layout defines what each replica sees, and the reference of a parity check normalises by rank.
+    is_wanted = setup.sync_batchnorm is True or (setup.sync_batchnorm and not (setup.layout or setup.capture))
+    if is_wanted and (world.size > 1 or setup.layout):
+        if setup.size > 1 or setup.layout or setup.capture:
+            raise UserError(
+                "BatchNorm can be synchronised only for one model, without a layout and outside a parity check. "
+                "To normalise over each rank's own samples, which is another training, add train.sync_batchnorm=false."
+            )
+        for size in batch_sizes:  # a rank that has run out borrows a sample, which must not count in the statistics
+            last_rank = BatchShard(size, World(world.size - 1, world.size))
+            if not all(share for _, share in last_rank.micro_batches(micro_batch)):
+                raise UserError(
+                    f"To synchronise BatchNorm every rank needs samples in every pass, and a batch of {size} leaves "
+                    "one without. Add train.drop_last=true, choose another train.batch_size, or add "
+                    "train.sync_batchnorm=false."
+                )
+        synchronize(network, layers, world)
+        seen *= world.size
+    whole = min(setup.batch_size, max(batch_sizes))
+    return [f"BatchNorm normalises over {seen} samples at a time, of a batch of {whole}."] if seen < whole else []

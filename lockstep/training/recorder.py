@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -21,9 +22,8 @@ from lockstep.report.tables import show
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.regression import Regression
 from lockstep.tasks.task import Scores, Task
-from lockstep.training.evaluation import evaluate
+from lockstep.training.evaluation import EvalSamples, evaluate
 from lockstep.training.run import Result, Run, Usage, brief, scored_state
-from lockstep.training.samples import EvalSamples
 from lockstep.training.usage import ThroughputTimer
 
 log = logging.getLogger(__name__)
@@ -32,33 +32,21 @@ _FLUSH_SECONDS = 2.0
 _WARNINGS = 10  # about diverged members; the summaries name them all
 
 
+@dataclass(eq=False)
 class Recorder:
-    def __init__(
-        self,
-        engine: Engine,
-        task: Task,
-        runs: Sequence[Run],
-        splits: Mapping[str, EvalSplit],
-        progress: Callable[[int, float], None],
-        last: int,
-        peak_memory: Callable[[], int],
-        world: World = ALONE,
-    ) -> None:
-        """The runs are of one size, and own the engine's members in order. `progress` is told the step and the loss.
+    engine: Engine
+    task: Task
+    runs: Sequence[Run]  # of one size, which own the engine's members in order
+    splits: Mapping[str, EvalSplit]  # any but `val` and `test` are scored only for what may be a run's result
+    progress: Callable[[int, float], None]  # is told the step and the loss
+    last: int
+    peak_memory: Callable[[], int]
+    world: World = ALONE
 
-        Splits other than `val` and `test` are scored only for what may be a run's result.
-        """
-        self._engine = engine
-        self._task = task
-        self._runs = runs
-        self._splits = splits
-        self._progress = progress
-        self._last = last
-        self._world = world
-        self._peak_memory = peak_memory
-        self._size = runs[0].size
+    def __post_init__(self) -> None:
+        self._size = self.runs[0].size
         # Whether each member still counts: it has not diverged, and its run has not ended.
-        self._alive = torch.tensor([k not in run.faults for run in runs for k in range(run.size)])
+        self._alive = torch.tensor([k not in run.faults for run in self.runs for k in range(run.size)])
         self._groups = [slice(first, first + self._size) for first in range(0, len(self._alive), self._size)]
         self._lost = int((~self._alive).sum())
         self._scored: tuple[int, dict[str, list[Scores]]] = (-1, {})
@@ -69,24 +57,24 @@ class Recorder:
         self.count = self._clock.count
 
     def _going(self, only_stopped: bool = False) -> Iterator[tuple[int, Run, slice]]:
-        for index, run in enumerate(self._runs):
+        for index, run in enumerate(self.runs):
             if not run.ended and (run.stop_reason or not only_stopped):
                 yield index, run, self._groups[index]
 
     def _usage(self, step: int) -> Usage:
-        return self._clock.speed(step) | {"peak_memory_bytes": self._peak_memory()}
+        return self._clock.speed(step) | {"peak_memory_bytes": self.peak_memory()}
 
     def check_divergence(self, batch_of: Callable[[int], Batch]) -> bool:
         """Note the members that have diverged since the last check, and say whether any is left."""
-        diverged_at = self._engine.diverged_at().cpu()
+        diverged_at = self.engine.diverged_at().cpu()
         for member in (self._alive & (diverged_at > 0)).nonzero().flatten().tolist():
             step = int(diverged_at[member])
-            causes = self._world.gather(self._engine.find_nonfinite(member, batch_of(step), step))
+            causes = self.world.gather(self.engine.find_nonfinite(member, batch_of(step), step))
             self._lose(member, step, next(filter(None, causes), "a replay of the step found no layer at fault"))
         return bool(self._alive.any())
 
     def _lose(self, member: int, step: int, cause: str) -> None:
-        run = self._runs[member // self._size]
+        run = self.runs[member // self._size]
         k = member % self._size
         self._alive[member] = False
         self._lost += 1
@@ -100,7 +88,7 @@ class Recorder:
         """A run's row has the mean over its living members."""
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flushed = time.monotonic()
-            for run in self._runs:
+            for run in self.runs:
                 run.archive.flush()
         alive = self._alive.view(-1, self._size)
         values = torch.stack([value.float() for value in metrics.values()]).cpu().double().view(-1, *alive.shape)
@@ -108,30 +96,28 @@ class Recorder:
         rows = [(run, dict(zip(metrics, means[index], strict=True))) for index, run, _ in self._going()]
         for run, row in rows:
             run.archive.record(step, row)
-        self._progress(step, fmean(row["train/loss"] for _, row in rows))
+        self.progress(step, fmean(row["train/loss"] for _, row in rows))
 
     def _score(self, step: int, splits: Sequence[str], final: bool) -> list[dict[str, Scores]]:
         """Each run's scores by split. A step's are computed once. `final` ones also gather what a page shows."""
         known = self._scored[1] if self._scored[0] == step else {}
         for split in splits:
             if split not in known:
-                predict = self._engine.predictor()
-                batches = self._splits[split]
+                predict = self.engine.predictor()
+                batches = self.splits[split]
                 samples = self._begin_samples() if final and split == "test" else None
-                known[split] = evaluate(predict, self._task, batches, self._groups, self._alive, self._world, samples)
+                known[split] = evaluate(predict, self.task, batches, self._groups, self._alive, self.world, samples)
         self._scored = step, known
-        return [{split: known[split][index] for split in splits} for index in range(len(self._runs))]
+        return [{split: known[split][index] for split in splits} for index in range(len(self.runs))]
 
     def validation_scores(self, step: int) -> list[float]:
         """Each member's own value of the run's metric."""
         with self._clock.paused():
             found = self._score(step, ["val"], final=False)
-        return [
-            score for run, of in zip(self._runs, found, strict=True) for score in of["val"].members[run.goal.metric]
-        ]
+        return [score for run, of in zip(self.runs, found, strict=True) for score in of["val"].members[run.goal.metric]]
 
     def _begin_samples(self) -> EvalSamples | None:
-        task = self._task
+        task = self.task
         if isinstance(task, Classification | Regression):
             classes = len(task.classes) if isinstance(task, Classification) else 0
             self._samples = EvalSamples(self._alive.view(-1, self._size).clone(), classes)
@@ -139,16 +125,16 @@ class Recorder:
 
     def _exhibits(self) -> list[dict[str, Tensor]]:
         """What each run's page shows of the latest final scores. Only rank 0 gets any."""
-        files: list[dict[str, Tensor]] = [{} for _ in self._runs]
+        files: list[dict[str, Tensor]] = [{} for _ in self.runs]
         if not self._samples:
             return files
-        (samples, *others) = self._world.gather(self._samples)
-        predict = self._engine.predictor()
+        (samples, *others) = self.world.gather(self._samples)
+        predict = self.engine.predictor()
         try:
-            if not self._world.rank:
+            if not self.world.rank:
                 for other in others:
                     samples.merge(other)
-                files = samples.tensors(lambda inputs: self._task.read_out(predict(inputs)))
+                files = samples.tensors(lambda inputs: self.task.read_out(predict(inputs)))
         except Exception as error:  # a boundary shows the model inputs that it has never seen
             log.warning(f"The page will not show the predictions. {describe(error)}")
         finish_predicting(predict)
@@ -156,10 +142,10 @@ class Recorder:
 
     def _results(self, step: int, in_full: bool) -> list[Result]:
         """Each run as it is now. Unless it is wanted `in_full`, with only the scores that a validation has."""
-        scores = self._score(step, list(self._splits) if in_full else ["val", "test"], final=in_full)
-        exhibits = self._exhibits() if in_full else [{} for _ in self._runs]
-        weights = self._engine.own_weights()
-        state = scored_state(self._engine.own_state(), weights)
+        scores = self._score(step, list(self.splits) if in_full else ["val", "test"], final=in_full)
+        exhibits = self._exhibits() if in_full else [{} for _ in self.runs]
+        weights = self.engine.own_weights()
+        state = scored_state(self.engine.own_state(), weights)
         return [
             Result(step, scores[index], _of(weights, members), _of(state, members), exhibits[index])
             for index, members in enumerate(self._groups)
@@ -173,8 +159,8 @@ class Recorder:
 
     def evaluate(self, step: int) -> None:
         with self._clock.paused():
-            splits = [split for split in ("val", "test") if split in self._splits]
-            may_be_result = step == self._last or any(run.goal.restores_best for _, run, _ in self._going())
+            splits = [split for split in ("val", "test") if split in self.splits]
+            may_be_result = step == self.last or any(run.goal.restores_best for _, run, _ in self._going())
             scores = self._score(step, splits, final=may_be_result)
             for index, run, _ in self._going():
                 run.archive.record(step, brief(scores[index]))
@@ -190,11 +176,11 @@ class Recorder:
 
     def save(self, step: int, only_stopped: bool = False) -> None:
         with self._clock.paused():
-            state = self._engine.own_state()
+            state = self.engine.own_state()
             weights = [local_values(tensor) for name, tensor in state.items() if name.startswith("weights/")]
             rows = [w.reshape(len(self._alive), -1) for w in weights if w.itemsize > 1 and w.numel()]
             overflows = sum((~row.isfinite().all(1).cpu() for row in rows), torch.zeros(len(self._alive)))
-            sound = self._alive & (self._world.sum(overflows) == 0)
+            sound = self._alive & (self.world.sum(overflows) == 0)
             for _, run, members in self._going(only_stopped):
                 if sound[members].any():  # an update that overflowed shows in the loss only a step later
                     run.save(step, _of(state, members))
@@ -209,7 +195,7 @@ class Recorder:
     def finish_stopped(self, step: int) -> bool:
         """Finish the runs that are to stop early, just as if this were their last step. Say whether any is left."""
         if stopped := [run for _, run, _ in self._going(only_stopped=True)]:
-            if len(self._runs) > 1:
+            if len(self.runs) > 1:
                 more = f" and {len(stopped) - 1} more" if stopped[1:] else ""
                 log.info(f"step {step}: stopping {stopped[0].name}{more}: {stopped[0].stop_reason}")
             self._scored = (-1, {})  # which has gathered nothing for a page
@@ -226,7 +212,7 @@ class Recorder:
                     if self._alive[member] and not math.isfinite(loss):
                         self._lose(member, step, "the test loss is not finite")
                         self._scored = (-1, {})
-            scores = self._score(step, list(self._splits), final=True)
+            scores = self._score(step, list(self.splits), final=True)
             for index, run, _ in self._going(only_stopped):
                 run.archive.record(step, brief(scores[index]))
         self.save(step, only_stopped)
@@ -235,7 +221,7 @@ class Recorder:
             for index, run, members in self._going(only_stopped):
                 run.finish(found[index], usage)
                 self._alive[members] = False
-                self._engine.retire(range(members.start, members.stop))
+                self.engine.retire(range(members.start, members.stop))
 
 
 def _mean_headline(scores: Sequence[Scores]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import InitVar, asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -76,27 +76,20 @@ def _by_member(faults: Mapping[str, str]) -> dict[int, str]:
     return {int(member): fault for member, fault in faults.items()}
 
 
+@dataclass(eq=False)
 class Run:
-    def __init__(
-        self,
-        name: str,
-        archive: Archive,
-        seeds: Sequence[int],
-        goal: Goal,
-        facts: dict[str, Any],
-        resumed: Checkpoint | None,
-        data_fingerprint: str,
-    ) -> None:
-        """`facts` go into the summary as they are."""
-        self._data_fingerprint = data_fingerprint
-        self.name = name
-        self.archive = archive
-        self._seeds = seeds
-        self.goal = goal
-        self._facts = facts
-        self.faults: dict[int, str] = {}  # why each diverged member did
-        self.stop_reason: str | None = None  # once it is to finish before the last step
-        self.ended = False
+    name: str
+    archive: Archive
+    seeds: Sequence[int]
+    goal: Goal
+    facts: dict[str, Any]  # which go into the summary as they are
+    resumed: InitVar[Checkpoint | None]
+    data_fingerprint: str
+    faults: dict[int, str] = field(default_factory=dict)  # why each diverged member did
+    stop_reason: str | None = None  # once it is to finish at the step that was just evaluated
+    ended: bool = False
+
+    def __post_init__(self, resumed: Checkpoint | None) -> None:
         self._best: Result | None = None
         self._since_best = 0  # validations
         self._saved_at = resumed.step if resumed else 0
@@ -108,11 +101,7 @@ class Run:
 
     @property
     def size(self) -> int:
-        return len(self._seeds)
-
-    def stop(self, reason: str) -> None:
-        """Have the run finish at the step that was just evaluated. The others of its stack go on."""
-        self.stop_reason = reason
+        return len(self.seeds)
 
     def is_best(self, val: Scores) -> bool:
         metric = self.goal.metric
@@ -131,7 +120,7 @@ class Run:
     def _check_patience(self) -> None:
         count = self._since_best
         if self.goal.patience and count >= self.goal.patience:
-            self.stop(f"no better val {self.goal.metric} in {count} validation{'s' * (count > 1)}")
+            self.stop_reason = f"no better val {self.goal.metric} in {count} validation{'s' * (count > 1)}"
 
     def _keep(self, best: Result) -> None:
         self._best = None  # whose memory the new one can take
@@ -140,11 +129,11 @@ class Run:
         self._best = Result(best.step, best.scores, weights, state, exhibits, dict(self.faults))
 
     def save(self, step: int, state: dict[str, Divided]) -> None:
-        notes = {"faults": self.faults, "since_best": self._since_best, "fingerprint": self._data_fingerprint}
+        notes = {"faults": self.faults, "since_best": self._since_best, "fingerprint": self.data_fingerprint}
         notes |= self._best.notes() if self._best else {"best": None}
         self.archive.save(Checkpoint(step, state | (self._best.tensors() if self._best else {}), notes))
         self._saved_at = step
-        self.archive.summarize({"status": "running", "steps": step, **self._facts})
+        self.archive.summarize({"status": "running", "steps": step, **self.facts})
 
     def finish(self, last: Result, usage: Usage) -> None:
         step = last.step
@@ -169,7 +158,7 @@ class Run:
         if self.goal.restores_best:
             outcome["result_step"] = result.step
         if self.size > 1:
-            outcome["members"] = _members(self._seeds, result.faults, scores)
+            outcome["members"] = _members(self.seeds, result.faults, scores)
         if self.goal.review:
             outcome |= self.goal.review(result.step, whole)
         gate = self.goal.min_accuracy
@@ -190,11 +179,11 @@ class Run:
     def fail(self, status: str, error: str) -> None:
         """End for a reason outside the training, at the last step that was saved."""
         self.ended = True
-        self.archive.summarize({"status": status, "error": error, "steps": self._saved_at, **self._facts})
+        self.archive.summarize({"status": status, "error": error, "steps": self._saved_at, **self.facts})
 
     def end(self, status: str, step: int, usage: Usage, **outcome: Any) -> None:
         self.archive.flush()
-        self.archive.summarize({"status": status, "steps": step, **usage, **self._facts, **outcome})
+        self.archive.summarize({"status": status, "steps": step, **usage, **self.facts, **outcome})
         self.ended = True
 
     def _save_weights(self, stem: str, weights: dict[str, Tensor], step: int) -> None:

@@ -1,4 +1,4 @@
-"""Everything that describes a training, in objects and not in config keys."""
+"""Everything that describes a training, in objects and not in config keys, and the task that follows from it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs
+from lockstep.core.batch import IGNORED, Inputs
+from lockstep.core.errors import UserError
 from lockstep.core.rank_order import on_rank_zero
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
@@ -17,9 +18,12 @@ from lockstep.modules.calling import Signature
 from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
+from lockstep.tasks.classification import BinaryClassification, Classification
+from lockstep.tasks.language import Language
 from lockstep.tasks.loss import UserLoss
-from lockstep.tasks.metrics import Metric
-from lockstep.tasks.objective import Objective
+from lockstep.tasks.objective import LossOnly, Objective, ObjectiveTask, OwnLoss
+from lockstep.tasks.regression import Regression
+from lockstep.tasks.task import Metric, Task
 
 TrialResult = TypeVar("TrialResult")
 
@@ -125,3 +129,49 @@ class Setup(ModelSetup):
     def signature(self, model: nn.Module, example: Inputs) -> Signature:
         usual = "loss" if self.data.task == "unlabelled" else "logits"
         return self.objective or Signature.of(model, example, self.output, usual)
+
+
+def choose_task(setup: Setup) -> Task:
+    if setup.objective:
+        return ObjectiveTask(names=setup.objective.names)
+    data = setup.data
+    loss = setup.loss
+    metric = setup.metric
+    soft = setup.augmentation.mixup or any(job.label_smoothing for job in setup.jobs)
+    if data.has_ignored and (data.binary or setup.augmentation.mixup or (soft and loss)):
+        raise UserError(
+            "Some labels are -100, and such a label can be neither mixed, nor binary, nor smoothed for a loss of your "
+            "own. Drop data.mixup, task=binary or train.label_smoothing, or leave those samples out."
+        )
+    if data.classes:
+        kind = BinaryClassification if data.binary else Classification
+        weights = _class_weights(setup.class_weights, data) if setup.class_weights else None
+        return kind(data.classes, data.has_ignored, weights=weights, user_loss=loss, metric=metric)
+    if data.target:
+        return Regression(data.target.std, data.target.mean, user_loss=loss, metric=metric)
+    if metric and not data.custom_labels:
+        raise UserError(f"{metric.source} needs one answer and one label for each sample. Use metric=loss.")
+    if data.task == "language":
+        return Language(user_loss=loss)
+    if data.custom_labels and not loss:
+        raise UserError(
+            f"Labels shaped {list(data.train.labels.shape[1:])} have no built-in loss. Name one: for instance, "
+            "loss._target_=torch.nn.MSELoss, torch.nn.BCEWithLogitsLoss or torch.nn.CrossEntropyLoss. "
+            "If they are tokens to predict, add task=language."
+        )
+    if loss and not data.custom_labels:
+        raise UserError(f"The data has no labels to give to {loss.name}. Let the model return its loss.")
+    return LossOnly(user_loss=loss, metric=metric) if loss else OwnLoss()
+
+
+def _class_weights(given: Literal["balanced"] | Sequence[float], data: DataSet) -> Tensor:
+    """Balanced ones are scikit-learn's: each class in the training split then weighs the same in all."""
+    labels = data.train.labels
+    classes = len(data.classes)
+    if given == "balanced":
+        counts = labels[labels != IGNORED].bincount(minlength=classes)
+        return (counts.sum() / (counts.count_nonzero() * counts)).where(counts > 0, 0)
+    if len(given) != classes:
+        names = f": {', '.join(data.classes)}" if classes <= 20 else ""
+        raise UserError(f"train.class_weights has {len(given)} weights. Give one for each of {classes} classes{names}.")
+    return torch.tensor(given, dtype=torch.float32, device=labels.device)

@@ -20,10 +20,11 @@ def test_scores_equal_scikit_learn_and_plain_counting():
     logits, labels = 3 * torch.randn(5, 200, 3), torch.randint(3, (200,))
     voting = torch.rand(5, 200) < 0.4
     voting[2], logits[2] = False, torch.nan  # a member that diverged
-    accumulator = Classification(("a", "b", "c")).accumulator(5)
+    task = Classification(("a", "b", "c"))
+    totals = task.no_totals(5)
     for part in (slice(0, 7), slice(7, 200)):
-        accumulator.add(logits[:, part], labels[part], voting[:, part])
-    scores = accumulator.scores()
+        task.add(totals, logits[:, part], labels[part], voting[:, part])
+    scores = task.scores(totals)
 
     p, mask, y = logits.double().softmax(-1).numpy(), voting.numpy(), labels.numpy()
     counted = np.flatnonzero(mask.any(0))
@@ -48,10 +49,11 @@ def test_regression_scores_are_in_the_targets_units():
     truth = torch.randn(60)
     guesses = truth + 0.5 * torch.randn(4, 60)
     voting = torch.tensor([True, True, False, True])[:, None].expand(4, 60)
-    accumulator = Regression(unit=7.0).accumulator(4)
+    task = Regression(unit=7.0)
+    totals = task.no_totals(4)
     for part in (slice(0, 7), slice(7, 60)):
-        accumulator.add(guesses[:, part, None], truth[part], voting[:, part])
-    scores = accumulator.scores()
+        task.add(totals, guesses[:, part, None], truth[part], voting[:, part])
+    scores = task.scores(totals)
 
     y, each = 7 * truth.numpy(), 7 * guesses[[0, 1, 3]].numpy()
     expected = {

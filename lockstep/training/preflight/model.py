@@ -18,9 +18,8 @@ from lockstep.engines.sharded.saved_weights import without_saved_weights
 from lockstep.engines.step import forward_backward
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import Signature
-from lockstep.modules.info import ModelInfo
+from lockstep.modules.info import ModelInfo, self_contained
 from lockstep.modules.modes import start_training
-from lockstep.modules.self_contained import self_contained
 from lockstep.modules.tensors import stored_state_dict
 from lockstep.precision.coverage import Counted
 from lockstep.precision.network import Network

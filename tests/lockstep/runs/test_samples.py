@@ -7,7 +7,7 @@ import torch
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import confusion_matrix
 
-from lockstep.training.samples import EvalSamples
+from lockstep.training.evaluation import EvalSamples
 
 VOTING = torch.tensor([[True, True, True], [True, False, True]])
 
