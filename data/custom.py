@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,21 +12,24 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from lockstep.core.batch import IGNORED
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import raw_bytes
-from lockstep.core.trees import leaves, leaves_by_path, tree_map
+from lockstep.core.trees import leaves, leaves_by_path, select, tree_map
 from lockstep.data import images
 from lockstep.data.cache import OnDisk, splits_of, spooled
 from lockstep.data.dataset import DataSet, RegressionTarget, pixel_moments
-from lockstep.data.next_tokens import as_language, is_whole, token_ids
 from lockstep.data.samples import LABEL_KEYS, input_hashes, inputs_and_label, read_label, stack_labels, telling_copies
 from lockstep.data.splitting import Contents, Holdout
-from lockstep.data.vocabulary import Sentences, named_texts
+from lockstep.data.vocabulary import Sentences, Vocabulary, named_texts
 from lockstep.modules.spec import host_generators, seed_host
+
+log = logging.getLogger("lockstep.data")
 
 _READ_TWICE = 16  # samples, enough to notice a flip that happens half of the time, whatever generator decides it
 _FAINT = 4  # a deviation, in levels of 8 bits
@@ -56,8 +60,10 @@ def from_datasets(
 
     def tensors(raw: Any, where: str) -> Any:
         texts = named_texts(raw) if text_columns else {}
-        inputs = sentences.encode_one(texts) if sentences and texts else _tensors(raw, where)
-        is_kept = not isinstance(inputs, Tensor) or (keeps_scalars and is_whole(inputs))
+        if sentences and texts:
+            return select(sentences.encode([[text] for text in texts.values()]), 0)
+        inputs = _tensors(raw, where)
+        is_kept = not isinstance(inputs, Tensor) or (keeps_scalars and _is_whole(inputs))
         return inputs if is_kept else torch.atleast_1d(inputs)
 
     first = tensors(raw_inputs, "Sample 0 of the train set")
@@ -79,7 +85,7 @@ def from_datasets(
                     "Or name a function that makes a batch of them, as data.collate."
                 )
             given[split].append(None if label is None else read_label(label, where))
-            if (ids := token_ids(inputs)).ndim == 1 and len(ids) and is_whole(ids):
+            if (ids := token_ids(inputs)).ndim == 1 and len(ids) and _is_whole(ids):
                 largest_id = max(largest_id, int(ids.long().max()))
             for tensor in leaves(inputs):
                 # Stored runs know their data by its values in float32.
@@ -145,7 +151,7 @@ def from_datasets(
         join=partial(_joined, label_key, is_spread),
     )
     if kind == "custom" and (task == "language" or (task == "auto" and not has_loss)):
-        return as_language(data, label_key, getattr(datasets["train"], "vocab_size", None), task == "language")
+        return _as_language(data, label_key, getattr(datasets["train"], "vocab_size", None), task == "language")
     return data
 
 
@@ -243,3 +249,86 @@ def _describe(inputs: Any, dtypes: bool = True) -> str:
         return f"{'.'.join(map(str, path))}{': ' * bool(path)}{dtype}{list(tensor.shape)}"
 
     return ", ".join(itertools.starmap(one, leaves_by_path(inputs).items()))
+
+
+def token_ids(inputs: Any) -> Any:
+    """Find the token ids among a model's inputs: `input_ids`, or else the first."""
+    return inputs["input_ids"] if isinstance(inputs, dict) and "input_ids" in inputs else leaves(inputs)[0]
+
+
+def with_token_ids(inputs: Any, ids: Tensor) -> Any:
+    old = token_ids(inputs)
+    return tree_map(lambda rows: ids if rows is old else rows, inputs)
+
+
+def _is_whole(rows: Any) -> bool:
+    return not (rows.dtype.is_floating_point or rows.dtype.is_complex or rows.dtype == torch.bool)
+
+
+def _as_language(data: DataSet, label_key: str | None, vocab_size: int | None, chosen: bool) -> DataSet:
+    """`data` with the next tokens as labels. Unless the task was `chosen`, data of another kind is left as it is.
+
+    A Dataset may give next-token pairs, or dicts that follow Hugging Face's convention.
+    """
+    given = token_ids(data.train.inputs)
+    labels = data.train.labels
+    if not (labels.ndim == 2 and tuple(given.shape) == labels.shape and _is_whole(given) and _is_whole(labels)):
+        if not chosen:
+            return data
+        raise UserError(
+            f"task=language needs ids and labels that are whole numbers along one axis of one length. The Dataset has "
+            f"{given.dtype} {list(given.shape[1:])} and {labels.dtype} {list(labels.shape[1:])}."
+        )
+
+    def all_ids(inputs: Any) -> Tensor:
+        rows = token_ids(inputs)  # which may be on the disk
+        return rows.index_select(0, torch.arange(rows.shape[0])).long()
+
+    shifts = _needs_shift(all_ids(data.train.inputs), labels.long(), label_key, chosen)
+    if shifts is None:
+        return data
+    if shifts:
+        log.info("           Each position predicts the next one's label, as in transformers.")
+
+    def with_next_tokens(split: str, inputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
+        targets = F.pad(labels[:, 1:].long(), (0, 1), value=IGNORED) if shifts else labels.long()
+        return with_token_ids(inputs, _unpadded(all_ids(inputs), targets, split)), targets
+
+    data = data.mapped(with_next_tokens)
+    largest = max(int(each.max()) for inputs, own in data.splits.values() for each in (token_ids(inputs), own))
+    if vocab_size is not None and largest >= vocab_size:
+        raise UserError(f"The Dataset has the id {largest:,}, and its vocab_size is {vocab_size:,}. Raise that.")
+    vocabulary = Vocabulary(vocab_size or largest + 1)
+    return replace(data, custom_labels=False, keeps_dtypes=True, vocabulary=vocabulary, largest_id=largest)
+
+
+def _needs_shift(ids: Tensor, labels: Tensor, label_key: str | None, chosen: bool) -> bool | None:
+    """Whether each label stands at its own token, and not at the one before. None if they may be something else."""
+    counted = labels != IGNORED
+    if ((labels == ids) | ~counted).all():
+        if label_key is None:
+            raise UserError(
+                "The Dataset's labels equal its inputs, so the model would learn to copy. Give (ids[:-1], ids[1:]), "
+                "or a dict with input_ids and labels, which is shifted for you."
+            )
+        return True
+    if label_key != "labels":
+        return False
+    inner = counted[:, :-1] & counted[:, 1:]  # the last label of a padded sample is none of its inputs
+    if inner.any() and (labels[:, :-1] == ids[:, 1:])[inner].all():
+        log.info("           The labels are the next tokens already, so they are not shifted again.")
+        return False
+    return True if chosen else None
+
+
+def _unpadded(ids: Tensor, labels: Tensor, split: str) -> Tensor:
+    """Inputs that end in padding get the id 0 there, which no earlier position sees."""
+    if (labels == IGNORED).all():
+        raise UserError(f"No label of the {split} set counts: all are {IGNORED}. Check the Dataset's padding.")
+    trailing = ((ids == IGNORED) & (labels == IGNORED)).flip(1).cumprod(1).flip(1).bool()
+    ids = ids.masked_fill(trailing, 0)
+    if (least := min(int(ids.min()), int(labels.masked_fill(labels == IGNORED, 0).min()))) < 0:
+        raise UserError(
+            f"The {split} set has the id {least}. Pad labels with {IGNORED}, and inputs with any id of the vocabulary."
+        )
+    return ids

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from lockstep.core.batch import IGNORED, Inputs
 from lockstep.core.containers import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
-from lockstep.data.splitting import Holdout, Lineage, stratified
+from lockstep.data.splitting import Holdout, Lineage
 from lockstep.data.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,25 +23,11 @@ _DESCRIBED_SAMPLES = 64
 Redraw = Callable[[Tensor, Sequence[int]], tuple[Inputs, Tensor]]  # training samples, and a seed for each
 
 
-def as_pair(inputs: Inputs, labels: Tensor) -> Any:
-    return inputs, labels
-
-
-class Rows(Protocol):
-    """A tensor, or a stand-in for one that would be too large. A stand-in gets its `index` on the host."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def index_select(self, dim: int, index: Tensor, /) -> Tensor: ...
-
-    def to(self, device: torch.device, /) -> "Rows": ...
-
-
 class Split(NamedTuple):
-    inputs: Any  # `Rows`, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
-    # A tensor of class numbers, of a standardised target, of next tokens, or of whatever a custom task has.
-    labels: Any  # For a long text, `Windows` stand in for it.
+    """Any tensor here may be a stand-in for one that would be too large, with its `shape`, `to` and `index_select`."""
+
+    inputs: Any  # a tensor, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
+    labels: Any  # class numbers, a standardised target, next tokens, or whatever a custom task has
 
     @property
     def size(self) -> int:
@@ -51,7 +37,7 @@ class Split(NamedTuple):
         """The inputs and labels of some samples, on the device of the labels."""
         on_device = upload(samples, self.labels.device)
 
-        def select(rows: Rows) -> Tensor:
+        def select(rows: Any) -> Tensor:  # a stand-in gets its index on the host
             return rows.index_select(0, on_device if isinstance(rows, Tensor) else samples)
 
         return tree_map(select, self.inputs), select(self.labels)
@@ -146,7 +132,7 @@ class DataSet:
     lineage: Lineage = field(default_factory=Lineage)
     redraw: Redraw | None = None  # reads training samples again, if the Dataset transforms them at random
     source: "Source | None" = None  # of the training batches, if a DataLoader makes them
-    join: Callable[[Inputs, Tensor], Any] = as_pair  # puts labels back where the Dataset had them
+    join: Callable[[Inputs, Tensor], Any] = lambda *pair: pair  # puts labels back where the Dataset had them
     whole_batches: bool = False  # whether an objective gets the labels with the inputs
 
     @property
@@ -260,8 +246,8 @@ class DataSet:
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
             return self
-        splits, _ = Holdout(seed, fraction).assign(self.train.labels, {"train": self.train.size, "test": 0})
-        return replace(self, train=Split(*self.train.take(splits["train"])), val=Split(*self.train.take(splits["val"])))
+        train, val = hold_out(self.train, fraction, seed)
+        return replace(self, train=train, val=val)
 
     def with_classes(self, classes: Sequence[str], numbers: Sequence[int]) -> "DataSet":
         """With other `classes`, among which each of its own has the given number."""
@@ -309,6 +295,5 @@ def pixel_moments(images: Split) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     """Divide a split in two, with `fraction` of every class, to within one sample, in the second part."""
-    held = stratified(split.labels, fraction, seed)
-    samples = torch.arange(split.size)
-    return Split(*split.take(samples[~held])), Split(*split.take(samples[held]))
+    samples, _ = Holdout(seed, fraction).assign(split.labels, {"train": split.size, "test": 0})
+    return Split(*split.take(samples["train"])), Split(*split.take(samples["val"]))

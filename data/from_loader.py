@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,15 +37,6 @@ _COLUMNS = 32  # values of a sample, from which the chance of a repeat is estima
 _TEST_SEED = 2**63  # of a test stream, and of no job
 
 
-class _Scan(NamedTuple):
-    """What one pass has found of each sample."""
-
-    hashes: np.ndarray  # of the inputs
-    columns: np.ndarray  # some of their values
-    labels: list[Tensor | None]
-    whole: list[int]  # hashes with the labels, unless the samples differ at each reading
-
-
 def from_loaders(
     makers: Mapping[str, Callable[[], DataLoader[Any]]],
     loaders: Mapping[str, DataLoader[Any]],
@@ -61,31 +52,26 @@ def from_loaders(
     contents = Contents(np.concatenate(hashes), lambda: matrix.T)
     samples, lineage = holdout.assign(labels, sizes, contents)
 
-    label_type = _label_type(kind, task)
+    label_type = None  # with which the label stays in the batch
+    if task != "objective" and kind in ("classification", "regression"):
+        label_type = torch.float32 if kind == "regression" or task == "binary" else torch.int64
     inputs, _ = replace(rows["train"], label_type=label_type).collate(list(_read_all(rows["train"], seeds=[0])))
     first = leaves(inputs)[0]
     shape = tuple(first.shape[1:]) if isinstance(first, Tensor) else ()
 
-    def split(name: str) -> LoadedSplit:
+    splits: dict[str, Any] = {}
+    for name, positions in samples.items():
         given = "test" if name == "test" and "test" in rows else "train"
-        keys = [rows[given].keys[at - sizes["train"] * (given == "test")] for at in samples[name].tolist()]
-        own = labels[samples[name]]
-        return LoadedSplit(
-            LoadedRows(rows[given].loader, keys, name, shape, label_type), own.float() if kind == "regression" else own
-        )
-
-    splits: dict[str, Any] = {name: split(name) for name in samples}
+        keys = [rows[given].keys[at - sizes["train"] * (given == "test")] for at in positions.tolist()]
+        own = labels[positions].float() if kind == "regression" else labels[positions]
+        splits[name] = LoadedSplit(LoadedRows(rows[given].loader, keys, name, shape, label_type), own)
     loader = loaders["train"]
-    source: Source
+    source = Source(loader)
     if isinstance(loader.dataset, IterableDataset):
         stream = IterableSource(loader, make=makers["train"], held_out_seed=holdout.seed)
         source = _stream(stream, hashes[0], contents, samples["train"])
-    else:
-        source = (
-            Source(loader).only(splits["train"].inputs.keys)
-            if len(samples["train"]) < sizes["train"]
-            else Source(loader)
-        )
+    elif len(samples["train"]) < sizes["train"]:
+        source = source.only(splits["train"].inputs.keys)
     return DataSet(
         **splits,
         classes=classes,
@@ -127,7 +113,8 @@ def _read_all(rows: LoadedRows, seeds: Sequence[int]) -> Iterator[Any]:
     return itertools.chain.from_iterable(read(loader, chunks))
 
 
-def _scan(rows: LoadedRows, task: str) -> _Scan:
+def _scan(rows: LoadedRows, task: str) -> tuple[np.ndarray, np.ndarray, list[Tensor | None], list[int]]:
+    """For each sample: the hash of its inputs, some of their values, its label and, if it repeats, its whole hash."""
     seeds = rows.seeds(range(len(rows.keys)))
     hashes, labels, whole = [], [], []
     columns = np.zeros((len(rows.keys), _COLUMNS))
@@ -141,11 +128,10 @@ def _scan(rows: LoadedRows, task: str) -> _Scan:
     drawn = np.array(hashes, np.uint64)
     same, other = (input_hashes(_read_all(rows, of[:_READ_AT_ONCE])) for of in (seeds, [0] * len(seeds)))
     if not np.array_equal(same, drawn[: len(same)]):  # it has a generator of its own
-        return _Scan(drawn, columns, labels, [])
-    if np.array_equal(same, other):  # it draws nothing
-        return _Scan(drawn, columns, labels, whole)
-    under_one_seed = input_hashes(_read_all(rows, [0] * len(seeds)))
-    return _Scan(telling_copies(under_one_seed, drawn), columns, labels, whole)
+        whole = []
+    elif not np.array_equal(same, other):  # it draws from the global ones
+        drawn = telling_copies(input_hashes(_read_all(rows, [0] * len(seeds))), drawn)
+    return drawn, columns, labels, whole
 
 
 def _label(sample: Any, batch: Any, task: str) -> Tensor | None:
@@ -169,13 +155,6 @@ def _labels(labels: list[Any], dataset: Any, task: str) -> Labels:
     if is_scored and (found := stack_labels(labels, dataset, task)).kind != "custom":
         return found
     return stack_labels([None] * len(labels), dataset, task)
-
-
-def _label_type(kind: str, task: str) -> torch.dtype | None:
-    """None if the label stays in the batch."""
-    if task == "objective" or kind not in ("classification", "regression"):
-        return None
-    return torch.float32 if kind == "regression" or task == "binary" else torch.int64
 
 
 def _stream(stream: IterableSource, head: np.ndarray, contents: Contents, training: Tensor) -> IterableSource:

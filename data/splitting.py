@@ -64,7 +64,7 @@ class Contents:
 
     @classmethod
     def of_tensors(cls, inputs: Any, hashes: np.ndarray | None = None) -> "Contents":
-        """`inputs` are `Rows`, or tuples and dicts of them."""
+        """`inputs` are as a `Split` has them."""
         return cls(tensor_hashes(inputs) if hashes is None else hashes, partial(_spaced_columns, inputs))
 
     def copies(self, repeats: np.ndarray) -> np.ndarray:
@@ -206,11 +206,11 @@ class Holdout:
     def _held(self, labels: Tensor, units: Tensor, fraction: float, are_groups: bool) -> Tensor:
         if are_groups:
             return _grouped(units, fraction, self.seed)
-        held = stratified(labels, fraction, self.seed)
+        held = _stratified(labels, fraction, self.seed)
         if not torch.isin(units[held], units[~held]).any():
             return held
         _, first, which = np.unique(units.numpy(), return_index=True, return_inverse=True)
-        return stratified(labels[first], fraction, self.seed)[which]
+        return _stratified(labels[first], fraction, self.seed)[which]
 
     def _before(self, contents: Contents, originals: np.ndarray) -> dict[str, np.ndarray]:
         """Mark the samples that each split of the starting weights' run had."""
@@ -258,7 +258,7 @@ def check_repeats(count: int, total: int, problem: str) -> None:
         log.info(f"           {count:,} of the {total:,} {problem}, and are not scored")
 
 
-def stratified(labels: Tensor, fraction: float, seed: int) -> Tensor:
+def _stratified(labels: Tensor, fraction: float, seed: int) -> Tensor:
     """A mask of `fraction` of every class, to within one sample, or of every range of a quantity."""
     size = len(labels)
     shuffled = permutation(size, seed, Purpose.SPLIT, size)

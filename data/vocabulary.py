@@ -126,9 +126,6 @@ class Sentences:
             raise UserError(f"model.max_length={self._length} leaves no room for the special tokens. Raise it.")
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def encode_one(self, texts: Mapping[str, str]) -> dict[str, Tensor]:
-        return {name: rows[0] for name, rows in self.encode([[text] for text in texts.values()]).items()}
-
     def tell_cuts(self) -> None:
         if self._cut:
             log.warning(f"Texts that are longer than model.max_length={self._length} tokens are cut: {self._cut:,}.")

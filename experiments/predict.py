@@ -76,8 +76,7 @@ def _answer(run: StoredRun, given: dict[str, Any]) -> None:
 
     from lockstep.data.unlabelled import read_inputs
     from lockstep.experiments.builders.machine import build_device
-    from lockstep.experiments.using.predictions import prediction_rows
-    from lockstep.experiments.using.predictor import Predictor
+    from lockstep.experiments.using.predictor import Predictor, prediction_rows
     from lockstep.report.console import print_messages
     from lockstep.report.spreadsheet import write_csv
 
@@ -103,7 +102,7 @@ def _continue(run: StoredRun, given: dict[str, Any]) -> None:
         raise UserError(f"tokens={sampling['tokens']} is over the limit of {_MOST_TOKENS:,}. Ask for fewer.")
 
     from lockstep.data.unlabelled import lines
-    from lockstep.experiments.using.predictions import continuations
+    from lockstep.experiments.using.predictor import continuations
     from lockstep.report.spreadsheet import write_csv
 
     prompts = lines(paths[0]) if paths else [given["prompt"]]

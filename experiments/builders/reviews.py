@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lockstep.core.batch import IGNORED
 from lockstep.core.errors import describe
+from lockstep.data.custom import token_ids
 from lockstep.data.dataset import Split
-from lockstep.data.next_tokens import token_ids
 from lockstep.engines.engine import BY_REPLICA
 from lockstep.experiments.builders.training import build
 from lockstep.experiments.config.validation import validate

@@ -11,7 +11,6 @@ from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.experiments.builders.datasets import build_data
-from lockstep.experiments.builders.lineage import check_unhashed_start
 from lockstep.experiments.builders.losses import build_loss, build_metric, build_objective, chosen_metric
 from lockstep.experiments.builders.machine import build_device, build_sharding
 from lockstep.experiments.builders.modules import (
@@ -33,6 +32,7 @@ from lockstep.experiments.builders.starting_weights import (
     StartingWeights,
     about_timm_weights,
     about_unknown_normalization,
+    check_unhashed_start,
     normalized,
 )
 from lockstep.experiments.builders.vendors import in_worker

@@ -15,7 +15,7 @@ from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Ipu
 from lockstep.launch.dist_env import dist_env, meeting_point
-from lockstep.launch.tools import free_port
+from lockstep.launch.ranks import free_port
 from lockstep.modules.spec import COPIES, ModelSpec
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.training.assembly import Training

@@ -30,8 +30,7 @@ from lockstep.experiments.schema.machine import Fused, Tool
 from lockstep.experiments.streams import outlive_lost_output
 from lockstep.launch import stacks
 from lockstep.launch.dist_env import dist_env
-from lockstep.launch.status import RankStatusDir
-from lockstep.launch.tools import run_ranks
+from lockstep.launch.ranks import RankStatusDir, run_ranks
 from lockstep.report.console import print_messages, share_terminal
 from lockstep.runs.folder import PAGE, RunFolder, is_vacant, locked
 

@@ -21,8 +21,8 @@ from lockstep.experiments.running.resuming import check_data_of, effective, unfi
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.launch import slurm
+from lockstep.launch.ranks import RankStatusDir
 from lockstep.launch.slurm import OURS, YOURS, snapshot
-from lockstep.launch.status import RankStatusDir
 from lockstep.report.console import console, print_messages
 from lockstep.runs.folder import RunFolder, locked
 

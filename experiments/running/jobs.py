@@ -24,7 +24,7 @@ from lockstep.experiments.running.manifest import sweep_of
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.running.resuming import check_length, effective, kept_settings, unfinished
 from lockstep.experiments.schema import Config, Optuna
-from lockstep.launch.status import heartbeat_in
+from lockstep.launch.ranks import heartbeat_in
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
@@ -95,9 +95,9 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.core.torch_private import pause_gc_while_compiling
     from lockstep.experiments.builders import build, introduce
     from lockstep.native.attention import fast_attention
+    from lockstep.training.assembly import resume
     from lockstep.training.loop import Plan, steps_between_evaluations, steps_between_logs, train
     from lockstep.training.recorder import Recorder
-    from lockstep.training.resuming import resume
     from lockstep.training.usage import peak_memory
 
     configs = [config for config, _ in jobs]
@@ -184,10 +184,9 @@ def _open(
     world: "World",
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
-    from lockstep.experiments.builders.lineage import keep_hashes
     from lockstep.experiments.builders.modules import keep_files
     from lockstep.experiments.builders.reviews import distance_from_unsharded, text_sample
-    from lockstep.experiments.builders.starting_weights import with_normalization
+    from lockstep.experiments.builders.starting_weights import keep_hashes, with_normalization
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 

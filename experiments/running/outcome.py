@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.core.errors import describe
 from lockstep.launch import slurm
-from lockstep.launch.status import RankStatusDir
+from lockstep.launch.ranks import RankStatusDir
 from lockstep.report.console import console
 from lockstep.report.numerals import fraction
 from lockstep.report.ranking import SPLITS, Entry

@@ -16,8 +16,7 @@ from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.schema import Config
 from lockstep.launch import slurm
 from lockstep.launch.dist_env import dist_env
-from lockstep.launch.status import RankStatusDir, heartbeat
-from lockstep.launch.tools import LIFELINE
+from lockstep.launch.ranks import LIFELINE, RankStatusDir, heartbeat
 from lockstep.runs.folder import RunFolder
 
 

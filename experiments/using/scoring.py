@@ -12,7 +12,7 @@ from lockstep.core.files import to_json
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
-from lockstep.experiments.builders.lineage import check_unseen
+from lockstep.experiments.builders.starting_weights import check_unseen
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import StoredWeights, stored_weights

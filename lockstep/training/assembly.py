@@ -1,22 +1,28 @@
-"""From a `Setup` to a training that is ready to step, in order: task, batches, trials, and the engine."""
+"""From a `Setup`, and any checkpoints, to a training that is ready to step: task, batches, preflight and engine."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from lockstep.core.batch import BatchShard, EvalSplit
 from lockstep.core.errors import UserError, some
+from lockstep.core.pieces import cut_like, host_copy, joined
 from lockstep.core.randomness import member_seed
+from lockstep.core.trees import select, under
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, bytes_per_member
 from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
-from lockstep.engines.engine import Engine, PhasedEngine, StepSettings
+from lockstep.engines.engine import Engine, PhasedEngine, StepSettings, concatenate
 from lockstep.engines.members import MemberParallelEngine, own_members
 from lockstep.engines.memory import check_memory
 from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
+from lockstep.migration.checkpoints import upgrade_state
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
@@ -25,6 +31,7 @@ from lockstep.precision.network import Network
 from lockstep.precision.recipes import first_steps
 from lockstep.precision.tape import Clock
 from lockstep.replicas import layout as layouts
+from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.objective import LossOnly
 from lockstep.tasks.task import BUILT_IN, Task
@@ -35,6 +42,9 @@ from lockstep.training.setup import Setup, choose_task
 from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
+# A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late, or be
+# newer than the checkpoint.
+_OPTIONAL = ("moments/", "parameter_steps/", "serialized/model", "rounding_seed")
 
 
 @dataclass(frozen=True)
@@ -112,7 +122,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     loader = replace(loader, data=data, streams=_streams(setup, setup.size))
     trial_loader = loader.of_members(range(1))
     batch = trial_loader.batch(1).member(0)
-    counted = setup.run_trial(partial(try_training, setup, members, trial_loader, smallest, notes))
+    counted = setup.run_trial(partial(try_training, setup, members, trial_loader, batch, smallest, notes))
     if counted:
         members = replace(members, info=replace(info, calls=info.calls | counted.calls))
     notes += _findings(info, task)
@@ -257,3 +267,42 @@ def _settle_batch_norm(
         seen *= world.size
     whole = min(setup.batch_size, max(batch_sizes))
     return [f"BatchNorm normalises over {seen} samples at a time, of a batch of {whole}."] if seen < whole else []
+
+
+def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
+    """Load the engine, and leave in each checkpoint only this rank's part of its best weights. That frees the rest."""
+    training.engine.load(stored_state(checkpoints, training))
+    has_best = any(name.startswith(BEST) for checkpoint in checkpoints for name in checkpoint.tensors)
+    weights = training.engine.own_weights() if has_best else {}
+    for checkpoint in checkpoints:
+        best = under(BEST, checkpoint.tensors)
+        checkpoint.tensors.clear()
+        for name, tensor in best.items():
+            checkpoint.tensors[BEST + name] = host_copy(cut_like(tensor, weights.get(name)))
+
+
+def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Any]:
+    """The state of an engine that trains these runs together. Only a sharded one is left tensors in pieces."""
+    own = training.engine.own_state()
+    is_sharded = training.members.setup.shard is not None
+    fresh: dict[str, Any] = {name: t.cpu() if isinstance(t, Tensor) else t for name, t in own.items()}
+    size = len(fresh["steps"]) // len(checkpoints)
+    parts = []
+    for job, checkpoint in enumerate(checkpoints):
+        blank = fresh if is_sharded else select(fresh, slice(job * size, (job + 1) * size))
+        stored: dict[str, Any] = {
+            name: t if is_sharded else joined(t) for name, t in checkpoint.tensors.items() if not name.startswith(BEST)
+        }
+        spare = partial(training.members.spare_optimizer, job * size)
+        stored = upgrade_state(checkpoint.format_version, stored, blank, training.execution.network, spare)
+        stored = {name: tensor for name, tensor in blank.items() if name.startswith(_OPTIONAL)} | stored
+        for name in stored | blank:
+            resized = name.startswith(("buffers/", "serialized/"))  # by training itself
+            fits = name in stored and (resized or name not in blank or stored[name].shape == blank[name].shape)
+            if not fits or (name.startswith("weights/") and name not in blank):
+                raise UserError(
+                    f"The checkpoint does not fit the model at '{name}'. If the model's code has changed, restore it "
+                    "or choose another output_dir."
+                )
+        parts.append(stored)
+    return concatenate(parts) if len(parts) > 1 else parts[0]

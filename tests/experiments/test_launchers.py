@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.config.zero_settings import zero_settings
-from lockstep.launch.tools import free_port
+from lockstep.launch.ranks import free_port
 from lockstep.runs.folder import RunFolder
 from tests.ranks import LOOPBACK, lead
 from tests.support import MLP, ROOT, VIT, cli, config, custom, rows, run, same_bits, start, summary, weights

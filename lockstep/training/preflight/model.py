@@ -114,11 +114,16 @@ def inspect_model(models: ModelFactory, samples: int) -> tuple[ModelFactory, Mod
 
 
 def try_training(
-    setup: Setup, members: MemberFactory, loader: BatchSource, samples: int, notes: list[str]
+    setup: Setup,
+    members: MemberFactory,
+    loader: BatchSource,
+    batch: tuple[Inputs, Tensor],
+    samples: int,
+    notes: list[str],
 ) -> Counted | None:
-    """Try the loss, a step on so many `samples`, and the metric. Return what ran quantised."""
+    """Try the loss, a step on so many `samples` of the first `batch`, and the metric. Return what ran quantised."""
     task = members.settings.task
-    batch = loader.batch(1).member(0)
+
     if setup.loss:
         try_loss(setup.loss, task, setup.data, collated(*batch)[1], setup.task_is_chosen or not setup.begins)
     counted = _try_step(setup, members, *collated(*select(batch, slice(samples))), notes)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError, is_out_of_memory, some
 from lockstep.core.trees import leaves_by_path
+from lockstep.data.custom import token_ids, with_token_ids
 from lockstep.data.dataset import DataSet
-from lockstep.data.next_tokens import token_ids, with_token_ids
 from lockstep.modules.calling import entries
 from lockstep.modules.modes import start_training
 from lockstep.modules.spec import seed_host

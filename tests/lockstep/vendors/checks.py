@@ -3,7 +3,7 @@
 from lockstep.core.world import ALONE
 from lockstep.experiments.running.parity import check_parity
 from lockstep.runs.checkpoints import Checkpoint
-from lockstep.training.resuming import stored_state
+from lockstep.training.assembly import stored_state
 from tests.support import ROOT, advance, config, same_bits, snapshot, training
 
 STAND_INS = ROOT / "tests" / "stand_ins"
