@@ -70,10 +70,4 @@ def build_sharding(config: Config, world: World) -> Sharding | None:
     if config.worker or not (settings or config.engine.name == "fsdp"):
         return None
     ensure_group()
-    if settings:
-        from lockstep.engines.sharded.zero import Zero
-
-        return Zero(settings)
-    from lockstep.engines.sharded.fsdp import Fsdp
-
-    return Fsdp(config.engine.reduce_micro_batches)
+    return Sharding(settings) if settings else Sharding(None, config.engine.reduce_micro_batches)

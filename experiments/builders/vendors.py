@@ -37,7 +37,6 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     assert isinstance(accelerator, Ipu | Cuda)
     assert accelerator.python
     assert config.worker
-    assert functional
     if world.size > 1 and config.zero_stage is None:
         raise UserError(f"{config.worker} cannot join these {world.size} ranks. Start one process.")
     if members.info.moving and layout.replicas * world.size > 1:

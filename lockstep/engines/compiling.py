@@ -1,11 +1,12 @@
-"""When and how a step is compiled."""
+"""When and how a step is compiled. One model is compiled in regions, so that a block which repeats is compiled once."""
 
 import logging
 import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,6 @@ from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import has_kernels_for_this_cpu
 from lockstep.core.trees import leaves
-from lockstep.engines.regions import innermost, split_at_repeats
 from lockstep.precision.half import ScopedForward
 from lockstep.precision.matmuls import PUBLIC_MATMUL, is_blockwise
 from lockstep.precision.network import Network
@@ -30,6 +30,9 @@ _MEMBER_STEPS = 1_000_000  # of a stack
 _INPUT_VALUES = 100_000_000  # fed to quantised models
 _GPU_STEPS = 2000
 _REPLAY_STEPS = 300  # and where recording a step does
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_WORTH_SPLITTING = 1 / 2  # the share of a model's parameter tensors that must lie in the repeats of a block
 
 # torch 2.9 drops a cast to 16 bits and back whatever its options say. 2.14 is the oldest seen to keep it.
 KEEPS_CASTS = torch.__version__ >= "2.14"
@@ -101,7 +104,7 @@ def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module]
 
     Call it before an engine takes stock of the modules, which would take a new `forward` for their own doing.
     """
-    regions = _regions(network) if units is None else innermost(units)
+    regions = _regions(network, units)
     torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
     # Regions share their code, and each may need it compiled anew in each phase.
     graphs = 2 * len(regions) * len(network.tape.clock.first_steps)
@@ -139,7 +142,62 @@ def _for_a_cpu() -> dict[str, Any]:
     return {"reorder_for_peak_memory": False, "joint_custom_post_pass": KeepCostlyActivations()}
 
 
-def _regions(network: Network) -> list[nn.Module]:
+def _regions(network: Network, units: Sequence[nn.Module] | None) -> list[nn.Module]:
+    if units is not None:
+        return [unit for unit in units if sum(module in units for module in unit.modules()) == 1]
     if network.counts_calls:  # which would tell a layer's graph from that of its like, and from its own recomputation
         return [network.model]
     return split_at_repeats(network.model, [layer.module for layer in network.layers.values()])
+
+
+def split_at_repeats(model: nn.Module, quantized: Collection[nn.Module] = ()) -> list[nn.Module]:
+    """The repeated blocks, and the largest modules beside them. A model that repeats little stays whole.
+
+    Nothing fuses across regions. A lone layer has nothing to fuse with, and is left out unless it is `quantized`.
+    """
+    families = list(_families(model))
+    spared = sum(_tensors(block) for family in families for block in family[1:])
+    if not families or spared < _WORTH_SPLITTING * _tensors(model):
+        return [model]
+    blocks = {block for family in families for block in family}
+
+    def regions(module: nn.Module) -> Iterator[nn.Module]:
+        inside = list(module.modules())
+        is_callable = type(module).forward is not nn.Module.forward
+        if module in blocks:
+            yield module
+        elif not (is_callable and blocks.isdisjoint(inside)):
+            for child in module.children():
+                yield from regions(child)
+        elif sum(bool(each._parameters) for each in inside) > 1 or any(each in quantized for each in inside):
+            yield module
+
+    return list(dict.fromkeys(regions(model)))
+
+
+def _families(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """The outermost blocks that stand in one list, and are alike in their classes and their parameters."""
+    alike: dict[Hashable, list[nn.Module]] = defaultdict(list)
+    for child in module.children():
+        alike[_build(child)].append(child)
+    for family in alike.values():
+        if isinstance(module, _LISTS) and len(family) > 1 and _is_block(family[0]):
+            yield family
+        else:
+            for child in family:
+                yield from _families(child)
+
+
+def _build(module: nn.Module) -> Hashable:
+    parameters = tuple((name, weight.shape, weight.requires_grad) for name, weight in module.named_parameters())
+    return type(module).__name__, parameters
+
+
+def _is_block(module: nn.Module) -> bool:
+    """A module that can be called, with more than one layer that has parameters."""
+    is_callable = type(module).forward is not nn.Module.forward
+    return is_callable and sum(bool(each._parameters) for each in module.modules()) > 1
+
+
+def _tensors(module: nn.Module) -> int:
+    return len(list(module.parameters()))

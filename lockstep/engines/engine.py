@@ -17,7 +17,7 @@ from lockstep.optim.schedule import Schedule
 from lockstep.precision.tape import Clock
 from lockstep.tasks.task import Task
 
-Predict = Callable[[Inputs], Tensor]  # every member's outputs for the same inputs
+Predict = Callable[[Inputs], Any]  # every member's outputs for the same inputs: a tensor, or a tuple of them
 BY_REPLICA = "replicas/"  # before the name of a weight that has a row for every replica of a layout
 DELAYED_SCALES = "history/scales"  # in a state, under delayed FP8 scaling
 MODEL_STATE = "serialized/model"  # in a state, if the model has any outside its tensors

@@ -126,7 +126,7 @@ class ModelEngine(Engine):
 
         def predict(inputs: Inputs) -> Tensor:
             with preserved(self._network.model), self._swapped(weights), self._network.evaluating():
-                return self._forward(inputs, operands)[None]
+                return select(self._forward(inputs, operands), None)
 
         return predict
 

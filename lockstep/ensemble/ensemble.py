@@ -21,11 +21,10 @@ from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.ensemble import states
-from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, UserSchedule, assemble
-from lockstep.ensemble.batches import LossFunction, LossSignature
-from lockstep.ensemble.evaluation import Evaluation
-from lockstep.ensemble.factory import Factory
+from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, Factory, UserSchedule, assemble
+from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
+from lockstep.migration.checkpoints import began_without_convolutions
 from lockstep.modules.tensors import is_lazy, materialize
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
@@ -172,37 +171,29 @@ class Ensemble:
         Returns:
             What the function returns, with a first axis for the members in each tensor. A number becomes a tensor too.
         """
-        evaluation = Evaluation(function, batch, self._setup.loss, self._widens)
+        evaluation = Evaluation(function, batch, self._widens)
         with generators_preserved(self._device):
-            if not self._evaluate_in_engine(evaluation):
-                for k in range(len(self)):
-                    self._evaluate_copy(k, evaluation)
-        return evaluation.results()
+            try:
+                if self._execution:  # there is none until the loss has had a batch
+                    return evaluation.joined(
+                        [self._setup.loss.evaluate(evaluation, self._execution.engine.predictor())]
+                    )
+            except Exception:  # what vmap cannot take, or a fault that the first member then shows alone
+                if not (self._execution and isinstance(self._execution.engine, StackedEngine)):
+                    raise
+            return evaluation.joined([select(self._evaluate_copy(k, evaluation), None) for k in range(len(self))])
 
-    def _evaluate_in_engine(self, evaluation: Evaluation) -> bool:
-        """Whether that could be done. There is no engine until the loss has had a batch."""
-        if not self._execution:
-            return False
-        try:
-            evaluation.run(self._execution.engine.predictor())
-        except Exception:  # what vmap cannot take, or a fault that the first member then shows alone
-            if isinstance(self._execution.engine, StackedEngine):
-                return False
-            raise
-        return True
-
-    def _evaluate_copy(self, k: int, evaluation: Evaluation) -> None:
+    def _evaluate_copy(self, k: int, evaluation: Evaluation) -> tuple[Tensor, ...]:
         model = self._copy_of(k)
         if is_lazy(model):
             materialize(model, partial(evaluation.result_of, model))
         network = Network(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
         scales = network.new_history().scales
         if self._state and self._drop_convolutions({DELAYED_SCALES: scales[None]}):
-            self._evaluate_copy(k, evaluation)
-            return
+            return self._evaluate_copy(k, evaluation)
         scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
         with network.evaluating():
-            evaluation.run(lambda inputs: network(inputs, Operands(scales, network.probe(0))))
+            return self._setup.loss.evaluate(evaluation, lambda x: network(x, Operands(scales, network.probe(0))))
 
     def member(self, k: int) -> nn.Module:
         """Copy one member out of the ensemble.
@@ -282,10 +273,10 @@ class Ensemble:
         self._constants = None
         return execution
 
-    def _drop_convolutions(self, own: Mapping[str, Tensor]) -> bool:
+    def _drop_convolutions(self, own: dict[str, Tensor]) -> bool:
         """Quantise them no more, if the loaded training began without them and `own` has them. Say whether it did."""
         precision = self._setup.precision
-        if began_without := bool(precision.convolutions) and states.has_fewer_layers(self._state, own):
+        if began_without := bool(precision.convolutions) and began_without_convolutions(self._state, own):
             self._setup = replace(self._setup, precision=replace(precision, convolutions=False))
         return began_without
 

@@ -131,7 +131,7 @@ def _write(optimizer: torch.optim.Optimizer, settings: Settings) -> None:
 
 
 def _give_to_stack(execution: Execution, member: int, optimizer: torch.optim.Optimizer) -> None:
-    groups = execution.functional and execution.functional.groups
+    groups = execution.functional.groups
     if not (groups and isinstance(execution.engine, StackedEngine)):
         return
     pairs = list(zip(groups, optimizer.param_groups, strict=False))

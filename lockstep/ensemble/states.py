@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import under
-from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
+from lockstep.engines.engine import MODEL_STATE, load_model_state
 from lockstep.modules.attributes import first_difference
 from lockstep.modules.tensors import fit_buffers, named_tensors
 from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
@@ -44,11 +44,6 @@ def check_fits_model(stored: dict[str, Tensor], model: nn.Module) -> None:
     for name, weight in model.named_parameters():
         if name not in rows or not (nn.parameter.is_lazy(weight) or rows[name].shape[1:] == weight.shape):
             raise UserError(f"This state is of another model: it has no {name} of the shape that make_model gives.")
-
-
-def has_fewer_layers(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> bool:
-    """Whether the training that was stored had quantised fewer."""
-    return DELAYED_SCALES in stored and 0 < stored[DELAYED_SCALES].shape[1] < own[DELAYED_SCALES].shape[1]
 
 
 def check_fits_engine(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:

@@ -54,6 +54,11 @@ def upgrade_scales(version: int, stored: Tensors, blank: Tensor, network: Networ
     return (stored if version > 1 else _history(stored, {DELAYED_SCALES: blank.cpu()}, network))[DELAYED_SCALES]
 
 
+def began_without_convolutions(stored: Tensors, own: Tensors) -> bool:
+    """Whether an Ensemble's state is from before they were quantised, and so has fewer layers than its `own`."""
+    return DELAYED_SCALES in stored and 0 < stored[DELAYED_SCALES].shape[1] < own[DELAYED_SCALES].shape[1]
+
+
 def state_of_bare_weights(file: Path, step: int, last_step: int, last_state: Tensors) -> Tensors:
     """An earlier format kept no state with its weights, and so has only that of its last checkpoint."""
     if step == last_step:

@@ -1,7 +1,7 @@
 """LAMB as an ordinary `torch.optim.Optimizer`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lockstep.core.pieces import full_tensor, is_dtensor
-from lockstep.core.torch_private import add_adam_direction, host_norm
+from lockstep.core.torch_private import host_norm
+from lockstep.optim.adam import adamw_step, with_gradients
 from lockstep.optim.rules import LAMB_STATISTICS, squared_norm, trust_ratio
-from lockstep.optim.skipping import ParamState, adam_states, adamw_unless
+
+_MOST_TOGETHER = 2**18  # values. A larger group steps one tensor at a time, which saves memory and stays in the cache.
 
 
 class Lamb(torch.optim.Optimizer):
@@ -66,60 +68,39 @@ class Lamb(torch.optim.Optimizer):
             loss = closure() if closure else None
         skip = getattr(self, "found_inf", None)
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if skip is None:
-                for weight in weights:
-                    _step(weight, weight.grad, self.state[weight], group)
-            elif weights:
-                _step_unless(skip, weights, adam_states(self, weights), group)
+            weights = with_gradients(self, group)
+            adding = group | {"lr": -1.0, "weight_decay": 0.0}  # at which AdamW adds Adam's direction to a tensor
+            together = skip is not None or sum(map(Tensor.numel, weights)) <= _MOST_TOGETHER
+            together &= len({(type(weight), weight.device, weight.dtype) for weight in weights}) == 1
+            for batch in [weights] if together else ([weight] for weight in weights):
+                directions = torch._foreach_mul(batch, group["weight_decay"])
+                adamw_step(self, batch, directions, adding, group["bias_correction"])
+                self._descend(batch, directions, group, skip)
         return loss
 
-
-def _step_unless(skip: Tensor, weights: list[Tensor], states: list[ParamState], group: dict[str, Any]) -> None:
-    """All tensors together. At a rate of -1, AdamW's kernel adds Adam's direction to what it is given."""
-    moments = states
-    if not group["bias_correction"]:
-        torch._foreach_add_([state["step"] for state in states], [1 - skip] * len(states))
-        late = skip.new_full((), 1e30)  # a count of steps at which nothing is corrected
-        moments = [state | {"step": late} for state in states]
-    directions = torch._foreach_mul(weights, group["weight_decay"])
-    grads = [weight.grad for weight in weights]
-    adamw_unless(skip, directions, grads, moments, group | {"lr": -1.0, "weight_decay": 0.0})
-    squares = torch.stack(torch._foreach_norm([*weights, *directions])).square().view(2, -1)
-    squares[1] *= 1 - skip  # a skipped step has no update
-    statistics = trust_ratio(squares, group["max_weight_norm"] or math.inf)
-    ratios = statistics["trust_ratio"]
-    rates = (torch.ones_like(ratios) if group["pin_ratio"] else ratios) * (group["lr"] * (1 - skip))
-    for index, (weight, state) in enumerate(zip(weights, states, strict=True)):
-        weight.addcmul_(directions[index], rates[index], value=-1)
-        state.update({key: values[index] for key, values in statistics.items()})
-
-
-def _step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-    """`LambRule` in place, in few passes over the tensor."""
-    if grad.is_sparse:
-        raise RuntimeError("Lamb needs dense gradients; build the embedding with sparse=False")
-    if not state:
-        state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-    state["step"] = state["step"] + 1
-    beta1, beta2 = group["betas"]
-    correction1 = 1.0
-    root_correction2 = 1.0
-    if group["bias_correction"]:
-        steps = int(state["step"])
-        correction1 = 1 - beta1**steps
-        root_correction2 = math.sqrt(1 - beta2**steps)
-    direction = weight * group["weight_decay"]
-    moments = state["exp_avg"], state["exp_avg_sq"]
-    eps = group["eps"] * root_correction2
-    add_adam_direction(direction, grad, *moments, (beta1, beta2), eps, root_correction2 / correction1)
-    cap = group["max_weight_norm"] or math.inf
-    if weight.is_cpu and not is_dtensor(weight):  # there, reading a number is free and every operation costs
-        weight_norm = host_norm([weight])
-        update_norm = host_norm([direction])
-        ratio = min(weight_norm, cap) / update_norm if weight_norm > 0 and update_norm > 0 else 1.0
-        state.update(zip(LAMB_STATISTICS, weight.new_tensor([weight_norm, update_norm, ratio]).unbind(), strict=True))
-        weight.add_(direction, alpha=-group["lr"] * (1 if group["pin_ratio"] else ratio))
-    else:
-        state.update(trust_ratio(full_tensor(torch.stack([squared_norm(weight), squared_norm(direction)])), cap))
-        weight.add_(direction if group["pin_ratio"] else direction.mul_(state["trust_ratio"]), alpha=-group["lr"])
+    def _descend(
+        self, weights: list[Tensor], directions: Sequence[Tensor], group: dict[str, Any], skip: Tensor | None
+    ) -> None:
+        """Move each weight against its direction, by its trust ratio."""
+        cap = group["max_weight_norm"] or math.inf
+        rate = group["lr"]
+        if skip is None and weights[0].is_cpu and not is_dtensor(weights[0]):
+            for weight, direction in zip(weights, directions, strict=True):  # numbers are cheaper there than tensors
+                size, step = host_norm([weight]), host_norm([direction])
+                ratio = min(size, cap) / step if size > 0 and step > 0 else 1.0
+                values = weight.new_tensor([size, step, ratio]).unbind()
+                self.state[weight].update(zip(LAMB_STATISTICS, values, strict=True))
+                weight.add_(direction, alpha=-rate * (1 if group["pin_ratio"] else ratio))
+            return
+        if skip is None:
+            squares = full_tensor(torch.stack([*map(squared_norm, [*weights, *directions])])).view(2, -1)
+        else:
+            squares = torch.stack(torch._foreach_norm([*weights, *directions])).square().view(2, -1)
+            squares[1] *= 1 - skip  # a skipped step has no update
+            rate = rate * (1 - skip)
+        statistics = trust_ratio(squares, cap)
+        ratios = statistics["trust_ratio"]
+        rates = (torch.ones_like(ratios) if group["pin_ratio"] else ratios) * rate
+        for index, weight in enumerate(weights):
+            weight.addcmul_(directions[index], rates[index], value=-1)
+            self.state[weight].update({key: values[index] for key, values in statistics.items()})

@@ -1,6 +1,5 @@
 """Muon as an ordinary `torch.optim.Optimizer`, which leaves to AdamW the tensors that Muon does not suit."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from lockstep.core.pieces import full_tensor, placed_like
-from lockstep.core.torch_private import add_adam_direction
 from lockstep.modules.modes import matching
+from lockstep.optim.adam import adamw_step, with_gradients
 from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction, muon_directions, sides
-from lockstep.optim.skipping import adam_states, adamw_unless
 
 _MOST_IN_A_BATCH = 2**20  # values, of the matrices that a CPU orthogonalises together
 _LONGEST_KERNEL = 7  # that a tensor of three axes is taken for, where no layer says what it is
@@ -121,22 +119,16 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         skip = getattr(self, "found_inf", None)
         for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            if any(weight.grad.is_sparse for weight in weights):
-                raise RuntimeError("Muon needs dense gradients; build the embedding with sparse=False")
+            weights = with_gradients(self, group)
             if not weights:
                 continue
-            if skip is not None and not group["use_muon"]:
-                adamw_unless(skip, weights, [weight.grad for weight in weights], adam_states(self, weights), group)
+            if not group["use_muon"]:
+                adamw_step(self, weights, weights, group)
                 continue
             rate = group["lr"] if skip is None else group["lr"] * (1 - skip)
-            kept = 1 - rate * group["weight_decay"]
-            for weight in weights:
-                if group["weight_decay"]:
-                    weight.mul_(kept)
-                if not group["use_muon"]:
-                    _adamw_step(weight, weight.grad, self.state[weight], group)
-            for batch in _batches(weights) if group["use_muon"] else ():
+            if group["weight_decay"]:
+                torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+            for batch in _batches(weights):
                 updates = [full_tensor(_momentum(weight, self.state[weight], group, skip)) for weight in batch]
                 form = group["adjust_lr_fn"], group["bf16"]
                 if group["flatten"]:
@@ -174,17 +166,6 @@ def _descend(weight: Tensor, direction: Tensor, rate: Tensor | float) -> None:
         weight.addcmul_(direction, rate, value=-1)
     else:
         weight.add_(direction, alpha=-rate)
-
-
-def _adamw_step(weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-    if not state:
-        state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-    state["step"] = steps = int(state["step"]) + 1
-    beta1, beta2 = group["betas"]
-    root_correction2 = math.sqrt(1 - beta2**steps)
-    factor = -float(group["lr"]) * root_correction2 / (1 - beta1**steps)
-    moments = state["exp_avg"], state["exp_avg_sq"]
-    add_adam_direction(weight, grad, *moments, (beta1, beta2), group["eps"] * root_correction2, factor)
 
 
 def _is_matrix(weight: Tensor) -> bool:

@@ -21,16 +21,14 @@ def muon_direction(update: Tensor, adjust_lr_fn: str, bf16: bool | None, flatten
 
     It is flattened after its first axis into one matrix or, without `flatten`, that axis runs over matrices.
     """
-    if not flatten:
-        return torch.stack(muon_directions(update.unbind(), adjust_lr_fn, bf16))
-    return _as_direction(_newton_schulz(_wide(update, bf16)), update, adjust_lr_fn)
+    directions = muon_directions([update] if flatten else update.unbind(), adjust_lr_fn, bf16)
+    return directions[0] if flatten else torch.stack(directions)
 
 
 def muon_directions(updates: Sequence[Tensor], adjust_lr_fn: str, bf16: bool | None) -> list[Tensor]:
     """`muon_direction` of updates that have the same `sides`, in batched matmuls."""
-    if len(updates) == 1:
-        return [muon_direction(updates[0], adjust_lr_fn, bf16)]
-    orthogonal = _newton_schulz(torch.stack([_wide(update, bf16) for update in updates]))
+    wide = [_wide(update, bf16) for update in updates]
+    orthogonal = [_newton_schulz(wide[0])] if len(wide) == 1 else _newton_schulz(torch.stack(wide)).unbind()
     return [_as_direction(*pair, adjust_lr_fn) for pair in zip(orthogonal, updates, strict=True)]
 
 

@@ -92,7 +92,8 @@ class Network(nn.Module):
                 outputs = self.signature.call(self.model, inputs)
         else:
             outputs = self.signature.call(self.model, inputs)
-        return outputs if outputs.dtype in (torch.float32, torch.float64) else outputs.float()
+        is_narrow = isinstance(outputs, Tensor) and outputs.dtype not in (torch.float32, torch.float64)
+        return outputs.float() if is_narrow else outputs
 
     @property
     def counts_calls(self) -> bool:

@@ -10,8 +10,8 @@ from lockstep.core.batch import Batch, BatchShard, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.serialization import serialize
 from lockstep.core.trees import select, tree_map
-from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Engine, Predict, concatenate, load_model_state, one_member
-from lockstep.engines.functional import FunctionalModel, InitialState, State, commit
+from lockstep.engines.engine import BY_REPLICA, MODEL_STATE, Predict, concatenate, load_model_state, one_member
+from lockstep.engines.functional import FunctionalModel, InitialState, commit
 from lockstep.engines.observers import health
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack.engine import MemberBlock, StackedEngine
@@ -26,8 +26,8 @@ from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.tasks.loss import reciprocal
 
 
-class _ReplicaStack(StackedEngine):
-    """This rank's replicas as a stack, whose gradients are summed within each group before the update."""
+class ReplicaEngine(StackedEngine):
+    """Every rank is given the whole batch. A step is one call: as many updates as the layout has iterations."""
 
     _draws_together = True  # replicas are one model, and take their dropout from the rank's global generator
 
@@ -40,37 +40,54 @@ class _ReplicaStack(StackedEngine):
         compile: bool,
         in_turn: Sequence[FunctionalModel],
     ) -> None:
+        """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has its own `in_turn`."""
         size = model.settings.micro_batch * replicas.layout.accumulate if compile else None
         rows = replicas.count
         first = replicas.own.start
         super().__init__(model, lambda k: start(first + k), [seeds] * rows, rows, noisy=False, compiled_size=size)
-        self.replicas = replicas
-        self.losses = torch.zeros(replicas.count)  # in the last update
+        self._replicas = replicas
+        self._iterations = replicas.layout.iterations
+        self._losses: list[Tensor] = []  # in each update of a step
         self._in_turn = in_turn
+        self._first = in_turn[0] if in_turn else model
         self._extra_states = [ExtraState(own.network.model) for own in in_turn]
 
-    def state(self) -> dict[str, Tensor]:
-        extra = [one_member({MODEL_STATE: serialize(own.read())}) for own in self._extra_states]
-        return super().state() | concatenate(extra)
+    def _updates(self, batch: Batch, step: int) -> Iterator[tuple[Batch, int]]:
+        inputs, targets = tree_map(lambda t: self._replicas.deal(t).transpose(1, 2).flatten(2, 3), batch.member(0))
+        for index in range(self._iterations):
+            part = Batch(select(inputs, index), targets[index], BatchShard(targets.shape[2]))
+            yield part, (step - 1) * self._iterations + index + 1
 
-    def load(self, state: dict[str, Tensor]) -> None:
-        super().load(state)
-        for own, stored in zip(self._in_turn, state.get(MODEL_STATE, ()), strict=False):
-            load_model_state(own.network.model, {MODEL_STATE: stored}, own.network.device)
-
-    def scored_rows(self) -> State:
-        return self._scored(self._blocks[0])._replace(moments={})
+    def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
+        replicas = self._replicas
+        self._losses.clear()
+        for part, update in self._updates(batch, step):
+            rows = super().step(part, update, observe and update % self._iterations == 0)
+        if not observe:
+            return {}
+        metrics = loss_metrics(self._all(replicas.returned(torch.stack(self._losses)[:, None]).T))
+        if self._model.settings.task.counts and replicas.layout.outputs == "final":
+            metrics["train/loss"] = rows["train/loss"][0]  # in which each replica's weighs by its count
+        for key, values in rows.items():
+            kind, _, name = key.partition("/")
+            if kind == "output":
+                metrics |= {f"output/{replicas.own.start + k}.{name}": output for k, output in enumerate(values)}
+            elif kind == "gradient":
+                metrics[key] = replicas.by_group(name, self._all(values))
+            elif key != "train/loss":
+                metrics[key] = self._all(values).float().mean()
+        return one_member(metrics)
 
     def _step_block(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
-        replicas = self.replicas
-        world = self.replicas.world
-        layout = self.replicas.layout
+        replicas = self._replicas
+        world = self._replicas.world
+        layout = self._replicas.layout
         buffers = self._buffer_average(block.state, 1 / layout.replicas)
         if self._in_turn:
             grads, own = self._gradients_in_turn(block, shard, inputs, targets)
         else:
             grads, own = self._mapped(self._gradients, shard, block.state, inputs, targets)
-        self.losses = own.loss * reciprocal(own.counted)
+        self._losses.append(own.loss * reciprocal(own.counted))
 
         def everywhere(value: Tensor) -> Tensor:
             return value.expand(replicas.count, *value.shape)
@@ -107,7 +124,7 @@ class _ReplicaStack(StackedEngine):
                         f"Replicas cannot share {name}, which the model creates or resizes. Drop the layout."
                     )
                 commit(state.buffers[name], buffer.detach(), True)
-        reached = set().union(*self.replicas.world.gather({name for row in rows for name in row.weights}))
+        reached = set().union(*self._replicas.world.gather({name for row in rows for name in row.weights}))
         zeros = {name: zero_gradient(select(w, 0)) for name, w in block.state.weights.items() if name in reached}
         shapes = [{name: output.shape for name, output in row.observed.activations.items()} for row in rows]
         common = [name for name, shape in shapes[0].items() if all(own.get(name) == shape for own in shapes)]
@@ -132,53 +149,6 @@ class _ReplicaStack(StackedEngine):
                 rows.append(health(model, state, passes))
         return concatenate([one_member(row) for row in rows])
 
-
-class ReplicaEngine(Engine):
-    """Every rank is given the whole batch. A step is one call: as many updates as the layout has iterations."""
-
-    def __init__(
-        self,
-        model: FunctionalModel,
-        start: Callable[[int], InitialState],
-        seeds: StepSeeds,
-        replicas: LocalReplicas,
-        compile: bool = False,
-        in_turn: Sequence[FunctionalModel] = (),
-    ) -> None:
-        """`start(r)` gives replica r. Where vmap cannot take the model, each local replica has a model `in_turn`."""
-        self._stack = _ReplicaStack(model, start, seeds, replicas, compile, in_turn)
-        self._model = in_turn[0] if in_turn else model
-        self._vmapped = not in_turn
-        self._replicas = replicas
-        self._iterations = replicas.layout.iterations
-
-    def _updates(self, batch: Batch, step: int) -> Iterator[tuple[Batch, int]]:
-        inputs, targets = tree_map(lambda t: self._replicas.deal(t).transpose(1, 2).flatten(2, 3), batch.member(0))
-        for index in range(self._iterations):
-            part = Batch(select(inputs, index), targets[index], BatchShard(targets.shape[2]))
-            yield part, (step - 1) * self._iterations + index + 1
-
-    def step(self, batch: Batch, step: int, observe: bool = False) -> dict[str, Tensor]:
-        replicas = self._replicas
-        losses = []
-        for part, update in self._updates(batch, step):
-            rows = self._stack.step(part, update, observe and update % self._iterations == 0)
-            losses.append(self._stack.losses)
-        if not observe:
-            return {}
-        metrics = loss_metrics(self._all(replicas.returned(torch.stack(losses)[:, None]).T))
-        if self._model.settings.task.counts and replicas.layout.outputs == "final":
-            metrics["train/loss"] = rows["train/loss"][0]  # in which each replica's weighs by its count
-        for key, values in rows.items():
-            kind, _, name = key.partition("/")
-            if kind == "output":
-                metrics |= {f"output/{replicas.own.start + k}.{name}": output for k, output in enumerate(values)}
-            elif kind == "gradient":
-                metrics[key] = replicas.by_group(name, self._all(values))
-            elif key != "train/loss":
-                metrics[key] = self._all(values).float().mean()
-        return one_member(metrics)
-
     def _all(self, rows: Tensor) -> Tensor:
         """All-gather a row for each local replica into a row for every replica."""
         return self._replicas.world.concatenate(rows)
@@ -186,41 +156,46 @@ class ReplicaEngine(Engine):
     def predictor(self) -> Predict:
         """Predict with the mean output over the distinct combinations of shards that the replicas hold."""
         layout = self._replicas.layout
-        model = self._model
+        model = self._first
         holdings = [tuple(shards_of(layout, name)[r] for name in layout.weights) for r in range(layout.replicas)]
         distinct = [holdings.index(holding) for holding in dict.fromkeys(holdings)]
         state = tree_map(
             lambda rows: torch.stack([self._all(rows)[r] for r in distinct]) if distinct[1:] else rows[:1],
-            self._stack.scored_rows(),
+            self._scored(self._blocks[0])._replace(moments={}),
         )
 
         def predict(inputs: Inputs) -> Tensor:
-            if self._vmapped:
+            if not self._in_turn:
                 return over_members(model.predict, in_dims=(0, None))(state, inputs).mean(0, keepdim=True)
             return torch.stack([model.predict(select(state, k), inputs) for k in range(len(distinct))]).mean(0, True)
 
         return predict
 
     def diverged_at(self) -> Tensor:
-        return (self._stack.diverged_at()[:1] + self._iterations - 1) // self._iterations
+        return (super().diverged_at()[:1] + self._iterations - 1) // self._iterations
 
     def find_nonfinite(self, member: int, batch: Batch, step: int) -> str | None:
-        part, update = list(self._updates(batch, step))[(int(self._stack.diverged_at()[0]) - 1) % self._iterations]
+        part, update = list(self._updates(batch, step))[(int(super().diverged_at()[0]) - 1) % self._iterations]
         own = self._replicas.own
-        causes = {own.start + k: self._stack.find_nonfinite(k, part, update) for k in range(self._replicas.count)}
+        find = super().find_nonfinite
+        causes = {own.start + k: find(k, part, update) for k in range(self._replicas.count)}
         return next((f"on replica {replica}, {cause}" for replica, cause in causes.items() if cause), None)
 
     def weights(self) -> dict[str, Tensor]:
-        rows = {name: self._all(own) for name, own in self._stack.weights().items()}
-        aliases = self._model.aliases
+        rows = {name: self._all(own) for name, own in super().weights().items()}
+        aliases = self._first.aliases
         weights = {name: self._replicas.by_group(aliases[name], each) for name, each in rows.items()}
         if self._replicas.layout.read_back == "replica":
             weights |= {BY_REPLICA + name: each for name, each in rows.items()}
-        return one_member(self._model.extra_entries() | weights)
+        return one_member(self._first.extra_entries() | weights)
 
     def state(self) -> dict[str, Tensor]:
-        state = {name: rows.cpu() for name, rows in self._stack.state().items()}
+        extra = [one_member({MODEL_STATE: serialize(own.read())}) for own in self._extra_states]
+        state = {name: rows.cpu() for name, rows in (super().state() | concatenate(extra)).items()}
         return one_member(concatenate(self._replicas.world.gather(state)))
 
     def load(self, state: dict[str, Tensor]) -> None:
-        self._stack.load({name: rows[0, self._replicas.own] for name, rows in state.items()})
+        own = select(state, (0, self._replicas.own))
+        super().load(own)
+        for k, model in enumerate(self._in_turn):
+            load_model_state(model.network.model, select(own, k), model.network.device)

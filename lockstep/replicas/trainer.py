@@ -1,7 +1,7 @@
 """`lockstep.replicate`: a replica layout for a model and an optimizer in the user's own loop."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from lockstep.core.trees import select
 from lockstep.core.world import World
 from lockstep.engines.stack.vmapping import explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
+from lockstep.optim.groups import option_without_a_rule, rule_of
+from lockstep.optim.muon import Muon
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
 from lockstep.replicas.local import LocalReplicas
-from lockstep.replicas.stepping import check_optimizer, step_by_shard
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class Trainer:
         self._layout = layout
         self._weights = dict(model.named_parameters())
         check_shapes(layout, {name: weight.shape for name, weight in self._weights.items()})
-        check_optimizer(optimizer)
+        _check_optimizer(optimizer)
         world = World.current()
         self._replicas = LocalReplicas(layout, world)
         self._in_turn = False
@@ -92,7 +93,7 @@ class Trainer:
         results = []
         for iteration in range(layout.iterations):
             results += self._backward(inputs, {index: values[iteration] for index, values in dealt.items()})
-            step_by_shard(self._optimizer, {self._weights[name] for name in layout.weights if is_sharded(layout, name)})
+            _step_by_shard(self._optimizer, {self._weights[n] for n in layout.weights if is_sharded(layout, n)})
 
         def joined(*passes: Tensor) -> Tensor:
             chosen = replicas.returned(torch.stack(passes).unflatten(0, (layout.iterations, -1))).flatten(0, 1)
@@ -166,3 +167,38 @@ class Trainer:
             moved = world.sum((rows - buffer).sum(0)) / self._layout.replicas if rows.is_floating_point() else None
             buffer.copy_(rows[0] if moved is None else buffer + moved.nan_to_num())
         return results
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Refuse an optimizer that we do not know. It may keep state across tensors, and so mix the shards."""
+    name = type(optimizer).__name__
+    if option := option_without_a_rule(optimizer):
+        raise UserError(f"Replicas cannot follow {name}'s {option}. Leave it at its default.")
+    # Muon has already taken a stack of vectors for a matrix, and a stack of matrices for a convolution.
+    if isinstance(optimizer, Muon) or rule_of(optimizer, optimizer.param_groups[0]) is None:
+        raise UserError(
+            f"Replicas do not know {name}, which might mix the shards of a weight. "
+            "Use torch's SGD, Adam or AdamW, or lockstep.optim.Lamb."
+        )
+
+
+def _step_by_shard(optimizer: torch.optim.Optimizer, sharded: Collection[Tensor]) -> None:
+    """Step each shard as a tensor of its own. Between steps their state is stacked, under the parameter itself."""
+    views = {weight: weight.detach().unbind() for weight in sharded if weight.grad is not None}
+    for weight, shards in views.items():
+        state = optimizer.state.pop(weight, {})
+        for index, shard in enumerate(shards):
+            shard.grad = weight.grad[index]  # type: ignore[index]
+            optimizer.state[shard] = {key: rows[index] for key, rows in state.items()}
+    whole: list[Any] = [group["params"] for group in optimizer.param_groups]
+    try:
+        for group in optimizer.param_groups:
+            group["params"] = [tensor for weight in group["params"] for tensor in views.get(weight, [weight])]
+        optimizer.step()
+    finally:
+        for group, weights in zip(optimizer.param_groups, whole, strict=True):
+            group["params"] = weights
+        for weight, shards in views.items():
+            states = [optimizer.state.pop(shard) for shard in shards]
+            if stacked := {key: torch.stack([torch.as_tensor(own[key]) for own in states]) for key in states[0]}:
+                optimizer.state[weight] = stacked

@@ -19,7 +19,7 @@ from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, byte
 from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
 from lockstep.engines.engine import Engine, PhasedEngine, StepSettings, concatenate
-from lockstep.engines.members import MemberParallelEngine, own_members
+from lockstep.engines.members import own_members
 from lockstep.engines.memory import check_memory
 from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
 from lockstep.migration.checkpoints import upgrade_state
@@ -150,7 +150,6 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     execution = build_engine(members, footprint, batch, micro_batches, batch_size, compiles, world, member_world, turns)
     notes += _settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
     if by_member:
-        execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
         loader = loader.of_members(own)
     if len(clock.first_steps) > 1:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))

@@ -1,4 +1,4 @@
-"""Which engine executes the steps: the plain one wherever it can, and the functional ones for what needs them."""
+"""Choosing and building the engine: the plain one wherever it can, and the others for what needs them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
@@ -7,22 +7,30 @@ from typing import Any
 
 from torch import Tensor
 
+from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
+from lockstep.core.errors import UserError
+from lockstep.core.rank_order import one_rank_at_a_time
 from lockstep.core.world import ALONE, World
 from lockstep.engines.compiling import compile_full_batches, should_replay
 from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
-from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
-from lockstep.engines.members import InTurnEngine, own_members
+from lockstep.engines.functional import FunctionalModel, Hyperparameters, InitialState, hyperparameters_of
+from lockstep.engines.members import JoinedEngine, own_members
 from lockstep.engines.memory import Footprint, block_size
 from lockstep.engines.plain import ModelEngine, PlainEngine
 from lockstep.engines.seeding import StepSeeds
+from lockstep.engines.sharded.engine import ShardedEngine
+from lockstep.engines.sharded.shards import Sharding, Shards
+from lockstep.engines.sharded.zero import ZeroShards
 from lockstep.engines.stack.engine import StackedEngine
-from lockstep.engines.stack.kernels.mode import FEWEST_BYTES
+from lockstep.engines.stack.kernels import FEWEST_BYTES
 from lockstep.engines.stack.narrow import is_narrow
 from lockstep.engines.stack.vmapping import CannotVmap
-from lockstep.modules.attributes import fingerprints
+from lockstep.modules.attributes import fingerprints, hook_count
 from lockstep.modules.tensors import named_tensors
+from lockstep.optim.groups import ParamGroup
+from lockstep.optim.rules import LambRule, SgdRule
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
@@ -31,17 +39,23 @@ from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
 from lockstep.training.members import MemberFactory
 from lockstep.training.preflight.vmap import try_vmap
-from lockstep.training.sharding import sharded_engine
 
 
 @dataclass(frozen=True)
 class Execution:
     engine: Engine
-    network: Network  # the first member's, to describe
+    functional: FunctionalModel  # the first member's
     compiled: bool
-    functional: FunctionalModel | None = None  # of a functional engine
     in_turn: str | None = None  # why the members or replicas take turns, if they do
-    schedulers: dict[int, Any] = field(default_factory=dict)  # the user's, of this rank's members
+    optimizers: dict[int, ScheduledOptimizer | None] = field(default_factory=dict)  # of this rank's unstacked members
+
+    @property
+    def network(self) -> Network:
+        return self.functional.network
+
+    @property
+    def schedulers(self) -> dict[int, Any]:
+        return {member: own.scheduler for member, own in self.optimizers.items() if own and own.scheduler}
 
 
 def build_engine(
@@ -58,13 +72,15 @@ def build_engine(
     """`batch` is one for a trial of vmap, in each of the sizes of `micro_batches`.
 
     `compiles` says whether to compile a step of a precision and a number of members. The ranks of `world` divide
-    each batch. Those of `member_world` divide the members, and the engine is then of this rank's. `in_turn` is a
+    each batch. Those of `member_world` divide the members. `in_turn` is a
     reason not to try vmap.
     """
     setup = members.setup
     if setup.size == 1 and not setup.layout:
         compile = compiles(members.precision, 1)
-        return _sharded(members, compile, world) if setup.shard else _one_model(members, 0, compile, world)
+        if setup.shard:
+            return _sharded(members, setup.shard, compile, world)
+        return _one_model(members, 0, compile, world)
 
     rows = LocalReplicas(setup.layout, world).count if setup.layout else setup.size
     own = own_members(setup.size, member_world)
@@ -82,13 +98,15 @@ def build_engine(
         reason = str(obstacle)
     reason = next(filter(None, member_world.gather(reason)), None)  # one rank's members may be all that differ
     if reason is None:
-        return stacked
+        joined = JoinedEngine([stacked.engine], own, member_world)
+        return replace(stacked, engine=joined) if member_world.size > 1 else stacked
     compile = compiles(members.precision, 1)
     if setup.layout:
         return _replicas(members, compile, world, reason)
     each = [_one_model(members, member, compile, world) for member in own]
-    schedulers = {member: scheduler for one in each for member, scheduler in one.schedulers.items()}
-    return Execution(InTurnEngine([one.engine for one in each]), each[0].network, compile, None, reason, schedulers)
+    engine = JoinedEngine([one.engine for one in each], own, member_world)
+    optimizers = {member: one.optimizers[member] for member, one in zip(own, each, strict=True)}
+    return Execution(engine, each[0].functional, compile, reason, optimizers)
 
 
 def _for_vmap(members: MemberFactory, footprint: Footprint) -> MemberFactory:
@@ -106,41 +124,27 @@ def _seeds(members: MemberFactory, member: int, world: World) -> StepSeeds:
 
 
 def _one_model(members: MemberFactory, member: int, compile: bool, world: World) -> Execution:
-    setup = members.setup
     seeds = _seeds(members, member, world)
-    by_rule = bool(members.precision.level or setup.functional)
-    if by_rule:
-        functional = members.functional(members.groups(range(member, member + 1)), member)
-        start = members.start(functional, member)
-        functional.bind(start.state)
+    make_engine: Callable[..., Engine]
+    if members.precision.level or members.setup.functional:
+        model = members.functional(members.groups(range(member, member + 1)), member)
+        start = members.start(model, member)
+        model.bind(start.state)
+        parallel = DataParallel(model.network, world, overlap=False) if world.size > 1 else None
+        make_engine = partial(ModelEngine, compile=compile)
     else:
-        model = members.models.create(member).to(setup.device)
-        optimizer = members.optimizer(member, model)
-        functional = FunctionalModel(
-            members.network(model), members.settings, None, bool(members.limits(member).clip_norm)
-        )
-    network = functional.network
-    # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
-    overlap = not (by_rule or members.info.accumulates_twice)
-    parallel = DataParallel(network, world, overlap) if world.size > 1 else None
+        module = members.models.create(member).to(members.setup.device)
+        optimizer = members.optimizer(member, module)
+        limits = members.limits(member)
+        model = FunctionalModel(members.network(module), members.settings, None, bool(limits.clip_norm))
+        # DDP takes one gradient for each weight in a pass. The choice moves the messages, and changes no result.
+        parallel = DataParallel(model.network, world, not members.info.accumulates_twice) if world.size > 1 else None
+        state = model.start(named_tensors(module), seeds.seed)
+        start = InitialState(state, hyperparameters_of(optimizer, limits, by_rule=False), optimizer)
+        make_engine = PlainEngine
     if compile:
-        compile_full_batches(network, members.settings.micro_batch)
-    if by_rule:
-        engine = ModelEngine(functional, start, seeds, parallel, compile)
-    else:
-        numbers = hyperparameters_of(optimizer, members.limits(member), by_rule=False)
-        start = InitialState(functional.start(named_tensors(model), seeds.seed), numbers, optimizer)
-        engine = PlainEngine(functional, start, seeds, parallel)
-    return Execution(engine, network, compile, functional, schedulers=_scheduler_of(member, start.optimizer))
-
-
-def _scheduler_of(member: int, optimizer: ScheduledOptimizer | None) -> dict[int, Any]:
-    return {member: optimizer.scheduler} if optimizer and optimizer.scheduler else {}
-
-
-def _sharded(members: MemberFactory, compile: bool, world: World) -> Execution:
-    engine, functional, member = sharded_engine(members, _seeds(members, 0, world), compile)
-    return Execution(engine, functional.network, compile, functional, schedulers=_scheduler_of(0, member.optimizer))
+        compile_full_batches(model.network, members.settings.micro_batch)
+    return Execution(make_engine(model, start, seeds, parallel), model, compile, optimizers={member: start.optimizer})
 
 
 def _stacked(
@@ -157,7 +161,7 @@ def _stacked(
     seeds = [_seeds(members, member, world) for member in own]
     replays = compiled_size is None and should_replay(setup.compile, setup.device, members.settings.last_step)
     engine = StackedEngine(functional, lambda row: start(own[row]), seeds, block, noisy, compiled_size, narrow, replays)
-    return Execution(engine, functional.network, compiled_size is not None, functional)
+    return Execution(engine, functional, compiled_size is not None)
 
 
 def _replicas(members: MemberFactory, compile: bool, world: World, in_turn: str | None = None) -> Execution:
@@ -169,4 +173,73 @@ def _replicas(members: MemberFactory, compile: bool, world: World, in_turn: str 
         compile_full_batches(each.network, members.settings.micro_batch)
     start = partial(members.start, functional, 0)
     engine = ReplicaEngine(functional, start, _seeds(members, 0, world), replicas, compile and not in_turn, own)
-    return Execution(engine, functional.network, compile, functional, in_turn)
+    return Execution(engine, functional, compile, in_turn)
+
+
+def _sharded(members: MemberFactory, sharding: Sharding, compile: bool, world: World) -> Execution:
+    """A host holds the model once, it is divided, and only then it gets its moments."""
+    from lockstep.engines.sharded.fsdp import DTensorOptimizer, FsdpShards  # which torch is slow to load
+
+    release_memory(members.info.parameters)
+    build = partial(_undivided, members, sharding)
+    network, groups, numbers = one_rank_at_a_time(build) if sharding.divides_weights else build()
+    shapes = {name: weight.shape for name, weight in network.model.named_parameters()}
+    shards: Shards
+    if sharding.deepspeed:
+        shards = ZeroShards(network, sharding.deepspeed)
+    else:
+        shards = FsdpShards(network, members.info.self_contained, sharding.reduce_micro_batches)
+    release_memory(members.info.parameters)
+
+    job = members.models.job(0)
+    optimizer = None
+    if groups is None:
+        parts = network.model, job.optimizer, members.setup.scheduler
+        optimizer = ScheduledOptimizer(*parts) if sharding.deepspeed else DTensorOptimizer(*parts, shards.starts)
+    model = FunctionalModel(network, members.settings, groups, bool(job.clip_norm), shards.shard_group, shards.starts)
+    seeds = _seeds(members, 0, world)
+    device = shards.pieces[next(iter(network.shapes))].device  # the host, if DeepSpeed offloads
+    state = model.start(named_tensors(network.model) | shards.pieces, seeds.seed, update_device=device)
+    if compile:
+        units = shards.gathering if sharding.divides_weights else None
+        compile_full_batches(network, members.settings.micro_batch, units)
+    start = InitialState(state, numbers, optimizer)
+    engine = ShardedEngine(model, shards, start, shapes, seeds, members.models.example)
+    return Execution(engine, model, compile, optimizers={0: optimizer})
+
+
+def _undivided(members: MemberFactory, sharding: Sharding) -> tuple[Network, list[ParamGroup] | None, Hyperparameters]:
+    """Every rank runs the real constructor, for all that it makes beside the weights.
+
+    If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.
+    """
+    model = members.models.create(0).to(members.setup.whole_model_device)
+    hooks = hook_count(model)
+    optimizer = members.optimizer(0, model)  # whose factory may freeze some of the model
+    if optimizer.needs_closure or hook_count(model) != hooks:
+        kind = type(optimizer.optimizer).__name__
+        raise UserError(
+            f"{kind} needs a closure, or hooks into the model, which FSDP2 and ZeRO cannot follow. Use engine=ddp."
+        )
+    by_rule = _shards_need_rules(members, sharding, optimizer)
+    half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
+    network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
+    if sharding.divides_weights and World.current().rank:
+        for weight in model.parameters():
+            weight.data = weight.new_zeros(()).expand(weight.shape)
+        release_memory(members.info.parameters)
+    return network, optimizer.groups if by_rule else None, hyperparameters_of(optimizer, members.limits(0), by_rule)
+
+
+def _shards_need_rules(members: MemberFactory, sharding: Sharding, optimizer: ScheduledOptimizer) -> bool:
+    """Only the rules keep moments at a storage level, send LAMB's norms in one message, and skip SGD on a device."""
+    rules = [group.rule for group in optimizer.groups or ()]
+    kind = type(optimizer.optimizer).__name__
+    in_pieces = bool(sharding.deepspeed or members.precision.level)
+    if not rules and in_pieces and sharding.zero_stage != 0:
+        raise UserError(
+            f"ZeRO-1 to ZeRO-3, and FSDP2 at a precision.level, hand out pieces of tensors, which {kind} may take for "
+            "whole ones. Use engine=ddp, or engine=fsdp without a level."
+        )
+    better = LambRule if members.setup.device.type == "cpu" else LambRule | SgdRule
+    return any(in_pieces or isinstance(rule, better) for rule in rules)

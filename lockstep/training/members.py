@@ -15,8 +15,7 @@ from lockstep.core.randomness import member_seed
 from lockstep.engines.engine import Limits, StepSettings
 from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
 from lockstep.engines.memory import Footprint, within_memory
-from lockstep.engines.stack.kernels.mode import use_stack_kernels
-from lockstep.engines.stack.kernels.rewrites import use_rewrites
+from lockstep.engines.stack.kernels import use_rewrites, use_stack_kernels
 from lockstep.engines.stack.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature

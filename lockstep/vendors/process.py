@@ -9,13 +9,14 @@ import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import lockstep
 from lockstep.core.errors import RankFailed, UserError
 from lockstep.vendors.installation import unavailable
-from lockstep.vendors.workers import wire
+from lockstep.vendors.workers.serving import receive, send
 
 _START = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
@@ -52,7 +53,7 @@ class Worker:
                 ours.close()
                 folder.cleanup()
                 raise unavailable(vendor, f"accelerator.python={python} does not start ({error.strerror})") from error
-        self._connection = ours
+        self._connection = Connection(os.dup(ours.fileno()))
         threading.Thread(target=_hang_up_after, args=(self._process, ours), daemon=True).start()
         self.close = weakref.finalize(self, _end, self._process, ours, folder)
         self.versions: dict[str, str] = self.call("greet", vendor=vendor, paths=_own_code())
@@ -60,8 +61,8 @@ class Worker:
 
     def call(self, method: str, **arguments: Any) -> Any:
         try:
-            wire.send(self._connection, {"method": method, "arguments": arguments})
-            reply = wire.receive(self._connection)
+            send(self._connection, {"method": method, "arguments": arguments})
+            reply = receive(self._connection)
         except (EOFError, OSError):
             raise self._exit_error() from None
         if "mistake" in reply:
@@ -96,7 +97,8 @@ def _hang_up_after(process: subprocess.Popen[bytes], connection: socket.socket) 
 
 
 def _end(process: subprocess.Popen[bytes], connection: socket.socket, folder: tempfile.TemporaryDirectory[str]) -> None:
-    connection.close()
+    with connection, suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
     try:
         process.wait(_SECONDS_TO_END)
     except subprocess.TimeoutExpired:

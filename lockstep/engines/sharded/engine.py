@@ -20,9 +20,7 @@ from lockstep.engines.engine import JointPredict, Predict, one_member
 from lockstep.engines.functional import FunctionalModel, InitialState, Number
 from lockstep.engines.plain import ModelEngine, Result
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.sharded.call_order import CallOrder
-from lockstep.engines.sharded.saved_weights import without_saved_weights
-from lockstep.engines.sharded.shards import Shards
+from lockstep.engines.sharded.shards import CallOrder, Shards, without_saved_weights
 from lockstep.engines.step import Gradients, MicroBatch, autograd
 from lockstep.engines.update import multiply
 from lockstep.precision.storage import Packed, Stored, unpack

@@ -6,7 +6,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.modules.info import ModelInfo
 from lockstep.precision.network import Network
 
 
@@ -30,23 +28,6 @@ class _Callback(torch.optim.Optimizer):
             on_step = self.on_step
             self.on_step = None
             on_step(self.param_groups[0]["params"])
-
-
-@dataclass(frozen=True)
-class Zero:
-    settings: dict[str, Any]  # DeepSpeed's JSON
-    has_dtensors = False
-
-    @property
-    def divides_weights(self) -> bool:
-        return self.settings["zero_optimization"]["stage"] == 3
-
-    @property
-    def divides_nothing(self) -> bool:
-        return self.settings["zero_optimization"]["stage"] == 0
-
-    def __call__(self, network: Network, info: ModelInfo) -> "ZeroShards":
-        return ZeroShards(network, self.settings)
 
 
 class ZeroShards:

@@ -20,8 +20,7 @@ from lockstep.engines.observers import first_nonfinite, health, health_is_due
 from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack import narrow
 from lockstep.engines.stack.noise import Generators, as_global, drawing_by_member
-from lockstep.engines.stack.replay import Replay
-from lockstep.engines.stack.tracing import Trace
+from lockstep.engines.stack.tracing import Replay, Trace
 from lockstep.engines.stack.vmapping import CannotVmap, over_members
 from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, bound_gradients, update
 from lockstep.engines.update import times
@@ -268,7 +267,8 @@ class StackedEngine(Engine):
             mapped = over_members(
                 self._model.predict, in_dims=(0, None), chunk_size=max(1, room // len(leaves(inputs)[0]))
             )
-            return torch.cat([mapped(tree_map(Tensor.contiguous, state), inputs) for state in states])
+            outputs = [mapped(tree_map(Tensor.contiguous, state), inputs) for state in states]
+            return tree_map(lambda *blocks: torch.cat(blocks), *outputs)
 
         return predict
 

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+InDims = tuple[int | None, ...]  # inside a vmap rule: where each argument has its member axis, if it has one
 
 
 class CannotVmap(Exception):
@@ -20,6 +23,25 @@ def over_members(function: Callable[..., Any], randomness: str = "different", **
             return torch.vmap(function, randomness=randomness, **options)(*args)
 
     return mapped
+
+
+class Kernel(torch.autograd.Function):
+    """An operation with a vmap rule of its own. Its backward pass is vmapped too, and so is another such one."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+
+def members_first(members: int, in_dims: InDims, *arguments: Any) -> list[Any]:
+    """The arguments, with the member axis in front of each tensor."""
+
+    def moved(argument: Any, axis: int | None) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        return argument.expand(members, *argument.shape) if axis is None else argument.movedim(axis, 0)
+
+    return list(map(moved, arguments, in_dims))
 
 
 def explain_vmap_error(error: Exception) -> str:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lockstep.engines.stack.kernels.mode import StackKernels
+from lockstep.engines.stack.kernels import StackKernels
 from lockstep.engines.stack.vmapping import over_members
 from tests.support import TINY_DATA, distance, training, updates
 
@@ -19,16 +19,15 @@ FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    for name in ("attention._FEWEST_KEYS", "attention._FEWEST_WEIGHTS", "convolution._FEWEST_OUTPUTS"):
-        monkeypatch.setattr(f"lockstep.engines.stack.kernels.{name}", 1)
-    monkeypatch.setattr("lockstep.engines.stack.kernels.pooling._FEWEST_VALUES", 1)
+    for name in ("attention._FEWEST_KEYS", "attention._FEWEST_WEIGHTS", "channels_last._FEWEST_VALUES"):
+        monkeypatch.setattr(f"lockstep.engines.stack.{name}", 1)
     monkeypatch.setattr("lockstep.training.engine_choice.FEWEST_BYTES", 0)
 
 
 @pytest.fixture(params=["grouped", "loop"])
 def loops(request, monkeypatch):
     if request.param == "loop":
-        monkeypatch.setattr("lockstep.engines.stack.kernels.convolution._LOOP_FROM", 0)
+        monkeypatch.setattr("lockstep.engines.stack.channels_last._LOOP_FROM", 0)
     return request.param == "loop"
 
 

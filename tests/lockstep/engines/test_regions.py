@@ -9,8 +9,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from lockstep.engines import compiling
+from lockstep.engines.compiling import split_at_repeats
 from lockstep.engines.engine import MODEL_STATE
-from lockstep.engines.regions import split_at_repeats
 from lockstep.precision.recipes import Rule
 from tests.library import CLASSES, PLAIN_SGD, PRECISIONS, precision, trained
 from tests.support import distance, updates

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.engines.stack.kernels.rules import Backward, InDims, members_first
+from lockstep.engines.stack.vmapping import InDims, Kernel, members_first
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -74,11 +74,15 @@ def _mask_fits(mask: Tensor | None, query: Tensor, is_causal: bool) -> bool:
     return mask is None or (mask.dtype in (torch.bool, query.dtype) and not (is_causal or mask.requires_grad))
 
 
-def _folded(function: Any, members: int, in_dims: InDims, arguments: tuple[Any, ...]) -> Any:
-    """The vmap rule of a function whose tensors all have the batch axis first."""
-    each = members_first(members, in_dims, *arguments)
-    results = function.apply(*(value.flatten(0, 1) if isinstance(value, Tensor) else value for value in each))
-    return tuple(result.unflatten(0, (members, -1)) for result in results), 0
+class _Folded(Kernel):
+    """For an operation whose tensors all have the batch axis first."""
+
+    @classmethod
+    def vmap(cls, info: Any, in_dims: InDims, *arguments: Any) -> Any:
+        members = info.batch_size
+        each = members_first(members, in_dims, *arguments)
+        results = cls.apply(*(value.flatten(0, 1) if isinstance(value, Tensor) else value for value in each))
+        return tuple(result.unflatten(0, (members, -1)) for result in results), 0
 
 
 def _dense_rows(*tensors: Tensor) -> list[Tensor]:
@@ -86,7 +90,7 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(_Folded):
     @staticmethod
     def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any) -> Any:
         return _FORWARD(*_dense_rows(query, key, value), 0.0, causal, attn_mask=mask, scale=scale)
@@ -101,18 +105,10 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return *_AttentionBackward.apply(grads[0], *ctx.saved_tensors, *ctx.options), None, None, None
 
-    @staticmethod
-    def vmap(info: Any, in_dims: InDims, *arguments: Any) -> Any:
-        return _folded(_Attention, info.batch_size, in_dims, arguments)
 
-
-class _AttentionBackward(Backward):
+class _AttentionBackward(_Folded):
     @staticmethod
     def forward(grad: Tensor, output: Tensor, log_sums: Tensor, *inputs: Any) -> Any:
         query, key, value, mask, causal, scale = inputs
         tensors = _dense_rows(grad, query, key, value, output)
         return _BACKWARD(*tensors, log_sums, 0.0, causal, attn_mask=mask, scale=scale)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: InDims, *arguments: Any) -> Any:
-        return _folded(_AttentionBackward, info.batch_size, in_dims, arguments)

@@ -1,4 +1,7 @@
-"""Common calls that vmap cannot take, written in operations that it can. This serves a stack on any device."""
+"""Replacing some of a model's calls while it is vmapped: those that vmap makes slowly on a CPU, or not at all.
+
+A vmap rule of our own costs a few milliseconds of Python in each step, so a small operation is left to torch.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +13,52 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.torch_private import is_in_transform
+from lockstep.engines.stack.attention import attention
+from lockstep.engines.stack.channels_last import convolution, max_pool2d
+from lockstep.engines.stack.noise import is_drawing
+from lockstep.precision.half import OPEN_ATTENTION
 from lockstep.precision.network import Network
+
+FEWEST_BYTES = 2**18  # of a member's activations in a pass, below which none of its operations is large enough
+
+_ATTENTION: dict[Any, Callable[..., Any]] = {F.scaled_dot_product_attention: attention}
+_CHANNELS_LAST: dict[Any, Callable[..., Any]] = {
+    F.conv1d: partial(convolution, 1),
+    F.conv2d: partial(convolution, 2),
+    F.max_pool2d: max_pool2d,
+}
+
+
+class StackKernels(TorchFunctionMode):
+    """It stands back from autocast, which a precision of Lockstep's switches off once it has cast the operands."""
+
+    def __init__(self, noisy: bool = False) -> None:
+        """Dropout lays its mask out like its input, so a `noisy` model keeps the layout that it has alone."""
+        super().__init__()
+        self._kernels = _ATTENTION if noisy else _ATTENTION | _CHANNELS_LAST
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward:
+            with self:
+                return OPEN_ATTENTION(*args, **kwargs)
+        if func in self._kernels and (func is F.max_pool2d or not torch.is_autocast_enabled("cpu")):
+            return self._kernels[func](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _within_vmap(network: nn.Module, run: Callable[[Callable[[], Any]], Any]) -> None:
+    """Hand the network's vmapped passes to `run`. Outside vmap, it stays as it is."""
+    plain = network.forward
+    network.forward = lambda *arguments: run(partial(plain, *arguments)) if is_in_transform() else plain(*arguments)
+
+
+def use_stack_kernels(network: nn.Module, noisy: bool) -> None:
+    def run(forward: Callable[[], Any]) -> Any:
+        with StackKernels(noisy or is_drawing.get()):
+            return forward()
+
+    _within_vmap(network, run)
 
 
 def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
@@ -62,17 +110,14 @@ def _decomposed(predict: Callable[[], Any]) -> Any:
 
 
 def use_rewrites(network: Network) -> None:
-    """Outside vmap, the network stays as it is."""
-    plain = network.forward
+    """Write the common calls that vmap cannot take in operations that it can. This serves a stack on any device."""
     table = _ALWAYS if network.precision.half or network.precision.recipe else _ALWAYS | _IN_FP32
     for module in network.modules():
         if hint := _HINTS.get(type(module).forward):
             module.register_forward_pre_hook(partial(_applying_the_mask, *hint), with_kwargs=True)
 
-    def forward(*arguments: Any) -> Any:
-        if not is_in_transform():
-            return plain(*arguments)
+    def run(forward: Callable[[], Any]) -> Any:
         with _Rewrites(table, next(network.parameters(), None)):
-            return plain(*arguments) if network.training else _decomposed(partial(plain, *arguments))
+            return forward() if network.training else _decomposed(forward)
 
-    network.forward = forward  # type: ignore[method-assign, assignment]
+    _within_vmap(network, run)

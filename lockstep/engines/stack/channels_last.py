@@ -1,7 +1,8 @@
-"""The members' convolutions, channels last: as one grouped convolution or, if they are large, one by one.
+"""Convolutions and max pooling for a stack on a CPU, with the channels last.
 
-vmap makes a grouped one with the channels first, for which oneDNN reorders every tensor, and after which pooling and
-BatchNorm take their slow paths.
+vmap makes one grouped convolution with the channels first, for which oneDNN reorders every tensor, and after which
+pooling and BatchNorm use no SIMD. Here it has the channels last or, if it is large, is made member by member. Pooling
+takes the members wherever the convolution before it has left them.
 """
 
 import math
@@ -13,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lockstep.engines.stack.kernels.rules import Backward, InDims, by_member, channels_last, members_first, side_by_side
+from lockstep.engines.stack.vmapping import InDims, Kernel, members_first
 
 Sizes = int | Sequence[int]
 
-_FEWEST_OUTPUTS = 2**16  # of one member's batch
+_FEWEST_VALUES = 2**16  # in one member's batch
 _LOOP_FROM = 2**28  # multiplications of one member, which are then worth the copies that a loop takes
 
 
@@ -35,6 +36,21 @@ class _Geometry(NamedTuple):
         return self._replace(groups=self.groups * members)
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """Unlike a memory format, this also sets the stride of a single channel, from which torch infers the layout."""
+    return images.movedim(1, -1).contiguous().flatten().view(images.movedim(1, -1).shape).movedim(-1, 1)
+
+
+def side_by_side(images: Tensor) -> Tensor:
+    """[members, batch, channels, height, width] as [batch, members x channels, height, width], channels last."""
+    return channels_last(images.permute(1, 3, 4, 0, 2).flatten(3).movedim(-1, 1))
+
+
+def by_member(images: Tensor, members: int) -> Tensor:
+    """The reverse, as a view."""
+    return images.unflatten(1, (members, -1)).movedim(1, 0)
+
+
 def convolution(
     axes: int,
     input: Tensor,
@@ -50,7 +66,7 @@ def convolution(
     dilations = _pair(dilation, axes, 1)
     paddings = _paddings(padding, axes, weight, strides, dilations)
     is_batch = input.ndim == weight.ndim == axes + 2
-    if not (paddings and is_batch and _outputs(input, weight, strides) >= _FEWEST_OUTPUTS):
+    if not (paddings and is_batch and _outputs(input, weight, strides) >= _FEWEST_VALUES):
         return (F.conv1d if axes == 1 else F.conv2d)(input, weight, bias, stride, padding, dilation, groups)
     geometry = _Geometry(strides, paddings, dilations, False, [0, 0], groups)
     if axes == 1:
@@ -90,7 +106,7 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([tensor.movedim(1, -1) for tensor in tensors]).movedim(-1, 2)
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(Kernel):
     @staticmethod
     def forward(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: _Geometry) -> Tensor:
         return torch.convolution(channels_last(input), channels_last(weight), bias, *geometry)
@@ -118,7 +134,7 @@ class _Convolution(torch.autograd.Function):
         return by_member(convolve(side_by_side(inputs), weights.flatten(0, 1), bias, geometry.of(members)), members), 0
 
 
-class _ConvolutionBackward(Backward):
+class _ConvolutionBackward(Kernel):
     @staticmethod
     def forward(grad: Tensor, input: Tensor, weight: Tensor, geometry: _Geometry, wanted: Sequence[bool]) -> Any:
         """The gradients of the input, the weight and the bias, or None for each that is not `wanted`."""
@@ -143,3 +159,55 @@ class _ConvolutionBackward(Backward):
             joins = [partial(by_member, members=members), by_rows, by_rows]
         results = tuple(join(each) if want else None for join, each, want in zip(joins, found, wanted, strict=True))
         return results, tuple(0 if want else None for want in wanted)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`F.max_pool2d`."""
+    if return_indices or input.ndim != 4 or input.numel() < _FEWEST_VALUES:
+        plain: Callable[..., Any] = F.max_pool2d  # whose overloads want a literal `return_indices`
+        return plain(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    window = [_pair(sizes, 2, 1) for sizes in (kernel_size, stride or kernel_size, padding, dilation)]
+    return _MaxPool.apply(input, (*window, ceil_mode))[0]
+
+
+class _Pooling(Kernel):
+    """Both passes take the input first and the window last."""
+
+    @classmethod
+    def vmap(cls, info: Any, in_dims: InDims, *arguments: Any) -> Any:
+        members = info.batch_size
+        *tensors, window = members_first(members, in_dims, *arguments)
+        if tensors[0].stride(0) < tensors[0].stride(1):
+            return tuple(by_member(each, members) for each in cls.forward(*map(side_by_side, tensors), window)), 0
+        results = cls.forward(*(channels_last(tensor.flatten(0, 1)) for tensor in tensors), window)
+        return tuple(each.unflatten(0, (members, -1)) for each in results), 0
+
+
+class _MaxPool(_Pooling):
+    @staticmethod
+    def forward(input: Tensor, window: tuple[Any, ...]) -> Any:
+        return torch.ops.aten.max_pool2d_with_indices(input, *window)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(inputs[0], output[1])
+        ctx.window = inputs[1]
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return *_MaxPoolBackward.apply(*ctx.saved_tensors, grads[0], ctx.window), None
+
+
+class _MaxPoolBackward(_Pooling):
+    @staticmethod
+    def forward(input: Tensor, indices: Tensor, grad: Tensor, window: tuple[Any, ...]) -> tuple[Tensor]:
+        return (torch.ops.aten.max_pool2d_with_indices_backward(grad, input, *window, indices),)
