@@ -143,7 +143,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
         for rule in getattr(config.precision, "rules", ()):
             when = f", from step {rule.from_step}" if rule.from_step > 1 else ""
             _log_detail(f"{rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
-        left = dict.fromkeys([*network.unconverted, *(name for name in coverage.layers if name not in network.layers)])
+        left = [name for name in coverage.layers if name not in network.layers]
         others = f"{_folded(left)} and " if left else ""
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         _log_detail(f"left in {emulated}{facts['around']}: {others}everything but matmuls with a weight")

@@ -38,6 +38,7 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
             linear_only=chosen.linear_only,
+            named_only=chosen.named_only,
             rules=tuple(Rule.parse(rule.model_dump()) for rule in chosen.rules),
             level=LEVELS.get(chosen.level or ""),
         )

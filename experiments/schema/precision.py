@@ -50,6 +50,7 @@ class Quantized(LossScaled):
     exclude: list[Pattern]
     convolutions: bool | Literal["auto"]
     linear_only: bool
+    named_only: bool
     rules: list[RuleSection]
 
     @property

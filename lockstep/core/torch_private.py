@@ -25,9 +25,11 @@ OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
 
+push_mode = torch._C._push_on_torch_function_stack
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Mode = TypeVar("_Mode")
 _LATE = torch.tensor(1e30)  # a step count at which Adam's kernel corrects no bias
 _SMALL = 2**14  # values, up to which torch's norm keeps fp32's digits on a CPU
 _replaced: set[str] = set()  # the operations whose kernels are ours at the moment
@@ -179,7 +181,26 @@ def autograd_context() -> object:
 
 
 def despite_side_effects(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, which the compiler would not take inside a checkpointed block if it enters a function mode."""
-    if not torch.compiler.is_compiling():
-        return function(*args)
+    """`function(*args)` for the compiler, which refuses it inside a checkpointed block if it enters a function mode."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def only_inlined(calls_too: bool) -> Callable[[_Function], _Function]:
+    """Let the compiler trace through a function, and never start at it. There is no public way.
+
+    All modules share such a function's code, so it would soon reach the limit on recompilations.
+    """
+    frames = torch._C._dynamo.eval_frame
+    below = frames._FrameAction.SKIP if calls_too else frames._FrameAction.DEFAULT
+
+    def mark(function: _Function) -> _Function:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, below))
+        return function
+
+    return mark
+
+
+@only_inlined(calls_too=True)
+def pop_mode(kind: type[_Mode]) -> _Mode | None:
+    """Take the innermost function mode off, if it is of this kind, until `push_mode`. There is no public way."""
+    return torch.overrides._pop_mode() if isinstance(torch.overrides._get_current_function_mode(), kind) else None

@@ -31,8 +31,9 @@ def health(model: FunctionalModel, state: State, passes: Callable[[Operands], An
 
     `passes` makes those of the step once more, with the operands that it is given, and gives their `Gradients`.
     """
-    values = over_calls(torch.cat(passes(model.operands(state, len(READINGS))).observed.readings, 1)).flatten()
     layers = model.network.layers
+    readings = over_calls(torch.cat(passes(model.operands(state, len(READINGS))).observed.readings, 1))
+    values = readings[[layer.index for layer in layers.values()]].flatten()
     names = [f"fp8/{layer}/{role}/{reading}" for layer in layers for role in ROLES for reading in READINGS]
     return dict(zip(names, values.unbind(), strict=True))
 

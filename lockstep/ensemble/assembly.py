@@ -128,7 +128,7 @@ def _with_converted_calls(members: MemberFactory, inputs: Inputs, targets: Tenso
     assert counted
     if warning := network.coverage(counted, steps=1).warning():
         log.warning(warning)
-    return replace(members, info=replace(members.info, calls=members.info.calls | counted.calls))
+    return replace(members, info=replace(members.info, calls=counted.calls))
 
 
 def _say_what_is_slow(members: MemberFactory, execution: Execution) -> None:

@@ -24,7 +24,7 @@ from lockstep.ensemble import states
 from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, Factory, UserSchedule, assemble
 from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
-from lockstep.migration.checkpoints import began_without_convolutions
+from lockstep.migration.checkpoints import has_fewer_layers
 from lockstep.modules.tensors import is_lazy, materialize
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.network import Network
@@ -189,7 +189,7 @@ class Ensemble:
             materialize(model, partial(evaluation.result_of, model))
         network = Network(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
         scales = network.new_history().scales
-        if self._state and self._drop_convolutions({DELAYED_SCALES: scales[None]}):
+        if self._state and self._keep_stored_layers({DELAYED_SCALES: scales[None]}):
             return self._evaluate_copy(k, evaluation)
         scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
         with network.evaluating():
@@ -263,7 +263,7 @@ class Ensemble:
 
     def _start(self, batch: Batch) -> Execution:
         self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns)
-        if self._state and self._drop_convolutions(execution.engine.state()):
+        if self._state and self._keep_stored_layers(execution.engine.state()):
             return self._start(batch)
         self._optimizers.start()
         if self._state:
@@ -273,12 +273,12 @@ class Ensemble:
         self._constants = None
         return execution
 
-    def _drop_convolutions(self, own: dict[str, Tensor]) -> bool:
-        """Quantise them no more, if the loaded training began without them and `own` has them. Say whether it did."""
+    def _keep_stored_layers(self, own: dict[str, Tensor]) -> bool:
+        """Quantise fewer, if the loaded training began with fewer than `own` has. Say whether it did."""
         precision = self._setup.precision
-        if began_without := bool(precision.convolutions) and began_without_convolutions(self._state, own):
-            self._setup = replace(self._setup, precision=replace(precision, convolutions=False))
-        return began_without
+        if began_with_fewer := not precision.named_only and has_fewer_layers(self._state, own):
+            self._setup = replace(self._setup, precision=precision.as_in_format_2())
+        return began_with_fewer
 
     def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
         states.check_fits_engine(state, execution.engine.state())

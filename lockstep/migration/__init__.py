@@ -1,1 +1,1 @@
-"""All that Lockstep knows of the formats that earlier releases stored. Only `checkpoints` imports torch."""
+"""All that Lockstep knows of the formats that earlier releases stored. Only `checkpoints` and `layers` import torch."""

@@ -54,8 +54,8 @@ def upgrade_scales(version: int, stored: Tensors, blank: Tensor, network: Networ
     return (stored if version > 1 else _history(stored, {DELAYED_SCALES: blank.cpu()}, network))[DELAYED_SCALES]
 
 
-def began_without_convolutions(stored: Tensors, own: Tensors) -> bool:
-    """Whether an Ensemble's state is from before they were quantised, and so has fewer layers than its `own`."""
+def has_fewer_layers(stored: Tensors, own: Tensors) -> bool:
+    """Whether an Ensemble's state is of a format that quantised fewer layers than its `own` has."""
     return DELAYED_SCALES in stored and 0 < stored[DELAYED_SCALES].shape[1] < own[DELAYED_SCALES].shape[1]
 
 

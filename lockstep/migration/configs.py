@@ -67,6 +67,8 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     for key, value in (_ADDED_KEYS | named_leaves(added, ".")).items():
         group, _, name = key.rpartition(".")
         sections.get(group, {}).setdefault(name, value)
+    if "linear_only" in sections.get("precision", ()):
+        sections["precision"].setdefault("named_only", True)
     upgraded.setdefault("objective", dict.fromkeys(("_target_", "file")))
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     if version == 1 and not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS:

@@ -16,6 +16,7 @@ _KEPT_WHEN_AUTO = (
     *("train.eval_every", "train.log_every", "data.ids", "data.dates", "data.scaling", "normalize_images"),
     *_NEW_IN_FORMAT_3,
 )
+_FEWER_LAYERS = ("precision.linear_only", "precision.named_only")
 # For each recipe whose settings have changed, a key's earlier value and today's.
 _RETUNED: dict[str, dict[str, tuple[Any, Any]]] = {
     "shakespeare": {
@@ -51,14 +52,12 @@ def as_begun(config: dict[str, Any], frozen: dict[str, Any] | None, first_format
     now = named_leaves(config, ".")
     then = named_leaves(frozen, ".") if frozen else _defaults_of(first_format, config)
     kept = {key: then[key] for key in _KEPT_WHEN_AUTO if now.get(key) == "auto" and key in then}
-    if then.get("precision.linear_only") and "precision.linear_only" in now:
-        kept["precision.linear_only"] = True
-    return kept
+    return kept | {key: True for key in _FEWER_LAYERS if then.get(key) and key in now}
 
 
 def kept_settings(config: dict[str, Any]) -> list[Any]:
     """What a job keeps from when it began."""
-    return [*map(named_leaves(config, ".").get, (*_KEPT_WHEN_AUTO, "precision.linear_only"))]
+    return [*map(named_leaves(config, ".").get, (*_KEPT_WHEN_AUTO, *_FEWER_LAYERS))]
 
 
 def _defaults_of(version: int, config: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +68,8 @@ def _defaults_of(version: int, config: dict[str, Any]) -> dict[str, Any]:
         for group, section in config.items()
         if isinstance(section, dict)
     }
-    found = named_leaves(upgrade_config(stored, 2), ".") | {"precision.convolutions": False}
+    found = named_leaves(upgrade_config(stored, 2), ".")
+    found |= {"precision.convolutions": False, "precision.named_only": True}
     if version == 2:
         return found | {"normalize_images": config["normalize_images"]}
     linear_only = config["precision"].get("convolutions") is not True

@@ -26,7 +26,7 @@ class ModelInfo:
     parameters: int
     trainable: int  # of those
     frozen: list[str]  # the modules that stay in evaluation mode
-    calls: dict[str, int]  # how often the pass called each module
+    calls: dict[str, int]  # how often the pass called each module or, once that is counted, multiplied by each weight
     unreached: list[str]  # the trainable parameters that got no gradient from it
     moving: list[str]  # the buffers that it changed
     accumulates_twice: bool  # whether a weight got two gradients, as under reentrant checkpointing of a shared block

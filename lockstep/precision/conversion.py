@@ -1,27 +1,31 @@
 """Finding the layers of any model that can be quantised, converting them in place, and undoing that."""
 
-import dis
 import inspect
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
-from types import CodeType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from lockstep.core.errors import UserError, nearest
+from lockstep.migration.layers import is_named_beside_a_matmul
 from lockstep.precision.arithmetic import Arithmetic, Backend
 from lockstep.precision.coverage import MOST_MISSED, LayerPass
-from lockstep.precision.interception import InterceptedForward
+from lockstep.precision.interception import LAYERS, intercepting_forward, own_layers
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.layer_names import CONVOLUTIONS, layer_name, layers_with_matrices
+from lockstep.precision.layer_names import CONVOLUTIONS, MULTIPLYING, layer_name, layers_with_matrices
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import PASSES, first_steps, quantized_passes, recipe_at
 from lockstep.precision.tape import Tape
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-_MATMUL_WORDS = {"linear", "addmm", "matmul", "mm", "@"}
+# These call their submodules at most, and multiply by no weight themselves.
+_WITHOUT_MATMULS = (nn.Module.forward, nn.Sequential.forward, nn.Embedding.forward)
+# Their weights go into one fused operation, or only into another weight.
+_CLOSED = (nn.RNNBase, nn.RNNCellBase, nn.EmbeddingBag, ParametrizationList, torch.jit.ScriptModule)
 
 
 class Candidate(NamedTuple):
@@ -50,31 +54,26 @@ class Conversion:
             phases = [Arithmetic(recipe, own, level, precision.kernel) for recipe in recipes]
             self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, tape)
 
-        self._stand_ins: list[tuple[nn.Module, object]] = []  # with the `forward` that each had in its `__dict__`
+        self._stand_ins: list[tuple[nn.Module, object, object]] = []  # with what each `forward` has replaced
         # A weight that is tied to a layer which is left alone could not be told from that layer's.
         left = {id(candidates[name].module._parameters.get(candidates[name].attribute)) for name in self.unconverted}
-        for path, module in model.named_modules():
-            if isinstance(module, nn.Linear) and _is_stock(module):
-                if path in self.layers:
-                    self._stand_in(module, self.layers[path].forward)
-            elif not precision.only_linear and (used := list(self._used_by(module, path, left - {id(None)}))):
-                self._stand_in(module, InterceptedForward(module, used).as_forward())
-
-    def _used_by(self, module: nn.Module, path: str, ambiguous: Collection[int]) -> Iterator[QuantizedLayer]:
-        """Its own layers, and those of its submodules whose weights its `forward` seems to read."""
-        words = _words_of_forward(module)
-        inside = f"{path}." if path else ""
+        left.discard(id(None))
+        owned = defaultdict(list)
         for layer in self.layers.values():
-            if layer.module is module:
-                yield layer
-            elif layer.attribute in words and layer.weight_name.startswith(inside):
-                child = layer.weight_name.removeprefix(inside).partition(".")[0]
-                if child in words and id(layer.stored_weight()) not in ambiguous:
-                    yield layer
+            owned[layer.module].append(layer)
+        for module in model.modules():
+            own = owned[module]
+            if _has_forward(module, nn.Linear.forward) and isinstance(module, nn.Linear):
+                if own:
+                    self._stand_in(module, own[0].forward, own)
+            elif not (precision.only_linear or _has_forward(module, *_WITHOUT_MATMULS)):
+                inside = (layer for each in module.modules() if each is not module for layer in owned[each])
+                if used := [*own, *(layer for layer in inside if id(layer.stored_weight()) not in left)]:
+                    self._stand_in(module, intercepting_forward(module), used)
 
-    def _stand_in(self, module: nn.Module, forward: object) -> None:
-        self._stand_ins.append((module, vars(module).get("forward")))
-        vars(module)["forward"] = forward
+    def _stand_in(self, module: nn.Module, forward: object, layers: list[QuantizedLayer]) -> None:
+        self._stand_ins.append((module, forward, vars(module).get("forward")))
+        vars(module).update({"forward": forward, LAYERS: layers})
 
     def low_shares(self, phases: Mapping[int, float]) -> dict[LayerPass, float]:
         """How much of each matmul is meant to be quantised, if these phases take up these shares of the steps."""
@@ -86,75 +85,47 @@ class Conversion:
         return shares
 
     def undo(self) -> None:
-        for module, forward in self._stand_ins:
-            del vars(module)["forward"]
-            if forward is not None:
-                vars(module)["forward"] = forward
+        for module, forward, replaced in self._stand_ins:
+            del vars(module)[LAYERS]
+            if module.forward == forward or isinstance(module, nn.Linear):  # else it is wrapped, and now does nothing
+                del vars(module)["forward"]
+                if replaced is not None:
+                    vars(module)["forward"] = replaced
 
 
-def converted_layers(module: nn.Module) -> Sequence[QuantizedLayer]:
-    """Those whose matmuls the stand-in for this module's `forward` quantises."""
-    forward = vars(module).get("forward")
-    owner = getattr(getattr(forward, "func", forward), "__self__", None)
-    if isinstance(owner, InterceptedForward):
-        return owner.layers
-    return [owner] if isinstance(owner, QuantizedLayer) else []
+def count_layers(model: nn.Module, precision: Precision) -> int:
+    candidates = {layer_name(*found): found for found in _candidates(model, precision)}
+    wanted = _wanted([*candidates, *layers_with_matrices(model)], precision, "")
+    return len(_chosen(candidates, wanted, precision, ""))
 
 
 def is_converted(module: nn.Module) -> bool:
-    return bool(converted_layers(module))
+    return bool(own_layers(module))
 
 
-def _is_stock(linear: nn.Module) -> bool:
-    return type(linear).forward is nn.Linear.forward and "forward" not in vars(linear)
+def _has_forward(module: nn.Module, *stock: object) -> bool:
+    return "forward" not in vars(module) and inspect.getattr_static(type(module), "forward") in stock
 
 
 def _candidates(model: nn.Module, precision: Precision) -> Iterator[Candidate]:
+    """Every weight that may reach a matmul or a convolution. Whether it does shows when the model runs."""
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    heads = {id(each._parameters.get("weight")) for each in model.modules() if not isinstance(each, nn.Embedding)}
     for path, module in model.named_modules():
-        if not precision.only_linear:
-            yield from (Candidate(module, path, name) for name in _weights_of(module))
-        elif _is_stock(module) and "weight" in module._parameters and module not in bypassed:
-            yield Candidate(module, path, "weight")
-
-
-def _weights_of(module: nn.Module) -> list[str]:
-    """Name the module's weights that may go into a matmul or a convolution."""
-    if isinstance(module, (nn.Linear, *CONVOLUTIONS)):
-        return ["weight"]
-    if isinstance(module, nn.MultiheadAttention):
-        return list(_ATTENTION_WEIGHTS[:1] if module._qkv_same_embed_dim else _ATTENTION_WEIGHTS[1:])
-    words = _words_of_forward(module)
-    if words.isdisjoint(_MATMUL_WORDS):
-        return []
-    own = module.named_parameters(recurse=False)
-    return [name for name, weight in own if name in words and not nn.parameter.is_lazy(weight) and weight.ndim == 2]
-
-
-def _words_of_forward(module: nn.Module) -> set[str]:
-    """The names and operators in a module's `forward`, and in the methods and properties that it names in turn.
-
-    This only decides where to look for matmuls, so that other modules run at full speed. The coverage shows any miss.
-    """
-    words = {"forward"}
-    waiting = ["forward"]
-    while waiting:
-        name = waiting.pop()
-        for base in type(module).__mro__:
-            member = vars(base).get(name)
-            function = member.fget if isinstance(member, property) else member
-            if base is not nn.Module and inspect.isfunction(function):
-                found = _words(getattr(inspect.unwrap(function), "__code__", function.__code__)) - words
-                words |= found
-                waiting += found
-    return words
-
-
-@cache
-def _words(code: CodeType) -> frozenset[str]:
-    operators = [each.argrepr for each in dis.get_instructions(code) if each.opname == "BINARY_OP"]
-    nested = [_words(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset(code.co_names).union(operators, *nested)
+        if precision.only_linear:
+            is_plain = _has_forward(module, nn.Linear.forward) and "weight" in module._parameters
+            names = ["weight"] if is_plain and module not in bypassed else []
+        elif isinstance(module, nn.MultiheadAttention):
+            names = list(_ATTENTION_WEIGHTS[:1] if module._qkv_same_embed_dim else _ATTENTION_WEIGHTS[1:])
+        elif isinstance(module, MULTIPLYING):
+            names = ["weight"]
+        elif isinstance(module, _CLOSED) or (isinstance(module, nn.Embedding) and id(module.weight) in heads):
+            names = []  # a table that is tied to a head goes by the head's name
+        else:
+            own = module.named_parameters(recurse=False)
+            names = [name for name, weight in own if not nn.parameter.is_lazy(weight) and weight.ndim == 2]
+            names = [name for name in names if not precision.named_only or is_named_beside_a_matmul(module, name)]
+        yield from (Candidate(module, path, name) for name in names)
 
 
 def _wanted(names: Collection[str], precision: Precision, prefix: str) -> set[str]:
@@ -169,7 +140,7 @@ def _chosen(
     chosen = {name: candidate for name, candidate in candidates.items() if name in wanted}
     if not _takes_convolutions(chosen, precision):
         chosen = {name: each for name, each in chosen.items() if not isinstance(each.module, CONVOLUTIONS)}
-    if not chosen:
+    if all(isinstance(each.module, nn.Embedding) for each in chosen.values()):
         raise UserError(
             f"This precision converts no layer: it needs a matmul with a weight that {prefix}include matches and that "
             f"{prefix}exclude does not. Such layers: {', '.join(candidates) or 'none'}. "
@@ -202,7 +173,8 @@ def _has_light_convolutions(layers: Collection[Candidate]) -> bool:
         weights = list(module.parameters()) if attribute == "weight" else [getattr(module, attribute)]
         if any(map(nn.parameter.is_lazy, weights)):
             return False
-        (convolutions if isinstance(module, CONVOLUTIONS) else matrices).append(max(weights, key=Tensor.numel))
+        if not isinstance(module, nn.Embedding):
+            (convolutions if isinstance(module, CONVOLUTIONS) else matrices).append(max(weights, key=Tensor.numel))
     widths = {matrix.shape[-1] for matrix in matrices}
     own, others = (sum(weight.numel() for weight in of) for of in (convolutions, matrices))
     return own < MOST_MISSED * (own + others) and all(len(filters) in widths for filters in convolutions)

@@ -14,7 +14,7 @@ from lockstep.core.torch_private import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen
-from lockstep.precision.layer_names import layer_name
+from lockstep.precision.layer_names import MULTIPLYING, layer_name
 from lockstep.precision.recipes import casts_of
 from lockstep.precision.tape import Tape
 
@@ -29,6 +29,7 @@ class QuantizedLayer:
         self.attribute = attribute
         self.name = layer_name(module, path, attribute)
         self.weight_name = f"{path}.{attribute}".lstrip(".")
+        self.is_certain = isinstance(module, MULTIPLYING)  # any other module's matrix may be a mere table
         self.index = index
         self.phases = tuple(phases)
         self.tape = tape
@@ -41,14 +42,16 @@ class QuantizedLayer:
 
     def stored_weight(self) -> Tensor | None:
         """The weight as the module stores it. None if it is computed at every access."""
-        if self.attribute in self.module._parameters:
-            return self.module._parameters[self.attribute]
-        return vars(self.module).get(self.attribute)
+        weight = self.module._parameters.get(self.attribute)  # indexing would make ZeRO-3 gather it
+        return vars(self.module).get(self.attribute) if weight is None else weight
 
     def forward(self, input: Tensor) -> Tensor:
         """Stands in for `nn.Linear.forward`."""
         module: Any = self.module
-        return self.linear(input, None if self.packed else module.weight, module.bias)
+        weight = None if self.packed else module.weight
+        bias = module.bias
+        with without_torch_functions():  # which would only slow it down
+            return self.linear(input, weight, bias)
 
     def linear(self, input: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
         """`F.linear`, where no weight stands for the packed one."""

@@ -3,6 +3,7 @@
 from torch import nn
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+MULTIPLYING = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS)  # whose weights are known to go into a matmul
 
 
 def layer_name(module: nn.Module, path: str, attribute: str) -> str:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,8 +14,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
-from lockstep.precision.conversion import Conversion, converted_layers, is_converted
-from lockstep.precision.layer_names import CONVOLUTIONS, layer_name
+from lockstep.precision.conversion import Conversion, count_layers, is_converted
+from lockstep.precision.interception import own_layers
+from lockstep.precision.layer_names import layer_name
 from lockstep.precision.loop_tape import LoopTape
 from lockstep.precision.optimizers import watchers
 from lockstep.precision.policy import Precision
@@ -126,7 +127,7 @@ def _find(model: nn.Module) -> tuple[nn.Module, _Record]:
     searched = [("", model)] if _RECORD in vars(model) else model.named_modules()
     found = {name: module for name, module in searched if _RECORD in vars(module)}
     inside = set(model.modules())
-    tapes = {layer.tape for module in inside for layer in converted_layers(module) if not found}
+    tapes = {layer.tape for module in inside for layer in own_layers(module) if not found}
     if len(tapes) == 1 and isinstance(tape := tapes.pop(), LoopTape):  # as PEFT's `merge_and_unload` leaves it
         lost = set(tape.model.modules()) - inside
         found = {} if any(map(is_converted, lost)) else {"": tape.model}
@@ -185,8 +186,8 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         >>> load_state_dict(model, state_dict(model))
     """
     module, record = _find(model)
-    if record.precision.convolutions == "auto" and _lacks_convolutions(state, record.conversion):
-        _convert(unquantize(module), replace(record.precision, convolutions=False))
+    if isinstance(state, Mapping) and 0 < len(state.get("scales", ())) < len(record.conversion.layers):
+        _try_format_2(module, record.precision, len(state["scales"]))
     tape = _find(model)[1].tape
     own = tape.state_dict()
     fits = isinstance(state, Mapping) and own.keys() == state.keys()
@@ -195,10 +196,10 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     tape.load_state_dict(dict(state))
 
 
-def _lacks_convolutions(state: Any, conversion: Conversion) -> bool:
-    """Whether a training began without the convolutions that are converted here, and so must go on without them."""
-    others = sum(not isinstance(layer.module, CONVOLUTIONS) for layer in conversion.layers.values())
-    return isinstance(state, Mapping) and 0 < len(state.get("scales", ())) == others < len(conversion.layers)
+def _try_format_2(model: nn.Module, precision: Precision, layers: int) -> None:
+    """Go on with that format's layers, if the stored training has as many."""
+    if count_layers(model, earlier := precision.as_in_format_2()) == layers:
+        _convert(unquantize(model), earlier)
 
 
 @dataclass

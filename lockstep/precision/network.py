@@ -31,7 +31,7 @@ class Network(nn.Module):
     The model is on the `device` already, unless a sharding library is going to put it there.
 
     With `capture` it keeps its layers' outputs, and the `quiet` modules do not enter training mode. `calls` estimates
-    how often a pass calls each module, which sets how much room a probe starts with.
+    how often a pass multiplies by each layer's weight, which sets how much room a probe starts with.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Network(nn.Module):
         self.calls = calls or {}
         self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
         self.tape = Tape(clock or Clock())
-        self.layers: dict[str, QuantizedLayer] = {}
+        self.sites: dict[str, QuantizedLayer] = {}
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
         self._frozen = frozen_modules(model)
@@ -64,10 +64,12 @@ class Network(nn.Module):
         if precision.recipe:
             backend: Backend = "emulated" if precision.emulated else "torch"
             self._conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
-            self.layers = self._conversion.layers
+            self.sites = self._conversion.layers
             self.unconverted = self._conversion.unconverted
+        # Those that are reported. Any other is quantised too, should it reach a matmul after all.
+        self.layers = {name: site for name, site in self.sites.items() if site.is_certain or name in self.calls}
         self._delayed = precision.delayed
-        self._ranges = delayed_ranges([layer.recipes for layer in self.layers.values()], device)
+        self._ranges = delayed_ranges([layer.recipes for layer in self.sites.values()], device)
         self.stochastic = precision.stochastic
         self._probe_rows = max([1, *(self.calls.get(name, 1) for name in self.layers)])
         if precision.level:
@@ -83,7 +85,7 @@ class Network(nn.Module):
 
     def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
         inputs = copied(inputs)
-        if self.layers:
+        if self.sites:
             self.tape.load(operands)
         if self.recorder:
             self.recorder.take()  # what evaluation or a recomputed block has left
@@ -102,10 +104,10 @@ class Network(nn.Module):
 
     def probe(self, readings: int) -> Tensor:
         """The zeros whose gradient will be the first `readings` of `READINGS`, for each call of each layer."""
-        return torch.zeros(len(self.layers), self._probe_rows, len(ROLES), readings, device=self.device)
+        return torch.zeros(len(self.sites), self._probe_rows, len(ROLES), readings, device=self.device)
 
     def new_history(self) -> History:
-        return History.start(len(self.layers), self.precision.window.steps if self._delayed else 0, self.device)
+        return History.start(len(self.sites), self.precision.window.steps if self._delayed else 0, self.device)
 
     def next_history(self, history: History, amaxes: Tensor) -> History:
         return history.after(amaxes, self._ranges, self.precision.window)

@@ -33,6 +33,7 @@ class Precision:
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
+    named_only: bool = False  # converts only the layers that format 2 did
     rules: tuple[Rule, ...] = ()
     window: Window = field(default_factory=Window)  # of delayed scaling
     level: Level | None = None
@@ -70,6 +71,10 @@ class Precision:
     @property
     def stochastic(self) -> bool:
         return any(cast.stochastic for casts in self.matmuls for cast in casts)
+
+    def as_in_format_2(self) -> "Precision":
+        """That of a stored training which has fewer layers than this would convert, and so goes on with them."""
+        return replace(self, named_only=True, convolutions=self.convolutions is True)
 
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""

@@ -124,7 +124,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     batch = trial_loader.batch(1).member(0)
     counted = setup.run_trial(partial(try_training, setup, members, trial_loader, batch, smallest, notes))
     if counted:
-        members = replace(members, info=replace(info, calls=info.calls | counted.calls))
+        members = replace(members, info=replace(info, calls=counted.calls))
     notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")

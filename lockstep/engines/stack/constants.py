@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lockstep.precision.interception import LAYERS
+
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _DEPTH = 6  # references, from the loss to a value
 
@@ -37,8 +39,8 @@ def model_snapshot(model: nn.Module) -> list[Any]:
     modules = list(model.modules())
     classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
     values = []
-    for module in modules:  # a converted one's own `forward` leads to the tape, which every pass loads anew
-        values += [value for key, value in vars(module).items() if key not in ("forward", "_modules")]
+    for module in modules:  # a converted one's `forward` and layers lead to the tape, which every pass loads anew
+        values += [value for key, value in vars(module).items() if key not in ("forward", LAYERS, "_modules")]
     for base in classes:
         if not base.__module__.startswith("torch.nn."):
             values += vars(base).values()

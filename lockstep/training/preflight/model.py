@@ -203,7 +203,7 @@ def _eval_sizes(setup: Setup) -> set[int]:
 
 
 def count_flops(network: Network, train: Callable[[], object]) -> Counted | None:
-    if not network.layers:
+    if not network.sites:
         train()
         return None
     with network.tape.counting(network.model) as counted:

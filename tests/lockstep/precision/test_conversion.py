@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lockstep import quantize
-from lockstep.precision import Cast, Format, Recipe, health
+from lockstep.precision import Cast, Format, Recipe, health, load_state_dict, state_dict, unquantize
 from lockstep.precision.recipes import RECIPES
 from tests.lockstep.precision.layer import SUMMATION, through
 from tests.support import distance
@@ -154,6 +154,8 @@ class OwnWeight(nn.Module):
     def forward(self, x):
         if self.use == "masked":
             return F.linear(x, weight=self.kernel * self.mask).relu_()
+        if self.use == "in parts":
+            return F.linear(x, self.kernel.split(8)[0]) + x @ self.kernel[8:].T
         if self.use == "on the left":
             return (self.kernel @ x.mT).mT
         return x @ self.kernel.T if self.use == "transposed" else self.project(x)
@@ -181,6 +183,42 @@ class CrossAttention(nn.Module):
         return self.attention(x, memory, memory)[0]
 
 
+def project(x, weight):
+    return F.linear(x, weight)
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own = nn.Linear(16, 16)
+
+    def forward(self, x, weight):
+        return self.own(x) + x @ weight.T
+
+
+class Elsewhere(nn.Module):
+    """No `forward` here names a matmul beside the weight that goes into it."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+        self.positions = nn.Parameter(torch.randn(4, 16))
+        if use == "a helper function":
+            self.kernel = nn.Parameter(torch.randn(16, 16) / 4)
+        elif use == "a list of parameters":
+            self.kernels = nn.ParameterList([torch.randn(16, 16) / 4])
+        elif use == "an embedding as the head":
+            self.table = nn.Embedding(16, 16)
+        else:
+            self.inner, self.projection = nn.Linear(16, 16, bias=False), Projection()
+
+    def forward(self, x):
+        x = x + self.positions
+        if self.use == "a weight given to another module":
+            return self.projection(x, self.inner.weight)
+        return project(x, list(self.parameters())[1])
+
+
 def hooked():
     layer = nn.Linear(16, 16)
     layer.register_forward_hook(lambda _, __, y: y * 3)
@@ -194,8 +232,15 @@ def patched():
     return layer
 
 
+ELSEWHERE = (
+    "a helper function",
+    "a list of parameters",
+    "an embedding as the head",
+    "a weight given to another module",
+)
 LAYERS = {
-    **{use: partial(OwnWeight, use) for use in ("masked", "transposed", "on the left", "in a method")},
+    **{use: partial(OwnWeight, use) for use in ("masked", "transposed", "on the left", "in a method", "in parts")},
+    **{use: partial(Elsewhere, use) for use in ELSEWHERE},
     "a subclass": Adapted,
     "hooks": hooked,
     "a patched forward": patched,
@@ -227,12 +272,78 @@ def test_a_layer_keeps_all_that_it_does_and_all_its_matmuls_are_quantised(name):
     assert (list(ours), distance(ours, expected) < 2e-3, found.coverage) == (list(expected), True, 1)
 
 
+@pytest.mark.parametrize("use", ["masked", "transposed", "on the left", "in parts"])
+def test_the_compiler_finds_the_matmuls_that_eager_code_does(use):
+    torch.compiler.reset()
+    model = quantize(OwnWeight(use), "mxfp4")
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(noise(3, 4, 16)), model(noise(3, 4, 16)))
+
+
 def test_an_excluded_layer_inside_a_converted_one_is_left_alone():
     model = quantize(Adapted(), "mxfp4", exclude=["down"])
     with health(model) as found:
         model(noise(2, 16))
     assert found.left == {"down": pytest.approx(1 / 3)}
     assert list(inspect.signature(model.forward).parameters) == ["x", "gain"]
+
+
+def test_an_excluded_layer_is_not_taken_for_its_parents_weight_under_functional_call():
+    plain = Adapted()
+    model = quantize(copy.deepcopy(plain), "mxfp4", exclude=["down", "up"])
+    weights = {name: weight.detach() * (name != "weight") for name, weight in plain.named_parameters()}
+    ours, expected = (torch.func.functional_call(each, weights, noise(2, 16)) for each in (model, plain))
+    assert torch.equal(ours, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_module_quantises_a_helpers_matmul_in_both_of_its_passes(reentrant):
+    class Outer(nn.Module):
+        def __init__(self, recomputes):
+            super().__init__()
+            self.block, self.recomputes = Elsewhere("an embedding as the head"), recomputes
+
+        def forward(self, x):
+            return checkpoint(self.block, x, use_reentrant=reentrant) if self.recomputes else self.block(x)
+
+    def gradient(recomputes, precision):
+        torch.manual_seed(0)
+        model = quantize(nn.Sequential(Outer(recomputes), nn.Linear(16, 2)), precision)
+        model(noise(2, 4, 16).requires_grad_()).square().sum().backward()
+        return model[0].block.table.weight.grad
+
+    assert torch.equal(gradient(True, "mxfp4"), gradient(False, "mxfp4"))
+
+
+def test_a_state_of_format_2_goes_on_with_the_layers_that_it_had():
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(OwnWeight("transposed"), Elsewhere("a helper function"), nn.Linear(16, 16))
+
+    then, now, x = quantize(model(), "fp8", exclude=["1.*"]), quantize(model(), "fp8"), noise(2, 4, 16)
+    assert not torch.equal(now(x), then(x))
+    load_state_dict(now, state_dict(then))
+    assert torch.equal(now(x), then(x))
+
+
+def test_like_blocks_that_are_compiled_one_by_one_share_a_graph():
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    graphs, x = [], noise(2, 4, 16)
+    model = quantize(nn.Sequential(*(Elsewhere("a weight given to another module") for _ in range(3))), "mxfp8")
+    expected = model(x.requires_grad_())
+    for block in model:
+        block.compile(backend=backend, fullgraph=True)
+    assert (torch.equal(model(x), expected), len(graphs)) == (True, 1)
+
+
+def test_a_forward_that_was_wrapped_after_quantize_stays_so_after_unquantize():
+    plain = Elsewhere("a helper function")
+    model = quantize(copy.deepcopy(plain), "mxfp4")
+    model.forward = lambda x, inner=model.forward: 2 * inner(x)
+    assert torch.equal(unquantize(model)(noise(4, 16)), 2 * plain(noise(4, 16)))
 
 
 class Recomputing(nn.Module):
