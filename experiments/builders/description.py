@@ -18,7 +18,7 @@ from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
 from lockstep.native.build import Choice, choose
 from lockstep.optim.rules import MuonRule
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
 from lockstep.training.assembly import Training
@@ -72,7 +72,7 @@ def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
     return facts
 
 
-def _kernel(network: Network) -> Choice | None:
+def _kernel(network: PrecisionWrapper) -> Choice | None:
     """What emulates the quantised matmuls, if a CPU does."""
     precision = network.precision
     return choose(precision.kernel) if network.device.type == "cpu" and precision.backend == "emulated" else None

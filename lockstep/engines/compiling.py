@@ -17,11 +17,11 @@ from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import has_kernels_for_this_cpu
 from lockstep.core.trees import leaves
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.half import ScopedForward
 from lockstep.precision.matmuls import PUBLIC_MATMUL, is_blockwise
-from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return torch.compile(function, dynamic=False, options=options)
 
 
-def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module] | None = None) -> None:
+def compile_full_batches(network: PrecisionWrapper, size: int, units: Sequence[nn.Module] | None = None) -> None:
     """Compile the training passes of `size` samples. Others run eagerly, which costs less than compiling for them.
 
     Each region of the model is compiled on its own, and those that are alike share one graph. With a sharding
@@ -107,13 +107,13 @@ def compile_full_batches(network: Network, size: int, units: Sequence[nn.Module]
     regions = _regions(network, units)
     torch.compiler.reset()  # a sweep's earlier jobs would count towards the limit on recompilations
     # Regions share their code, and each may need it compiled anew in each phase.
-    graphs = 2 * len(regions) * len(network.tape.clock.first_steps)
+    graphs = 2 * len(regions) * len(network.context.clock.first_steps)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
     options = _for_a_cpu() if network.device.type == "cpu" and units is None else {}
     whole_pass = network.forward
     usual = False
 
-    def noting(inputs: Inputs, operands: Operands) -> Tensor:
+    def noting(inputs: Inputs, operands: QuantizerInputs) -> Tensor:
         nonlocal usual
         usual = network.training and leaves(inputs)[0].shape[0] == size and operands.probe.shape[-1] <= 1
         return whole_pass(inputs, operands)
@@ -142,7 +142,7 @@ def _for_a_cpu() -> dict[str, Any]:
     return {"reorder_for_peak_memory": False, "joint_custom_post_pass": KeepCostlyActivations()}
 
 
-def _regions(network: Network, units: Sequence[nn.Module] | None) -> list[nn.Module]:
+def _regions(network: PrecisionWrapper, units: Sequence[nn.Module] | None) -> list[nn.Module]:
     if units is not None:
         return [unit for unit in units if sum(module in units for module in unit.modules()) == 1]
     if network.counts_calls:  # which would tell a layer's graph from that of its like, and from its own recomputation

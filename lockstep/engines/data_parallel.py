@@ -20,8 +20,8 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import World
 from lockstep.engines.step import Gradients, MicroBatch, Observed
-from lockstep.precision.network import Network
 from lockstep.precision.storage import Packed, Stored, sum_fp8, zero_gradient
+from lockstep.precision.wrapper import PrecisionWrapper
 
 
 class BufferAverage:
@@ -106,7 +106,7 @@ class DataParallel:
     this notes which parameters a pass has reached, and gives DDP a zero gradient for the others afterwards.
     """
 
-    def __init__(self, network: Network, world: World, overlap: bool = True) -> None:
+    def __init__(self, network: PrecisionWrapper, world: World, overlap: bool = True) -> None:
         """Without `overlap` all gradients travel after the passes, as those of weights that are unfrozen later do."""
         self._network = network
         self._world = world

@@ -14,7 +14,7 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.world import World
 from lockstep.modules.attributes import ExtraState, write_extra_state
 from lockstep.optim.schedule import Schedule
-from lockstep.precision.tape import Clock
+from lockstep.precision.context import Clock
 from lockstep.tasks.task import Task
 
 Predict = Callable[[Inputs], Any]  # every member's outputs for the same inputs: a tensor, or a tuple of them

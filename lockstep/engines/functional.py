@@ -18,9 +18,9 @@ from lockstep.engines.engine import Limits, StepSettings
 from lockstep.modules.tensors import named_tensors, preserved, stored_state_dict
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.scheduled import ScheduledOptimizer
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import History
 from lockstep.precision.loss_scale import LossScale
-from lockstep.precision.network import Network
 from lockstep.precision.stochastic import rounding_seed
 from lockstep.precision.storage import (
     FP8,
@@ -33,7 +33,7 @@ from lockstep.precision.storage import (
     stored_dtype,
     unpack,
 )
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 
 Number = Any  # a Python number where the host decides, and a tensor where the device does
 # One member's limits under "member", and each parameter group's settings under its number.
@@ -111,7 +111,7 @@ def commit(old: Any, new: Any, condition: Tensor | bool) -> None:
 class FunctionalModel:
     """The network and the settings that all members of an engine share. A `State` has the rest."""
 
-    network: Network
+    network: PrecisionWrapper
     settings: StepSettings
     groups: list[ParamGroup] | None  # None where each member keeps its own optimizer
     clips: bool = False  # whether any member does
@@ -177,14 +177,16 @@ class FunctionalModel:
         weights = state.weights | store_each(scored, dtypes, self.shard_group)
         return state._replace(weights=weights, working=self._working(weights)) if scored else state
 
-    def operands(self, state: State, readings: int | None = None) -> Operands:
+    def operands(self, state: State, readings: int | None = None) -> QuantizerInputs:
         """For a pass that takes so many readings of each matmul: by default, those that the scales need."""
         network = self.network
         packed: Any = {name: state.weights[name] for name in network.packed if not network.precision.stays_wide}
         probe = network.probe(int(network.precision.delayed) if readings is None else readings)
-        return Operands(state.history.scales, probe, packed and (state.working or packed), gradient_sinks(packed))
+        return QuantizerInputs(
+            state.history.scales, probe, packed and (state.working or packed), gradient_sinks(packed)
+        )
 
-    def outputs(self, state: State, operands: Operands, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
+    def outputs(self, state: State, operands: QuantizerInputs, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Call the network with this state's tensors in place of its own. Also gives the buffers as it leaves them."""
         tensors = {f"model.{name}": t for name, t in (state.weights | state.buffers).items() if isinstance(t, Tensor)}
         outputs = functional_call(self.network, tensors, (inputs, operands))

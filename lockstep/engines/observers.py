@@ -14,10 +14,10 @@ from lockstep.engines.functional import FunctionalModel, Number, State
 from lockstep.modules.activations import hooked
 from lockstep.modules.tensors import preserved
 from lockstep.precision.arithmetic import READINGS, over_calls
-from lockstep.precision.network import Network
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.recipes import ROLES
 from lockstep.precision.storage import Stored, unpack
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 
 
 def health_is_due(model: FunctionalModel, step: int) -> bool:
@@ -26,7 +26,7 @@ def health_is_due(model: FunctionalModel, step: int) -> bool:
     return settings.reads_health and is_time and bool(model.network.layers)
 
 
-def health(model: FunctionalModel, state: State, passes: Callable[[Operands], Any]) -> dict[str, Tensor]:
+def health(model: FunctionalModel, state: State, passes: Callable[[QuantizerInputs], Any]) -> dict[str, Tensor]:
     """What quantisation does to each converted layer's input, weight and gradient.
 
     `passes` makes those of the step once more, with the operands that it is given, and gives their `Gradients`.
@@ -46,7 +46,9 @@ def captured(activations: Mapping[str, Tensor], grads: Mapping[str, Stored], uns
     return found
 
 
-def first_nonfinite(network: Network, weights: Mapping[str, Stored], replay: Callable[..., None]) -> str | None:
+def first_nonfinite(
+    network: PrecisionWrapper, weights: Mapping[str, Stored], replay: Callable[..., None]
+) -> str | None:
     """Where a step first leaves the finite numbers: in a weight, going forward, or coming back.
 
     `replay` makes the step's passes, and calls the function that it is given with their `Gradients`.

@@ -24,8 +24,8 @@ from lockstep.engines.update import multiply
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.scheduled import ScheduledOptimizer
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.storage import Packed, Stored
-from lockstep.precision.tape import Operands
 
 Result = TypeVar("Result")
 
@@ -85,7 +85,7 @@ class ModelEngine(Engine):
         batch: Batch,
         step: int,
         use: Callable[[Gradients], Result],
-        operands: Operands | None = None,
+        operands: QuantizerInputs | None = None,
         joint: bool = False,
     ) -> Result:
         """Make a step's passes, and `use` the gradients: this rank's, or with `joint` those of the whole batch."""
@@ -97,14 +97,18 @@ class ModelEngine(Engine):
         return use(self._collect(parallel.gradients(passes, differentiate, self._state.weights, batch.shard)))
 
     def _accumulate(
-        self, differentiate: Callable[[MicroBatch], Gradients], batch: Batch, step: int, operands: Operands | None
+        self,
+        differentiate: Callable[[MicroBatch], Gradients],
+        batch: Batch,
+        step: int,
+        operands: QuantizerInputs | None,
     ) -> Gradients:
         self._seeds.enter(step)
         # The keys of stochastic rounding cost a device less with a count that lies on the host.
         state = self._state._replace(counters={"steps": step - 1}) if self._network.stochastic else self._state
         return accumulate(self._model, differentiate, batch.shard, state, *batch.member(0), operands or self._operands)
 
-    def _forward(self, inputs: Inputs, operands: Operands) -> Tensor:
+    def _forward(self, inputs: Inputs, operands: QuantizerInputs) -> Tensor:
         return self._network(inputs, operands)
 
     def _collect(self, packed: Gradients) -> Gradients:

@@ -19,14 +19,14 @@ from lockstep.engines.observers import captured
 from lockstep.engines.update import PlannedUpdate, apply_optimizer, apply_rules, times
 from lockstep.optim.rules import squared_norm
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.stochastic import pass_key
 from lockstep.precision.storage import Packed, Stored, store_like, unpack
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.task import Task
 
-Forward = Callable[[Inputs, Operands], Tensor]
+Forward = Callable[[Inputs, QuantizerInputs], Tensor]
 
 
 class Observed(NamedTuple):
@@ -61,7 +61,7 @@ class Gradients(NamedTuple):
 class MicroBatch(NamedTuple):
     inputs: Inputs
     targets: Tensor
-    operands: Operands
+    operands: QuantizerInputs
     factor: Number  # for its loss: the loss scale, times its share of the whole batch's samples
     is_last: bool
 
@@ -75,11 +75,11 @@ class Decision(NamedTuple):
 
 
 def forward_backward(
-    network: Network,
+    network: PrecisionWrapper,
     task: Task,
     inputs: Inputs,
     targets: Tensor,
-    operands: Operands,
+    operands: QuantizerInputs,
     factor: Number,
     forward: Forward | None = None,
     backward: Callable[[Tensor], object] = torch_private.backward,
@@ -92,7 +92,7 @@ def forward_backward(
     activations = network.activations()
     if loss.total.requires_grad:  # a model may skip all that it could train
         backward(times(loss.total, factor))
-    readings = network.tape.readings() if reads else []
+    readings = network.context.readings() if reads else []
     return Observed(loss.total.detach(), loss.counted, readings, activations, loss.numbers)
 
 
@@ -116,7 +116,7 @@ def accumulate(
     state: State,
     inputs: Inputs,
     targets: Tensor,
-    operands: Operands | None = None,
+    operands: QuantizerInputs | None = None,
 ) -> Gradients:
     """This rank's term of the batch's gradients, however unevenly its samples fall into micro-batches."""
     network = model.network

@@ -26,7 +26,7 @@ from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.spec import is_16_bit, seed_host, widened
 from lockstep.modules.tensors import is_lazy, named_tensors
 from lockstep.optim.schedule import Schedule
-from lockstep.precision.tape import Operands
+from lockstep.precision.context import QuantizerInputs
 from lockstep.tasks.objective import OwnLoss
 from lockstep.training.engine_choice import Execution, build_engine
 from lockstep.training.members import MemberFactory, ModelFactory
@@ -121,7 +121,7 @@ def _check_stateless(signature: LossSignature, models: ModelFactory) -> None:
 def _with_converted_calls(members: MemberFactory, inputs: Inputs, targets: Tensor) -> MemberFactory:
     """Count what really runs quantised, and warn if that is little."""
     network = members.network(members.prepared(0))
-    operands = Operands(network.new_history().scales, network.probe(0))
+    operands = QuantizerInputs(network.new_history().scales, network.probe(0))
     counted = count_flops(
         network, partial(forward_backward, network, members.settings.task, inputs, targets, operands, 1.0)
     )

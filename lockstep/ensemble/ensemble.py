@@ -27,9 +27,9 @@ from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.migration.checkpoints import has_fewer_layers
 from lockstep.modules.tensors import is_lazy, materialize
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.policy import precision_named
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.training.engine_choice import Execution
 from lockstep.training.members import ModelFactory
 from lockstep.training.setup import Job
@@ -187,13 +187,15 @@ class Ensemble:
         model = self._copy_of(k)
         if is_lazy(model):
             materialize(model, partial(evaluation.result_of, model))
-        network = Network(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
+        network = PrecisionWrapper(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
         scales = network.new_history().scales
         if self._state and self._keep_stored_layers({DELAYED_SCALES: scales[None]}):
             return self._evaluate_copy(k, evaluation)
         scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
         with network.evaluating():
-            return self._setup.loss.evaluate(evaluation, lambda x: network(x, Operands(scales, network.probe(0))))
+            return self._setup.loss.evaluate(
+                evaluation, lambda x: network(x, QuantizerInputs(scales, network.probe(0)))
+            )
 
     def member(self, k: int) -> nn.Module:
         """Copy one member out of the ensemble.

@@ -16,8 +16,8 @@ from lockstep.core.torch_private import pytree
 from lockstep.core.trees import named_leaves, under
 from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, concatenate, one_member
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
 from lockstep.precision.storage import pack
+from lockstep.precision.wrapper import PrecisionWrapper
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ Tensors = dict[str, Any]
 
 
 def upgrade_state(
-    version: int, stored: Tensors, blank: Tensors, network: Network, spare: Callable[[], ScheduledOptimizer]
+    version: int, stored: Tensors, blank: Tensors, network: PrecisionWrapper, spare: Callable[[], ScheduledOptimizer]
 ) -> Tensors:
     """Format 1 kept a weight that its trial pass had not reached among the buffers, and left its layer unconverted.
 
@@ -49,7 +49,7 @@ def upgrade_state(
     return state | _history(stored, blank, network)
 
 
-def upgrade_scales(version: int, stored: Tensors, blank: Tensor, network: Network) -> Tensor:
+def upgrade_scales(version: int, stored: Tensors, blank: Tensor, network: PrecisionWrapper) -> Tensor:
     """Only the delayed FP8 scales, for a training with another optimizer."""
     return (stored if version > 1 else _history(stored, {DELAYED_SCALES: blank.cpu()}, network))[DELAYED_SCALES]
 
@@ -84,7 +84,7 @@ def _as_weight(name: str, values: Tensor, blank: Tensors) -> Tensors:
     return forms
 
 
-def _history(stored: Tensors, blank: Tensors, network: Network) -> Tensors:
+def _history(stored: Tensors, blank: Tensors, network: PrecisionWrapper) -> Tensors:
     """The rows of the layers that format 1 had converted go to their places among today's."""
     axis = stored["updates"].ndim
     layers = list(network.layers.values())

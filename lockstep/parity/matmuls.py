@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lockstep.parity.findings import Finding, Kind, measure
 from lockstep.parity.tolerances import roundoff_of
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.network import Network
 from lockstep.precision.recipes import PASSES, ROLES, quantized_passes
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 
 _SIZE = 128  # of every axis: a whole number of any preset's blocks
 _AMAX = 0.75  # which no scale rule clips
@@ -22,7 +22,7 @@ _SCALE_TOLERANCE = 0.04
 _UNQUANTIZED_TOLERANCE = 0.02
 
 
-def matmul_findings(network: Network) -> Iterator[Finding]:
+def matmul_findings(network: PrecisionWrapper) -> Iterator[Finding]:
     """Try every converted layer under every rule, and yield a finding for each matmul that fails."""
     generator = torch.Generator().manual_seed(0)
     dtype = network.precision.half.dtype if network.precision.half else torch.float32
@@ -33,8 +33,8 @@ def matmul_findings(network: Network) -> Iterator[Finding]:
     history = network.new_history()
     if network.precision.delayed:
         history = network.next_history(history, torch.full_like(history.scales, _AMAX))
-    network.tape.load(Operands(history.scales, network.probe(0)))
-    clock = network.tape.clock
+    network.context.load(QuantizerInputs(history.scales, network.probe(0)))
+    clock = network.context.clock
     for step in clock.first_steps:
         clock.enter(step)
         for layer in network.layers.values():

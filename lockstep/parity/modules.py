@@ -35,7 +35,7 @@ from lockstep.parity.traces import (
     zero_in_theory,
 )
 from lockstep.precision.conversion import is_converted
-from lockstep.precision.loop_tape import steps_preserved
+from lockstep.precision.loop_context import steps_preserved
 from lockstep.precision.policy import Precision, precision_named
 from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.objective import Objective, total_and_count

@@ -20,9 +20,9 @@ from lockstep.parity.findings import Finding
 from lockstep.parity.reference import take_state
 from lockstep.parity.tolerances import Tolerances
 from lockstep.parity.traces import Trace, add_gradients, gradient_differences, output_differences
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.policy import Precision
 from lockstep.precision.stochastic import pass_key, rounding_seed
-from lockstep.precision.tape import Operands
 from lockstep.tasks.loss import reciprocal
 from lockstep.training.members import MemberFactory
 
@@ -54,7 +54,7 @@ class PlainRecipe:
         outputs: dict[str, Tensor] = {}
         for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
             network.recorder.replacing = under(f"{number}/", their_outputs)
-            operands = Operands(scales, network.probe(0), key=pass_key(seed, step - 1, number, world))
+            operands = QuantizerInputs(scales, network.probe(0), key=pass_key(seed, step - 1, number, world))
             own_inputs, own_targets = collated(*select((inputs, targets), samples))
             loss = task.loss(network(own_inputs, operands), own_targets)
             outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}

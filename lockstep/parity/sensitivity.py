@@ -21,11 +21,11 @@ from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import load_stored_state_dict, preserved
 from lockstep.precision.casts import NO_HISTORY
+from lockstep.precision.context import Clock, QuantizerContext, QuantizerInputs
 from lockstep.precision.conversion import Conversion
 from lockstep.precision.coverage import Coverage, LayerPass
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import PASSES, ROLES, Recipe
-from lockstep.precision.tape import Clock, Operands, Tape
 from lockstep.training.assembly import Training, assemble
 from lockstep.training.setup import Setup
 
@@ -78,13 +78,13 @@ def damage(
     found = {}
     for number, layer in enumerate(layers):
         key = torch.tensor(seed * len(layers) + number)
-        operands = Operands(torch.full((1, len(ROLES)), NO_HISTORY), torch.zeros(1, 1, len(ROLES), 0), key=key)
+        operands = QuantizerInputs(torch.full((1, len(ROLES)), NO_HISTORY), torch.zeros(1, 1, len(ROLES), 0), key=key)
         for name in PASSES:
             alone = Recipe(**{name: getattr(precision.recipe, name)})
             asked = replace(precision, recipe=alone, include=(glob.escape(layer),), exclude=())
-            tape = Tape(Clock())
-            conversion = Conversion(model, asked, "emulated", tape)
-            tape.load(operands)
+            context = QuantizerContext(Clock())
+            conversion = Conversion(model, asked, "emulated", context)
+            context.load(operands)
             found[layer, name] = _relative_error(_gradients(model, loss, seed), exact)
             conversion.undo()
     return found

@@ -13,13 +13,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 from lockstep.core.errors import UserError, nearest
 from lockstep.migration.layers import is_named_beside_a_matmul
 from lockstep.precision.arithmetic import Arithmetic, Backend
+from lockstep.precision.context import QuantizerContext
 from lockstep.precision.coverage import MOST_MISSED, LayerPass
 from lockstep.precision.interception import LAYERS, intercepting_forward, own_layers
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.layer_names import CONVOLUTIONS, MULTIPLYING, layer_name, layers_with_matrices
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import PASSES, first_steps, quantized_passes, recipe_at
-from lockstep.precision.tape import Tape
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 # These call their submodules at most, and multiply by no weight themselves.
@@ -37,7 +37,9 @@ class Candidate(NamedTuple):
 class Conversion:
     """Converts `model`. Each module keeps its class, parameters, hooks and attributes, and at most gets a `forward`."""
 
-    def __init__(self, model: nn.Module, precision: Precision, backend: Backend, tape: Tape, prefix: str = "") -> None:
+    def __init__(
+        self, model: nn.Module, precision: Precision, backend: Backend, context: QuantizerContext, prefix: str = ""
+    ) -> None:
         """Messages name the options with `prefix` before them."""
         assert precision.recipe
         candidates = {layer_name(*found): found for found in _candidates(model, precision)}
@@ -52,7 +54,7 @@ class Conversion:
             own: Backend = "emulated" if isinstance(candidates[name].module, CONVOLUTIONS) else backend
             recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
             phases = [Arithmetic(recipe, own, level, precision.kernel) for recipe in recipes]
-            self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, tape)
+            self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, context)
 
         self._stand_ins: list[tuple[nn.Module, object, object]] = []  # with what each `forward` has replaced
         # A weight that is tied to a layer which is left alone could not be told from that layer's.

@@ -13,17 +13,23 @@ from lockstep.core.errors import UserError
 from lockstep.core.torch_private import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
+from lockstep.precision.context import QuantizerContext
 from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen
 from lockstep.precision.layer_names import MULTIPLYING, layer_name
 from lockstep.precision.recipes import casts_of
-from lockstep.precision.tape import Tape
 
 
 class QuantizedLayer:
     """It holds no tensor: the weight stays with its module, where optimizers, FSDP2 and `functional_call` find it."""
 
     def __init__(
-        self, module: nn.Module, path: str, attribute: str, index: int, phases: Sequence[Arithmetic], tape: Tape
+        self,
+        module: nn.Module,
+        path: str,
+        attribute: str,
+        index: int,
+        phases: Sequence[Arithmetic],
+        context: QuantizerContext,
     ) -> None:
         self.module = module
         self.attribute = attribute
@@ -32,8 +38,8 @@ class QuantizedLayer:
         self.is_certain = isinstance(module, MULTIPLYING)  # any other module's matrix may be a mere table
         self.index = index
         self.phases = tuple(phases)
-        self.tape = tape
-        self._slot = tape.slot(index)
+        self.context = context
+        self._slot = context.slot(index)
         self.packed = False  # whether a storage level has taken the weight away
         self.recipes = [arithmetic.recipe for arithmetic in phases]
         casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
@@ -92,11 +98,11 @@ class QuantizedLayer:
         return input.numel() > 0 and not input.is_meta
 
     def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        tape = self.tape
+        context = self.context
         device = x.device
         is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
         probe, listener = self._slot.probe(is_differentiated)  # which may end a step, and so a phase
-        arithmetic = self.phases[tape.clock.phase]
+        arithmetic = self.phases[context.clock.phase]
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
@@ -106,17 +112,17 @@ class QuantizedLayer:
         with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
             if weight is None:
                 return PackedMatmul.apply(*arguments, *self._packed_weight()).to(dtype)
-            with tape.meter.paused() if tape.meter else nullcontext():
+            with context.meter.paused() if context.meter else nullcontext():
                 if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
                     operands = (x, weight, x.new_zeros(1, 1))
                     listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1], {}))
                 y = QuantizedMatmul.apply(*arguments, weight)
-            if tape.meter:
-                tape.meter.add_converted(self.name, x, weight, y)
+            if context.meter:
+                context.meter.add_converted(self.name, x, weight, y)
             return y.to(dtype)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:
-        operands = self.tape.operands
+        operands = self.context.operands
         return (*operands.packed[self.weight_name], *operands.sinks[self.weight_name])
 
     def widened(self) -> Tensor:

@@ -17,7 +17,7 @@ from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, count_layers, is_converted
 from lockstep.precision.interception import own_layers
 from lockstep.precision.layer_names import layer_name
-from lockstep.precision.loop_tape import LoopTape
+from lockstep.precision.loop_context import LoopContext
 from lockstep.precision.optimizers import watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import GRADIENT, ROLES, Recipe, Rule, find_recipe
@@ -28,7 +28,7 @@ _RECORD = "_lockstep_quantized"  # the attribute of a model that `quantize` was 
 
 class _Record(NamedTuple):
     conversion: Conversion
-    tape: LoopTape
+    context: LoopContext
     hook: RemovableHandle
     precision: Precision
 
@@ -86,10 +86,10 @@ def quantize(
 
 
 def _convert(model: nn.Module, precision: Precision) -> Conversion:
-    tape = LoopTape(model, precision, torch.initial_seed())
-    conversion = Conversion(model, precision, "auto", tape)
-    tape.start(list(conversion.layers.values()))
-    vars(model)[_RECORD] = _Record(conversion, tape, model.register_forward_pre_hook(_close_fused_path), precision)
+    context = LoopContext(model, precision, torch.initial_seed())
+    conversion = Conversion(model, precision, "auto", context)
+    context.start(list(conversion.layers.values()))
+    vars(model)[_RECORD] = _Record(conversion, context, model.register_forward_pre_hook(_close_fused_path), precision)
     return conversion
 
 
@@ -127,10 +127,12 @@ def _find(model: nn.Module) -> tuple[nn.Module, _Record]:
     searched = [("", model)] if _RECORD in vars(model) else model.named_modules()
     found = {name: module for name, module in searched if _RECORD in vars(module)}
     inside = set(model.modules())
-    tapes = {layer.tape for module in inside for layer in own_layers(module) if not found}
-    if len(tapes) == 1 and isinstance(tape := tapes.pop(), LoopTape):  # as PEFT's `merge_and_unload` leaves it
-        lost = set(tape.model.modules()) - inside
-        found = {} if any(map(is_converted, lost)) else {"": tape.model}
+    contexts = {layer.context for module in inside for layer in own_layers(module) if not found}
+    if len(contexts) == 1 and isinstance(
+        context := contexts.pop(), LoopContext
+    ):  # as PEFT's `merge_and_unload` leaves it
+        lost = set(context.model.modules()) - inside
+        found = {} if any(map(is_converted, lost)) else {"": context.model}
     if len(found) != 1:
         problem = f"{', '.join(found)} were quantised one by one" if found else "This model was not quantised"
         raise UserError(f"{problem}. Pass the module that lockstep.quantize was given.")
@@ -153,7 +155,7 @@ def unquantize(model: _Model) -> _Model:
     module, record = _find(model)
     record.conversion.undo()
     record.hook.remove()
-    watchers.discard(record.tape)
+    watchers.discard(record.context)
     del vars(module)[_RECORD]
     return model
 
@@ -171,7 +173,7 @@ def state_dict(model: nn.Module) -> dict[str, Tensor]:
         >>> model = quantize(nn.Linear(32, 32), "fp8")
         >>> checkpoint = {"model": model.state_dict(), "precision": state_dict(model)}
     """
-    return _find(model)[1].tape.state_dict()
+    return _find(model)[1].context.state_dict()
 
 
 def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -188,12 +190,12 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     module, record = _find(model)
     if isinstance(state, Mapping) and 0 < len(state.get("scales", ())) < len(record.conversion.layers):
         _try_format_2(module, record.precision, len(state["scales"]))
-    tape = _find(model)[1].tape
-    own = tape.state_dict()
+    context = _find(model)[1].context
+    own = context.state_dict()
     fits = isinstance(state, Mapping) and own.keys() == state.keys()
     if not fits or any(state[key].shape != tensor.shape for key, tensor in own.items()):
         raise UserError("This state is not that of lockstep.precision.state_dict for a model with these layers.")
-    tape.load_state_dict(dict(state))
+    context.load_state_dict(dict(state))
 
 
 def _try_format_2(model: nn.Module, precision: Precision, layers: int) -> None:
@@ -229,16 +231,16 @@ def health(model: nn.Module) -> Iterator[Health]:
         >>> found.coverage, found.layers["0"]["weight"]["snr_db"] > 25
         (1.0, True)
     """
-    module, (conversion, tape, *_) = _find(model)
+    module, (conversion, context, *_) = _find(model)
     found = Health()
-    phase = tape.clock.phase
+    phase = context.clock.phase
     readings: dict[int, list[Tensor]] = {}
-    tape.health = readings
+    context.health = readings
     try:
-        with tape.counting(model, module) as counted:
+        with context.counting(model, module) as counted:
             yield found
     finally:
-        tape.health = None
+        context.health = None
     by_index = {index: over_calls(torch.stack(calls)).tolist() for index, calls in readings.items()}
     coverage = counted.coverage(conversion.low_shares({phase: 1.0}))
     if not coverage.layers:

@@ -12,15 +12,15 @@ from lockstep.core.errors import UserError
 from lockstep.native.build import requested
 from lockstep.precision import matmuls
 from lockstep.precision.casts import DELAYED, Cast
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import Window
 from lockstep.precision.half import HALVES, Half
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
-from lockstep.precision.tape import Operands
 
-Scope = Callable[[Operands], AbstractContextManager[None]]  # around one forward pass
+Scope = Callable[[QuantizerInputs], AbstractContextManager[None]]  # around one forward pass
 # Hands a model's converted layers to a vendor. The last argument is whether its activations are captured.
 Takeover = Callable[[nn.Module, Mapping[str, QuantizedLayer], bool], Scope]
 

@@ -26,10 +26,10 @@ from lockstep.migration.checkpoints import upgrade_state
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
+from lockstep.precision.context import Clock
 from lockstep.precision.coverage import Coverage
-from lockstep.precision.network import Network
 from lockstep.precision.recipes import first_steps
-from lockstep.precision.tape import Clock
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas import layout as layouts
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.classification import Classification
@@ -236,7 +236,7 @@ def _findings(info: ModelInfo, task: Task) -> list[str]:
 
 
 def _settle_batch_norm(
-    setup: Setup, network: Network, batch_sizes: Collection[int], micro_batch: int, world: World
+    setup: Setup, network: PrecisionWrapper, batch_sizes: Collection[int], micro_batch: int, world: World
 ) -> list[str]:
     """BatchNorm sees only the samples of its own pass, so a batch that is cut into parts is another training.
 

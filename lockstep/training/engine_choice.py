@@ -32,8 +32,8 @@ from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.rules import LambRule, SgdRule
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
 from lockstep.precision.policy import Precision
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.engine import ReplicaEngine
 from lockstep.replicas.local import LocalReplicas
 from lockstep.tasks.classification import Classification
@@ -50,7 +50,7 @@ class Execution:
     optimizers: dict[int, ScheduledOptimizer | None] = field(default_factory=dict)  # of this rank's unstacked members
 
     @property
-    def network(self) -> Network:
+    def network(self) -> PrecisionWrapper:
         return self.functional.network
 
     @property
@@ -208,7 +208,9 @@ def _sharded(members: MemberFactory, sharding: Sharding, compile: bool, world: W
     return Execution(engine, model, compile, optimizers={0: optimizer})
 
 
-def _undivided(members: MemberFactory, sharding: Sharding) -> tuple[Network, list[ParamGroup] | None, Hyperparameters]:
+def _undivided(
+    members: MemberFactory, sharding: Sharding
+) -> tuple[PrecisionWrapper, list[ParamGroup] | None, Hyperparameters]:
     """Every rank runs the real constructor, for all that it makes beside the weights.
 
     If those are to be divided, only rank 0 keeps their values. It hands them out as the library cuts them.

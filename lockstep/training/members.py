@@ -26,9 +26,9 @@ from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import device_of, is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
+from lockstep.precision.context import Clock
 from lockstep.precision.policy import Precision
-from lockstep.precision.tape import Clock
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.local import as_one_replica
 from lockstep.training.setup import Job, ModelSetup
 
@@ -136,11 +136,11 @@ class MemberFactory:
         start_training(model, self.info.frozen)
         return self.noisy(model)
 
-    def network(self, model: nn.Module, without_dropout: bool = False) -> Network:
+    def network(self, model: nn.Module, without_dropout: bool = False) -> PrecisionWrapper:
         setup = self.setup
         signature = self.models.signature(model)
         quiet = all_but_norms(model) if without_dropout else self.quiet
-        network = Network(
+        network = PrecisionWrapper(
             model, signature, self.precision, setup.device, self.info.calls, setup.capture, self.clock, quiet
         )
         if self.stack_kernels:
@@ -149,13 +149,13 @@ class MemberFactory:
             use_rewrites(network)
         return network
 
-    def trial_network(self, model: nn.Module) -> Network:
+    def trial_network(self, model: nn.Module) -> PrecisionWrapper:
         """Wrap a spare model, without a vendor's takeover and with its weights left in the model."""
         setup = self.setup
         device = setup.whole_model_device
         precision = self.precision if device == setup.device else self.precision.on(device)
         precision = replace(precision, stays_wide=True, takeover=None)
-        return Network(
+        return PrecisionWrapper(
             model, self.models.signature(model), precision, device, self.info.calls, setup.capture, self.clock
         )
 

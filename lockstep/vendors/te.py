@@ -19,11 +19,11 @@ from torch.func import functional_call
 
 from lockstep.core.errors import UserError
 from lockstep.precision.casts import DELAYED, NO_HISTORY, TENSOR, Cast
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.formats import E5M2
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Scope
 from lockstep.precision.recipes import GRADIENT, INPUT, MX_BLOCK, Recipe, casts_of
-from lockstep.precision.tape import Operands
 from lockstep.vendors.installation import starting, unavailable
 
 DEVICE_TYPE = "cuda"
@@ -141,7 +141,7 @@ class _Takeover:
             model.recompute = lambda block, *args: te.checkpoint(partial(block), *args, use_reentrant=False)  # type: ignore[assignment]
 
     @contextmanager
-    def __call__(self, operands: Operands) -> Iterator[None]:
+    def __call__(self, operands: QuantizerInputs) -> Iterator[None]:
         with self._te.autocast(enabled=not _diagnoses(operands), recipe=self._recipe):
             if self._delayed and not _diagnoses(operands):
                 for each in self._matmuls:
@@ -216,29 +216,29 @@ class _Takeover:
             unused.data = unused.new_empty(0)
         layers = [layer for each in matmuls for layer in each.layers]
         emulated = ours.forward
-        tape = layers[0].tape
+        context = layers[0].context
         has_history = not self._delayed
 
         def replaced(x: Tensor, *args: Any) -> Tensor:
             nonlocal has_history
-            if _diagnoses(tape.operands):
+            if _diagnoses(context.operands):
                 return emulated(x, *args)
             if not FP8GlobalStateManager.is_fp8_enabled():
                 raise UserError(
                     "The model recomputes a layer with torch's checkpoint, which TransformerEngine would not do in "
                     "FP8. Turn that off, or use precision.backend=auto."
                 )
-            has_history = has_history or bool(tape.operands.scales[layers[0].index, INPUT] != NO_HISTORY)
+            has_history = has_history or bool(context.operands.scales[layers[0].index, INPUT] != NO_HISTORY)
             if not has_history:  # their scales would start at 1, whatever the sizes of the tensors
                 return emulated(x, *args)
             theirs.train(torch.is_grad_enabled())
-            if tape.operands.probe.shape[-1]:
-                x = _ReadAmaxes.apply(x, matmuls, *(tape.probe(layer.index) for layer in layers))
+            if context.operands.probe.shape[-1]:
+                x = _ReadAmaxes.apply(x, matmuls, *(context.probe(layer.index) for layer in layers))
             return forward(x, *args)
 
         ours.forward = replaced
 
 
-def _diagnoses(operands: Operands) -> bool:
+def _diagnoses(operands: QuantizerInputs) -> bool:
     """Whether this is the extra pass that reads more than amaxes, which only our emulation can."""
     return operands.probe.shape[-1] > 1

@@ -23,8 +23,8 @@ from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.sharded.shards import CallOrder, Shards, without_saved_weights
 from lockstep.engines.step import Gradients, MicroBatch, autograd
 from lockstep.engines.update import multiply
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.storage import Packed, Stored, unpack
-from lockstep.precision.tape import Operands
 
 
 class ShardedEngine(ModelEngine):
@@ -48,7 +48,7 @@ class ShardedEngine(ModelEngine):
         self._shapes = shapes
         self._example = example
         self._call_order = CallOrder(self._network.model, shards.gathering, World.current())
-        self._unseen: list[Operands] = []
+        self._unseen: list[QuantizerInputs] = []
         self._network.register_forward_pre_hook(partial(_with_operands, self._unseen))
         self._widen()
 
@@ -60,7 +60,7 @@ class ShardedEngine(ModelEngine):
         batch: Batch,
         step: int,
         use: Callable[[Gradients], Result],
-        operands: Operands | None = None,
+        operands: QuantizerInputs | None = None,
         joint: bool = False,
     ) -> Result:
         """The library always joins the gradients, and shows them only within its `step`."""
@@ -80,7 +80,7 @@ class ShardedEngine(ModelEngine):
 
         return autograd(self._model, part, self._forward, backward)
 
-    def _forward(self, inputs: Inputs, operands: Operands) -> Tensor:
+    def _forward(self, inputs: Inputs, operands: QuantizerInputs) -> Tensor:
         """A hook adds the operands, unseen by the library. That would wrap the probe, which then gets no `.grad`."""
         self._unseen[:] = [operands]
         with without_saved_weights() if self._shards.gathering else nullcontext():
@@ -160,7 +160,7 @@ class ShardedEngine(ModelEngine):
         self._shards.publish()
 
 
-def _with_operands(operands: list[Operands], _network: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _with_operands(operands: list[QuantizerInputs], _network: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*arguments, *operands)
 
 

@@ -22,13 +22,13 @@ from lockstep.core.trees import tree_map
 from lockstep.core.world import World
 from lockstep.optim.rules import SgdRule
 from lockstep.optim.scheduled import OPTIMIZER_STATE, MakeOptimizer, MakeScheduler, ScheduledOptimizer
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 
 _WORTH_A_MESSAGE = 2**16  # weights, in a layer that is in no block
 
 
 class FsdpShards:
-    def __init__(self, network: Network, self_contained: Collection[str], reduce_micro_batches: bool) -> None:
+    def __init__(self, network: PrecisionWrapper, self_contained: Collection[str], reduce_micro_batches: bool) -> None:
         self.shard_group = group = World.current()
         self._network: Any = network
         self._reduce_micro_batches = reduce_micro_batches

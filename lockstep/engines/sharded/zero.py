@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 
 
 class _Callback(torch.optim.Optimizer):
@@ -33,7 +33,7 @@ class _Callback(torch.optim.Optimizer):
 class ZeroShards:
     """Under ZeRO 1 to 3 the optimizer gets one flat buffer, and this knows where each tensor lies in it."""
 
-    def __init__(self, network: Network, settings: dict[str, Any]) -> None:
+    def __init__(self, network: PrecisionWrapper, settings: dict[str, Any]) -> None:
         deepspeed = _deepspeed(network.device)
         world = World.current()
         self._stage = settings["zero_optimization"]["stage"]

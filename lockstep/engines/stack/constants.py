@@ -39,7 +39,7 @@ def model_snapshot(model: nn.Module) -> list[Any]:
     modules = list(model.modules())
     classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
     values = []
-    for module in modules:  # a converted one's `forward` and layers lead to the tape, which every pass loads anew
+    for module in modules:  # a converted one's `forward` and layers lead to the context, which every pass loads anew
         values += [value for key, value in vars(module).items() if key not in ("forward", LAYERS, "_modules")]
     for base in classes:
         if not base.__module__.startswith("torch.nn."):

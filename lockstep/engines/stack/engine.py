@@ -227,7 +227,7 @@ class StackedEngine(Engine):
         """Call `function` for each member of a block."""
         network = self._model.network
         members = len(state.alive)
-        phase = network.tape.clock.phase
+        phase = network.context.clock.phase
         eager = self._over_members(partial(function, shard))
         if shard.total == self._compiled_size and not self._irregular:
             if (members, phase) not in self._compiled:

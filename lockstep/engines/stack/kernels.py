@@ -17,7 +17,7 @@ from lockstep.engines.stack.attention import attention
 from lockstep.engines.stack.channels_last import convolution, max_pool2d
 from lockstep.engines.stack.noise import is_drawing
 from lockstep.precision.half import OPEN_ATTENTION
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 
 FEWEST_BYTES = 2**18  # of a member's activations in a pass, below which none of its operations is large enough
 
@@ -109,7 +109,7 @@ def _decomposed(predict: Callable[[], Any]) -> Any:
     return torch.func.grad(lambda zero: (zero, torch.no_grad()(predict)()), has_aux=True)(torch.zeros(()))[1]
 
 
-def use_rewrites(network: Network) -> None:
+def use_rewrites(network: PrecisionWrapper) -> None:
     """Write the common calls that vmap cannot take in operations that it can. This serves a stack on any device."""
     table = _ALWAYS if network.precision.half or network.precision.recipe else _ALWAYS | _IN_FP32
     for module in network.modules():

@@ -21,9 +21,9 @@ from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo, self_contained
 from lockstep.modules.modes import start_training
 from lockstep.modules.tensors import stored_state_dict
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.coverage import Counted
-from lockstep.precision.network import Network
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.tasks.objective import Objective
 from lockstep.training.members import MemberFactory, ModelFactory
 from lockstep.training.preflight.loss import check_loss_adds_up, check_stateless, try_loss, try_metric
@@ -155,9 +155,9 @@ def _try_step(
         check_room_to_train(model, 1 + min((len(group.rule.moments) for group in optimizer.groups or ()), default=0))
     network = members.trial_network(model)
     extra_state = ExtraState(model)
-    operands = Operands(network.new_history().scales, network.probe(0))
+    operands = QuantizerInputs(network.new_history().scales, network.probe(0))
 
-    def forward(inputs: Inputs, operands: Operands) -> Tensor:
+    def forward(inputs: Inputs, operands: QuantizerInputs) -> Tensor:
         with without_saved_weights() if setup.divides_weights else nullcontext():
             return network(models.to_trial(inputs), operands).to(setup.device)
 
@@ -202,10 +202,10 @@ def _eval_sizes(setup: Setup) -> set[int]:
     return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
 
 
-def count_flops(network: Network, train: Callable[[], object]) -> Counted | None:
+def count_flops(network: PrecisionWrapper, train: Callable[[], object]) -> Counted | None:
     if not network.sites:
         train()
         return None
-    with network.tape.counting(network.model) as counted:
+    with network.context.counting(network.model) as counted:
         train()
     return counted

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from lockstep.modules.calling import Signature
 from lockstep.precision.arithmetic import READINGS
-from lockstep.precision.network import Network
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import RECIPES, with_casts
-from lockstep.precision.tape import Operands
+from lockstep.precision.wrapper import PrecisionWrapper
 from tests.support import distance
 
 
@@ -35,10 +35,10 @@ class Result(NamedTuple):
 def through(recipe, x, w, g, scales=None, emulated=True, key=0):
     linear = nn.Linear(w.shape[1], w.shape[0], bias=False, device=x.device)
     linear.weight.data = w.clone()
-    network = Network(linear, Signature(), Precision(recipe=recipe, emulated=emulated), x.device)
+    network = PrecisionWrapper(linear, Signature(), Precision(recipe=recipe, emulated=emulated), x.device)
     x, probe = x.clone().requires_grad_(), torch.zeros(1, 1, 3, len(READINGS), device=x.device, requires_grad=True)
     scales = torch.ones(3, device=x.device) if scales is None else scales
-    y = network(x, Operands(scales[None], probe, key=torch.tensor(key)))
+    y = network(x, QuantizerInputs(scales[None], probe, key=torch.tensor(key)))
     y.backward(g)
     return Result(y.detach(), x.grad, linear.weight.grad, probe.grad[0, 0])
 

@@ -1,4 +1,4 @@
-"""The tape of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
+"""The context of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
 
 import warnings
 import zlib
@@ -14,6 +14,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.torch_private import after_backward, is_in_backward, is_in_transform
 from lockstep.core.world import World
 from lockstep.precision.arithmetic import READINGS
+from lockstep.precision.context import Clock, QuantizerContext
 from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.functions import Listener
 from lockstep.precision.layer import QuantizedLayer
@@ -21,12 +22,11 @@ from lockstep.precision.optimizers import ENTRY, watch_optimizers, watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES, WEIGHT, first_steps
 from lockstep.precision.stochastic import layer_key, pass_key, rounding_seed
-from lockstep.precision.tape import Clock, Tape
 
 _HOST = torch.device("cpu")
 
 
-class LoopTape(Tape):
+class LoopContext(QuantizerContext):
     """A step is the backward passes up to a `step()` of the model's optimizer or, if it has none, one backward pass.
 
     Tensors here are replaced and never changed, since a graph that waits for its backward pass may hold them.
@@ -197,8 +197,8 @@ class LoopTape(Tape):
 class _LoopSlot:
     """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
 
-    def __init__(self, tape: LoopTape, layer: int) -> None:
-        self._tape = tape
+    def __init__(self, context: LoopContext, layer: int) -> None:
+        self._context = context
         self._layer = layer
         self._amaxes: Tensor | None = None  # by role, in the running pass
         self._probe = torch.empty(0, device="meta")  # until `load` knows the device
@@ -220,36 +220,36 @@ class _LoopSlot:
         return self._key
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
-        tape = self._tape
-        counts = tape.counts_steps and torch.is_grad_enabled()
+        context = self._context
+        counts = context.counts_steps and torch.is_grad_enabled()
         if torch.compiler.is_compiling():  # the amaxes of several calls add up, which errs towards a smaller scale
             return self._probe if counts else None, None
         if is_in_transform():
-            if tape.needs_steps:
+            if context.needs_steps:
                 warnings.warn("Under torch.func, only an optimizer's step() moves rounding and rules on.", stacklevel=1)
             return None, None
         if not is_in_backward():
-            tape.end_pass()
-        if tape.health is None and not counts:
+            context.end_pass()
+        if context.health is None and not counts:
             return None, None
-        probe = self._scales.new_zeros(len(ROLES), 1 if tape.health is None else len(READINGS))
+        probe = self._scales.new_zeros(len(ROLES), 1 if context.health is None else len(READINGS))
         return probe, self._listen
 
     def _listen(self, readings: Tensor) -> None:
-        tape = self._tape
+        context = self._context
         readings = readings.detach()
-        if tape.health is not None:
-            tape.health.setdefault(self._layer, []).append(readings)
-        if tape.counts_steps and (is_in_backward() or torch.is_grad_enabled()):
+        if context.health is not None:
+            context.health.setdefault(self._layer, []).append(readings)
+        if context.counts_steps and (is_in_backward() or torch.is_grad_enabled()):
             self._amaxes = readings[:, 0] if self._amaxes is None else self._amaxes.maximum(readings[:, 0])
             if is_in_backward():
-                tape.note_backward()
+                context.note_backward()
 
     def _listen_to_compiled(self, probe: Tensor) -> None:
         assert probe.grad is not None
         self._listen(probe.grad)
         probe.grad = None
-        after_backward(self._tape.end_pass)  # which a compiled forward pass cannot do
+        after_backward(self._context.end_pass)  # which a compiled forward pass cannot do
 
     def take_amaxes(self, like: Tensor) -> Tensor:
         amaxes = like.new_zeros(len(ROLES)) if self._amaxes is None else self._amaxes.to(like.device)
@@ -271,8 +271,8 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 @contextmanager
 def steps_preserved() -> Iterator[None]:
     """Undo what the passes and steps in this block do to the counts and the scales of all quantised models."""
-    tapes = [tape for tape in watchers if isinstance(tape, LoopTape)]
-    saved = [(part, dict(vars(part))) for tape in tapes for part in (tape, tape.clock, *tape._slots)]
+    contexts = [context for context in watchers if isinstance(context, LoopContext)]
+    saved = [(part, dict(vars(part))) for context in contexts for part in (context, context.clock, *context._slots)]
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ from lockstep.precision.stochastic import layer_key
 from lockstep.precision.storage import Packed
 
 
-class Operands(NamedTuple):
+class QuantizerInputs(NamedTuple):
     """What the converted layers need for one forward pass, beside their parameters."""
 
     scales: Tensor  # [layers, roles]
@@ -41,21 +41,21 @@ class Clock:
         return [(end - start) / steps for start, end in pairwise(bounds)]
 
 
-class Tape:
+class QuantizerContext:
     """Holds what the converted layers need in a pass. It stays afterwards, for checkpointed blocks to recompute."""
 
-    operands: Operands
+    operands: QuantizerInputs
     probes: list[Tensor]  # that of the operands, and more like it if a layer is called more often than it has rows
     calls: dict[int, int]
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.meter: FlopMeter | None = None  # while the coverage is measured
-        self._operand_slots: list[_OperandSlot] = []
+        self._input_slots: list[_InputSlot] = []
 
     @contextmanager
     def counting(self, model: nn.Module, part: nn.Module | None = None) -> Iterator[Counted]:
-        """Count the FLOPs in all of `model`, of which this tape may serve only a `part`."""
+        """Count the FLOPs in all of `model`, of which this context may serve only a `part`."""
         self.meter = FlopMeter()
         try:
             with self.meter.measuring(model, model if part is None else part):
@@ -63,7 +63,7 @@ class Tape:
         finally:
             self.meter = None
 
-    def load(self, operands: Operands) -> None:
+    def load(self, operands: QuantizerInputs) -> None:
         self.operands = operands
         self.probes = [operands.probe]
         self.calls = {}
@@ -71,12 +71,12 @@ class Tape:
         key = scales.new_zeros((), dtype=torch.int64) if operands.key is None else operands.key
         keys = layer_key(key, torch.arange(len(scales), device=key.device))
         first_rows = operands.probe[:, 0]
-        for slot, *own in zip(self._operand_slots, scales.unbind(), keys.unbind(), first_rows.unbind(), strict=True):
+        for slot, *own in zip(self._input_slots, scales.unbind(), keys.unbind(), first_rows.unbind(), strict=True):
             slot.load(*own)
 
     def slot(self, layer: int) -> "Slot":
-        self._operand_slots.append(_OperandSlot(self, layer))
-        return self._operand_slots[-1]
+        self._input_slots.append(_InputSlot(self, layer))
+        return self._input_slots[-1]
 
     def probe(self, layer: int) -> Tensor:
         """The row for the next call of a layer."""
@@ -95,7 +95,7 @@ class Tape:
 
 
 class Slot(Protocol):
-    """One layer's place on a tape."""
+    """One layer's place in a context."""
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
         """Begin a call, and say where its readings go, if any are wanted."""
@@ -105,11 +105,11 @@ class Slot(Protocol):
     def key(self) -> Tensor: ...
 
 
-class _OperandSlot:
+class _InputSlot:
     """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
 
-    def __init__(self, tape: Tape, layer: int) -> None:
-        self._tape = tape
+    def __init__(self, context: QuantizerContext, layer: int) -> None:
+        self._context = context
         self._layer = layer
 
     def load(self, scales: Tensor, key: Tensor, first_row: Tensor) -> None:
@@ -118,14 +118,14 @@ class _OperandSlot:
         self._first_row = first_row
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, None]:
-        _, calls, _, readings = self._tape.operands.probe.shape
+        _, calls, _, readings = self._context.operands.probe.shape
         if not readings:
             return None, None
         # The compiler allows no counting inside a checkpointed block. Should a layer there run more often than was
         # estimated, its amaxes add up, which errs towards a smaller scale.
         if torch.compiler.is_compiling() and calls == 1:
             return self._first_row, None
-        return self._tape.probe(self._layer), None
+        return self._context.probe(self._layer), None
 
     def scales(self) -> Tensor:
         return self._scales

@@ -15,6 +15,7 @@ from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import silence
 from lockstep.precision.arithmetic import Backend
+from lockstep.precision.context import Clock, QuantizerContext, QuantizerInputs
 from lockstep.precision.conversion import Conversion
 from lockstep.precision.coverage import Counted, Coverage
 from lockstep.precision.delayed import History, delayed_ranges
@@ -22,10 +23,9 @@ from lockstep.precision.half import HalfScope
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES
-from lockstep.precision.tape import Clock, Operands, Tape
 
 
-class Network(nn.Module):
+class PrecisionWrapper(nn.Module):
     """Takes over `model`, whose parameters keep their names, and gives the output that counts, in at least fp32.
 
     The model is on the `device` already, unless a sharding library is going to put it there.
@@ -55,7 +55,7 @@ class Network(nn.Module):
         self.device = device
         self.calls = calls or {}
         self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
-        self.tape = Tape(clock or Clock())
+        self.context = QuantizerContext(clock or Clock())
         self.sites: dict[str, QuantizedLayer] = {}
         self.unconverted: list[str] = []
         self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
@@ -63,7 +63,7 @@ class Network(nn.Module):
         self._quiet = quiet
         if precision.recipe:
             backend: Backend = "emulated" if precision.emulated else "torch"
-            self._conversion = Conversion(model, precision, backend, self.tape, prefix="precision.")
+            self._conversion = Conversion(model, precision, backend, self.context, prefix="precision.")
             self.sites = self._conversion.layers
             self.unconverted = self._conversion.unconverted
         # Those that are reported. Any other is quantised too, should it reach a matmul after all.
@@ -83,10 +83,10 @@ class Network(nn.Module):
             add_hooks(model, self.recorder)
         self.train()
 
-    def forward(self, inputs: Inputs, operands: Operands) -> Tensor:
+    def forward(self, inputs: Inputs, operands: QuantizerInputs) -> Tensor:
         inputs = copied(inputs)
         if self.sites:
-            self.tape.load(operands)
+            self.context.load(operands)
         if self.recorder:
             self.recorder.take()  # what evaluation or a recomputed block has left
         if self._vendor:
@@ -114,7 +114,7 @@ class Network(nn.Module):
 
     def coverage(self, counted: Counted, steps: int, trains: bool = True) -> Coverage:
         """That of a training of so many steps like the counted one, or else of scoring its last weights."""
-        phases = dict(enumerate(self.tape.clock.shares(max(steps, 1))))
+        phases = dict(enumerate(self.context.clock.shares(max(steps, 1))))
         if not trains:
             counted, phases = counted.forward_only(), {max(filter(phases.__getitem__, phases)): 1.0}
         return counted.coverage(self._conversion.low_shares(phases))
@@ -123,7 +123,7 @@ class Network(nn.Module):
         """The layers' outputs in the last forward pass, if they are captured."""
         return self.recorder.take() if self.recorder else {}
 
-    def train(self, mode: bool = True) -> "Network":
+    def train(self, mode: bool = True) -> "PrecisionWrapper":
         self.training = mode
         if mode:
             start_training(self.model, self._frozen)
