@@ -4,42 +4,30 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED, Inputs
-from lockstep.core.transfer import upload
+from lockstep.core.containers import upload
 from lockstep.core.trees import leaves, leaves_by_path, tree_map
-from lockstep.data.source import Source
-from lockstep.data.splitting import Holdout, Lineage, stratified
+from lockstep.data.splitting import Holdout, Lineage
 from lockstep.data.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from lockstep.data.source import Source
 
 _DESCRIBED_SAMPLES = 64
 
 Redraw = Callable[[Tensor, Sequence[int]], tuple[Inputs, Tensor]]  # training samples, and a seed for each
 
 
-def as_pair(inputs: Inputs, labels: Tensor) -> Any:
-    return inputs, labels
-
-
-class Rows(Protocol):
-    """A tensor, or a stand-in for one that would be too large. A stand-in gets its `index` on the host."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def index_select(self, dim: int, index: Tensor, /) -> Tensor: ...
-
-    def to(self, device: torch.device, /) -> "Rows": ...
-
-
 class Split(NamedTuple):
-    inputs: Any  # `Rows`, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
-    # A tensor of class numbers, of a standardised target, of next tokens, or of whatever a custom task has.
-    labels: Any  # For a long text, `Windows` stand in for it.
+    """Any tensor here may be a stand-in for one that would be too large, with its `shape`, `to` and `index_select`."""
+
+    inputs: Any  # a tensor, or tuples and dicts of them. Images are uint8, [samples, channels, height, width]
+    labels: Any  # class numbers, a standardised target, next tokens, or whatever a custom task has
 
     @property
     def size(self) -> int:
@@ -49,7 +37,7 @@ class Split(NamedTuple):
         """The inputs and labels of some samples, on the device of the labels."""
         on_device = upload(samples, self.labels.device)
 
-        def select(rows: Rows) -> Tensor:
+        def select(rows: Any) -> Tensor:  # a stand-in gets its index on the host
             return rows.index_select(0, on_device if isinstance(rows, Tensor) else samples)
 
         return tree_map(select, self.inputs), select(self.labels)
@@ -143,9 +131,13 @@ class DataSet:
     text_columns: tuple[str, ...] = ()  # the names of a sample's texts, if a tokenizer made its inputs of those
     lineage: Lineage = field(default_factory=Lineage)
     redraw: Redraw | None = None  # reads training samples again, if the Dataset transforms them at random
-    source: Source | None = None  # of the training batches, if a DataLoader makes them
-    join: Callable[[Inputs, Tensor], Any] = as_pair  # puts labels back where the Dataset had them
+    source: "Source | None" = None  # of the training batches, if a DataLoader makes them
+    join: Callable[[Inputs, Tensor], Any] = lambda *pair: pair  # puts labels back where the Dataset had them
     whole_batches: bool = False  # whether an objective gets the labels with the inputs
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {name: split for name in ("train", "val", "test") if (split := getattr(self, name))}
 
     @property
     def is_endless(self) -> bool:
@@ -179,8 +171,7 @@ class DataSet:
 
     def info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
-        splits = [split for split in (self.train, self.val, self.test) if split and not self.is_windows]
-        labels = (split.labels.cpu().numpy().tobytes() for split in splits)
+        labels = (split.labels.cpu().numpy().tobytes() for split in self.splits.values() if not self.is_windows)
         return {
             "input_shape": list(self.input_shape),
             "inputs": self._described_inputs(),
@@ -243,22 +234,25 @@ class DataSet:
         inputs, labels = split.take(samples)
         return self.given(self.prepare(inputs), labels), labels
 
-    def mapped(self, function: Callable[[Inputs, Tensor], tuple[Inputs, Tensor]]) -> "DataSet":
-        """With a function of inputs and labels applied to every split, and to samples that are drawn again."""
-        splits = {name: Split(*function(*split)) for name in ("train", "val", "test") if (split := getattr(self, name))}
+    def first_inputs(self, count: int) -> Inputs:
+        return self.examples(self.train, torch.arange(count) % self.train.size)[0]
+
+    def mapped(self, function: Callable[[str, Inputs, Tensor], tuple[Inputs, Tensor]]) -> "DataSet":
+        """With a function of a split's name, inputs and labels applied to each, and to samples that are drawn again."""
+        splits: dict[str, Any] = {name: Split(*function(name, *split)) for name, split in self.splits.items()}
         redraw = self.redraw
-        return replace(self, **splits, redraw=redraw and (lambda *which: function(*redraw(*which))))  # type: ignore[arg-type]
+        return replace(self, **splits, redraw=redraw and (lambda *which: function("train", *redraw(*which))))
 
     def with_validation(self, fraction: float, seed: int) -> "DataSet":
         if not fraction:
             return self
-        splits, _ = Holdout(seed, fraction).assign(self.train.labels, {"train": self.train.size, "test": 0})
-        return replace(self, train=Split(*self.train.take(splits["train"])), val=Split(*self.train.take(splits["val"])))
+        train, val = hold_out(self.train, fraction, seed)
+        return replace(self, train=train, val=val)
 
     def with_classes(self, classes: Sequence[str], numbers: Sequence[int]) -> "DataSet":
         """With other `classes`, among which each of its own has the given number."""
 
-        def relabelled(inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
+        def relabelled(_split: str, inputs: Inputs, labels: Tensor) -> tuple[Inputs, Tensor]:
             return inputs, torch.tensor(numbers)[labels.clamp(min=0)].where(labels != IGNORED, IGNORED)
 
         return replace(self.mapped(relabelled), classes=tuple(classes))
@@ -301,6 +295,5 @@ def pixel_moments(images: Split) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     """Divide a split in two, with `fraction` of every class, to within one sample, in the second part."""
-    held = stratified(split.labels, fraction, seed)
-    samples = torch.arange(split.size)
-    return Split(*split.take(samples[~held])), Split(*split.take(samples[held]))
+    samples, _ = Holdout(seed, fraction).assign(split.labels, {"train": split.size, "test": 0})
+    return Split(*split.take(samples["train"])), Split(*split.take(samples["val"]))

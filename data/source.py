@@ -9,24 +9,30 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data.sampler import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lockstep.core.batch import BatchShard
-from lockstep.core.containers import copied
+from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, Inputs, Uncollated
+from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import Purpose, integers
 from lockstep.core.world import World
+from lockstep.data.dataset import Split
+from lockstep.data.loader import BatchSource
+from lockstep.data.samples import inputs_and_label
 from lockstep.modules.spec import seed_host
 
 Read = tuple[int, Any]  # a seed for the sample's transforms, and its key in the dataset
 Samples = tuple[BatchShard, list[Any]]  # a rank's part of a batch
-WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
+_WORKER_SETTINGS = ("num_workers", "worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,41 @@ class Source:
                 own = read(self.loader, (batch[shard.samples] for shard, batch in parts))
                 yield from zip((shard for shard, _ in shards), own, strict=True)
 
-    def first_epoch(self) -> list[list[Any]]:
+    @cached_property
+    def batch_sizes(self) -> set[int]:
+        return set(map(len, self._first_epoch()))
+
+    def keys(self) -> Sequence[Any]:
+        """Those of the samples that the loader gives."""
+        sampler: Any = getattr(self.loader.batch_sampler, "sampler", self.loader.batch_sampler)
+        if type(sampler) in (RandomSampler, SequentialSampler) or getattr(sampler, "replacement", False):
+            return range(len(self.loader.dataset))  # type: ignore[arg-type]
+        return sorted({int(key) if isinstance(key, Tensor) else key for batch in self._first_epoch() for key in batch})
+
+    def only(self, keys: Sequence[Any]) -> "Source":
+        """The same loader for a part of its samples."""
+        loader = self.loader
+        given: Any = loader.sampler
+        sampler: Any = None
+        takes_each_once = (
+            type(given) is RandomSampler and not given.replacement and len(given) == len(given.data_source)
+        )
+        if type(given) is WeightedRandomSampler:
+            kept = torch.zeros_like(given.weights).index_fill(0, torch.tensor(keys), 1)
+            count = round(given.num_samples * len(keys) / len(kept))
+            sampler = WeightedRandomSampler((given.weights * kept).tolist(), count, given.replacement, given.generator)
+        elif type(given) is SequentialSampler:
+            sampler = keys
+        elif type(given) is SubsetRandomSampler or takes_each_once:
+            sampler = SubsetRandomSampler(keys, given.generator)
+        if sampler is None or not loader.batch_size:
+            raise UserError(
+                f"No samples can be held out of a DataLoader with this sampler. {OWN_TEST} Set no data.val_fraction."
+            )
+        settings = {name: getattr(loader, name) for name in ("collate_fn", "drop_last", "generator", *_WORKER_SETTINGS)}
+        return Source(DataLoader(loader.dataset, loader.batch_size, sampler=sampler, **settings))
+
+    def _first_epoch(self) -> list[list[Any]]:
         """The keys of each batch. A sampler without an end gives as many batches as the dataset has samples."""
         return list(itertools.islice(next(self._epochs(0)), self.steps_per_epoch or self._most_batches))
 
@@ -77,7 +117,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Stream(Source):
+class IterableSource(Source):
     """The training batches of a loader whose dataset can only be iterated. A resume reads it again up to its place."""
 
     make: Callable[[], DataLoader[Any]] = field(kw_only=True)  # anew, since an iteration may change its dataset
@@ -88,6 +128,13 @@ class Stream(Source):
     @property
     def steps_per_epoch(self) -> int | None:
         return self.steps
+
+    @property
+    def batch_sizes(self) -> set[int]:
+        return {self.loader.batch_size or 1}
+
+    def head(self, seed: int, most: int) -> list[Any]:
+        return list(itertools.islice(itertools.chain.from_iterable(self.samples(seed)), most))
 
     def samples(self, seed: int, epoch: int = 0, loader: DataLoader[Any] | None = None) -> Iterator[list[Any]]:
         """One pass, in the loader's batches."""
@@ -116,9 +163,6 @@ class Stream(Source):
         return iter(lambda: list(itertools.islice(kept, self.loader.batch_size)), [])
 
 
-OWN_TEST = "Let data._target_ take an argument called train, and give the test set for train=False."
-
-
 def read(loader: DataLoader[Any], batches: Iterable[Sequence[Read]]) -> Iterator[list[Any]]:
     """The samples of each batch, read by the loader's workers."""
     return map(_received, _like(loader, _Seeded(loader.dataset), batch_sampler=batches))
@@ -137,7 +181,7 @@ class _Seeded(Dataset[Any]):
 
 def _like(loader: DataLoader[Any], dataset: Any, **batching: Any) -> DataLoader[Any]:
     """With a generator for the workers' seeds only if they iterate, so that nothing else draws from the global one."""
-    settings = {name: getattr(loader, name) for name in WORKER_SETTINGS}
+    settings = {name: getattr(loader, name) for name in _WORKER_SETTINGS}
     generator = None if isinstance(dataset, IterableDataset) else torch.Generator()
     return DataLoader(
         dataset, collate_fn=partial(_sent, loader.num_workers), generator=generator, **settings, **batching
@@ -176,5 +220,85 @@ def _set_epoch(epoch: int, *parts: Any) -> None:
             part.set_epoch(epoch)
 
 
-def known_length(dataset: Any) -> int | None:
-    return len(dataset) if isinstance(dataset, Sized) else None
+@dataclass(frozen=True)
+class LoadedRows:
+    """Stands in for a split's inputs, which are read and collated whenever they are needed."""
+
+    loader: DataLoader[Any]  # whose dataset has these keys
+    keys: Sequence[Any]
+    split: str
+    sample_shape: tuple[int, ...] = ()
+    label_type: torch.dtype | None = None  # None if the model or the objective gets the whole batch
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.keys), *self.sample_shape
+
+    def to(self, device: torch.device, /) -> "LoadedRows":
+        return replace(self, device=device)
+
+    def collate(self, samples: Sequence[Any]) -> tuple[Inputs, Tensor]:
+        batch = self.loader.collate_fn(list(samples))
+        if self.label_type is None:
+            return moved((batch, torch.zeros(len(samples))), self.device)
+        inputs, labels = inputs_and_label(batch, "A batch")
+        return moved((inputs, labels.reshape(len(samples)).to(self.label_type)), self.device)
+
+    def seeds(self, positions: Iterable[int]) -> list[int]:
+        """A sample's transforms draw the same numbers each time, and others than in any training batch."""
+        return integers(
+            2**62, Purpose.SCORING, ("train", "val", "test").index(self.split), np.fromiter(positions, int)
+        ).tolist()
+
+    def batches(self, positions: Sequence[Tensor], workers: bool = True) -> Iterator[tuple[Inputs, Tensor]]:
+        parts = (part.tolist() for part in positions)
+        reads = ([*zip(self.seeds(part), map(self.keys.__getitem__, part), strict=True)] for part in parts)
+        return map(self.collate, read(self.loader if workers else DataLoader(self.loader.dataset), reads))
+
+
+class LoadedSplit(Split):
+    def take(self, samples: Tensor) -> tuple[Inputs, Tensor]:
+        return next(self.inputs.batches([samples], workers=False))
+
+
+@dataclass(eq=False)
+class UsersLoader(BatchSource):
+    """It reads on from step to step. Any other step is found by starting again, which gives the same batch."""
+
+    is_regular = False  # a batch sampler may give a larger batch in a later epoch
+
+    source: Source
+    max_steps: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data.is_endless and self.max_steps is None:
+            raise UserError(
+                "The data is a stream with no known end. Give the length of the training as train.max_steps. If it "
+                "does end, give it a __len__ or add data.reading=once."
+            )
+        self.steps_per_epoch = self.source.steps_per_epoch or self.max_steps or 1
+        self.batch_sizes = self.source.batch_sizes
+        self.batch_size = max(self.batch_sizes)
+        self._next = 0
+        self._reading: list[Iterator[Samples]] = []
+
+    def batch(self, step: int) -> Batch:
+        if step != self._next:
+            self._reading = [self.source.batches(row.seed, step - 1, self._sharing) for row in self._rows]
+        self._next = step + 1
+        collate = self.data.train.inputs.collate
+        each = [
+            Batch(Uncollated(samples, collate), torch.zeros(len(samples)), shard)
+            for shard, samples in map(next, self._reading)
+        ]
+        return each[0]._replace(each=each if each[1:] else ())
+
+    def _scored(self, split: Split, batch_size: int) -> Iterator[EvalBatch]:
+        counted = torch.arange(split.size)
+        if self.data.classes and not self.data.whole_batches:
+            counted = counted[split.labels.cpu() != IGNORED]
+        own = counted.split(split.inputs.loader.batch_size or batch_size)[self.world.rank :: self.world.size]
+        for samples, (inputs, labels) in zip(own, split.inputs.batches(own), strict=True):
+            yield EvalBatch(inputs, labels.long() if self.data.binary else labels, keys=samples)

@@ -22,10 +22,9 @@ from lockstep.experiments.running.fingerprints import (
 from lockstep.experiments.running.interruption import deferred_signals
 from lockstep.experiments.running.manifest import sweep_of
 from lockstep.experiments.running.ranks import run_on_all_ranks
-from lockstep.experiments.running.resuming import check_length, effective, unfinished
-from lockstep.experiments.running.upgrade import kept_settings
+from lockstep.experiments.running.resuming import check_length, effective, kept_settings, unfinished
 from lockstep.experiments.schema import Config, Optuna
-from lockstep.launch.status import heartbeat_in
+from lockstep.launch.ranks import heartbeat_in
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
@@ -96,11 +95,10 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.core.torch_private import pause_gc_while_compiling
     from lockstep.experiments.builders import build, introduce
     from lockstep.native.attention import fast_attention
-    from lockstep.training.intervals import steps_between_evaluations, steps_between_logs
-    from lockstep.training.loop import Plan, train
-    from lockstep.training.migration import resume
-    from lockstep.training.peak_memory import peak_memory
+    from lockstep.training.assembly import resume
+    from lockstep.training.loop import Plan, steps_between_evaluations, steps_between_logs, train
     from lockstep.training.recorder import Recorder
+    from lockstep.training.usage import peak_memory
 
     configs = [config for config, _ in jobs]
     settings = jobs[0][0].train
@@ -186,11 +184,9 @@ def _open(
     world: "World",
 ) -> "Run":
     """Freeze a job's config into its folder, and begin its records."""
-    from lockstep.experiments.builders.hugging_face import keep_files
-    from lockstep.experiments.builders.lineage import keep_hashes
-    from lockstep.experiments.builders.normalization import with_normalization
-    from lockstep.experiments.builders.text_sample import text_sample
-    from lockstep.experiments.builders.unsharded import distance_from_unsharded
+    from lockstep.experiments.builders.modules import keep_files
+    from lockstep.experiments.builders.reviews import distance_from_unsharded, text_sample
+    from lockstep.experiments.builders.starting_weights import keep_hashes, with_normalization
     from lockstep.runs.archive import Archive, FolderArchive
     from lockstep.training.run import Goal, Run
 

@@ -12,15 +12,15 @@ from lockstep.core.errors import UserError
 from lockstep.native.build import requested
 from lockstep.precision import matmuls
 from lockstep.precision.casts import DELAYED, Cast
+from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import Window
 from lockstep.precision.half import HALVES, Half
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
-from lockstep.precision.tape import Operands
 
-Scope = Callable[[Operands], AbstractContextManager[None]]  # around one forward pass
+Scope = Callable[[QuantizerInputs], AbstractContextManager[None]]  # around one forward pass
 # Hands a model's converted layers to a vendor. The last argument is whether its activations are captured.
 Takeover = Callable[[nn.Module, Mapping[str, QuantizedLayer], bool], Scope]
 
@@ -33,6 +33,7 @@ class Precision:
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
+    named_only: bool = False  # converts only the layers that format 2 did
     rules: tuple[Rule, ...] = ()
     window: Window = field(default_factory=Window)  # of delayed scaling
     level: Level | None = None
@@ -70,6 +71,10 @@ class Precision:
     @property
     def stochastic(self) -> bool:
         return any(cast.stochastic for casts in self.matmuls for cast in casts)
+
+    def as_in_format_2(self) -> "Precision":
+        """That of a stored training which has fewer layers than this would convert, and so goes on with them."""
+        return replace(self, named_only=True, convolutions=self.convolutions is True)
 
     def on(self, device: torch.device, backend: str = "auto", stacked: bool = False) -> "Precision":
         """Settle the back end. `auto` emulates only what the device lacks; one that is named runs or is refused."""

@@ -1,60 +1,57 @@
-"""From a `Setup` to a training that is ready to step, in order: task, batches, trials, and the engine."""
+"""From a `Setup`, and any checkpoints, to a training that is ready to step: task, batches, preflight and engine."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from lockstep.core.batch import BatchShard, EvalSplit, all_micro_batches, collated
-from lockstep.core.errors import UserError
+from lockstep.core.batch import BatchShard, EvalSplit
+from lockstep.core.errors import UserError, some
+from lockstep.core.pieces import cut_like, host_copy, joined
 from lockstep.core.randomness import member_seed
-from lockstep.core.trees import select
-from lockstep.core.wording import some
+from lockstep.core.trees import select, under
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
-from lockstep.data.loader import BatchLoader, BatchSource, bytes_per_member
-from lockstep.data.sampling import Sampler, Stream
-from lockstep.data.users_loader import UsersLoader
+from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, bytes_per_member
+from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
-from lockstep.engines.engine import Engine
-from lockstep.engines.member_parallel import MemberParallelEngine, own_members
+from lockstep.engines.engine import Engine, PhasedEngine, StepSettings, concatenate
+from lockstep.engines.members import own_members
 from lockstep.engines.memory import check_memory
-from lockstep.engines.phased import PhasedEngine
-from lockstep.engines.step import StepSettings
+from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
+from lockstep.migration.checkpoints import upgrade_state
 from lockstep.modules.info import ModelInfo
 from lockstep.optim.schedule import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
+from lockstep.precision.context import Clock
 from lockstep.precision.coverage import Coverage
 from lockstep.precision.recipes import first_steps
-from lockstep.precision.tape import Clock
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas import layout as layouts
+from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.classification import Classification
-from lockstep.tasks.language import Language
-from lockstep.tasks.loss_only import CustomTask, OwnLoss
-from lockstep.tasks.metrics import BUILT_IN
-from lockstep.tasks.task import Task
-from lockstep.training import loss_trial
-from lockstep.training.batch_norm import settle_batch_norm
+from lockstep.tasks.objective import LossOnly
+from lockstep.tasks.task import BUILT_IN, Task
 from lockstep.training.engine_choice import Execution, build_engine
-from lockstep.training.language_trial import try_language_model
-from lockstep.training.members import Members
-from lockstep.training.metric_trial import try_metric
-from lockstep.training.setup import Setup
-from lockstep.training.task_choice import choose_task
-from lockstep.training.trial import first_samples, try_model, try_training
+from lockstep.training.members import MemberFactory
+from lockstep.training.preflight.model import try_model, try_training
+from lockstep.training.setup import Setup, choose_task
 from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
-_RETURN_A_PAIR = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
-_BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
+# A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late, or be
+# newer than the checkpoint.
+_OPTIONAL = ("moments/", "parameter_steps/", "serialized/model", "rounding_seed")
 
 
 @dataclass(frozen=True)
 class Training:
     execution: Execution
     loader: BatchSource
-    members: Members
+    members: MemberFactory
     data: DataSet  # as the model gets it
     steps: int  # that the schedule spans
     notes: list[str]  # for the user, on what was chosen or found
@@ -90,11 +87,9 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     by_member = setup.divides_members and not setup.layout and 1 < ranks.size <= setup.size
     world, member_world = (ALONE, ranks) if by_member else (ranks, ALONE)
     own = own_members(setup.size, member_world)
-    task = choose_task(setup)
-    loader = _loader(setup, world, 1)
+    choose_task(setup)  # which may refuse before any model is built
+    loader = _loader(setup, world)
     batch_size = loader.batch_size
-    if setup.data.source:
-        setup = replace(setup, batch_size=batch_size, eval_batch_size=batch_size, compile=False)
     micro_batches = _micro_batch_sizes(setup, loader.batch_sizes, world)
     iterations = setup.layout.iterations if setup.layout else 1
     steps = loader.steps_per_epoch * (1 if setup.data.is_endless else setup.epochs)
@@ -105,42 +100,31 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     notes: list[str] = []
     warnings: list[str] = []
     smallest = min(2, *micro_batches)
-    if isinstance(task, Language):
-        setup.run_trial(partial(try_language_model, setup))
     setup, models, info = try_model(setup, smallest, notes)
-    if setup.objective:
-        task = choose_task(setup)  # with the names of its further numbers
+    task = choose_task(setup)
     settings = StepSettings(
         task, max(micro_batches), schedule, setup.ema, health_every=setup.health_every, last_step=last * iterations
     )
-    if isinstance(task, OwnLoss | CustomTask) or info.mixes_samples:  # whose score may depend on a sample's neighbours
+    if isinstance(task, LossOnly) or info.mixes_samples:  # whose score may depend on a sample's neighbours
         setup = replace(setup, eval_batch_size=min(setup.batch_size // setup.accumulate, batch_size) or 1)
     data = setup.data
     clock = Clock(first_steps(setup.precision.rules))
-    members = Members(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
+    members = MemberFactory(models, info, settings, setup.precision.on(setup.device, setup.backend), clock)
     footprint = members.footprint(bytes_per_member(data, batch_size, setup.eval_batch_size))
     rows = layouts.per_rank(setup.layout, world.size) if setup.layout else len(own)
     if rows > 1:
         check_memory(footprint, setup.device, rows, "Lower ensemble.size or, in a fused sweep, launcher.max_jobs.")
 
-    if data.source and setup.accumulate == 1:  # a batch sampler may give a larger batch in a later epoch
+    if not loader.is_regular and setup.accumulate == 1:
         members = replace(members, settings=replace(settings, micro_batch=_ANY_SIZE))
-    loader = _loader(setup, world, setup.size)  # now that they fit, and with the inputs as the model takes them
+
+    # Now that the members fit, each gets its stream, with the inputs as the model takes them.
+    loader = replace(loader, data=data, streams=_streams(setup, setup.size))
     trial_loader = loader.of_members(range(1))
-    inputs, targets = trial_loader.batch(1).member(0)
-    if setup.loss:
-        given = collated(inputs, targets)[1]
-        loss_trial.try_loss(setup.loss, task, data, given, setup.task_is_chosen or not setup.begins)
-    few = collated(*select((inputs, targets), slice(smallest)))
-    eval_sizes = {smallest} if data.source else _eval_sizes(setup)
-    counted = setup.run_trial(partial(try_training, setup, members, *few, eval_sizes, notes))
-    if task.metric:
-        setup.run_trial(partial(try_metric, task, data, models))
+    batch = trial_loader.batch(1).member(0)
+    counted = setup.run_trial(partial(try_training, setup, members, trial_loader, batch, smallest, notes))
     if counted:
-        members = replace(members, info=replace(info, calls=info.calls | counted.calls))
-    is_split = setup.accumulate > 1 or world.size > 1 or (setup.layout and setup.layout.replicas > 1)
-    if is_split and setup.trains and not (setup.split_loss or setup.capture):  # a parity check measures it itself
-        setup.run_trial(partial(_check_loss_adds_up, data, members, trial_loader, world))
+        members = replace(members, info=replace(info, calls=counted.calls))
     notes += _findings(info, task)
     if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
@@ -159,16 +143,13 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         stack=setup.stack,
     )
     turns = None
-    if data.source or setup.scheduler:
-        turns = "a DataLoader's batches may differ in shape" if data.source else "each has a scheduler of its own"
+    if setup.scheduler or not loader.is_regular:
+        turns = "each has a scheduler of its own" if loader.is_regular else "a DataLoader's batches may differ in shape"
     elif setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
         turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
-    execution = build_engine(
-        members, footprint, (inputs, targets), micro_batches, batch_size, compiles, world, member_world, turns
-    )
-    notes += settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
+    execution = build_engine(members, footprint, batch, micro_batches, batch_size, compiles, world, member_world, turns)
+    notes += _settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)
     if by_member:
-        execution = replace(execution, engine=MemberParallelEngine(execution.engine, own, ranks))
         loader = loader.of_members(own)
     if len(clock.first_steps) > 1:
         execution = replace(execution, engine=PhasedEngine(execution.engine, clock, iterations))
@@ -184,21 +165,27 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     return Training(execution, loader, members, data, *facts, schedulers)
 
 
-def _loader(setup: Setup, world: World, count: int) -> BatchSource:
-    """For the first `count` members."""
+def _loader(setup: Setup, world: World) -> BatchSource:
+    """At first it serves one member, since there may be more than the memory holds."""
     data = setup.data
+    if data.source:
+        if len(set(world.gather(data.digest))) > 1:
+            raise UserError("The ranks read different data. Give each all of it, since Lockstep divides every batch.")
+        return UsersLoader(data, _streams(setup, 1), data.source, setup.max_steps, world=world)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
+    sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)
+    size = setup.batch_size * (setup.layout.iterations if setup.layout else 1)
+    parts = sampler, size, setup.augmentation, setup.drop_last
+    return BatchLoader(data, _streams(setup, 1), *parts, world=world, whole_batches=bool(setup.layout))
+
+
+def _streams(setup: Setup, count: int) -> list[Stream]:
     shared = setup.sampling == "shared"
-    streams = [
-        Stream(member_seed(job.seed, 0 if shared else k), k if folds else 0, job.label_smoothing)
+    return [
+        Stream(member_seed(job.seed, 0 if shared else k), k if setup.sampling == "kfold" else 0, job.label_smoothing)
         for job in setup.jobs[:count]
         for k in setup.members[:count]
     ]
-    if data.source:
-        return UsersLoader(data, [stream.seed for stream in streams], setup.max_steps, world)
-    sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)
-    size = setup.batch_size * (setup.layout.iterations if setup.layout else 1)
-    return BatchLoader(data, sampler, streams, size, setup.augmentation, world, bool(setup.layout), setup.drop_last)
 
 
 def _schedulers(setup: Setup, execution: Execution, loader: BatchSource) -> Schedulers:
@@ -230,53 +217,6 @@ def _micro_batch_sizes(setup: Setup, batch_sizes: set[int], world: World) -> set
     return {samples.stop - samples.start for shard in shards for samples, _ in shard.micro_batches(most)}
 
 
-def _eval_sizes(setup: Setup) -> set[int]:
-    """The batch sizes to try evaluation on. Two samples stand for any number above one."""
-    data = setup.data
-    size = setup.eval_batch_size
-    resamples = setup.sampling in ("bootstrap", "kfold")
-    splits = [split for split in (data.val, data.test, data.train if resamples else None) if split]
-    return {min(2, count) for split in splits for count in (min(size, split.size), split.size % size or size)}
-
-
-def _check_loss_adds_up(data: DataSet, members: Members, loader: BatchSource, world: World) -> None:
-    models = members.models
-    task = members.settings.task
-    most = members.settings.micro_batch
-    if not (task.user_loss or isinstance(task, OwnLoss) or data.source):
-        return
-    model = models.for_trial()
-    model.eval()
-    signature = models.signature(model)
-    batches = [loader.batch(step).member(0) for step in range(1, min(_BATCHES_TRIED, loader.steps_per_epoch) + 1)]
-    if task.user_loss and not data.source:
-        with torch.no_grad():
-            shape = signature.call(model, models.to_trial(first_samples(data, 2))).shape[1:]
-
-        def parts(total: int) -> list[slice]:
-            if models.setup.layout:
-                return [slice(start, start + most) for start in range(0, total, most)]
-            return list(all_micro_batches(total, most, world.size).values())
-
-        errors = [loss_trial.split_error(task, shape, targets, parts(len(targets))) for _, targets in batches]
-        name = task.user_loss.name
-        fix = _RETURN_A_PAIR
-    else:
-        pairs = [select(batch, slice(max(most, 4))) for batch in batches[:1] if len(batch[1]) > 1]
-        errors = [loss_trial.own_split_error(task, model, signature, *models.to_trial(pair)) for pair in pairs]
-        name, fix = "The model's own loss", "Use"
-        if data.whole_batches:
-            name, fix = "The objective", _RETURN_A_PAIR
-        elif data.source:
-            name, fix = "The loss", "Each part is collated by itself, so let the model ignore any padding. Or use"
-    if max(errors, default=0.0) > loss_trial.TOLERANCE:
-        raise UserError(
-            f"{name} cannot be split: from micro-batches or ranks it is up to {max(errors):.1%} off what the whole "
-            f"batch gives. {fix} train.accumulate=1 in one process. If you mean a loss for each part, add "
-            "train.split_loss=true."
-        )
-
-
 def _findings(info: ModelInfo, task: Task) -> list[str]:
     notes = []
     if info.trainable < info.parameters:
@@ -293,3 +233,75 @@ def _findings(info: ModelInfo, task: Task) -> list[str]:
         of = f"that of the class {task.classes[1]}" if len(task.classes) == 2 else "the mean over the classes"
         notes.append(f"The {task.metric.name.upper()} is {of}.")
     return notes
+
+
+def _settle_batch_norm(
+    setup: Setup, network: PrecisionWrapper, batch_sizes: Collection[int], micro_batch: int, world: World
+) -> list[str]:
+    """BatchNorm sees only the samples of its own pass, so a batch that is cut into parts is another training.
+
+    Synchronise it over the ranks. Gives a note if micro-batches or replicas leave it less than a batch.
+    """
+    layers = training_batch_norms(network.model)
+    if not (layers and setup.trains):
+        return []
+    seen = micro_batch
+    # A layout defines what each replica sees, and the reference of a parity check normalises by rank.
+    is_wanted = setup.sync_batchnorm is True or (setup.sync_batchnorm and not (setup.layout or setup.capture))
+    if is_wanted and (world.size > 1 or setup.layout):
+        if setup.size > 1 or setup.layout or setup.capture:
+            raise UserError(
+                "BatchNorm can be synchronised only for one model, without a layout and outside a parity check. "
+                "To normalise over each rank's own samples, which is another training, add train.sync_batchnorm=false."
+            )
+        for size in batch_sizes:  # a rank that has run out borrows a sample, which must not count in the statistics
+            last_rank = BatchShard(size, World(world.size - 1, world.size))
+            if not all(share for _, share in last_rank.micro_batches(micro_batch)):
+                raise UserError(
+                    f"To synchronise BatchNorm every rank needs samples in every pass, and a batch of {size} leaves "
+                    "one without. Add train.drop_last=true, choose another train.batch_size, or add "
+                    "train.sync_batchnorm=false."
+                )
+        synchronize(network, layers, world)
+        seen *= world.size
+    whole = min(setup.batch_size, max(batch_sizes))
+    return [f"BatchNorm normalises over {seen} samples at a time, of a batch of {whole}."] if seen < whole else []
+
+
+def resume(training: Training, checkpoints: Sequence[Checkpoint]) -> None:
+    """Load the engine, and leave in each checkpoint only this rank's part of its best weights. That frees the rest."""
+    training.engine.load(stored_state(checkpoints, training))
+    has_best = any(name.startswith(BEST) for checkpoint in checkpoints for name in checkpoint.tensors)
+    weights = training.engine.own_weights() if has_best else {}
+    for checkpoint in checkpoints:
+        best = under(BEST, checkpoint.tensors)
+        checkpoint.tensors.clear()
+        for name, tensor in best.items():
+            checkpoint.tensors[BEST + name] = host_copy(cut_like(tensor, weights.get(name)))
+
+
+def stored_state(checkpoints: Sequence[Checkpoint], training: Training) -> dict[str, Any]:
+    """The state of an engine that trains these runs together. Only a sharded one is left tensors in pieces."""
+    own = training.engine.own_state()
+    is_sharded = training.members.setup.shard is not None
+    fresh: dict[str, Any] = {name: t.cpu() if isinstance(t, Tensor) else t for name, t in own.items()}
+    size = len(fresh["steps"]) // len(checkpoints)
+    parts = []
+    for job, checkpoint in enumerate(checkpoints):
+        blank = fresh if is_sharded else select(fresh, slice(job * size, (job + 1) * size))
+        stored: dict[str, Any] = {
+            name: t if is_sharded else joined(t) for name, t in checkpoint.tensors.items() if not name.startswith(BEST)
+        }
+        spare = partial(training.members.spare_optimizer, job * size)
+        stored = upgrade_state(checkpoint.format_version, stored, blank, training.execution.network, spare)
+        stored = {name: tensor for name, tensor in blank.items() if name.startswith(_OPTIONAL)} | stored
+        for name in stored | blank:
+            resized = name.startswith(("buffers/", "serialized/"))  # by training itself
+            fits = name in stored and (resized or name not in blank or stored[name].shape == blank[name].shape)
+            if not fits or (name.startswith("weights/") and name not in blank):
+                raise UserError(
+                    f"The checkpoint does not fit the model at '{name}'. If the model's code has changed, restore it "
+                    "or choose another output_dir."
+                )
+        parts.append(stored)
+    return concatenate(parts) if len(parts) > 1 else parts[0]
