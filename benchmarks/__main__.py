@@ -33,6 +33,8 @@ NAMES = (
     "ranks",
     "memory",
     "startup",
+    "diff",
+    "faults",
 )
 _KEPT = Path("outputs/benchmarks")
 

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import Ratio, python
+from benchmarks.timing import TORCHRUN, Ratio, python
 from lockstep.core.world import World
 from lockstep.experiments.config.composition import compose, resolved
 from lockstep.experiments.config.validation import validate
@@ -20,9 +20,6 @@ _PARAMETERS = (_DEPTH - 1) * _WIDTH**2
 _RECIPE = (
     "model=mlp optimizer=adamw accelerator=cpu data=synthetic data.size=80 data.test_size=16 data.shape=[1,8,8] "
     "data.val_fraction=0.2 train.batch_size=8 train.eval_every=2 train.checkpoint_every=2"
-)
-_LAUNCH = (
-    "-m torch.distributed.run --nproc-per-node=4 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
 )
 _ENGINES = {  # and the most bytes a parameter that each should need
     "DDP": ("engine=ddp", 26),
@@ -43,7 +40,7 @@ def compare(_rounds: int) -> list[Ratio]:
 
 def _bytes_per_parameter(engine: str) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        python([*_LAUNCH.split(), "-m", "benchmarks.memory", "{}", engine], folder, OMP_NUM_THREADS="1")
+        python([*TORCHRUN, "--nproc-per-node=4", "-m", "benchmarks.memory", "{}", engine], folder, OMP_NUM_THREADS="1")
         tiny, *large = json.loads(Path(folder, "peaks.json").read_text())
     return [(peak - tiny) / _PARAMETERS for peak in large]
 

@@ -25,6 +25,13 @@ Contender = Callable[[], float]  # one measurement, of which less is better
 Results = dict[str, list[float]]  # each contender's, round by round
 # Timed runs are short, so by default they would log and evaluate far more often than a real one.
 _QUIET = "train.log_every=100 train.eval_every=null"
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
 
 
 class Ratio(NamedTuple):
