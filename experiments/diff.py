@@ -21,6 +21,7 @@ from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.using.script_options import is_option, output_folder, read_options
 from lockstep.report.console import console, print_messages
+from lockstep.report.pages import write_diff_page
 from lockstep.runs.folder import PAGE
 from lockstep.scripts.diff import LOGS, RESULT, Side, diff
 from lockstep.scripts.record import Options, Record
@@ -49,12 +50,13 @@ def command() -> None:
 
     print_messages()
     result = diff(baseline, candidate, folder, Options(**given))
+    write_diff_page(folder)
     lines = [
         "",
         result["conclusion"],
         result["explanation"],
         *result["notes"],
-        f"Every tensor is in {folder / RESULT}.",
+        f"Page: {folder / PAGE}",
     ]
     console.print("\n".join(lines), soft_wrap=True)
     if not result["same"]:

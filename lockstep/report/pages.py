@@ -44,6 +44,10 @@ def write_parity_page(folder: Path) -> None:
     _write(folder, "parity")
 
 
+def write_diff_page(folder: Path) -> None:
+    _write(folder, "diff")
+
+
 def _write(folder: Path, kind: str, *given: Any) -> None:
     try:
         # Imported late, because matplotlib takes half a second.

@@ -6,6 +6,9 @@ import signal
 import socket
 import sys
 
+if "LOCKSTEP_ATTACH" in os.environ:  # an observer attaches while Python starts, which a fork does not do
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(os.environ["MANUAL_SERVER"])
 socket.send_fds(connection, [b"\n"], [0, 1, 2])
