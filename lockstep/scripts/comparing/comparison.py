@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lockstep.core.wording import some
+from lockstep.core.errors import some
 from lockstep.scripts.comparing import state
 from lockstep.scripts.comparing.activations import Activations
 from lockstep.scripts.comparing.findings import SIDES, Finding

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lockstep.core.wording import some
+from lockstep.core.errors import some
 from lockstep.scripts.comparing.findings import SIDES, Finding, by, distance, norm, relative, times
 from lockstep.scripts.comparing.noise import Noise
 from lockstep.scripts.comparing.pairing import Pairing
