@@ -36,7 +36,7 @@ def command() -> None:
     print(f"Recorded {record.steps} steps in {folder}, which takes {record.bytes / 1e6:.3g} MB.")
     if record.is_sampled:
         print(f"Of the weights of a larger tensor, it keeps {record.kept:,}. megabytes= keeps more.")
-    print(f'To compare: {shlex.join(["lockstep", "diff", str(folder)])} "python train.py"')
+    print(f"To compare a command with it: lockstep diff {shlex.quote(str(folder))} COMMAND")
 
 
 if __name__ == "__main__":

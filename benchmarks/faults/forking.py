@@ -1,4 +1,4 @@
-"""Forks each script from one process that has imported torch, which takes far longer than the steps of a small script."""
+"""Forks each script from one process that has imported torch, which takes longer than a small script's steps."""
 
 import gc
 import json

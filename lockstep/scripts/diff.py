@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json, write_atomically
 from lockstep.scripts.comparing.comparison import Comparison
-from lockstep.scripts.comparing.findings import FP32, SIDES, Finding
+from lockstep.scripts.comparing.findings import FAULT, FP32, SIDES, Finding
 from lockstep.scripts.comparing.noise import Noise
 from lockstep.scripts.record import Options, Record, make_record
 
@@ -22,6 +22,7 @@ LOGS = ("baseline.log", "candidate.log", "noise.log")
 Side = Record | Sequence[str]  # a record, or a command's words
 
 _FP32_PERTURBATION = 2.0**-20  # a long sum errs by more than one rounding
+_MOST_NOISE_IN_16_BITS = 1.5  # two unrelated gradients of one length differ by 1.4
 
 
 def diff(baseline: Side, candidate: Side, folder: Path, options: Options) -> dict[str, Any]:
@@ -66,30 +67,35 @@ def _compare(sides: Sequence[Side], temporary: Path, folder: Path, options: Opti
         return Comparison(records[0], records[1], options.steps, noise, restarted=bool(commands))
 
     comparison = compared(Noise())
-    roundoff = comparison.pairing.roundoff
     if not commands:
-        if comparison.first and _could_be_rounding(comparison.first, roundoff, 0):
+        if comparison.first and _could_be_rounding(comparison, 0):
             why = "Between two records, rounding cannot be ruled out as the cause. Give one side as a command."
             comparison.first = replace(comparison.first, sentence=f"{comparison.first.sentence} {why}", undecided=True)
         return comparison
     side = max(commands, key=lambda index: records[index].roundoff)
     reruns: list[Record] = []
     for sign in (1, -1):  # a ReLU that lies at zero flips under one of the two
-        if not (comparison.first and _could_be_rounding(comparison.first, roundoff, len(reruns))):
+        if not _could_be_rounding(comparison, len(reruns)):
             break
         log.info(f"Running the {SIDES[side]} again with a rounding error in its weights, to measure the noise")
-        size = sign * max(roundoff, _FP32_PERTURBATION)
+        size = sign * max(comparison.pairing.roundoff, _FP32_PERTURBATION)
         reruns.append(make_record(commands[side], temporary / str(sign), folder / LOGS[2], options, leader, size))
         comparison = compared(Noise(side, reruns))
     return comparison
 
 
-def _could_be_rounding(first: Finding, roundoff: float, measurements: int) -> bool:
+def _could_be_rounding(comparison: Comparison, measurements: int) -> bool:
+    """Whether one more measurement of the noise might explain the first difference."""
+    if (first := comparison.first) is None:
+        return False
+    if first.kind in ("input", "output"):  # which mostly count only because a gradient differs
+        differing = (own for own in comparison.findings if own.differs and own.step == first.step)
+        first = next((own for own in differing if own.kind == "gradient"), first)
     if not first.may_be_noise:
         return False
-    if roundoff == FP32:
-        return first.error < 0.05 and (not measurements or first.kind == "gradient")
-    return first.error < (3 * first.tolerance if measurements else 1.5 if first.kind == "gradient" else 0.25)
+    if comparison.pairing.roundoff == FP32:
+        return first.error < FAULT / 2
+    return first.error < (3 * first.tolerance if measurements else _MOST_NOISE_IN_16_BITS)
 
 
 def _result(comparison: Comparison, sides: Sequence[Side]) -> dict[str, Any]:
@@ -148,6 +154,8 @@ def _about_agreement(comparison: Comparison) -> str:
     subject = f"The gradients and updates of {len({finding.key for finding in gradients})} parameters"
     if not any(finding.error for finding in comparison.findings):
         return f"{subject} are equal."
+    if not worst.error:
+        return f"{subject} agree, and the gradients are equal."
     return (
         f"{subject} agree. The largest error in a gradient is {worst.error:.1e}, where rounding explains "
         f"{worst.tolerance:.1e}."

@@ -4,6 +4,7 @@ import os
 import shlex
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,17 +51,15 @@ class Record:
             self.stopped: bool = header["stopped"]  # or else the script ended by itself
             self.torch: str = header["torch"]
             self._steps = [[self._stored.step(r, s + 1) for s in range(self.steps)] for r in range(self.ranks)]
-        except (ValueError, KeyError, TypeError, FileNotFoundError, zipfile.BadZipFile) as error:
-            raise self._damaged(error) from error
+            self._stored.check()
+        except (ValueError, KeyError, TypeError, FileNotFoundError, zipfile.BadZipFile, zlib.error) as error:
+            raise UserError(f"The record in {folder} is damaged, so record it again. {describe(error)}") from error
 
     def step(self, number: int, rank: int = 0) -> Document:
         return self._steps[rank][number - 1]
 
     def array(self, name: str) -> Array:
-        try:
-            return np.frombuffer(self._stored.read(name), "<f4").astype(np.float64)
-        except (KeyError, zipfile.BadZipFile) as error:
-            raise self._damaged(error) from error
+        return np.frombuffer(self._stored.read(name), "<f4").astype(np.float64)
 
     @property
     def roundoff(self) -> float:
@@ -74,15 +73,16 @@ class Record:
     @cached_property
     def is_sampled(self) -> bool:
         """Whether some trained tensor is too large for all its elements to be kept."""
-        steps = self._steps[0]
-        return any(step["parameters"][key]["size"] > self.kept for step in steps for key in step["updates"])
+        return any(
+            step["parameters"][key]["size"] > self.kept
+            for step in self._steps[0]
+            for key, update in step["updates"].items()
+            if "before" in update
+        )
 
     @property
     def bytes(self) -> int:
         return sum((self.folder / name).stat().st_size for name in (HEADER, ARCHIVE))
-
-    def _damaged(self, error: Exception) -> UserError:
-        return UserError(f"The record in {self.folder} is damaged, so record it again. {describe(error)}")
 
 
 def make_record(

@@ -14,7 +14,7 @@ import numpy as np
 from lockstep.scripts.comparing.findings import FP32, SIDES, Finding, by, norm, relative, times
 from lockstep.scripts.comparing.noise import Noise
 from lockstep.scripts.comparing.pairing import Pairing
-from lockstep.scripts.inside.store import Document
+from lockstep.scripts.inside.store import BATCH, Document
 from lockstep.scripts.record import Array, Record
 
 _SUM, _ABSOLUTE, _SQUARED = 0, 1, 2
@@ -38,6 +38,10 @@ class Sums:
         shared = min(len(self.values), len(other.values))
         return Sums(self.values[:shared] + other.values[:shared], self.rows + other.rows, self.size + other.size)
 
+    @property
+    def spread(self) -> float:
+        return math.sqrt(max(0, self.values[_SQUARED] / self.size - (self.values[_SUM] / self.size) ** 2))
+
     def error(self, other: "Sums", by_row: bool) -> float:
         """Means are compared, since what does not depend on the batch is computed once for each of its parts."""
         ours, theirs = self.values[:65], other.values[:65] * self.size / other.size
@@ -57,6 +61,11 @@ class Site:
     widths: set[int] = field(default_factory=set)
     calls: list[Sums] = field(default_factory=list)
     notes: list[Document] = field(default_factory=list)  # the first rank's, about each call
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether this is what a DataLoader gave, which the script may have changed before the model got it."""
+        return self.argument is not None and self.argument.partition(".")[0] == BATCH
 
     @property
     def total(self) -> Sums:
@@ -130,6 +139,8 @@ class Activations:
                 found.append(own.finding)
             elif shows and not self._is_undone(own, compared, layers):
                 found.append(self._unless_random(own))
+        if gradients_differ and not settings and not any(finding.differs for finding in found):
+            found += self._other_labels(step)
         inputs = [finding for finding in found[:1] if finding.kind == "input"]
         return [*inputs, *settings.values(), *found[len(inputs) :]]
 
@@ -147,8 +158,20 @@ class Activations:
         outputs = [own.finding for own in self._compared(step) if not own.ours.argument]
         return bool(outputs) and not any(finding.differs for finding in outputs)
 
+    def _other_labels(self, step: int) -> list[Finding]:
+        """A difference in a part of the batch that the model is not given. Its first part shows that they line up."""
+        ours, theirs = self._sites(step, loaded=True)
+        compared = [self._compare_input(step, site, theirs, site is ours[0]) for site in ours]
+        if not compared or not compared[0] or compared[0].finding.differs:
+            return []
+        return [own.finding for own in compared if own and own.finding.differs]
+
+    def _sites(self, step: int, loaded: bool) -> list[list[Site]]:
+        sides = (self._read(record, step).values() for record in self._pairing.records)
+        return [[site for site in side if site.is_loaded == loaded] for side in sides]
+
     def _compare_all(self, step: int) -> list[_Compared]:
-        ours, theirs = (list(self._read(record, step).values()) for record in self._pairing.records)
+        ours, theirs = self._sites(step, loaded=False)
         arguments = [[site for site in side if site.argument] for side in (ours, theirs)]
         if any(site.is_padded_otherwise(other) for site in arguments[0][:1] for other in arguments[1]):
             return []
@@ -216,6 +239,8 @@ class Activations:
             how = f"is {times(factor)} the baseline's" if is_multiple else f"differs {by(error)}"
             return f"The output of {label} {how}.{self._about_module(step, ours, theirs)}"
         subject = f"The batch differs: argument {ours.argument} of {label}"
+        if ours.is_loaded:
+            subject = f"The batch differs: the DataLoader's item {ours.argument.partition('.')[2]}"
         if a.rows != b.rows:
             return (
                 f"{subject} has {b.rows:,} rows in this step, over all passes and ranks, and the baseline's {a.rows:,}."
@@ -224,6 +249,8 @@ class Activations:
             return f"{subject} has {b.size:,} elements, and the baseline's {a.size:,}."
         if is_multiple:
             return f"{subject} is {times(factor)} the baseline's."
+        if not len(a.values[_HISTOGRAM]) and not math.isclose(a.spread, b.spread, rel_tol=0.25):
+            return f"{subject} has a standard deviation of {b.spread:.3g}, and the baseline's {a.spread:.3g}."
         return f"{subject} holds other values.{self._about_repeats(step, ours, theirs)}"
 
     def _about_module(self, step: int, ours: Site, theirs: Site) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from lockstep.core.errors import some
 from lockstep.scripts.comparing import state
 from lockstep.scripts.comparing.activations import Activations
-from lockstep.scripts.comparing.findings import SIDES, Finding
+from lockstep.scripts.comparing.findings import FAULT, SIDES, Finding
 from lockstep.scripts.comparing.gradients import Gradients
 from lockstep.scripts.comparing.noise import Noise
 from lockstep.scripts.comparing.pairing import Pairing
@@ -48,9 +48,15 @@ class Comparison:
             yield "Inside compiled code, layers are compared by their gradients and not by their outputs."
         if baseline.is_sampled:
             yield (
-                f"Gradients are compared whole, and updates in {baseline.kept:,} elements of each larger tensor. "
-                "Only those "
-                "elements move from step to step, so the scripts' own losses fall more slowly. megabytes= keeps more."
+                f"Gradients are compared whole, and updates in {baseline.kept:,} elements of each larger tensor. Only "
+                "those move from step to step, so the scripts' own losses fall more slowly. megabytes= keeps more."
+            )
+        blurred = {own.key: None for own in self.findings if own.kind == "gradient" and own.tolerance > FAULT}
+        if blurred and not self.first:
+            yield (
+                f"Rounding explains an error of over {FAULT:.0%} in the gradient of "
+                f"{some(map(pairing.label, blurred), 2)}, so a smaller fault there shows only if it changes the "
+                "gradient's length. A comparison in fp32 is sharper."
             )
         for side, record in enumerate(pairing.records):
             if skipped := [str(step) for step in pairing.steps if record.step(step)["overflowed"]]:
@@ -87,6 +93,10 @@ class Comparison:
     def _in_context(self, gradient: Finding) -> Finding:
         if sentence := self._activations.other_masks(gradient.step):
             return replace(gradient, sentence=sentence, undecided=True)
+        has_passes = [any(own["sites"] for own in side["passes"]) for side in self.pairing.at(gradient.step)]
+        if has_passes[0] != has_passes[1]:
+            where = f"The {SIDES[has_passes[0]]} has called no model since its last step."
+            return replace(gradient, sentence=f"{gradient.sentence} {where}")
         if gradient.sentence.startswith("The gradient of") and self._activations.outputs_agree(gradient.step):
             where = (
                 "The outputs agree, so look at the labels, the loss, the backward pass, and what is done to the "
@@ -100,7 +110,7 @@ class Comparison:
         pairing = self.pairing
         last = pairing.steps[-1]
         counts = [min(record.steps, self._wanted) for record in pairing.records]
-        compared = {finding.key for finding in self.findings if finding.kind == "gradient"}
+        compared = [finding for finding in self.findings if finding.kind == "gradient"]
         any_key = next(iter(pairing.at(1)[0]["updates"]), "/")
         if counts[0] != counts[1]:
             side = counts.index(last)
@@ -110,26 +120,18 @@ class Comparison:
                 any_key,
                 f"The {SIDES[side]} ended after step {last}, and the {SIDES[1 - side]} went on.",
             )
-        steps = [pairing.at(step)[0] for step in pairing.steps]
-        if (
-            not any(
-                update.get("norm") and not update["overflowed"] for step in steps for update in step["updates"].values()
-            )
-            or not compared
-        ):
+        if not any(pairing.at(own.step)[0]["updates"].get(own.key, {}).get("norm") for own in compared):
             sentence = (
                 "No step had a finite gradient other than zero on both sides, so nothing was compared. Raise steps=."
             )
             yield Finding(last, "gradient", any_key, sentence, undecided=True)
-        stepped = {key for step in steps for key in step["updates"]}
-        waiting = [
-            key
-            for key, entry in steps[-1]["parameters"].items()
-            if entry["optimized"] and entry["has_gradient"] and key not in stepped
-        ]
-        if waiting and pairing.records[0].steps >= self._wanted:
-            sentence = (
-                f"The optimizer of {some(map(pairing.label, waiting), 2)} has not stepped by step {last}. Raise "
-                "steps= until it has."
-            )
-            yield Finding(last, "update", waiting[0], sentence, undecided=True)
+        for side, record in enumerate(pairing.records):
+            stepped = {key for step in pairing.steps for key in record.step(step)["updates"]}
+            entries = record.step(last)["parameters"]
+            waiting = [key for key, own in entries.items() if own["optimized"] and key not in stepped]
+            if waiting and (record.stopped or record.steps > last):
+                sentence = (
+                    f"All else agrees, but the optimizer of {some((pairing.label(key, side) for key in waiting), 2)} "
+                    f"has not stepped by step {last}. Raise steps= until it has."
+                )
+                yield Finding(last, "update", waiting[0], sentence, undecided=True)

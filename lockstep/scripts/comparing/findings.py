@@ -8,6 +8,7 @@ import numpy as np
 from lockstep.scripts.record import Array
 
 FP32 = 2.0**-24
+FAULT = 0.1  # a comparison that could not see an error of this size must say so
 SIDES = ("baseline", "candidate")
 
 
@@ -56,5 +57,7 @@ def by(error: float) -> str:
 
 def times(factor: float) -> str:
     """As in "2.0 times", with enough digits to tell it from 1."""
+    if abs(factor) >= 100:
+        return f"{factor:,.0f} times"
     digits = 3 if abs(factor - 1) >= 0.05 else 1 - math.floor(math.log10(max(abs(factor - 1), 1e-9))) + 1
     return f"{float(f'{factor:.{digits}g}')} times"

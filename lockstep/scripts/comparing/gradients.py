@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.scripts.comparing.findings import FP32, SIDES, Finding, by, norm, relative, times
+from lockstep.scripts.comparing.findings import FAULT, FP32, SIDES, Finding, by, norm, relative, times
 from lockstep.scripts.comparing.noise import Noise
 from lockstep.scripts.comparing.pairing import Pairing
-from lockstep.scripts.inside.matching import layer_of
+from lockstep.scripts.inside.matching import layer_of, name_of
+from lockstep.scripts.inside.store import Document
 from lockstep.scripts.record import Array, Record
 
 _LEAST_TOLERANCE = 5e-5
 _DRIFT = 1e-3  # in later steps, if neither side restarted from the other's weights
-_FAULT = 0.1  # a comparison that could not see an error of this size decides nothing
 
 
 class Gradient(NamedTuple):
@@ -66,11 +66,9 @@ class Gradients:
         self._pairing, self._noise, self._restarted = pairing, noise, restarted
         self._read = cache(lambda record, step: read_gradients(record, step, pairing.rank))
         self._allowance = cache(self._measure_allowance)
-        entries = pairing.at(1)[0]["parameters"]
-        # A fault spoils every gradient behind it, so the one that is nearest to the loss comes first.
-        layers = {layer_of(key): (entry.get("called", 0), index) for index, (key, entry) in enumerate(entries.items())}
         paired = [key for key in pairing.at(pairing.steps[-1])[0]["parameters"] if key in pairing.parameters]
-        self._order = sorted(paired, key=lambda key: layers.get(layer_of(key), (0, 0)), reverse=True)
+        # A fault spoils every gradient behind it, so the one that is nearest to the loss comes first.
+        self._order = _from_the_loss(paired, pairing.at(1)[0])
 
     def findings(self, step: int) -> list[Finding]:
         """The most telling comes first."""
@@ -163,7 +161,10 @@ class Gradients:
             self._noise.allowance(lambda rerun, step, which=which: changes(rerun, step)[which], self._pairing.steps)  # type: ignore[misc]
             for which in (0, 1)
         )
-        return error, length
+        if self._pairing.roundoff == FP32:
+            return min(error, FAULT / 2), length
+        summing = max(map(_summing_error, self._pairing.at(1), (key, self._partner(key))))
+        return error + summing, length + summing
 
     def _is_multiple(self, step: int, key: str, ours: Gradient, theirs: Gradient, factor: float | None = None) -> bool:
         if not (factor or (ours.norm and theirs.norm)):
@@ -243,7 +244,7 @@ class Gradients:
         first = next(iter(pairs))
         if abs(factor - 1) > tolerance:
             yield Finding(step, "gradient", first, self._about_factor(step, factor), abs(factor - 1), tolerance, True)
-        elif tolerance > 2 * _FAULT:
+        elif tolerance > 2 * FAULT:
             sentence = (
                 "Rounding alone moves these gradients so far that a fault would not show. Compare the two in fp32."
             )
@@ -267,6 +268,39 @@ class Gradients:
                     "baseline's."
                 )
                 yield Finding(min(by_step), "gradient", key, sentence, abs(factor - 1), tolerance, may_be_noise=True)
+
+
+def _outputs(step: Document) -> dict[str, Document]:
+    sites = (site for passes in reversed(step["passes"]) for site in passes["sites"])
+    return {site["module"]: site for site in sites if not site["argument"]}
+
+
+def _from_the_loss(keys: list[str], step: Document) -> list[str]:
+    """Parameters in the order of the backward pass. A container's own, such as a class token, count from its start."""
+    starts: dict[str, int] = {}
+    for layer, site in _outputs(step).items():
+        for holder in _holders(layer):
+            starts[holder] = min(site["calls"][0]["order"], starts.get(holder, math.inf))
+    places = {
+        layer: (next((starts[holder] for holder in _holders(layer) if holder in starts), 0), index)
+        for index, layer in enumerate(map(layer_of, keys))
+    }
+    return sorted(keys, key=lambda key: places[layer_of(key)], reverse=True)
+
+
+def _holders(layer: str) -> Iterator[str]:
+    """A layer, and the modules around it up to the model."""
+    yield layer
+    while name_of(layer):
+        yield (layer := layer_of(layer))
+
+
+def _summing_error(step: Document, key: str) -> float:
+    """torch's LayerNorm on a CPU adds up its rows' gradients in their own type. A rerun repeats much of that error."""
+    site = _outputs(step).get(layer_of(key))
+    if not site or "LayerNorm" not in step["modules"][layer_of(key)]["type"] or key not in step["parameters"]:
+        return 0.0
+    return 2 * site["roundoff"] * math.sqrt(site["calls"][0]["size"] / step["parameters"][key]["size"])
 
 
 def _common_factor(pairs: dict[str, tuple[Gradient, Gradient]]) -> float | None:

@@ -85,7 +85,7 @@ def hyperparameters(pairing: Pairing, step: int) -> Iterator[Finding]:
 def _other_settings(ours: Document, theirs: Document, counts: Callable[[str], bool]) -> Iterator[str]:
     for name, values in ours["settings"].items():
         others = theirs["settings"].get(name, values)
-        if counts(name) and not (len(values) == len(others) and np.allclose(values, others, rtol=3e-7, atol=0)):
+        if counts(name) and not (len(values) == len(others) and np.allclose(values, others, rtol=1e-6, atol=0)):
             shown = [", ".join(f"{value:.8g}" for value in own) for own in (others, values)]
             yield f"{name} is {shown[0]} in the candidate and {shown[1]} in the baseline"
 
@@ -144,7 +144,7 @@ def _with_equal_gradients(pairing: Pairing, step: int, key: str) -> np.ndarray:
     for number in range(1, step + 1):
         ours, theirs = pairing.at(number)
         both = ours["updates"].get(key, {}), theirs["updates"].get(pairing.parameters[key], {})
-        if all("gradient" in update for update in both):
+        if all("gradient" in update and not update["overflowed"] for update in both):
             a, b = (record.array(update["gradient"]) for record, update in zip(pairing.records, both, strict=True))
             alike &= np.isclose(a, b, rtol=1e-3, atol=0)
     return alike

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import digests
-from .arithmetic import Roundoff
-from .store import Document
+from .arithmetic import Roundoff, roundoff_of
+from .store import BATCH, Document
 from .watch import AfterCall, unwrapped
 
 _MOST_CALLS = 6  # of one layer that are kept apart in a step; later ones are added to the last
@@ -30,11 +30,12 @@ def unnoticed() -> Iterator[None]:
 
 @dataclass
 class _Site:
-    """A model's argument, or a layer's output."""
+    """A model's argument, a tensor of the batch that a DataLoader gave before it, or a layer's output."""
 
     module: nn.Module
     argument: str | None
     after: nn.Module | None  # the last layer with parameters of its own that was called before it
+    roundoff: float
     widths: set[int] = field(default_factory=set)
     calls: list[Document] = field(default_factory=list)
 
@@ -48,6 +49,11 @@ class Passes:
         self._events = 0
         self._state = _random_state()
         self._drew = False  # since the pass began
+        self._batch: Any = None
+
+    def fetched(self, batch: Any) -> None:
+        """A batch counts if a pass begins before the next is fetched, which leaves out those of an evaluation."""
+        self._batch = batch
 
     def before(self, called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], depth: int) -> AfterCall | None:
         module = unwrapped(called)
@@ -66,6 +72,7 @@ class Passes:
                 "module": keys.get(id(site.module)),
                 "argument": site.argument,
                 "after": keys.get(id(site.after)),
+                "roundoff": site.roundoff,
                 "widths": sorted(site.widths),
                 "calls": [{**call, "sums": store(call["sums"])} for call in site.calls],
             }
@@ -87,7 +94,8 @@ class Passes:
             return False
         if not continues:
             self._state, self._drew, self._last_layer = _random_state(), False, None
-        for argument, tensor in given:
+        batch, self._batch = self._batch, None
+        for argument, tensor in (*given, *_tensors(batch, BATCH)):
             if tensor.grad_fn is None:
                 self._add(module, argument, tensor)
         return True
@@ -107,7 +115,8 @@ class Passes:
         self._drew |= before != self._state
 
     def _add(self, module: nn.Module, argument: str | None, tensor: Tensor) -> None:
-        site = self._sites.setdefault((id(module), argument), _Site(module, argument, self._last_layer))
+        new = _Site(module, argument, self._last_layer, roundoff_of(tensor.dtype))
+        site = self._sites.setdefault((id(module), argument), new)
         site.widths.add(tensor.numel() // len(tensor))
         with unnoticed():
             sums = digests.features(tensor)

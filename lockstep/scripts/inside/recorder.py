@@ -26,7 +26,7 @@ from .inventory import Inventory
 from .matching import layer_of, match_parameters
 from .passes import Passes, unnoticed
 from .store import Document, Draft, Stored
-from .watch import AfterCall, parameters_of, watch_calls, watch_steps
+from .watch import AfterCall, parameters_of, watch_batches, watch_calls, watch_steps
 
 _MOST_SKIPPED = 20  # steps that a GradScaler may skip on top of those that were asked for
 
@@ -35,6 +35,7 @@ def start(settings: Document) -> None:
     if not settings["dropout"]:
         switch_off_dropout()
     recorder = Recorder(settings)
+    watch_batches(recorder.passes.fetched)
     watch_calls(recorder.before_call)
     watch_steps(recorder.before_step, recorder.after_step)
     step_unless_overflowed = torch.amp.GradScaler._maybe_opt_step
@@ -52,7 +53,7 @@ class Recorder:
         self._settings = settings
         self._draft = Draft(Path(settings["draft"]))
         self._roundoff = Roundoff()
-        self._passes = Passes(self._roundoff)
+        self.passes = Passes(self._roundoff)
         self._inventory = Inventory()
         self._perturbation = Perturbation(settings["perturbation"]) if settings["perturbation"] else None
         self._perturbed: set[int] = set()
@@ -75,7 +76,7 @@ class Recorder:
                     if id(parameter) not in self._perturbed and not nn.parameter.is_lazy(parameter):
                         self._perturbed.add(id(parameter))
                         self._perturbation.apply(parameter)
-        return self._passes.before(module, args, kwargs, depth)
+        return self.passes.before(module, args, kwargs, depth)
 
     def overflowed_step(self, optimizer: Any) -> None:
         """A step that a GradScaler skips has used up a batch, so it counts. A follower takes it as its leader did."""
@@ -175,7 +176,7 @@ class Recorder:
             self._kept = _most_kept(sizes, self._settings["elements"])
 
     def _take_passes(self) -> Document:
-        return self._passes.take({id(module): key for key, module in self._inventory.modules()}, self._store)
+        return self.passes.take({id(module): key for key, module in self._inventory.modules()}, self._store)
 
     def _match(self) -> None:
         """Note in which order the layers ran, which helps to tell apart those that start alike, and pair them."""
@@ -210,7 +211,7 @@ class Recorder:
             gradient = digests.flat(parameter.grad)
             self._roundoff.note(gradient.dtype)
             self._roundoff.note_gradient(gradient)
-            update["gradient"] = self._store(gradient[kept].float() / scale)
+            update["gradient"] = self._store(gradient[slice(0) if update["overflowed"] else kept].float() / scale)
             update["sketch"] = self._store(digests.sketch(gradient).double() / scale)
             update["norm"] = digests.norm(gradient) / scale
 

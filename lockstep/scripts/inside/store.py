@@ -14,6 +14,7 @@ from typing import Any
 
 FORMAT = 1
 HEADER, ARCHIVE = "record.json", "steps.zip"
+BATCH = "batch"  # stands for an argument's name, in a tensor that came from a DataLoader
 Document = dict[str, Any]
 
 
@@ -76,6 +77,10 @@ class Stored:
         self.folder = folder
         self.header: Document = json.loads((folder / HEADER).read_bytes())
         self._archive = zipfile.ZipFile(folder / ARCHIVE)
+
+    def check(self) -> None:
+        if name := self._archive.testzip():
+            raise zipfile.BadZipFile(f"{name} does not match its checksum")
 
     def step(self, rank: int, step: int) -> Document:
         return json.loads(self.read(f"{rank}-{step}.json"))

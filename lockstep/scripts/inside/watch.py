@@ -14,6 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+if not hasattr(eval_frame, "_FrameExecStrategy"):
+    raise SystemExit(f"Lockstep cannot watch a script under torch {torch.__version__}. Use torch 2.11 or later.")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 AfterCall = Callable[[Any], None]
@@ -118,6 +122,18 @@ def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer]
 
     register_optimizer_step_pre_hook(enter)
     register_optimizer_step_post_hook(leave)
+
+
+def watch_batches(fetched: Callable[[Any], None]) -> None:
+    """Call `fetched` with each batch that a DataLoader gives."""
+    fetch = _BaseDataLoaderIter.__next__
+
+    @uncompiled
+    def __next__(iterator: _BaseDataLoaderIter) -> Any:
+        fetched(batch := fetch(iterator))
+        return batch
+
+    _BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign, assignment]
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:

@@ -1,0 +1,216 @@
+"""What `diff` answers. The corpus in benchmarks/faults has the common faults, and these are the other kinds."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from benchmarks.faults import diff_case, is_placed
+from benchmarks.faults.cases import FAULTS, HARMLESS
+from lockstep.scripts.diff import diff
+from lockstep.scripts.record import Options, make_record
+
+pytestmark = pytest.mark.usefixtures("forked")
+
+SCRIPT = """
+import copy, torch, torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.body = nn.Parameter(torch.randn(12)), nn.Linear(12, 32)
+        self.drop, self.head = nn.Dropout(0.0), nn.Linear(32, 5)
+
+    def forward(self, x):
+        return self.head(self.drop(self.body(x + self.shift).tanh()))
+
+model = Net()
+inputs, labels = torch.randn(160, 12), torch.randint(5, (160,))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+# ready
+for x, y in DataLoader(TensorDataset(inputs, labels), 16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=False):
+        loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    # stepped
+"""
+BF16 = ("enabled=False", "enabled=True")
+DROPOUT = ("Dropout(0.0)", "Dropout(0.2)")
+FLIPPED = ("model(x), y", "model(x.flip(0)), y.flip(0)")
+ONE_GRADIENT = ("optimizer.step()", "model.body.weight.grad *= 1.1; optimizer.step()")
+SCALED = [
+    ("bfloat16, enabled=False", "float16"),
+    ("# ready", "scaler = torch.amp.GradScaler('cpu', init_scale=2.0**20)"),
+    ("loss.backward()", "scaler.scale(loss).backward()"),
+    ("optimizer.step()", "scaler.step(optimizer); scaler.update()"),
+]
+AVERAGED = [
+    ("# ready", "average = copy.deepcopy(model)"),
+    ("# stepped", "average.head.weight.data.lerp_(model.head.weight.data, 0.01)"),
+]
+CRITIC = [
+    ("# ready", "critic = nn.Linear(5, 1); other = torch.optim.SGD(critic.parameters(), lr=0.1)"),
+    ("# stepped", "critic(model(x).detach()).square().mean().backward(); other.step(); other.zero_grad()"),
+]
+
+
+@pytest.fixture(scope="module")
+def records():
+    return {}
+
+
+@pytest.fixture
+def compare(script, records, tmp_path_factory):
+    """The script with the edits in `both`, against the same with `edits` too. It sets no seed."""
+
+    def run(*edits, both=(), **options):
+        options = Options(**options)
+        if (key := (*both, options)) not in records:
+            records[key] = make_record(script(SCRIPT, *both), tmp_path_factory.mktemp("record"), Path("log"), options)
+        return diff(records[key], script(SCRIPT, *both, *edits), Path(), options)
+
+    return run
+
+
+def place(result):
+    assert result["same"] is False, result["explanation"]
+    return "{step} {kind} {name}".format(**result["first"])
+
+
+@pytest.mark.parametrize(
+    ("edits", "both"),
+    [
+        ([FLIPPED], []),
+        ([("model = Net()", "model = nn.Sequential(nn.Identity(), Net())")], []),
+        ([("optimizer.step()", "optimizer.step(lambda: loss)")], [DROPOUT]),
+        ([("labels), 16", "labels + 1), 16"), ("model(x), y", "model(x), y - 1")], []),
+        ([BF16], []),
+        ([FLIPPED], CRITIC),
+    ],
+    ids=["rows", "renamed", "closure", "labels", "bf16", "two models"],
+)
+def test_a_harmless_change_passes(compare, edits, both):
+    result = compare(*edits, both=both)
+    assert (result["same"], result["first"], result["steps"]) == (True, None, 5), result["explanation"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "both", "first", "words"),
+    [
+        (("torch.randn(12)", "torch.randn(12) / 2"), [], "1 weights shift", "starts from other values"),
+        (("inputs, labels),", "inputs * 2, labels),"), [], "1 input Net", "is 2.0 times"),
+        (("inputs, labels),", "inputs, labels // 2),"), [], "1 input Net", "the DataLoader's item 1"),
+        (("self.shift).tanh()", "self.shift).sin()"), [], "1 output drop", "differs by"),
+        (("loss.backward()", "(2 * loss).backward()"), [], "1 gradient head.weight", "Every gradient is 2.0 times"),
+        (("(x), y)", "(x), y, label_smoothing=0.1)"), [], "1 gradient head.weight", "The outputs agree"),
+        (ONE_GRADIENT, [], "1 gradient body.weight", "1.1 times"),
+        (ONE_GRADIENT, [BF16], "1 gradient body.weight", "1.1 times"),
+        (("optimizer.step()", "optimizer.step(); optimizer.step()"), [], "2 gradient head.weight", "called no model"),
+        (("lr=0.01", "lr=0.01, eps=1e-6"), [], "1 hyperparameter shift", "eps is 1e-06"),
+        (("# ready", "model.head = copy.deepcopy(model.head)"), [], "1 update head.weight", "was not updated"),
+        (("# stepped", "model.shift.data.clamp_(-1, 1)"), [], "1 update shift", "outside the optimizer"),
+        (("data, 0.01", "data, 0.1"), AVERAGED, "1 update head.weight", "outside the optimizer"),
+        (("lr=0.1", "lr=0.2"), CRITIC, "1 hyperparameter weight", "Linear's weight"),
+        (("# ready", "model.eval()"), [DROPOUT], "1 output drop", "eval() mode"),
+    ],
+)
+def test_a_fault_is_placed_and_described(compare, edit, both, first, words):
+    result = compare(edit, both=both)
+    assert place(result) == first
+    assert words in result["explanation"]
+
+
+def test_errors_do_not_add_up_over_the_steps(script):
+    """They do between two records, of which neither has restarted from the other's weights."""
+    chaotic, options = [("lr=0.01", "lr=1"), ("(160", "(320")], Options(steps=20)
+    baseline = make_record(script(SCRIPT, *chaotic), Path("baseline"), Path("log"), options)
+    flipped = script(SCRIPT, *chaotic, FLIPPED)
+    free = diff(baseline, make_record(flipped, Path("flipped"), Path("log"), options), Path(), options)
+    restarted = diff(baseline, flipped, Path(), options)
+    worst = [max(row["error"] for row in own["compared"] if row["kind"] == "gradient") for own in (free, restarted)]
+    assert restarted["same"]
+    assert worst[0] > 10 * worst[1] > 0
+
+
+def test_one_wrong_element_shows_although_a_record_keeps_few(compare):
+    edit = ("optimizer.step()", "model.body.weight.grad[7, 3] += 0.1; optimizer.step()")
+    assert place(compare(edit, megabytes=0.002)) == "1 gradient body.weight"
+    assert compare(FLIPPED, megabytes=0.002)["same"]
+
+
+def test_steps_that_a_grad_scaler_skips_are_named(compare):
+    result = compare(*SCALED)
+    assert result["same"]
+    assert "GradScaler overflowed" in result["notes"][0]
+
+
+class TestWhatWasNotSeenIsNotTheSame:
+    def test_other_dropout_masks(self, compare):
+        draw = ("# stepped", "torch.rand(1)")
+        result = compare(draw, both=[DROPOUT])
+        assert result["same"] is None
+        assert "dropout=false" in result["explanation"]
+        assert compare(draw, both=[DROPOUT], dropout=False)["same"]
+
+    def test_an_optimizer_that_has_not_stepped(self, compare):
+        result = compare(("lr=0.1", "lr=0.2"), both=CRITIC[:1])
+        assert result["same"] is None
+        assert "has not stepped" in result["explanation"]
+
+    def test_gradients_that_all_overflow(self, compare):
+        assert compare(*SCALED, ("2.0**20", "2.0**40"))["same"] is None
+
+    def test_a_script_that_ends_early(self, compare):
+        assert "ended after step 1" in compare(("# stepped", "break"))["explanation"]
+
+
+class TestTheCommand:
+    @pytest.fixture
+    def lockstep_diff(self, command, script, monkeypatch):
+        monkeypatch.setattr("shlex.split", lambda text: text.split("+"))  # `command` splits its words at spaces
+        script(SCRIPT)
+        return lambda candidate, *keys: command(" ".join(["diff python+train.py", candidate, "output_dir=out", *keys]))
+
+    def test_exit_statuses_and_files(self, lockstep_diff, script):
+        assert lockstep_diff("python+train.py", "steps=2")[0] == 0
+        assert json.loads(Path("out/diff.json").read_text())["steps"] == 2
+
+        script(SCRIPT, ONE_GRADIENT, name="<b>.py")
+        status, output = lockstep_diff("python+<b>.py")
+        assert status == 1
+        assert "step 1: gradient, body.weight" in output
+        assert "&lt;b&gt;.py" in Path("out/report.html").read_text()
+
+        script(SCRIPT, ("optimizer.step()", "pass"), name="idle.py")
+        status, output = lockstep_diff("python+idle.py")
+        assert status == 2
+        assert "without a step" in output
+        assert not Path("out/diff.json").exists()
+
+    @pytest.mark.parametrize(
+        ("words", "complaint"),
+        [
+            (["python+train.py", "steps=0"], "steps must be"),
+            (["python+train.py", "step=3"], "Nearest: steps"),
+            (["python+train.py+&&+true"], "without a shell"),
+            (["train.py"], "neither a record nor a program"),
+            (["."], "no record"),
+            ([""], "Give two sides"),
+        ],
+    )
+    def test_mistakes(self, lockstep_diff, words, complaint):
+        status, output = lockstep_diff(*words)
+        assert status == 2
+        assert complaint in output
+
+
+@pytest.mark.slow
+def test_the_corpus(tmp_path):
+    """With one seed. test_launchers.py has torch.compile and FSDP2."""
+    assert [fault.switch for fault in FAULTS if not is_placed(fault, diff_case(fault, 0, tmp_path))] == []
+    changes = [change for change in HARMLESS if change.switch not in ("compile", "fsdp")]
+    assert [change.switch for change in changes if not diff_case(change, 0, tmp_path)["same"]] == []
