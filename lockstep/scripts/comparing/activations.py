@@ -21,8 +21,8 @@ _SUM, _ABSOLUTE, _SQUARED = 0, 1, 2
 _PROJECTIONS, _ABSOLUTE_PROJECTIONS, _HISTOGRAM = slice(3, 34), slice(34, 65), slice(65, None)
 
 OTHER_MASKS = (
-    "The two sides drew different random numbers{where}, as other dropout masks do. torch.compile, accumulation and "
-    "ranks all change those, so the two cannot be compared as they are. {fix}"
+    "The two sides drew different random numbers{where}, so their dropout masks differ. torch.compile, accumulation, "
+    "ranks and a further evaluation all have that effect. {fix}"
 )
 
 

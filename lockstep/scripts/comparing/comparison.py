@@ -33,8 +33,11 @@ class Comparison:
         with np.errstate(all="ignore"):  # a value that is not finite is a finding
             self.findings = [finding for pairing in pairings for finding in self._find(pairing)]
         self.findings.sort(key=lambda finding: finding.step)
-        self.findings += list(self._unseen())
-        self.first = next((finding for finding in self.findings if finding.differs), None)
+        self.findings += [*state.schedules(self.pairing), *self._unseen()]
+        differences = [finding for finding in self.findings if finding.differs]
+        if differences and differences[0].undecided:  # some differences hold whatever the gradients are
+            differences = [own for own in differences if own.kind in ("hyperparameter", "ranks")] or differences
+        self.first = next(iter(differences), None)
 
     def notes(self) -> Iterator[str]:
         """What was not compared, or was compared in another way."""

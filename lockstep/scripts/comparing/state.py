@@ -40,7 +40,12 @@ def initial_weights(pairing: Pairing) -> Iterator[Finding]:
                 f"{label} starts from other values. Look at its initialisation, at the seed, and at the order in which "
                 "the layers are built. If the difference is meant, load the same weights on both sides."
             )
-            yield Finding(1, "weights", key, sentence, error, 1e-5 + 2 * max(entry["roundoff"], other["roundoff"]))
+            if is_transposed := entry["shape"] != other["shape"] and sorted(entry["shape"]) == sorted(other["shape"]):
+                sentence = (
+                    f"{label} has its axes in another order. Compare two scripts that lay their weights out alike."
+                )
+            tolerance = 1e-5 + 2 * max(entry["roundoff"], other["roundoff"])
+            yield Finding(1, "weights", key, sentence, error, tolerance, undecided=is_transposed)
 
 
 def _unpaired(pairing: Pairing) -> Iterator[Finding]:
@@ -69,17 +74,40 @@ def _unpaired(pairing: Pairing) -> Iterator[Finding]:
 
 def hyperparameters(pairing: Pairing, step: int) -> Iterator[Finding]:
     differing: dict[str, list[str]] = {}
-    stepped = [
-        (key, updates) for key, *updates in _updates(pairing, step) if all(own and "gradient" in own for own in updates)
-    ]
-    for key, updates in stepped:
-        ours, theirs = (side["groups"][own["group"]] for side, own in zip(pairing.at(step), updates, strict=True))
+    stepped = _groups(pairing, step)
+    for key, (ours, theirs) in stepped.items():
         for difference in _other_settings(ours, theirs, lambda name: name in _HYPERPARAMETERS):
             differing.setdefault(difference, []).append(key)
     for difference, keys in differing.items():
         whose = "every parameter" if len(keys) == len(stepped) else some(map(pairing.label, keys), 3)
         hint = " Look at the schedule, and at when it is stepped." if difference.startswith("lr ") and step > 1 else ""
         yield Finding(step, "hyperparameter", keys[0], f"{difference}, for {whose}.{hint}")
+
+
+def schedules(pairing: Pairing) -> Iterator[Finding]:
+    """Rates that are bound to part later. A scheduler with other settings and another pace may well be the same."""
+    paces: dict[str, Finding] = {}
+    settings: dict[str, Finding] = {}
+    for step in pairing.steps[1:]:
+        for key, (group, other) in _groups(pairing, step).items():
+            for kind, ours in group["schedulers"].items():
+                theirs = other["schedulers"].get(kind, ours)
+                subject = f"The learning rates agree so far, but will not: {kind}'s"
+                if ours["steps"] != theirs["steps"]:
+                    counts = f"count of steps is {theirs['steps']} in the candidate and {ours['steps']} in the baseline"
+                    paces.setdefault(kind, Finding(step, "hyperparameter", key, f"{subject} {counts}."))
+                for difference in _other_settings(ours, theirs, lambda _: True):
+                    settings.setdefault(kind, Finding(1, "hyperparameter", key, f"{subject} {difference}."))
+    yield from (finding for kind, finding in (settings | paces).items() if (kind in settings) != (kind in paces))
+
+
+def _groups(pairing: Pairing, step: int) -> dict[str, list[Document]]:
+    """The two parameter groups of each parameter that both sides stepped with a gradient."""
+    return {
+        key: [side["groups"][own["group"]] for side, own in zip(pairing.at(step), both, strict=True)]
+        for key, *both in _updates(pairing, step)
+        if all("gradient" in update for update in both)
+    }
 
 
 def _other_settings(ours: Document, theirs: Document, counts: Callable[[str], bool]) -> Iterator[str]:

@@ -1,14 +1,22 @@
 """The script's models, and a key for each of their modules and tensors that no wrapper changes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .store import Document
 from .watch import alive, models_with, outermost, parameters_of, unwrapped
+
+# What fixes the course of torch's schedulers. One that has none of these, such as LambdaLR, is judged by its rates.
+_SCHEDULE = (
+    *("step_size", "gamma", "milestones", "T_max", "T_0", "T_mult", "eta_min", "total_steps", "total_iters"),
+    *("start_factor", "end_factor", "power", "factor", "patience", "threshold", "cooldown"),
+)
 
 
 class Inventory:
@@ -19,6 +27,7 @@ class Inventory:
         self.optimized: set[str] = set()  # the parameters that some optimizer holds
         self._loose: dict[str, Tensor] = {}
         self._keys: dict[int, str] = {}
+        self._schedulers: list[LRScheduler] = []
 
     def keys_of(self, optimizer: Optimizer) -> list[str]:
         held = parameters_of(optimizer)
@@ -53,9 +62,20 @@ class Inventory:
             for key, module in self.modules()
         }
 
+    def describe_schedulers(self, optimizer: Optimizer) -> Document:
+        """By class, for those of torch's own of which the optimizer has just one."""
+        own = [each for each in self._schedulers if each.optimizer.param_groups is optimizer.param_groups]
+        kinds = [type(each) for each in own]
+        return {
+            type(each).__name__: {"steps": each.last_epoch, "settings": settings}
+            for each in own
+            if kinds.count(type(each)) == 1 and (settings := _schedule(each))
+        }
+
     def _search(self, stepped: list[Tensor]) -> None:
         """Find the trained models first, and then the others, such as a teacher or an average of the weights."""
-        objects = alive((nn.Module, Optimizer))
+        objects = alive((nn.Module, Optimizer, LRScheduler))
+        self._schedulers = [found for found in objects if type(found).__module__ == LRScheduler.__module__]
         optimizers = [found for found in objects if isinstance(found, Optimizer) and "param_groups" in vars(found)]
         held = [*stepped, *(parameter for optimizer in optimizers for parameter in parameters_of(optimizer))]
         roots = outermost([found for found in objects if isinstance(found, nn.Module)])
@@ -94,6 +114,14 @@ def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, n
 
 def _shapes(model: nn.Module) -> list[torch.Size]:
     return [parameter.shape for parameter in model.parameters()]
+
+
+def _schedule(scheduler: LRScheduler) -> dict[str, list[float]]:
+    settings = {name: vars(scheduler)[name] for name in _SCHEDULE if name in vars(scheduler)}
+    return {
+        name: sorted(map(float, value.elements() if isinstance(value, Counter) else [value]))
+        for name, value in settings.items()
+    }
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -105,8 +105,9 @@ class Recorder:
         self._step["passes"].append(self._take_passes())
         turn = sum(bool(passes["sites"]) for passes in self._step["passes"])  # of optimizers with passes between them
         remaining = iter(keys)
+        shared = {"optimizer": type(optimizer).__name__, "schedulers": self._inventory.describe_schedulers(optimizer)}
         for group in optimizer.param_groups:
-            self._step["groups"].append({"optimizer": type(optimizer).__name__, "settings": _numbers(group)})
+            self._step["groups"].append({**shared, "settings": _numbers(group)})
             for parameter in group["params"]:
                 key = next(remaining)
                 update = self._step["updates"][key] = {

@@ -52,6 +52,10 @@ AVERAGED = [
     ("# ready", "average = copy.deepcopy(model)"),
     ("# stepped", "average.head.weight.data.lerp_(model.head.weight.data, 0.01)"),
 ]
+SCHEDULED = [
+    ("# ready", "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=10, gamma=0.5)"),
+    ("# stepped", "scheduler.step()"),
+]
 CRITIC = [
     ("# ready", "critic = nn.Linear(5, 1); other = torch.optim.SGD(critic.parameters(), lr=0.1)"),
     ("# stepped", "critic(model(x).detach()).square().mean().backward(); other.step(); other.zero_grad()"),
@@ -90,8 +94,9 @@ def place(result):
         ([("labels), 16", "labels + 1), 16"), ("model(x), y", "model(x), y - 1")], []),
         ([BF16], []),
         ([FLIPPED], CRITIC),
+        ([("step_size=10", "step_size=1"), ("scheduler.step()", "pass")], SCHEDULED),
     ],
-    ids=["rows", "renamed", "closure", "labels", "bf16", "two models"],
+    ids=["rows", "renamed", "closure", "labels", "bf16", "two models", "schedule by epochs"],
 )
 def test_a_harmless_change_passes(compare, edits, both):
     result = compare(*edits, both=both)
@@ -111,6 +116,8 @@ def test_a_harmless_change_passes(compare, edits, both):
         (ONE_GRADIENT, [BF16], "1 gradient body.weight", "1.1 times"),
         (("optimizer.step()", "optimizer.step(); optimizer.step()"), [], "2 gradient head.weight", "called no model"),
         (("lr=0.01", "lr=0.01, eps=1e-6"), [], "1 hyperparameter shift", "eps is 1e-06"),
+        (("scheduler.step()", "pass"), SCHEDULED, "2 hyperparameter shift", "count of steps is 0"),
+        (("gamma=0.5", "gamma=0.1"), SCHEDULED, "1 hyperparameter shift", "StepLR's gamma is 0.1"),
         (("# ready", "model.head = copy.deepcopy(model.head)"), [], "1 update head.weight", "was not updated"),
         (("# stepped", "model.shift.data.clamp_(-1, 1)"), [], "1 update shift", "outside the optimizer"),
         (("data, 0.01", "data, 0.1"), AVERAGED, "1 update head.weight", "outside the optimizer"),
@@ -155,6 +162,14 @@ class TestWhatWasNotSeenIsNotTheSame:
         assert result["same"] is None
         assert "dropout=false" in result["explanation"]
         assert compare(draw, both=[DROPOUT], dropout=False)["same"]
+        decay = ("torch.rand(1)", "torch.rand(1); optimizer.param_groups[0]['lr'] *= 0.9")
+        assert place(compare(draw, decay, both=[DROPOUT])) == "2 hyperparameter shift"
+
+    def test_weights_that_are_laid_out_otherwise(self, compare):
+        transposed = "w = model.head.weight; w.data = w.data.T.contiguous(); model.head.forward = lambda x: x @ w"
+        result = compare(("# ready", transposed))
+        assert result["same"] is None
+        assert "axes in another order" in result["explanation"]
 
     def test_an_optimizer_that_has_not_stepped(self, compare):
         result = compare(("lr=0.1", "lr=0.2"), both=CRITIC[:1])
