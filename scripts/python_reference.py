@@ -33,7 +33,7 @@ def python_reference() -> str:
     parts = [_INTRODUCTION.format(imports="\n".join(imports)), "| Name | Summary |\n|---|---|"]
     public = {f"{path}.{name}": getattr(module, name) for path, module in modules.items() for name in module.__all__}
     for name, item in public.items():
-        summary = " ".join(_docstring(item).partition("\n\n")[0].split())
+        summary = " ".join(_docstring(name, item).partition("\n\n")[0].split())
         parts[-1] += f"\n| [`{name}`](#{name.replace('.', '').lower()}) | {summary} |"
     for name, item in public.items():
         parts += _entry("##", name, item)
@@ -49,15 +49,19 @@ def _is_documented_method(name: str, member: Any) -> bool:
     return is_method and not name.startswith("_") and bool(member.__doc__)
 
 
-def _docstring(item: Any) -> str:
-    return inspect.cleandoc(item.__doc__)
+def _docstring(name: str, item: Any) -> str:
+    """A constant has none, and so its module describes it under "Attributes"."""
+    if callable(item) or isinstance(item, property):
+        return inspect.cleandoc(item.__doc__ or "")
+    module, _, constant = name.rpartition(".")
+    return re.findall(rf"^ +{constant}: (.+)", importlib.import_module(module).__doc__ or "", re.MULTILINE)[0]
 
 
 def _entry(level: str, name: str, item: Any) -> Iterator[str]:
     yield f"{level} `{name}`"
     if callable(item) and not (inspect.isclass(item) and issubclass(item, Exception)):
         yield f"`{name.rpartition('.')[2]}{_signature(item)}`"
-    text = _docstring(item)
+    text = _docstring(name, item)
     end = 0
     for section in _SECTION.finditer(text):
         yield text[end : section.start()]

@@ -8,10 +8,10 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import ViTSection
-from lockstep.experiments.schema.precision import CustomPrecision, Delayed, LossScaled, Preset, Quantized
+from lockstep.experiments.schema.precision import CustomPrecision, Delayed, LossScaled, Preset, Quantized, WeightOnly
 from lockstep.precision.casts import Cast
 from lockstep.precision.delayed import Window
-from lockstep.precision.formats import E2M1, E4M3, E5M2
+from lockstep.precision.formats import E2M1, E4M3, E5M2, INT4, INT8
 from lockstep.precision.half import HALVES
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
@@ -19,7 +19,13 @@ from lockstep.precision.recipes import GRADIENT, RECIPES, Recipe, Rule, quantize
 from lockstep.precision.storage import LEVELS
 from lockstep.vendors import npu, te
 
-_FORMATS = {"hybrid": (E4M3, E5M2), "e4m3": (E4M3, E4M3), "e2m1": (E2M1, E2M1)}
+_FORMATS = {
+    "hybrid": (E4M3, E5M2),
+    "e4m3": (E4M3, E4M3),
+    "e2m1": (E2M1, E2M1),
+    "int8": (INT8, INT8),
+    "int4": (INT4, INT4),
+}
 
 
 def build_precision(config: Config, device: torch.device, stacked: bool) -> Precision:
@@ -54,10 +60,14 @@ def _usual_layers(config: Config, chosen: Quantized) -> list[str]:
 
 
 def _preset_recipe(chosen: Preset) -> Recipe:
-    """The named recipe, with the formats, the scale rule and the rounding that the config's keys ask for."""
+    """The named recipe, with the formats, blocks, scale rule and rounding that the config's keys ask for."""
     forward, backward = _FORMATS[chosen.format]
 
     def varied(role: int, cast: Cast) -> Cast:
+        if not cast.rounds:
+            return cast
+        if isinstance(chosen, WeightOnly):
+            cast = replace(cast, block=(1, chosen.group_size))
         cast = replace(cast, scale=getattr(chosen, "scale_rule", cast.scale))
         if role == GRADIENT:
             return replace(cast, format=backward, stochastic=chosen.stochastic_rounding)

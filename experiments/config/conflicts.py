@@ -154,12 +154,12 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         yield f"accelerator.tf32=true would round the emulation of {precision.name} a second time. Set it to false."
     if isinstance(precision, CustomPrecision) and precision.target is None:
         yield "precision=custom needs a function that returns a Recipe: add precision._target_=my_module.my_recipe."
-    four_bits = precision.name.endswith("fp4")
-    if isinstance(precision, Preset) and (precision.format == "e2m1") != four_bits:
-        fits = "e2m1" if four_bits else "e4m3"
+    if isinstance(precision, Preset) and precision.format not in precision.formats:
+        fits = precision.formats[0]
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
-    if precision.backend == "torch" and (four_bits or len(config.ensemble.members) > 1):
-        yield "precision.backend=torch has no four-bit matmuls, and none for an ensemble. Set it to emulated."
+    is_not_fp8 = isinstance(precision, Preset) and "e4m3" not in precision.formats
+    if precision.backend == "torch" and (is_not_fp8 or len(config.ensemble.members) > 1):
+        yield "precision.backend=torch has no four-bit or int8 matmuls, and none for an ensemble. Set it to emulated."
     if precision.convolutions is True and precision.linear_only:
         yield "precision.linear_only=true leaves no room for precision.convolutions=true. Drop either."
     is_mixed = precision.convolutions is True or precision.rules

@@ -32,12 +32,15 @@ class Fp16(LossScaled):
     name: Literal["fp16", "fp16_o2"]
 
 
+Fp8Name = Literal["fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8"]
+OtherName = Literal["mxfp4", "nvfp4", "nvfp4_4over6", "quartet2", "int8", "int4_weights"]
+_ONLY_FORMAT = dict.fromkeys(get_args(OtherName), "e2m1") | {"int8": "int8", "int4_weights": "int4"}
 Pass = Literal["forward", "input_gradient", "weight_gradient"]
 
 
 class RuleSection(Section):
     layers: Pattern = "*"
-    precision: Literal["fp32", "bf16", "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"]
+    precision: Literal["fp32", "bf16", Fp8Name, OtherName]
     passes: Annotated[list[Pass], Field(min_length=1)] = Field(default_factory=lambda: list(get_args(Pass)))
     from_step: Whole = 0
 
@@ -63,12 +66,28 @@ class CustomPrecision(Quantized, Target):
 
 
 class Preset(Quantized):
-    format: Literal["hybrid", "e4m3", "e2m1"]
+    format: Literal["hybrid", "e4m3", "e2m1", "int8", "int4"]
     stochastic_rounding: bool
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """Those that fit its name."""
+        return (_ONLY_FORMAT[self.name],) if self.name in _ONLY_FORMAT else ("e4m3", "hybrid")
 
 
 class Stateless(Preset):
-    name: Literal["fp8_current", "fp8_rowwise", "nvfp4"]
+    name: Literal["fp8_current", "fp8_rowwise", "nvfp4", "nvfp4_4over6", "int8"]
+
+
+class Quartet(Preset):
+    name: Literal["quartet2"]
+    stochastic_rounding: Literal[False]
+
+
+class WeightOnly(Preset):
+    name: Literal["int4_weights"]
+    stochastic_rounding: Literal[False]
+    group_size: Count
 
 
 class Blockwise(Preset):
@@ -88,4 +107,6 @@ class Delayed(Preset):
     amax: Literal["max", "most_recent"]
 
 
-AnyPrecision = Annotated[Unscaled | Fp16 | Stateless | Blockwise | Microscaled | Delayed | CustomPrecision, BY_NAME]
+AnyPrecision = Annotated[
+    Unscaled | Fp16 | Stateless | Quartet | WeightOnly | Blockwise | Microscaled | Delayed | CustomPrecision, BY_NAME
+]

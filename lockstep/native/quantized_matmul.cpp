@@ -36,7 +36,7 @@ class Product {
           bf16(bf16),
           is_scaled(!bf16 && !(a.cast.has_one_scale() && b.cast.has_one_scale())),
           per_word(bf16 ? 2 : 1),
-          steps(ceil_div(a.matrix.inner, TILE) * TILE / per_word),
+          steps(ceil_div(a.columns(), TILE) * TILE / per_word),
           panels(ceil_div(b.matrix.strips(), PANEL)),
           right(new Floats[b.matrix.groups * panels * steps * PANEL]) {
         b.for_all_regions([&](const Region& region) {
@@ -129,6 +129,16 @@ bool suits_bf16(const Operand& a, const Operand& b) {
            std::max({most(a), most(b), most(a) * most(b)}) < 0x1p80;
 }
 
+// Writes `decode(exact, code, scales)` for every value, as [groups, rows, columns].
+template <typename Decode>
+void write(Operand& operand, float* result, Decode decode) {
+    const int64_t rows = operand.matrix.rows, columns = operand.columns();
+    operand.for_all_regions([&](const Region& region) {
+        operand.quantize(region, decode,
+                         [&](Place at, const Floats* values) { write_tile(values, at, rows, columns, result); });
+    });
+}
+
 extern "C" {
 
 // result[members, groups, a's rows, b's rows] = a @ b.T, and amaxes[members, 2]. Returns 1 if memory ran out.
@@ -160,21 +170,23 @@ int cast_readings(const Argument* argument, float* readings, int threads) {
     });
 }
 
-// The codes of one member's operand, and each code's inverse scale, both as [groups, rows, columns].
-void codes_and_scales(const Argument* argument, float* codes, float* inverses, int64_t columns, int threads) {
-    Operand operand = argument->of(0, threads);
-    const int64_t rows = operand.matrix.rows;
-    auto into = [=](float* to) {
-        return [=](Place at, const Floats* values) {
-            for (int64_t lane = 0, row = at.strip * LANES; lane < LANES && row < rows; lane++, row++)
-                for (int64_t k = 0; k < std::min(TILE, columns - at.column); k++)
-                    to[(at.group * rows + row) * columns + at.column + k] = values[k][lane];
-        };
-    };
-    operand.for_all_regions([&](const Region& region) {
-        operand.quantize(region, [](Floats, Floats codes, const Scales&) { return codes; }, into(codes));
-        operand.quantize(region, [](Floats, Floats, const Scales& scales) { return scales.inverse; }, into(inverses));
+// result[members, groups, rows, columns]: the codes times their inverse scales. Returns 1 if memory ran out.
+int rounded(const Argument* argument, float* result, int threads) {
+    return !within_memory(argument->matrix.members, 1, [&](int64_t begin, int64_t end) {
+        for (int64_t member = begin; member < end; member++) {
+            Operand operand = argument->of(member, threads);
+            float* own = result + member * operand.size();
+            write(operand, own, [](Floats, Floats codes, const Scales& scales) { return codes * scales.inverse; });
+            if (operand.has_overflowed()) std::fill_n(own, operand.size(), NAN);
+        }
     });
-    if (operand.has_overflowed()) std::fill_n(inverses, operand.matrix.groups * rows * columns, NAN);
+}
+
+// The codes of one member's operand, and each code's inverse scale, both as [groups, rows, columns].
+void codes_and_scales(const Argument* argument, float* codes, float* inverses, int threads) {
+    Operand operand = argument->of(0, threads);
+    write(operand, codes, [](Floats, Floats codes, const Scales&) { return codes; });
+    write(operand, inverses, [](Floats, Floats, const Scales& scales) { return scales.inverse; });
+    if (operand.has_overflowed()) std::fill_n(inverses, operand.size(), NAN);
 }
 }

@@ -8,7 +8,9 @@ constexpr float EXACT_DB = 200;  // stands for no noise at all
 
 inline void read(Operand& operand, float* readings) {
     enum { NONZERO, SATURATED, KEPT, SIGNAL, NOISE, SUMS };
-    const float amax = operand.find_tensor_amax(), bound = operand.cast.format.largest * (1 + 0x1p-20);
+    const float amax = operand.find_tensor_amax();
+    const float lowest = operand.cast.format.lowest * (1 + 0x1p-20);
+    const float largest = operand.cast.format.largest * (1 + 0x1p-20);
     const bool has_overflowed = operand.has_overflowed();
     double totals[SUMS] = {};
     Floats most_inverse = {};
@@ -22,7 +24,7 @@ inline void read(Operand& operand, float* readings) {
             const Floats size = raise(Floats{}, exact), signal = size / amax, noise = (rounded - exact) / amax;
             most = raise(most, inverse);
             of_tile[NONZERO] += count(size > 0);
-            of_tile[SATURATED] += count((size > inverse * bound) & (inverse > 0));
+            of_tile[SATURATED] += count(((exact > inverse * largest) | (exact < inverse * lowest)) & (inverse > 0));
             of_tile[KEPT] += count(raise(Floats{}, rounded) > 0);
             of_tile[SIGNAL] += signal * signal;
             of_tile[NOISE] += noise * noise;

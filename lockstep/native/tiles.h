@@ -55,6 +55,20 @@ inline void read_tile(const Matrix& matrix, Place at, int64_t length, Floats* ti
     }
 }
 
+// Writes TILE vectors into a dense [groups, rows, columns], as far as that reaches.
+inline void write_tile(const Floats* tile, Place at, int64_t rows, int64_t columns, float* matrix) {
+    float* to = matrix + (at.group * rows + at.strip * LANES) * columns + at.column;
+    for (int64_t k = 0; k < TILE; k += LANES) {
+        Floats square[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) square[i] = tile[k + i];
+        transpose(square);
+#pragma GCC unroll 16
+        for (int row = 0; row < LANES; row++)
+            if (at.strip * LANES + row < rows) store(to + row * columns + k, square[row], columns - at.column - k);
+    }
+}
+
 // Calls `visit(place, tile)` for a region's tiles, band by band. A band is LANES rows of a row-major matrix, or
 // `length` columns of a column-major one.
 template <typename Visit>

@@ -24,9 +24,11 @@ inline int64_t ceil_div(int64_t size, int64_t part) { return (size + part - 1) /
 inline Floats at_least(Floats values, Floats bound) { return bound > values ? bound : values; }
 inline Floats at_most(Floats values, Floats bound) { return bound < values ? bound : values; }
 
+inline Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7FFFFFFF); }
+
 // The larger of an amax and a magnitude. They are compared as integers, among which NaN is the largest.
 inline Floats raise(Floats amax, Floats values) {
-    Words before = (Words)amax, size = (Words)values & 0x7FFFFFFF;
+    Words before = (Words)amax, size = (Words)magnitude(values);
     return (Floats)(before > size ? before : size);
 }
 
@@ -35,6 +37,13 @@ inline Floats amax_of_lanes(Floats values) {
     uint32_t most = 0;
     for (int lane = 0; lane < LANES; lane++) most = std::max(most, uint32_t(sizes[lane]));
     return (Floats)(Words{} + most);
+}
+
+// In every lane. It adds the second half to the first, until one lane is left.
+inline Floats sum_of_lanes(Floats values) {
+    for (int half = LANES / 2; half; half /= 2)
+        for (int lane = 0; lane < half; lane++) values[lane] += values[lane + half];
+    return Floats{} + values[0];
 }
 
 // `load` and `store` touch only the first `count` lanes, which may be fewer than none or more than all.

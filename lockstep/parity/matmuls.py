@@ -13,7 +13,7 @@ from lockstep.parity.findings import Finding, Kind, measure
 from lockstep.parity.tolerances import roundoff_of
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.recipes import PASSES, ROLES, quantized_passes
+from lockstep.precision.recipes import PASSES, ROLES, roundings
 from lockstep.precision.wrapper import PrecisionWrapper
 
 _SIZE = 128  # of every axis: a whole number of any preset's blocks
@@ -38,9 +38,9 @@ def matmul_findings(network: PrecisionWrapper) -> Iterator[Finding]:
     for step in clock.first_steps:
         clock.enter(step)
         for layer in network.layers.values():
-            casts = quantized_passes(layer.recipes[clock.phase])
+            recipe = layer.recipes[clock.phase]
             for name, actual in _results(layer, *operands.to(network.device)).items():
-                roundoffs = [roundoff_of(cast.format) for cast in casts.get(name, ())]
+                roundoffs = [roundoff_of(cast.format) for cast in roundings(recipe, name)]
                 yield from _faults(_place(layer, name), step, actual.float().cpu(), expected[name], roundoffs)
 
 

@@ -51,7 +51,9 @@ def tolerances_of(precision: Precision) -> Tolerances:
 
 
 def roundoff_of(format: Format) -> float:
-    """The largest relative error of rounding to the nearest normal value."""
+    """The largest relative error of rounding to the nearest normal value, or to an integer an eighth of the largest."""
+    if not format.exponent_bits:
+        return min(2.0 ** (2 - format.mantissa_bits), 0.25)
     return 2.0 ** -(format.mantissa_bits + 1)
 
 

@@ -20,8 +20,8 @@ from lockstep.precision.casts import (
     tensor_amax,
     transformed,
 )
-from lockstep.precision.formats import E4M3
-from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe
+from lockstep.precision.formats import E4M3, Format
+from lockstep.precision.recipes import GRADIENT, INPUT, PASSES, WEIGHT, Recipe, starting_cast
 from lockstep.precision.storage import FP8, Level, Packed, Stored, pack, unpack
 
 # A training step asks for the amax under delayed scaling, and otherwise for nothing.
@@ -91,23 +91,48 @@ class Arithmetic:
         dtype: torch.dtype,
     ) -> Product:
         casts = getattr(self.recipe, name)
-        if isinstance(casts, tuple) and self._is_native(left):
+        if start := starting_cast(self.recipe, name):
+            right = self._as_in_forward(right, PASSES[name][1], start, scaling)
+        if isinstance(casts, tuple) and self._is_native(left, *casts):
             return self._natively(name, (left, right), transposed, scaling, dtype)
         with torch.autocast(left.device.type, enabled=False):
             if not isinstance(casts, tuple):
                 turned = _turn(left, transposed[0]), _turn(right, transposed[1])
                 return Product(matmuls.unquantized(*turned, casts, dtype), {})
+            if not (casts[0].rounds and casts[1].rounds):  # hardware widens the one, and multiplies as without it
+                first = self._rounded(left, PASSES[name][0], casts[0], transposed[0], scaling)
+                second = self._rounded(right, PASSES[name][1], casts[1], transposed[1], scaling)
+                return Product(matmuls.unquantized(first, second, dtype, dtype), {})
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
             multiply = matmuls.scaled_mm if self.backend == "torch" or on_gpu else matmuls.emulated
             return Product(multiply(a, b, casts, dtype), {})
 
-    def _is_native(self, operand: Tensor) -> bool:
+    def _rounded(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> Tensor:
+        """The values that an operand's codes and scales stand for."""
+        matrix = _turn(operand, transposed)
+        if not cast.rounds:
+            return transformed(matrix, cast, scaling.key) if cast.transform else matrix
+        if self._is_native(matrix, cast):
+            described = self._for_the_kernel(operand, role, cast, transposed, scaling)
+            return native.rounded(described, scaling.key, path_for(self.kernel))
+        return self._quantize(operand, role, cast, transposed, scaling).dequantized()
+
+    def _as_in_forward(self, operand: Stored, role: int, cast: Cast, scaling: Scaling) -> Tensor:
+        """Round it again, which gives the same values, so that a layer saves nothing but its operands."""
+        with torch.autocast(unpack(operand).device.type, enabled=False):
+            rounded = self._rounded(operand, role, cast, False, scaling)
+            if not cast.transform:
+                return rounded
+            identity = torch.eye(unpack(operand).shape[-1], device=rounded.device)
+            return rounded @ transformed(identity, cast, scaling.key).mT
+
+    def _is_native(self, operand: Tensor, *casts: Cast) -> bool:
         """Sharded tensors know only torch's own operators, and an exported program must run without Lockstep."""
         if self.backend == "torch" or not operand.is_cpu or is_dtensor(operand) or torch.compiler.is_exporting():
             return False
-        return path_for(self.kernel) != REFERENCE
+        return all(native.takes(cast) for cast in casts) and path_for(self.kernel) != REFERENCE
 
     def _natively(
         self,
@@ -136,7 +161,7 @@ class Arithmetic:
 
     def _kernel_sees(self, role: int, cast: Cast) -> bool:
         """Whether the kernel gets the operand itself, and so can measure it."""
-        return not (native.has_own_transform(cast) or (role == WEIGHT and self.wide_level))
+        return not (native.has_own_transform(cast) or cast.from_forward or (role == WEIGHT and self.wide_level))
 
     def _as_used(self, operand: Stored, role: int) -> Stored:
         if role == WEIGHT and self.wide_level and self.wide_level.working:
@@ -156,16 +181,16 @@ class Arithmetic:
         """Measure what quantising does to an operand, in the first of its two matmuls that quantises it."""
         for name, side, transposed in _USES[role]:
             casts = getattr(self.recipe, name)
-            if not isinstance(casts, tuple):
+            if not isinstance(casts, tuple) or not casts[side].rounds:
                 continue
             cast = casts[side]
             matrix = _turn(operand, transposed)
-            if self._is_native(matrix) and self._kernel_sees(role, cast):
+            if self._is_native(matrix, cast) and self._kernel_sees(role, cast):
                 described = self._for_the_kernel(operand, role, cast, transposed, scaling)
                 return native.readings(described, scaling.key, path_for(self.kernel))
             quantized = self._quantize(operand, role, cast, transposed, scaling)
-            exact = blocked(transformed(matrix, cast), cast.block)
-            return torch.stack([matrix.abs().amax().float(), *_damage(exact, quantized, cast.format.largest)])
+            exact = blocked(transformed(matrix, cast, scaling.key), cast.block)
+            return torch.stack([matrix.abs().amax().float(), *_damage(exact, quantized, cast.format)])
         amax = unpack(operand).abs().amax().float()
         return torch.stack([amax, *(torch.full_like(amax, value) for value in (1, 0, 0, _EXACT_DB))])
 
@@ -184,7 +209,7 @@ def _turn(operand: Stored, transposed: bool) -> Tensor:
     return unpack(operand).mT if transposed else unpack(operand)
 
 
-def _damage(exact: Tensor, quantized: QuantizedOperand, largest: float) -> tuple[Tensor, ...]:
+def _damage(exact: Tensor, quantized: QuantizedOperand, format: Format) -> tuple[Tensor, ...]:
     """Compute the scale, the saturated and flushed shares, and the signal-to-noise ratio in dB."""
     values = quantized.values
     inverse_scale = quantized.inverse_scale
@@ -192,7 +217,8 @@ def _damage(exact: Tensor, quantized: QuantizedOperand, largest: float) -> tuple
     amax = size.amax()
     count = _count(size)
     # The slack keeps an amax that was scaled to the largest value, and landed one fp32 digit above, from counting.
-    beyond = (size - inverse_scale * (largest * (1 + 2.0**-20))).relu() * inverse_scale.sign()
+    lowest, largest = (inverse_scale * (end * (1 + 2.0**-20)) for end in (format.lowest, format.largest))
+    beyond = torch.maximum(exact - largest, lowest - exact).relu() * inverse_scale.sign()
     rounded = values * inverse_scale
     saturated, flushed = (part / count.clamp(min=1) for part in (_count(beyond), count - _count(rounded.abs())))
     signal, noise = ((t / amax).square().sum() for t in (size, rounded - exact))

@@ -13,13 +13,24 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.precision import stochastic
-from lockstep.precision.formats import FP32_MAX, Format, round_to
-from lockstep.precision.scales import SCALE_RULES
+from lockstep.precision.formats import FP32, FP32_MAX, Format, is_fp32, round_to
+from lockstep.precision.rotations import RandomHadamard, random_hadamard
+from lockstep.precision.scales import (
+    AMAX_RULES,
+    COMPARING,
+    FOUR_OVER_SIX_MSE,
+    MS_EDEN,
+    Scales,
+    by_own_rule,
+    four_over_six,
+    ms_eden,
+)
 
 Block = tuple[int | None, int | None]
 TENSOR: Block = (None, None)
 ROW: Block = (1, None)
 DELAYED = "delayed"  # the one scale rule with a state, which `History` keeps
+SCALE_RULES = (DELAYED, *AMAX_RULES, *COMPARING, MS_EDEN)  # in the order of cast.h
 NO_HISTORY = 0.0  # the delayed scale of a tensor that no step has seen, which is scaled by its own amax
 
 
@@ -30,9 +41,12 @@ class Cast:
     Args:
         format: What the scaled values are rounded to.
         block: The rows, and the values along the matmul's inner dimension, that share a scale. None is a whole axis.
-        scale: "exact", "power_of_two", "mx_ceil", "mx_floor", "two_level" or, with one scale a tensor, "delayed".
+        scale: The name of a scale rule, or a function of the blocks and the format that returns what each block is
+            multiplied by. It gets each block's values along the last axis, padded with zeros.
         stochastic: Whether to round stochastically, and not to the nearest even value.
-        transform: An orthogonal map of the last axis, applied first. Both operands of a matmul need the same.
+        transform: An orthogonal map of the last axis, or a `RandomHadamard`, applied first. Both operands of a matmul
+            need the same.
+        from_forward: In a backward matmul, whether to start from the input or weight as the forward matmul rounded it.
 
     Example:
         >>> mxfp6 = Cast(Format(exponent_bits=3, mantissa_bits=2), block=(1, 32), scale="mx_ceil")
@@ -40,9 +54,10 @@ class Cast:
 
     format: Format
     block: Block = TENSOR
-    scale: str = "exact"
+    scale: str | Callable[[Tensor, Format], Tensor] = "exact"
     stochastic: bool = False
-    transform: Callable[[Tensor], Tensor] | None = None
+    transform: Callable[[Tensor], Tensor] | RandomHadamard | None = None
+    from_forward: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, Format):
@@ -50,10 +65,29 @@ class Cast:
         is_pair = isinstance(self.block, tuple) and len(self.block) == 2
         if not is_pair or not all(size is None or (isinstance(size, int) and size > 0) for size in self.block):
             raise UserError(f"block is a pair of sizes or None, such as (1, 32), not {self.block!r}.")
-        if self.scale != DELAYED and self.scale not in SCALE_RULES:
-            raise UserError(f"There is no scale rule {self.scale!r}. Use one of {', '.join([*SCALE_RULES, DELAYED])}.")
+        if not callable(self.scale) and self.scale not in SCALE_RULES:
+            raise UserError(f"There is no scale rule {self.scale!r}. Use a function, or {', '.join(SCALE_RULES)}.")
         if self.scale == DELAYED and (self.block != TENSOR or self.transform):
             raise UserError("Delayed scaling has one scale for an untransformed tensor. Drop block and transform.")
+        if not self.rounds and (self.block != TENSOR or self.scale != "exact" or self.stochastic):
+            raise UserError("An unquantised operand has no blocks, scales or rounding. Give the Cast a smaller format.")
+        if self.scale in (*COMPARING, MS_EDEN) and (self.stochastic or None in self.block):
+            raise UserError(f"{self.scale} rounds small blocks to nearest. Use block=(1, 16) and stochastic=False.")
+        run = self.transform.size if isinstance(self.transform, RandomHadamard) else 0
+        if self.scale == MS_EDEN and (not run or self.block[0] != 1 or run % (self.block[1] or 1)):
+            raise UserError("ms_eden needs blocks that divide a rotation: block=(1, 16), transform=RandomHadamard().")
+
+    @property
+    def rounds(self) -> bool:
+        return not is_fp32(self.format)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it needs a key."""
+        return self.stochastic or isinstance(self.transform, RandomHadamard)
+
+
+UNQUANTIZED = Cast(FP32)
 
 
 class QuantizedOperand(NamedTuple):
@@ -63,6 +97,7 @@ class QuantizedOperand(NamedTuple):
     inverse_scale: Tensor  # one number, or [..., row blocks, 1, inner blocks, 1]
     rows: int  # without the padding
     inner: int
+    unit: Tensor | None = None  # as in `Scales`
 
     def unblocked(self, blocks: Tensor) -> Tensor:
         if not self.inverse_scale.ndim:
@@ -74,10 +109,13 @@ class QuantizedOperand(NamedTuple):
 
     def transposed(self) -> "QuantizedOperand":
         """Of an operand with one scale."""
-        return QuantizedOperand(self.values.mT, self.inverse_scale, self.inner, self.rows)
+        return QuantizedOperand(self.values.mT, self.inverse_scale, self.inner, self.rows, self.unit)
 
 
-def transformed(operand: Tensor, cast: Cast) -> Tensor:
+def transformed(operand: Tensor, cast: Cast, key: Tensor | None = None) -> Tensor:
+    if isinstance(cast.transform, RandomHadamard):
+        assert key is not None
+        return random_hadamard(operand.float(), cast.transform.size, key)
     return cast.transform(operand.float()) if cast.transform else operand.float()
 
 
@@ -105,35 +143,34 @@ def quantize_operand(
     operand: Tensor, cast: Cast, delayed_scale: Tensor | None = None, key: Tensor | None = None, number: int = 0
 ) -> QuantizedOperand:
     """`key` and the operand's `number` among those of its layer choose the noise of stochastic rounding."""
-    matrix = transformed(operand, cast)
+    matrix = transformed(operand, cast, key)
     blocks = blocked(matrix, cast.block)
     amax = tensor_amax(blocks) if cast.block == TENSOR else blocks.detach().abs().amax((-3, -1), keepdim=True)
-    if cast.scale == DELAYED:
-        assert delayed_scale is not None
-        scale = torch.where(delayed_scale == NO_HISTORY, SCALE_RULES["exact"](amax, cast.format)[0], delayed_scale)
-        inverse_scale = 1 / scale
-    else:
-        scale, inverse_scale = SCALE_RULES[cast.scale](amax, cast.format)
+    scale, inverse_scale, unit = _scales(blocks, amax, cast, delayed_scale, key, number)
     noise = None
     if cast.stochastic:
         assert key is not None
         noise = blocked(stochastic.noise(key, number, *matrix.shape[-2:]), cast.block)
     values = round_to(cast.format, blocks * scale, noise)
     # Rounding saturates, which would hide a real overflow from the loss scaler. The inverse scale carries it.
-    return QuantizedOperand(values, torch.where(amax <= FP32_MAX, inverse_scale, torch.nan), *matrix.shape[-2:])
+    inverse_scale = torch.where(amax <= FP32_MAX, inverse_scale, torch.nan)
+    return QuantizedOperand(values, inverse_scale, matrix.shape[-2], matrix.shape[-1], unit)
 
 
-_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)  # TransformerEngine's
-_HADAMARD = torch.tensor(
-    [[sign * (-1) ** (row & column).bit_count() / 4 for column in range(16)] for row, sign in enumerate(_SIGNS)],
-    dtype=torch.float32,
-    device="cpu",
-)
-
-
-def hadamard(matrix: Tensor) -> Tensor:
-    """Rotate each run of 16 values, which spreads an outlier over its block."""
-    if matrix.shape[-1] % 16:
-        matrix = F.pad(matrix, (0, -matrix.shape[-1] % 16))
-    runs = matrix.reshape(-1, 16)  # one matmul, where a transposed operand would take one for each of its rows
-    return (runs @ _HADAMARD.to(matrix.device, non_blocking=True)).reshape(matrix.shape)
+def _scales(
+    blocks: Tensor, amax: Tensor, cast: Cast, delayed_scale: Tensor | None, key: Tensor | None, number: int
+) -> Scales:
+    if not isinstance(cast.scale, str):
+        return by_own_rule(cast.scale, blocks, amax, cast.format)
+    if cast.scale == DELAYED:
+        assert delayed_scale is not None
+        scale = torch.where(delayed_scale == NO_HISTORY, AMAX_RULES["exact"](amax, cast.format).scale, delayed_scale)
+        return Scales(scale, 1 / scale)
+    if cast.scale in COMPARING:
+        return four_over_six(blocks, amax, cast.format, squared=cast.scale == FOUR_OVER_SIX_MSE)
+    if cast.scale == MS_EDEN:
+        assert key is not None
+        assert isinstance(cast.transform, RandomHadamard)
+        noise = stochastic.noise(key, number, amax.shape[-4], amax.shape[-2])
+        return ms_eden(blocks, amax, cast.format, cast.transform.size, noise[:, None, :, None])
+    return AMAX_RULES[cast.scale](amax, cast.format)

@@ -1,4 +1,4 @@
-"""Small floats, and rounding to them without leaving fp32."""
+"""Small floats and integers, and rounding to them without leaving fp32."""
 
 from dataclasses import dataclass, field
 
@@ -9,21 +9,24 @@ from lockstep.core.errors import UserError
 
 FP32_MAX = torch.finfo(torch.float32).max
 _EXPONENT_MASK = 0x7F800000
-_FP32_MANTISSA_BITS = 23
+_FP32_EXPONENT_BITS, _FP32_MANTISSA_BITS = 8, 23
 
 
 @dataclass(frozen=True, init=False)
 class Format:
-    """A signed floating-point format with subnormals and IEEE 754's exponent bias.
+    """A signed floating-point format with subnormals and IEEE 754's exponent bias, or one of integers.
 
     Args:
-        exponent_bits: From 1 to 6.
+        exponent_bits: Up to 6. With none, the values are integers in two's complement.
         mantissa_bits: From 0 to 10.
         largest: The largest finite value, if the format gives up its highest codes for infinity or NaN.
 
     Example:
         >>> Format(exponent_bits=3, mantissa_bits=2).largest  # OCP's FP6 E3M2
         28.0
+        >>> int8 = Format(exponent_bits=0, mantissa_bits=7)
+        >>> int8.lowest, int8.largest
+        (-128.0, 127.0)
     """
 
     exponent_bits: int
@@ -35,12 +38,14 @@ class Format:
     def __init__(
         self, exponent_bits: int, mantissa_bits: int, largest: float | None = None, *, _largest: int | None = None
     ) -> None:
-        if exponent_bits not in range(1, 7) or mantissa_bits not in range(11):
+        bits = (exponent_bits, mantissa_bits)
+        is_small = exponent_bits in range(7) and mantissa_bits in range(11) and any(bits)
+        if not is_small and bits != (_FP32_EXPONENT_BITS, _FP32_MANTISSA_BITS):
             raise UserError(
-                "A Format has 1 to 6 exponent bits and 0 to 10 mantissa bits, "
+                "A Format has up to 6 exponent bits and up to 10 mantissa bits, and at least one of either, "
                 f"not {exponent_bits!r} and {mantissa_bits!r}."
             )
-        highest = _largest or (2 ** (mantissa_bits + 1) - 1) * 2 ** (2**exponent_bits - 2)
+        highest = _largest or int((2 ** (mantissa_bits + 1) - 1) * 2 ** (2**exponent_bits - 2))
         vars(self).update(exponent_bits=exponent_bits, mantissa_bits=mantissa_bits, _largest=highest)
         if largest is not None:
             nearest = round_to(self, torch.tensor(float(largest), dtype=torch.float32, device="cpu")).item()
@@ -52,8 +57,30 @@ class Format:
     def largest(self) -> float:
         return self._largest * smallest_normal(self) / 2**self.mantissa_bits
 
+    @property
+    def lowest(self) -> float:
+        is_twos_complement = not self.exponent_bits and self._largest == 2**self.mantissa_bits - 1
+        return -self.largest - 1 if is_twos_complement else -self.largest
+
+    def round(self, values: Tensor) -> Tensor:
+        """Round to the nearest value of the format, as a scale rule may do to compare its choices.
+
+        Args:
+            values: A tensor of floats.
+
+        Returns:
+            An fp32 tensor. Ties go to the even value, and values beyond the range to its ends.
+        """
+        return values.float() if is_fp32(self) else round_to(self, values.float())
+
+
+def is_fp32(format: Format) -> bool:
+    return format.mantissa_bits == _FP32_MANTISSA_BITS
+
 
 def smallest_normal(format: Format) -> float:
+    if not format.exponent_bits:  # all values are subnormal, and 1 apart
+        return 2.0**format.mantissa_bits
     return 2.0 ** (2 - 2 ** (format.exponent_bits - 1))
 
 
@@ -62,7 +89,7 @@ def round_to(format: Format, values: Tensor, noise: Tensor | None = None) -> Ten
 
     With `noise`, uniform between -0.5 and 0.5, it picks either neighbour with the odds that leave no bias.
     """
-    values = values.clamp(-format.largest, format.largest)
+    values = values.clamp(format.lowest, format.largest)
     binade = floor_power_of_two(values).clamp(min=smallest_normal(format))
     if noise is not None:
         values = values + noise * (binade * 2.0**-format.mantissa_bits)
@@ -80,6 +107,9 @@ def floor_power_of_two(values: Tensor) -> Tensor:
 E4M3 = Format(4, 3, largest=448)
 E5M2 = Format(5, 2, largest=57344)
 E2M1 = Format(2, 1)
+INT8 = Format(0, 7)
+INT4 = Format(0, 3)
+FP32 = Format(_FP32_EXPONENT_BITS, _FP32_MANTISSA_BITS)  # stands for no rounding at all
 
 # torch 2.9 cannot vmap the reinterpretation in `floor_power_of_two`. It moves no axis.
 if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"):

@@ -44,7 +44,7 @@ class QuantizedLayer:
         self.recipes = [arithmetic.recipe for arithmetic in phases]
         casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
         self._delayed = any(cast.scale == DELAYED for cast in casts)
-        self._stochastic = any(cast.stochastic for cast in casts)
+        self._stochastic = any(cast.is_random for cast in casts)
 
     def stored_weight(self) -> Tensor | None:
         """The weight as the module stores it. None if it is computed at every access."""

@@ -50,7 +50,7 @@ def quantize(
 
     Args:
         model: Any module.
-        precision: "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4", or a `Recipe`.
+        precision: A name in `lockstep.precision.RECIPES`, such as "fp8", "mxfp8", "nvfp4" or "int8", or a `Recipe`.
         include: Shell patterns for the names of the layers to convert.
         exclude: Patterns for those to leave alone.
         rules: Dicts that give some `layers` another `precision`, in some `passes` and `from_step` on.

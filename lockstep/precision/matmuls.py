@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.precision.casts import ROW, TENSOR, Block, Cast, QuantizedOperand
 from lockstep.precision.formats import E4M3, E5M2, Format
 from lockstep.precision.recipes import MX_BLOCK
+from lockstep.precision.scales import TWO_LEVELS
 
 CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
 _HAS_BLOCKWISE = hasattr(F, "scaled_mm") and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -16,7 +17,8 @@ _HAS_BLOCKWISE = hasattr(F, "scaled_mm") and tuple(map(int, (torch.version.cuda 
 # row-major, which CUDA refuses. 2.14 is the oldest seen to do both right.
 PUBLIC_MATMUL = torch.__version__ >= "2.14"
 _BF16_MANTISSA_BITS = 7
-_POWERS_OF_TWO = ("power_of_two", "mx_ceil", "mx_floor")
+_MX_RULES = ("mx_ceil", "mx_floor")
+_POWERS_OF_TWO = ("power_of_two", *_MX_RULES)
 _ALIGNMENT = 16
 _MX, _RUN, _TILE = (1, MX_BLOCK), (1, 128), (128, 128)
 # For the blocks of the two operands, the first compute capability that multiplies them, and the first that does not.
@@ -43,7 +45,7 @@ def emulated(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast],
 
 def _fits_bf16(cast: Cast) -> bool:
     """Whether bf16 holds every value that the cast gives, but for a scale that can wait until after the matmul."""
-    if cast.scale == "two_level":  # the product of two significands has the bits of both
+    if cast.scale in TWO_LEVELS:  # the product of two significands has the bits of both
         return cast.format.mantissa_bits + E4M3.mantissa_bits + 1 <= _BF16_MANTISSA_BITS
     is_exact = cast.scale in _POWERS_OF_TWO or cast.block in (TENSOR, ROW)
     return is_exact and cast.format.mantissa_bits <= _BF16_MANTISSA_BITS
@@ -60,9 +62,7 @@ def _in_bf16(operand: QuantizedOperand, cast: Cast) -> tuple[Tensor, Tensor]:
     if cast.block in (TENSOR, ROW):
         column = inverse_scale.view(1, 1) if cast.block == TENSOR else inverse_scale[..., 0, 0]
         return operand.unblocked(values).bfloat16(), column
-    unit = inverse_scale.new_ones(())
-    if cast.scale == "two_level":  # the tensor's scale, by which the largest block's factor is E4M3's largest value
-        unit = (inverse_scale.amax() / E4M3.largest).clamp(min=torch.finfo(torch.float32).tiny)
+    unit = inverse_scale.new_ones(()) if operand.unit is None else operand.unit
     return operand.unblocked(values * (inverse_scale / unit)).bfloat16(), unit.view(1, 1)
 
 
@@ -103,7 +103,7 @@ def obstacle(casts: tuple[Cast, Cast], device: torch.device, dtype: torch.dtype)
     blocks = (left.block, right.block)
     if not (_dtype(left.format) and _dtype(right.format)):
         return "formats other than E4M3 and E5M2 are emulated on every device"
-    mx_scales = left.scale.startswith("mx_") and right.scale.startswith("mx_")
+    mx_scales = left.scale in _MX_RULES and right.scale in _MX_RULES
     e5m2_fits = right.format == E4M3 and (left.format == E4M3 or blocks != (_MX, _MX))
     if blocks not in _CAPABILITIES or (left.block == _MX and not mx_scales) or not e5m2_fits:
         return "torch has no matmul for these blocks, scales and formats"

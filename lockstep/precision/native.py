@@ -16,11 +16,13 @@ from torch import Tensor
 
 from lockstep.core.trees import tree_map
 from lockstep.native.build import ONEDNN, library
-from lockstep.precision.casts import DELAYED, Cast, hadamard, transformed
+from lockstep.precision.casts import SCALE_RULES, Cast, transformed
 from lockstep.precision.formats import smallest_normal
+from lockstep.precision.rotations import RandomHadamard, hadamard
+from lockstep.precision.scales import COMPARING, MS_EDEN
 
-_RULES = (DELAYED, "exact", "power_of_two", "mx_ceil", "mx_floor", "two_level")  # in the order of cast.h
-_ARGUMENT = struct.Struct("P8q3f7iPqPq")  # quantized_matmul.cpp's
+_ARGUMENT = struct.Struct("P8q4f7iPqPq")  # quantized_matmul.cpp's
+_FIXED_ROTATION, _RANDOM_ROTATION = 16, 128  # rotations.h's
 _READINGS = 5  # readings.h's
 _LONGEST_BLOCK = 2**31 - 1
 # at::native::cpublas::brgemm for bf16, and brgemm_release
@@ -40,6 +42,15 @@ class Operand(NamedTuple):
     noise_is_transposed: bool = False
 
 
+def takes(cast: Cast) -> bool:
+    """Whether the kernel has this cast. It has rotations and the rules that read whole blocks in their usual sizes."""
+    if not cast.rounds or not isinstance(cast.scale, str):
+        return False
+    if isinstance(cast.transform, RandomHadamard) and cast.transform.size != _RANDOM_ROTATION:
+        return False
+    return cast.block in ((1, 16), (16, 16)) or cast.scale not in (*COMPARING, MS_EDEN)
+
+
 def matmul(a: Operand, b: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
     """a @ b.T in fp32, and the amaxes of the two. A transform of the user's own runs in torch, before both."""
     matrices = _matrix(a), _matrix(b)
@@ -51,18 +62,33 @@ def readings(operand: Operand, key: Tensor | None, path: str) -> Tensor:
     return _cast_readings(_matrix(operand), _scale(operand), key, _numbers(operand), path, 0)
 
 
+def rounded(operand: Operand, key: Tensor | None, path: str) -> Tensor:
+    """An operand's codes times their inverse scales."""
+    return _rounded(_matrix(operand), _scale(operand), key, _numbers(operand), _rotation(operand.cast), path, 0)
+
+
 def has_own_transform(cast: Cast) -> bool:
-    return cast.transform is not None and cast.transform is not hadamard
+    return cast.transform is not None and not _rotation(cast)
+
+
+def _rotation(cast: Cast) -> int:
+    """How many values the kernel rotates together."""
+    if isinstance(cast.transform, RandomHadamard):
+        return cast.transform.size
+    return _FIXED_ROTATION if cast.transform is hadamard else 0
+
+
+def _columns(matrix: Tensor, rotation: int) -> int:
+    return matrix.shape[-1] + (-matrix.shape[-1] % rotation if rotation else 0)
 
 
 def codes_and_scales(operand: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
     """The codes that `matmul` multiplies, and the inverse scale of each, for comparing with the reference's."""
     matrix = _matrix(operand)
-    columns = matrix.shape[-1] + (-matrix.shape[-1] % 16 if operand.cast.transform is hadamard else 0)
+    columns = _columns(matrix, _rotation(operand.cast))
     codes, inverse_scales = matrix.new_empty(2, *matrix.shape[:-1], columns)
     argument = _argument(matrix, _numbers(operand), _scale(operand), key, 0)
-    results = _address(codes), _address(inverse_scales), ctypes.c_int64(columns)
-    library(path).codes_and_scales(argument, *results, torch.get_num_threads())
+    library(path).codes_and_scales(argument, _address(codes), _address(inverse_scales), torch.get_num_threads())
     return codes, inverse_scales
 
 
@@ -82,9 +108,9 @@ def _numbers(operand: Operand) -> list[float]:
     cast = operand.cast
     format = cast.format
     block = [min(size or 0, _LONGEST_BLOCK) for size in cast.block]
-    flags = [cast.transform is hadamard, cast.stochastic, operand.number, operand.noise_is_transposed]
-    whole = [float(number) for number in (*block, _RULES.index(cast.scale), *flags)]
-    return [format.largest, smallest_normal(format), 2.0**-format.mantissa_bits, *whole]
+    flags = [_rotation(cast), cast.stochastic, operand.number, operand.noise_is_transposed]
+    whole = [float(number) for number in (*block, SCALE_RULES.index(cast.scale), *flags)]
+    return [format.lowest, format.largest, smallest_normal(format), 2.0**-format.mantissa_bits, *whole]
 
 
 def _argument(matrix: Tensor, cast: Sequence[float], scale: Tensor | None, key: Tensor | None, stacked: int) -> bytes:
@@ -98,7 +124,7 @@ def _argument(matrix: Tensor, cast: Sequence[float], scale: Tensor | None, key: 
         (0, 0) if each is None else (each.data_ptr(), each.stride(0) if stacked else 0) for each in (scale, key)
     ]
     return _ARGUMENT.pack(
-        matrix.data_ptr(), *shape, *strides, *cast[:3], *map(int, cast[3:]), *by_member[0], *by_member[1]
+        matrix.data_ptr(), *shape, *strides, *cast[:4], *map(int, cast[4:]), *by_member[0], *by_member[1]
     )
 
 
@@ -159,6 +185,26 @@ def _read(
     return found
 
 
+def _empty_rounded(matrix: Tensor, *others: Any) -> Tensor:
+    rotation = others[-3]
+    return matrix.new_empty(*matrix.shape[:-1], _columns(matrix, rotation))
+
+
+def _round(
+    matrix: Tensor,
+    scale: Tensor | None,
+    key: Tensor | None,
+    cast: Sequence[float],
+    rotation: int,
+    path: str,
+    stacked: int,
+) -> Tensor:
+    values = _empty_rounded(matrix, rotation, path, stacked)
+    argument = _argument(matrix, cast, scale, key, stacked)
+    _check(library(path).rounded(argument, _address(values), torch.get_num_threads()), matrix)
+    return values
+
+
 def _vmapped(operator: Callable[..., Any], info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
     """Every tensor gets an axis of members, which takes in that of an inner vmap."""
     *others, stacked = arguments
@@ -189,6 +235,11 @@ _quantized_matmul = _register(
     "float[] cast_b, str path, int stacked) -> (Tensor, Tensor)",
     _multiply,
     _empty_product,
+)
+_rounded = _register(
+    "rounded(Tensor matrix, Tensor? scale, Tensor? key, float[] cast, int rotation, str path, int stacked) -> Tensor",
+    _round,
+    _empty_rounded,
 )
 _cast_readings = _register(
     "cast_readings(Tensor matrix, Tensor? scale, Tensor? key, float[] cast, str path, int stacked) -> Tensor",

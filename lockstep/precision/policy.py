@@ -70,7 +70,7 @@ class Precision:
 
     @property
     def stochastic(self) -> bool:
-        return any(cast.stochastic for casts in self.matmuls for cast in casts)
+        return any(cast.is_random for casts in self.matmuls for cast in casts)
 
     def as_in_format_2(self) -> "Precision":
         """That of a stored training which has fewer layers than this would convert, and so goes on with them."""

@@ -126,7 +126,7 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     if counted:
         members = replace(members, info=replace(info, calls=counted.calls))
     notes += _findings(info, task)
-    if world.size > 1 and any(cast.scale != DELAYED for casts in members.precision.matmuls for cast in casts):
+    if world.size > 1 and any(cast.rounds and cast.scale != DELAYED for cast, _ in members.precision.matmuls):
         notes.append("Each rank takes its scales from its own samples, as a micro-batch does, and so rounds otherwise.")
 
     values = batch_size * math.prod(data.input_shape)

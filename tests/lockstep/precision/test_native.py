@@ -14,16 +14,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lockstep import quantize
 from lockstep.core.trees import leaves
 from lockstep.native import build
-from lockstep.precision import Cast, Format, Recipe, native, state_dict
+from lockstep.precision import UNQUANTIZED, Cast, Format, RandomHadamard, Recipe, native, state_dict
 from lockstep.precision.arithmetic import Arithmetic, Scaling
-from lockstep.precision.casts import DELAYED, NO_HISTORY, ROW, TENSOR, hadamard, quantize_operand
+from lockstep.precision.casts import DELAYED, NO_HISTORY, ROW, TENSOR, quantize_operand
 from lockstep.precision.formats import E2M1, E4M3, E5M2
 from lockstep.precision.recipes import RECIPES, quantized_passes
-from lockstep.precision.scales import SCALE_RULES
+from lockstep.precision.rotations import hadamard
+from lockstep.precision.scales import AMAX_RULES, COMPARING, MS_EDEN
 from tests.lockstep.precision.layer import SUMMATION
 from tests.support import distance
 
-PRESETS = [casts for recipe in RECIPES.values() for casts in quantized_passes(recipe).values()]
+MATMULS = [casts for recipe in RECIPES.values() for casts in quantized_passes(recipe).values()]
+PRESETS = [tuple(replace(cast, from_forward=False) for cast in casts) for casts in MATMULS if casts[0].rounds]
 SIZES = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 48, 65, 100, 129, 200]
 ROTATION = hadamard(torch.eye(16))
 CASES = 400
@@ -56,15 +58,21 @@ def reversed_axis(matrix):
 def some_casts(rng):
     if rng.random() < 0.5:
         return rng.choice(PRESETS)
-    transform = rng.choice([None, None, None, hadamard, reversed_axis])
+    transform = rng.choice([None, None, None, hadamard, reversed_axis, RandomHadamard(128)])
 
     def cast():
-        format = rng.choice([E4M3, E5M2, E2M1, Format(rng.randint(1, 6), rng.randint(0, 10))])
+        format = rng.choice(
+            [E4M3, E5M2, E2M1, Format(rng.randint(1, 6), rng.randint(0, 10)), Format(0, rng.randint(1, 10))]
+        )
+        if rng.random() < 0.15:
+            return Cast(format, rng.choice([(1, 16), (16, 16)]), rng.choice(COMPARING), transform=transform)
+        if isinstance(transform, RandomHadamard) and rng.random() < 0.3:
+            return Cast(format, (1, 16), MS_EDEN, transform=transform)
         if not transform and rng.random() < 0.15:
             return Cast(format, scale=DELAYED, stochastic=rng.random() < 0.3)
         sides = [1, 1, 1, 2, 3, 16, 24, None], [1, 2, 5, 16, 32, 48, 64, 128, 256, None]
         block = rng.choice([TENSOR, ROW, *[tuple(map(rng.choice, sides))] * 4])
-        return Cast(format, block, rng.choice(list(SCALE_RULES)), rng.random() < 0.3, transform)
+        return Cast(format, block, rng.choice(list(AMAX_RULES)), rng.random() < 0.3, transform)
 
     return cast(), cast()
 
@@ -140,7 +148,9 @@ def check_product(operands, key, path):
         scale = 1
     exact, size = a @ b.mT * scale, a.abs() @ b.abs().mT * scale
     # Each addition may round by half a unit in the last place, and such errors add up like a random walk.
-    error = (4 + a.shape[-1] ** 0.5) * 2**-23 * size + a.shape[-1] * 2**-149
+    # But one value that is rotated becomes many equal terms, whose errors are alike.
+    roundings = a.shape[-1] / 2 if operands[0].matrix.shape[-1] == 1 else a.shape[-1] ** 0.5
+    error = (4 + roundings) * 2**-23 * size + a.shape[-1] * 2**-149
     in_range = size < 3e38
     assert ((product - exact).abs() <= error)[in_range].all()
     assert product[exact.isnan() & size.isnan()].isnan().all()
@@ -152,9 +162,9 @@ def test_codes_and_scales_have_the_references_bits(path):
     for seed in range(CASES):
         operands, key = some_operands(seed)
         for operand in operands:
-            for ours, theirs in zip(
-                native.codes_and_scales(operand, key, path), by_reference(operand, key), strict=True
-            ):
+            codes, inverse_scales = by_reference(operand, key)
+            found = *native.codes_and_scales(operand, key, path), native.rounded(operand, key, path)
+            for ours, theirs in zip(found, (codes, inverse_scales, codes * inverse_scales), strict=True):
                 assert bits(ours).equal(bits(theirs)), (seed, operand.cast)
 
 
@@ -175,7 +185,8 @@ def test_health_readings_are_the_references(path):
             return Arithmetic(Recipe(casts), "emulated", kernel=kernel).readings(operands, scaling, 5, {})  # noqa: B023
 
         ours, theirs = readings(path, (a.cast, b.cast)), readings("reference", (in_order(a.cast), in_order(b.cast)))
-        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6, equal_nan=True, msg=f"{seed}: {ours} {theirs}")
+        least = torch.tensor([1, 1, 1, 1, 10]) * 1e-6  # a ratio that is off by 1e-6 is off by 4e-6 dB, also near 0 dB
+        assert (((ours - theirs).abs() <= least + 1e-5 * theirs.abs()) | (bits(ours) == bits(theirs))).all(), seed
 
 
 @pytest.mark.parametrize("sizes", [(300, 530, 1100), (5, 3, 20011), (4001, 9, 30)])
@@ -220,7 +231,7 @@ class Calls(TorchDispatchMode):
         self.paths = []
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function is torch.ops.lockstep.quantized_matmul.default:
+        if function.namespace == "lockstep":
             self.paths.append(arguments[-2])
         return function(*arguments, **options or {})
 
@@ -233,7 +244,12 @@ OWN = {
     "six bits": Recipe.of(Cast(Format(3, 2), (2, 24), "exact"), gradient=Cast(Format(5, 9), ROW, "mx_floor", True)),
     "one stochastic scale": Recipe.of(Cast(E4M3, stochastic=True)),
     "own transform": Recipe.of(Cast(E4M3, (1, 32), "mx_ceil", transform=reversed_axis)),
+    "rotated weights": Recipe(
+        tuple(replace(cast, transform=RandomHadamard()) for cast in RECIPES["int4_weights"].forward),
+        (UNQUANTIZED, replace(UNQUANTIZED, from_forward=True)),
+    ),
 }
+KERNEL_CALLS = {"quartet2": 5, "int4_weights": 2, "rotated weights": 2}  # in a step; otherwise one for each matmul
 
 
 def two_steps(recipe, layer, asked, monkeypatch):
@@ -256,19 +272,23 @@ def test_a_quantised_layer_trains_as_on_the_reference(path, name, layer, monkeyp
     with Calls() as calls:
         theirs, their_state = two_steps(recipe, layer, "reference", monkeypatch)
         ours, our_state = two_steps(recipe, layer, path, monkeypatch)
-    assert calls.paths == [path] * 6
+    assert calls.paths == [path] * 2 * KERNEL_CALLS.get(name, 3)
     assert max(map(distance, ours, theirs)) < SUMMATION
     assert all(our_state[key].equal(tensor) for key, tensor in their_state.items())
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8_current", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_current", "nvfp4", "quartet2"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_under_vmap_each_member_has_its_own_scales_and_noise(path, threads, name, shared):
     casts = RECIPES[name].weight_gradient
 
     def product(a, b, scale, key):
         left, right = native.Operand(a, casts[0], scale), native.Operand(b, casts[1], scale)
-        return *native.matmul(left, right, key, path), native.readings(left, key, path)
+        return (
+            *native.matmul(left, right, key, path),
+            native.readings(left, key, path),
+            native.rounded(right, key, path),
+        )
 
     sizes = 10 ** torch.linspace(-3, 3, 6).view(2, 3)
     a, b = torch.randn(2, 3, 2, 19, 40) * sizes[..., None, None, None], torch.randn(2, 3, 2, 5, 40)
@@ -285,7 +305,7 @@ def test_under_vmap_each_member_has_its_own_scales_and_noise(path, threads, name
 def test_the_compiler_takes_it_into_one_graph_for_any_size_and_format(path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_KERNEL", path)
     torch.compiler.reset()
-    for recipe in ("nvfp4", OWN["six bits"]):
+    for recipe in ("nvfp4", "quartet2", OWN["six bits"]):
         eager = quantize(nn.Linear(40, 24), recipe)
         compiled = torch.compile(copy.deepcopy(eager), backend="aot_eager", fullgraph=True, dynamic=True)
         for x in (torch.randn(9, 40), torch.randn(33, 40)):
