@@ -49,6 +49,8 @@ def dynamic(initial=2.0**16):
 
 
 PRECISIONS = {name: precision_named(name, torch.device("cpu")) for name in ("fp32", *HALVES, *RECIPES)}
+# For costly tests. These two differ from nvfp4 and fp8_rowwise only in their formats and scale rules.
+KINDS = {name: each for name, each in PRECISIONS.items() if name not in ("nvfp4_4over6", "int8")}
 
 
 def precision(name, around=None, level=None, **changes):

@@ -19,7 +19,7 @@ from lockstep.precision.policy import precision_named
 from lockstep.precision.recipes import RECIPES
 from lockstep.precision.stochastic import rounding_seed
 from tests import fake_cuda, support
-from tests.library import ADAMW, LAMB, MLP, PRECISIONS, SGD, SHAPE, dynamic, images, precision, trained
+from tests.library import ADAMW, KINDS, LAMB, MLP, SGD, SHAPE, dynamic, images, precision, trained
 from tests.support import advance, distance, snapshot, updates
 
 CUDA = fake_cuda.DEVICE
@@ -41,7 +41,7 @@ def on_cpu(tensors):
 
 
 @pytest.mark.parametrize("members", [1, 2])
-@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("name", KINDS)
 def test_a_step_moves_the_weights_and_never_waits(name, members):
     chosen = precision_named(name, CUDA)
     chosen = replace(chosen, loss_scaling=dynamic(64.0)) if chosen.loss_scaling.dynamic else chosen
@@ -139,6 +139,7 @@ def test_a_users_own_loop_never_waits(name):
 E3M2 = Format(3, 2)
 IN_BF16 = {**RECIPES, "exact rows": Recipe.of(Cast(E3M2, (1, None)))}
 NOT_IN_BF16 = {
+    "int4_weights": IN_BF16.pop("int4_weights"),  # whose inputs are fp32 here
     "exact blocks": Recipe.of(Cast(E3M2, (1, 16))),
     "ten bits": Recipe.of(Cast(Format(5, 10))),
     "two levels of five bits": Recipe.of(Cast(Format(2, 4), (1, 16), "two_level")),

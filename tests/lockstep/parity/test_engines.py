@@ -19,7 +19,7 @@ from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.parity.trainings import check_training
 from lockstep.replicas.layout import Group, Layout
 from tests import library
-from tests.library import BLOCKS, PLAIN_SGD, PRECISIONS, SPIRAL_MLP, precision, spirals, trained
+from tests.library import BLOCKS, KINDS, PLAIN_SGD, SPIRAL_MLP, precision, spirals, trained
 from tests.ranks import on_each
 from tests.support import LENET, MLP, VIT, cli, custom, parity, snapshot
 
@@ -39,14 +39,14 @@ def assert_has_parity(name, **options):
     assert report.passed, report
 
 
-@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("members", [1, 2])
 def test_an_mlp_in_every_precision(members, name):
     sgd = partial(PLAIN_SGD, lr=0.2)
     assert_has_parity(name, model=SPIRAL_MLP, optimizer=sgd, members=members, data=spirals(), batch_size=100)
 
 
-@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("name", KINDS)
 def test_a_sharded_matmul_in_every_precision(name):
     assert_has_parity(
         name,
@@ -63,7 +63,7 @@ def test_the_replication_experiment():
 
 
 @slow
-@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("name", KINDS)
 @pytest.mark.parametrize("model", ["lenet", "vit"])
 def test_the_other_models_in_every_precision(model, name):
     assert_passes(f"model={model} data=digits precision={name}")

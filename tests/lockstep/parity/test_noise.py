@@ -16,19 +16,7 @@ from lockstep.precision import casts
 from lockstep.precision.arithmetic import Arithmetic
 from lockstep.precision.recipes import Recipe, Rule
 from lockstep.replicas.layout import Layout
-from tests.library import (
-    ADAMW,
-    CLASSES,
-    LENET,
-    MLP,
-    PLAIN_SGD,
-    PRECISIONS,
-    SPIRAL_MLP,
-    VIT,
-    precision,
-    spirals,
-    trained,
-)
+from tests.library import ADAMW, CLASSES, KINDS, LENET, MLP, PLAIN_SGD, SPIRAL_MLP, VIT, precision, spirals, trained
 from tests.lockstep.parity.test_engines import scaled_gradient
 from tests.ranks import on_each
 from tests.support import LENET as LENET_CONFIG
@@ -42,7 +30,7 @@ RULES = [
     {"passes": ["forward"], "precision": "bf16", "from_step": 3},
     {"layers": "*", "passes": ["weight_gradient"], "precision": "mxfp8", "from_step": 6},
 ]
-EVERY = PRECISIONS | {
+EVERY = KINDS | {
     "rules": precision("nvfp4", rules=tuple(map(Rule.parse, RULES))),
     "in bf16": precision("mxfp4", around="bf16"),
 }
@@ -98,7 +86,8 @@ def test_a_matmul_that_is_a_tenth_off_fails_though_the_plain_recipe_shares_it(na
     monkeypatch.setattr(Arithmetic, matmul, faulty)
     report = check(name, steps=1)
     assert where(report) == ("matmul", "gradient", tensor, 1)
-    assert report.first.scale == pytest.approx(1.1, abs=0.02)
+    found = report.first  # which has no scale if the matmul is so fine that its error is too large already
+    assert (found.scale or 1 + found.relative) == pytest.approx(1.1, abs=0.02)
 
 
 @pytest.mark.parametrize("name", ["fp8", "nvfp4", "in bf16"])

@@ -96,3 +96,9 @@ def test_a_format_of_ones_own_rounds_as_ml_dtypes_does(bits, dtype):
     values = np.arange(-2048 * format.largest, 2048 * format.largest, dtype=np.float32) / 2048
     assert format.largest == ml_dtypes.finfo(dtype).max
     np.testing.assert_array_equal(round_to(format, torch.from_numpy(values)), values.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_format_without_an_exponent_rounds_to_integers_in_twos_complement(bits):
+    values = torch.arange(-300, 300, 0.25)
+    assert Format(0, bits - 1).round(values).equal(values.round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))

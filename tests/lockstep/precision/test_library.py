@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lockstep import UserError, precision, quantize
 from lockstep.core.world import World
-from lockstep.precision import Cast, Format, Recipe, casts, formats, library, recipes
+from lockstep.precision import Cast, Format, Recipe, casts, formats, library, recipes, rotations
 from lockstep.precision.recipes import RECIPES, Rule
 from tests import library as commands
 from tests import ranks
@@ -346,13 +346,19 @@ CAST = Cast(Format(3, 2))
         (lambda: quantize(nn.Conv1d(1, 1, 3), "fp8", convolutions=True)(torch.ones(1, 1, 2)), "does not fit"),
         (lambda: precision.state_dict(Net()), "was not quantised"),
         (lambda: precision.load_state_dict(quantize(Net(), "fp8"), {}), "not that of"),
-        (lambda: Format(8, 7), "1 to 6 exponent bits"),
+        (lambda: Format(8, 7), "up to 6 exponent bits"),
         (lambda: Format(2, 1, largest=8), "such as 6, not 8"),
         (lambda: Cast(Format(3, 2), 32), "a pair of sizes"),
         (lambda: Cast(Format(3, 2), scale="ceil"), "no scale rule"),
         (lambda: Cast(Format(3, 2), (1, 32), "delayed"), "one scale"),
+        (lambda: Format(0, 0), "at least one"),
+        (lambda: Cast(Format(2, 1), (1, 16), "four_over_six", stochastic=True), "to nearest"),
+        (lambda: Cast(Format(2, 1), (1, 16), "ms_eden"), "divide a rotation"),
+        (lambda: Cast(precision.UNQUANTIZED.format, (1, 16)), "has no blocks"),
+        (lambda: precision.RandomHadamard(48), "a power of two"),
+        (lambda: Recipe.of(Cast(Format(3, 2), from_forward=True)), "second cast of a backward matmul"),
         (lambda: Recipe(CAST), "a pair of Casts"),
-        (lambda: Recipe((CAST, Cast(Format(3, 2), transform=casts.hadamard))), "same transform"),
+        (lambda: Recipe((CAST, Cast(Format(3, 2), transform=rotations.hadamard))), "same transform"),
     ],
 )
 def test_a_bad_argument_gets_a_short_error(mistake, message):
@@ -360,9 +366,9 @@ def test_a_bad_argument_gets_a_short_error(mistake, message):
         mistake()
 
 
-@pytest.mark.parametrize("module", [library, formats, casts, recipes])
+@pytest.mark.parametrize("module", [library, formats, casts, recipes, rotations])
 def test_the_examples_in_the_docstrings_run(module):
-    result = doctest.testmod(module, extraglobs={"Cast": Cast, "Format": Format})
+    result = doctest.testmod(module, extraglobs={"Cast": Cast, "Format": Format, "UNQUANTIZED": precision.UNQUANTIZED})
     assert (result.failed, result.attempted > 0) == (0, True)
 
 

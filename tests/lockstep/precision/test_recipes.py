@@ -139,7 +139,7 @@ def test_saturation_hides_no_overflow(recipe, bad):
 def test_small_gradients_are_scaled_before_they_are_rounded(recipe):
     x, w, g = torch.randn(64, 64), torch.randn(64, 64), 1e-9 * torch.randn(64, 64)
     result = through(recipe, x, w, g, torch.tensor([64.0, 64.0, 1e13]))
-    assert errors(result, (x @ w.T, g @ w, g.T @ x)) < (0.25 if recipe.forward[0].format.mantissa_bits == 1 else 0.07)
+    assert errors(result, (x @ w.T, g @ w, g.T @ x)) < (0.25 if recipe.forward[1].format.largest < 8 else 0.07)
 
 
 def test_stochastic_gradients_average_to_the_true_ones():

@@ -1,4 +1,4 @@
-"""Current, row-wise, blockwise and MX scaling against torchao's emulation, forward and backward."""
+"""Current, row-wise, blockwise and MX scaling and the integers against torchao's emulation, forward and backward."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lockstep.precision import matmuls
+from lockstep.precision import RECIPES, matmuls
 from lockstep.precision.casts import quantize_operand
 from tests.lockstep.precision.layer import (
     CURRENT,
@@ -29,6 +29,8 @@ from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.utils import from_blocked
+from torchao.prototype.quantized_training import int8_mixed_precision, quantize_int8_rowwise
+from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
 from torchao.quantization.quantize_.common import KernelPreference
 
 
@@ -52,6 +54,36 @@ def test_equals_torchao_float8(recipe, name):
         expected = products_of(layer, x, w, g)
         assert errors(through(recipe, x, w, g), expected) < SUMMATION, seed
         assert errors(through(MXFP4, x, w, g), expected) > 1e-3, "the check must be able to fail"
+
+
+@pytest.mark.parametrize("kind", ["normal", "eight decades"])
+def test_int8_codes_and_scales_equal_torchaos(kind):
+    x = hard_operands(200, 300)[kind]
+    ours = quantize_operand(x, RECIPES["int8"].forward[0])
+    codes, inverse_scales = quantize_int8_rowwise(x)
+    assert ours.unblocked(ours.values).equal(codes.float())
+    assert ours.inverse_scale.flatten().equal(inverse_scales)
+
+
+def test_int8_equals_torchaos_mixed_precision_layer():
+    settings = int8_mixed_precision.Int8MixedPrecisionTrainingConfig()
+    for seed in range(10):
+        x, w, g = operands(seed)
+        layer = int8_mixed_precision.Int8MixedPrecisionTrainingLinear(*w.shape[::-1], bias=False, config=settings)
+        assert errors(through(RECIPES["int8"], x, w, g), products_of(layer, x, w, g)) < SUMMATION, seed
+
+
+def test_int4_weights_equals_torchaos_fake_quantised_layer():
+    for seed in range(10):
+        x, w, g = operands(seed, multiple=32)
+        settings = IntxFakeQuantizeConfig(torch.int4, group_size=32, is_symmetric=True)
+        layer = FakeQuantizedLinear(*w.shape[::-1], bias=False, weight_config=settings)
+        ours, theirs = through(RECIPES["int4_weights"], x, w, g), products_of(layer, x, w, g)
+        rounded = quantize_operand(w, RECIPES["int4_weights"].forward[1])
+        assert rounded.dequantized().equal(layer.weight_fake_quantizer(w))
+        stopped = theirs[2] == 0  # torchao gives no gradient to a weight at the very end of the range, and we do
+        assert set(rounded.unblocked(rounded.values)[stopped].tolist()) <= {-8, 7}
+        assert errors(ours._replace(dw=ours.dw * ~stopped), theirs) < SUMMATION, seed
 
 
 def test_mxfp8_equals_torchao_layer():

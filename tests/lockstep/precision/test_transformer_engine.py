@@ -1,7 +1,8 @@
-"""NVFP4 and delayed scaling against TransformerEngine's own Python references, which `make test-all` installs."""
+"""NVFP4, four-over-six and delayed scaling against TransformerEngine's own Python references, from `make test-all`."""
 
 import importlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest.mock import MagicMock, patch
@@ -9,6 +10,7 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
+from lockstep.precision import RECIPES
 from lockstep.precision.casts import quantize_operand
 from lockstep.precision.delayed import History, Window
 from tests.lockstep.precision.layer import SUMMATION, errors, hard_operands, operands, through, varied
@@ -50,13 +52,20 @@ def te():
     return SimpleNamespace(nvfp4=nvfp4, update=delayed._amax_and_scale_update)
 
 
-def reference(te, x, tile=(1, 16), hadamard=False):
-    """The codes and the inverse scales of `x` by rows and by columns. Only the columns get the Hadamard transform."""
+def reference(te, x, tile=(1, 16), hadamard=False, error=None):
+    """The codes and the inverse scales of `x` by rows and by columns. Only the columns get the Hadamard transform.
+
+    `error` asks for four-over-six.
+    """
+    options = {"nvfp4_use_4over6": True, "nvfp4_e4m3_max": 256, "nvfp4_4over6_err_mode": error} if error else {}
     format = te.nvfp4.reference_utils.Fp4Formats.E2M1
-    made = te.nvfp4.NVFP4QuantizerRef(format, quant_tile_shape=tile, with_rht=hadamard).quantize(x)
+    made = te.nvfp4.NVFP4QuantizerRef(format, quant_tile_shape=tile, with_rht=hadamard, **options).quantize(x)
     sides = [(made.data, made.scale, made.global_amax_row), (made.data_t, made.scale_t, made.global_amax_col)]
     return [
-        (te.nvfp4.cast_from_fp4x2(codes, torch.float32), scales.float() * (1 / torch.div(2688.0, amax)))
+        (
+            te.nvfp4.cast_from_fp4x2(codes, torch.float32),
+            scales.float() * (1 / torch.div(1536.0 if error else 2688.0, amax)),
+        )
         for codes, scales, amax in sides
     ]
 
@@ -78,17 +87,34 @@ def test_nvfp4_codes_and_scales_equal_the_references(te, kind):
         assert torch.equal(ours.inverse_scale[:, 0, :, 0].repeat_interleave(cast.block[0], 0), inverse_scales)
 
 
-def test_an_nvfp4_layer_multiplies_the_references_operands(te):
+@pytest.mark.parametrize("kind", [*hard_operands(1, 1), "ties"])
+@pytest.mark.parametrize("tile", [(1, 16), (16, 16)])
+@pytest.mark.parametrize(("name", "error"), [("nvfp4_4over6", "MAE"), ("quartet2", "MSE")])
+def test_four_over_six_codes_and_scales_equal_the_references(te, name, error, tile, kind):
+    """Among few distinct values, the two errors are often equal but for the order of their sums."""
+    kinds = hard_operands(256, 192)
+    x = (3 * kinds["normal"]).round() / 10 if kind == "ties" else kinds[kind]
+    cast = replace(RECIPES[name].forward[0], block=tile)
+    for operand, (codes, inverse_scales) in zip((x, x.T), reference(te, x, tile, error=error), strict=True):
+        ours = quantize_operand(operand, cast)
+        assert torch.equal(ours.unblocked(ours.values), codes)
+        assert torch.equal(ours.inverse_scale[:, 0, :, 0].repeat_interleave(tile[0], 0), inverse_scales)
+
+
+@pytest.mark.parametrize(("name", "error"), [("nvfp4", None), ("nvfp4_4over6", "MAE")])
+def test_an_nvfp4_layer_multiplies_the_references_operands(te, name, error):
     def rounded(x, **options):
         return [(codes * scales.repeat_interleave(16, 1)).double() for codes, scales in reference(te, x, **options)]
 
     for seed in range(10):
         x, w, g = operands(seed, multiple=16)
-        (x_rows, x_columns), (g_rows, g_columns) = rounded(x, hadamard=True), rounded(g, hadamard=True)
-        w_rows = rounded(w, tile=(16, 16))[0]
+        (_, x_columns), (g_rows, g_columns) = rounded(x, hadamard=True), rounded(g, hadamard=True)
+        x_rows = rounded(x, error=error)[0]
+        w_rows, w_columns = rounded(w, tile=(16, 16), error=error)
+        assert w_columns.T.equal(w_rows)
         expected = (x_rows @ w_rows.T, g_rows @ w_rows, g_columns @ x_columns.T)
-        assert errors(through(NVFP4, x, w, g), expected) < SUMMATION
-        assert errors(through(varied("nvfp4", stochastic=False, transform=None), x, w, g), expected) > 0.01
+        assert errors(through(varied(name, stochastic=False), x, w, g), expected) < SUMMATION
+        assert errors(through(varied(name, stochastic=False, transform=None), x, w, g), expected) > 0.01
 
 
 @pytest.mark.parametrize("window", [Window(1), Window(4, margin=2), Window(4, most_recent=True)])

@@ -1,5 +1,6 @@
 """Converted models in training: which layers, their state, and what is said about them."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.precisions import build_precision
 from lockstep.experiments.config.composition import choices
+from lockstep.precision import UNQUANTIZED, Cast
 from lockstep.precision.delayed import Window
+from lockstep.precision.formats import E2M1, INT4, INT8
 from lockstep.precision.half import Half
 from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.policy import Precision
@@ -41,6 +44,10 @@ VARIED = {
     ),
     "mxfp4 precision.stochastic_rounding=false precision.loss_scale=64": precision(
         "mxfp4", recipe=varied("mxfp4", stochastic=False), loss_scaling=LossScaling(64)
+    ),
+    "int4_weights precision.group_size=8": precision(
+        "int4_weights",
+        recipe=replace(RECIPES["int4_weights"], forward=(UNQUANTIZED, Cast(INT4, (1, 8), "full_range"))),
     ),
     "mxfp8 precision.scale_rule=mx_floor": precision("mxfp8", recipe=varied("mxfp8", scale="mx_floor")),
 }
@@ -124,7 +131,10 @@ def test_a_layer_called_twice_records_the_larger_amax_and_not_the_sum(members):
 def test_every_recipe_is_as_far_from_fp32_as_its_bits_say(name):
     build = partial(trained, partial(MLP, activation="tanh"), PLAIN_SGD)
     error = distance(updates(build(precision=name), 5), updates(build(), 5))
-    assert 0.05 < error < 0.35 if name.endswith("fp4") else 0.01 < error < 0.12
+    least, most = {E2M1: (0.05, 0.35), INT4: (0.02, 0.2), INT8: (0.002, 0.02)}.get(
+        RECIPES[name].forward[1].format, (0.01, 0.12)
+    )
+    assert least < error < most
 
 
 @pytest.mark.parametrize("members", [1, 2])
