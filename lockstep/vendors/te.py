@@ -66,7 +66,7 @@ def take_over(recipe: Recipe, device: torch.device, blocks: Blocks | None) -> Ca
         DELAYED: partial(recipes.DelayedScaling, reduce_amax=False),  # margin, window and ranks are History's
         "exact": recipes.Float8CurrentScaling,
         "mx_ceil": recipes.MXFP8BlockScaling,
-    }[cast.scale]
+    }[str(cast.scale)]
     theirs = constructor(fp8_format=recipes.Format.HYBRID if cast.format == E5M2 else recipes.Format.E4M3)
     return partial(_Takeover, te, theirs, cast, device, blocks)
 

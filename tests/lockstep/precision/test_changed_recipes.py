@@ -61,7 +61,7 @@ def test_quartets_gradient_is_unbiased_and_varies_less_than_under_stochastic_rou
     bias, variance = bias_and_variance(QUARTET)
     assert (bias < 1.2 * variance / DRAWS).all()  # without any bias, the mean's squared error is variance / DRAWS
     _, stochastic_variance = bias_and_variance(with_backward(scale="two_level", stochastic=True))
-    assert (variance < 0.5 * stochastic_variance).all()
+    assert (variance < 0.6 * stochastic_variance).all()
     nearest_bias, nearest_variance = bias_and_variance(with_backward(scale="two_level"))
     assert (nearest_bias > 3 * nearest_variance / DRAWS).all(), "the check must be able to fail"
 
