@@ -27,6 +27,7 @@ NAMES = (
     "gpt",
     "quantize",
     "verdict",
+    "sensitivity",
     "compilation",
     "recipes",
     "accuracy",

@@ -6,6 +6,7 @@ defaults:
 sensitivity:
   share: 0.6 # of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision
   batches: 8 # on which each matmul is tried, spread over one training in fp32
+  groups: 24 # a model with more layers than this is measured in so many groups of layers
 
 hydra:
   help:

@@ -2,7 +2,7 @@
 
 Usage: python -m experiments.report run=DIR
 
-DIR is the folder of a run, a sweep, a verdict, one of their jobs, or a parity check.
+DIR is the folder of a run, a sweep, a verdict, one of their jobs, a parity check or a sensitivity analysis.
 """
 
 from pathlib import Path
@@ -11,7 +11,8 @@ from lockstep.core.errors import UserError
 from lockstep.experiments import cli
 from lockstep.experiments.using.stored import arguments
 from lockstep.report.console import console, print_messages
-from lockstep.report.pages import write_parity_page, write_run_page
+from lockstep.report.pages import write_parity_page, write_run_page, write_sensitivity_page
+from lockstep.report.sensitivity_page import RESULT
 from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict
 from lockstep.runs.folder import PAGE, RunFolder
 
@@ -30,6 +31,8 @@ def command() -> None:
     before = _written_at(folder / PAGE)
     if (folder / "parity.json").is_file():
         write_parity_page(folder)
+    elif (folder / RESULT).is_file():
+        write_sensitivity_page(folder)
     elif (folder / VERDICT_FILE).is_file():
         tabulate(folder)
         print_verdict(read_verdict(folder))

@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from lockstep.core.errors import UserError
     from lockstep.ensemble.ensemble import Ensemble
     from lockstep.parity.modules import compare
+    from lockstep.parity.sensitivity import sensitivity
     from lockstep.precision.library import quantize
     from lockstep.replicas.layout import Group, Layout
     from lockstep.replicas.trainer import replicate
 
 __version__ = "0.1.0"
-__all__ = ["Ensemble", "Group", "Layout", "UserError", "compare", "quantize", "replicate", "verdict"]
+__all__ = ["Ensemble", "Group", "Layout", "UserError", "compare", "quantize", "replicate", "sensitivity", "verdict"]
 
 _HOMES = {
     "Ensemble": "ensemble.ensemble",
@@ -26,6 +27,7 @@ _HOMES = {
     "compare": "parity.modules",
     "quantize": "precision.library",
     "replicate": "replicas.trainer",
+    "sensitivity": "parity.sensitivity",
     "verdict": "core.equivalence",
 }
 

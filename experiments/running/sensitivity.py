@@ -4,95 +4,107 @@ import glob
 import json
 import logging
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lockstep.core.errors import UserError
-from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.schema import Config
 from lockstep.report.console import console, print_messages
+from lockstep.report.sensitivity_page import OVERRIDE, RESULT, check_folder, save_sensitivity
 from lockstep.report.tables import print_table
-from lockstep.runs.folder import FORMAT_VERSION, contents, locked
+from lockstep.runs.folder import PAGE, locked
+
+if TYPE_CHECKING:
+    from lockstep.parity.sensitivity import Plan
+    from lockstep.training.assembly import Training
 
 log = logging.getLogger("lockstep.sensitivity")
 
-_RESULT, _PLAN = "sensitivity.json", "plan.txt"
 _MOST_ROWS = 20
 
 
 def plan_into_folder(config: Config, folder: Path) -> None:
-    others = set(contents(folder)) - {_RESULT, _PLAN} if folder.is_dir() else None
-    if others or folder.is_file():
-        raise UserError(f"{folder} holds something other than a sensitivity analysis. Choose another output_dir.")
+    assert config.sensitivity
+    check_folder(folder)
     print_messages()
     with locked(folder):
         result = _analyse(config)
-        write_atomically(folder / _RESULT, to_json(result, indent=2))
-        write_atomically(folder / _PLAN, result["plan"]["override"] + "\n")
+        save_sensitivity(folder, result | {"config": config.plain() | {"sensitivity": config.sensitivity.model_dump()}})
     _print(result, folder)
 
 
 def _analyse(config: Config) -> dict[str, Any]:
     from lockstep.core.matmul import fast_fp32_matmuls
     from lockstep.experiments.builders import build, introduce
-    from lockstep.parity.sensitivity import damage_in_training, spared
     from lockstep.precision.layer_names import CONVOLUTIONS
     from lockstep.precision.recipes import PASSES
 
-    assert config.sensitivity
-    share = config.sensitivity.share
-    batches = config.sensitivity.batches
     one_member = config.ensemble.model_copy(update={"member": config.ensemble.members[0]})
     config = config.model_copy(update={"ensemble": one_member})
     training = build([config])
-    facts = introduce(config, training)["precision"]
-    network = training.execution.network
-    coverage = training.coverage
-    assert coverage
-    if coverage.share < share:
-        raise UserError(
-            f"Only {coverage.share:.1%} of the FLOPs are converted, and sensitivity.share={share} asks for more. "
-            "Lower it, or convert more: see precision.include and precision.convolutions."
-        )
-    last = training.steps if config.train.max_steps is None else min(training.steps, config.train.max_steps)
-    log.info(f"Training one model to step {last} in fp32, and trying each matmul on {batches} batches on the way")
+    high = "bf16" if introduce(config, training)["precision"]["around"].startswith("bf16") else "fp32"
     with fast_fp32_matmuls():
-        damages = damage_in_training(training, last, batches, lambda done: log.info(f"batch {done} of {batches}"))
-    chosen, left = spared(damages, coverage, share)
+        result = _plan_along(training, config).plain()
 
-    layers: list[dict[str, Any]] = [
-        {
-            "name": name,
-            "damage": sum(damages[name, each] for each in PASSES),
-            "passes": {each: damages[name, each] for each in PASSES},
-            "flops": coverage.layers.get(name, 0.0),
-            "spared": [each for each in PASSES if (name, each) in chosen],
-        }
-        for name in network.layers
-    ]
-    high = "bf16" if facts["around"].startswith("bf16") else "fp32"
-    rules = [
-        {"layers": glob.escape(layer["name"]), "precision": high, "passes": layer["spared"]}
-        for layer in layers
-        if layer["spared"]
-    ]
-    # `quantize` knows nothing of the layers that the command's patterns and defaults leave out, such as a head.
+    network = training.execution.network
+    rules = [rule | {"precision": high} for rule in result["plan"]["rules"]]
+    # With these, the rules alone tell `quantize` of the layers that the command leaves out, such as a head.
     left_out = [{"layers": glob.escape(name), "precision": high, "passes": [*PASSES]} for name in network.unconverted]
-    convolutions = any(isinstance(layer.module, CONVOLUTIONS) for layer in network.layers.values())
-    removed = sum(damages[matmul] for matmul in chosen) / (sum(damages.values()) or 1)
-    return {
-        "format_version": FORMAT_VERSION,
-        "layers": sorted(layers, key=lambda layer: -layer["damage"]),
-        "plan": {
-            "rules": rules + left_out,
-            "convolutions": convolutions,
-            "coverage": left,
-            "damage_removed": removed,
-            "override": _override(rules),
-        },
-        "config": config.plain() | {"sensitivity": {"share": share, "batches": batches}},
+    result["plan"] |= {
+        "precision": config.precision.name,
+        "rules": rules + left_out,
+        "include": ["*"],
+        "convolutions": any(isinstance(layer.module, CONVOLUTIONS) for layer in network.layers.values()),
+        "override": _override(rules),
     }
+    return result
+
+
+def _plan_along(training: "Training", config: Config) -> "Plan":
+    """Measure at evenly spaced points of the same training in fp32."""
+    from lockstep.core.batch import collated
+    from lockstep.core.trees import select
+    from lockstep.modules.tensors import load_stored_state_dict
+    from lockstep.parity.sensitivity import sensitivity
+    from lockstep.precision.policy import Precision
+    from lockstep.training.assembly import assemble
+    from lockstep.training.setup import Setup
+
+    members, settings = training.members, config.sensitivity
+    assert settings
+    assert isinstance(members.setup, Setup)
+    assert members.precision.recipe
+    exact = assemble(replace(members.setup, precision=Precision(), backend="auto", ema=None, scheduler=None))
+    model = members.prepared(0)
+    signature = members.models.signature(model)
+    last = training.steps if config.train.max_steps is None else min(training.steps, config.train.max_steps)
+    log.info(f"Training one model to step {last} in fp32, and trying its matmuls on {settings.batches} batches")
+
+    def batches() -> Iterator[Any]:
+        done = 0
+        for number in range(1, settings.batches + 1):
+            for step in range(done + 1, last * number // settings.batches + 1):
+                exact.engine.step(exact.loader.batch(step), step)
+                done = step
+            if diverged_at := int(exact.engine.diverged_at()[0]):
+                raise UserError(f"The training diverges in fp32 too, at step {diverged_at}. Lower optimizer.lr.")
+            load_stored_state_dict(model, select(exact.engine.weights(), 0))
+            log.info(f"batch {number} of {settings.batches}")
+            yield collated(*select(exact.loader.batch(done + number).member(0), slice(members.settings.micro_batch)))
+
+    return sensitivity(
+        model,
+        lambda model, batch: exact.task.loss(signature.call(model, batch[0]), batch[1]).total,
+        batches(),
+        members.precision.recipe,
+        share=settings.share,
+        max_batches=settings.batches,
+        groups=settings.groups,
+        include=[glob.escape(name) for name in training.execution.network.layers],
+        convolutions=True,
+    )
 
 
 def _override(rules: Sequence[Mapping[str, Any]]) -> str:
@@ -112,7 +124,7 @@ def _print(result: dict[str, Any], folder: Path) -> None:
         [
             layer["name"],
             f"{layer['flops']:.1%}",
-            f"{layer['damage']:.2e}",
+            f"{'≈ ' * layer['grouped']}{layer['damage']:.2e}",
             *(f"{value:.2e}{'*' if name in layer['spared'] else ' '}" for name, value in layer["passes"].items()),
         ]
         for layer in layers[:_MOST_ROWS]
@@ -122,7 +134,10 @@ def _print(result: dict[str, Any], folder: Path) -> None:
         "Damage is the squared relative error of the gradient. The plan spares the matmuls marked *.",
         f"It keeps {plan['coverage']:.1%} of the FLOPs quantised, and removes {plan['damage_removed']:.0%} of the "
         "damage. That is an estimate, and no measured loss.",
-        f"All {len(layers)} layers are in {folder / _RESULT}. To train with the plan, add to the same overrides:",
-        f'  "$(cat {shlex.quote(str(folder / _PLAN))})"',
+        f"All {len(layers)} layers are in {folder / RESULT}. To train with the plan, add to the same overrides:",
+        f'  "$(cat {shlex.quote(str(folder / OVERRIDE))})"',
+        f"Report: {folder / PAGE}",
     ]
+    if any(layer["grouped"] for layer in layers[:_MOST_ROWS]):
+        lines.insert(1, "A layer marked ≈ has its share of the damage of a group.")
     console.print("\n".join(lines), soft_wrap=True)

@@ -110,6 +110,7 @@ class VerdictSettings(Section):
 class SensitivitySettings(Section):
     share: Annotated[float, Field(ge=0, le=1)]
     batches: Count
+    groups: Count
 
 
 class Config(Section):

@@ -1,129 +1,186 @@
-"""Where a low precision does its damage: each matmul is quantised alone, and the gradient compared with fp32's.
-
-One measure serves all three matmuls of a layer, since training feels each of them only through the gradient.
-"""
+"""`sensitivity`: which matmuls a low precision hurts most, and a plan that spares them."""
 
 import glob
-import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import collated
-from lockstep.core.containers import copied
+from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
-from lockstep.core.trees import select
 from lockstep.modules.modes import frozen_modules, start_training
-from lockstep.modules.spec import seed_host
-from lockstep.modules.tensors import load_stored_state_dict, preserved
-from lockstep.precision.casts import NO_HISTORY
-from lockstep.precision.conversion import Conversion
-from lockstep.precision.coverage import Coverage, LayerPass
-from lockstep.precision.policy import Precision
-from lockstep.precision.recipes import PASSES, ROLES, Recipe
-from lockstep.precision.tape import Clock, Operands, Tape
-from lockstep.training.assembly import Training, assemble
-from lockstep.training.setup import Setup
-
-GradientsByModule = dict[str, list[Tensor]]
-
-_NEGLIGIBLE = 1e-8  # of the mean square of all gradients: below it, a module's own is mostly fp32's rounding
+from lockstep.modules.tensors import is_lazy, preserved
+from lockstep.parity.damage import LayerPass, Measurement, measure
+from lockstep.precision import Recipe
+from lockstep.precision.recipes import PASSES
+from lockstep.report.sensitivity_page import save_sensitivity
+from lockstep.tasks.objective import total_and_count
 
 
-def damage_in_training(
-    training: Training, last_step: int, batches: int, advance: Callable[[int], None] = lambda _: None
-) -> dict[LayerPass, float]:
-    """The mean damage at evenly spaced points of the same training in fp32, which has one member."""
-    members = training.members
-    layers = list(training.execution.network.layers)
-    setup = members.setup
-    assert isinstance(setup, Setup)
-    exact = assemble(replace(setup, precision=Precision(), backend="auto", ema=None, scheduler=None))
-    model = members.prepared(0)
-    start_training(model, frozen_modules(model))
-    signature = members.models.signature(model)
-    totals: dict[LayerPass, float] = defaultdict(float)
-    done = 0
-    for number in range(1, batches + 1):
-        for step in range(done + 1, last_step * number // batches + 1):
-            exact.engine.step(exact.loader.batch(step), step)
-            done = step
-        if diverged_at := int(exact.engine.diverged_at()[0]):
-            raise UserError(f"The training diverges in fp32 too, at step {diverged_at}. Lower optimizer.lr.")
-        load_stored_state_dict(model, select(exact.engine.weights(), 0))
-        batch = collated(*select(exact.loader.batch(done + number).member(0), slice(members.settings.micro_batch)))
-
-        def loss(batch: Any = batch) -> Tensor:
-            return exact.task.loss(signature.call(model, copied(batch[0])), batch[1]).total
-
-        for matmul, value in damage(model, loss, members.precision, layers, seed=number).items():
-            totals[matmul] += value / batches
-        advance(number)
-    return dict(totals)
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    damage: float
+    passes: dict[str, float]
+    flops: float
+    spared: list[str]
+    grouped: bool
 
 
-def damage(
-    model: nn.Module, loss: Callable[[], Tensor], precision: Precision, layers: Sequence[str], seed: int = 0
-) -> dict[LayerPass, float]:
-    """For each matmul, the squared relative error of the gradient when it alone is quantised.
+@dataclass(frozen=True)
+class Plan:
+    """What `sensitivity` found.
 
-    The error is taken module by module, as an optimizer such as Adam sees it, and averaged over the parameters.
+    Attributes:
+        layers: The worst first. Each has its `name`, its `damage`, that of each matmul in `passes`, its share of the
+            `flops`, and the matmuls that are `spared`. It is `grouped` if it was measured together with others.
+        coverage: The share of the FLOPs that stays quantised.
+        damage_removed: The share of the damage that lies in the spared matmuls.
+        arguments: For `quantize`, which then does exactly what was planned.
     """
-    assert precision.recipe
-    exact = _gradients(model, loss, seed)
-    found = {}
-    for number, layer in enumerate(layers):
-        key = torch.tensor(seed * len(layers) + number)
-        operands = Operands(torch.full((1, len(ROLES)), NO_HISTORY), torch.zeros(1, 1, len(ROLES), 0), key=key)
-        for name in PASSES:
-            alone = Recipe(**{name: getattr(precision.recipe, name)})
-            asked = replace(precision, recipe=alone, include=(glob.escape(layer),), exclude=())
-            tape = Tape(Clock())
-            conversion = Conversion(model, asked, "emulated", tape)
-            tape.load(operands)
-            found[layer, name] = _relative_error(_gradients(model, loss, seed), exact)
-            conversion.undo()
-    return found
+
+    layers: list[Layer]
+    coverage: float
+    damage_removed: float
+    arguments: dict[str, Any]
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write the plan into a folder, as `sensitivity.json` and as a page.
+
+        Args:
+            folder: A new or empty one, or one that holds an earlier plan.
+
+        Returns:
+            The page's path.
+        """
+        return save_sensitivity(Path(folder), self.plain())
+
+    def plain(self) -> dict[str, Any]:
+        precision = self.arguments["precision"]
+        named = {"precision": precision if isinstance(precision, str) else "custom"}
+        outcome = {"coverage": self.coverage, "damage_removed": self.damage_removed}
+        return {"layers": list(map(asdict, self.layers)), "plan": self.arguments | named | outcome}
 
 
-def _gradients(model: nn.Module, loss: Callable[[], Tensor], seed: int) -> GradientsByModule:
-    torch.manual_seed(seed)  # for the same noise in every pass
-    seed_host(seed)
-    model.zero_grad()
-    with preserved(model, parameters=True):
-        loss().backward()
-    grads: GradientsByModule = defaultdict(list)
-    for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-            grads[name.rpartition(".")[0]].append(grad)
-    return grads
+def sensitivity(
+    model: nn.Module,
+    objective: Callable[[nn.Module, Any], Any],
+    batches: Iterable[Any],
+    precision: str | Recipe,
+    *,
+    share: float = 0.6,
+    max_batches: int = 8,
+    groups: int = 24,
+    include: Sequence[str] = ("*",),
+    exclude: Sequence[str] = (),
+    convolutions: bool | Literal["auto"] = "auto",
+) -> Plan:
+    """Rank a model's matmuls by the damage that a low precision does to its gradient, and plan which to spare.
+
+    The model runs in training mode, and is left as it was. A batch takes at most `2 * groups + 6` passes forward and
+    back, however deep the model is.
+
+    Args:
+        model: Any module, not quantised, and not yet wrapped in DDP or FSDP2.
+        objective: From the model and a batch to the loss. It may also give the pair of a sum and a count, or a dict
+            with a `loss`.
+        batches: Their tensors are moved to the model's device. They are read one at a time, so a generator may train
+            the model between two of them.
+        precision: As for `quantize`.
+        share: Of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision.
+        max_batches: How many of the batches are used.
+        groups: A model with more layers than this is measured in so many groups of layers.
+        include: As for `quantize`.
+        exclude: As for `quantize`.
+        convolutions: As for `quantize`.
+
+    Returns:
+        A plan. Its `layers` are ranked, the worst first, and each has a `name`, a `damage`, that of each matmul in
+        `passes`, its share of the `flops`, and the matmuls that are `spared`. Its `coverage` is the share of the FLOPs
+        that stays quantised, and `arguments` are those for `quantize`. `save(folder)` writes it there, with a page.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+        >>> plan = sensitivity(model, lambda model, x: F.mse_loss(model(x), x), [torch.randn(16, 32)], "nvfp4")
+        >>> model = quantize(model, **plan.arguments)
+    """
+    if not isinstance(model, nn.Module) or not callable(objective):
+        raise UserError("sensitivity takes an nn.Module, and then an objective: a function of it and of a batch.")
+    if is_lazy(model) or not any(weight.requires_grad for weight in model.parameters()):
+        raise UserError("The model has no parameter to train. Unfreeze some or, if it has lazy layers, call it once.")
+    if isinstance(batches, Mapping | Tensor):
+        raise UserError(f"batches is one {type(batches).__name__}, and must list several. For one, give [batch].")
+    if not (isinstance(share, int | float) and 0 <= share <= 1):
+        raise UserError(f"share is one of the FLOPs, from 0 to 1, not {share!r}.")
+    if not all(isinstance(count, int) and count > 0 for count in (max_batches, groups)):
+        raise UserError(f"max_batches and groups are whole numbers from 1, not {max_batches!r} and {groups!r}.")
+
+    def loss(batch: Any) -> Tensor:
+        return total_and_count(objective(model, copied(batch)))[0]
+
+    arguments = {"precision": precision, "include": include, "exclude": exclude, "convolutions": convolutions}
+    measurements = []
+    for number, batch in enumerate(itertools.islice(batches, max_batches), 1):
+        with preserved(model):
+            start_training(model, frozen_modules(model))
+            own = moved(batch, next(model.parameters()).device)
+            measurements.append(measure(model, partial(loss, own), arguments, groups, seed=number))
+        check_share(measurements, share)
+    if not measurements:
+        raise UserError("There is nothing to measure. Give at least one batch.")
+    return make_plan(measurements, arguments, share)
 
 
-def _relative_error(grads: GradientsByModule, exact: GradientsByModule) -> float:
-    sizes = {name: sum(map(torch.numel, own)) for name, own in exact.items()}
-    signal = {name: sum(float(grad.abs().square().sum()) for grad in own) for name, own in exact.items()}
-    floor = _NEGLIGIBLE * sum(signal.values()) / sum(sizes.values())
-    total = 0.0
-    for name, own in exact.items():
-        noise = sum(float((a - b).abs().square().sum()) for a, b in zip(grads[name], own, strict=True))
-        if noise:
-            total += sizes[name] * noise / max(signal[name], floor * sizes[name], 1e-300)
-    return total / sum(sizes.values()) if math.isfinite(total) else math.inf
+def check_share(measurements: Sequence[Measurement], share: float) -> None:
+    if (converted := sum(_mean([each.flops for each in measurements]).values())) < share - 1e-9:
+        raise UserError(
+            f"Only {converted:.1%} of the FLOPs are converted, and a share of {share} asks for more. "
+            "Lower it, or convert more: see include and convolutions."
+        )
 
 
-def spared(damages: Mapping[LayerPass, float], coverage: Coverage, share: float) -> tuple[list[LayerPass], float]:
-    """Choose the matmuls to leave unquantised, by their damage for each FLOP. Also return the coverage left."""
-    # A matmul that the trial pass did not reach costs nothing that is known, and stays quantised.
-    costs = {matmul: coverage.low[matmul] for matmul in damages if coverage.low.get(matmul)}
+def make_plan(measurements: Sequence[Measurement], arguments: Mapping[str, Any], share: float) -> Plan:
+    """`arguments` are those for `quantize` with which the measurements were taken."""
+    damage = _mean([each.damage for each in measurements])
+    flops = _mean([each.flops for each in measurements])
+    chosen = spared(damage, flops, share)
+    layers = [
+        Layer(
+            name,
+            damage=sum(damage.get((name, which), 0.0) for which in PASSES),
+            passes={which: damage.get((name, which), 0.0) for which in PASSES},
+            flops=sum(flops.get((name, which), 0.0) for which in PASSES),
+            spared=[which for which in PASSES if (name, which) in chosen],
+            grouped=any(name in each.grouped for each in measurements),
+        )
+        for name in dict.fromkeys(name for name, _ in flops)
+    ]
+    high = measurements[0].high
+    rules = [{"layers": glob.escape(of.name), "precision": high, "passes": of.spared} for of in layers if of.spared]
+    return Plan(
+        sorted(layers, key=lambda layer: -layer.damage),
+        coverage=round(sum(own for matmul, own in flops.items() if matmul not in chosen), 10),
+        damage_removed=sum(damage[matmul] for matmul in chosen) / (sum(damage.values()) or 1),
+        arguments={**arguments, "rules": rules},
+    )
+
+
+def _mean(by_batch: Sequence[Mapping[LayerPass, float]]) -> dict[LayerPass, float]:
+    matmuls = dict.fromkeys(itertools.chain(*by_batch))
+    return {matmul: sum(own.get(matmul, 0.0) for own in by_batch) / len(by_batch) for matmul in matmuls}
+
+
+def spared(damage: Mapping[LayerPass, float], flops: Mapping[LayerPass, float], share: float) -> list[LayerPass]:
+    """Choose the matmuls to leave unquantised, by their damage for each FLOP, so that `share` of the FLOPs remain."""
     chosen = []
-    left = coverage.share
-    for matmul in sorted(costs, key=lambda matmul: -damages[matmul] / costs[matmul]):
-        if damages[matmul] > 0 and left - costs[matmul] >= share - 1e-9:
+    left = sum(flops.values())
+    for matmul in sorted(damage, key=lambda matmul: -damage[matmul] / flops[matmul]):
+        if damage[matmul] > 0 and left - flops[matmul] >= share - 1e-9:
             chosen.append(matmul)
-            left -= costs[matmul]
-    return chosen, left
+            left -= flops[matmul]
+    return chosen

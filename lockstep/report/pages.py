@@ -44,6 +44,10 @@ def write_parity_page(folder: Path) -> None:
     _write(folder, "parity")
 
 
+def write_sensitivity_page(folder: Path) -> None:
+    _write(folder, "sensitivity")
+
+
 def _write(folder: Path, kind: str, *given: Any) -> None:
     try:
         # Imported late, because matplotlib takes half a second.
