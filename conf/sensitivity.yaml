@@ -13,7 +13,7 @@ hydra:
     template: |
       Rank the layers and their three matmuls by the damage that a low precision does there, and plan which to spare.
 
-      Usage: python -m experiments.sensitivity precision=CHOICE [GROUP=CHOICE ...] [KEY=VALUE ...]
+      Usage: python -m experiments.sensitivity precision=CHOICE [GROUP=CHOICE ...] [KEY=VALUE ...] [-- COMMAND]
 
       Groups
       ${groups:}
@@ -21,5 +21,6 @@ hydra:
       Examples
         python -m experiments.sensitivity model=gpt precision=nvfp4
         python -m experiments.sensitivity model=vit data=digits precision=mxfp4 sensitivity.share=0.8
+        python -m experiments.sensitivity precision=nvfp4 -- python train.py
 
       It trains once, in fp32; train.max_steps shortens that.

@@ -108,5 +108,11 @@ layout:
   outputs: final # the iterations whose losses are logged: all, final, their sum, or every Nth for a number N
   read_back: group # weights are saved one per group; replica also saves every replica's copy
 
+script: # further keys, added with +script.NAME=VALUE, fill {NAME} in the command
+  command: null # your own, in place of the model, the data and the optimizer; the words after -- set it
+  score: null # the score is the number that follows the last occurrence of this text in the script's output
+  higher_is_better: false # true for a score such as an accuracy
+  parallel: auto # how many scripts may run at a time; auto is one, unless the command has {output_dir}
+
 sweep:
   max_jobs: 10000 # a larger sweep is refused

@@ -13,7 +13,7 @@ hydra:
     template: |
       Train a baseline and its candidates on the same seeds, until each is the same, worse or better.
 
-      Usage: python -m experiments.verdict KEY=BASELINE,CANDIDATE[,...] [GROUP=CHOICE ...] [KEY=VALUE ...]
+      Usage: python -m experiments.verdict KEY=BASELINE,CANDIDATE[,...] [GROUP=CHOICE ...] [KEY=VALUE ...] [-- COMMAND]
 
       Groups
       ${groups:}
@@ -22,6 +22,7 @@ hydra:
         python -m experiments.verdict model=gpt precision=fp32,fp8_current,nvfp4
         python -m experiments.verdict model=lenet data=digits optimizer=adamw,muon verdict.margin=0.05
         python -m experiments.verdict model=gpt train.accumulate=1,4 verdict.max_seeds=5
+        python -m experiments.verdict precision=fp32,nvfp4 'script.score=val loss' -- python train.py
 
       It exits 0 if every candidate is the same or better, and 1 otherwise.
       Running a command again with the same output_dir resumes it.

@@ -4,7 +4,7 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from yaml import YAMLError
 from lockstep.core.errors import RankFailed, UserError, machine_errors, nearest
 from lockstep.experiments.config.composition import checked_config_files, explain, for_hydra
 from lockstep.experiments.config.hydra_job import is_swept, job_values
+from lockstep.experiments.config.script_words import with_command_as_a_key
 from lockstep.experiments.running.interruption import hang_ups
 from lockstep.experiments.streams import outlive_lost_output
 
@@ -65,9 +66,14 @@ def _run(command: Callable[[], object]) -> None:
         command()
 
 
-def compose_and_call(main: Callable[[], object]) -> None:
-    """Run a Hydra command, on the first rank if a launcher has started several."""
+def compose_and_call(main: Callable[[], object], with_a_script: Sequence[str] = ()) -> None:
+    """Run a Hydra command, on the first rank if a launcher has started several.
+
+    `with_a_script` are the trainer's keys that mean something beside a command after `--`.
+    """
     from lockstep.experiments.running import ranks
+
+    sys.argv[1:] = with_command_as_a_key(sys.argv[1:], with_a_script)
 
     def lead() -> None:
         sys.argv[1:] = for_hydra(sys.argv[1:])

@@ -43,7 +43,10 @@ def _job(values: dict[str, Any]) -> float | None:
     outcome = Outcome.read(job.path)
     outcome.tell()
     if outcome.status == "interrupted":
-        raise cli.Unfinished(f"To resume, run the same command with output_dir={job.path}", cli.INTERRUPTED)
+        advice = f"To {'begin again' if config.script.command else 'resume'}, run the same command with"
+        raise cli.Unfinished(f"{advice} output_dir={job.path}", cli.INTERRUPTED)
+    if outcome.status == "finished" and config.script.command:
+        return outcome.value
     if outcome.status != "finished" or outcome.value is None:
         raise cli.Unfinished(outcome.summary.get("error", f"The {outcome.metric} is not finite."), cli.FAILED)
     if outcome.split == "test" and has_a_searching_sweeper():

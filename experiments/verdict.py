@@ -1,6 +1,7 @@
 """python -m experiments.verdict: does a change to a training leave its loss the same?"""
 
 import sys
+from itertools import takewhile
 
 import hydra
 from omegaconf import DictConfig
@@ -19,7 +20,8 @@ def main(_composed: DictConfig) -> None:
 
 
 def command() -> None:
-    if not _HYDRAS_MODES & {argument.partition("=")[0] for argument in sys.argv}:
+    ours = takewhile(lambda argument: argument != "--", sys.argv)
+    if not _HYDRAS_MODES & {argument.partition("=")[0] for argument in ours}:
         sys.argv.insert(1, "--multirun")
     cli.compose_and_call(main)
 

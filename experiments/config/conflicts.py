@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from lockstep.core.errors import UserError
+from lockstep.experiments.config.script_conflicts import script_conflicts
 from lockstep.experiments.config.text_conflicts import text_conflicts
 from lockstep.experiments.config.tuning_conflicts import tuning_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
@@ -20,6 +21,8 @@ NO_VALIDATION = "A search would fit itself to the test data. Give it a validatio
 
 def check(config: Config, outline: Outline | None) -> None:
     """Refuse every conflict at once. Where only reading the data gives its `outline`, this is called again then."""
+    if of_a_script := list(script_conflicts(config)):
+        raise UserError("\n".join(of_a_script))
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
     found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from lockstep.core.environment import REFERENCE
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves, tree_map
+from lockstep.experiments.config.script_words import words_of
 from lockstep.experiments.schema import Config
 
 SECRET_NAME = re.compile(
@@ -34,13 +36,18 @@ def with_references(values: dict[str, Any], as_written: dict[str, Any]) -> dict[
             written = as_written[group].get(key) if isinstance(as_written[group], dict) else as_written[group]
             if names and "${" in str(written):
                 values[group] = values[group] | {key: tree_map(partial(_referring, names), values[group][key])}
-            _refuse_secrets(named_leaves({f"{group}.{key}": values[group][key]}, "."))
+            if (group, key) == ("script", "command"):
+                _refuse_secrets_in(words_of(values[group][key]))
+            else:
+                _refuse_secrets(named_leaves({f"{group}.{key}": values[group][key]}, "."))
     return values
 
 
 def _free_keys(group: str, section: object) -> Collection[str]:
     if not isinstance(section, dict):
         return ()
+    if group == "script":
+        return section.keys() - {"score"} if isinstance(section.get("command"), str) else ()
     if not (section.get("_target_") or "library" in section):
         return section.keys() & {"setup"}
     try:
@@ -64,11 +71,28 @@ def _referring(names: Collection[str], value: object) -> object:
 
 def _refuse_secrets(arguments: dict[str, Any]) -> None:
     for key, value in arguments.items():
-        name = SECRET_NAME.search(key)
-        is_literal = type(value) in (str, int, float) and value != "" and not REFERENCE.search(str(value))
-        is_named = name and is_literal and (not name[1] or _ACCESS_TOKEN.fullmatch(str(value)))
-        if is_named or _SECRET_VALUE.search(REFERENCE.sub("", str(value))):
+        if _is_secret(key, value):
             raise UserError(
                 f"{key} looks like a secret, and would be stored with the run. Put it in an environment variable, "
                 f"and write '+{key}=${{oc.env:NAME}}'."
             )
+
+
+def _refuse_secrets_in(words: Sequence[str]) -> None:
+    """A value is named by what stands before its `=`, or else by the option before it."""
+    for before, word in pairwise(["", *words]):
+        name, is_named, value = word.partition("=")
+        if not is_named:
+            name, value = before if re.fullmatch(r"-[\w.-]+", before) and not word.startswith("-") else "", word
+        if _is_secret("", word) or (_is_secret(name, value) and not re.fullmatch(r"\{\w+\}", value)):
+            raise UserError(
+                f"Word {words.index(word) + 1} of the command looks like a secret, and would be stored with the run. "
+                "Put it in an environment variable, which the script inherits, or write '${oc.env:NAME}' in its place."
+            )
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    name = SECRET_NAME.search(key)
+    is_literal = type(value) in (str, int, float) and value != "" and not REFERENCE.search(str(value))
+    is_named = name and is_literal and (not name[1] or _ACCESS_TOKEN.fullmatch(str(value)))
+    return bool(is_named or _SECRET_VALUE.search(REFERENCE.sub("", str(value))))

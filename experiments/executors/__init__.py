@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from lockstep.experiments.executors.hydra_launcher import HydraLauncher
 from lockstep.experiments.executors.interface import Executor, HydraSetup, Job, Stack, Stopped, Sweep
 from lockstep.experiments.executors.local import Alone, Local, on_ranks, starts_ranks
+from lockstep.experiments.executors.scripts import Scripts
 from lockstep.experiments.executors.slurm import Queue, call_in_queue
 from lockstep.experiments.schema import Config
 
@@ -17,7 +18,9 @@ def executor_for(config: Config, sweep: Sweep | None = None) -> Executor:
         return HydraLauncher(sweep)
     if config.launcher.name == "slurm":
         return Queue(sweep)
-    return Local(sweep) if sweep else Alone()
+    if not sweep:
+        return Alone()
+    return Scripts(sweep) if config.script.command else Local(sweep)
 
 
 def call_once(function: str, config: Config, result: Path) -> bool:

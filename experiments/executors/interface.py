@@ -32,6 +32,8 @@ class Job:
         It takes the configs of a stack, leaves a run folder for each, and returns False if a signal has stopped it.
         It must follow from the config alone, because Hydra's launchers compose each job anew.
         """
+        if self.config.script.command:
+            return "lockstep.experiments.running.script:run_script"
         return "lockstep.experiments.running.jobs:run_together"
 
 

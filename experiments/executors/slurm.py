@@ -13,11 +13,13 @@ from typing import Any
 from lockstep.core.errors import RankFailed, UserError
 from lockstep.experiments.executors.interface import Job, Sweep
 from lockstep.experiments.executors.local import starts_ranks
+from lockstep.experiments.executors.scripts import most_at_once
 from lockstep.experiments.running import rank
 from lockstep.experiments.running.fingerprints import project_modules
 from lockstep.experiments.running.outcome import SLURM_DIR, Outcome, count_by_status, open_jobs
 from lockstep.experiments.running.preflight import check_before_queueing
 from lockstep.experiments.running.resuming import check_data_of, effective, unfinished
+from lockstep.experiments.running.script_folder import stored
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Slurm
 from lockstep.launch import slurm
@@ -53,7 +55,7 @@ class Queue:
         for folder, job_id in live.items():
             log.info(f"{folder} is in the queue already, as job {job_id}.")
         if launcher.dry_run:
-            console.print(_submission(configs[0], top)[0].script(len(waiting)), soft_wrap=True)
+            console.print(_submission(configs, top)[0].script(len(waiting)), soft_wrap=True)
             return False
         if waiting:
             check_data_of(waiting)
@@ -69,10 +71,12 @@ def _id_of(config: Config) -> str:
     return RunFolder(Path(config.output_dir)).summary().get("slurm_job", "")
 
 
-def _submission(config: Config, top: Path) -> tuple[slurm.Submission, Path]:
+def _submission(configs: Sequence[Config], top: Path) -> tuple[slurm.Submission, Path]:
     """Each submission has a snapshot of its own, since jobs of an earlier one may still be waiting."""
     code = top / SLURM_DIR / f"code-{len(list((top / SLURM_DIR).glob('code-*'))) + 1}"
+    config = configs[0]
     launcher = config.launcher.model_dump()
+    launcher["parallel"] = min(launcher["parallel"], most_at_once(configs, launcher["parallel"]))
     if launcher["gpus"] is None and isinstance(config.accelerator, Cuda):
         launcher["gpus"] = config.accelerator.index + launcher["nproc"]
     return slurm.Submission(launcher, top / SLURM_DIR, code / OURS), code
@@ -84,7 +88,7 @@ def _submit(
     """Queue the function for each config, and give SLURM's ids. `mark(config, id)` is called before a job can start."""
     folders = [Path(config.output_dir) for config in configs]
     top = sweep.folder if sweep else folders[0]
-    submission, code = _submission(configs[0], top)
+    submission, code = _submission(configs, top)
     check_before_queueing(configs)
     for folder in folders:
         with locked(folder):  # a live run refuses
@@ -111,7 +115,8 @@ def _submit(
 def _mark_queued(config: Config, job_id: str) -> None:
     folder = RunFolder(Path(config.output_dir))
     steps = folder.summary().get("steps", 0)
-    folder.begin(config.plain(), {"status": "queued", "steps": steps, "slurm_job": job_id})
+    kind: dict[str, Any] = {"script": {}} if config.script.command else {}
+    folder.begin(stored(config), {"status": "queued", "steps": steps, "slurm_job": job_id} | kind)
 
 
 def _targets(values: dict[str, Any]) -> list[str]:
@@ -154,7 +159,7 @@ def call_in_queue(function: str, config: Config, result: Path) -> bool:
     folder = Path(config.output_dir)
     assert isinstance(launcher, Slurm)
     if launcher.dry_run:
-        console.print(_submission(config, folder)[0].script(1), soft_wrap=True)
+        console.print(_submission([config], folder)[0].script(1), soft_wrap=True)
         return False
     ids = _submit(function, [config], lambda *_: result.unlink(missing_ok=True))
     for _ in _until_gone(lambda: ids):

@@ -3,7 +3,7 @@
 Its code is each module of the user's project that it has imported. The project is whatever is not installed, with the
 package of a `_target_` if that was installed from a folder or a repository. Of Lockstep, only `models/` can belong to
 it: a file there that differs from the released one. The files and the environment variables that the code's arguments
-name count as code too.
+name count as code too. A script's code is the files that it was seen to read.
 """
 
 import ast
@@ -13,7 +13,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib.metadata import Distribution
@@ -21,6 +21,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import lockstep
@@ -41,6 +42,7 @@ RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest
 _CODE, _START = "own_code", "init_from"  # the stems of the records in a run's folder
 _FROM_A_FILE = "_lockstep_custom_"  # in the name of a module that a `file` key has named
 _OURS = ("lockstep", "hydra_plugins", "__main__", "__mp_main__")
+_LARGEST_HASHED = 2**28  # bytes; a larger file that a script reads is known by its size and its time
 
 _as_imported: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
 
@@ -120,6 +122,21 @@ def keep_code(folder: RunFolder, config: Config, modules: dict[str, Any], afresh
         folder.keep(_CODE, now)
 
 
+def keep_read(folder: RunFolder, config: Config, read: Mapping[Path, bool]) -> None:
+    """Record the files that a script has read. Of those that are no longer as they were then, the version is lost."""
+    files = {os.path.relpath(file): _version(file) if is_same else uuid4().hex for file, is_same in read.items()}
+    folder.keep(_CODE, {"variables": _variables(config), "files": files})
+
+
+def _version(file: Path) -> str:
+    if not file.is_file():
+        return "missing"
+    status = file.stat()
+    if status.st_size > _LARGEST_HASHED:
+        return f"{status.st_size} bytes at {status.st_mtime_ns}"
+    return code_digest(file.read_bytes()) if file.suffix == ".py" else file_digest(file)
+
+
 def project_modules(config: Config) -> dict[str, Any]:
     """The file and the digest of each that this process has imported."""
     targeted = {str(section.target).partition(".")[0] for _, section in config if isinstance(section, Target)}
@@ -158,7 +175,11 @@ def code_changes(folder: RunFolder, config: Config, only_imported: bool = False)
     for key, now in _variables(config).items():
         if record.get("variables", {}).get(key, now) != now:
             yield f"The environment variable of {key}"
-    for name, now in _files(config, with_pretrained=not only_imported).items():
+    if config.script.command:
+        files = {name: _version(Path(name)) for name in record.get("files", {})}
+    else:
+        files = _files(config, with_pretrained=not only_imported)
+    for name, now in files.items():
         if record.get("files", {}).get(name, now) != now:
             yield name
 

@@ -71,7 +71,9 @@ class Outcome:
     def tell(self) -> None:
         """Print the closing lines of a single run."""
         summary = self.summary
-        if "test" in summary:
+        if "script" in summary:
+            _print_of_a_script(summary)
+        elif "test" in summary:
             print_scores(summary)
         if lost := [member for member in summary.get("members", []) if member["status"] == "diverged"]:
             console.print(f"{len(lost)} of {len(summary['members'])} members diverged and are left out of the vote.")
@@ -93,6 +95,15 @@ class Outcome:
         console.print(f"Run folder: {self.folder}", soft_wrap=True)
         if (page := self.folder / "report.html").exists():
             console.print(f"Report: {page}", soft_wrap=True)
+
+
+def _print_of_a_script(summary: dict[str, Any]) -> None:
+    if precision := summary.get("precision"):
+        console.print(f"\nCoverage: {precision['coverage']:.1%} of the FLOPs ran in {precision['name']}")
+        if precision["warning"]:
+            console.print(precision["warning"], style="yellow", soft_wrap=True)
+    if "test" in summary:
+        console.print(f"Score: {summary['test']['loss']:g}, from the line: {summary['script']['line']}", soft_wrap=True)
 
 
 def count_by_status(jobs: Sequence[Outcome | Entry]) -> str:

@@ -35,7 +35,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     from lockstep.experiments.builders.targets import import_target
 
     configs[0].logger.require()
-    for config in {repr((config.data, config.model)): config for config in configs}.values():
+    for config in {repr((each.data, each.model)): each for each in configs if not each.script.command}.values():
         data = build_data(config)
         check(config, (list(data.input_shape), len(data.classes)))
         model_spec(config, data.info())()

@@ -15,6 +15,7 @@ from lockstep.core.trees import named_leaves
 from lockstep.experiments.config.overrides import spelled
 from lockstep.experiments.running.fingerprints import check_code, check_data, check_start, source_of
 from lockstep.experiments.running.manifest import sweep_of
+from lockstep.experiments.running.script_folder import script_is_done
 from lockstep.experiments.running.upgrade import as_begun
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
@@ -59,6 +60,8 @@ def check_data_of(configs: Iterable[Config]) -> None:
 
 def is_done(config: Config) -> bool:
     """Whether the job's folder already holds all that the config asks for. One that it cannot go on from is refused."""
+    if config.script.command:
+        return script_is_done(config)
     folder = RunFolder(Path(config.output_dir))
     frozen = binding_config(folder)
     if frozen is None:
@@ -90,6 +93,8 @@ def check_length(folder: RunFolder, done: int, last: int) -> None:
 
 def effective(config: Config) -> Config:
     """The config that a job trains with, which keeps the defaults that its run or its sweep began with."""
+    if config.script.command:
+        return config
     path = Path(config.output_dir)
     return as_begun(config, binding_config(RunFolder(path)), sweep_of(path))
 
@@ -97,6 +102,8 @@ def effective(config: Config) -> Config:
 def binding_config(folder: RunFolder) -> dict[str, Any] | None:
     """The frozen config, unless the run has nothing to lose, as after a divergence before its first checkpoint."""
     frozen = folder.config()
+    if frozen and "script" in frozen:
+        raise UserError(f"{folder.path} holds the run of a script. Choose another output_dir.")
     summary = folder.summary()
     may_be_queued = "slurm_job" in summary and summary["status"] in ("queued", "running")
     return frozen if frozen and (folder.is_trained() or "test" in summary or may_be_queued) else None

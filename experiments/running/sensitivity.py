@@ -9,12 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError
+from lockstep.experiments.config.script_words import placeholders
+from lockstep.experiments.running.script import observe, quantize_arguments, words_for
+from lockstep.experiments.running.script_folder import stored
 from lockstep.experiments.schema import Config
 from lockstep.report.console import console, print_messages
-from lockstep.report.sensitivity_page import OVERRIDE, RESULT, check_folder, save_sensitivity
+from lockstep.report.numerals import percent
+from lockstep.report.sensitivity_page import OF_A_SCRIPT, OVERRIDE, RESULT, save_sensitivity
 from lockstep.report.tables import print_table
 from lockstep.runs.folder import PAGE, locked
+from lockstep.scripts.inside.reports import NO_MODEL
+from lockstep.scripts.job import ScriptRun
 
 if TYPE_CHECKING:
     from lockstep.parity.sensitivity import Plan
@@ -23,16 +30,58 @@ if TYPE_CHECKING:
 log = logging.getLogger("lockstep.sensitivity")
 
 _MOST_ROWS = 20
+_NOT_MEASURED = (
+    "From step {} on, the script made no call of loss.backward() that gave a finite gradient. "
+    "Lower train.max_steps, or call lockstep.sensitivity in it."
+)
 
 
-def plan_into_folder(config: Config, folder: Path) -> None:
+def plan_into_folder(configs: Sequence[Config]) -> None:
+    (config,) = configs
     assert config.sensitivity
-    check_folder(folder)
+    folder = Path(config.output_dir)
     print_messages()
     with locked(folder):
-        result = _analyse(config)
-        save_sensitivity(folder, result | {"config": config.plain() | {"sensitivity": config.sensitivity.model_dump()}})
-    _print(result, folder)
+        result = _analyse_script(config) if config.script.command else _analyse(config)
+        settings = stored(config) | {"sensitivity": config.sensitivity.model_dump()}
+        save_sensitivity(folder, result | {"config": settings})
+
+
+def _analyse_script(config: Config) -> dict[str, Any]:
+    """The length of a script is not known, so it is measured at steps 1, 2, 4 and so on, or up to train.max_steps."""
+    from lockstep.parity.damage import Measurement
+    from lockstep.parity.sensitivity import make_plan
+
+    settings, last = config.sensitivity, config.train.max_steps
+    assert settings
+    numbers = range(settings.batches)
+    steps = [2**at if last is None else max(1, last * (at + 1) // len(numbers)) for at in numbers]
+    arguments = quantize_arguments(config)
+    assert arguments
+    own = Path(config.output_dir, OF_A_SCRIPT)
+    script = ScriptRun(words_for(config.model_copy(update={"output_dir": str(own)})), Path(config.output_dir))
+    if "output_dir" in placeholders(str(config.script.command)):
+        own.mkdir(exist_ok=True)
+    order = {"steps": steps, "groups": settings.groups, "share": settings.share}
+    try:
+        observe(script, config, "lockstep.scripts.sensitivity:start", order, arguments, lambda: False)
+    except UserError as error:
+        raise UserError(redacted(str(error))) from None
+    if not (events := [event for event in script.events if "matmuls" in event]):
+        raise UserError(_NOT_MEASURED.format(steps[0]) if script.steps else NO_MODEL)
+    log.info(f"\nMeasured at these steps of the script: {', '.join(str(event['step']) for event in events)}")
+    measurements = [
+        Measurement(
+            damage={(layer, which): damage for layer, which, damage, _ in event["matmuls"]},
+            flops={(layer, which): flops for layer, which, _, flops in event["matmuls"]},
+            grouped=set(event["grouped"]),
+            high=event["high"],
+        )
+        for event in events
+    ]
+    result = make_plan(measurements, arguments | {"precision": config.precision.name}, settings.share).plain()
+    result["plan"]["override"] = _override(result["plan"]["rules"])
+    return result
 
 
 def _analyse(config: Config) -> dict[str, Any]:
@@ -117,22 +166,23 @@ def _override(rules: Sequence[Mapping[str, Any]]) -> str:
     return f"precision.rules=[{','.join(map(entry, rules))}]"
 
 
-def _print(result: dict[str, Any], folder: Path) -> None:
+def print_plan(folder: Path) -> None:
+    result = json.loads((folder / RESULT).read_bytes())
     layers = result["layers"]
     plan = result["plan"]
     rows = [
         [
             layer["name"],
             f"{layer['flops']:.1%}",
-            f"{'≈ ' * layer['grouped']}{layer['damage']:.2e}",
-            *(f"{value:.2e}{'*' if name in layer['spared'] else ' '}" for name, value in layer["passes"].items()),
+            f"{'≈ ' * layer['grouped']}{_shown(layer['damage'])}",
+            *(_shown(value) + ("*" if name in layer["spared"] else " ") for name, value in layer["passes"].items()),
         ]
         for layer in layers[:_MOST_ROWS]
     ]
     print_table(["layer", "FLOPs", "damage", *(name.replace("_", " ") for name in layers[0]["passes"])], rows)
     lines = [
         "Damage is the squared relative error of the gradient. The plan spares the matmuls marked *.",
-        f"It keeps {plan['coverage']:.1%} of the FLOPs quantised, and removes {plan['damage_removed']:.0%} of the "
+        f"It keeps {plan['coverage']:.1%} of the FLOPs quantised, and removes {percent(plan['damage_removed'], 0)} of the "
         "damage. That is an estimate, and no measured loss.",
         f"All {len(layers)} layers are in {folder / RESULT}. To train with the plan, add to the same overrides:",
         f'  "$(cat {shlex.quote(str(folder / OVERRIDE))})"',
@@ -141,3 +191,7 @@ def _print(result: dict[str, Any], folder: Path) -> None:
     if any(layer["grouped"] for layer in layers[:_MOST_ROWS]):
         lines.insert(1, "A layer marked ≈ has its share of the damage of a group.")
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _shown(damage: float | None) -> str:
+    return "inf" if damage is None else f"{damage:.2e}"

@@ -22,6 +22,7 @@ from lockstep.experiments.schema.machine import AnyAccelerator, AnyLauncher, Eng
 from lockstep.experiments.schema.model import AnyModel
 from lockstep.experiments.schema.optimizer import AnyOptimizer, Optimizer, ScheduleSection
 from lockstep.experiments.schema.precision import AnyPrecision
+from lockstep.experiments.schema.script import Script
 
 ByChannel = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
@@ -136,14 +137,16 @@ class Config(Section):
     engine: EngineSection
     logger: AnyLogger
     sweep: Sweep
+    script: Script = Field(default_factory=Script)
     search: Annotated[HalvingSearch | Optuna, BY_NAME] | None = None
     parity: Parity | None = None
     verdict: VerdictSettings | None = Field(None, exclude=True)  # each of its jobs is an ordinary run
-    sensitivity: SensitivitySettings | None = Field(None, exclude=True)
+    sensitivity: SensitivitySettings | None = None
 
     def plain(self) -> dict[str, Any]:
         """As it stands in config.yaml."""
-        return self.model_dump(by_alias=True, exclude=None if self.parity else {"parity"})
+        optional = {"parity": self.parity, "sensitivity": self.sensitivity, "script": self.script.command}
+        return self.model_dump(by_alias=True, exclude={name for name, used in optional.items() if not used})
 
     @property
     def length_share(self) -> float:

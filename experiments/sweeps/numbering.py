@@ -138,7 +138,8 @@ class Numbering:
         }
 
     def _is_trained(self, folder: str) -> bool:
-        return RunFolder(self._grid.folder / folder).is_trained()
+        run = RunFolder(self._grid.folder / folder)
+        return run.is_trained() or run.summary().get("status") == "finished"
 
     def _similarity_keys(self, point: Point) -> list[Hashable]:
         """What a job may share with another, the closest first: all but the seed, the choices of groups, nothing."""

@@ -17,7 +17,6 @@ from lockstep.report.pages import write_sweep_page, write_verdict_page
 from lockstep.report.pairing import Pairing
 from lockstep.report.ranking import (
     COVERAGE,
-    NOT_RANKED,
     READINGS,
     SCORES,
     SPLITS,
@@ -61,6 +60,7 @@ def _entry(number: int, job: JobEntry, outcome: Outcome, conditions: Point, spli
         coverage_warning=summary.get("precision", {}).get("warning"),
         length_share=outcome.length_share,
         rungs={share: score.value for share, score in job.rungs.items()},
+        is_script="script" in summary,
     )
 
 
@@ -149,7 +149,7 @@ def print_sweep(entries: Sequence[Entry]) -> None:
     if pairing:
         console.print(pairing.explanation, soft_wrap=True)
     if len(settings) > 1 and settings[0].values and not settings[0].entries[0].is_ranked:
-        console.print(NOT_RANKED, soft_wrap=True)
+        console.print(settings[0].entries[0].why_not_ranked, soft_wrap=True)
     for caveat in coverage_caveats(entries):
         console.print(caveat, style="yellow", soft_wrap=True)
     print_failures(entries)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -19,6 +20,7 @@ from lockstep.experiments.running.preflight import OWN_LOSS, what_is_tested
 from lockstep.experiments.running.resuming import conditions_of, effective
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.logging import NoLogger
+from lockstep.experiments.sweeps.script_evidence import doubt_about_digits, doubt_about_seeds
 from lockstep.report.verdict_text import VERDICT_FILE, signed, with_interval
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 
@@ -32,6 +34,7 @@ _SCORED_BY_THE_BATCH = (
     "The same untrained weights get another loss on batches of this size, so the two losses measure different things. "
     "If that is only noise, add verdict.allow_other_test=true."
 )
+_UNCHECKED = "The script could not be scored without training, so nothing shows that its score depends on the training."
 
 # Trains these values of the key on the first so many seeds, and gives the losses of those that can be compared.
 TrainSeeds = Callable[[Sequence[str], int], Mapping[str, Sequence[float]]]
@@ -72,6 +75,7 @@ class Comparison:
         self._verdicts: dict[str, Verdict] = {}
         self._untrained_losses: dict[str, float] = {}
         self._edited: set[str] = set()  # what has changed since a job ran it, and was allowed to
+        self._caveats: set[str] = set()
 
     def run(self, jobs_at: Callable[[Iterable[Point]], list[Job]], run: Callable[[list[Job]], list[Outcome]]) -> None:
         """`jobs_at` makes the jobs of some points, and `run` tells how jobs end."""
@@ -88,7 +92,7 @@ class Comparison:
             return self._comparable_losses(values)
 
         for found in add_seeds(self._values, train, self._margin, len(self._seeds)):
-            found = {value: self._with_evidence(own) for value, own in found.items()}
+            found = {value: self._with_evidence(value, own) for value, own in found.items()}
             self._verdicts |= found
             self.write("running")
             log.info("")
@@ -108,9 +112,14 @@ class Comparison:
     def _losses(self, value: str) -> list[float]:
         return list(map(_loss, self._outcomes[value]))
 
-    def _with_evidence(self, found: Verdict) -> Verdict:
+    def _with_evidence(self, value: str, found: Verdict) -> Verdict:
         """A candidate is not the same if one that did not train at all would be."""
         if found.outcome != "same":
+            return found
+        baseline = self._outcomes[self._values[0]]
+        if reason := doubt_about_seeds(baseline) or doubt_about_digits(baseline + self._outcomes[value], self._margin):
+            return replace(found, outcome="undecided", reason=reason)
+        if "script" in baseline[0].summary and not self._can_hold_still(baseline[0]):
             return found
         trained = self._losses(self._values[0])[0]
         if abs(gap := (self._untrained(self._values[0]) - trained) / abs(trained)) >= self._margin:
@@ -120,6 +129,15 @@ class Comparison:
             "Train the baseline further or faster, or lower verdict.margin."
         )
         return replace(found, outcome="undecided", reason=reason)
+
+    def _can_hold_still(self, first: Outcome) -> bool:
+        """A script may update its weights where that cannot be undone, or may fail if it has learnt nothing."""
+        if first.summary["steps"] and _UNCHECKED not in self._caveats:
+            with suppress(UserError):
+                self._untrained(self._values[0])
+                return True
+        self._caveats.add(_UNCHECKED)
+        return False
 
     def _untrained(self, value: str) -> float:
         if value not in self._untrained_losses:
@@ -141,6 +159,8 @@ class Comparison:
         compares_precisions = group == "precision" or precisions[0].get("name") != precisions[1].get("name")
         if compares_precisions and (missed := precisions[0].get("warning") or precisions[1].get("warning")):
             return missed
+        if one_sample := doubt_about_seeds(ours, theirs):
+            return one_sample
         if _may_score_by_the_batch(bare(self._key), self._jobs[value][0].config):
             before, after = self._untrained(baseline), self._untrained(value)
             if abs(after - before) > self._margin * abs(before):
@@ -172,7 +192,8 @@ class Comparison:
             "max_seeds": len(self._seeds),
             "baseline": self._trainings(baseline),
             "candidates": [self._trainings(value) | self._finding(value) for value in candidates],
-            "caveats": sorted(edits),
+            "caveats": sorted([*edits, *self._caveats]),
+            "script": any("script" in outcome.summary for outcome in self._outcomes[baseline]),
         }
         write_atomically(self._folder / VERDICT_FILE, to_json(report, indent=2))
 
@@ -180,7 +201,7 @@ class Comparison:
         return {
             "overrides": [f"{self._key}={value}"],
             "jobs": [job.number for job in self._jobs[value]],
-            "losses": self._losses(value),
+            "losses": list(map(_score, self._outcomes[value])),
         }
 
     def _finding(self, value: str) -> dict[str, Any]:
@@ -206,6 +227,8 @@ def _check_same_test(key: str, configs: Mapping[str, Config]) -> None:
     (baseline, first), *candidates = configs.items()
     assert first.verdict
     key = bare(key)
+    if key in ("script.score", "script.higher_is_better") and not first.verdict.allow_other_test:
+        raise UserError(f"{key} changes what is measured, and not the training. Give it one value.")
     for value, config in () if first.verdict.allow_other_test else candidates:
         if source_of(config.plain()) != source_of(first.plain()) or (config.loss, config.objective) != (
             first.loss,
@@ -253,5 +276,11 @@ def _has_diverged(outcome: Outcome) -> bool:
 
 
 def _loss(outcome: Outcome) -> float:
+    """Less is better, so a script's accuracy is negated."""
+    score = _score(outcome)
+    return outcome.cost_of(score) if outcome.metric == "loss" and math.isfinite(score) else score
+
+
+def _score(outcome: Outcome) -> float:
     loss = outcome.summary.get("test", {}).get("loss")
     return math.inf if loss is None or _has_diverged(outcome) else loss

@@ -92,6 +92,8 @@ class StoredRun:
         stem = given.pop("weights", "model")
         if (frozen := folder.config()) is None:
             raise UserError(f"There is no run in {folder.path}. Give the run folder that training printed.")
+        if "script" in frozen:
+            raise UserError(f"{folder.path} is the run of a script, of whose model and data Lockstep keeps nothing.")
         if stem not in ("model", "best"):
             raise UserError(f"weights must be model or best, not {stem!r}.")
         run = cls(folder, frozen, stem, _checkpoint_to_use(folder, stem), given.pop("allow_custom", False) is True)

@@ -15,7 +15,7 @@ from lockstep.core.errors import describe
 from lockstep.core.files import write_atomically
 from lockstep.report import numerals
 from lockstep.report.ranking import Entry
-from lockstep.runs.folder import PAGE
+from lockstep.runs.folder import PAGE, RunFolder
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def write_run_page(folder: Path) -> None:
-    _write(folder, "run")
+    _write(folder, "script" if "script" in RunFolder(folder).summary() else "run")
 
 
 def write_sweep_page(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> None:

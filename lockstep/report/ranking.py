@@ -12,10 +12,6 @@ from lockstep.report.tables import show
 
 SPLITS = ("val", "out_of_fold", "out_of_bag", "test")  # a sweep ranks by the first that it has, and never by the last
 SCORES = [f"{split}/{key}" for split in SPLITS for key in ("custom", "auc", "f1", "accuracy", "rmse", "loss")]
-NOT_RANKED = (
-    "The settings are in the order given, since the best of several test scores is too good. "
-    "To rank them, add data.val_fraction=0.1."
-)
 COVERAGE = "precision.coverage"
 
 
@@ -48,6 +44,12 @@ class Entry:
     coverage_warning: str | None
     length_share: float  # below 1 if a search has stopped it at a rung
     rungs: dict[float, float]  # its value at each rung that it reached, by share of the length
+    is_script: bool = False
+
+    @property
+    def why_not_ranked(self) -> str:
+        fix = "" if self.is_script else " To rank them, add data.val_fraction=0.1."
+        return f"The settings are in the order given, since the best of several test scores is too good.{fix}"
 
     @property
     def is_ranked(self) -> bool:

@@ -13,18 +13,19 @@ from lockstep.runs.folder import FORMAT_VERSION, PAGE
 from lockstep.runs.folder import contents as names_in
 
 RESULT, OVERRIDE = "sensitivity.json", "plan.txt"
+OF_A_SCRIPT = "script_output"  # the folder that a script gets for its {output_dir}
 _DECADES = 3  # of damage, that the map's shades span
 _FEWEST_BLOCKS = 3  # for a map
 
 
-def check_folder(folder: Path, *incidental: str) -> None:
-    names = set(names_in(folder)) - set(incidental) if folder.is_dir() else set()
+def check_folder(folder: Path) -> None:
+    names = set(names_in(folder)) - {OF_A_SCRIPT, "slurm"} if folder.is_dir() else set()
     if folder.is_file() or names - ({RESULT, OVERRIDE, PAGE} if RESULT in names else set()):
         raise UserError(f"{folder} holds something other than a sensitivity analysis. Choose another folder.")
 
 
-def save_sensitivity(folder: Path, result: dict[str, Any], *incidental: str) -> Path:
-    check_folder(folder, *incidental)
+def save_sensitivity(folder: Path, result: dict[str, Any]) -> Path:
+    check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OVERRIDE).unlink(missing_ok=True)
     write_atomically(folder / RESULT, to_json({"format_version": FORMAT_VERSION} | result, indent=2))

@@ -23,7 +23,6 @@ from lockstep.report.canvas import (
 )
 from lockstep.report.pairing import Pairing
 from lockstep.report.ranking import (
-    NOT_RANKED,
     Entry,
     Setting,
     any_stopped,
@@ -61,7 +60,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
         "scored": scored,
         "best": scored[0] if scored and (first.is_ranked or len(settings) == 1) else None,
         "is_ranked": first.is_ranked,
-        "not_ranked": NOT_RANKED,
+        "not_ranked": first.why_not_ranked,
         "decisive": decisive,
         "names": sorted(names, key=lambda name: name != decisive),
         "charts": {key: draw(key, comparable, decisive) for key in keys if comparable},

@@ -59,12 +59,16 @@ def limits(report: dict[str, Any]) -> list[str]:
     """What the verdict does not show."""
     seeds = [each["seeds"] for each in report["candidates"] if each["outcome"] in ("same", "better")]
     key = report["baseline"]["overrides"][0].lstrip("+").partition("=")[0]
-    found = ["This holds for the final test loss of this model, data and length. A longer or larger run may differ."]
+    score = "score" if report.get("script") else "test loss"
+    found = [f"This holds for the final {score} of this model, data and length. A longer or larger run may differ."]
     if seeds:
         missed = 1 - _MISSED ** (1 / min(seeds))
         found.append(f"With {min(seeds)} seeds, it could have missed a failure on up to {missed:.0%} of all seeds.")
     if key.partition(".")[0] == "precision":
-        found.append("Each run is scored in its own precision, so a gap includes the rounding of the forward pass.")
+        scored = (
+            "A script that scores the model it has trained does so" if report.get("script") else "Each run is scored"
+        )
+        found.append(f"{scored} in its own precision, so a gap includes the rounding of the forward pass.")
     if key.partition(".")[0] != "optimizer" or key == "optimizer":
         found.append("No learning rate was tuned for a candidate.")
     return found
@@ -72,7 +76,8 @@ def limits(report: dict[str, Any]) -> list[str]:
 
 def print_verdict(report: dict[str, Any]) -> None:
     candidates = report["candidates"]
-    console.print(f"\nTest loss against {report['baseline']['overrides'][0]}, with a margin of ±{margin_of(report)}")
+    score = "The script's score" if report.get("script") else "Test loss"
+    console.print(f"\n{score} against {report['baseline']['overrides'][0]}, with a margin of ±{margin_of(report)}")
     rows = [
         [each["overrides"][0], each["outcome"], signed(each["gap"]), span(each["interval"]), str(each["seeds"])]
         for each in candidates

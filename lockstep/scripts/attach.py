@@ -49,17 +49,20 @@ def run_attached(
     seed: int | None = None,
     until: Callable[[], bool] = lambda: False,
     environment: Mapping[str, str] | None = None,
+    shifts_seeds: bool = False,
 ) -> None:
     """Run the command to its end, or kill it as soon as `until()` holds. Its output and errors go to `log`.
 
     However this returns, no process of the command is left, and none got to run its handlers and save anything.
     `environment` is added to ours, as are words such as `NAME=value` at the start of the command.
+    With `shifts_seeds`, the seeds that the script sets itself depend on `seed` too.
     """
     program, variables = _split_assignments(words)
     variables = {**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {}), **variables}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), variables.get("PYTHONPATH")]))
     library = str(Path(__file__).parents[2])
-    variables[VARIABLE] = json.dumps({"observer": observer, "settings": settings, "seed": seed, "library": library})
+    order = {"observer": observer, "settings": settings, "seed": seed, "shifts_seeds": shifts_seeds, "library": library}
+    variables[VARIABLE] = json.dumps(order)
     if seed is not None:
         variables.setdefault("PYTHONHASHSEED", "0")  # a vocabulary may be made from a set
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from . import seeds
+from .shifted_seeds import shift_seeds
 
 VARIABLE = "LOCKSTEP_ATTACH"
 
@@ -18,9 +19,15 @@ VARIABLE = "LOCKSTEP_ATTACH"
 def boot() -> None:
     order = json.loads(os.environ[VARIABLE])
     if order["seed"] is not None:
-        for name, seed_module in seeds.SEEDERS.items():
-            after_import(name, lambda module, seed_module=seed_module: seed_module(module, order["seed"]))  # type: ignore[misc]
+        for name in seeds.SEEDERS:
+            after_import(name, lambda module: _seed(module, order))
     after_import("torch", lambda _: _start(order))
+
+
+def _seed(module: ModuleType, order: dict[str, Any]) -> None:
+    seeds.SEEDERS[module.__name__](module, order["seed"])
+    if order["shifts_seeds"]:
+        shift_seeds(module, order["seed"])
 
 
 def _start(order: dict[str, Any]) -> None:

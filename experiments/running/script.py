@@ -1,0 +1,166 @@
+"""A user's script as a job. It runs the command, and turns what that printed and did into a run folder."""
+
+import codecs
+import logging
+import math
+import shlex
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lockstep.core.environment import expanded, redacted
+from lockstep.core.errors import UserError
+from lockstep.experiments.config.script_words import filled, placeholders
+from lockstep.experiments.running.fingerprints import keep_read
+from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.running.jobs import leave_pages
+from lockstep.experiments.running.manifest import sweep_of
+from lockstep.experiments.running.script_folder import own_files, script_is_done, stored, take_back
+from lockstep.experiments.schema import Config
+from lockstep.experiments.schema.precision import Quantized
+from lockstep.report.console import print_messages
+from lockstep.runs.folder import RunFolder, locked
+from lockstep.scripts.inside.reports import NO_MODEL
+from lockstep.scripts.job import LOG, ScriptRun
+from lockstep.scripts.score import read_score
+
+log = logging.getLogger("lockstep.script")
+
+_MOST_MISSED = 0.1  # of the FLOPs; beyond it, a result says little about its precision
+_NAMED = 5  # of the layers that were missed
+_OUT_OF_TIME = "SLURM ended the job before the script was done. If that was its time limit, raise launcher.minutes."
+
+
+def run_script(configs: Sequence[Config]) -> bool:
+    """Its folder tells how the script ended, and a failure is raised too. False if a signal has stopped it."""
+    (config,) = configs
+    print_messages()
+    folder = RunFolder(Path(config.output_dir))
+    folder.config()  # a stranger's folder does not even get a lock file
+    with locked(folder.path), deferred_signals() as interrupted:
+        if script_is_done(config):
+            log.info(f"{folder.path} has finished; there is nothing to do.")
+            return True
+        arguments = quantize_arguments(config)
+        script = ScriptRun(words_for(config), folder.path)
+        queued = {key: value for key, value in folder.summary().items() if key == "slurm_job"}
+        facts = {"metric": "loss", "higher_is_better": config.script.higher_is_better, "script": {}, **queued}
+        folder.begin(stored(config), {"status": "running", "steps": 0, **facts})
+        ours = own_files(folder.path)
+        ending: dict[str, Any] = {"status": "interrupted"}
+        start = time.monotonic()
+        try:
+            observer = "lockstep.scripts.quantizing:start" if arguments else ".job:start"
+            observe(script, config, observer, {"untrained": config.train.max_steps == 0}, arguments, interrupted)
+            if not interrupted():
+                ending = _result(script, config) | {"train_seconds": time.monotonic() - start}
+            elif config.launcher.name == "slurm":  # where a requeued job would begin again, and meet the same limit
+                raise UserError(_OUT_OF_TIME)
+        except UserError as error:
+            ending = {"status": "failed", "error": redacted(str(error))}
+            raise UserError(ending["error"]) from None
+        finally:
+            take_back(folder.path, ours)
+            keep_read(folder, config, script.read)
+            folder.summarize({"steps": script.steps, "world_size": script.ranks} | facts | ending)
+            leave_pages([config])
+    return ending["status"] != "interrupted"
+
+
+def words_for(config: Config) -> list[str]:
+    assert config.script.command
+    own = {"seed": config.seed, "output_dir": Path(config.output_dir).absolute()}
+    return expanded(filled(config.script.command, (config.script.model_extra or {}) | own))
+
+
+def quantize_arguments(config: Config) -> dict[str, Any] | None:
+    if not isinstance(precision := config.precision, Quantized):
+        return None
+    import torch
+
+    from lockstep.experiments.builders.precisions import build_precision
+
+    return {
+        "precision": build_precision(config, torch.device("cpu"), stacked=False).recipe,
+        "include": ["*"] if precision.include is None else precision.include,
+        "exclude": precision.exclude,
+        "convolutions": precision.convolutions,
+        "rules": [rule.model_dump() for rule in precision.rules],
+    }
+
+
+def observe(
+    script: ScriptRun,
+    config: Config,
+    observer: str,
+    settings: Mapping[str, Any],
+    arguments: Mapping[str, Any] | None,
+    interrupted: Callable[[], bool],
+) -> None:
+    """Run the script with the job's seed. One that is no part of a sweep prints as it would by itself."""
+    is_alone = not (config.verdict or sweep_of(script.folder).jobs)
+    echo = _Echo(script.folder / LOG) if is_alone else lambda: None
+    if is_alone:
+        log.info(redacted(f"Running {shlex.join(script.words)}"))
+    shifts_seeds = "seed" not in placeholders(str(config.script.command))
+    try:
+        script.run(observer, settings, arguments, config.seed, shifts_seeds, lambda: echo() or interrupted())
+    finally:
+        echo()
+        for file in filter(Path.is_file, script.logs) if "${oc.env:" in str(config.script) else ():
+            file.write_text(redacted(file.read_text(errors="replace")))
+
+
+class _Echo:
+    """Prints what a log has gained."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._shown = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __call__(self) -> None:
+        if self._file.is_file():
+            with self._file.open("rb") as file:
+                file.seek(self._shown)
+                sys.stdout.write(redacted(self._decoder.decode(file.read())))
+                self._shown = file.tell()
+            sys.stdout.flush()
+
+
+def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
+    result: dict[str, Any] = {"status": "finished"}
+    if isinstance(config.precision, Quantized):
+        result["precision"] = {"name": config.precision.name, **_coverage(script)}
+    if config.script.score:
+        score = read_score(script.logs, config.script.score)
+        result["script"] = {"line": score.line, "resolution": score.resolution}
+        if math.isfinite(score.value):
+            result["test"] = {"loss": score.value}
+        else:
+            result |= {"status": "diverged", "error": f"The score is not finite: {score.line}"}
+    return result
+
+
+def _coverage(script: ScriptRun) -> dict[str, Any]:
+    """Each measurement holds until the next. Of those that several processes took at one step, the lowest counts."""
+    measured = sorted((event for event in script.events if "coverage" in event), key=lambda of: -of["coverage"])
+    if not (by_step := dict(sorted({event["step"]: event for event in measured}.items()))):
+        raise UserError(NO_MODEL)
+    bounds = [*by_step, max(script.steps, *by_step) + 1]
+    weights = {step: (end - step) / (bounds[-1] - bounds[0]) for step, end in zip(by_step, bounds[1:], strict=True)}
+    coverage = round(sum(weights[step] * event["coverage"] for step, event in by_step.items()), 12)
+    missed = max((event["missed"] for event in measured), key=lambda layers: sum(layers.values()))
+    warning = None if coverage else "Nothing ran in the low precision, so the result says nothing about it."
+    if (share := sum(missed.values(), 0.0)) > _MOST_MISSED:
+        layers = ", ".join(f"{name or 'the model'} ({own:.0%})" for name, own in list(missed.items())[:_NAMED])
+        warning = f"The low precision missed {share:.1%} of the FLOPs, so the result says little about it: {layers}."
+    return {
+        "layers": list(dict.fromkeys(layer for event in measured for layer in event["layers"])),
+        "coverage": coverage,
+        "missed": share,
+        "missed_layers": list(missed)[:_NAMED],
+        "warning": warning,
+    }

@@ -1,0 +1,17 @@
+"""A user's own command, which takes the place of the trainer."""
+
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from lockstep.experiments.schema.base import Count, Section, Text
+
+
+class Script(Section):
+    """Further keys fill the command's placeholders."""
+
+    model_config = ConfigDict(extra="allow")
+    command: Text | None = None
+    score: Text | None = None
+    higher_is_better: bool = False
+    parallel: Literal["auto"] | Count = "auto"
