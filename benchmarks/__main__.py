@@ -34,6 +34,8 @@ NAMES = (
     "ranks",
     "memory",
     "startup",
+    "diff",
+    "faults",
 )
 _KEPT = Path("outputs/benchmarks")
 

@@ -10,15 +10,15 @@ from torch import nn
 
 from lockstep.core.world import ALONE, World
 from lockstep.data.dataset import DataSet
-from lockstep.experiments.builders.metrics import chosen_metric
+from lockstep.experiments.builders.losses import chosen_metric
 from lockstep.experiments.builders.modules import for_the_constructor
-from lockstep.experiments.builders.normalization import with_normalization
 from lockstep.experiments.builders.precisions import around
+from lockstep.experiments.builders.starting_weights import with_normalization
 from lockstep.experiments.schema import Config
 from lockstep.launch.slurm import own_job
 from lockstep.native.build import Choice, choose
 from lockstep.optim.rules import MuonRule
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.layout import table
 from lockstep.runs.provenance import provenance
 from lockstep.training.assembly import Training
@@ -52,7 +52,8 @@ def _facts(config: Config, training: Training, world: World) -> dict[str, Any]:
     if layout := training.members.setup.layout:
         header, *rows = table(layout)
         facts["layout"] = {"header": header, "rows": rows}
-    facts["device"] = _worker_device(config) if config.worker else str(training.execution.network.device)
+    of_worker = "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
+    facts["device"] = of_worker if config.worker else str(training.execution.network.device)
     facts["compiled"] = training.execution.compiled
     facts["precision"] = _precision_facts(config, training)
     return facts | provenance()
@@ -71,7 +72,7 @@ def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
     return facts
 
 
-def _kernel(network: Network) -> Choice | None:
+def _kernel(network: PrecisionWrapper) -> Choice | None:
     """What emulates the quantised matmuls, if a CPU does."""
     precision = network.precision
     return choose(precision.kernel) if network.device.type == "cpu" and precision.backend == "emulated" else None
@@ -82,8 +83,7 @@ def _log_detail(text: str) -> None:
 
 
 def _log_data(config: Config, data: DataSet) -> None:
-    splits = {"train": data.train, "val": data.val, "test": data.test}
-    counts = ", ".join(f"{split.size:,} {name}" for name, split in splits.items() if split)
+    counts = ", ".join(f"{split.size:,} {name}" for name, split in data.splits.items())
     if data.source:
         counts = counts.replace(f"{data.train.size:,} train", "a stream to train on") if data.is_endless else counts
         counts += f"; batches of {data.source.loader.batch_size or 'its sampler'} from a DataLoader"
@@ -143,7 +143,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
         for rule in getattr(config.precision, "rules", ()):
             when = f", from step {rule.from_step}" if rule.from_step > 1 else ""
             _log_detail(f"{rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
-        left = dict.fromkeys([*network.unconverted, *(name for name in coverage.layers if name not in network.layers)])
+        left = [name for name in coverage.layers if name not in network.layers]
         others = f"{_folded(left)} and " if left else ""
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         _log_detail(f"left in {emulated}{facts['around']}: {others}everything but matmuls with a weight")
@@ -179,10 +179,6 @@ def _engine_name(config: Config, training: Training, world: World) -> str:
     if training.execution.in_turn:
         return "in_turn"
     return "stacked" if training.members.setup.size > 1 else "single"
-
-
-def _worker_device(config: Config) -> str:
-    return "ipu simulator" if getattr(config.accelerator, "simulator", False) else config.accelerator.name
 
 
 def _folded(names: Iterable[str]) -> str:

@@ -13,19 +13,25 @@ from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves, tree_map
 from lockstep.core.world import ALONE
+from lockstep.engines.engine import StepSettings
 from lockstep.engines.memory import Footprint, check_memory
+from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import has_moved_on, snapshot
-from lockstep.engines.step import StepSettings, forward_backward
-from lockstep.ensemble.batches import LossSignature
+from lockstep.engines.stack.engine import StackedEngine
+from lockstep.engines.step import forward_backward
+from lockstep.ensemble.objective import LossSignature
+from lockstep.modules.attributes import first_difference
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.spec import is_16_bit, seed_host, widened
+from lockstep.modules.tensors import is_lazy, named_tensors
 from lockstep.optim.schedule import Schedule
-from lockstep.precision.tape import Operands
-from lockstep.tasks.loss_only import OwnLoss
+from lockstep.precision.context import QuantizerInputs
+from lockstep.tasks.objective import OwnLoss
 from lockstep.training.engine_choice import Execution, build_engine
-from lockstep.training.members import Members, Models
+from lockstep.training.members import MemberFactory, ModelFactory
+from lockstep.training.preflight.model import count_flops, inspect_model
 from lockstep.training.setup import ModelSetup
-from lockstep.training.trial import count_flops, inspect_model
 from lockstep.training.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -53,33 +59,26 @@ class UserSchedule(Schedule):
         self._on_host = 1.0
         self._on_device = torch.ones((), device=device)
 
-    @property
-    def is_constant(self) -> bool:
-        return False
-
     def move_to(self, done: int) -> None:
         self._on_host = float(self._function(done))
         if not 0 <= self._on_host < math.inf:
             raise UserError(f"schedule({done}) gave {self._on_host}. It must give a factor of 0 or more for the rates.")
         self._on_device.fill_(self._on_host)
 
-    def factor(self, done: Tensor, warmup_steps: Tensor) -> Tensor:
-        return self._on_device
-
-    def host_factor(self, done: int, warmup_steps: int) -> float:
-        return self._on_host
+    def at(self, done: Tensor | int, warmup_steps: Tensor | int) -> Tensor | float:
+        return self._on_device if isinstance(done, Tensor) else self._on_host
 
 
 def assemble(
     setup: EnsembleSetup, schedule: Schedule | None, batch: Batch, took_turns: bool | None
-) -> tuple[Models, Execution]:
+) -> tuple[ModelFactory, Execution]:
     """`took_turns` is what a resumed training chose for speed, since its first batch may have had other shapes."""
     inputs, targets = batch.member(0)
-    models, info = inspect_model(Models(setup, inputs), samples=1)
+    models, info = inspect_model(ModelFactory(setup, inputs), samples=1)
     if not setup.allow_side_effects:
         _check_stateless(setup.loss, models)
     settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
-    members = Members(models, info, settings, setup.precision.on(setup.device))
+    members = MemberFactory(models, info, settings, setup.precision.on(setup.device))
     if setup.precision.recipe:
         members = _with_converted_calls(members, inputs, targets)
     footprint = members.footprint(data=sum(tensor.nbytes for tensor in leaves(inputs)))
@@ -96,14 +95,14 @@ def assemble(
     return models, execution
 
 
-def _is_slower_stacked(members: Members, footprint: Footprint) -> bool:
+def _is_slower_stacked(members: MemberFactory, footprint: Footprint) -> bool:
     """On a CPU, and without compiling. Small models are stacked however few they are."""
     quantized = bool(members.precision.recipe)
     workload = Workload(members.info, footprint, _STEPS, 1, 1, quantized, compiles=lambda _: False, stack="auto")
     return not workload.is_small and bool(workload.reason_for_turns(members.setup.size))
 
 
-def _check_stateless(signature: LossSignature, models: Models) -> None:
+def _check_stateless(signature: LossSignature, models: ModelFactory) -> None:
     """Compare two passes on equal models. An earlier one has filled any cache, and a log may grow."""
     losses, snapshots = [], []
     for _ in range(2):
@@ -119,26 +118,87 @@ def _check_stateless(signature: LossSignature, models: Models) -> None:
         )
 
 
-def _with_converted_calls(members: Members, inputs: Inputs, targets: Tensor) -> Members:
+def _with_converted_calls(members: MemberFactory, inputs: Inputs, targets: Tensor) -> MemberFactory:
     """Count what really runs quantised, and warn if that is little."""
     network = members.network(members.prepared(0))
-    operands = Operands(network.new_history().scales, network.probe(0))
+    operands = QuantizerInputs(network.new_history().scales, network.probe(0))
     counted = count_flops(
         network, partial(forward_backward, network, members.settings.task, inputs, targets, operands, 1.0)
     )
     assert counted
     if warning := network.coverage(counted, steps=1).warning():
         log.warning(warning)
-    return replace(members, info=replace(members.info, calls=members.info.calls | counted.calls))
+    return replace(members, info=replace(members.info, calls=counted.calls))
 
 
-def _say_what_is_slow(members: Members, execution: Execution) -> None:
+def _say_what_is_slow(members: MemberFactory, execution: Execution) -> None:
     if execution.in_turn not in (None, SLOWER):
         log.warning(f"The members take turns: {execution.in_turn}.")
-    elif execution.learner and execution.learner.groups is None:
+    elif isinstance(execution.engine, StackedEngine) and execution.functional.groups is None:
         log.warning(
             "The members' passes are vmapped, and their optimizers take turns: these optimizers, with these options, "
             "have no one rule that vmap could take."
         )
     if members.setup.compile and not execution.compiled:
         log.warning("The steps run eagerly: compile=True is for two or more members in one vmapped step.")
+
+
+class Factory:
+    """A user's `make_model`, held to what an ensemble needs. Gives a model for the seed that the host has just got."""
+
+    def __init__(self, make_model: Callable[[], nn.Module], seed: int) -> None:
+        if isinstance(make_model, nn.Module) or not callable(make_model):
+            raise UserError(
+                f"make_model must be a function that builds a new model, such as `lambda: Net()`, and is a "
+                f"{type(make_model).__name__}."
+            )
+        self._make_model = make_model
+        with generators_preserved(torch.device("cpu")):
+            model = make_model()
+        self.device = _device_of(model)
+        self.widens = any(map(is_16_bit, model.parameters()))
+        del model
+        self._shapes: dict[str, torch.Size] = {}
+        pair = []
+        for _ in range(2):
+            with generators_preserved(self.device):
+                seed_host(seed)
+                pair.append(self())
+        _check_twins(*pair)
+
+    def __call__(self) -> nn.Module:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(torch.initial_seed())
+        model = widened(self._make_model())
+        shapes = {name: weight.shape for name, weight in model.named_parameters() if not nn.parameter.is_lazy(weight)}
+        self._shapes = self._shapes or shapes
+        if name := first_difference(self._shapes, shapes):
+            raise UserError(f"The models from make_model differ in the shape of {name}. Members must have one shape.")
+        return model
+
+
+def _device_of(model: object) -> torch.device:
+    if not isinstance(model, nn.Module):
+        raise UserError(f"make_model gave a {type(model).__name__}. It must give a torch.nn.Module.")
+    devices = {weight.device for weight in model.parameters()}
+    if len(devices) != 1:
+        found = f"them on {' and '.join(sorted(map(str, devices)))}" if devices else "none"
+        raise UserError(f"A member needs its parameters on one device, and the model from make_model has {found}.")
+    return devices.pop()
+
+
+def _check_twins(first: nn.Module, second: nn.Module) -> None:
+    """Check that one seed gives equal and separate models, since trials and `member` build them again."""
+    theirs = named_tensors(second)
+    for name, tensor in named_tensors(first).items():
+        if tensor is theirs.get(name):
+            raise UserError(
+                f"Every model from make_model has the very same {name}, and members can share nothing. "
+                "Build it inside make_model, or take a copy.deepcopy there."
+            )
+    for name, weight in () if is_lazy(first) else first.named_parameters():
+        if not torch.equal(weight, theirs[name]):
+            raise UserError(
+                f"make_model gave two different {name} for one seed. Let it draw from torch's global generator, and "
+                "keep no count of its calls: it is called more than once for a member."
+            )

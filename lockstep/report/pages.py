@@ -48,6 +48,10 @@ def write_sensitivity_page(folder: Path) -> None:
     _write(folder, "sensitivity")
 
 
+def write_diff_page(folder: Path) -> None:
+    _write(folder, "diff")
+
+
 def _write(folder: Path, kind: str, *given: Any) -> None:
     try:
         # Imported late, because matplotlib takes half a second.

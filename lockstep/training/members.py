@@ -5,40 +5,36 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
-from lockstep.engines.learner import Learner
+from lockstep.engines.engine import Limits, StepSettings
+from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
 from lockstep.engines.memory import Footprint, within_memory
-from lockstep.engines.stack.kernels.mode import use_stack_kernels
-from lockstep.engines.stack.kernels.rewrites import use_rewrites
+from lockstep.engines.stack.kernels import use_rewrites, use_stack_kernels
 from lockstep.engines.stack.vmapping import CannotVmap
-from lockstep.engines.state import InitialState
-from lockstep.engines.step import Limits, StepSettings
-from lockstep.engines.update import hyperparameters_of
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo
 from lockstep.modules.modes import freeze, frozen_modules, start_training
 from lockstep.modules.noise import all_but_norms, noisy_modules
 from lockstep.modules.spec import seed_host
-from lockstep.modules.tensors import is_lazy, materialize, named_tensors
+from lockstep.modules.tensors import device_of, is_lazy, materialize, named_tensors
 from lockstep.optim.groups import ParamGroup, common_groups
 from lockstep.optim.scheduled import ScheduledOptimizer
-from lockstep.precision.network import Network
+from lockstep.precision.context import Clock
 from lockstep.precision.policy import Precision
-from lockstep.precision.tape import Clock
+from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.local import as_one_replica
 from lockstep.training.setup import Job, ModelSetup
 
 
 @dataclass(frozen=True)
-class Models:
+class ModelFactory:
     """Makes the plain model of any member, wherever its constructor puts it."""
 
     setup: ModelSetup
@@ -55,15 +51,22 @@ class Models:
     def signature(self, model: nn.Module) -> Signature:
         return self.setup.signature(model, self.example)
 
+    def outputs(self, model: nn.Module, inputs: Inputs = None) -> Any:
+        """Make a plain pass, wherever the model is, on a copy of these inputs or else of the example."""
+        inputs = moved(self.example if inputs is None else inputs, device_of(model))
+        return self.signature(model).outputs(model, copied(inputs))
+
+    def call(self, model: nn.Module, inputs: Inputs = None) -> Tensor:
+        """Of the outputs of such a pass, the one that counts."""
+        return self.signature(model).pick(self.outputs(model, inputs))
+
     def create(self, member: int, replica: int = 0) -> nn.Module:
         release_memory(self.parameters)
         seed_host(self.seed(member))
         with nullcontext() if self.parameters else within_memory():
             model = self.setup.model()
         if self.example is not None and (self.dry_run or is_lazy(model)):
-            device = next((weight.device for weight in model.parameters()), "cpu")
-            example = moved(self.example, torch.device(device))
-            materialize(model, lambda: self.signature(model).outputs(model, copied(example)))
+            materialize(model, lambda: self.outputs(model))
         if self.setup.initialize:
             self.setup.initialize(member, model)
         if not self.setup.frozen_dropout:
@@ -86,8 +89,8 @@ class Models:
 
 
 @dataclass(frozen=True)
-class Members:
-    models: Models
+class MemberFactory:
+    models: ModelFactory
     info: ModelInfo
     settings: StepSettings
     precision: Precision
@@ -99,7 +102,7 @@ class Members:
     def setup(self) -> ModelSetup:
         return self.models.setup
 
-    def in_precision(self, precision: Precision) -> "Members":
+    def in_precision(self, precision: Precision) -> "MemberFactory":
         return replace(self, precision=precision)
 
     def limits(self, member: int) -> Limits:
@@ -110,16 +113,18 @@ class Members:
     def optimizer(self, member: int, model: nn.Module) -> ScheduledOptimizer:
         return ScheduledOptimizer(model, self.models.job(member).optimizer, self.setup.scheduler)
 
+    def spare_optimizer(self, member: int) -> ScheduledOptimizer:
+        return self.optimizer(member, self.models.create(member).to(self.setup.device))
+
     def prepared(self, member: int, replica: int = 0) -> nn.Module:
-        """A model as its optimizer's factory leaves it, which may have frozen some of it."""
+        """Build the model and its optimizer, which may freeze parameters."""
         model = self.models.create(member, replica).to(self.setup.device)
         self.optimizer(member, model)
         return model
 
     def noisy(self, model: nn.Module) -> list[str]:
         """The modules that draw random numbers in a member's model, which is on the CPU."""
-        inputs = copied(moved(self.models.example, torch.device("cpu")))
-        return noisy_modules(model, lambda: self.models.signature(model).outputs(model, inputs))
+        return noisy_modules(model, lambda: self.models.outputs(model))
 
     @cached_property
     def quiet(self) -> list[str]:
@@ -131,11 +136,11 @@ class Members:
         start_training(model, self.info.frozen)
         return self.noisy(model)
 
-    def network(self, model: nn.Module, without_dropout: bool = False) -> Network:
+    def network(self, model: nn.Module, without_dropout: bool = False) -> PrecisionWrapper:
         setup = self.setup
         signature = self.models.signature(model)
         quiet = all_but_norms(model) if without_dropout else self.quiet
-        network = Network(
+        network = PrecisionWrapper(
             model, signature, self.precision, setup.device, self.info.calls, setup.capture, self.clock, quiet
         )
         if self.stack_kernels:
@@ -144,22 +149,22 @@ class Members:
             use_rewrites(network)
         return network
 
-    def trial_network(self, model: nn.Module) -> Network:
+    def trial_network(self, model: nn.Module) -> PrecisionWrapper:
         """Wrap a spare model, without a vendor's takeover and with its weights left in the model."""
         setup = self.setup
         device = setup.whole_model_device
         precision = self.precision if device == setup.device else self.precision.on(device)
         precision = replace(precision, stays_wide=True, takeover=None)
-        return Network(
+        return PrecisionWrapper(
             model, self.models.signature(model), precision, device, self.info.calls, setup.capture, self.clock
         )
 
-    def learner(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> Learner:
-        return self.learner_of(self.prepared(member, replica), groups)
+    def functional(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> FunctionalModel:
+        return self.functional_of(self.prepared(member, replica), groups)
 
-    def learner_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> Learner:
+    def functional_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> FunctionalModel:
         clips = any(job.clip_norm for job in self.setup.jobs)
-        return Learner(self.network(prepared), self.settings, groups, clips)
+        return FunctionalModel(self.network(prepared), self.settings, groups, clips)
 
     def groups(self, members: range) -> list[ParamGroup] | None:
         """Find parameter groups whose update rules serve the optimizers of all these members, if any do."""
@@ -175,24 +180,26 @@ class Members:
         return Footprint(state, self.info.activation_bytes * self.settings.micro_batch, data)
 
     def start(
-        self, learner: Learner, member: int, replica: int = 0, like: dict[str, Any] | None = None
+        self, functional: FunctionalModel, member: int, replica: int = 0, like: dict[str, Any] | None = None
     ) -> InitialState:
         """A member for a functional engine. In a stack its plain attributes must be `like` those of the first."""
-        model = self.models.create(member, replica).to(learner.network.device)
-        hooks = hook_count(model) if learner.groups is None else 0
+        model = self.models.create(member, replica).to(functional.network.device)
+        hooks = hook_count(model) if functional.groups is None else 0
         optimizer = self.optimizer(member, model)
         if like is not None and (differing := first_difference(like, fingerprints(model))):
             raise CannotVmap(f"the members differ in their attribute {differing}")
-        if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(learner.network.shapes):
+        if [name for name, weight in model.named_parameters() if weight.requires_grad] != list(
+            functional.network.shapes
+        ):
             raise CannotVmap("the members train different parameters")
-        if learner.groups is not None:
-            if common_groups([learner.groups, optimizer.groups]) != learner.groups:
+        if functional.groups is not None:
+            if common_groups([functional.groups, optimizer.groups]) != functional.groups:
                 raise CannotVmap("the members' optimizers have different parameter groups")
         elif optimizer.needs_closure or hook_count(model) != hooks:
             reason = f"{type(optimizer.optimizer).__name__} needs a closure, or hooks into the model"
             if like is not None:
                 raise CannotVmap(reason)
             raise UserError(f"{reason}. Train it without a layout or a precision.level.")
-        numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=learner.groups is not None)
-        state = learner.start(named_tensors(model), self.models.seed(member), replica)
-        return InitialState(state, numbers, optimizer if learner.groups is None else None)
+        numbers = hyperparameters_of(optimizer, self.limits(member), by_rule=functional.groups is not None)
+        state = functional.start(named_tensors(model), self.models.seed(member), replica)
+        return InitialState(state, numbers, optimizer if functional.groups is None else None)

@@ -6,7 +6,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
-from lockstep.modules.info import ModelInfo
-from lockstep.precision.network import Network
+from lockstep.precision.wrapper import PrecisionWrapper
 
 
 class _Callback(torch.optim.Optimizer):
@@ -32,27 +30,10 @@ class _Callback(torch.optim.Optimizer):
             on_step(self.param_groups[0]["params"])
 
 
-@dataclass(frozen=True)
-class Zero:
-    settings: dict[str, Any]  # DeepSpeed's JSON
-    has_dtensors = False
-
-    @property
-    def divides_weights(self) -> bool:
-        return self.settings["zero_optimization"]["stage"] == 3
-
-    @property
-    def divides_nothing(self) -> bool:
-        return self.settings["zero_optimization"]["stage"] == 0
-
-    def __call__(self, network: Network, info: ModelInfo) -> "ZeroShards":
-        return ZeroShards(network, self.settings)
-
-
 class ZeroShards:
     """Under ZeRO 1 to 3 the optimizer gets one flat buffer, and this knows where each tensor lies in it."""
 
-    def __init__(self, network: Network, settings: dict[str, Any]) -> None:
+    def __init__(self, network: PrecisionWrapper, settings: dict[str, Any]) -> None:
         deepspeed = _deepspeed(network.device)
         world = World.current()
         self._stage = settings["zero_optimization"]["stage"]
@@ -85,14 +66,12 @@ class ZeroShards:
         # Its hooks would keep it, and its buffers, alive through the later jobs of a sweep.
         weakref.finalize(self, self._engine.destroy).atexit = False
         offloads = settings["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
-        self.pieces: dict[str, Tensor] = {}
+        self.pieces: dict[str, Tensor] = {} if self._stage else self._parameters
         self.starts: dict[str, int] = {}
-        for name, weight in (parameters if self._stage == 3 else self._parameters).items():
+        for name, weight in (parameters if self._stage == 3 else self._parameters).items() if self._stage else ():
             piece = weight.new_zeros(0, device="cpu" if offloads else None)
             start = 0
-            if self._stage == 0:
-                piece = weight.view(-1)
-            elif self._stage == 3:  # the last ranks' pieces are padded
+            if self._stage == 3:  # the last ranks' pieces are padded
                 piece = self._master(weight) if weight.requires_grad else weight.ds_tensor
                 start = min(weight.ds_numel, world.rank * len(piece))
                 piece = piece[: weight.ds_numel - start]
@@ -115,23 +94,20 @@ class ZeroShards:
         if not last:
             self._engine.step()  # which only counts the micro-batch
 
-    def step(self, apply: Callable[[dict[str, Tensor]], None]) -> None:
-        self._optimizer.on_step = lambda buffers: apply(self._gradients(buffers))
+    def step(self, apply: Callable[[dict[str, Any]], Any]) -> Any:
+        results = []
+        self._optimizer.on_step = lambda buffers: results.append(apply(self._gradients(buffers)))
         self._engine.step()
-        if self._optimizer.on_step is not None:  # ZeRO met an overflow, of which the loss scale must hear
-            self._optimizer.on_step = None
-            apply(
-                {
-                    name: torch.full_like(piece, torch.nan)
-                    for name, piece in self.pieces.items()
-                    if name in self._parameters
-                }
-            )
+        self._optimizer.on_step = None
         self._reached.clear()
+        if results:
+            return results[0]
+        # ZeRO met an overflow, of which the loss scale must hear.
+        return apply({name: torch.full_like(self.pieces[name], torch.nan) for name in self._parameters})
 
     def _gradients(self, buffers: list[Any]) -> dict[str, Tensor]:
         if self._stage == 0:
-            return {name: weight.grad.reshape(-1) for name, weight in self._parameters.items() if name in self._reached}
+            return {name: weight.grad for name, weight in self._parameters.items() if name in self._reached}
         (flat,) = buffers
         return {
             name: flat.grad.narrow(0, piece.storage_offset() - flat.storage_offset(), len(piece))
