@@ -97,7 +97,7 @@ def _grouped(expected: Mapping[str, float], count: int) -> list[list[str]]:
 
 def _weights_of(model: nn.Module, layers: Iterable[str]) -> dict[str, list[Tensor]]:
     """The parameters that each layer's weight is, or is computed from."""
-    owned = defaultdict(list)
+    owned: dict[str, list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.ndim > 1 and weight.is_floating_point():
             owned[re.sub(r"(^|\.)parametrizations\..*|(^|[._])weight(_[a-z]+)?$", "", name)].append(weight)

@@ -62,7 +62,7 @@ class _Reads:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._roots = [Path(root) for root in settings["roots"]]
-        self._elsewhere = [sysconfig.get_path("stdlib"), Path(__file__).parents[2], settings["folder"]]
+        self._elsewhere = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[2], Path(settings["folder"])]
         self._seen: set[str] = set()
         self._others = 0
         for module in list(sys.modules.values()):
