@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from lockstep.core.errors import UserError
+from lockstep.experiments.config.script_conflicts import script_conflicts
 from lockstep.experiments.config.text_conflicts import text_conflicts
 from lockstep.experiments.config.tuning_conflicts import tuning_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
@@ -20,6 +21,8 @@ NO_VALIDATION = "A search would fit itself to the test data. Give it a validatio
 
 def check(config: Config, outline: Outline | None) -> None:
     """Refuse every conflict at once. Where only reading the data gives its `outline`, this is called again then."""
+    if of_a_script := list(script_conflicts(config)):
+        raise UserError("\n".join(of_a_script))
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
     found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]
@@ -154,12 +157,12 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         yield f"accelerator.tf32=true would round the emulation of {precision.name} a second time. Set it to false."
     if isinstance(precision, CustomPrecision) and precision.target is None:
         yield "precision=custom needs a function that returns a Recipe: add precision._target_=my_module.my_recipe."
-    four_bits = precision.name.endswith("fp4")
-    if isinstance(precision, Preset) and (precision.format == "e2m1") != four_bits:
-        fits = "e2m1" if four_bits else "e4m3"
+    if isinstance(precision, Preset) and precision.format not in precision.formats:
+        fits = precision.formats[0]
         yield f"precision.format={precision.format} does not fit {precision.name}. Nearest: precision.format={fits}"
-    if precision.backend == "torch" and (four_bits or len(config.ensemble.members) > 1):
-        yield "precision.backend=torch has no four-bit matmuls, and none for an ensemble. Set it to emulated."
+    is_not_fp8 = isinstance(precision, Preset) and "e4m3" not in precision.formats
+    if precision.backend == "torch" and (is_not_fp8 or len(config.ensemble.members) > 1):
+        yield "precision.backend=torch has no four-bit or int8 matmuls, and none for an ensemble. Set it to emulated."
     if precision.convolutions is True and precision.linear_only:
         yield "precision.linear_only=true leaves no room for precision.convolutions=true. Drop either."
     is_mixed = precision.convolutions is True or precision.rules
