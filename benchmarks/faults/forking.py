@@ -32,7 +32,7 @@ def _run_forked(
     words: Sequence[str], observer: str, settings: Mapping[str, Any], log: Path, seed: int, until: Callable[[], bool]
 ) -> None:
     arguments = words[next(index for index, word in enumerate(words) if word.endswith(".py")) :]
-    order = {VARIABLE: json.dumps({"observer": observer, "settings": settings, "seed": seed})}
+    order = {VARIABLE: json.dumps({"observer": observer, "settings": settings, "seed": seed, "shifts_seeds": False})}
     log.write_text("")
     processes = [
         multiprocessing.get_context("forkserver").Process(target=_be_script, args=(arguments, order | variables, log))

@@ -77,8 +77,9 @@ class Gradients:
         missing = list(self._missing(step))
         if any(finding.differs for finding in found):
             found = self._explained(step, found, pairs)
-        elif self._pairing.roundoff > FP32 and not missing:
-            found += self._scales(step, pairs)
+        elif found and not missing:
+            found += self._before_clipping(step, found)
+            found += self._scales(step, pairs) if self._pairing.roundoff > FP32 else []
         return missing + found
 
     def error(self, step: int, key: str) -> float:
@@ -227,6 +228,23 @@ class Gradients:
             if weights.min() > 0.01 and norm(terms @ weights - now[side]) < 0.15 * weights[1] * norm(last):
                 return side
         return None
+
+    def _before_clipping(self, step: int, found: list[Finding]) -> Iterator[Finding]:
+        """Early gradients are often all clipped to one norm, which hides their scale until they have shrunk."""
+        documents = self._pairing.at(step)
+        clips = [[clip for clip in own["clips"] if 0 < clip["max_norm"] < math.inf] for own in documents]
+        if len(clips[0]) != len(clips[1]) or any(own["overflowed"] for own in documents):
+            return
+        tolerance = _DRIFT + self._floor(step) + 2 * max(finding.error for finding in found)
+        for ours, theirs in zip(*clips, strict=True):
+            factor = relative(theirs["norm"], ours["norm"]) or 1.0
+            if (error := abs(factor * ours["max_norm"] / theirs["max_norm"] - 1)) <= tolerance:
+                continue
+            kind, sentence = "gradient", f"Before clipping, every gradient is {times(factor)} the baseline's."
+            if abs(factor - 1) <= tolerance:
+                limits = f"{theirs['max_norm']:g}, and the baseline to {ours['max_norm']:g}"
+                kind, sentence = "hyperparameter", f"The candidate clips its gradients to a norm of {limits}."
+            yield Finding(step, kind, found[0].key, sentence, error, tolerance)
 
     def _scales(self, step: int, pairs: dict[str, tuple[Gradient, Gradient]]) -> Iterator[Finding]:
         """In 16 bits, noise can exceed a fault. But it leaves lengths nearly alone, and averages out over the steps."""

@@ -26,7 +26,7 @@ from .inventory import Inventory
 from .matching import layer_of, match_parameters
 from .passes import Passes, unnoticed
 from .store import Document, Draft, Stored
-from .watch import AfterCall, parameters_of, watch_batches, watch_calls, watch_steps
+from .watch import AfterCall, parameters_of, watch_batches, watch_calls, watch_clipping, watch_steps
 
 _MOST_SKIPPED = 20  # steps that a GradScaler may skip on top of those that were asked for
 
@@ -37,6 +37,7 @@ def start(settings: Document) -> None:
     recorder = Recorder(settings)
     watch_batches(recorder.passes.fetched)
     watch_calls(recorder.before_call)
+    watch_clipping(recorder.clipped)
     watch_steps(recorder.before_step, recorder.after_step)
     step_unless_overflowed = torch.amp.GradScaler._maybe_opt_step
 
@@ -66,6 +67,7 @@ class Recorder:
         self._kept = 0  # elements of each tensor
         self._held: dict[str, Tensor] = {}  # large tensors, as they were before the step
         self._overflowed = False
+        self._clips: list[Document] = []  # since an optimizer last stepped
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any, depth: int) -> AfterCall | None:
         if torch.utils.data.get_worker_info() is not None:
@@ -77,6 +79,10 @@ class Recorder:
                         self._perturbed.add(id(parameter))
                         self._perturbation.apply(parameter)
         return self.passes.before(module, args, kwargs, depth)
+
+    @unnoticed()
+    def clipped(self, norm: Tensor, max_norm: float) -> None:
+        self._clips.append({"norm": digests.flat(norm).item(), "max_norm": float(max_norm)})
 
     def overflowed_step(self, optimizer: Any) -> None:
         """A step that a GradScaler skips has used up a batch, so it counts. A follower takes it as its leader did."""
@@ -103,6 +109,8 @@ class Recorder:
             self._last = min(self._last + 1, self._settings["steps"] + _MOST_SKIPPED)
         self._step["overflowed"] |= overflowed
         self._step["passes"].append(self._take_passes())
+        self._step["clips"] += self._clips
+        self._clips.clear()
         turn = sum(bool(passes["sites"]) for passes in self._step["passes"])  # of optimizers with passes between them
         remaining = iter(keys)
         shared = {"optimizer": type(optimizer).__name__, "schedulers": self._inventory.describe_schedulers(optimizer)}
@@ -153,6 +161,7 @@ class Recorder:
             "parameters": {key: self._describe(tensor) for key, tensor in parameters.items()},
             "buffers": {key: self._describe(tensor) for key, tensor in self._inventory.tensors("_buffers").items()},
             "passes": [],
+            "clips": [],
             "groups": [],
             "updates": {},
             "overflowed": False,

@@ -136,6 +136,22 @@ def watch_batches(fetched: Callable[[Any], None]) -> None:
     _BaseDataLoaderIter.__next__ = __next__  # type: ignore[method-assign, assignment]
 
 
+def watch_clipping(clipped: Callable[[Tensor, float], None]) -> None:
+    """Call `clipped(norm, max_norm)` when torch is about to clip gradients of that norm."""
+    clip = nn.utils.clip_grad._clip_grads_with_norm_
+
+    @uncompiled
+    def note(norm: Tensor, max_norm: float) -> None:
+        clipped(norm, max_norm)
+
+    def clip_grads_with_norm_(parameters: Any, max_norm: float, total_norm: Tensor, foreach: Any = None) -> None:
+        if not torch.compiler.is_compiling():
+            note(total_norm, max_norm)
+        clip(parameters, max_norm, total_norm, foreach)
+
+    nn.utils.clip_grad._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = clip_grads_with_norm_
+
+
 def wrapped_attribute(module: nn.Module) -> str | None:
     """The attribute that holds the model, if `module` only wraps one."""
     return next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)

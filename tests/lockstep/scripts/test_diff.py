@@ -52,6 +52,7 @@ AVERAGED = [
     ("# ready", "average = copy.deepcopy(model)"),
     ("# stepped", "average.head.weight.data.lerp_(model.head.weight.data, 0.01)"),
 ]
+CLIPPED = ("optimizer.step()", "nn.utils.clip_grad_norm_(model.parameters(), 0.01); optimizer.step()")
 SCHEDULED = [
     ("# ready", "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=10, gamma=0.5)"),
     ("# stepped", "scheduler.step()"),
@@ -92,7 +93,7 @@ def place(result):
         ([("model = Net()", "model = nn.Sequential(nn.Identity(), Net())")], []),
         ([("optimizer.step()", "optimizer.step(lambda: loss)")], [DROPOUT]),
         ([("labels), 16", "labels + 1), 16"), ("model(x), y", "model(x), y - 1")], []),
-        ([BF16], []),
+        ([BF16], [CLIPPED]),
         ([FLIPPED], CRITIC),
         ([("step_size=10", "step_size=1"), ("scheduler.step()", "pass")], SCHEDULED),
     ],
@@ -112,6 +113,8 @@ def test_a_harmless_change_passes(compare, edits, both):
         (("self.shift).tanh()", "self.shift).sin()"), [], "1 output drop", "differs by"),
         (("loss.backward()", "(2 * loss).backward()"), [], "1 gradient head.weight", "Every gradient is 2.0 times"),
         (("(x), y)", "(x), y, label_smoothing=0.1)"), [], "1 gradient head.weight", "The outputs agree"),
+        (("loss.backward()", "(2 * loss).backward()"), [CLIPPED], "1 gradient head.weight", "Before clipping, every"),
+        (("(), 99)", "(), 50)"), [CLIPPED, ("(), 0.01)", "(), 99)")], "1 hyperparameter head.weight", "norm of 50"),
         (ONE_GRADIENT, [], "1 gradient body.weight", "1.1 times"),
         (ONE_GRADIENT, [BF16], "1 gradient body.weight", "1.1 times"),
         (("optimizer.step()", "optimizer.step(); optimizer.step()"), [], "2 gradient head.weight", "called no model"),

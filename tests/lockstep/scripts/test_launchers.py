@@ -65,6 +65,8 @@ def loss_of(features):
 for (x,) in DataLoader(TensorDataset(torch.randn(64, 6)), 8, shuffle=True, num_workers=1):
     scaler.scale(loss_of(model(x))).backward()
     for optimizer in optimizers:
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         scaler.step(optimizer)
         optimizer.zero_grad()
     scaler.update()
@@ -91,8 +93,8 @@ def test_watching_changes_no_bit_and_no_graph(script):
 
 
 def test_fsdp2_under_torchrun_in_a_shell_script_which_saves_nothing():
-    Path("go.sh").write_text(f"trap 'touch checkpoint' EXIT TERM\n{' '.join(corpus_command(0, 'fsdp'))}\n")
-    result = against(corpus_command(0, ""), ["sh", "go.sh"])
+    Path("go.sh").write_text(f"trap 'touch checkpoint' EXIT TERM\n{' '.join(corpus_command(0, 'fsdp clip'))}\n")
+    result = against(corpus_command(0, "clip"), ["sh", "go.sh"])
     assert (result["same"], result["candidate"]["ranks"]) == (True, 2)
     assert not Path("checkpoint").exists()
 
