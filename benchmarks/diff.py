@@ -19,16 +19,17 @@ _AT_MOST_TWICE = 0.5
 
 
 def compare(rounds: int) -> list[Ratio]:
-    return [_time(rounds), _memory()]
+    return [_time("accumulate", rounds), _time("bf16", rounds), _memory()]
 
 
-def _time(rounds: int) -> Ratio:
-    sides = [command(0, ""), command(0, "accumulate")]
+def _time(switch: str, rounds: int) -> Ratio:
+    """In bf16, the noise has to be measured."""
+    sides = [command(0, ""), command(0, switch)]
     alone = [whole_process(side[1:]) for side in sides]
     diff = ["-m", "experiments.diff", *map(shlex.join, sides), f"steps={_ALL_STEPS}", "output_dir={}/diff"]
     contenders = {"diff": whole_process(diff), "its two sides": lambda: sum(side() for side in alone)}
-    results = race("A diff of a small script, seconds for the whole process", contenders, rounds)
-    return Ratio.of("Time of a diff", results, "diff", "its two sides", target=_AT_MOST_TWICE)
+    results = race(f"A diff of a small script with {switch}, seconds for the whole process", contenders, rounds)
+    return Ratio.of(f"Time of a diff, {switch}", results, "diff", "its two sides", target=_AT_MOST_TWICE)
 
 
 def _memory() -> Ratio:

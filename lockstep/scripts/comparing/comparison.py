@@ -131,7 +131,9 @@ class Comparison:
         for side, record in enumerate(pairing.records):
             stepped = {key for step in pairing.steps for key in record.step(step)["updates"]}
             entries = record.step(last)["parameters"]
-            waiting = [key for key, own in entries.items() if own["optimized"] and key not in stepped]
+            waiting = [
+                key for key, own in entries.items() if own["optimized"] and not (own["frozen"] or key in stepped)
+            ]
             if waiting and (record.stopped or record.steps > last):
                 sentence = (
                     f"All else agrees, but the optimizer of {some((pairing.label(key, side) for key in waiting), 2)} "

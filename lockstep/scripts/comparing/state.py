@@ -1,7 +1,7 @@
 """Comparing what lasts from step to step: initial weights, hyperparameters, updates, buffers, and the ranks' copies."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _HYPERPARAMETERS = (
     *("lr", "weight_decay", "betas", "momentum", "eps", "dampening", "nesterov", "amsgrad", "maximize"),
     *("alpha", "rho", "centered", "lr_decay"),
 )
+_DECAY = ("decoupled_weight_decay",)  # which tells AdamW from Adam
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable", "initial_lr")
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 _UPDATE_TOLERANCE = 3e-4  # fp32 has 1 - beta2 to only four digits
@@ -76,7 +77,8 @@ def hyperparameters(pairing: Pairing, step: int) -> Iterator[Finding]:
     differing: dict[str, list[str]] = {}
     stepped = _groups(pairing, step)
     for key, (ours, theirs) in stepped.items():
-        for difference in _other_settings(ours, theirs, lambda name: name in _HYPERPARAMETERS):
+        decays = any(ours["settings"].get("weight_decay", ()))
+        for difference in _other_settings(ours, theirs, (*_HYPERPARAMETERS, *(_DECAY if decays else ()))):
             differing.setdefault(difference, []).append(key)
     for difference, keys in differing.items():
         whose = "every parameter" if len(keys) == len(stepped) else some(map(pairing.label, keys), 3)
@@ -96,7 +98,7 @@ def schedules(pairing: Pairing) -> Iterator[Finding]:
                 if ours["steps"] != theirs["steps"]:
                     counts = f"count of steps is {theirs['steps']} in the candidate and {ours['steps']} in the baseline"
                     paces.setdefault(kind, Finding(step, "hyperparameter", key, f"{subject} {counts}."))
-                for difference in _other_settings(ours, theirs, lambda _: True):
+                for difference in _other_settings(ours, theirs, ours["settings"]):
                     settings.setdefault(kind, Finding(1, "hyperparameter", key, f"{subject} {difference}."))
     yield from (finding for kind, finding in (settings | paces).items() if (kind in settings) != (kind in paces))
 
@@ -110,10 +112,10 @@ def _groups(pairing: Pairing, step: int) -> dict[str, list[Document]]:
     }
 
 
-def _other_settings(ours: Document, theirs: Document, counts: Callable[[str], bool]) -> Iterator[str]:
+def _other_settings(ours: Document, theirs: Document, names: Container[str]) -> Iterator[str]:
     for name, values in ours["settings"].items():
         others = theirs["settings"].get(name, values)
-        if counts(name) and not (len(values) == len(others) and np.allclose(values, others, rtol=1e-6, atol=0)):
+        if name in names and not (len(values) == len(others) and np.allclose(values, others, rtol=1e-6, atol=0)):
             shown = [", ".join(f"{value:.8g}" for value in own) for own in (others, values)]
             yield f"{name} is {shown[0]} in the candidate and {shown[1]} in the baseline"
 
@@ -193,7 +195,7 @@ def _about_update(label: str, ours: Array, theirs: Array, groups: list[Document]
             f"{sentence} The candidate's optimizer is {groups[1]['optimizer']}, and the baseline's "
             f"{groups[0]['optimizer']}."
         )
-    if difference := next(_other_settings(groups[0], groups[1], lambda name: name not in _IMPLEMENTATION), None):
+    if difference := next(_other_settings(groups[0], groups[1], groups[0]["settings"].keys() - _IMPLEMENTATION), None):
         return f"{sentence} {difference}."
     return f"{sentence} The optimizers have the same settings, so look at their state: is one made anew, or not loaded?"
 

@@ -170,6 +170,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def alive(kinds: type | tuple[type, ...]) -> list[Any]:
     """Look through all of Python's objects, which takes a fraction of a second."""
+    gc.collect()  # or a model that the script has dropped would be found, on some ranks only
     return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
 
 
