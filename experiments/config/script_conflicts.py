@@ -10,10 +10,11 @@ from lockstep.experiments.schema.script import Script
 from lockstep.launch.dist_env import dist_env
 
 _OF_THE_JOB = {"seed", "output_dir"}
-# These belong to a training loop, or `quantize` has no argument for them.
-_FIXED = {
+# These belong to a training loop, or `quantize` has no argument for them. Each must keep its default.
+ONLY_FOR_THE_TRAINER = {
     **dict.fromkeys(("backend", "around", "loss_scale"), "auto"),
-    **{"level": None, "linear_only": False, "margin": 0, "history": 1024, "amax": "max"},
+    **dict.fromkeys(("level", "initial_scale", "growth_interval", "hysteresis")),
+    **{"linear_only": False, "named_only": False, "margin": 0, "history": 1024, "amax": "max"},
 }
 
 
@@ -52,6 +53,6 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
             f"precision={precision.name} needs a change to the training loop, which is your script's. "
             "Pass it a switch of its own, as in +script.dtype=float32,bfloat16 with --dtype {dtype}."
         )
-    for key, value in _FIXED.items():
+    for key, value in ONLY_FOR_THE_TRAINER.items():
         if getattr(precision, key, value) != value:
             yield f"precision.{key} is only for Lockstep's own trainer. Drop it."

@@ -1,12 +1,14 @@
 """A user's script as a job. It runs the command, and turns what that printed and did into a run folder."""
 
 import codecs
+import inspect
 import logging
 import math
 import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +30,6 @@ from lockstep.scripts.score import read_score
 
 log = logging.getLogger("lockstep.script")
 
-_MOST_MISSED = 0.1  # of the FLOPs; beyond it, a result says little about its precision
-_NAMED = 5  # of the layers that were missed
 _OUT_OF_TIME = "SLURM ended the job before the script was done. If that was its time limit, raise launcher.minutes."
 
 
@@ -76,19 +76,17 @@ def words_for(config: Config) -> list[str]:
 
 
 def quantize_arguments(config: Config) -> dict[str, Any] | None:
-    if not isinstance(precision := config.precision, Quantized):
+    """The recipe, and each of the precision's keys for which `quantize` has an argument of the same name."""
+    if not isinstance(config.precision, Quantized):
         return None
     import torch
 
     from lockstep.experiments.builders.precisions import build_precision
+    from lockstep.precision.library import quantize
 
-    return {
-        "precision": build_precision(config, torch.device("cpu"), stacked=False).recipe,
-        "include": ["*"] if precision.include is None else precision.include,
-        "exclude": precision.exclude,
-        "convolutions": precision.convolutions,
-        "rules": [rule.model_dump() for rule in precision.rules],
-    }
+    keys = config.precision.model_dump(include=set(inspect.signature(quantize).parameters))
+    recipe = build_precision(config, torch.device("cpu"), stacked=False).recipe
+    return {key: value for key, value in keys.items() if value is not None} | {"precision": recipe}
 
 
 def observe(
@@ -146,21 +144,14 @@ def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
 
 def _coverage(script: ScriptRun) -> dict[str, Any]:
     """Each measurement holds until the next. Of those that several processes took at one step, the lowest counts."""
-    measured = sorted((event for event in script.events if "coverage" in event), key=lambda of: -of["coverage"])
-    if not (by_step := dict(sorted({event["step"]: event for event in measured}.items()))):
+    events = sorted((of for of in script.events if "precision" in of), key=lambda of: -of["precision"]["coverage"])
+    if not (by_step := dict(sorted({event["step"]: event["precision"] for event in events}.items()))):
         raise UserError(NO_MODEL)
     bounds = [*by_step, max(script.steps, *by_step) + 1]
-    weights = {step: (end - step) / (bounds[-1] - bounds[0]) for step, end in zip(by_step, bounds[1:], strict=True)}
-    coverage = round(sum(weights[step] * event["coverage"] for step, event in by_step.items()), 12)
-    missed = max((event["missed"] for event in measured), key=lambda layers: sum(layers.values()))
-    warning = None if coverage else "Nothing ran in the low precision, so the result says nothing about it."
-    if (share := sum(missed.values(), 0.0)) > _MOST_MISSED:
-        layers = ", ".join(f"{name or 'the model'} ({own:.0%})" for name, own in list(missed.items())[:_NAMED])
-        warning = f"The low precision missed {share:.1%} of the FLOPs, so the result says little about it: {layers}."
-    return {
-        "layers": list(dict.fromkeys(layer for event in measured for layer in event["layers"])),
-        "coverage": coverage,
-        "missed": share,
-        "missed_layers": list(missed)[:_NAMED],
-        "warning": warning,
+    low_steps = sum((end - step) * by_step[step]["coverage"] for step, end in pairwise(bounds))
+    measured = [event["precision"] for event in events]
+    worst: dict[str, Any] = max(measured, key=lambda of: (of["missed"], of["coverage"]))
+    return worst | {
+        "coverage": round(low_steps / (bounds[-1] - bounds[0]), 12),
+        "layers": list(dict.fromkeys(layer for each in measured for layer in each["layers"])),
     }

@@ -124,7 +124,10 @@ def _plan_along(training: "Training", config: Config) -> "Plan":
     members, settings = training.members, config.sensitivity
     assert settings
     assert isinstance(members.setup, Setup)
-    assert members.precision.recipe
+    arguments = quantize_arguments(config)
+    assert arguments
+    converted = [glob.escape(name) for name in training.execution.network.layers]
+    arguments |= {"include": converted, "exclude": [], "convolutions": True}
     exact = assemble(replace(members.setup, precision=Precision(), backend="auto", ema=None, scheduler=None))
     model = members.prepared(0)
     signature = members.models.signature(model)
@@ -147,12 +150,10 @@ def _plan_along(training: "Training", config: Config) -> "Plan":
         model,
         lambda model, batch: exact.task.loss(signature.call(model, batch[0]), batch[1]).total,
         batches(),
-        members.precision.recipe,
         share=settings.share,
         max_batches=settings.batches,
         groups=settings.groups,
-        include=[glob.escape(name) for name in training.execution.network.layers],
-        convolutions=True,
+        **arguments,
     )
 
 

@@ -7,10 +7,12 @@ errors of different matmuls are nearly independent, so their damages add up, and
 import glob
 import math
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +22,9 @@ from lockstep.core.errors import UserError
 from lockstep.engines.seeding import generators_preserved
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import preserved
+from lockstep.precision.coverage import LayerPass
 from lockstep.precision.library import health, quantize, unquantize
 from lockstep.precision.recipes import PASSES
-
-LayerPass = tuple[str, str]  # a layer's name, and one of `PASSES`
 
 _NEGLIGIBLE = 1e-8  # of the mean square of all gradients: below it, a module's own is mostly fp32's rounding
 _TRUST = 0.75  # the power of a layer's leverage with which its damage is expected to grow
@@ -57,15 +58,20 @@ def _measure(trials: "_Trials", groups: int) -> Measurement:
     layers = list(dict.fromkeys(layer for layer, _ in flops))
     weights = _weights_of(trials.model, layers)
 
-    # The error of a weight's gradient goes no further, so one pass tells all of those apart.
-    errors = trials.errors(layers, "weight_gradient")
-    own = {layer: sum(errors.get(weight, 0) for weight in weights[layer]) for layer in layers}
-    damage = _divided(sum(errors.values()), own, "weight_gradient")
+    # The error of a weight's gradient goes no further, so one pass tells all of those apart. Attention has no weight.
+    damage: dict[LayerPass, float] = {}
+    if trained := [layer for layer in layers if weights[layer] and (layer, "weight_gradient") in flops]:
+        errors = trials.errors(trained, "weight_gradient")
+        own = {layer: sum(errors.get(weight, 0) for weight in weights[layer]) for layer in trained}
+        damage = _divided(sum(errors.values()), own, "weight_gradient")
 
-    expected = {layer: leverage**_TRUST for layer, leverage in trials.leverage(weights).items()}
+    leverage = trials.leverage({layer: weights[layer] for layer in layers if weights[layer]})
+    typical = median(leverage.values() or [1])
+    expected = {layer: leverage.get(layer, typical) ** _TRUST for layer in layers}
     grouped: set[str] = set()
-    for which in ("forward", "input_gradient"):
-        for group in _grouped({layer: expected[layer] for layer in layers if (layer, which) in flops}, groups):
+    for which in PASSES:
+        unknown = [layer for layer in layers if (layer, which) in flops and (layer, which) not in damage]
+        for group in _grouped({layer: expected[layer] for layer in unknown}, groups):
             total = sum(trials.errors(group, which).values())
             damage |= _divided(total, {layer: expected[layer] for layer in group}, which)
             grouped.update(group if len(group) > 1 else ())
@@ -139,29 +145,25 @@ class _Trials:
         seed_host(self._seed)
 
     @contextmanager
-    def _only(self, which: str, **layers: Any) -> Iterator[None]:
-        others = {"precision": self.high, "passes": [name for name in PASSES if name != which]}
+    def _quantized(self, **changed: Any) -> Iterator[None]:
         self._reseed()  # for stochastic rounding
-        quantize(self.model, **{**self._arguments, **layers, "rules": [others]})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Most weights")  # the coverage will tell
+            quantize(self.model, **{**self._arguments, **changed})
         try:
             yield
         finally:
             unquantize(self.model)
 
     def flops(self) -> dict[LayerPass, float]:
-        """With one of its three matmuls quantised, a layer is left with the FLOPs of the other two."""
-        left = {}
-        for which in PASSES:
-            with self._only(which), health(self.model) as found:
-                self._gradients()
-            left[which] = defaultdict(float, found.left)
-        whole = {layer: sum(left[which][layer] for which in PASSES) / 2 for layer in found.layers}
-        shares = {(layer, which): whole[layer] - left[which][layer] for layer in whole for which in PASSES}
-        return {matmul: share for matmul, share in shares.items() if share > 1e-9}
+        with self._quantized(), health(self.model) as found:
+            self._gradients()
+        return {matmul: share for matmul, share in found.measured.low.items() if share > 0}
 
     def errors(self, layers: Sequence[str], which: str) -> dict[Tensor, float]:
         """Each parameter's part of the damage, when this matmul is quantised in these layers."""
-        with self._only(which, include=[*map(glob.escape, layers)], exclude=[], convolutions=True):
+        others = {"precision": self.high, "passes": [name for name in PASSES if name != which]}
+        with self._quantized(include=[*map(glob.escape, layers)], exclude=[], convolutions=True, rules=[others]):
             grads = self._gradients()
         nothing = torch.zeros(())
         errors = {

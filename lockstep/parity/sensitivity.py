@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -15,8 +15,9 @@ from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.tensors import is_lazy, preserved
-from lockstep.parity.damage import LayerPass, Measurement, measure
+from lockstep.parity.damage import Measurement, measure
 from lockstep.precision import Recipe
+from lockstep.precision.coverage import LayerPass
 from lockstep.precision.recipes import PASSES
 from lockstep.report.sensitivity_page import save_sensitivity
 from lockstep.tasks.objective import total_and_count
@@ -76,14 +77,12 @@ def sensitivity(
     share: float = 0.6,
     max_batches: int = 8,
     groups: int = 24,
-    include: Sequence[str] = ("*",),
-    exclude: Sequence[str] = (),
-    convolutions: bool | Literal["auto"] = "auto",
+    **options: Any,
 ) -> Plan:
     """Rank a model's matmuls by the damage that a low precision does to its gradient, and plan which to spare.
 
-    The model runs in training mode, and is left as it was. A batch takes at most `2 * groups + 6` passes forward and
-    back, however deep the model is.
+    The model runs in training mode, and is left as it was. A batch takes about `2 * groups` passes forward and back,
+    however deep the model is.
 
     Args:
         model: Any module, not quantised, and not yet wrapped in DDP or FSDP2.
@@ -95,9 +94,7 @@ def sensitivity(
         share: Of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision.
         max_batches: How many of the batches are used.
         groups: A model with more layers than this is measured in so many groups of layers.
-        include: As for `quantize`.
-        exclude: As for `quantize`.
-        convolutions: As for `quantize`.
+        **options: Further arguments for `quantize`, such as `exclude`. The plan's rules take the place of `rules`.
 
     Returns:
         A plan. Its `layers` are ranked, the worst first, and each has a `name`, a `damage`, that of each matmul in
@@ -119,11 +116,13 @@ def sensitivity(
         raise UserError(f"share is one of the FLOPs, from 0 to 1, not {share!r}.")
     if not all(isinstance(count, int) and count > 0 for count in (max_batches, groups)):
         raise UserError(f"max_batches and groups are whole numbers from 1, not {max_batches!r} and {groups!r}.")
+    if options.get("rules"):
+        raise UserError("The plan is made of rules, and takes none. To leave layers out, give exclude.")
 
     def loss(batch: Any) -> Tensor:
         return total_and_count(objective(model, copied(batch)))[0]
 
-    arguments = {"precision": precision, "include": include, "exclude": exclude, "convolutions": convolutions}
+    arguments = {"precision": precision, **options}
     measurements = []
     for number, batch in enumerate(itertools.islice(batches, max_batches), 1):
         with preserved(model):
@@ -140,7 +139,7 @@ def check_share(measurements: Sequence[Measurement], share: float) -> None:
     if (converted := sum(_mean([each.flops for each in measurements]).values())) < share - 1e-9:
         raise UserError(
             f"Only {converted:.1%} of the FLOPs are converted, and a share of {share} asks for more. "
-            "Lower it, or convert more: see include and convolutions."
+            "Lower it (in a command, sensitivity.share), or convert more: see include and convolutions."
         )
 
 

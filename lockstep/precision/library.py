@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, count_layers, is_converted
+from lockstep.precision.coverage import Coverage
 from lockstep.precision.interception import own_layers
 from lockstep.precision.layer_names import layer_name
 from lockstep.precision.loop_context import LoopContext
@@ -207,6 +208,7 @@ def _try_format_2(model: nn.Module, precision: Precision, layers: int) -> None:
 @dataclass
 class Health:
     coverage: float = 0.0
+    measured: Coverage = field(default=Coverage({}, {}, {}), repr=False)  # matmul by matmul
     left: dict[str, float] = field(default_factory=dict)
     layers: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
 
@@ -245,6 +247,7 @@ def health(model: nn.Module) -> Iterator[Health]:
     coverage = counted.coverage(conversion.low_shares({phase: 1.0}))
     if not coverage.layers:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
+    found.measured = coverage
     found.coverage = coverage.share
     found.left = coverage.left()
     for name, layer in conversion.layers.items():

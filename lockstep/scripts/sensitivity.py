@@ -1,9 +1,6 @@
 """The observer that measures the damage of a low precision at some steps of a script, which trains on as it would."""
 
 import functools
-import os
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +8,7 @@ from torch import Tensor, nn
 
 from lockstep.core.errors import UserError, describe
 from lockstep.scripts.inside import job
-from lockstep.scripts.inside.reports import ENOUGH, report
+from lockstep.scripts.inside.reports import ENOUGH, report, stop
 from lockstep.scripts.inside.watch import AfterCall, watch_calls, watch_steps
 from lockstep.scripts.replay import Recording
 from lockstep.scripts.trained import TrainedModels, as_one, mistakes_reported, quantize_arguments
@@ -107,9 +104,7 @@ class _Observer:
         self._passes = 0
         del self._due[0]
         if not self._due:
-            Path(self._settings["reports"], ENOUGH).touch()
-            time.sleep(60)  # to be killed, and not to run on to where the script saves
-            os._exit(1)
+            stop(self._settings, ENOUGH)
 
     def after_step(self, _optimizer: object) -> None:
         self._step += 1

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.core.errors import UserError
-from lockstep.scripts.inside.reports import ARGUMENTS, report_error
+from lockstep.scripts.inside.reports import ARGUMENTS, ERROR, stop
 from lockstep.scripts.inside.watch import models_with
 
 
@@ -65,5 +65,4 @@ def mistakes_reported(settings: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        report_error(settings, str(error))
-        raise
+        stop(settings, ERROR, str(error))

@@ -1,5 +1,6 @@
 """A user's script as a job. The scripts without torch start at once, and show all that needs no model."""
 
+import inspect
 import json
 import math
 import re
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 import lockstep
+from lockstep.experiments.config.script_conflicts import ONLY_FOR_THE_TRAINER
+from lockstep.experiments.schema.precision import Quantized
 from lockstep.scripts.score import read_score
 from tests.support import summary
 
@@ -176,6 +179,11 @@ def test_scripts_run_together_only_in_their_own_folders_or_if_asked(command, mon
     assert at_once > 1 or times == sorted(times)
     script = command(f"train -m launcher=slurm launcher.dry_run=true seed=0,1 {key} -- true {word}")[1]
     assert f"--array=0-1%{at_once}" in script
+
+
+def test_each_key_of_a_precision_reaches_the_script_or_is_refused():
+    passed_on = inspect.signature(lockstep.quantize).parameters.keys()
+    assert Quantized.model_fields.keys() - passed_on - ONLY_FOR_THE_TRAINER.keys() == {"name"}
 
 
 def test_a_precision_does_to_a_script_what_quantize_would_and_an_edit_of_what_it_read_is_noticed(command):

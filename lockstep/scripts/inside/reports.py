@@ -5,8 +5,9 @@ Each process writes its own as things happen, since it may end without warning.
 
 import json
 import os
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 ARGUMENTS = "arguments.pickle"  # for `quantize`, which the command leaves there
 ERROR, ENOUGH = "error", "enough"  # once either exists, the command is killed
@@ -21,8 +22,10 @@ def report(settings: dict[str, Any], **event: Any) -> None:
         file.write(json.dumps(event) + "\n")
 
 
-def report_error(settings: dict[str, Any], message: str) -> None:
-    """This ends the job even if the script would catch an exception and go on."""
-    unfinished = Path(settings["reports"], f"{os.getpid()}.{ERROR}")
+def stop(settings: dict[str, Any], why: str, message: str = "") -> NoReturn:
+    """Wait to be killed, for `ERROR` or `ENOUGH`. An exception would let the script go on, or save on its way out."""
+    unfinished = Path(settings["reports"], f"{os.getpid()}.{why}")
     unfinished.write_text(message)
-    unfinished.replace(unfinished.with_name(ERROR))
+    unfinished.replace(unfinished.with_name(why))
+    time.sleep(60)
+    os._exit(1)
