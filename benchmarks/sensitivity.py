@@ -58,6 +58,10 @@ def agreement() -> None:
 
 def compare(rounds: int) -> list[Ratio]:
     agreement()
+    return [timed()]
+
+
+def timed() -> Ratio:
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(_MODEL)((ROOT / "README.md").read_text(), return_tensors="pt").input_ids
     batches = tokens.split(_TOKENS, dim=1)[:_BATCHES]
@@ -69,4 +73,4 @@ def compare(rounds: int) -> list[Ratio]:
         f"The worst of its {len(plan.layers)} layers is {plan.layers[0].name}. The plan keeps {plan.coverage:.1%} of "
         f"the FLOPs quantised, and removes {plan.damage_removed:.0%} of the damage."
     )
-    return [Ratio("The sensitivity of SmolLM2-135M", "ten minutes", [_LIMIT_SECONDS / seconds], target=1)]
+    return Ratio("The sensitivity of SmolLM2-135M", "ten minutes", [_LIMIT_SECONDS / seconds], target=1)

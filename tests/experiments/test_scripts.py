@@ -152,6 +152,14 @@ def test_a_verdict_pairs_seeds_that_differ_and_reuses_jobs_only_while_the_script
     assert "noisy.py has changed" in command(f"{verdict} -- {PYTHON} noisy.py {{x}}")[1]
 
 
+def test_a_verdict_that_was_killed_runs_only_the_jobs_that_had_not_finished(command):
+    stop = "if len(open('calls').readlines()) == 4:\n    import os\n    os.kill(os.getppid(), 15)\n    time.sleep(60)"
+    Path("noisy.py").write_text(NOISY + stop)
+    verdict = f"verdict +script.x=1,2 script.score=score output_dir=v -- {PYTHON} noisy.py {{x}}"
+    assert command(verdict)[0] == 75
+    assert (command(verdict)[0], candidates("v")[0]["outcome"], len(calls())) == (1, "worse", 6 + 1)
+
+
 @pytest.mark.parametrize(
     ("edit", "words", "reason"),
     [("", "0 {seed}", "Every seed gives the same"), ("print(f'score {1 + random.random():.1f}')", "", "digits")],
@@ -219,28 +227,38 @@ def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command):
 
 
 @slow
-def test_ranks_are_quantised_and_the_score_is_that_of_the_first(command):
+def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command):
+    import training
+
     Path("ranks.py").write_text(
         "import os, time, torch, training\n"
         "torch.distributed.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=int(os.environ['R']),"
         " world_size=2)\n"
         "model, *batch = training.setup()\n"
-        "model = torch.nn.parallel.DistributedDataParallel(model)\n"
+        "model = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend='eager')\n"
         "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "training.objective(model, batch).backward()\n"
-        "optimizer.step()\n"
+        "for _ in range(2):\n"
+        "    optimizer.zero_grad()\n"
+        "    (loss := training.objective(model, batch)).backward()\n"
+        "    optimizer.step()\n"
         "rank = torch.distributed.get_rank()\n"
-        "rank or print('score', 1.5)\n"
+        "rank or print('score', loss.item())\n"
         "torch.distributed.barrier()\n"
         "rank and print('score', 2.5)\n"
         "torch.distributed.destroy_process_group()\n"
     )
     Path("both.sh").write_text(f"export GLOO_SOCKET_IFNAME=lo; R=1 {PYTHON} ranks.py & R=0 {PYTHON} ranks.py; wait")
-    status, said = command("train precision=fp8 script.score=score output_dir=run -- sh both.sh")
+    status, said = command("train precision=mxfp8 script.score=score output_dir=run -- sh both.sh")
     assert status == 0, said
     found = summary("run")
-    assert (found["test"]["loss"], found["world_size"], found["precision"]["coverage"]) == (1.5, 2, 1)
-    assert found["precision"]["layers"] == ["0", "2"]
+    assert (found["world_size"], found["precision"]["coverage"], found["precision"]["layers"]) == (2, 1, ["0", "2"])
+    model, *batch = training.setup()
+    training.objective(lockstep.quantize(model, "mxfp8"), batch).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert found["test"]["loss"] == pytest.approx(training.objective(model, batch).item(), rel=1e-6)
+    assert found["test"]["loss"] != pytest.approx(
+        training.objective(lockstep.precision.unquantize(model), batch).item()
+    )
 
 
 @slow
@@ -270,8 +288,11 @@ def test_the_sensitivity_of_a_script_is_that_of_its_model_and_loss(command):
 
 
 @slow
-def test_a_sweep_of_scripts_under_slurm(cluster, command):
+def test_a_sweep_and_a_verdict_of_scripts_under_slurm(cluster, command):
     keys = "launcher=slurm launcher.wait=true +script.x=2,a script.score=score output_dir=sweep"
     status, said = command(f"train -m {keys} -- {PYTHON} noisy.py {{x}}")
     assert (status, summary("sweep/0")["test"]["loss"]) == (1, pytest.approx(2, rel=0.01)), said
     assert re.search(r"job 1 .* failed: .*\n(.*\n)*.*could not convert", said), said
+    keys = "launcher=slurm +script.x=1,2 script.score=score script.parallel=2 output_dir=v"
+    status, said = command(f"verdict {keys} -- {PYTHON} noisy.py {{x}}")
+    assert (status, candidates("v")[0]["outcome"], candidates("v")[0]["gap"]) == (1, "worse", pytest.approx(1)), said

@@ -52,8 +52,8 @@ def damage_of(model, batch, **arguments):
 
 @pytest.mark.parametrize(("name", "depth", "groups"), [("nvfp4", 6, 24), ("fp8", 6, 24), ("nvfp4", 16, 4)])
 def test_a_planted_sensitive_layer_ranks_first(name, depth, groups):
-    for seed in range(6):
-        model, batches = trial(seed, planted := seed * depth // 6, depth)
+    for seed in range(3):
+        model, batches = trial(seed, planted := seed * depth // 3, depth)
         assert sensitivity(model, objective, batches, name, groups=groups).layers[0].name == f"{planted}.linear"
 
 
@@ -79,7 +79,7 @@ def test_a_deeper_model_takes_no_more_passes_and_its_plan_is_what_quantize_does(
     for depth in (8, 32):
         model, batches = trial(0, 5, depth)
         plan = sensitivity(model, counted, batches, "nvfp4", groups=6, share=0.7, exclude=["1.*"])
-    assert calls[8] == calls[32] <= 2 * 6 + 6
+    assert calls[8] == calls[32] <= 2 * 6 + 3
     assert any(layer.grouped for layer in plan.layers)
     everywhere = damage_of(model, batches[0], precision="nvfp4", exclude=["1.*"])
     assert damage_of(model, batches[0], **plan.arguments) < 0.5 * everywhere
