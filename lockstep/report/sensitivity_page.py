@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,12 @@ def contents(folder: Path) -> dict[str, Any]:
 
 
 def _by_block(layers: list[dict[str, Any]]) -> dict[str, list[dict[str, Any] | None]]:
-    """For each layer that the blocks repeat, such as `blocks.*.mlp.fc1`, its entry in each block."""
+    """For each layer that the blocks repeat, such as `blocks.*.mlp.fc1`, its entry in each block, by a short name."""
     rows: dict[str, dict[int, dict[str, Any]]] = {}
     for layer in layers:
         if number := re.search(r"(?<![^.])\d{1,3}(?![^.])", name := layer["name"]):
             rows.setdefault(f"{name[: number.start()]}*{name[number.end() :]}", {})[int(number[0])] = layer
     rows = {name: row for name, row in sorted(rows.items()) if len(row) >= _FEWEST_BLOCKS}
     depth = max((max(row) + 1 for row in rows.values()), default=0)
-    return {name: list(map(row.get, range(depth))) for name, row in rows.items()}
+    shared = os.path.commonprefix([name.partition("*")[0] for name in rows]).rstrip(".").rpartition(".")[0]
+    return {name.removeprefix(f"{shared}."): list(map(row.get, range(depth))) for name, row in rows.items()}

@@ -32,7 +32,7 @@ def read_score(logs: Sequence[Path], text: str) -> Score:
     if line is None:
         raise UserError(f"The script never printed '{text}', which is script.score. {last_lines(logs[0])}")
     before, _, after = line.rpartition(text)
-    shown = f"{before[-80:]}{text}{after[:80]}".strip()
+    shown = f"{'…' * (len(before) > 80)}{before[-80:]}{text}{after[:80]}".strip()
     fix = "Let script.score be text that stands right before the score, and nowhere later."
     if not (found := _NUMBER.match(after)):
         raise UserError(f"No number follows the last '{text}' in {logs[0]}. {fix}\n  {shown}")

@@ -262,6 +262,19 @@ def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command
 
 
 @slow
+def test_the_coverage_of_models_that_take_turns_has_the_passes_of_each(command):
+    Path("turns.py").write_text(
+        "import torch\n"
+        "first, second = torch.nn.Linear(32, 32), torch.nn.Sequential(torch.nn.Linear(32, 96))\n"
+        "for model, optimizer in [(each, torch.optim.SGD(each.parameters(), 0.1)) for each in (first, second)]:\n"
+        "    model(torch.randn(8, 32)).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    status, said = command(f"train precision=int8 precision.exclude=[Sequential.0] output_dir=run -- {PYTHON} turns.py")
+    assert (status, summary("run").get("precision", {}).get("coverage")) == (0, 32 / (32 + 96)), said
+
+
+@slow
 def test_a_score_that_training_does_not_move_is_never_the_same(command):
     Path("main.py").write_text(MAIN.replace("training.train()", "1000 + training.train()"))
     keys = "+script.x=1,2 script.score=score verdict.max_seeds=3 output_dir=v"
