@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -60,5 +59,6 @@ def _by_block(layers: list[dict[str, Any]]) -> dict[str, list[dict[str, Any] | N
             rows.setdefault(f"{name[: number.start()]}*{name[number.end() :]}", {})[int(number[0])] = layer
     rows = {name: row for name, row in sorted(rows.items()) if len(row) >= _FEWEST_BLOCKS}
     depth = max((max(row) + 1 for row in rows.values()), default=0)
-    shared = os.path.commonprefix([name.partition("*")[0] for name in rows]).rstrip(".").rpartition(".")[0]
-    return {name.removeprefix(f"{shared}."): list(map(row.get, range(depth))) for name, row in rows.items()}
+    containers = {name.partition("*")[0] for name in rows}  # such as `base_model.model.layers.`
+    shared = re.sub(r"[^.]*\.$", "", *containers) if len(containers) == 1 else ""
+    return {name.removeprefix(shared): list(map(row.get, range(depth))) for name, row in rows.items()}
