@@ -75,7 +75,7 @@ def sensitivity(
     precision: str | Recipe,
     *,
     share: float = 0.6,
-    max_batches: int = 8,
+    max_batches: int = 4,
     groups: int = 24,
     **options: Any,
 ) -> Plan:
