@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from lockstep.core.torch_private import grouped_linear
+from lockstep.tasks.language import with_auxiliary_loss
 
 _EPS = 1e-6
 
@@ -60,17 +66,46 @@ class MLP(nn.Module):
         return self.fc2(self.fc1(x).relu().square())
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int, dropout: float, token_shift: bool) -> None:
+class Mixture(nn.Module):
+    """Each token goes through the `active` MLPs that its router rates highest. Together they are as wide as one MLP."""
+
+    def __init__(self, width: int, experts: int, active: int) -> None:
         super().__init__()
-        self.attn = Attention(width, heads)
-        self.mlp = MLP(width)
+        hidden = 8 * math.ceil(width / active / 2)  # a grouped matmul needs multiples of 8
+        self.active = active
+        self.router = nn.Linear(width, experts, bias=False)
+        self.fc1 = nn.Parameter(torch.empty(experts, hidden, width).uniform_(-1, 1) / width**0.5)
+        self.fc2 = nn.Parameter(torch.empty(experts, width, hidden).uniform_(-1, 1) / hidden**0.5)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Also gives DeepSeek-V2's balancing loss: 1 if each sequence spreads its tokens evenly, and more if not."""
+        probabilities = self.router(x).float().softmax(-1)
+        shares, chosen = probabilities.topk(self.active)
+        taken = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
+        imbalance = (taken.mean(1) * probabilities.mean(1)).sum(-1).mean() * len(self.fc1) / self.active
+
+        order = chosen.flatten().argsort(stable=True)
+        ends = taken.long().sum((0, 1)).cumsum(0)
+        by_expert = x.flatten(0, 1).index_select(0, order // self.active)
+        by_expert = grouped_linear(grouped_linear(by_expert, self.fc1, ends).relu().square(), self.fc2, ends)
+        by_token = by_expert.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        return (by_token * shares[..., None].to(by_token.dtype)).sum(2), imbalance
+
+
+class Block(nn.Module):
+    def __init__(self, attn: Attention, mlp: MLP | Mixture, dropout: float, token_shift: bool) -> None:
+        super().__init__()
+        self.attn = attn
+        self.mlp = mlp
         self.dropout = dropout
         self.token_shift = token_shift
 
-    def forward(self, x: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, visible: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Also gives a mixture's balancing loss."""
         x = x + F.dropout(self.attn(self._branch_input(x, visible), visible), self.dropout, self.training)
-        return x + F.dropout(self.mlp(self._branch_input(x, visible)), self.dropout, self.training)
+        branch = self.mlp(self._branch_input(x, visible))
+        branch, imbalance = branch if isinstance(self.mlp, Mixture) else (branch, None)
+        return x + F.dropout(branch, self.dropout, self.training), imbalance
 
     def _branch_input(self, x: Tensor, visible: Tensor | None) -> Tensor:
         return shift(norm(x), visible) if self.token_shift else norm(x)
@@ -85,10 +120,15 @@ class GPT(nn.Module):
         heads: int = 4,
         dropout: float = 0.0,
         token_shift: bool = False,
+        experts: int = 0,
+        active_experts: int = 2,
+        balancing: float = 0.01,
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, width)
-        self.blocks = nn.ModuleList(Block(width, heads, dropout, token_shift) for _ in range(depth))
+        mlp = partial(Mixture, width, experts, active_experts) if experts else partial(MLP, width)
+        self.blocks = nn.ModuleList(Block(Attention(width, heads), mlp(), dropout, token_shift) for _ in range(depth))
+        self.balancing = balancing if experts else 0.0
         self.head = nn.Linear(width, vocab_size, bias=False)
         # Its rows are normalised, so the smaller they start, the faster they learn.
         nn.init.normal_(self.embedding.weight, std=0.05)
@@ -97,9 +137,14 @@ class GPT(nn.Module):
         """The logits of each position's next token. `attention_mask` is 0 at padding."""
         visible = None if attention_mask is None else _visible(attention_mask)
         x = norm(self.embedding(input_ids))
+        imbalances = []
         for block in self.blocks:
-            x = block(x, visible)
-        return self.head(norm(x))
+            x, imbalance = block(x, visible)
+            imbalances.append(imbalance)
+        logits = self.head(norm(x))
+        if self.training and self.balancing:
+            return with_auxiliary_loss(logits, self.balancing * torch.stack(imbalances).mean())
+        return logits
 
 
 def _visible(attention_mask: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ around: auto # the precision of all but the matmuls, as for fp8_current
 include: null # patterns for the layers to convert, as for fp8_current
 exclude: [] # patterns for those to leave alone
 convolutions: auto # whether to convert convolutions too, as for fp8_current
+attention: false # true quantises attention's own matmuls too
 linear_only: false # true converts only calls of a plain nn.Linear
 named_only: false # true leaves out a matrix that its own module's forward does not name beside a matmul
 rules: [] # each {layers, precision, passes, from_step} gives some matmuls a built-in precision

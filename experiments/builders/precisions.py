@@ -34,9 +34,10 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
         precision = replace(
             precision,
             recipe=_preset_recipe(chosen) if isinstance(chosen, Preset) else _custom_recipe(chosen),
-            include=tuple(_usual_layers(config, chosen) if chosen.include is None else chosen.include),
+            include=_usual_layers(config, chosen) if chosen.include is None else tuple(chosen.include),
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
+            attention=chosen.attention,
             linear_only=chosen.linear_only,
             named_only=chosen.named_only,
             rules=tuple(Rule.parse(rule.model_dump()) for rule in chosen.rules),
@@ -45,12 +46,12 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
     return _with_vendor(config, precision, device, stacked)
 
 
-def _usual_layers(config: Config, chosen: Quantized) -> list[str]:
+def _usual_layers(config: Config, chosen: Quantized) -> tuple[str, ...] | None:
     """The ViT's patch embedding and head are spared. Its backbone may hold most of the FLOPs."""
     if not isinstance(config.model, ViTSection):
-        return ["*"]
+        return None
     takes_backbone = config.model.backbone and chosen.convolutions == "auto"
-    return ["blocks.*", "patch_embed.backbone.*"] if takes_backbone else ["blocks.*"]
+    return ("blocks.*", "patch_embed.backbone.*") if takes_backbone else ("blocks.*",)
 
 
 def _preset_recipe(chosen: Preset) -> Recipe:

@@ -12,6 +12,7 @@ def text_conflicts(config: Config) -> Iterator[str]:
     data = config.data
     if isinstance(model, Gpt):
         yield from _head_conflicts(model)
+        yield from _expert_conflicts(model)
         if not isinstance(data, Corpus | CustomData):
             yield f"model=gpt needs text, and data={data.name} has none. Use data=shakespeare or data=text."
     if isinstance(model, Hf) and not isinstance(data, Corpus | CustomData | Csv):
@@ -34,3 +35,13 @@ def _head_conflicts(model: Gpt) -> Iterator[str]:
             f"model.heads={model.heads} does not divide model.width={model.width} into heads of an even width. "
             f"Nearest: model.heads={min(fitting, key=lambda heads: abs(heads - model.heads))}"
         )
+
+
+def _expert_conflicts(model: Gpt) -> Iterator[str]:
+    if model.experts == 1 or 0 < model.experts < model.active_experts:
+        yield (
+            f"model.experts={model.experts} leaves no choice of model.active_experts={model.active_experts}. "
+            "Use more experts, or model.experts=0 for a plain MLP."
+        )
+    if model.experts and model.width % 8:
+        yield f"Experts need a width that 8 divides. Nearest: model.width={8 * max(1, round(model.width / 8))}"

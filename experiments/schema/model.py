@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, Tag
 
-from lockstep.experiments.schema.base import Count, Fraction, Pattern, Positive, Section, Target, Text
+from lockstep.experiments.schema.base import Count, Fraction, Pattern, Positive, Section, Target, Text, Whole
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
 
@@ -64,6 +64,9 @@ class Gpt(Model):
     heads: Count
     dropout: Fraction
     token_shift: bool
+    experts: Whole
+    active_experts: Count
+    balancing: Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class GemmSection(Model):

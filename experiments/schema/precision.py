@@ -49,6 +49,7 @@ class Quantized(LossScaled):
     include: list[Pattern] | None
     exclude: list[Pattern]
     convolutions: bool | Literal["auto"]
+    attention: bool
     linear_only: bool
     named_only: bool
     rules: list[RuleSection]

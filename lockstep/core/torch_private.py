@@ -25,6 +25,8 @@ OpOverload = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
 
+grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls
+never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler until it is called
 push_mode = torch._C._push_on_torch_function_stack
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 
@@ -204,3 +206,16 @@ def only_inlined(calls_too: bool) -> Callable[[_Function], _Function]:
 def pop_mode(kind: type[_Mode]) -> _Mode | None:
     """Take the innermost function mode off, if it is of this kind, until `push_mode`. There is no public way."""
     return torch.overrides._pop_mode() if isinstance(torch.overrides._get_current_function_mode(), kind) else None
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """`F.linear` of each group of rows with its own matrix. torch 2.9 has no public name for it."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype  # which it would ignore
+    multiply = grouped_mm if dtype == torch.bfloat16 else _grouped_mm_uncompiled  # the compiler takes no other type
+    return multiply(x.to(dtype), weights.to(dtype).mT, ends.int())
+
+
+@never_compiled
+def _grouped_mm_uncompiled(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    return grouped_mm(x, matrices, ends)

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from lockstep.engines.functional import FunctionalModel, Number, State
 from lockstep.modules.activations import hooked
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.tensors import preserved
 from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.recipes import ROLES
+from lockstep.precision.rerouting import differ
 from lockstep.precision.storage import Stored, unpack
 from lockstep.precision.wrapper import PrecisionWrapper
 
@@ -32,10 +34,21 @@ def health(model: FunctionalModel, state: State, passes: Callable[[QuantizerInpu
     `passes` makes those of the step once more, with the operands that it is given, and gives their `Gradients`.
     """
     layers = model.network.layers
-    readings = over_calls(torch.cat(passes(model.operands(state, len(READINGS))).observed.readings, 1))
-    values = readings[[layer.index for layer in layers.values()]].flatten()
+    operands = model.operands(state, len(READINGS))
+    if model.network.routers:
+        with preserved(model.network.model), generators_preserved(model.network.device):
+            plain = passes(operands._replace(is_plain=True)).observed.activations
+    observed = passes(operands).observed
+    readings = torch.cat(observed.readings, 1)
+    by_layer = [readings[layer.rows.start : layer.rows.stop].flatten(0, 1) for layer in layers.values()]
+    values = torch.stack([*map(over_calls, by_layer)]).flatten()
     names = [f"fp8/{layer}/{role}/{reading}" for layer in layers for role in ROLES for reading in READINGS]
-    return dict(zip(names, values.unbind(), strict=True))
+    found = dict(zip(names, values.unbind(), strict=True))
+    for router in model.network.routers:
+        chosen = {key: each for key, each in observed.activations.items() if key.endswith(f"experts/{router}")}
+        if chosen:
+            found[f"rerouted/{router}"] = torch.cat([differ(plain[key], chosen[key]) for key in chosen]).mean()
+    return found
 
 
 def captured(activations: Mapping[str, Tensor], grads: Mapping[str, Stored], unscale: Number) -> dict[str, Tensor]:

@@ -1,10 +1,5 @@
 """Dropout and a model's other noise come from global generators, which are reseeded for every step and every rank."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
 import torch
 
 from lockstep.core.randomness import Purpose, integers
@@ -24,16 +19,3 @@ class StepSeeds:
         seed_host(self.at(step))
         if self._device:
             self._device.manual_seed(self.at(step))
-
-
-@contextmanager
-def generators_preserved(device: torch.device) -> Iterator[None]:
-    """Leave the global generators as they were, for a user's own loop that draws its batches from them."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -17,14 +17,14 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select
 from lockstep.engines.compiling import missing_tool
 from lockstep.engines.engine import DELAYED_SCALES
-from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.ensemble import states
 from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, Factory, UserSchedule, assemble
 from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
-from lockstep.migration.checkpoints import has_fewer_layers
+from lockstep.migration.checkpoints import has_other_layers
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.tensors import is_lazy, materialize
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs
@@ -276,11 +276,11 @@ class Ensemble:
         return execution
 
     def _keep_stored_layers(self, own: dict[str, Tensor]) -> bool:
-        """Quantise fewer, if the loaded training began with fewer than `own` has. Say whether it did."""
+        """Quantise format 2's layers, if the loaded training began with others than `own` has. Say whether it did."""
         precision = self._setup.precision
-        if began_with_fewer := not precision.named_only and has_fewer_layers(self._state, own):
+        if began_with_others := not precision.named_only and has_other_layers(self._state, own):
             self._setup = replace(self._setup, precision=precision.as_in_format_2())
-        return began_with_fewer
+        return began_with_others
 
     def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
         states.check_fits_engine(state, execution.engine.state())

@@ -54,9 +54,9 @@ def upgrade_scales(version: int, stored: Tensors, blank: Tensor, network: Precis
     return (stored if version > 1 else _history(stored, {DELAYED_SCALES: blank.cpu()}, network))[DELAYED_SCALES]
 
 
-def has_fewer_layers(stored: Tensors, own: Tensors) -> bool:
-    """Whether an Ensemble's state is of a format that quantised fewer layers than its `own` has."""
-    return DELAYED_SCALES in stored and 0 < stored[DELAYED_SCALES].shape[1] < own[DELAYED_SCALES].shape[1]
+def has_other_layers(stored: Tensors, own: Tensors) -> bool:
+    """Whether an Ensemble's state is of a format that quantised other layers than its `own` has."""
+    return DELAYED_SCALES in stored and 0 < stored[DELAYED_SCALES].shape[1] != own[DELAYED_SCALES].shape[1]
 
 
 def state_of_bare_weights(file: Path, step: int, last_step: int, last_state: Tensors) -> Tensors:

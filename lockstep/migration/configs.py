@@ -31,7 +31,10 @@ _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
 }
-_ADDED_BY_MODEL: dict[str, dict[str, Any]] = {"gpt": {"token_shift": False}, "cnn": {"average_shifts": False}}
+_ADDED_BY_MODEL: dict[str, dict[str, Any]] = {
+    "gpt": {"token_shift": False, "experts": 0, "active_experts": 2, "balancing": 0.01},
+    "cnn": {"average_shifts": False},
+}
 _LEGACY = {"preparation": "legacy"}
 _CSV = {"header": True, "skip_unlabelled": False, "ids": "keep", "dates": "none", "scaling": "standard"}
 _ADDED_BY_NAME: dict[str, dict[str, dict[str, Any]]] = {
@@ -68,7 +71,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         group, _, name = key.rpartition(".")
         sections.get(group, {}).setdefault(name, value)
     if "linear_only" in sections.get("precision", ()):
-        sections["precision"].setdefault("named_only", True)
+        upgraded["precision"] = {"named_only": True, "attention": False} | sections["precision"]
     upgraded.setdefault("objective", dict.fromkeys(("_target_", "file")))
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     if version == 1 and not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS:

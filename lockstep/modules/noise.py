@@ -1,8 +1,8 @@
 """A model's dropout and other noise: finding it, and turning it off."""
 
 import random
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -80,3 +80,16 @@ def silence(model: nn.Module, names: Iterable[str]) -> None:
             module.dropout = 0.0
         else:
             module.training = False
+
+
+@contextmanager
+def generators_preserved(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were, for a user's own loop that draws its batches from them."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

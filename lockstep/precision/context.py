@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -18,11 +18,12 @@ from lockstep.precision.storage import Packed
 class QuantizerInputs(NamedTuple):
     """What the converted layers need for one forward pass, beside their parameters."""
 
-    scales: Tensor  # [layers, roles]
+    scales: Tensor  # [layers, roles], where each expert counts as a layer
     probe: Tensor  # [layers, calls, roles, readings]. Gradients add, so every call of a layer has a row of its own.
     packed: Mapping[str, Packed] = {}  # under a storage level, the weights by name
     sinks: Mapping[str, Packed] = {}
     key: Tensor | None = None  # of stochastic rounding; a pass that is no step of the training needs none
+    is_plain: bool = False  # whether this pass quantises nothing, for a comparison
 
 
 class Clock:
@@ -51,6 +52,7 @@ class QuantizerContext:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.meter: FlopMeter | None = None  # while the coverage is measured
+        self.is_plain = False
         self._input_slots: list[_InputSlot] = []
 
     @contextmanager
@@ -63,8 +65,19 @@ class QuantizerContext:
         finally:
             self.meter = None
 
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Around a pass that is neither quantised nor counted."""
+        self.is_plain = True
+        try:
+            with self.meter.paused() if self.meter else nullcontext():
+                yield
+        finally:
+            self.is_plain = False
+
     def load(self, operands: QuantizerInputs) -> None:
         self.operands = operands
+        self.is_plain = operands.is_plain
         self.probes = [operands.probe]
         self.calls = {}
         scales = operands.scales

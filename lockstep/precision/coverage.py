@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lockstep.core.torch_private import TorchDispatchMode, is_in_backward, pytree
-from lockstep.precision.layer_names import owner_name
+from lockstep.precision.layer_names import ATTENTION, owner_name
 
 MOST_MISSED = 0.1  # of the FLOPs; beyond it, a result says little about its precision
 _NAMED = 5  # of the layers that were missed
@@ -34,6 +34,8 @@ class Coverage:
     layers: Mapping[str, float]
     low: Mapping[LayerPass, float]  # what ran quantised
     missed_by_layer: Mapping[str, float]  # what did not, and was not spared on purpose; the largest first
+    attention: float = 0.0  # the share of its own matmuls, were they among all the FLOPs
+    with_attention: bool = False  # whether they are
 
     @property
     def share(self) -> float:
@@ -53,9 +55,16 @@ class Coverage:
     def summary(self) -> dict[str, Any]:
         """What summary.json and parity.json say."""
         layers = list(self.missed_by_layer)[:_NAMED]
-        return {"coverage": self.share, "missed": self.missed, "missed_layers": layers, "warning": self.warning()}
+        shares = {"coverage": self.share, "missed": self.missed, "missed_layers": layers}
+        return shares | {"attention_share": self.attention, "attention": self.with_attention, "warning": self.warning()}
 
     def warning(self) -> str | None:
+        is_left = any(map(_is_attention, self.missed_by_layer)) or not self.attention
+        if self.with_attention and is_left and not any(_is_attention(name) for name, _ in self.low):
+            return (
+                "Attention was to be quantised, and no converted module called scaled_dot_product_attention. Make it "
+                "do so, as attn_implementation=sdpa does in transformers, or turn attention off."
+            )
         if self.missed <= MOST_MISSED:
             return None if self.share else "Nothing ran in the low precision, so the result says nothing about it."
         layers = [f"{name or 'the model'} ({share:.0%})" for name, share in self.missed_by_layer.items()]
@@ -69,21 +78,30 @@ class Coverage:
 class Counted:
     """The FLOPs of the matmuls that ran."""
 
-    calls: Counter[str] = field(default_factory=Counter)  # of the converted layers
+    calls: Counter[str] = field(default_factory=Counter)  # of the converted layers; of a stack, its busiest expert's
     converted: Counter[LayerPass] = field(default_factory=Counter)
     others: Counter[LayerPass] = field(default_factory=Counter)
 
     def coverage(self, low_shares: Mapping[LayerPass, float]) -> Coverage:
         """`low_shares` says how much of a matmul was meant to be quantised: all of it, unless it is listed."""
-        ran = self.converted + self.others
+        with_attention = any(_is_attention(name) for name, _ in low_shares)
+        everything = self.converted + self.others
+        attention = Counter({matmul: flops for matmul, flops in everything.items() if _is_attention(matmul[0])})
+        others = self.others if with_attention else self.others - attention
+        ran = self.converted + others
         total = ran.total()
         low = {matmul: flops * low_shares[matmul] / total for matmul, flops in self.converted.items()}
-        missed = {matmul: flops * low_shares.get(matmul, 1) for matmul, flops in self.others.items()}
-        return Coverage(_by_layer(ran, total), low, _largest_first(_by_layer(missed, total)))
+        missed = _by_layer({matmul: flops * low_shares.get(matmul, 1) for matmul, flops in others.items()}, total)
+        share = round(attention.total() / (everything.total() or 1), 12)
+        return Coverage(_by_layer(ran, total), low, _largest_first(missed), share, with_attention)
 
     def forward_only(self) -> "Counted":
         parts = ({key: n for key, n in of.items() if key[1] == "forward"} for of in (self.converted, self.others))
         return Counted(self.calls, *map(Counter, parts))
+
+
+def _is_attention(name: str) -> bool:
+    return name.endswith(ATTENTION)
 
 
 def _by_layer(flops: Mapping[LayerPass, float], total: int) -> dict[str, float]:
@@ -107,7 +125,9 @@ class FlopMeter(TorchDispatchMode):
         super().__init__()
         self.counted = Counted()
         self._origins = WeakTensorKeyDictionary()  # a layer's name, or None for a constant; all else is data
-        self._depth = 0  # of the calls of the model's modules
+        self._running: list[str] = []  # the modules that have been called, and have not returned
+        self._calls: Counter[tuple[str, int]] = Counter()  # by layer and expert
+        self._products: Counter[str] = Counter()  # attention's matmuls so far, in each module's last call
         self._paused = False
         # Results that get their place in autograd's graph only once this mode has returned them.
         self._unhooked: list[tuple[Tensor, partial[None]]] = []
@@ -129,18 +149,20 @@ class FlopMeter(TorchDispatchMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Around a converted layer's matmul, whose own operations do not count."""
-        self._paused = True
+        was_paused, self._paused = self._paused, True
         try:
             yield
         finally:
-            self._paused = False
+            self._paused = was_paused
 
-    def add_converted(self, name: str, x: Tensor, weight: Tensor, result: Tensor) -> None:
+    def add_converted(self, name: str, expert: int, x: Tensor, weight: Tensor, result: Tensor) -> None:
         if not is_in_backward():
-            self.counted.calls[name] += 1
+            self._calls[name, expert] += 1
+            self.counted.calls[name] = max(self.counted.calls[name], self._calls[name, expert])
         self._add(self.counted.converted, name, 2 * x.numel() * weight.shape[-2], x, weight, result)
 
     def _add(self, to: Counter[LayerPass], name: str, flops: int, x: Tensor, weight: Tensor, result: Tensor) -> None:
+        self._products[name.rpartition(".")[0]] += _is_attention(name)
         if not is_in_backward():  # where a checkpointed block only repeats it
             to[name, "forward"] += flops
         if torch.is_grad_enabled():
@@ -159,10 +181,11 @@ class FlopMeter(TorchDispatchMode):
 
     def _enter(self, path: str, module: nn.Module, _args: Any) -> None:
         self._label(path, module)  # again, since a weight may be tied, or have just been gathered from its shards
-        self._depth += 1
+        self._running.append(path)
+        self._products[path] = 0
 
     def _leave(self, *_: Any) -> None:
-        self._depth -= 1
+        self._running.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -182,10 +205,13 @@ class FlopMeter(TorchDispatchMode):
         if operation in _INDEXING and self._is_weight(args[0]) and args[0].ndim > 2:
             inputs = [args[0]]  # the experts that the data has picked are still weights
         inputs = [tensor for tensor in inputs if tensor.ndim]
-        is_data = any(tensor not in self._origins for tensor in inputs) or not (inputs or self._depth)
+        is_data = any(tensor not in self._origins for tensor in inputs) or not (inputs or self._running)
         matmuls = [] if self._paused else self._matmuls(func, args, result)
         for x, weight, flops in matmuls:
             self._add(self.counted.others, self._origins[weight], flops, x, weight, _tensors(result)[0])
+        for x, other, flops in self._attention(operation, args, result) if self._running and not self._paused else ():
+            name = f"{self._running[-1]}.{ATTENTION[self._products[self._running[-1]] % 2]}".lstrip(".")
+            self._add(self.counted.others, name, flops, x, other, _tensors(result)[0])
         if self._paused or operation == "embedding" or matmuls or is_data:
             for tensor in _tensors(result):
                 if not isinstance(tensor, nn.Parameter):  # which an optimizer has updated in place
@@ -211,6 +237,18 @@ class FlopMeter(TorchDispatchMode):
         if (operation in _FUSED or is_foreign) and args and isinstance(x := args[0], Tensor) and x not in self._origins:
             weights = [each for each in _tensors(args) if self._is_weight(each) and each.ndim > 1 and x.ndim > 1]
             return [(x, w, 2 * x.numel() // x.size(-1) * w.shape[-2] * w.shape[-1]) for w in weights]
+        return []
+
+    def _attention(self, operation: str, args: Any, result: Any) -> list[tuple[Tensor, Tensor, int]]:
+        """The same for a fused attention's two matmuls, and for any batched matmul of data with data."""
+        if operation.startswith("_scaled_dot_product") and not args[0].is_nested:
+            query, key, value = args[:3]
+            pairs = query.numel() // query.shape[-1] * key.shape[-2]
+            return [(query, each, 2 * pairs * each.shape[-1]) for each in (key, value)]
+        if operation in ("bmm", "baddbmm"):
+            left, right = args[_FIRST_FACTOR[operation] :][:2]
+            is_of_data = left not in self._origins and right not in self._origins and left.shape[-1] > 1
+            return [(left, right, 2 * result.numel() * left.shape[-1])] if is_of_data else []
         return []
 
     def _is_weight(self, tensor: Tensor) -> bool:

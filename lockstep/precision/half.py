@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
-from lockstep.core.torch_private import BatchNormBase
+from lockstep.core.torch_private import BatchNormBase, grouped_mm
 from lockstep.core.trees import tree_map
 
 _MATMULS = {
@@ -74,7 +74,8 @@ class _ExplicitCasts(TorchFunctionMode):
             # The CPU's kernel would add up the weight's gradient in 16 bits, and lose a quarter of it.
             wide, named = tree_map(lambda a: a.float() if _is_float(a) else a, (args, kwargs))
             return func(*wide, **named).to(dtype)
-        if func not in _MATMULS or not self._in_half(args):
+        is_grouped = func is grouped_mm and args[0].dtype == dtype  # which autocast leaves alone
+        if not (is_grouped or (func in _MATMULS and self._in_half(args))):
             return func(*args, **kwargs)
         working = torch.float32 if self.half.emulated else dtype
 

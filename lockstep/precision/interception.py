@@ -14,20 +14,50 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lockstep.core.torch_private import autograd_context, despite_side_effects, only_inlined, pop_mode, push_mode
+from lockstep.core.torch_private import (
+    autograd_context,
+    despite_side_effects,
+    grouped_mm,
+    only_inlined,
+    pop_mode,
+    push_mode,
+)
+from lockstep.precision import experts
+from lockstep.precision.attention import attend
+from lockstep.precision.experts import Weight
 from lockstep.precision.half import OPEN_ATTENTION
 from lockstep.precision.layer import QuantizedLayer
 
 LAYERS = "_lockstep_layers"  # the attribute of a module that lists the converted layers in it, its own first
+PRODUCTS = "_lockstep_attention"  # the one that has attention's two layers, with None for one that is spared
+
+
+def _named(*names: str) -> set[Any]:
+    """The functions and the tensor's methods of these names."""
+    return {getattr(owner, name) for owner in (torch, Tensor) for name in names if callable(getattr(owner, name, None))}
+
 
 _CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d}
-_MATMULS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__, Tensor.mm}
+_MATMULS = _named("matmul", "__matmul__", "mm", "bmm")
+_BIASED_MATMULS = _named("addmm", "baddbmm")
+_GROUPED_MATMULS = {grouped_mm}
 # What these make of a weight is still that weight, or a part of it.
+_COPIES = _named("to", "type", "type_as", "float", "bfloat16", "half", "contiguous", "clone")
 _VIEWS = {
-    *(Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, Tensor.transpose, Tensor.chunk, Tensor.split),  # type: ignore[attr-defined]
-    *(Tensor.to, Tensor.type_as, Tensor.float, Tensor.contiguous),
+    *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
+    *_named("t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "expand", "expand_as", "detach"),
+    *_named("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *_named("select", "narrow", "unbind", "chunk", "split", "split_with_sizes", "tensor_split"),
 }
-_WATCHED = {F.linear, torch.addmm, F.multi_head_attention_forward, *_CONVOLUTIONS, *_MATMULS, *_VIEWS}
+_DERIVING = _COPIES | _VIEWS | _named("__getitem__", "index_select")
+_MULTIPLYING = {F.linear, torch.einsum, *_CONVOLUTIONS, *_MATMULS, *_BIASED_MATMULS, *_GROUPED_MATMULS}
+
+
+def watch_other_libraries() -> None:
+    """transformers has a grouped matmul of its own, which exists once one of its mixtures of experts does."""
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        for watched in (_GROUPED_MATMULS, _MULTIPLYING):
+            watched.add(torch.ops.transformers.grouped_mm_fallback)
 
 
 def own_layers(module: nn.Module) -> list[QuantizedLayer]:
@@ -69,50 +99,115 @@ class _Interception(TorchFunctionMode):
         super().__init__()
         self._module = module
         self._outer = outer  # which knows a weight that this module is given as an argument
-        self._weights = [(layer.stored_weight(), layer) for layer in vars(module).get(LAYERS, ())]
+        stored = [(layer.stored_weight(), layer) for layer in vars(module).get(LAYERS, ())]
+        self._weights = [_whole(tensor, layer) for tensor, layer in stored if tensor is not None]
         self._context = None if torch.compiler.is_compiling() else autograd_context()
 
     @only_inlined(calls_too=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.unflatten:  # attention calls it, and the compiler fails on the method from here
-            return torch.unflatten(*args, **kwargs)
-        if func not in _WATCHED:
-            return func(*args, **kwargs)
+            func = torch.unflatten
+        if func in _DERIVING and args:
+            result = func(*args, **kwargs)
+            if weight := self._find(args[0]):
+                self._weights += filter(None, _made_of(weight, func, args, result))
+            return result
+        if func in _MULTIPLYING and (product := self._multiply(func, args, kwargs)) is not None:
+            return product
         if func is F.multi_head_attention_forward:
             with self:
                 return OPEN_ATTENTION(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and (products := vars(self._module).get(PRODUCTS)):
+            if any(products) and self._is_safe() and all(map(_has_values, args[:3])):
+                return attend(products, *args, **kwargs)
+            if torch.compiler.is_compiling():  # where the modes of the enclosing modules would take it for theirs
+                return torch.ops.aten.scaled_dot_product_attention(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _multiply(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The quantised result, if an operand is a weight."""
         if func is F.linear or func in _CONVOLUTIONS:
-            weight = args[1] if len(args) > 1 else kwargs["weight"]
-            if (layer := self._layer_of(weight) or self._derived(weight)) and weight.ndim > 1:
-                return (layer.linear if func is F.linear else layer.convolution)(*args, **kwargs)
+            tensor = args[1] if len(args) > 1 else kwargs["weight"]
+            if not (weight := self._find(tensor) or self._derived(tensor)) or tensor.ndim < 2:
+                return None
+            return _linear(weight, *args, **kwargs) if func is F.linear else weight.layer.convolution(*args, **kwargs)
+        if func in _GROUPED_MATMULS:
+            return self._grouped(*args, **kwargs)
+        if func is torch.einsum:
+            operands = args[1] if isinstance(args[1], list | tuple) else args[1:]
+            for position in (1, 0) if isinstance(args[0], str) and len(operands) == 2 else ():
+                if (weight := self._find(operands[position])) and weight.layer.is_batched_too:
+                    return experts.einsum(args[0], operands[1 - position], weight, position)
         elif func in _MATMULS and len(args) == 2 and not kwargs:
-            if (layer := self._layer_of(args[1])) and args[1].ndim == 2:
-                return layer.linear(args[0], args[1].T)
-            if (layer := self._layer_of(args[0])) and args[0].ndim == 2 and args[1].ndim > 1:
-                return layer.linear(args[1].mT, args[0]).mT.contiguous()
-        elif func is torch.addmm and len(args) == 3 and not kwargs and (layer := self._layer_of(args[2])):
-            return layer.linear(args[1], args[2].T, args[0])
-        result = func(*args, **kwargs)
-        if func in _VIEWS and args[0].ndim == 2 and (layer := self._layer_of(args[0])):
-            self._weights += [(part, layer) for part in (result if isinstance(result, tuple | list) else [result])]
-        return result
+            return self._matmul(*args)
+        elif func in _BIASED_MATMULS and len(args) == 3 and not kwargs:
+            product = self._matmul(*args[1:])
+            return None if product is None else product + args[0].to(product.dtype)
+        return None
 
-    def _layer_of(self, tensor: Tensor) -> QuantizedLayer | None:
-        base = tensor._base  # by which a view is known where no mode saw it made, as the compiler's `.T`
-        for weight, layer in self._weights:
-            if weight is not None and (weight is tensor or weight is base):
-                return layer if self._is_safe() else None
-        return self._outer and self._outer._layer_of(tensor)
+    def _matmul(self, left: Tensor, right: Tensor) -> Tensor | None:
+        if (weight := self._find(right)) and (right.ndim == 2 or (_is_batch(weight) and left.ndim > 1)):
+            return experts.matmul(left, weight, right)
+        if (weight := self._find(left)) and (left.ndim == 2 or _is_batch(weight)) and right.ndim > 1:
+            return experts.matmul(right.mT, weight, left.mT).mT.contiguous()
+        return None
 
-    def _derived(self, weight: Tensor) -> QuantizedLayer | None:
-        """A module may mask, standardise or parametrise its weight on the way to the matmul."""
-        own = [(layer.stored_weight(), layer) for layer in own_layers(self._module)]
-        fitting = [layer for stored, layer in own if stored is None or stored.shape == weight.shape]
-        if len(fitting) != 1 or isinstance(weight, nn.Parameter) or not self._is_safe():
+    def _grouped(
+        self, x: Tensor, matrices: Tensor, offs: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+    ) -> Tensor | None:
+        weight = self._find(matrices)
+        if not (weight and _is_batch(weight)) or bias is not None:
             return None
-        return None if any(weight is other for other in self._module.parameters()) else fitting[0]
+        product = experts.matmul(x, weight, matrices) if offs is None else experts.grouped(x, weight, matrices, offs)
+        return product.to(out_dtype or x.dtype)
+
+    def _find(self, tensor: Tensor) -> Weight | None:
+        base = tensor._base  # by which a view is known where no mode saw it made, as the compiler's `.T`
+        viewed = None
+        for weight in self._weights:
+            if weight.tensor is tensor:
+                return weight if self._is_safe() else None
+            if weight.tensor is base and self._is_safe():
+                viewed = weight
+        if viewed:
+            return viewed.viewed(tensor)
+        return self._outer and self._outer._find(tensor)
+
+    def _derived(self, tensor: Tensor) -> Weight | None:
+        """A module may mask, standardise or parametrise its weight on the way to the matmul."""
+        own = [(layer.stored_weight(), layer) for layer in own_layers(self._module) if layer.matrices == 1]
+        fitting = [layer for stored, layer in own if stored is None or stored.shape == tensor.shape]
+        if len(fitting) != 1 or isinstance(tensor, nn.Parameter) or not self._is_safe():
+            return None
+        return None if any(tensor is other for other in self._module.parameters()) else Weight(tensor, fitting[0], 0)
 
     def _is_safe(self) -> bool:
         """Not inside a checkpointed function or an autograd Function, whose backward pass runs without this mode."""
         return torch.compiler.is_compiling() or self._context in (None, autograd_context())
+
+
+def _whole(tensor: Tensor, layer: QuantizedLayer) -> Weight:
+    return Weight(tensor, layer, range(layer.matrices) if layer.matrices > 1 else 0)
+
+
+def _made_of(weight: Weight, func: Any, args: Any, result: Any) -> list[Weight | None]:
+    if func in _COPIES:
+        return [Weight(result, weight.layer, weight.experts)] if isinstance(result, Tensor) else []
+    if func in _VIEWS:
+        return [weight.viewed(part) for part in (result if isinstance(result, tuple | list) else [result])]
+    if func is Tensor.__getitem__:
+        return [weight.indexed(args[1], result)]
+    return [weight.indexed(args[2], result)] if len(args) == 3 and args[1] == 0 else []
+
+
+def _is_batch(weight: Weight) -> bool:
+    return weight.tensor.ndim == 3 and weight.layer.is_batched_too
+
+
+def _linear(found: Weight, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return found.linear(input, weight, bias)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_nested or tensor.is_meta) and tensor.numel() > 0

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,36 +15,44 @@ from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.context import QuantizerContext
 from lockstep.precision.functions import PackedMatmul, QuantizedMatmul, Widen
-from lockstep.precision.layer_names import MULTIPLYING, layer_name
-from lockstep.precision.recipes import casts_of
+from lockstep.precision.layer_names import ATTENTION, MULTIPLYING, layer_name
+from lockstep.precision.recipes import Recipe, casts_of
+
+_PLAIN = Arithmetic(Recipe(), "emulated")
+
+
+class Site(NamedTuple):
+    """Where a layer's weight lies."""
+
+    module: nn.Module
+    path: str
+    attribute: str
+    matrices: int = 1  # in a stack, one for each expert
+    is_batched_too: bool = True  # whether an einsum or a bmm with it is converted, which in format 2 none was
 
 
 class QuantizedLayer:
     """It holds no tensor: the weight stays with its module, where optimizers, FSDP2 and `functional_call` find it."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        path: str,
-        attribute: str,
-        index: int,
-        phases: Sequence[Arithmetic],
-        context: QuantizerContext,
-    ) -> None:
-        self.module = module
-        self.attribute = attribute
-        self.name = layer_name(module, path, attribute)
-        self.weight_name = f"{path}.{attribute}".lstrip(".")
-        self.is_certain = isinstance(module, MULTIPLYING)  # any other module's matrix may be a mere table
-        self.index = index
+    def __init__(self, site: Site, first_row: int, phases: Sequence[Arithmetic], context: QuantizerContext) -> None:
+        self.module, path, self.attribute, self.matrices, self.is_batched_too = site
+        self.name = layer_name(self.module, path, self.attribute)
+        self.weight_name = f"{path}.{self.attribute}".lstrip(".")
+        # Any other module's matrix may be a mere table.
+        self.is_certain = isinstance(self.module, MULTIPLYING) and self.attribute not in ATTENTION
+        self.index = first_row  # among the scales, keys and readings, which have a row for each matrix
         self.phases = tuple(phases)
         self.context = context
-        self._slot = context.slot(index)
+        self._slots = [context.slot(row) for row in self.rows]
         self.packed = False  # whether a storage level has taken the weight away
         self.recipes = [arithmetic.recipe for arithmetic in phases]
         casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
         self._delayed = any(cast.scale == DELAYED for cast in casts)
         self._stochastic = any(cast.stochastic for cast in casts)
+
+    @property
+    def rows(self) -> range:
+        return range(self.index, self.index + self.matrices)
 
     def stored_weight(self) -> Tensor | None:
         """The weight as the module stores it. None if it is computed at every access."""
@@ -59,11 +67,11 @@ class QuantizedLayer:
         with without_torch_functions():  # which would only slow it down
             return self.linear(input, weight, bias)
 
-    def linear(self, input: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    def linear(self, input: Tensor, weight: Tensor | None, bias: Tensor | None = None, expert: int = 0) -> Tensor:
         """`F.linear`, where no weight stands for the packed one."""
         if not self._has_values(input):
             return F.linear(input, self.widened() if weight is None else weight, bias)
-        y = self._matmul(input.reshape(-1, input.shape[-1]), weight)
+        y = self.matmul(input.reshape(-1, input.shape[-1]), weight, expert)
         y = y if bias is None else y + bias.to(y.dtype)
         return y.reshape(*input.shape[:-1], y.shape[-1])
 
@@ -86,7 +94,7 @@ class QuantizedLayer:
         positions = patches.shape[:-1]
         rows = patches.reshape(math.prod(positions), groups, patches.shape[-1] // groups).transpose(0, 1)
         filters = weight.reshape(groups, len(weight) // groups, -1)
-        y = self._matmul(rows, filters).transpose(0, 1).reshape(*positions, len(weight))
+        y = self.matmul(rows, filters).transpose(0, 1).reshape(*positions, len(weight))
         y = y if bias is None else y + bias.to(y.dtype)
         return y.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
 
@@ -97,17 +105,19 @@ class QuantizedLayer:
             raise UserError(f"{self.name} is quantised, and takes dense floats, not {kind}. Convert or exclude it.")
         return input.numel() > 0 and not input.is_meta
 
-    def _matmul(self, x: Tensor, weight: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, weight: Tensor | None, expert: int = 0) -> Tensor:
+        """`x @ weight.mT`, of two matrices or two batches of them."""
         context = self.context
+        slot = self._slots[expert]
         device = x.device
         is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
-        probe, listener = self._slot.probe(is_differentiated)  # which may end a step, and so a phase
-        arithmetic = self.phases[context.clock.phase]
+        probe, listener = (None, None) if context.is_plain else slot.probe(is_differentiated)  # which may end a phase
+        arithmetic = _PLAIN if context.is_plain else self.phases[context.clock.phase]
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
-        scales = self._slot.scales().to(device) if self._delayed else None
-        key = self._slot.key().to(device) if self._stochastic else None
+        scales = slot.scales().to(device) if self._delayed else None
+        key = slot.key().to(device) if self._stochastic else None
         arguments = (arithmetic, listener, scales, key, None if probe is None else probe.to(device), x)
         with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
             if weight is None:
@@ -117,8 +127,8 @@ class QuantizedLayer:
                     operands = (x, weight, x.new_zeros(1, 1))
                     listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1], {}))
                 y = QuantizedMatmul.apply(*arguments, weight)
-            if context.meter:
-                context.meter.add_converted(self.name, x, weight, y)
+            if context.meter and not context.is_plain:
+                context.meter.add_converted(self.name, expert, x, weight, y)
             return y.to(dtype)
 
     def _packed_weight(self) -> tuple[Tensor, ...]:

@@ -1,9 +1,10 @@
 """`quantize` and its companions: 8 and 4 bits for any model, in the user's own loop."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,13 +15,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
-from lockstep.precision.conversion import Conversion, count_layers, is_converted
+from lockstep.precision.conversion import Conversion, is_converted, row_names
 from lockstep.precision.interception import own_layers
 from lockstep.precision.layer_names import layer_name
 from lockstep.precision.loop_context import LoopContext
 from lockstep.precision.optimizers import watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import GRADIENT, ROLES, Recipe, Rule, find_recipe
+from lockstep.precision.rerouting import measuring
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RECORD = "_lockstep_quantized"  # the attribute of a model that `quantize` was given
@@ -37,10 +39,11 @@ def quantize(
     model: _Model,
     precision: str | Recipe,
     *,
-    include: Sequence[str] = ("*",),
+    include: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     rules: Sequence[Mapping[str, Any]] = (),
     convolutions: bool | Literal["auto"] = "auto",
+    attention: bool = False,
 ) -> _Model:
     """Make a model's weight matmuls run in 8 or 4 bits, forward and backward, in place. Its loop needs no change.
 
@@ -51,11 +54,12 @@ def quantize(
     Args:
         model: Any module.
         precision: "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4", or a `Recipe`.
-        include: Shell patterns for the names of the layers to convert.
+        include: Shell patterns for the names of the layers to convert. None is all but routers and low-rank adapters.
         exclude: Patterns for those to leave alone.
         rules: Dicts that give some `layers` another `precision`, in some `passes` and `from_step` on.
         convolutions: Whether to convert convolutions too, which are always emulated. "auto" does, unless they hold
             only a small share of the FLOPs.
+        attention: Whether to quantise the two matmuls of `scaled_dot_product_attention` too, which are emulated.
 
     Returns:
         The same model.
@@ -72,11 +76,14 @@ def quantize(
         raise UserError(f"rules is a list of dicts, not {rules!r}.")
     if not isinstance(convolutions, bool) and convolutions != "auto":
         raise UserError(f"convolutions is True, False or 'auto', not {convolutions!r}.")
+    if not isinstance(attention, bool):
+        raise UserError(f"attention is True or False, not {attention!r}.")
     asked = Precision(
         recipe=find_recipe(precision),
-        include=_patterns("include", include),
+        include=None if include is None else _patterns("include", include),
         exclude=_patterns("exclude", exclude),
         convolutions=convolutions,
+        attention=attention,
         rules=tuple(map(Rule.parse, rules)),
     )
     if not asked.matmuls:
@@ -88,7 +95,7 @@ def quantize(
 def _convert(model: nn.Module, precision: Precision) -> Conversion:
     context = LoopContext(model, precision, torch.initial_seed())
     conversion = Conversion(model, precision, "auto", context)
-    context.start(list(conversion.layers.values()))
+    context.start(conversion.rows, partial(_with_stored_layout, model))
     vars(model)[_RECORD] = _Record(conversion, context, model.register_forward_pre_hook(_close_fused_path), precision)
     return conversion
 
@@ -188,8 +195,8 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         >>> load_state_dict(model, state_dict(model))
     """
     module, record = _find(model)
-    if isinstance(state, Mapping) and 0 < len(state.get("scales", ())) < len(record.conversion.layers):
-        _try_format_2(module, record.precision, len(state["scales"]))
+    if isinstance(state, Mapping) and (rows := len(state.get("scales", ()))) != len(record.conversion.rows):
+        _as_in_format_2(module, lambda names: len(names) == rows)
     context = _find(model)[1].context
     own = context.state_dict()
     fits = isinstance(state, Mapping) and own.keys() == state.keys()
@@ -198,10 +205,18 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     context.load_state_dict(dict(state))
 
 
-def _try_format_2(model: nn.Module, precision: Precision, layers: int) -> None:
-    """Go on with that format's layers, if the stored training has as many."""
-    if count_layers(model, earlier := precision.as_in_format_2()) == layers:
-        _convert(unquantize(model), earlier)
+def _with_stored_layout(model: nn.Module, layout: int) -> LoopContext | None:
+    return _as_in_format_2(model, lambda names: _find(model)[1].context.layout(names) == layout)
+
+
+def _as_in_format_2(model: nn.Module, were_stored: Callable[[list[str]], bool]) -> LoopContext | None:
+    """Go on with that format's layers, if those are the stored training's."""
+    earlier = _find(model)[1].precision.as_in_format_2()
+    with suppress(UserError):  # the patterns may match layers that it could not convert
+        if were_stored(row_names(model, earlier)):
+            _convert(unquantize(model), earlier)
+            return _find(model)[1].context
+    return None
 
 
 @dataclass
@@ -209,6 +224,8 @@ class Health:
     coverage: float = 0.0
     left: dict[str, float] = field(default_factory=dict)
     layers: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    attention: float = 0.0
+    rerouted: dict[str, float] = field(default_factory=dict)
 
 
 @contextmanager
@@ -222,7 +239,9 @@ def health(model: nn.Module) -> Iterator[Health]:
         An object that is filled in when the block ends. Its `coverage` is the share of the FLOPs of weight matmuls and
         convolutions that was quantised, and `left` has the other layers' shares, the largest first.
         `layers[name][role][reading]` has the "amax", "scale", "saturated", "flushed" and "snr_db" of each layer's
-        "input", "weight" and, if a backward pass has reached it, "gradient".
+        "input", "weight" and, if a backward pass has reached it, "gradient". `attention` is the share of attention's
+        own matmuls in all FLOPs. For a mixture of experts, `rerouted[router]` is the share of the tokens that went to
+        other experts than they do without `quantize`, which takes a second forward pass.
 
     Example:
         >>> model = quantize(nn.Sequential(nn.Linear(32, 32)), "mxfp8")
@@ -237,17 +256,19 @@ def health(model: nn.Module) -> Iterator[Health]:
     readings: dict[int, list[Tensor]] = {}
     context.health = readings
     try:
-        with context.counting(model, module) as counted:
+        with context.counting(model, module) as counted, measuring(module, conversion.routers, context) as rerouted:
             yield found
     finally:
         context.health = None
-    by_index = {index: over_calls(torch.stack(calls)).tolist() for index, calls in readings.items()}
     coverage = counted.coverage(conversion.low_shares({phase: 1.0}))
     if not coverage.layers:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
     found.coverage = coverage.share
     found.left = coverage.left()
+    found.attention = coverage.attention
+    found.rerouted = {router: torch.cat(tokens).mean().item() for router, tokens in rerouted.items()}
     for name, layer in conversion.layers.items():
-        if rows := by_index.get(layer.index):
+        if calls := [call for row in layer.rows for call in readings.get(row, ())]:
+            rows = over_calls(torch.stack(calls)).tolist()
             by_role = zip(ROLES if rows[GRADIENT][0] else ROLES[:GRADIENT], rows, strict=False)
             found.layers[name] = {role: dict(zip(READINGS, row, strict=True)) for role, row in by_role}

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,13 +56,18 @@ class LoopContext(QuantizerContext):
         self._slots.append(_LoopSlot(self, layer))
         return self._slots[-1]
 
-    def start(self, layers: Sequence[QuantizedLayer]) -> None:
-        self._ranges = delayed_ranges([layer.recipes for layer in layers], _HOST)
-        self._history = History.start(len(layers), self._history_steps, _HOST)
-        self._layout = zlib.crc32(repr([self._history_steps, *(layer.name for layer in layers)]).encode())
+    def start(self, rows: Sequence[QuantizedLayer], as_stored: Callable[[int], "LoopContext | None"]) -> None:
+        """`as_stored` converts the model anew if that gives it a stored `layout`, and returns its new context."""
+        self._ranges = delayed_ranges([layer.recipes for layer in rows], _HOST)
+        self._history = History.start(len(rows), self._history_steps, _HOST)
+        self._layout = self.layout([layer.name for layer in rows])
+        self._as_stored = as_stored
         self._refresh()
         if self.counts_steps:
             watch_optimizers(self)
+
+    def layout(self, names: Sequence[str]) -> int:
+        return zlib.crc32(repr([self._history_steps, *names]).encode())
 
     def note_backward(self) -> None:
         self._backward_has_run = self._sees_backward = True
@@ -132,7 +137,7 @@ class LoopContext(QuantizerContext):
     @torch.inference_mode(False)
     def _refresh(self) -> None:
         """Give the layers what the next pass needs, on the device that the model is on by now."""
-        device = next(self.model.parameters()).device
+        device = next((weight.device for weight in self.model.parameters()), _HOST)
         device = _HOST if device.type == "meta" else device
         self._history = History(*(tensor.to(device) for tensor in self._history))
         self._ranges = self._ranges.to(device)
@@ -164,7 +169,13 @@ class LoopContext(QuantizerContext):
 
     def resume(self, optimizer: Optimizer, entries: dict[str, Any]) -> None:
         """With other layers than then, the count and the seed go on, and the scales start anew."""
-        if entry := entries.get(self._entry_name(optimizer)):
+        name = self._entry_name(optimizer)
+        for key, entry in entries.items():
+            is_own = key == name or (key.startswith("layers") and name not in entries)
+            if is_own and entry["layout"] != self._layout and (earlier := self._as_stored(entry["layout"])):
+                earlier.resume(optimizer, entries)
+                return
+        if entry := entries.get(name):
             anew = History.start(len(self._slots), self._history_steps, _HOST)._asdict()
             self.load_state_dict(entry if entry["layout"] == self._layout else entry | anew)
             self._counted_by = id(optimizer)

@@ -29,9 +29,10 @@ Takeover = Callable[[nn.Module, Mapping[str, QuantizedLayer], bool], Scope]
 class Precision:
     half: Half | None = None  # for the whole model, or around the quantised matmuls
     recipe: Recipe | None = None
-    include: tuple[str, ...] = ("*",)
+    include: tuple[str, ...] | None = None  # None is all layers but routers and adapters
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
+    attention: bool = False
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
     named_only: bool = False  # converts only the layers that format 2 did
     rules: tuple[Rule, ...] = ()

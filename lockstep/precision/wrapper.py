@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ from lockstep.precision.half import HalfScope
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES
+from lockstep.precision.rerouting import Choices
+from lockstep.precision.spared import Router
 
 
 class PrecisionWrapper(nn.Module):
@@ -57,7 +59,8 @@ class PrecisionWrapper(nn.Module):
         self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
         self.context = QuantizerContext(clock or Clock())
         self.sites: dict[str, QuantizedLayer] = {}
-        self.unconverted: list[str] = []
+        self.routers: dict[str, Router] = {}
+        rows: list[QuantizedLayer] = []
         self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
         self._frozen = frozen_modules(model)
         self._quiet = quiet
@@ -65,11 +68,13 @@ class PrecisionWrapper(nn.Module):
             backend: Backend = "emulated" if precision.emulated else "torch"
             self._conversion = Conversion(model, precision, backend, self.context, prefix="precision.")
             self.sites = self._conversion.layers
-            self.unconverted = self._conversion.unconverted
+            self.routers = self._conversion.routers
+            rows = self._conversion.rows
         # Those that are reported. Any other is quantised too, should it reach a matmul after all.
         self.layers = {name: site for name, site in self.sites.items() if site.is_certain or name in self.calls}
+        self._choices = Choices(self.routers)
         self._delayed = precision.delayed
-        self._ranges = delayed_ranges([layer.recipes for layer in self.sites.values()], device)
+        self._ranges = delayed_ranges([layer.recipes for layer in rows], device)
         self.stochastic = precision.stochastic
         self._probe_rows = max([1, *(self.calls.get(name, 1) for name in self.layers)])
         if precision.level:
@@ -89,10 +94,8 @@ class PrecisionWrapper(nn.Module):
             self.context.load(operands)
         if self.recorder:
             self.recorder.take()  # what evaluation or a recomputed block has left
-        if self._vendor:
-            with self._vendor(operands):
-                outputs = self.signature.call(self.model, inputs)
-        else:
+        is_for_health = bool(self.routers) and operands.probe.shape[-1] > 1
+        with self._vendor(operands) if self._vendor else self._choices.noting() if is_for_health else nullcontext():
             outputs = self.signature.call(self.model, inputs)
         is_narrow = isinstance(outputs, Tensor) and outputs.dtype not in (torch.float32, torch.float64)
         return outputs.float() if is_narrow else outputs
@@ -104,10 +107,10 @@ class PrecisionWrapper(nn.Module):
 
     def probe(self, readings: int) -> Tensor:
         """The zeros whose gradient will be the first `readings` of `READINGS`, for each call of each layer."""
-        return torch.zeros(len(self.sites), self._probe_rows, len(ROLES), readings, device=self.device)
+        return torch.zeros(len(self._ranges), self._probe_rows, len(ROLES), readings, device=self.device)
 
     def new_history(self) -> History:
-        return History.start(len(self.sites), self.precision.window.steps if self._delayed else 0, self.device)
+        return History.start(len(self._ranges), self.precision.window.steps if self._delayed else 0, self.device)
 
     def next_history(self, history: History, amaxes: Tensor) -> History:
         return history.after(amaxes, self._ranges, self.precision.window)
@@ -120,8 +123,9 @@ class PrecisionWrapper(nn.Module):
         return counted.coverage(self._conversion.low_shares(phases))
 
     def activations(self) -> dict[str, Tensor]:
-        """The layers' outputs in the last forward pass, if they are captured."""
-        return self.recorder.take() if self.recorder else {}
+        """The layers' outputs in the last forward pass, if they are captured, and in a health pass the experts."""
+        chosen = {f"experts/{router}": experts for router, experts in self._choices.take().items()}
+        return chosen | (self.recorder.take() if self.recorder else {})
 
     def train(self, mode: bool = True) -> "PrecisionWrapper":
         self.training = mode

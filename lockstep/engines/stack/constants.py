@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lockstep.precision.interception import LAYERS
+from lockstep.precision.interception import LAYERS, PRODUCTS
 
 SCALARS = (int, float, complex, str, bytes, type(None), np.generic)
 _DEPTH = 6  # references, from the loss to a value
@@ -40,7 +40,7 @@ def model_snapshot(model: nn.Module) -> list[Any]:
     classes = dict.fromkeys(base for module in modules for base in type(module).__mro__[:-1])
     values = []
     for module in modules:  # a converted one's `forward` and layers lead to the context, which every pass loads anew
-        values += [value for key, value in vars(module).items() if key not in ("forward", LAYERS, "_modules")]
+        values += [value for key, value in vars(module).items() if key not in ("forward", LAYERS, PRODUCTS, "_modules")]
     for base in classes:
         if not base.__module__.startswith("torch.nn."):
             values += vars(base).values()

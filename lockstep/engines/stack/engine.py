@@ -26,6 +26,7 @@ from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, b
 from lockstep.engines.update import times
 from lockstep.modules.tensors import preserved
 from lockstep.optim.scheduled import ScheduledOptimizer
+from lockstep.precision.context import QuantizerInputs
 
 
 def func_grad(model: FunctionalModel, state: State, noisy: bool, part: MicroBatch) -> Gradients:
@@ -183,8 +184,12 @@ class StackedEngine(Engine):
 
     def _health(self, block: MemberBlock, shard: BatchShard, inputs: Inputs, targets: Tensor) -> dict[str, Tensor]:
         def of_member(state: State, *samples: Any) -> dict[str, Tensor]:
-            state = state._replace(buffers=tree_map(torch.clone, state.buffers))
-            return health(self._model, state, partial(self._gradients, shard, state, *samples))
+            def passes(operands: QuantizerInputs) -> Gradients:
+                block.generators.rewind()
+                spare = state._replace(buffers=tree_map(torch.clone, state.buffers))
+                return self._gradients(shard, spare, *samples, operands)
+
+            return health(self._model, state, passes)
 
         return self._over_members(of_member)(block.state, inputs, targets)
 

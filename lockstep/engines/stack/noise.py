@@ -50,12 +50,16 @@ class Generators:
                 generator.manual_seed(seeds.at(self._step))
         return self._by_device[device]
 
+    def rewind(self) -> None:
+        """Let the next pass draw what the step's first did."""
+        self._seeded.clear()
+        self.turn = None
+
     @contextmanager
     def in_step(self, step: int) -> Iterator[None]:
         """Serve the draws of `drawing_by_member`, whether they run eagerly or in a compiled graph."""
         self._step = step
-        self._seeded.clear()
-        self.turn = None
+        self.rewind()
         previous = _in_use.set(self)
         try:
             yield

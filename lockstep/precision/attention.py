@@ -1,0 +1,85 @@
+"""Attention's own two matmuls, quantised: the queries with the keys, and the probabilities with the values.
+
+Going forward no block of keys or values spans two tokens, so that rounding lets no token see a later one.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lockstep.precision.arithmetic import Arithmetic, Scaling
+from lockstep.precision.casts import TENSOR, Cast, quantize_operand
+from lockstep.precision.layer import QuantizedLayer
+from lockstep.precision.layer_names import QK
+from lockstep.precision.recipes import INPUT, WEIGHT
+from lockstep.precision.storage import Stored, unpack
+
+
+def arithmetic_for(product: str, linear: Arithmetic) -> Arithmetic:
+    """Keys and values stand where a layer has its weight. They are activations, and so are cast as its input is."""
+    recipe = linear.recipe
+    if isinstance(recipe.forward, tuple):
+        recipe = replace(recipe, forward=(recipe.forward[0],) * 2)
+    if isinstance(recipe.input_gradient, tuple):
+        gradient, weight = recipe.input_gradient
+        recipe = replace(recipe, input_gradient=(gradient, replace(weight, block=gradient.block)))
+    return (Arithmetic if product == QK else _WithValues)(recipe, "emulated", kernel=linear.kernel)
+
+
+@dataclass(frozen=True)
+class _WithValues(Arithmetic):
+    """This matmul sums over the tokens. The values are therefore rounded along their other axis, token by token."""
+
+    def forward(self, x: Tensor, w: Stored, scaling: Scaling) -> Tensor:
+        casts = self.recipe.forward
+        if not isinstance(casts, tuple) or (casts[0].block == TENSOR and not casts[0].transform):
+            return super().forward(x, w, scaling)
+        cast = replace(casts[0], transform=None)  # which would mix the tokens
+        with torch.autocast(x.device.type, enabled=False):
+            return (_rounded(x, cast, INPUT, scaling) @ _rounded(unpack(w).mT, cast, WEIGHT, scaling)).to(x.dtype)
+
+
+def _rounded(operand: Tensor, cast: Cast, role: int, scaling: Scaling) -> Tensor:
+    return quantize_operand(operand, cast, key=scaling.key, number=2 * role).dequantized()
+
+
+def attend(
+    products: tuple[QuantizedLayer | None, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`F.scaled_dot_product_attention`. The scores and the softmax are fp32, as they are in a fused kernel."""
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    with torch.autocast(device, enabled=False):
+        scores = _product(products[0], query.float(), key.float())
+        scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+        if is_causal:
+            scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        if attn_mask is None:
+            probabilities = scores.softmax(-1)
+        else:
+            scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+            is_blind = scores.isneginf().all(-1, keepdim=True)  # such a query gets zeros, as it does from torch
+            probabilities = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+        return _product(products[1], F.dropout(probabilities, dropout_p), value.float().mT).to(dtype)
+
+
+def _product(layer: QuantizedLayer | None, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT`."""
+    if layer is None:
+        return left @ right.mT
+    heads = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = (each.expand(*heads, -1, -1).reshape(-1, *each.shape[-2:]) for each in (left, right))
+    return layer.matmul(left, right).reshape(*heads, left.shape[1], right.shape[1])

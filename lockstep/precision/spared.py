@@ -1,0 +1,80 @@
+"""The layers that practice keeps in high precision: the routers of a mixture of experts, and low-rank adapters."""
+
+import re
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lockstep.precision.layer_names import is_stack, layer_name
+
+_ROUTER = re.compile(r"(^|_)rout(er|ing)(_weight|_proj)?$", re.IGNORECASE)
+_GATE = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
+_ADAPTER = re.compile(r"(^|[._])lora[._]?(embedding_)?([ab12]|up|down|in|out)([._]|$)", re.IGNORECASE)
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList)
+_REACH = 2  # modules, from a block down to its router, its experts or its adapters
+
+
+class Router(NamedTuple):
+    block: nn.Module  # in whose `forward` the experts are chosen
+    shape: tuple[int, ...]  # of its weight, one side of which counts them
+
+
+class _Matrix(NamedTuple):
+    name: str  # of its layer
+    steps: list[str]  # the parts of that name below the module that was searched
+    weight: Tensor
+
+
+def routers(model: nn.Module) -> dict[str, Router]:
+    """A router is the matrix nearest to some experts that has a side for each of them, or one that is named so."""
+    found = {}
+    for path, block in model.named_modules():
+        matrices = [matrix for matrix in _matrices(block, path) if not re.search("bias|shared", ".".join(matrix.steps))]
+        chosen = [matrix for matrix in matrices if matrix.steps and _ROUTER.search(matrix.steps[0])]
+        for holder, count, is_evident in _experts(block):
+            outside = [matrix for matrix in matrices if matrix.steps[:1] != [holder] and count in matrix.weight.shape]
+            fitting = [matrix for matrix in outside if is_evident or _GATE.search(".".join(matrix.steps))]
+            nearest = min((len(matrix.steps) for matrix in fitting), default=0)
+            fitting = [matrix for matrix in fitting if len(matrix.steps) == nearest]
+            chosen += [matrix for matrix in fitting if _GATE.search(".".join(matrix.steps))] or fitting
+        found |= {matrix.name: Router(block, tuple(matrix.weight.shape)) for matrix in chosen}  # the innermost block
+    return found
+
+
+def _experts(block: nn.Module) -> Iterator[tuple[str | None, int, bool]]:
+    """What may be experts in a block: the child that holds them, their number, and whether nothing else would fit."""
+    for holder, module in ((None, block), *block.named_children()):
+        named = "expert" in (holder or "").lower()
+        for attribute, weight in module.named_parameters(recurse=False):
+            if is_stack(module, weight):
+                yield holder, len(weight), named or "expert" in f"{attribute} {type(module).__name__}".lower()
+        if holder and isinstance(module, _LISTS) and len(module) > 1:
+            yield holder, len(module), named
+
+
+def adapters(model: nn.Module) -> set[str]:
+    """An adapter is named as LoRA's matrices are, or is a trained pair whose product fits a frozen matrix beside it."""
+    found = set()
+    for path, module in model.named_modules():
+        for attribute, _ in module.named_parameters(recurse=False):
+            if _ADAPTER.search(name := layer_name(module, path, attribute)):
+                found.add(name)
+        matrices = list(_matrices(module, path))
+        frozen = {tuple(sorted(matrix.weight.shape)) for matrix in matrices if not matrix.weight.requires_grad}
+        trained = [matrix for matrix in matrices if matrix.weight.requires_grad and frozen]
+        for up, down in product(trained, trained):
+            (outer, rank), (other_rank, inner) = up.weight.shape, down.weight.shape
+            if rank == other_rank < min(outer, inner) and tuple(sorted((outer, inner))) in frozen:
+                found |= {up.name, down.name}
+    return found
+
+
+def _matrices(module: nn.Module, path: str, steps: tuple[str, ...] = ()) -> Iterator[_Matrix]:
+    for attribute, weight in module.named_parameters(recurse=False):
+        if not nn.parameter.is_lazy(weight) and weight.ndim == 2 and not isinstance(module, nn.Embedding):
+            name = layer_name(module, path, attribute)
+            yield _Matrix(name, [*steps] if name == path else [*steps, attribute], weight)
+    for step, child in module.named_children() if len(steps) < _REACH else ():
+        yield from _matrices(child, f"{path}.{step}".lstrip("."), (*steps, step))
