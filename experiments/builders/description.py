@@ -145,9 +145,10 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
             _log_detail(f"{rule.precision} for {rule.layers}: {', '.join(rule.passes)}{when}")
         left = [name for name in coverage.layers if name not in network.layers]
         others = f"{_folded(left)} and " if left else ""
+        converted = "these matmuls" if precision.attention else "matmuls with a weight"
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
-        _log_detail(f"left in {emulated}{facts['around']}: {others}everything but matmuls with a weight")
-        _log_detail(f"coverage {coverage.share:.1%} of the FLOPs of weight matmuls and convolutions")
+        _log_detail(f"left in {emulated}{facts['around']}: {others}everything but {converted}")
+        _log_detail(f"coverage {coverage_text(coverage.summary())}")
         if coverage.missed:
             _log_detail(f"missed {coverage.missed:.1%}: {_folded(coverage.missed_by_layer)}")
     elif precision.half:

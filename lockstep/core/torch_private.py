@@ -26,6 +26,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 pytree = _pytree
 
 grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls
+scaled_grouped_mm = torch._scaled_grouped_mm  # torch 2.9 has no public name for it
 never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler until it is called
 push_mode = torch._C._push_on_torch_function_stack
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way

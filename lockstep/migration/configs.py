@@ -27,6 +27,7 @@ _ADDED_KEYS: dict[str, Any] = {
     **dict.fromkeys(("model.freeze", "model.init_from", "optimizer.groups", "train.patience", "train.class_weights")),
 }
 _QUANTIZED = {"convolutions": False, "linear_only": True, "rules": []}
+_QUANTIZED_IN_FORMAT_2 = {"named_only": True, "attention": False, "grouped_kernel": False}
 _ADDED_BY_PRECISION: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("fp8", "fp8_current", "fp8_rowwise"), _QUANTIZED),
     **dict.fromkeys(("mxfp8", "mxfp4"), _QUANTIZED | {"scale_rule": "mx_ceil"}),
@@ -71,7 +72,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         group, _, name = key.rpartition(".")
         sections.get(group, {}).setdefault(name, value)
     if "linear_only" in sections.get("precision", ()):
-        upgraded["precision"] = {"named_only": True, "attention": False} | sections["precision"]
+        upgraded["precision"] = _QUANTIZED_IN_FORMAT_2 | sections["precision"]
     upgraded.setdefault("objective", dict.fromkeys(("_target_", "file")))
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     if version == 1 and not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.precision.arithmetic import Arithmetic, Scaling
-from lockstep.precision.casts import TENSOR, Cast, quantize_operand
+from lockstep.precision.casts import TENSOR, Cast
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.layer_names import QK
 from lockstep.precision.recipes import INPUT, WEIGHT
@@ -22,10 +22,12 @@ def arithmetic_for(product: str, linear: Arithmetic) -> Arithmetic:
     """Keys and values stand where a layer has its weight. They are activations, and so are cast as its input is."""
     recipe = linear.recipe
     if isinstance(recipe.forward, tuple):
-        recipe = replace(recipe, forward=(recipe.forward[0],) * 2)
+        cast = recipe.forward[0] if product == QK else replace(recipe.forward[0], transform=None)  # along the tokens
+        recipe = replace(recipe, forward=(cast, cast))
     if isinstance(recipe.input_gradient, tuple):
         gradient, weight = recipe.input_gradient
-        recipe = replace(recipe, input_gradient=(gradient, replace(weight, block=gradient.block)))
+        weight = replace(weight, block=gradient.block) if weight.rounds and gradient.rounds else weight
+        recipe = replace(recipe, input_gradient=(gradient, weight))
     return (Arithmetic if product == QK else _WithValues)(recipe, "emulated", kernel=linear.kernel)
 
 
@@ -35,15 +37,16 @@ class _WithValues(Arithmetic):
 
     def forward(self, x: Tensor, w: Stored, scaling: Scaling) -> Tensor:
         casts = self.recipe.forward
-        if not isinstance(casts, tuple) or (casts[0].block == TENSOR and not casts[0].transform):
+        if not isinstance(casts, tuple) or casts[0].block == TENSOR:
             return super().forward(x, w, scaling)
-        cast = replace(casts[0], transform=None)  # which would mix the tokens
         with torch.autocast(x.device.type, enabled=False):
-            return (_rounded(x, cast, INPUT, scaling) @ _rounded(unpack(w).mT, cast, WEIGHT, scaling)).to(x.dtype)
+            probabilities = self._rounded(x, INPUT, casts[0], False, scaling)
+            return probabilities @ self._rounded(w, WEIGHT, casts[1], False, scaling).mT
 
-
-def _rounded(operand: Tensor, cast: Cast, role: int, scaling: Scaling) -> Tensor:
-    return quantize_operand(operand, cast, key=scaling.key, number=2 * role).dequantized()
+    def _rounded(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> Tensor:
+        if role == WEIGHT and not transposed:
+            return super()._rounded(unpack(operand).mT, role, cast, False, scaling).mT
+        return super()._rounded(operand, role, cast, transposed, scaling)
 
 
 def attend(

@@ -53,6 +53,7 @@ class QuantizerContext:
         self.clock = clock
         self.meter: FlopMeter | None = None  # while the coverage is measured
         self.is_plain = False
+        self._reads_health = False
         self._input_slots: list[_InputSlot] = []
 
     @contextmanager
@@ -64,6 +65,11 @@ class QuantizerContext:
                 yield self.meter.counted
         finally:
             self.meter = None
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether this pass measures the coverage or the health."""
+        return self.meter is not None or self._reads_health
 
     @contextmanager
     def plainly(self) -> Iterator[None]:
@@ -78,6 +84,7 @@ class QuantizerContext:
     def load(self, operands: QuantizerInputs) -> None:
         self.operands = operands
         self.is_plain = operands.is_plain
+        self._reads_health = operands.probe.shape[-1] > 1
         self.probes = [operands.probe]
         self.calls = {}
         scales = operands.scales

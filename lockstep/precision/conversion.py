@@ -1,5 +1,6 @@
 """Finding the layers of any model that can be quantised, converting them in place, and undoing that."""
 
+from lockstep.precision import grouped_kernel
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -59,7 +60,11 @@ class Conversion:
             if site.attribute in ATTENTION:
                 phases = [arithmetic_for(site.attribute, linear) for linear in phases]
             self.layers[name] = QuantizedLayer(site, len(self.rows), phases, context)
+            if precision.grouped_kernel and site.matrices > 1:
+                self.layers[name].grouped_rules = [*map(grouped_kernel.scale_rule, recipes)]
             self.rows += [self.layers[name]] * site.matrices
+        if precision.grouped_kernel and not any(any(layer.grouped_rules) for layer in self.layers.values()):
+            raise UserError(f"{prefix}grouped_kernel is for stacked experts in fp8_rowwise, and found none. Turn it off.")
 
         self._stand_ins: list[tuple[nn.Module, object, object]] = []  # with what each `forward` has replaced
         self._intercept(model, sites, precision.only_linear)
@@ -132,6 +137,8 @@ def _sites(model: nn.Module, precision: Precision) -> tuple[dict[str, Site], lis
             "A storage level, a vendor's back end and precision.linear_only convert only plain linear layers. "
             "Leave that out, or precision.attention=true."
         )
+    if precision.attention and not any(casts[0].rounds for casts in precision.matmuls):
+        raise UserError("This precision rounds only weights, and attention has none. Turn attention off.")
     attention = list(_attention(model)) if precision.attention else []
     if precision.attention and not attention:
         raise UserError("Attention was to be quantised, and this model has none. Turn that off.")

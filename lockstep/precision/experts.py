@@ -4,6 +4,7 @@ However they are written, they become one linear map for each expert. So each ha
 them, and they compute what as many `nn.Linear`s would.
 """
 
+from lockstep.precision import grouped_kernel
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -95,9 +96,16 @@ def matmul(x: Tensor, weight: Weight, matrices: Tensor) -> Tensor:
     return _batched(x.movedim(-3, 0), weight, matrices.mT).movedim(0, -3).contiguous()
 
 
-@never_compiled
 def grouped(x: Tensor, weight: Weight, matrices: Tensor, ends: Tensor) -> Tensor:
     """`F.grouped_mm` of rows that are sorted by expert. Those after the last group become zeros."""
+    context = weight.layer.context
+    if (rule := weight.layer.grouped_rules[context.clock.phase]) and not context.is_observed and len(x):
+        return grouped_kernel.grouped_linear(x, matrices.mT, ends, rule)
+    return _group_by_group(x, weight, matrices, ends)
+
+
+@never_compiled
+def _group_by_group(x: Tensor, weight: Weight, matrices: Tensor, ends: Tensor) -> Tensor:
     sizes = ends.diff(prepend=ends.new_zeros(1), append=ends.new_full((1,), len(x))).tolist()
     *groups, rest = x.split(sizes)
     results = _linears(weight.layer, groups, matrices.mT, weight.each(len(matrices)))

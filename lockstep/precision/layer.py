@@ -44,11 +44,12 @@ class QuantizedLayer:
         self.phases = tuple(phases)
         self.context = context
         self._slots = [context.slot(row) for row in self.rows]
+        self.grouped_rules: Sequence[str | None] = [None] * len(phases)  # of the grouped kernel, where it is used
         self.packed = False  # whether a storage level has taken the weight away
         self.recipes = [arithmetic.recipe for arithmetic in phases]
         casts = [cast for recipe in self.recipes for _, cast in casts_of(recipe)]
         self._delayed = any(cast.scale == DELAYED for cast in casts)
-        self._stochastic = any(cast.stochastic for cast in casts)
+        self._stochastic = any(cast.is_random for cast in casts)
 
     @property
     def rows(self) -> range:

@@ -44,6 +44,7 @@ def quantize(
     rules: Sequence[Mapping[str, Any]] = (),
     convolutions: bool | Literal["auto"] = "auto",
     attention: bool = False,
+    grouped_kernel: bool = False,
 ) -> _Model:
     """Make a model's weight matmuls run in 8 or 4 bits, forward and backward, in place. Its loop needs no change.
 
@@ -53,13 +54,14 @@ def quantize(
 
     Args:
         model: Any module.
-        precision: "fp8", "fp8_current", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4", or a `Recipe`.
+        precision: A name in `lockstep.precision.RECIPES`, such as "fp8", "mxfp8", "nvfp4" or "int8", or a `Recipe`.
         include: Shell patterns for the names of the layers to convert. None is all but routers and low-rank adapters.
         exclude: Patterns for those to leave alone.
         rules: Dicts that give some `layers` another `precision`, in some `passes` and `from_step` on.
         convolutions: Whether to convert convolutions too, which are always emulated. "auto" does, unless they hold
             only a small share of the FLOPs.
         attention: Whether to quantise the two matmuls of `scaled_dot_product_attention` too, which are emulated.
+        grouped_kernel: Whether experts in "fp8_rowwise" go through an H100's grouped matmul. It has never run on one.
 
     Returns:
         The same model.
@@ -76,14 +78,15 @@ def quantize(
         raise UserError(f"rules is a list of dicts, not {rules!r}.")
     if not isinstance(convolutions, bool) and convolutions != "auto":
         raise UserError(f"convolutions is True, False or 'auto', not {convolutions!r}.")
-    if not isinstance(attention, bool):
-        raise UserError(f"attention is True or False, not {attention!r}.")
+    if not isinstance(attention, bool) or not isinstance(grouped_kernel, bool):
+        raise UserError(f"attention and grouped_kernel are True or False, not {attention!r} and {grouped_kernel!r}.")
     asked = Precision(
         recipe=find_recipe(precision),
         include=None if include is None else _patterns("include", include),
         exclude=_patterns("exclude", exclude),
         convolutions=convolutions,
         attention=attention,
+        grouped_kernel=grouped_kernel,
         rules=tuple(map(Rule.parse, rules)),
     )
     if not asked.matmuls:

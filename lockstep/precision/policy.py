@@ -33,6 +33,7 @@ class Precision:
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
     attention: bool = False
+    grouped_kernel: bool = False  # whether experts go through torch's grouped FP8 matmul
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
     named_only: bool = False  # converts only the layers that format 2 did
     rules: tuple[Rule, ...] = ()
@@ -71,7 +72,7 @@ class Precision:
 
     @property
     def stochastic(self) -> bool:
-        return any(cast.stochastic for casts in self.matmuls for cast in casts)
+        return any(cast.is_random for casts in self.matmuls for cast in casts)
 
     def as_in_format_2(self) -> "Precision":
         """That of a stored training which has fewer layers than this would convert, and so goes on with them."""

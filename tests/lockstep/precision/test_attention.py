@@ -70,7 +70,7 @@ def test_fp8_rounds_the_six_tensors_that_transformer_engine_does():
     assert max(map(distance, ours, expected)) < 1e-3  # a few values that round the other way; unrounded is 5e-2
 
 
-@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4", "quartet2", "int8"])
 def test_no_token_sees_a_later_one(name):
     """Delayed scales come from earlier steps. NVFP4 has a scale for the tensor, so here its amax stays as it is."""
     operands = drawn()

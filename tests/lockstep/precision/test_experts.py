@@ -1,5 +1,7 @@
 """Experts in one stacked tensor compute what separate linear layers do, however they are multiplied."""
 
+from itertools import pairwise
+from lockstep.core.errors import UserError
 import copy
 
 import pytest
@@ -192,6 +194,51 @@ def test_mxfp8_experts_match_torchaos_grouped_matmul():
     theirs.backward(wide_g)
     pairs = [(y, theirs[rows]), (ours.grad, wide_x.grad[rows]), (model.weight.grad, w.grad)]
     assert max(distance(a.bfloat16().float(), b.float()) for a, b in pairs) < 1e-4  # theirs are rounded to bf16
+
+
+def test_the_grouped_kernel_gets_operands_that_cuda_takes_and_rounds_as_the_loop_does(monkeypatch):
+    def stand_in(a, b, scale_a, scale_b, ends, out_dtype):
+        """torch's shape function has CUDA's rules but for the one that is asserted here."""
+        operands = (a, b, scale_a, scale_b, ends)
+        shape = torch._scaled_grouped_mm(*(each.to("meta") for each in operands), out_dtype=out_dtype).shape
+        result = torch.full(shape, torch.nan)
+        for e, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+            if b.ndim == 3:
+                result[start:end] = a[start:end].float() @ b[e].float() * scale_a[start:end, None] * scale_b[e]
+            else:
+                assert (end > start, end % 16) == (True, 0)
+                scales = torch.outer(*(each.view(len(ends), -1)[e] for each in (scale_a, scale_b)))
+                result[e] = a[:, start:end].float() @ b[start:end].float() * scales
+        return result.to(out_dtype)
+
+    def passes(**arguments):
+        model = quantize(Stacked("grouped_mm"), "fp8_rowwise", **arguments)
+        x, g = (each.detach().bfloat16().float() for each in operands(UNEVEN))
+        y = model(x.requires_grad_(), (40, 0, 7, 70))  # which leaves rows without an expert
+        y.backward(g)
+        return [each.bfloat16().float() for each in (y, x.grad, *model.weight.grad)]
+
+    with pytest.raises(UserError, match=r"needs compute capability 9\.0"):
+        passes(grouped_kernel=True)
+    with pytest.raises(UserError, match="is for stacked experts in fp8_rowwise"):
+        quantize(Stacked("grouped_mm"), "mxfp8", grouped_kernel=True)
+    monkeypatch.setattr("lockstep.precision.grouped_kernel.has_kernel", lambda _: True)
+    monkeypatch.setattr("lockstep.core.torch_private.scaled_grouped_mm", stand_in)
+    assert worst(passes(grouped_kernel=True), passes()) < 1e-4
+
+
+@pytest.mark.gpu
+def test_the_grouped_kernel_on_an_h100():
+    def passes(**arguments):
+        model = quantize(Stacked(lambda x, w, sizes: torch._grouped_mm(x, w.mT, ends(sizes).cuda())).cuda(), "fp8_rowwise", **arguments)
+        x, g = (each.detach().bfloat16().float().cuda() for each in operands(UNEVEN))
+        y = model(x.requires_grad_(), UNEVEN)
+        y.backward(g)
+        return [each.detach().cpu() for each in (y, x.grad, *model.weight.grad)]
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs compute capability 9.0")
+    assert worst(passes(grouped_kernel=True), passes()) < 2**-8  # its result is bf16
 
 
 FAMILIES = {
