@@ -6,13 +6,14 @@ defaults:
 sensitivity:
   share: 0.6 # of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision
   batches: 8 # on which each matmul is tried, spread over one training in fp32
+  groups: 24 # a model with more layers than this is measured in so many groups of layers
 
 hydra:
   help:
     template: |
       Rank the layers and their three matmuls by the damage that a low precision does there, and plan which to spare.
 
-      Usage: python -m experiments.sensitivity precision=CHOICE [GROUP=CHOICE ...] [KEY=VALUE ...]
+      Usage: python -m experiments.sensitivity precision=CHOICE [GROUP=CHOICE ...] [KEY=VALUE ...] [-- COMMAND]
 
       Groups
       ${groups:}
@@ -20,5 +21,6 @@ hydra:
       Examples
         python -m experiments.sensitivity model=gpt precision=nvfp4
         python -m experiments.sensitivity model=vit data=digits precision=mxfp4 sensitivity.share=0.8
+        python -m experiments.sensitivity precision=nvfp4 -- python train.py
 
       It trains once, in fp32; train.max_steps shortens that.
