@@ -20,6 +20,7 @@ from lockstep.native.build import Choice, choose
 from lockstep.optim.rules import MuonRule
 from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.layout import table
+from lockstep.report import numerals
 from lockstep.runs.provenance import provenance
 from lockstep.training.assembly import Training
 
@@ -148,7 +149,7 @@ def _log_precision(config: Config, training: Training, facts: dict[str, Any]) ->
         converted = "these matmuls" if precision.attention else "matmuls with a weight"
         emulated = "emulated " if precision.half and precision.half.emulated and not config.worker else ""
         _log_detail(f"left in {emulated}{facts['around']}: {others}everything but {converted}")
-        _log_detail(f"coverage {coverage_text(coverage.summary())}")
+        _log_detail(f"coverage {numerals.coverage(coverage.summary())}")
         if coverage.missed:
             _log_detail(f"missed {coverage.missed:.1%}: {_folded(coverage.missed_by_layer)}")
     elif precision.half:

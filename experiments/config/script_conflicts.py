@@ -13,7 +13,7 @@ _OF_THE_JOB = {"seed", "output_dir"}
 # These belong to a training loop, or `quantize` has no argument for them.
 _FIXED = {
     **dict.fromkeys(("backend", "around", "loss_scale"), "auto"),
-    **{"level": None, "linear_only": False, "margin": 0, "history": 1024, "amax": "max"},
+    **{"level": None, "linear_only": False, "named_only": False, "margin": 0, "history": 1024, "amax": "max"},
 }
 
 

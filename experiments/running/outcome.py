@@ -11,7 +11,7 @@ from lockstep.core.errors import describe
 from lockstep.launch import slurm
 from lockstep.launch.ranks import RankStatusDir
 from lockstep.report.console import console
-from lockstep.report.numerals import fraction
+from lockstep.report.numerals import coverage, fraction
 from lockstep.report.ranking import SPLITS, Entry
 from lockstep.report.tables import print_scores, show
 from lockstep.runs.folder import RunFolder
@@ -99,7 +99,11 @@ class Outcome:
 
 def _print_of_a_script(summary: dict[str, Any]) -> None:
     if precision := summary.get("precision"):
-        console.print(f"\nCoverage: {precision['coverage']:.1%} of the FLOPs ran in {precision['name']}")
+        console.print(f"\nCoverage: {coverage(precision)}", soft_wrap=True)
+        for router, share in precision["rerouted"].items():
+            console.print(
+                f"In the first step, {router} sent {share:.1%} of the tokens to other experts.", soft_wrap=True
+            )
         if precision["warning"]:
             console.print(precision["warning"], style="yellow", soft_wrap=True)
     if "test" in summary:

@@ -28,8 +28,6 @@ from lockstep.scripts.score import read_score
 
 log = logging.getLogger("lockstep.script")
 
-_MOST_MISSED = 0.1  # of the FLOPs; beyond it, a result says little about its precision
-_NAMED = 5  # of the layers that were missed
 _OUT_OF_TIME = "SLURM ended the job before the script was done. If that was its time limit, raise launcher.minutes."
 
 
@@ -84,9 +82,11 @@ def quantize_arguments(config: Config) -> dict[str, Any] | None:
 
     return {
         "precision": build_precision(config, torch.device("cpu"), stacked=False).recipe,
-        "include": ["*"] if precision.include is None else precision.include,
+        "include": precision.include,
         "exclude": precision.exclude,
         "convolutions": precision.convolutions,
+        "attention": precision.attention,
+        "grouped_kernel": precision.grouped_kernel,
         "rules": [rule.model_dump() for rule in precision.rules],
     }
 
@@ -152,15 +152,10 @@ def _coverage(script: ScriptRun) -> dict[str, Any]:
     bounds = [*by_step, max(script.steps, *by_step) + 1]
     weights = {step: (end - step) / (bounds[-1] - bounds[0]) for step, end in zip(by_step, bounds[1:], strict=True)}
     coverage = round(sum(weights[step] * event["coverage"] for step, event in by_step.items()), 12)
-    missed = max((event["missed"] for event in measured), key=lambda layers: sum(layers.values()))
-    warning = None if coverage else "Nothing ran in the low precision, so the result says nothing about it."
-    if (share := sum(missed.values(), 0.0)) > _MOST_MISSED:
-        layers = ", ".join(f"{name or 'the model'} ({own:.0%})" for name, own in list(missed.items())[:_NAMED])
-        warning = f"The low precision missed {share:.1%} of the FLOPs, so the result says little about it: {layers}."
+    worst = max(measured, key=lambda event: (event["missed"], event["coverage"]))
     return {
         "layers": list(dict.fromkeys(layer for event in measured for layer in event["layers"])),
         "coverage": coverage,
-        "missed": share,
-        "missed_layers": list(missed)[:_NAMED],
-        "warning": warning,
+        **{key: worst[key] for key in ("missed", "missed_layers", "attention", "attention_share", "warning")},
+        "rerouted": measured[0]["rerouted"],
     }

@@ -153,6 +153,7 @@ def _plan_along(training: "Training", config: Config) -> "Plan":
         groups=settings.groups,
         include=[glob.escape(name) for name in training.execution.network.layers],
         convolutions=True,
+        attention=members.precision.attention,
     )
 
 

@@ -11,15 +11,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.engines.seeding import generators_preserved
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import preserved
+from lockstep.precision.layer_names import ATTENTION
 from lockstep.precision.library import health, quantize, unquantize
 from lockstep.precision.recipes import PASSES
 
@@ -55,17 +57,19 @@ def measure(
 def _measure(trials: "_Trials", groups: int) -> Measurement:
     flops = trials.flops()
     layers = list(dict.fromkeys(layer for layer, _ in flops))
-    weights = _weights_of(trials.model, layers)
+    weights = _weights_of(trials.model, [layer for layer in layers if not layer.endswith(ATTENTION)])
 
     # The error of a weight's gradient goes no further, so one pass tells all of those apart.
-    errors = trials.errors(layers, "weight_gradient")
-    own = {layer: sum(errors.get(weight, 0) for weight in weights[layer]) for layer in layers}
+    errors = trials.errors(list(weights), "weight_gradient") if weights else {}
+    own = {layer: sum(errors.get(weight, 0) for weight in weights[layer]) for layer in weights}
     damage = _divided(sum(errors.values()), own, "weight_gradient")
 
-    expected = {layer: leverage**_TRUST for layer, leverage in trials.leverage(weights).items()}
+    known = {layer: leverage**_TRUST for layer, leverage in trials.leverage(weights).items()}
+    expected = dict.fromkeys(layers, fmean(known.values() or [1.0])) | known  # attention has no weight to go by
     grouped: set[str] = set()
-    for which in ("forward", "input_gradient"):
-        for group in _grouped({layer: expected[layer] for layer in layers if (layer, which) in flops}, groups):
+    for which in PASSES:
+        left = [layer for layer in layers if (layer, which) in flops and (layer, which) not in damage]
+        for group in _grouped({layer: expected[layer] for layer in left}, groups):
             total = sum(trials.errors(group, which).values())
             damage |= _divided(total, {layer: expected[layer] for layer in group}, which)
             grouped.update(group if len(group) > 1 else ())

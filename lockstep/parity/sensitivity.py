@@ -76,9 +76,10 @@ def sensitivity(
     share: float = 0.6,
     max_batches: int = 8,
     groups: int = 24,
-    include: Sequence[str] = ("*",),
+    include: Sequence[str] | None = None,
     exclude: Sequence[str] = (),
     convolutions: bool | Literal["auto"] = "auto",
+    attention: bool = False,
 ) -> Plan:
     """Rank a model's matmuls by the damage that a low precision does to its gradient, and plan which to spare.
 
@@ -98,6 +99,7 @@ def sensitivity(
         include: As for `quantize`.
         exclude: As for `quantize`.
         convolutions: As for `quantize`.
+        attention: As for `quantize`.
 
     Returns:
         A plan. Its `layers` are ranked, the worst first, and each has a `name`, a `damage`, that of each matmul in
@@ -124,6 +126,7 @@ def sensitivity(
         return total_and_count(objective(model, copied(batch)))[0]
 
     arguments = {"precision": precision, "include": include, "exclude": exclude, "convolutions": convolutions}
+    arguments["attention"] = attention
     measurements = []
     for number, batch in enumerate(itertools.islice(batches, max_batches), 1):
         with preserved(model):

@@ -1,6 +1,5 @@
 """Finding the layers of any model that can be quantised, converting them in place, and undoing that."""
 
-from lockstep.precision import grouped_kernel
 import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.migration.layers import is_named_beside_a_matmul
+from lockstep.precision import grouped_kernel
 from lockstep.precision.arithmetic import Arithmetic, Backend
 from lockstep.precision.attention import arithmetic_for
 from lockstep.precision.context import QuantizerContext
@@ -50,6 +50,7 @@ class Conversion:
         chosen = _chosen(sites, wanted, precision, prefix)
         level = precision.level if precision.stays_wide else None
         self.spared = [name for name in names if name not in wanted]  # on purpose
+        self.unconverted = [name for name in sites if name not in chosen]
         self.routers = routers(model)
         self.layers: dict[str, QuantizedLayer] = {}
         self.rows: list[QuantizedLayer] = []  # a layer for each of its matrices
@@ -64,7 +65,9 @@ class Conversion:
                 self.layers[name].grouped_rules = [*map(grouped_kernel.scale_rule, recipes)]
             self.rows += [self.layers[name]] * site.matrices
         if precision.grouped_kernel and not any(any(layer.grouped_rules) for layer in self.layers.values()):
-            raise UserError(f"{prefix}grouped_kernel is for stacked experts in fp8_rowwise, and found none. Turn it off.")
+            raise UserError(
+                f"{prefix}grouped_kernel is for stacked experts in fp8_rowwise, and found none. Turn it off."
+            )
 
         self._stand_ins: list[tuple[nn.Module, object, object]] = []  # with what each `forward` has replaced
         self._intercept(model, sites, precision.only_linear)

@@ -4,7 +4,6 @@ However they are written, they become one linear map for each expert. So each ha
 them, and they compute what as many `nn.Linear`s would.
 """
 
-from lockstep.precision import grouped_kernel
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.core.torch_private import never_compiled
+from lockstep.precision import grouped_kernel
 from lockstep.precision.layer import QuantizedLayer
 
 

@@ -80,7 +80,9 @@ def _over_rows(g: Tensor, x: Tensor, ends: Tensor, rule: str) -> Tensor:
         operands.append((_codes(padded.T), inverse[:-1].flatten()))
     (left, left_scale), (right, right_scale) = operands
     padded_ends = (ends + padding).int()
-    return torch_private.scaled_grouped_mm(left, right.T, left_scale, right_scale, padded_ends, out_dtype=torch.bfloat16)
+    return torch_private.scaled_grouped_mm(
+        left, right.T, left_scale, right_scale, padded_ends, out_dtype=torch.bfloat16
+    )
 
 
 def _scales(amax: Tensor, rule: str) -> tuple[Tensor, Tensor]:

@@ -229,6 +229,7 @@ class Health:
     layers: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     attention: float = 0.0
     rerouted: dict[str, float] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict, repr=False)  # of the coverage, as a run states it
 
 
 @contextmanager
@@ -268,6 +269,7 @@ def health(model: nn.Module) -> Iterator[Health]:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
     found.coverage = coverage.share
     found.left = coverage.left()
+    found.summary = coverage.summary()
     found.attention = coverage.attention
     found.rerouted = {router: torch.cat(tokens).mean().item() for router, tokens in rerouted.items()}
     for name, layer in conversion.layers.items():

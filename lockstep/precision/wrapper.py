@@ -59,6 +59,7 @@ class PrecisionWrapper(nn.Module):
         self.shapes = {name: tuple(w.shape) for name, w in model.named_parameters() if w.requires_grad}
         self.context = QuantizerContext(clock or Clock())
         self.sites: dict[str, QuantizedLayer] = {}
+        self.unconverted: list[str] = []
         self.routers: dict[str, Router] = {}
         rows: list[QuantizedLayer] = []
         self.packed: list[str] = []  # the weights that a storage level keeps, out of the model unless it stays wide
@@ -68,6 +69,7 @@ class PrecisionWrapper(nn.Module):
             backend: Backend = "emulated" if precision.emulated else "torch"
             self._conversion = Conversion(model, precision, backend, self.context, prefix="precision.")
             self.sites = self._conversion.layers
+            self.unconverted = self._conversion.unconverted
             self.routers = self._conversion.routers
             rows = self._conversion.rows
         # Those that are reported. Any other is quantised too, should it reach a matmul after all.

@@ -38,6 +38,18 @@ def fp8_health(curves: Mapping[str, Curve]) -> dict[str, dict[str, dict[str, Any
     return layers
 
 
+def rerouted(curves: Mapping[str, Curve]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name.removeprefix("rerouted/"),
+            "spark": _spark(shares, 0.1),
+            "mean": shares.mean(),
+            "last": shares[-1],
+        }
+        for name, shares in ((name, curve.values) for name, curve in curves.items() if name.startswith("rerouted/"))
+    ]
+
+
 def _by_owner(curves: Mapping[str, Curve], prefix: str) -> dict[str, dict[str, Array]]:
     owners: dict[str, dict[str, Array]] = {}
     for name, curve in curves.items():

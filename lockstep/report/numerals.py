@@ -1,6 +1,7 @@
 """Numbers as a page writes them. One that is missing or not finite is a dash."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 _DASH = "\N{EN DASH}"
@@ -28,3 +29,10 @@ def score(value: Any, name: str) -> str:
 def fraction(share: float) -> str:
     """Write a share that is one over a whole number, such as 1/3."""
     return f"1/{round(1 / share)}"
+
+
+def coverage(facts: Mapping[str, Any]) -> str:
+    """From what a summary has under `precision`."""
+    of = "weight matmuls, convolutions and attention" if facts.get("attention") else "weight matmuls and convolutions"
+    text = f"{facts['coverage']:.1%} of the FLOPs of {of}"
+    return f"{text}; attention has {facts['attention_share']:.1%} of all FLOPs" if "attention_share" in facts else text

@@ -71,5 +71,5 @@ def _templates() -> "Environment":
         loader=PackageLoader("lockstep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters.update(number=numerals.number, percent=numerals.percent, score=numerals.score)
-    templates.filters.update(fraction=numerals.fraction)
+    templates.filters.update(fraction=numerals.fraction, coverage=numerals.coverage)
     return templates

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from lockstep.report.numerals import coverage
+
 _ROWS = 12
 _LAYERS = 8
 CHECKS = {
@@ -39,9 +41,7 @@ def _layer_lines(check: dict[str, Any]) -> list[str]:
         lines.append(f"{layer['name']:{width}} {output:>10} {gradient:>12} {scale:>15}")
     if len(layers) > _LAYERS:
         lines.append(f"and {len(layers) - _LAYERS} quieter ones")
-    share = check["precision"]["coverage"]
-    usual = f"{share:.1%} of the weight matmuls' and convolutions' FLOPs run in the low precision."
-    return [*lines, f"Coverage: {check['precision']['warning'] or usual}", ""]
+    return [*lines, f"Coverage: {check['precision']['warning'] or coverage(check['precision'])}", ""]
 
 
 def _tensor_lines(all_rows: list[dict[str, Any]]) -> list[str]:

@@ -55,6 +55,7 @@ def contents(folder: Path) -> dict[str, Any]:
         "small_curves": _curves(curves, _SMALL_CURVES, FLAT),
         "members": _members(summary),
         "trust_ratios": layers.trust_ratios(curves),
+        "rerouted": layers.rerouted(curves),
         "fp8": layers.fp8_health(curves),
         **(_classification(exhibits, data_info) if "confusion" in exhibits else {}),
         **(_regression(exhibits, data_info["target"]) if exhibits and data_info["target"] else {}),

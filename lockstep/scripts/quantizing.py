@@ -6,7 +6,6 @@ even one that is only ever called inside a compiled function.
 
 import warnings
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,8 +66,7 @@ class _Quantizer:
         if self._eager and self._health:
             self._eager.close()
             found, self._eager, self._health = self._health, None, None
-            missed = {name: share for name, share in found.left.items() if not self._is_spared(name, found)}
-            report(self._settings, step=self._step, coverage=found.coverage, missed=missed, layers=[*found.layers])
+            report(self._settings, step=self._step, layers=[*found.layers], **found.summary, rerouted=found.rerouted)
             if self._trained.has_new:
                 self._measure_next_step()
 
@@ -76,10 +74,3 @@ class _Quantizer:
         self._step += 1
         if any(rule["from_step"] == self._step for rule in self._arguments["rules"]):
             self._measure_next_step()
-
-    def _is_spared(self, layer: str, found: "Health") -> bool:
-        def matches(patterns: list[str]) -> bool:
-            return any(fnmatchcase(layer, pattern) for pattern in patterns)
-
-        is_ruled = layer in found.layers and matches([rule["layers"] for rule in self._arguments["rules"]])
-        return is_ruled or matches(self._arguments["exclude"]) or not matches(self._arguments["include"])

@@ -17,16 +17,16 @@ ROUTED = f"{TINY_DATA} model=custom model._target_=tests.lockstep.precision.test
 
 
 class Routed(nn.Module):
-    """Four experts in one tensor. Of a step's FLOPs, they have 8 parts, the embedding 4 and the router 3."""
+    """Of a step's FLOPs, experts that cannot be converted have 8 parts, the embedding 4 and the layer after it 3."""
 
     def __init__(self):
         super().__init__()
-        self.embed, self.router = nn.Linear(128, 3), nn.Linear(3, 64)
+        self.embed, self.widen = nn.Linear(128, 3), nn.Linear(3, 64)
         self.experts = nn.Parameter(torch.randn(4, 64, 8) / 8)
 
     def forward(self, images):
-        x = self.router(self.embed(images.flatten(1)))
-        return torch.bmm(x[:, None], self.experts[x[:, :4].argmax(1)])[:, 0, :4]
+        x = self.widen(self.embed(images.flatten(1)))
+        return torch.bmm(x[:, None], self.experts.tanh()[x[:, :4].argmax(1)])[:, 0, :4]
 
 
 def found(overrides, folder="run"):
@@ -50,7 +50,7 @@ def test_a_patch_embedding_is_converted_only_if_it_is_asked_for():
     [
         (ROUTED, 7 / 15, 8 / 15, ["experts"]),
         (f"{ROUTED} precision.exclude=[experts]", 7 / 15, 0, []),
-        (f"{ROUTED} precision.include=[router]", 3 / 15, 0, []),
+        (f"{ROUTED} precision.include=[widen]", 3 / 15, 0, []),
         (f"{ROUTED} precision.rules=[{{layers:embed,precision:fp32}}]", 3 / 15, 8 / 15, ["experts"]),
         (f"{MLP} {STEP} precision.rules=[{{precision:bf16}}]", 0, 0, []),
         (f"{MLP} {STEP} precision.rules=[{{precision:fp32,from_step:2}}]", 1, 0, []),

@@ -1,8 +1,7 @@
 """Experts in one stacked tensor compute what separate linear layers do, however they are multiplied."""
 
-from itertools import pairwise
-from lockstep.core.errors import UserError
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lockstep import Ensemble, quantize
+from lockstep.core.errors import UserError
 from lockstep.precision import health, load_state_dict, state_dict
 from lockstep.precision.recipes import RECIPES
 from tests.lockstep.precision.layer import SUMMATION
@@ -230,7 +230,11 @@ def test_the_grouped_kernel_gets_operands_that_cuda_takes_and_rounds_as_the_loop
 @pytest.mark.gpu
 def test_the_grouped_kernel_on_an_h100():
     def passes(**arguments):
-        model = quantize(Stacked(lambda x, w, sizes: torch._grouped_mm(x, w.mT, ends(sizes).cuda())).cuda(), "fp8_rowwise", **arguments)
+        model = quantize(
+            Stacked(lambda x, w, sizes: torch._grouped_mm(x, w.mT, ends(sizes).cuda())).cuda(),
+            "fp8_rowwise",
+            **arguments,
+        )
         x, g = (each.detach().bfloat16().float().cuda() for each in operands(UNEVEN))
         y = model(x.requires_grad_(), UNEVEN)
         y.backward(g)
