@@ -78,11 +78,11 @@ class Mixture(nn.Module):
         self.fc2 = nn.Parameter(torch.empty(experts, width, hidden).uniform_(-1, 1) / hidden**0.5)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Also gives DeepSeek-V2's balancing loss: 1 if each sequence spreads its tokens evenly, and more if not."""
+        """Also gives DeepSeek-V2's balancing loss of each sequence, which is 1 if its tokens are spread evenly."""
         probabilities = self.router(x).float().softmax(-1)
         shares, chosen = probabilities.topk(self.active)
         taken = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
-        imbalance = (taken.mean(1) * probabilities.mean(1)).sum(-1).mean() * len(self.fc1) / self.active
+        imbalance = (taken.mean(1) * probabilities.mean(1)).sum(-1) * len(self.fc1) / self.active
 
         order = chosen.flatten().argsort(stable=True)
         ends = taken.long().sum((0, 1)).cumsum(0)
@@ -143,7 +143,7 @@ class GPT(nn.Module):
             imbalances.append(imbalance)
         logits = self.head(norm(x))
         if self.training and self.balancing:
-            return with_auxiliary_loss(logits, self.balancing * torch.stack(imbalances).mean())
+            return with_auxiliary_loss(logits, self.balancing * torch.stack(imbalances).mean(0))
         return logits
 
 

@@ -101,9 +101,7 @@ def _print_of_a_script(summary: dict[str, Any]) -> None:
     if precision := summary.get("precision"):
         console.print(f"\nCoverage: {coverage(precision)}", soft_wrap=True)
         for router, share in precision["rerouted"].items():
-            console.print(
-                f"In the first step, {router} sent {share:.1%} of the tokens to other experts.", soft_wrap=True
-            )
+            console.print(f"In step 1, {router} sent {share:.1%} of the tokens to other experts.", soft_wrap=True)
         if precision["warning"]:
             console.print(precision["warning"], style="yellow", soft_wrap=True)
     if "test" in summary:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch._functorch.config
-from torch import Tensor
+from torch import Tensor, _compile
 from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules import batchnorm
 from torch.utils import _python_dispatch, _pytree
@@ -27,7 +27,7 @@ pytree = _pytree
 
 grouped_mm = torch._grouped_mm  # which `F.grouped_mm` calls
 scaled_grouped_mm = torch._scaled_grouped_mm  # torch 2.9 has no public name for it
-never_compiled = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler until it is called
+never_compiled = _compile._disable_dynamo  # `torch.compiler.disable`, which imports the compiler only when called
 push_mode = torch._C._push_on_torch_function_stack
 without_torch_functions = torch._C.DisableTorchFunction  # a context in which no function mode acts; no public way
 

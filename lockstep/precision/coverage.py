@@ -210,8 +210,8 @@ class FlopMeter(TorchDispatchMode):
         for x, weight, flops in matmuls:
             self._add(self.counted.others, self._origins[weight], flops, x, weight, _tensors(result)[0])
         for x, other, flops in self._attention(operation, args, result) if self._running and not self._paused else ():
-            name = f"{self._running[-1]}.{ATTENTION[self._products[self._running[-1]] % 2]}".lstrip(".")
-            self._add(self.counted.others, name, flops, x, other, _tensors(result)[0])
+            product = f"{self._running[-1]}.{ATTENTION[self._products[self._running[-1]] % 2]}".lstrip(".")
+            self._add(self.counted.others, product, flops, x, other, _tensors(result)[0])
         if self._paused or operation == "embedding" or matmuls or is_data:
             for tensor in _tensors(result):
                 if not isinstance(tensor, nn.Parameter):  # which an optimizer has updated in place

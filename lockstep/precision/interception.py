@@ -172,7 +172,7 @@ class _Interception(TorchFunctionMode):
                 viewed = weight
         if viewed:
             return viewed.viewed(tensor)
-        return self._outer and self._outer._find(tensor)
+        return self._outer._find(tensor) if self._outer else None
 
     def _derived(self, tensor: Tensor) -> Weight | None:
         """A module may mask, standardise or parametrise its weight on the way to the matmul."""

@@ -29,7 +29,7 @@ class _Matrix(NamedTuple):
 
 def routers(model: nn.Module) -> dict[str, Router]:
     """A router is the matrix nearest to some experts that has a side for each of them, or one that is named so."""
-    found = {}
+    found: dict[str, Router] = {}
     for path, block in model.named_modules():
         matrices = [matrix for matrix in _matrices(block, path) if not re.search("bias|shared", ".".join(matrix.steps))]
         chosen = [matrix for matrix in matrices if matrix.steps and _ROUTER.search(matrix.steps[0])]

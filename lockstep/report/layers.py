@@ -39,14 +39,10 @@ def fp8_health(curves: Mapping[str, Curve]) -> dict[str, dict[str, dict[str, Any
 
 
 def rerouted(curves: Mapping[str, Curve]) -> list[dict[str, Any]]:
+    found = {name.partition("/")[2]: curve.values for name, curve in curves.items() if name.startswith("rerouted/")}
     return [
-        {
-            "name": name.removeprefix("rerouted/"),
-            "spark": _spark(shares, 0.1),
-            "mean": shares.mean(),
-            "last": shares[-1],
-        }
-        for name, shares in ((name, curve.values) for name, curve in curves.items() if name.startswith("rerouted/"))
+        {"name": router, "spark": _spark(shares, span=0.1), "mean": shares.mean(), "last": shares[-1]}
+        for router, shares in found.items()
     ]
 
 

@@ -12,8 +12,11 @@ from lockstep.tasks.task import Scores, Task, Totals, by_member
 
 
 def with_auxiliary_loss(logits: Tensor, loss: Tensor) -> Tensor:
-    """Append a model's own term of the loss as one more position, so that every engine still carries one tensor."""
-    return torch.cat([logits, loss.expand(len(logits), 1, logits.shape[2])], 1)
+    """Append a model's own term of the loss as one more position, so that every engine still carries one tensor.
+
+    It is one number, or one for each sample, which then counts as much as that sample's tokens do.
+    """
+    return torch.cat([logits, loss.view(-1, 1, 1).expand(len(logits), 1, logits.shape[2])], 1)
 
 
 class Language(Task):
@@ -26,7 +29,8 @@ class Language(Task):
     def loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         if outputs.shape[1] == targets.shape[1] + 1:  # see `with_auxiliary_loss`
             total, counted, _ = self.loss(outputs[:, :-1], targets)
-            return Loss(total + counted * outputs[:, -1, 0].mean(), counted)
+            tokens = (targets != IGNORED).sum(1)
+            return Loss(total + counted * (tokens * outputs[:, -1, 0]).sum() / tokens.sum().clamp(min=1), counted)
         logits = outputs.flatten(0, 1)
         ids = targets.flatten()
         if self.user_loss:

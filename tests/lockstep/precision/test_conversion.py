@@ -117,18 +117,18 @@ class Hidden(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.excluded, self.converted = nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8)
-        self.experts = nn.Parameter(torch.randn(9, 8, 8))
+        self.experts = nn.Parameter(torch.randn(3, 3, 8, 8))
         self.table = nn.Embedding(8, 8)
 
     def forward(self, batch):
         x = self.converted(self.excluded(self.norm(batch.x)))
-        return torch.bmm(self.experts[x.argmax(-1)], x[..., None])[..., 0]
+        return torch.bmm(self.experts.flatten(0, 1)[x.argmax(-1)], x[..., None])[..., 0]
 
     def logits(self, batch):
         return F.linear(self(batch), self.table.weight)
 
 
-def test_coverage_sees_objects_as_batches_stacked_experts_and_other_methods_than_forward():
+def test_coverage_sees_objects_as_batches_unconverted_experts_and_other_methods_than_forward():
     with pytest.warns(UserWarning, match="such as experts"):
         model = quantize(Hidden(), "mxfp8", exclude=["excluded"])
     with health(model) as found:

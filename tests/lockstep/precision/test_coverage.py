@@ -162,14 +162,13 @@ def test_health_covers_all_of_the_model_that_it_is_given():
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
-@pytest.mark.filterwarnings("ignore:Most weights")
-def test_the_experts_of_a_mixtral_count(experts):
+def test_experts_that_are_left_alone_count(experts):
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(vocab_size=8, num_hidden_layers=1, num_local_experts=4, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
-    with precision.health(quantize(model, "mxfp8")) as health:
+    with precision.health(quantize(model, "mxfp8", include=["*"], exclude=["*.experts.*"])) as health:
         model(torch.arange(8)[None]).logits.sum().backward()
     routed, others = 2 * 3 * 16 * 24, 4 * 16 * 16 + 16 * 4 + 16 * 8
     assert health.coverage == pytest.approx(others / (routed + others))
@@ -180,11 +179,10 @@ def first_expert(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     return x @ experts[0]
 
 
-@pytest.mark.filterwarnings("ignore:Most weights")
 def test_experts_inside_another_librarys_operator_count():
     model = quantize(Routed(), "mxfp8")
     with torch.no_grad(), precision.health(model) as health:
-        first_expert(model.router(torch.ones(5, 3)), model.experts)
+        first_expert(model.widen(torch.ones(5, 3)), model.experts)
     assert health.left == {"experts": pytest.approx(8 / 11)}
 
 
