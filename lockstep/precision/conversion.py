@@ -51,9 +51,9 @@ class Conversion:
         self.unconverted = [name for name in candidates if name not in chosen]
         self.layers: dict[str, QuantizedLayer] = {}
         for name in chosen:
-            own: Backend = "emulated" if isinstance(candidates[name].module, CONVOLUTIONS) else backend
+            back_end: Backend = "emulated" if isinstance(candidates[name].module, CONVOLUTIONS) else backend
             recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
-            phases = [Arithmetic(recipe, own, level, precision.kernel) for recipe in recipes]
+            phases = [Arithmetic(recipe, back_end, level, precision.kernel) for recipe in recipes]
             self.layers[name] = QuantizedLayer(*candidates[name], len(self.layers), phases, context)
 
         self._stand_ins: list[tuple[nn.Module, object, object]] = []  # with what each `forward` has replaced

@@ -103,7 +103,7 @@ class _Interception(TorchFunctionMode):
         for weight, layer in self._weights:
             if weight is not None and (weight is tensor or weight is base):
                 return layer if self._is_safe() else None
-        return self._outer and self._outer._layer_of(tensor)
+        return self._outer._layer_of(tensor) if self._outer else None
 
     def _derived(self, weight: Tensor) -> QuantizedLayer | None:
         """A module may mask, standardise or parametrise its weight on the way to the matmul."""

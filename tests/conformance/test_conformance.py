@@ -162,15 +162,15 @@ def test_members_take_turns_only_for_the_known_reason(name):
 
 
 def test_a_zero_gradient_in_place_of_none_is_noticed(monkeypatch):
-    decide = PlainEngine._decide
+    collect = PlainEngine._collect
 
-    def filled(engine, observed):
+    def filled(engine, gradients):
         for weight in engine._parameters.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        return decide(engine, observed)
+        return collect(engine, gradients)
 
-    monkeypatch.setattr(PlainEngine, "_decide", filled)
+    monkeypatch.setattr(PlainEngine, "_collect", filled)
     assert deviations(ALONE, "mixture_of_experts", 1)["parameters", "member 0", "step 4"] > 1000 * TOLERANCE
 
 
