@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.chart import draw
 from benchmarks.timing import Ratio, spread
-from lockstep.core.allocator import keep_freed_memory
 from lockstep.core.matmul import prefers_onednn
+from lockstep.engines.memory import keep_freed_memory
 from lockstep.experiments.cli import run
 from lockstep.report.console import console
 from lockstep.report.tables import print_table

@@ -29,8 +29,8 @@ from lockstep.experiments import cli
 from lockstep.experiments.config.composition import check_choices, check_nesting, compose, resolved, unknown_key
 from lockstep.experiments.config.overrides import choice_takes
 from lockstep.experiments.config.validation import validate
+from lockstep.experiments.running.interruption import require_output
 from lockstep.experiments.schema import Config
-from lockstep.experiments.streams import require_output
 from lockstep.experiments.using.stored import StoredRun, arguments, check_output, combinations, json_object
 
 log = logging.getLogger("lockstep.evaluate")

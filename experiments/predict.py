@@ -29,9 +29,9 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
+from lockstep.experiments.running.interruption import require_output
 from lockstep.experiments.running.resuming import is_same_file
 from lockstep.experiments.schema.machine import Accelerator
-from lockstep.experiments.streams import require_output
 from lockstep.experiments.using.stored import StoredRun, arguments, check_output
 
 _SAMPLING = {"tokens": 200, "temperature": 0.8, "seed": 0}
@@ -74,11 +74,11 @@ def _has_predictions(file: Path) -> bool:
 def _answer(run: StoredRun, given: dict[str, Any]) -> None:
     source, output = _paths(run, given)
 
+    from lockstep.core.files import write_csv
     from lockstep.data.unlabelled import read_inputs
     from lockstep.experiments.builders.machine import build_device
     from lockstep.experiments.using.predictor import Predictor, prediction_rows
     from lockstep.report.console import print_messages
-    from lockstep.report.spreadsheet import write_csv
 
     print_messages()
     device = build_device(Accelerator(name="auto"))
@@ -101,9 +101,9 @@ def _continue(run: StoredRun, given: dict[str, Any]) -> None:
     if sampling["tokens"] > _MOST_TOKENS:
         raise UserError(f"tokens={sampling['tokens']} is over the limit of {_MOST_TOKENS:,}. Ask for fewer.")
 
+    from lockstep.core.files import write_csv
     from lockstep.data.unlabelled import lines
     from lockstep.experiments.using.predictor import continuations
-    from lockstep.report.spreadsheet import write_csv
 
     prompts = lines(paths[0]) if paths else [given["prompt"]]
     with run.checking_code():

@@ -15,7 +15,7 @@ from typing import Any
 
 import lockstep
 from lockstep.core.environment import REFERENCE
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, import_extra
 from lockstep.runs.provenance import COMMIT_FILE, provenance
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
@@ -30,10 +30,7 @@ class Submission:
     """Jobs that each call a function on all their ranks, with `code` first on the path and their logs in `folder`."""
 
     def __init__(self, launcher: dict[str, Any], folder: Path, code: Path) -> None:
-        try:
-            import submitit
-        except ImportError as error:
-            raise UserError("launcher=slurm needs submitit: pip install 'lockstep-lab[slurm]'") from error
+        submitit = import_extra("submitit", "slurm", "launcher=slurm")
         folder = folder.absolute()
         if re.search(r"[%\\'\"\n]", str(folder)):
             raise UserError(f"SLURM would misread a quote, backslash or % in {folder}. Choose another output_dir.")

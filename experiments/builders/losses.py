@@ -17,9 +17,8 @@ from lockstep.experiments.builders.targets import bound, import_target
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Target
 from lockstep.modules.calling import Signature
-from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.objective import Objective
-from lockstep.tasks.task import BUILT_IN, Metric
+from lockstep.tasks.task import BUILT_IN, Metric, UserLoss
 
 _AS_CLASSES: dict[Any, Any] = {  # which `UserLoss` recognises
     F.cross_entropy: nn.CrossEntropyLoss,

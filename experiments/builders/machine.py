@@ -4,10 +4,10 @@ import os
 
 import torch
 
-from lockstep.core.allocator import keep_freed_memory
 from lockstep.core.errors import UserError
 from lockstep.core.world import World
-from lockstep.engines.sharded.shards import Sharding
+from lockstep.engines.memory import keep_freed_memory
+from lockstep.engines.sharded.engine import Sharding
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import AnyAccelerator, Cuda, Npu

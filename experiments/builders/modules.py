@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep.core.errors import UserError, nearest
+from lockstep.core.errors import UserError, import_extra, nearest
 from lockstep.data.dataset import DataSet
 from lockstep.data.vocabulary import load_tokenizer
 from lockstep.engines.memory import free_bytes, too_large, weight_bytes, within_memory
@@ -111,10 +111,7 @@ def chosen_output(config: Config) -> int | str | None:
 
 
 def _timm(model: Timm, shape: tuple[int, ...], outputs: int) -> ModelSpec:
-    try:
-        import timm
-    except ImportError as error:
-        raise UserError("model=timm needs timm: pip install 'lockstep-lab[timm]'") from error
+    timm = import_extra("timm", "timm", "model=timm")
     name = model.name.removeprefix("timm/")  # as the hub lists it
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if not timm.is_model(name) or ("." in name and name not in timm.list_models(include_tags=True)):

@@ -28,8 +28,7 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Corpus, Own
 from lockstep.experiments.schema.model import Timm
 from lockstep.modules.tensors import load_stored_state_dict, stored_state_dict
-from lockstep.runs.checksum import is_intact
-from lockstep.runs.folder import RunFolder
+from lockstep.runs.folder import RunFolder, is_intact
 
 _FILE = "hashes.safetensors"
 _INHERITED = "init_from."  # before the names of the splits that the starting weights had

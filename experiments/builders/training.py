@@ -36,8 +36,7 @@ from lockstep.experiments.builders.starting_weights import (
     normalized,
 )
 from lockstep.experiments.builders.vendors import in_worker
-from lockstep.experiments.config.conflicts import check
-from lockstep.experiments.config.tuning_conflicts import PATIENCE_NEEDS_VALIDATION
+from lockstep.experiments.config.conflicts import PATIENCE_NEEDS_VALIDATION, check
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import Timm
 from lockstep.training.assembly import Training, assemble

@@ -4,25 +4,34 @@ import math
 from collections.abc import Iterator
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.config.text_conflicts import text_conflicts
-from lockstep.experiments.config.tuning_conflicts import tuning_conflicts
 from lockstep.experiments.config.vendor_conflicts import vendor_conflicts
 from lockstep.experiments.schema import Config, Optuna
-from lockstep.experiments.schema.data import Outline
+from lockstep.experiments.schema.data import Corpus, Csv, CustomData, Outline, OwnText
 from lockstep.experiments.schema.machine import Cuda, Slurm
-from lockstep.experiments.schema.model import Cnn, CustomModel, GemmSection, LeNetSection, Timm, ViTSection
+from lockstep.experiments.schema.model import (
+    Cnn,
+    CustomModel,
+    GemmSection,
+    Gpt,
+    Hf,
+    LeNetSection,
+    Mlp,
+    Timm,
+    ViTSection,
+)
 from lockstep.experiments.schema.optimizer import Sgd
 from lockstep.experiments.schema.precision import CustomPrecision, LossScaled, Preset, Quantized
 from lockstep.replicas.layout import per_rank
 
 NO_VALIDATION = "A search would fit itself to the test data. Give it a validation split: data.val_fraction=0.2."
+PATIENCE_NEEDS_VALIDATION = "train.patience watches the validation split, and there is none. Add data.val_fraction=0.2."
 
 
 def check(config: Config, outline: Outline | None) -> None:
     """Refuse every conflict at once. Where only reading the data gives its `outline`, this is called again then."""
     found = [*_model_conflicts(config), *_training_conflicts(config), *_precision_conflicts(config)]
     found += [*_engine_conflicts(config), *_launch_conflicts(config), *_layout_conflicts(config)]
-    found += [*text_conflicts(config), *tuning_conflicts(config, outline), *vendor_conflicts(config)]
+    found += [*_text_conflicts(config), *_tuning_conflicts(config, outline), *vendor_conflicts(config)]
     if outline:
         found += _data_conflicts(config, *outline)
     if found:
@@ -219,3 +228,63 @@ def _layout_conflicts(config: Config) -> Iterator[str]:
         per_rank(layout.built(config.train.accumulate), config.launcher.ranks or 1)
     except UserError as error:
         yield str(error)
+
+
+def _text_conflicts(config: Config) -> Iterator[str]:
+    model = config.model
+    data = config.data
+    if isinstance(model, Gpt):
+        yield from _head_conflicts(model)
+        if not isinstance(data, Corpus | CustomData):
+            yield f"model=gpt needs text, and data={data.name} has none. Use data=shakespeare or data=text."
+    if isinstance(model, Hf) and not isinstance(data, Corpus | CustomData | Csv):
+        yield f"model=hf needs text, and data={data.name} has none. Use data=shakespeare, data=text or data=csv."
+    if isinstance(model, Mlp) and isinstance(data, Corpus):
+        yield f"data={data.name} needs a language model, which model=mlp is not. Add model=gpt."
+    if isinstance(data, Corpus) and data.mixup:
+        yield "data.mixup cannot blend tokens. Set it to 0."
+    if isinstance(data, OwnText) and data.test_path and data.test_fraction:
+        yield f"data.test_path is the test split. Remove data.test_fraction={data.test_fraction}."
+
+
+def _head_conflicts(model: Gpt) -> Iterator[str]:
+    """An attention head needs an even width, since rotary positions turn its features in pairs."""
+    if model.width % 2:
+        yield f"model.width={model.width} is odd, and so is a head. Nearest: model.width={model.width + 1}"
+    elif model.width % (2 * model.heads):
+        fitting = [heads for heads in range(1, min(model.width, 2 * model.heads)) if model.width % (2 * heads) == 0]
+        yield (
+            f"model.heads={model.heads} does not divide model.width={model.width} into heads of an even width. "
+            f"Nearest: model.heads={min(fitting, key=lambda heads: abs(heads - model.heads))}"
+        )
+
+
+def _tuning_conflicts(config: Config, outline: Outline | None) -> Iterator[str]:
+    train = config.train
+    moments = config.normalize_images
+    yield from _metric_conflicts(config)
+    if train.patience and not config.data.val_fraction and config.data.name != "folder":  # which may have a val/
+        yield PATIENCE_NEEDS_VALIDATION
+    if train.class_weights and config.loss.target:
+        yield "train.class_weights is for the built-in loss. Give the weights to your own, as in +loss.weight=[1,9]."
+    if isinstance(train.class_weights, list) and not any(train.class_weights):
+        yield "train.class_weights needs a weight above 0. For no weights, set it to null."
+    if outline and not outline[1] and (train.class_weights or config.metric in ("auc", "f1")):
+        yield "metric=auc, metric=f1 and train.class_weights need data with classes. Drop them."
+    if isinstance(moments, list) and not (len(moments[0]) == len(moments[1]) > 0 and min(moments[1]) > 0):
+        yield "normalize_images needs as many means as deviations, which are above 0: [[0.5,0.5,0.5],[0.2,0.2,0.2]]."
+    elif isinstance(moments, list) and max(moments[0] + moments[1]) > 1:
+        yield "normalize_images is for pixels from 0 to 1. Divide its numbers by 255."
+    for group in config.optimizer.groups or ():
+        if group.lr_scale is None and group.weight_decay is None:
+            yield f"The entry of optimizer.groups for '{group.match}' changes nothing. Add lr_scale or weight_decay."
+
+
+def _metric_conflicts(config: Config) -> Iterator[str]:
+    own = config.custom_metric
+    if own.target is None and (config.metric == "custom" or own.file or own.better or own.model_extra):
+        yield "A metric of your own needs a function: add custom_metric._target_=my_module.my_metric."
+    if own.target and own.better is None:
+        yield f"Say which way {own.target} improves: add custom_metric.better=higher or custom_metric.better=lower."
+    if own.target and config.metric in ("auc", "f1"):
+        yield f"A run has metric={config.metric} or a metric of your own. Drop either."

@@ -44,8 +44,7 @@ def per_job_settings(config: DictConfig) -> list[str]:
 
 def job_values(composed: DictConfig) -> dict[str, Any]:
     """Resolve a job's config into plain values, with its own `output_dir` and without helper keys."""
-    from lockstep.experiments.config.helper_keys import helper_keys, without
-    from lockstep.experiments.config.validation import unknown_keys
+    from lockstep.experiments.config.validation import helper_keys, unknown_keys, without
 
     if not HydraConfig.initialized():  # a caller has passed its own config to `main`
         return resolved(composed)

@@ -21,13 +21,12 @@ from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.executors.hydra_launcher import HydraLauncher
 from lockstep.experiments.executors.interface import Job, Stack, Stopped, Sweep
 from lockstep.experiments.running import ranks
-from lockstep.experiments.running.interruption import deferred_signals
+from lockstep.experiments.running.interruption import deferred_signals, outlive_lost_output
 from lockstep.experiments.running.jobs import leave_pages
 from lockstep.experiments.running.manifest import label
 from lockstep.experiments.running.resuming import is_done
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Fused, Tool
-from lockstep.experiments.streams import outlive_lost_output
 from lockstep.launch import stacks
 from lockstep.launch.dist_env import dist_env
 from lockstep.launch.ranks import RankStatusDir, run_ranks

@@ -28,7 +28,7 @@ from lockstep.launch.ranks import heartbeat_in
 from lockstep.report.console import print_messages, progress
 from lockstep.report.pages import write_run_page
 from lockstep.runs.folder import PAGE, TRANSFORMERS, RunFolder, locked
-from lockstep.runs.log import RunLog, run_log
+from lockstep.runs.loggers import RunLog, run_log
 
 if TYPE_CHECKING:
     from lockstep.core.world import World
@@ -97,8 +97,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     from lockstep.native.attention import fast_attention
     from lockstep.training.assembly import resume
     from lockstep.training.loop import Plan, steps_between_evaluations, steps_between_logs, train
-    from lockstep.training.recorder import Recorder
-    from lockstep.training.usage import peak_memory
+    from lockstep.training.recorder import Recorder, peak_memory
 
     configs = [config for config, _ in jobs]
     settings = jobs[0][0].train

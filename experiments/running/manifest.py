@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockstep.core.errors import UserError
-from lockstep.core.files import to_json, write_atomically
+from lockstep.core.files import inert, to_json, write_atomically
 from lockstep.migration.records import upgrade_manifest
-from lockstep.report.spreadsheet import inert
 from lockstep.runs.folder import FORMAT_VERSION
 
 MANIFEST = "sweep.json"

@@ -10,8 +10,7 @@ from lockstep.experiments.builders.optimizers import build_optimizer
 from lockstep.experiments.running.ranks import run_on_all_ranks
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.precision import Quantized
-from lockstep.parity.findings import Report, as_json
-from lockstep.parity.tolerances import Tolerances
+from lockstep.parity.findings import Report, Tolerances, as_json
 from lockstep.parity.trainings import check_training, usual_tolerances
 from lockstep.report.console import print_messages
 from lockstep.report.pages import write_parity_page

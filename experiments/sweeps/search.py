@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, import_extra
 from lockstep.experiments.executors import Job
 from lockstep.experiments.running.jobs import leave_pages
 from lockstep.experiments.running.manifest import RungScore, bare
@@ -128,10 +128,7 @@ class OptunaSearch:
     """
 
     def __init__(self, grid: Grid, settings: Optuna) -> None:
-        try:
-            import optuna
-        except ImportError as error:
-            raise UserError("search=optuna needs Optuna: pip install 'lockstep-lab[search]'") from error
+        optuna = import_extra("optuna", "search", "search=optuna")
         if not grid.swept:
             raise UserError("search=optuna has nothing to search. Add a range such as 'optimizer.lr=interval(0.01,1)'.")
         self._grid = grid

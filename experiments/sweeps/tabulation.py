@@ -9,12 +9,12 @@ from typing import Any
 
 from filelock import FileLock
 
+from lockstep.core.files import write_csv
 from lockstep.experiments.running.manifest import TABLE, JobEntry, Point, SweepManifest, bare, label
 from lockstep.experiments.running.outcome import Outcome, count_by_status
 from lockstep.experiments.running.resuming import conditions_of
 from lockstep.report.console import console
 from lockstep.report.pages import write_sweep_page, write_verdict_page
-from lockstep.report.pairing import Pairing
 from lockstep.report.ranking import (
     COVERAGE,
     NOT_RANKED,
@@ -22,6 +22,7 @@ from lockstep.report.ranking import (
     SCORES,
     SPLITS,
     Entry,
+    Pairing,
     Setting,
     any_stopped,
     coverage_caveats,
@@ -30,7 +31,6 @@ from lockstep.report.ranking import (
     score_names,
     short,
 )
-from lockstep.report.spreadsheet import write_csv
 from lockstep.report.tables import print_table
 from lockstep.report.verdict_text import VERDICT_FILE
 from lockstep.runs.folder import RunFolder

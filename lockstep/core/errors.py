@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import errno
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class UserError(Exception):
@@ -44,6 +46,13 @@ def machine_errors() -> Iterator[None]:
             f"There is not enough memory. {first_line(error)}\n"
             "Make the model, ensemble.size or train.eval_batch_size smaller, or raise train.accumulate."
         ) from error
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"{needed_by} needs {module}: pip install 'lockstep-lab[{extra}]'") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,10 +1,13 @@
 """Writing files so that a reader, or a kill, never meets half of one."""
 
+import csv
 import hashlib
+import io
 import json
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +16,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 
 PARTIAL = ".partial"
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
 def write_atomically(path: Path, content: bytes | str, durable: bool = False) -> None:
@@ -77,3 +81,15 @@ def file_digest(file: Path) -> str:
 def _sha256(file: Path, *_version: int) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    write_atomically(path, printable(text.getvalue()))
+
+
+def inert(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    formula = isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if formula else cell

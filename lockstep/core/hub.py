@@ -6,15 +6,11 @@ from logging import LogRecord, getLogger
 from pathlib import Path
 from typing import Any
 
-from lockstep.core.errors import UserError, first_line
+from lockstep.core.errors import UserError, first_line, import_extra
 
 
 def import_transformers(needed_by: str) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UserError(f"{needed_by} needs transformers: pip install 'lockstep-lab[hf]'") from error
-    return transformers
+    return import_extra("transformers", "hf", needed_by)
 
 
 @contextmanager

@@ -1,3 +1,1 @@
 """How a step is executed."""
-
-__all__: list[str] = []

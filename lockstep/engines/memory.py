@@ -1,6 +1,9 @@
-"""What a model or a stack needs in memory, and the blocks in which a stack steps."""
+"""What a model or a stack needs in memory, the blocks in which a stack steps, and when freed memory is given back."""
 
+import ctypes
+import gc
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep.core.errors import UserError, is_out_of_memory
+from lockstep.core.world import World
 
 _CACHE_BYTES = 14 * 2**20  # about a last-level cache
 _CPU_BLOCK_BYTES = 2**28
@@ -19,6 +23,9 @@ _GPU_BLOCK_SHARE = 1 / 8
 _CACHE_LINE = 16  # in fp32 values
 _OWN_MEMORY = ("cuda", "npu")
 _OBJECT_BYTES = 2**11  # of Python's objects, for a parameter and its share of a module
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names for two settings of `mallopt`
+_LARGE = 2**22  # parameters, from which a model takes longer to build than garbage takes to collect
+_is_tuned = False  # by a command. The library leaves the allocator of a user's process alone.
 
 
 class Footprint(NamedTuple):
@@ -125,3 +132,30 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # no container, or one without a limit
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
     return free
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc handing large blocks back to the kernel, which makes every step page its activations in again."""
+    global _is_tuned
+    _is_tuned = True
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def release_memory(parameters: int) -> None:
+    """Free the spare models of the trials, whose hooks and `forward`s form reference cycles.
+
+    On several ranks, that also ends `keep_freed_memory`. The buffers of the ranks' messages would otherwise
+    fragment the heap, until it is several times the size of the tensors.
+    """
+    if parameters < _LARGE:
+        return
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        if _is_tuned and World.current().size > 1:
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**25)

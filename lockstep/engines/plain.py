@@ -19,8 +19,7 @@ from lockstep.engines.engine import Engine, Predict, load_model_state, model_sta
 from lockstep.engines.functional import FunctionalModel, InitialState, Number, State
 from lockstep.engines.observers import first_nonfinite, health, health_is_due
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.step import Gradients, MicroBatch, accumulate, autograd, collect, decide, update
-from lockstep.engines.update import multiply
+from lockstep.engines.step import Gradients, MicroBatch, accumulate, autograd, collect, decide, multiply, update
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.scheduled import ScheduledOptimizer

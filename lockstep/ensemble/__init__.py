@@ -1,3 +1,1 @@
 """Many seeds or hyperparameters in one step, in a user's own loop."""
-
-__all__: list[str] = []

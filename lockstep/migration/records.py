@@ -30,6 +30,11 @@ def upgrade_notes(notes: dict[str, Any]) -> dict[str, Any]:
     return {"since_best": 0} | notes
 
 
+def upgrade_parity(check: dict[str, Any]) -> dict[str, Any]:
+    """An earlier check has no layers, and compared only errors against fp32."""
+    return {"layers": [], "precision": None} | check | {"rows": [{"check": "error"} | row for row in check["rows"]]}
+
+
 def step_of_undated_weights(summary: dict[str, Any]) -> int:
     """Format 1 did not write the step into a file of weights."""
     return summary["steps"] if "test" in summary else 0

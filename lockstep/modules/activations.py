@@ -1,14 +1,13 @@
 """Recording the outputs of a model's layers, for a comparison with another copy of it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.utils.hooks import RemovableHandle
 
 from lockstep.core.torch_private import is_in_transform
 
@@ -17,27 +16,17 @@ _GRADIENT = " gradient"  # after the key of an output
 _ROUNDING = 0.02  # a larger difference in a gradient is a fault, which must go on to the weights to be seen
 
 
-def add_hooks(model: nn.Module, hook: Hook) -> list[RemovableHandle]:
-    """Call `hook` after every module, except those in TorchScript, which takes no hooks."""
+def hooked(model: nn.Module, hook: Hook) -> ExitStack:
+    """Call `hook` after every module until this context ends. Those in TorchScript take no hooks."""
 
     def named(name: str, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         return hook(name, output)
 
-    return [
-        module.register_forward_hook(partial(named, name))
-        for name, module in model.named_modules()
-        if not isinstance(module, torch.jit.ScriptModule | ParametrizationList)
-    ]
-
-
-@contextmanager
-def hooked(model: nn.Module, hook: Hook) -> Iterator[None]:
-    handles = add_hooks(model, hook)
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.remove()
+    hooks = ExitStack()
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule | ParametrizationList):
+            hooks.enter_context(module.register_forward_hook(partial(named, name)))
+    return hooks
 
 
 class ActivationRecorder:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lockstep.core.pieces import full_tensor, placed_like
 from lockstep.modules.modes import matching
 from lockstep.optim.adam import adamw_step, with_gradients
-from lockstep.optim.orthogonal import RATE_ADJUSTMENTS, muon_direction, muon_directions, sides
+from lockstep.optim.rules import RATE_ADJUSTMENTS, muon_direction, muon_directions, sides
 
 _MOST_IN_A_BATCH = 2**20  # values, of the matrices that a CPU orthogonalises together
 _LONGEST_KERNEL = 7  # that a tensor of three axes is taken for, where no layer says what it is

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lockstep.parity.findings import Finding, Kind, measure
-from lockstep.parity.tolerances import roundoff_of
+from lockstep.parity.findings import Finding, Kind, measure, roundoff_of
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.layer import QuantizedLayer
 from lockstep.precision.recipes import PASSES, ROLES, quantized_passes

@@ -20,12 +20,10 @@ from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import noisy_modules, silence
 from lockstep.modules.tensors import preserved
-from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike
-from lockstep.parity.findings import Finding, Report, nothing_quantized, report
-from lockstep.parity.noise import RoundingNoise
-from lockstep.parity.tf32 import without_tf32
-from lockstep.parity.tolerances import roundoffs, tolerances_of
+from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike, without_tf32
+from lockstep.parity.findings import Finding, Report, nothing_quantized, report, roundoffs, tolerances_of
 from lockstep.parity.traces import (
+    RoundingNoise,
     Trace,
     buffer_differences,
     changed,
@@ -37,8 +35,8 @@ from lockstep.parity.traces import (
 from lockstep.precision.conversion import is_converted
 from lockstep.precision.loop_context import steps_preserved
 from lockstep.precision.policy import Precision, precision_named
-from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.objective import Objective, total_and_count
+from lockstep.tasks.task import reciprocal
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 

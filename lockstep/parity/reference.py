@@ -1,4 +1,4 @@
-"""What an engine's step must compute, worked out by plain eager PyTorch on the CPU."""
+"""What an engine's step must compute, worked out by plain eager PyTorch: in fp32 on the CPU, and in its recipe."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,23 +11,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lockstep.core.batch import Inputs, all_micro_batches, collated
+from lockstep.core.batch import Batch, Inputs, all_micro_batches, collated
 from lockstep.core.containers import copied, map_tensors
 from lockstep.core.containers import moved as on_device
 from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
-from lockstep.engines.engine import MODEL_STATE, load_model_state
+from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
 from lockstep.engines.seeding import StepSeeds
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
 from lockstep.modules.noise import silence
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved
+from lockstep.native.build import REFERENCE
 from lockstep.parity.traces import Trace, add_gradients, changed, gradients_in, gradients_of
+from lockstep.precision.context import QuantizerInputs
+from lockstep.precision.policy import Precision
+from lockstep.precision.stochastic import pass_key, rounding_seed
 from lockstep.replicas.layout import Layout, is_sharded, micro_batch, shards_of, slices_of
-from lockstep.tasks.loss import reciprocal
 from lockstep.tasks.objective import OwnLoss
-from lockstep.tasks.task import Task
+from lockstep.tasks.task import Task, reciprocal
+from lockstep.training.members import MemberFactory
 from lockstep.training.preflight.loss import in_parts
 
 _HOST = torch.device("cpu")
@@ -55,21 +59,21 @@ class Step(NamedTuple):
         return [[part for part in self.parts if part.owner == owner] for owner in owners]
 
 
-def micro_batches_by_rank(total: int, most: int, world: World) -> Iterator[MicroBatch]:
-    for (rank, number), samples in all_micro_batches(total, most, world.size).items():
-        yield MicroBatch(rank, number, samples)
-
-
-def micro_batches_by_replica(total: int, layout: Layout) -> Iterator[MicroBatch]:
+def micro_batches(total: int, layout: Layout | None, most: int, world: World) -> list[MicroBatch]:
+    """Those of a layout's replicas or, without one, those of the ranks, each of at `most` so many samples."""
+    if layout is None:
+        return [MicroBatch(*place, samples) for place, samples in all_micro_batches(total, most, world.size).items()]
     size = micro_batch(layout, total)
     slices = slices_of(layout)
+    parts = []
     for index in range(layout.accumulate):
         for replica, own in enumerate(slices):
             start = (index * (max(slices) + 1) + own) * size
-            yield MicroBatch(replica, index, slice(start, start + size))
+            parts.append(MicroBatch(replica, index, slice(start, start + size)))
+    return parts
 
 
-def take_state(model: nn.Module, state: Mapping[str, Tensor], device: torch.device) -> None:
+def _take_state(model: nn.Module, state: Mapping[str, Tensor], device: torch.device) -> None:
     """Give a model the weights, the buffers and the other state that an engine's model has."""
     own = named_tensors(model)
     weights = dict(model.named_parameters())
@@ -125,9 +129,7 @@ class Reference:
     def _loss(self, outputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, float]:
         """With the size of its terms, if they may cancel."""
         if not isinstance(self.task, OwnLoss):
-            return self.task.loss(
-                torch.cat([torch.atleast_1d(out) for out in outputs]), torch.cat([*targets])
-            ).mean(), 0.0
+            return self.task.loss(torch.cat([*map(torch.atleast_1d, outputs)]), torch.cat([*targets])).mean(), 0.0
         return in_parts(self.task, outputs, targets), in_parts(self.task, [*map(abs, outputs)], targets).item()
 
     def _by_replica(self, layout: Layout, step: Step, their_outputs: Mapping[str, Tensor]) -> Trace:
@@ -158,7 +160,7 @@ class Reference:
     def _as_owner(self, step: Step, owner: int) -> Iterator[None]:
         """Start as a rank or a replica starts the step, with its state and its random numbers."""
         with preserved(self.model, parameters=True):
-            take_state(self.model, step.states[owner], _HOST)
+            _take_state(self.model, step.states[owner], _HOST)
             silence(self.model, self.quiet)
             StepSeeds(self.seed, _HOST, owner).enter(step.number)
             yield
@@ -206,3 +208,53 @@ def _averaged(step: Step, moved: Sequence[Mapping[str, Tensor]]) -> dict[str, Te
 
 def _with_random_signs(grad: Tensor, seed: int) -> Tensor:
     return grad * (2 * torch.randint(2, grad.shape, generator=torch.Generator().manual_seed(seed)) - 1)
+
+
+class PlainRecipe:
+    """The engine's own recipe run plainly: one eager model, matmuls that are emulated in torch, and `backward()`.
+
+    It rounds as the engine must, so the noise of 8 and 4 bits cancels, and a small fault in the engine shows. Rounding
+    is not continuous, though: a difference in the last digit would grow from layer to layer until it is as large as the
+    noise. So each layer is handed the engine's values, going forward and coming back.
+    """
+
+    def __init__(self, members: MemberFactory, precision: Precision, member: int) -> None:
+        plain = replace(precision, emulated=True, kernel=REFERENCE)
+        self._network = replace(members, precision=plain).network(members.prepared(member))
+        self._settings = members.settings
+        self._seed = members.models.seed(member)
+        self._member = member
+
+    def trace(self, step: int, state: dict[str, Tensor], batch: Batch, their_outputs: dict[str, Tensor]) -> Trace:
+        """Make a step's passes from the member's `state`. Each rank passes its own samples, and gets the sum."""
+        network = self._network
+        task = self._settings.task
+        batch = batch.only(self._member)
+        world = batch.shard.world
+        assert network.recorder
+        extra = {MODEL_STATE: state[MODEL_STATE]} if MODEL_STATE in state else {}
+        _take_state(network.model, under("weights/", state) | under("buffers/", state) | extra, network.device)
+        StepSeeds(self._seed, network.device, world.rank).enter(step)
+        seed = rounding_seed(self._seed, network.device)
+        network.zero_grad()
+        inputs, targets = batch.member(0)
+        scales = state[DELAYED_SCALES].to(network.device)
+        loss_scale = state["loss_scale/value"].item()
+        total = count = 0.0
+        outputs: dict[str, Tensor] = {}
+        for number, (samples, share) in enumerate(batch.shard.micro_batches(self._settings.micro_batch)):
+            network.recorder.replacing = under(f"{number}/", their_outputs)
+            operands = QuantizerInputs(scales, network.probe(0), key=pass_key(seed, step - 1, number, world))
+            own_inputs, own_targets = collated(*select((inputs, targets), samples))
+            loss = task.loss(network(own_inputs, operands), own_targets)
+            outputs |= {f"{number}/{name}": output for name, output in network.activations().items()}
+            add_gradients(loss.total * (loss_scale * share))
+            total += loss.total.item() * share
+            count += float(loss.counted) * share
+        own = {name: w.grad.to_dense().cpu() for name, w in network.model.named_parameters() if w.grad is not None}
+        totals, counts, grads = zip(*world.gather((total, count, own)), strict=True)
+        per_count = reciprocal(sum(counts)) if task.counts else 1.0
+        gradients: dict[str, Tensor] = {}
+        for name, grad in (entry for of_rank in grads for entry in of_rank.items()):
+            gradients[name] = gradients.get(name, 0) + grad * (per_count / loss_scale)
+        return Trace(torch.tensor(sum(totals) * per_count), outputs, gradients)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied
 from lockstep.core.errors import UserError
-from lockstep.modules.activations import ActivationRecorder, add_hooks
+from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import silence
@@ -80,7 +80,7 @@ class PrecisionWrapper(nn.Module):
         converted = {layer.weight_name.rpartition(".")[0] for layer in self.layers.values()}
         self.recorder = ActivationRecorder(backward=converted) if capture else None
         if self.recorder:
-            add_hooks(model, self.recorder)
+            hooked(model, self.recorder)  # for as long as the model lives
         self.train()
 
     def forward(self, inputs: Inputs, operands: QuantizerInputs) -> Tensor:

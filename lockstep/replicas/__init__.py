@@ -1,3 +1,1 @@
 """Replicas, with a rule for who shares data and a rule for who shares each weight."""
-
-__all__: list[str] = []

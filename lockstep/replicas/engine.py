@@ -23,7 +23,7 @@ from lockstep.optim.rules import squared_norm
 from lockstep.precision.storage import store_like, unpack, zero_gradient
 from lockstep.replicas.layout import shards_of
 from lockstep.replicas.local import LocalReplicas, loss_metrics
-from lockstep.tasks.loss import reciprocal
+from lockstep.tasks.task import reciprocal
 
 
 class ReplicaEngine(StackedEngine):

@@ -1,3 +1,1 @@
 """What a person sees of a run."""
-
-__all__: list[str] = []

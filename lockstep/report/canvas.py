@@ -106,6 +106,14 @@ def logarithmic_if_wide(axes: Axes, direction: str, values: ArrayLike, ratio: fl
         axis.set_minor_locator(NullLocator())
 
 
+def as_scores(axes: Axes, name: str, values: ArrayLike) -> None:
+    """Give the y axis the form that suits the score of this name."""
+    if name.endswith("accuracy"):
+        in_percent(axes.yaxis)
+    else:
+        logarithmic_if_wide(axes, "y", values)
+
+
 def label(text: str, longest: int = 18) -> str:
     """Someone's text, made fit for an axis."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)

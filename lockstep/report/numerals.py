@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+EXACT_DB = 200.0  # stands for no error at all, which JSON could not hold
 _DASH = "\N{EN DASH}"
 _SHARES = ("accuracy", "calibration_error")
 
@@ -23,6 +24,10 @@ def percent(share: Any, decimals: int = 2) -> str:
 def score(value: Any, name: str) -> str:
     """A score in the form that suits its name, such as `loss` or `test/accuracy`."""
     return percent(value) if name.endswith(_SHARES) else number(value)
+
+
+def decibels(relative: float) -> float:
+    return min(EXACT_DB, -20 * math.log10(relative)) if relative else EXACT_DB
 
 
 def fraction(share: float) -> str:

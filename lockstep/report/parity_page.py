@@ -1,27 +1,26 @@
 """What the page of a parity check shows."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MultipleLocator
 
+from lockstep.migration.records import upgrade_parity
 from lockstep.report.canvas import BLUE, GREEN, RED, WIDE, Chart, Legend, chart, label
+from lockstep.report.numerals import EXACT_DB, decibels
 from lockstep.report.parity_text import CHECKS, noisiest_first
 
 _KINDS = ("output", "loss", "gradient", "buffer", "update")
-_EXACT_DB = 200.0
 _LOW_PRECISION_DB = (10.0, 45.0)  # where the errors of 4 and 8 bits lie
 _CHARTED = 48  # layers
 _ROW, _NAMES, _MARGINS = 0.2, 2.6, 0.7  # inches in the chart
 
 
 def contents(folder: Path) -> dict[str, Any]:
-    # Older checks have no layers, and compare only errors against fp32.
-    check = {"layers": [], "precision": None} | json.loads((folder / "parity.json").read_bytes())
-    rows = [{"check": "error"} | row | {"needed_db": _decibels(row["tolerance"])} for row in check["rows"]]
+    check = upgrade_parity(json.loads((folder / "parity.json").read_bytes()))
+    rows = [row | {"needed_db": decibels(row["tolerance"])} for row in check["rows"]]
     tables = [
         {"kind": kind, "check": name, "words": words, "rows": own, "most_db": _most_db(own)}
         for name, words in CHECKS.items()
@@ -38,10 +37,6 @@ def contents(folder: Path) -> dict[str, Any]:
         "layers": noisiest_first(check["layers"]),
         "overview": _overview(layers, failed, bool(check["layers"])) if layers else None,
     }
-
-
-def _decibels(relative: float) -> float:
-    return min(-20 * math.log10(relative), _EXACT_DB) if relative > 0 else _EXACT_DB
 
 
 def _tile(table: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,7 +58,7 @@ def _layers_with_weights(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     gradients: dict[str, float] = {}
     for row in reversed([row for row in errors if row["kind"] == "gradient"]):
         name = row["name"].rpartition(".")[0] or row["name"]
-        gradients[name] = min(gradients.get(name, _EXACT_DB), row["db"] or 0)
+        gradients[name] = min(gradients.get(name, EXACT_DB), row["db"] or 0)
     return [{"name": name, "output_db": outputs.get(name), "gradient_db": db} for name, db in gradients.items()]
 
 
@@ -81,7 +76,7 @@ def _draw(axes: Axes, layers: list[dict[str, Any]], failed: set[str], converted:
     axes.set_position((left, box.y0, box.x1 - left, box.height))
     series = {"output": ("output_db", BLUE), "weights' gradient": ("gradient_db", GREEN)}
     values = [layer[key] for layer in layers for key, _ in series.values() if layer[key] is not None]
-    inexact = [value for value in values if value < _EXACT_DB] or [_EXACT_DB]
+    inexact = [value for value in values if value < EXACT_DB] or [EXACT_DB]
     low = min(_LOW_PRECISION_DB[0], min(inexact) - 2) if converted else min(inexact) - 10
     high = _LOW_PRECISION_DB[1] if converted else max(inexact) + 10
     for key, colour in series.values():

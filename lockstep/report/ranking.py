@@ -1,4 +1,4 @@
-"""A sweep's settings in order of merit, for its printed table and its page."""
+"""A sweep's settings in order of merit, and their paired differences, for its printed table and its page."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lockstep.report.numerals import number, percent
 from lockstep.report.tables import show
+from lockstep.report.verdict_text import with_interval
 
 SPLITS = ("val", "out_of_fold", "out_of_bag", "test")  # a sweep ranks by the first that it has, and never by the last
 SCORES = [f"{split}/{key}" for split in SPLITS for key in ("custom", "auc", "f1", "accuracy", "rmse", "loss")]
@@ -128,3 +129,50 @@ def coverage_caveats(entries: Sequence[Entry]) -> list[str]:
 def short(value: str) -> str:
     """A search draws floats of seventeen digits."""
     return f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{9,}(e-?\d+)?", value) else value
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Each setting against the first, seed by seed."""
+
+    baseline: Setting
+    loss: str  # the name of the score that is compared
+
+    @classmethod
+    def of(cls, settings: Sequence[Setting]) -> "Pairing | None":
+        """None unless there are several settings, the first has several seeds, and a search has cut none short."""
+        baseline = min(settings, key=lambda setting: setting.entries[0].job)
+        scored = [entry for setting in settings for entry in setting.entries if entry.scores]
+        if len(settings) < 2 or len({entry.point.get("seed") for entry in baseline.entries}) < 2:
+            return None
+        if any_stopped(scored):
+            return None
+        return cls(baseline, f"{baseline.entries[0].decisive.partition('/')[0]}/loss")
+
+    @property
+    def title(self) -> str:
+        return f"gap in {self.loss.replace('/', ' ').replace('_', ' ')}"
+
+    @property
+    def explanation(self) -> str:
+        return (
+            f"The {self.title} is the mean difference from the baseline, seed by seed, as a share of the baseline's "
+            "loss, with its 90% interval. To show that two settings are the same, use the verdict command."
+        )
+
+    def gap(self, setting: Setting) -> str:
+        """Over the seeds that both have ended."""
+        from lockstep.core.equivalence import decide  # SciPy takes a while to load, and most sweeps need none
+
+        if setting is self.baseline:
+            return "baseline"
+        ours = {seed: loss for seed, loss in self._losses(self.baseline).items() if loss and math.isfinite(loss)}
+        theirs = {seed: loss for seed, loss in self._losses(setting).items() if seed in ours}
+        if not theirs:
+            return "-"
+        found = decide([ours[seed] for seed in theirs], theirs.values())
+        return with_interval(found.gap, found.interval)
+
+    def _losses(self, setting: Setting) -> dict[str, float]:
+        ended = [entry for entry in setting.entries if self.loss in entry.scores or entry.status == "diverged"]
+        return {entry.point["seed"]: entry.scores.get(self.loss, math.inf) for entry in ended}

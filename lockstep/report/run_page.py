@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from lockstep.core.errors import UserError
-from lockstep.report import boundary, charts, layers, pictures
+from lockstep.report import charts
 from lockstep.report.canvas import FLAT, HALF, WIDE, Array, Chart, chart
 from lockstep.report.history import Curve, read_curves
 from lockstep.report.tables import further_numbers
@@ -32,6 +32,8 @@ _CURVES = {"loss": "Loss", "accuracy": "Accuracy", "auc": "AUC", "f1": "F1", "cu
 _SMALL_CURVES = {"lr": "Learning rate", "grad_norm": "Gradient norm", "loss_scale": "Loss scale"}
 _TABLE_CLASSES = 16  # with more, the confusion matrix is a picture
 _CONFUSIONS = 10
+_SPARK_POINTS = 50
+_DB_SPAN = 10.0  # the least that a sparkline of decibels covers, so that a steady layer looks steady
 
 
 def contents(folder: Path) -> dict[str, Any]:
@@ -54,8 +56,8 @@ def contents(folder: Path) -> dict[str, Any]:
         "curves": _curves(curves, _CURVES | further, HALF),
         "small_curves": _curves(curves, _SMALL_CURVES, FLAT),
         "members": _members(summary),
-        "trust_ratios": layers.trust_ratios(curves),
-        "fp8": layers.fp8_health(curves),
+        "trust_ratios": _trust_ratios(curves),
+        "fp8": _fp8_health(curves),
         **(_classification(exhibits, data_info) if "confusion" in exhibits else {}),
         **(_regression(exhibits, data_info["target"]) if exhibits and data_info["target"] else {}),
     }
@@ -85,9 +87,9 @@ def _members(summary: Mapping[str, Any]) -> dict[str, Chart]:
 def _classification(exhibits: Mapping[str, Array], data_info: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **_classes(exhibits["confusion"], data_info["classes"]),
-        **boundary.maps(exhibits, data_info),
-        "sample": pictures.gallery(exhibits, "sample", data_info),
-        "worst": pictures.gallery(exhibits, "worst", data_info),
+        **charts.maps(exhibits, data_info),
+        "sample": charts.gallery(exhibits, "sample", data_info),
+        "worst": charts.gallery(exhibits, "worst", data_info),
         "reliability": charts.reliability(exhibits["calibration"]),
         "confidence": charts.confidence(exhibits["calibration"]),
     }
@@ -107,7 +109,7 @@ def _classes(confusion: Array, names: Sequence[str]) -> dict[str, Any]:
     mistakes = sorted(confusion[true != predicted].tolist(), key=lambda pair: -pair[2])[:_CONFUSIONS]
     return {
         "classes": sorted(rows, key=lambda row: row["accuracy"] if row["count"] else 2),
-        "heat_map": pictures.heat_map(confusion, len(names)),
+        "heat_map": charts.heat_map(confusion, len(names)),
         "confusions": [(names[row], names[column], n, n / totals[row]) for row, column, n in mistakes],
     }
 
@@ -119,3 +121,45 @@ def _regression(exhibits: Mapping[str, Array], target: Mapping[str, Any]) -> dic
         "predicted": charts.predicted_against_true(true, predicted, target["name"]),
         "errors": charts.histogram(predicted - true, ("no error", 0), "predicted minus true", "samples"),
     }
+
+
+def _trust_ratios(curves: Mapping[str, Curve]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "spark": _spark(np.log(ratios.clip(min=1e-30)), span=1.0),
+            "least": ratios.min(),
+            "greatest": ratios.max(),
+            **{key: values[-1] for key, values in readings.items()},
+        }
+        for name, readings in _by_owner(curves, "lamb/").items()
+        if (ratios := readings.get("trust_ratio")) is not None
+    ]
+
+
+def _fp8_health(curves: Mapping[str, Curve]) -> dict[str, dict[str, dict[str, Any]]]:
+    """By layer and role: the course and the median of the signal-to-noise ratio, and the mean of other readings."""
+    layers: dict[str, dict[str, dict[str, Any]]] = {}
+    for owner, readings in _by_owner(curves, "fp8/").items():
+        layer, _, role = owner.rpartition("/")
+        health: dict[str, Any] = {key: values.mean() for key, values in readings.items()}
+        if "snr_db" in readings:
+            health |= {"snr_db": np.median(readings["snr_db"]), "spark": _spark(readings["snr_db"], _DB_SPAN)}
+        layers.setdefault(layer, {})[role] = health
+    return layers
+
+
+def _by_owner(curves: Mapping[str, Curve], prefix: str) -> dict[str, dict[str, Array]]:
+    owners: dict[str, dict[str, Array]] = {}
+    for name, curve in curves.items():
+        if name.startswith(prefix):
+            owner, _, reading = name.removeprefix(prefix).rpartition("/")
+            owners.setdefault(owner, {})[reading] = curve.values
+    return owners
+
+
+def _spark(values: Array, span: float) -> str:
+    """The points of a line in a box of 100 by 20, whose height stands for at least `span`."""
+    values = np.interp(np.linspace(0, len(values) - 1, _SPARK_POINTS), np.arange(len(values)), values)
+    heights = 10 - 20 * (values - (values.min() + values.max()) / 2) / max(np.ptp(values), span)
+    return " ".join(f"{100 * k / (_SPARK_POINTS - 1):.0f},{height:.1f}" for k, height in enumerate(heights.tolist()))

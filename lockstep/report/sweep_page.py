@@ -1,30 +1,24 @@
 """What the page of a sweep shows."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from lockstep.report.canvas import (
-    BLUE,
-    GREY,
-    HALF,
-    PALETTE,
-    WIDE,
-    Legend,
-    chart,
-    in_percent,
-    label,
-    logarithmic_if_wide,
-)
-from lockstep.report.pairing import Pairing
+from lockstep.report.canvas import BLUE, GREY, HALF, PALETTE, WIDE, Legend, as_scores, chart, label, logarithmic_if_wide
+from lockstep.report.history import curves_of, learning_curves
+from lockstep.report.numerals import fraction
 from lockstep.report.ranking import (
     NOT_RANKED,
     Entry,
+    Pairing,
     Setting,
     any_stopped,
     coverage_caveats,
@@ -33,14 +27,14 @@ from lockstep.report.ranking import (
     score_names,
     short,
 )
-from lockstep.report.rungs import at_a_common_rung, rungs_chart
-from lockstep.report.seed_curves import curves_of, learning_curves
 from lockstep.runs.folder import PAGE
 
 _LINES = 8  # with more settings of the other keys, only the best at each value is drawn as a line
 _TICKS = 8
 _LETTERS = 54  # that fit under an axis in one row
 _DOTS = 1000  # with more, they are pixels and not shapes
+_COLOURED = 5
+_MOST_LINES = 500
 
 
 def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -> dict[str, Any]:
@@ -53,7 +47,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
     draw = chart(*(HALF if len(keys) > 1 else WIDE))(_against)
     curves = {_name(s.point): curves_of(folder, s.entries) for s in scored[:_LINES]}
     stopped = any_stopped(entries)
-    common, comparable = at_a_common_rung(scored) if stopped else (None, scored)
+    common, comparable = _at_a_common_rung(scored) if stopped else (None, scored)
     return {
         "arguments": overrides,
         "entries": entries,
@@ -67,7 +61,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
         "charts": {key: draw(key, comparable, decisive) for key in keys if comparable},
         "common_rung": common,
         "stopped": stopped,
-        "rungs": rungs_chart(scored, decisive, _name) if stopped else None,
+        "rungs": _rungs_chart(scored, decisive) if stopped else None,
         "curves": learning_curves(curves),
         "most_curves": _LINES,
         "pairing": Pairing.of(settings),
@@ -103,10 +97,7 @@ def _against(axes: Axes, key: str, settings: Sequence[Setting], decisive: str) -
     dots = np.array([(places[e.point[key]] + nudges.get(e.job, 0), e.value) for e in entries if e.value is not None])
     axes.plot(*dots.T, "o", color=GREY if lines else BLUE, alpha=0.55, zorder=1, rasterized=len(dots) > _DOTS)
     axes.set_ylabel(decisive.replace("/", " ").replace("_", " "))
-    if decisive.endswith("accuracy"):
-        in_percent(axes.yaxis)
-    else:
-        logarithmic_if_wide(axes, "y", dots[:, 1])
+    as_scores(axes, decisive, dots[:, 1])
     return list(zip(lines, PALETTE, strict=False))
 
 
@@ -139,3 +130,34 @@ def _lay_out(axes: Axes, values: Sequence[str]) -> tuple[dict[str, float], bool]
     axes.set_xticks(named, labels)
     axes.set_xlim(-0.5, len(values) - 0.5)
     return {value: place for place, value in enumerate(values)}, False
+
+
+def _at_a_common_rung(settings: Sequence[Setting]) -> tuple[float | None, list[Setting]]:
+    """The rung that most jobs have, and the settings with their values there. Their last ones do not compare."""
+    jobs = Counter(share for setting in settings for entry in setting.entries for share in entry.rungs)
+    share = max(jobs, key=jobs.__getitem__, default=0)
+    then = [Setting(s.point, [replace(entry, value=entry.rungs.get(share)) for entry in s.entries]) for s in settings]
+    return share or None, [setting for setting in then if setting.values]
+
+
+@chart(*WIDE)
+def _rungs_chart(axes: Axes, settings: Sequence[Setting], decisive: str) -> Legend:
+    lines = list(map(_means, settings[:_MOST_LINES]))
+    shares = sorted({share for line in lines for share in line})
+    for rank, line in reversed(list(enumerate(lines))):
+        colour, width = (PALETTE[rank], 1.8) if rank < _COLOURED else (GREY, 0.8)
+        axes.plot(list(map(shares.index, line)), list(line.values()), "o-", color=colour, lw=width, markevery=[-1])
+    counts = [sum(share in line for line in lines) for share in shares]
+    ticks = [f"{fraction(share) if share < 1 else 'end'} ({n})" for share, n in zip(shares, counts, strict=True)]
+    axes.set_xticks(range(len(shares)), ticks)
+    axes.set_xlabel("share of the length (settings)")
+    axes.set_ylabel(decisive.replace("/", " "))
+    as_scores(axes, decisive, [value for line in lines for value in line.values()])
+    return [(_name(setting.point), colour) for setting, colour in zip(settings, PALETTE[:_COLOURED], strict=False)]
+
+
+def _means(setting: Setting) -> dict[float, float]:
+    """Over its seeds, by share of the length."""
+    jobs = [entry.rungs | {entry.length_share: entry.value} for entry in setting.entries if entry.value is not None]
+    shares = sorted({share for job in jobs for share in job})
+    return {share: fmean(job[share] for job in jobs if share in job) for share in shares}

@@ -23,9 +23,8 @@ from lockstep.report.canvas import (
     in_percent,
     label,
 )
-from lockstep.report.history import Curve
+from lockstep.report.history import Curve, Curves, curves_of, learning_curves, smoothed
 from lockstep.report.ranking import Entry, Setting, readings_of
-from lockstep.report.seed_curves import Curves, curves_of, learning_curves, smoothed
 from lockstep.runs.folder import PAGE
 
 _COLOURS = {"same": GREEN, "better": BLUE, "worse": RED, "undecided": ORANGE}

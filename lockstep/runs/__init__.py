@@ -1,3 +1,1 @@
 """The run folder: what a training leaves on disk, and how it resumes."""
-
-__all__: list[str] = []

@@ -3,11 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from filelock import FileLock, Timeout
@@ -19,7 +21,6 @@ from lockstep.core.files import PARTIAL, printable, to_json, write_atomically
 from lockstep.core.yaml_limits import LOADER, check_yaml
 from lockstep.migration.configs import upgrade_config
 from lockstep.migration.records import step_of_undated_weights
-from lockstep.runs.checksum import is_intact
 
 FORMAT_VERSION = 3
 PAGE = "report.html"
@@ -30,6 +31,7 @@ _LOCK = ".lock"
 _LOCK_SECONDS = 0.5  # outlasts a process that only looks whether the lock is held
 _CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_CHUNK = 2**22  # bytes
 
 
 @contextmanager
@@ -187,3 +189,35 @@ class RunFolder:
             and all(self.weights_step(stem) == summary["steps"] for stem in (*stems, *summary.get("state_files", ())))
             and (self.path / "data.json").is_file()
         )
+
+
+def checksum(notes: str, tensors: Iterable[tuple[str, Iterable[bytes | memoryview]]]) -> str:
+    """That in a safetensors file's header: a CRC-32 of its notes, and of each tensor's name and bytes, by name."""
+    crc = zlib.crc32(notes.encode())
+    for name, chunks in tensors:
+        crc = zlib.crc32(name.encode(), crc)
+        for chunk in chunks:
+            crc = zlib.crc32(chunk, crc)
+    return str(crc)
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a file that safetensors opens agrees with its checksum, if it has one."""
+    status = path.stat()
+    return _is_intact(path.absolute(), status.st_ino, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=2**14)  # a sweep asks about each job several times
+def _is_intact(path: Path, *_version: int) -> bool:
+    with path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header = entries.pop("__metadata__", None) or {}
+        data = file.tell()
+        tensors = ((name, _chunks(file, data, *entries[name]["data_offsets"])) for name in sorted(entries))
+        return "crc32" not in header or header["crc32"] == checksum(header.get("notes", ""), tensors)
+
+
+def _chunks(file: BinaryIO, data: int, start: int, end: int) -> Iterator[bytes]:
+    file.seek(data + start)
+    for position in range(start, end, _CHUNK):
+        yield file.read(min(_CHUNK, end - position))

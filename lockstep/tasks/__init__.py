@@ -1,3 +1,1 @@
 """A task owns the loss that is trained and the metrics that are reported."""
-
-__all__: list[str] = []

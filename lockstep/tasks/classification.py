@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.core.batch import IGNORED
-from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import Scores, Task, Totals, by_member
+from lockstep.tasks.task import Loss, Scores, Task, Totals, by_member
 
 CALIBRATION_BINS = 15
 

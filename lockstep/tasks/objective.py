@@ -16,8 +16,7 @@ from lockstep.core.containers import copied, map_tensors
 from lockstep.core.errors import UserError
 from lockstep.modules.calling import Signature
 from lockstep.modules.spec import is_16_bit
-from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import Scores, Task, Totals
+from lockstep.tasks.task import Loss, Scores, Task, Totals
 
 _TAKEN = {"loss", "count", "lr", "grad_norm", "loss_scale", "skipped_steps"}  # by a run's own records
 

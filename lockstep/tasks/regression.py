@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.tasks.loss import Loss
-from lockstep.tasks.task import Scores, Task, Totals, by_member
+from lockstep.tasks.task import Loss, Scores, Task, Totals, by_member
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
 from lockstep.core.errors import UserError
 from lockstep.core.rank_order import one_rank_at_a_time
@@ -17,11 +16,10 @@ from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine
 from lockstep.engines.functional import FunctionalModel, Hyperparameters, InitialState, hyperparameters_of
 from lockstep.engines.members import JoinedEngine, own_members
-from lockstep.engines.memory import Footprint, block_size
+from lockstep.engines.memory import Footprint, block_size, release_memory
 from lockstep.engines.plain import ModelEngine, PlainEngine
 from lockstep.engines.seeding import StepSeeds
-from lockstep.engines.sharded.engine import ShardedEngine
-from lockstep.engines.sharded.shards import Sharding, Shards
+from lockstep.engines.sharded.engine import ShardedEngine, Sharding, Shards
 from lockstep.engines.sharded.zero import ZeroShards
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.engines.stack.kernels import FEWEST_BYTES
@@ -127,7 +125,7 @@ def _one_model(members: MemberFactory, member: int, compile: bool, world: World)
     seeds = _seeds(members, member, world)
     make_engine: Callable[..., Engine]
     if members.precision.level or members.setup.functional:
-        model = members.functional(members.groups(range(member, member + 1)), member)
+        model = members.functional(members.prepared(member), members.groups(range(member, member + 1)))
         start = members.start(model, member)
         model.bind(start.state)
         parallel = DataParallel(model.network, world, overlap=False) if world.size > 1 else None
@@ -154,7 +152,7 @@ def _stacked(
     groups = members.groups(range(0, setup.size, len(setup.members)))
     first = members.prepared(0)
     like = fingerprints(first)
-    functional = members.functional_of(first, groups)
+    functional = members.functional(first, groups)
     narrow = bool(compiled_size and groups) and is_narrow(members.info.largest_linear, members.precision, setup.device)
     start = partial(members.start, functional, like=like)
     block = block_size(footprint, setup.device, len(own), in_cache=narrow)
@@ -167,8 +165,9 @@ def _stacked(
 def _replicas(members: MemberFactory, compile: bool, world: World, in_turn: str | None = None) -> Execution:
     assert members.setup.layout
     replicas = LocalReplicas(members.setup.layout, world)
-    functional = members.functional(members.groups(range(1)))
-    own = [members.functional(functional.groups, 0, r) for r in range(replicas.own.start, replicas.own.stop) if in_turn]
+    functional = members.functional(members.prepared(0), members.groups(range(1)))
+    local = range(replicas.own.start, replicas.own.stop) if in_turn else ()
+    own = [members.functional(members.prepared(0, replica), functional.groups) for replica in local]
     for each in own if compile else ():
         compile_full_batches(each.network, members.settings.micro_batch)
     start = partial(members.start, functional, 0)
@@ -225,7 +224,7 @@ def _undivided(
         )
     by_rule = _shards_need_rules(members, sharding, optimizer)
     half = members.precision.half and replace(members.precision.half, casts_weights=not sharding.divides_weights)
-    network = members.in_precision(replace(members.precision, half=half, stays_wide=True)).network(model)
+    network = replace(members, precision=replace(members.precision, half=half, stays_wide=True)).network(model)
     if sharding.divides_weights and World.current().rank:
         for weight in model.parameters():
             weight.data = weight.new_zeros(()).expand(weight.shape)

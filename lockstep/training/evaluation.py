@@ -21,7 +21,7 @@ from lockstep.core.batch import EvalSplit, Inputs
 from lockstep.core.trees import leaves, select
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Predict, finish_predicting
-from lockstep.modules.spec import seed_host
+from lockstep.engines.seeding import seed_all
 from lockstep.tasks.classification import CALIBRATION_BINS, disagreement
 from lockstep.tasks.task import Scores, Task
 
@@ -175,7 +175,8 @@ def evaluate(
     totals = [task.no_totals(group.stop - group.start) for group in groups]
     kept = []  # for a metric that needs the whole split
     for number, batch in enumerate(split()):
-        _seed(number * world.size + world.rank, batch.labels.device)
+        # A model that draws noise in evaluation gets the same whenever, and on whichever rank, it meets this batch.
+        seed_all(number * world.size + world.rank, batch.labels.device)
         outputs = task.for_metrics(predict(batch.inputs), batch.labels).cpu()
         labels = batch.labels.cpu()
         counted = voting[:, None].expand(-1, len(labels)) & (True if batch.unseen is None else batch.unseen)
@@ -197,10 +198,3 @@ def evaluate(
             of.vote[task.metric.name] = vote
             of.members[task.metric.name] = each
     return scores
-
-
-def _seed(batch: int, device: torch.device) -> None:
-    """A model that draws noise in evaluation gets the same whenever, and on whichever rank, it meets this batch."""
-    seed_host(batch)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(batch)

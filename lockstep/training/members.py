@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lockstep.core.allocator import release_memory
 from lockstep.core.batch import Inputs
 from lockstep.core.containers import copied, moved
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import member_seed
 from lockstep.engines.engine import Limits, StepSettings
 from lockstep.engines.functional import FunctionalModel, InitialState, hyperparameters_of
-from lockstep.engines.memory import Footprint, within_memory
+from lockstep.engines.memory import Footprint, release_memory, within_memory
 from lockstep.engines.stack.kernels import use_rewrites, use_stack_kernels
 from lockstep.engines.stack.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, first_difference, hook_count
@@ -95,15 +94,12 @@ class MemberFactory:
     settings: StepSettings
     precision: Precision
     clock: Clock = field(default_factory=Clock)  # of the precision's rules
-    stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/stack/kernels`
+    stack_kernels: bool = False  # whether a vmapped pass uses those of `engines/stack/kernels.py`
     rewrites: bool = False  # and whether it needs those for the calls that vmap cannot take
 
     @property
     def setup(self) -> ModelSetup:
         return self.models.setup
-
-    def in_precision(self, precision: Precision) -> "MemberFactory":
-        return replace(self, precision=precision)
 
     def limits(self, member: int) -> Limits:
         job = self.models.job(member)
@@ -159,10 +155,7 @@ class MemberFactory:
             model, self.models.signature(model), precision, device, self.info.calls, setup.capture, self.clock
         )
 
-    def functional(self, groups: list[ParamGroup] | None, member: int = 0, replica: int = 0) -> FunctionalModel:
-        return self.functional_of(self.prepared(member, replica), groups)
-
-    def functional_of(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> FunctionalModel:
+    def functional(self, prepared: nn.Module, groups: list[ParamGroup] | None) -> FunctionalModel:
         clips = any(job.clip_norm for job in self.setup.jobs)
         return FunctionalModel(self.network(prepared), self.settings, groups, clips)
 

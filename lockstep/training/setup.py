@@ -13,17 +13,16 @@ from lockstep.core.errors import UserError
 from lockstep.core.rank_order import on_rank_zero
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
-from lockstep.engines.sharded.shards import Sharding
+from lockstep.engines.sharded.engine import Sharding
 from lockstep.modules.calling import Signature
 from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.classification import BinaryClassification, Classification
 from lockstep.tasks.language import Language
-from lockstep.tasks.loss import UserLoss
 from lockstep.tasks.objective import LossOnly, Objective, ObjectiveTask, OwnLoss
 from lockstep.tasks.regression import Regression
-from lockstep.tasks.task import Metric, Task
+from lockstep.tasks.task import Metric, Task, UserLoss
 
 TrialResult = TypeVar("TrialResult")
 

@@ -16,7 +16,8 @@ from tests.support import MLP, ROOT, run, summary
 QUIET = f"{MLP} accelerator=cpu"
 PRINTS = """
 import sys
-from lockstep.experiments import cli, streams
+from lockstep.experiments import cli
+from lockstep.experiments.running import interruption
 from lockstep.report.console import console
 
 def work():
@@ -24,7 +25,7 @@ def work():
         print("a model's own line" * 1000)
         console.print("a message")
     if sys.argv[1] == "result":
-        streams.require_output()
+        interruption.require_output()
     open("done", "w").close()
 
 cli.run(work)

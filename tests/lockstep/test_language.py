@@ -12,7 +12,7 @@ from lockstep.core.randomness import member_seed
 from lockstep.core.trees import select
 from lockstep.models import gpt
 from lockstep.parity.trainings import check_training
-from lockstep.tasks.loss import UserLoss
+from lockstep.tasks.task import UserLoss
 from lockstep.training.evaluation import evaluate
 from tests.library import ADAMW, PLAIN_SGD, PRECISIONS, seeded, trained
 from tests.ranks import on_each

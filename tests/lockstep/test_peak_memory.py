@@ -3,7 +3,7 @@ import time
 
 import torch
 
-from lockstep.training.usage import peak_memory
+from lockstep.training.recorder import peak_memory
 
 CPU, SIZE = torch.device("cpu"), 2**27
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import Inputs
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, import_extra
 from lockstep.core.world import ALONE, World
 from lockstep.precision.wrapper import PrecisionWrapper
 
@@ -143,10 +143,7 @@ def _on_device(device: torch.device) -> Iterator[None]:
 def _deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
-    try:
-        import deepspeed
-    except ImportError as error:
-        raise UserError("engine=deepspeed needs DeepSpeed: pip install 'lockstep-lab[deepspeed]'") from error
+    deepspeed = import_extra("deepspeed", "deepspeed", "engine=deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # its own calls
     # On a CPU it would first spend a minute building a shared-memory all-reduce, whose buffers outlive the run.

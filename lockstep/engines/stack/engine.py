@@ -22,8 +22,7 @@ from lockstep.engines.stack import narrow
 from lockstep.engines.stack.noise import Generators, as_global, drawing_by_member
 from lockstep.engines.stack.tracing import Replay, Trace
 from lockstep.engines.stack.vmapping import CannotVmap, over_members
-from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, bound_gradients, update
-from lockstep.engines.update import times
+from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, bound_gradients, times, update
 from lockstep.modules.tensors import preserved
 from lockstep.optim.scheduled import ScheduledOptimizer
 

@@ -9,10 +9,12 @@ import logging
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from lockstep.core.serialization import raw_bytes
 from lockstep.core.torch_private import OpOverload
 from lockstep.core.trees import tree_map
 from lockstep.engines.functional import State
@@ -102,10 +104,6 @@ class Replay:
         self._traces: dict[tuple[Any, ...], Trace | None] = {}  # by the layout of the arguments
         self._checks: dict[Trace, int] = {}  # that each has passed
 
-    @property
-    def is_replaying(self) -> bool:
-        return any(self._checks[trace] == _CHECKS for trace in self._traces.values() if trace)
-
     def __call__(self, state: State, *arguments: Any) -> Any:
         layout = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors_of(arguments)])
         if layout not in self._traces:
@@ -147,7 +145,5 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _same_bits(ours: Any, theirs: Any) -> bool:
-    def raw(tensor: Tensor) -> Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
-
-    return all(raw(a).equal(raw(b)) for a, b in zip(tensors_of(ours), tensors_of(theirs), strict=True))
+    pairs = zip(tensors_of(ours), tensors_of(theirs), strict=True)
+    return all(np.array_equal(raw_bytes(a), raw_bytes(b)) for a, b in pairs)

@@ -12,9 +12,8 @@ from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchSource
 from lockstep.modules.spec import seed_host
-from lockstep.tasks.loss import Loss, UserLoss
 from lockstep.tasks.objective import OwnLoss
-from lockstep.tasks.task import BUILT_IN, Task
+from lockstep.tasks.task import BUILT_IN, Loss, Task, UserLoss
 from lockstep.training.members import MemberFactory, ModelFactory
 
 _TOLERANCE = 1e-4

@@ -14,7 +14,7 @@ from lockstep.core.serialization import Unserializable, serialize
 from lockstep.core.trees import leaves, select
 from lockstep.data.loader import BatchSource
 from lockstep.engines.memory import check_room_to_train
-from lockstep.engines.sharded.shards import without_saved_weights
+from lockstep.engines.sharded.engine import without_saved_weights
 from lockstep.engines.step import forward_backward
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import Signature

@@ -51,7 +51,7 @@ def try_vmap(
             # Where vmap has no rule it loops over the members, which they do better themselves.
             warnings.filterwarnings("error", "There is a performance drop")
             tensors = {name: tensor.detach().clone() for name, tensor in named_tensors(model).items()}
-            functional = members.functional_of(model, None)
+            functional = members.functional(model, None)
             state = tree_map(lambda t: t[None], functional.start(tensors))
             generators = Generators([StepSeeds(0, functional.network.device)])
             with generators.in_step(0), NoOtherDraws():
@@ -60,7 +60,7 @@ def try_vmap(
                     _check_shared(model, members.info.caches)
             over_members(functional.predict, in_dims=(0, None))(state, first(2)[0])
             noisy = generators.turn is not None
-            agrees = _agrees(members.in_precision(Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)), noisy)
+            agrees = _agrees(replace(members, precision=Precision()), *first(min(max(sizes), _COMPARED_SAMPLES)), noisy)
     except (torch.OutOfMemoryError, CannotVmap):
         raise
     except Exception as error:  # the same model has run alone, so vmap is the cause

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lockstep.engines import compiling
-from lockstep.tasks.loss import UserLoss
+from lockstep.engines.stack import tracing
+from lockstep.tasks.task import UserLoss
 from tests.library import ADAMW, BLOCKS, CLASSES, LAMB, MLP, PLAIN_SGD, VIT, dynamic, images, precision, trained
 from tests.support import advance, same_bits
 
@@ -27,7 +28,11 @@ def short_runs_replay(monkeypatch):
 
 
 def replaying(built):
-    return [replay.is_replaying for replay in built.engine._replays.values()]
+    """For each size of batch, whether a recording has passed its checks."""
+    return [
+        any(own._checks[t] == tracing._CHECKS for t in own._traces.values() if t)
+        for own in built.engine._replays.values()
+    ]
 
 
 ALIKE = {

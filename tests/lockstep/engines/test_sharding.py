@@ -22,7 +22,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
 from lockstep.engines import compiling
-from lockstep.engines.sharded import shards
+from lockstep.engines.sharded import engine as sharded
 from lockstep.engines.step import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
@@ -421,7 +421,7 @@ def test_nor_does_a_compiled_block(engine, name, monkeypatch):
     """This back end chooses what to save as Inductor does, and generates no code."""
     monkeypatch.setattr(compiling, "compiled", lambda f, **_: torch.compile(f, backend="aot_eager_decomp_partition"))
     options = {"model": partial(library.MLP, hidden=[96, 96]), "precision": name}
-    with mock.patch.object(shards, "_unpack", wraps=shards._unpack) as unpacked:
+    with mock.patch.object(sharded, "_unpack", wraps=sharded._unpack) as unpacked:
         ours = updates_of(ALONE, engine, options | {"compile": True}, 1)
     saved = [call.args[0][0] for call in unpacked.call_args_list]
     assert [each.shape for each in saved if not isinstance(each, nn.Parameter) and each.numel() >= 96 * 96] == []

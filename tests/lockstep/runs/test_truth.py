@@ -215,7 +215,7 @@ def test_checkpoints_go_by_time_too(monkeypatch, minutes, expected):
 
     clock, saved, save = Clock(), [], Recorder.save
     monkeypatch.setattr("lockstep.training.recorder.time", clock)
-    monkeypatch.setattr("lockstep.training.usage.ThroughputTimer.count", count)
+    monkeypatch.setattr("lockstep.training.recorder.ThroughputTimer.count", count)
     monkeypatch.setattr(Recorder, "save", lambda self, step, *more: (saved.append(step), save(self, step, *more)))
     run(f"{MLP} train.max_steps=10 train.checkpoint_minutes={minutes}")
     assert saved == expected
