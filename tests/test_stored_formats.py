@@ -48,7 +48,7 @@ OWN_LOOPS = runpy.run_path(str(FIXTURES / "format-2/own_loops.py"))
 def restore(name):
     """Copy a stored run or sweep to `run`, with the files that its command names. Gives its run folders."""
     shutil.copytree(FIXTURES / name, "run")
-    for file in ("format-1/table.csv", "format-1/stored_parts.py", "format-2/text.txt"):
+    for file in ("format-1/table.csv", "format-1/stored_parts.py", "format-2/text.txt", "format-3/loader_parts.py"):
         shutil.copy(FIXTURES / file, ".")
     return [file.parent for file in sorted(Path("run").rglob("config.yaml"))]
 
@@ -76,7 +76,7 @@ def test_it_scores_as_its_summary_says(name, command):
     assert (found.get("accuracy"), found["loss"]) == (then.get("accuracy"), pytest.approx(then["loss"], rel=1e-3))
 
 
-@pytest.mark.parametrize("name", ["format-1/everything", "format-1/fused-sweep"])
+@pytest.mark.parametrize("name", ["format-1/everything", "format-1/fused-sweep", "format-3/loader"])
 def test_it_gets_its_page(name, command):
     restore(name)
     assert command("report run=run")[0] == 0
@@ -137,15 +137,26 @@ def test_an_interrupted_sweep_keeps_its_first_job_resumes_its_second_and_starts_
         assert distance(weights(f"run/{job}"), load_file(FIXTURES / f"format-2/ends/sweep-{job}.safetensors")) < 1e-6
 
 
+def assert_ends_as_it_did(fixture):
+    files = Path("run/verdict.json"), FIXTURES / fixture / "ends/verdict.json"
+    (ours,), (theirs,) = (json.loads(file.read_text())["candidates"] for file in files)
+    assert (ours["jobs"], ours["losses"]) == (theirs["jobs"], pytest.approx(theirs["losses"], abs=1e-5))
+
+
 def test_an_interrupted_verdict_resumes_to_the_losses_of_its_release(command):
     restore("format-2/verdict")
     assert command("report run=run")[0] == 0
     status, said = command(f"verdict {JOBS} precision=fp32,mxfp4 verdict.margin=0.2 verdict.max_seeds=3")
     assert ("3 of 6 jobs" in said, said.count("Resuming after step 5")) == (True, 1), said
     assert (status, "The untrained model would be the same too" in said) == (1, True)
-    files = Path("run/verdict.json"), FIXTURES / "format-2/ends/verdict.json"
-    (ours,), (theirs,) = (json.loads(file.read_text())["candidates"] for file in files)
-    assert (ours["jobs"], ours["losses"]) == (theirs["jobs"], pytest.approx(theirs["losses"], abs=1e-5))
+    assert_ends_as_it_did("format-2")
+
+
+def test_a_verdict_of_format_3_trains_on_to_the_losses_of_its_release(command):
+    restore("format-3/verdict")
+    status, said = command(f"verdict {JOBS} precision=fp32,mxfp4 verdict.margin=0.2 verdict.max_seeds=3")
+    assert (status, said.count("Resuming after step 4")) == (1, 6), said
+    assert_ends_as_it_did("format-3")
 
 
 def test_a_new_job_of_a_stored_sweep_gets_the_defaults_of_its_release(command):
