@@ -132,7 +132,7 @@ class DataSet:
     lineage: Lineage = field(default_factory=Lineage)
     redraw: Redraw | None = None  # reads training samples again, if the Dataset transforms them at random
     source: "Source | None" = None  # of the training batches, if a DataLoader makes them
-    join: Callable[[Inputs, Tensor], Any] = lambda *pair: pair  # puts labels back where the Dataset had them
+    join: Callable[[Inputs, Tensor], Any] | None = None  # puts labels back where the Dataset had them
     whole_batches: bool = False  # whether an objective gets the labels with the inputs
 
     @property
@@ -227,7 +227,9 @@ class DataSet:
     def given(self, inputs: Inputs, labels: Tensor) -> Inputs:
         """What the model or the objective gets."""
         is_joined = self.whole_batches and not self.source and self.task != "unlabelled"
-        return self.join(inputs, labels) if is_joined else inputs
+        if not is_joined:
+            return inputs
+        return self.join(inputs, labels) if self.join else (inputs, labels)
 
     def examples(self, split: Split, samples: Tensor) -> tuple[Inputs, Tensor]:
         """Some samples as they are given, and their labels."""

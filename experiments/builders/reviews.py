@@ -16,6 +16,7 @@ from lockstep.experiments.builders.training import build
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.model import Gpt, Hf
+from lockstep.modules.modes import in_mode
 from lockstep.modules.tensors import load_stored_state_dict
 from lockstep.training.assembly import Training
 from lockstep.training.generation import Writer
@@ -45,7 +46,7 @@ def text_sample(config: Config, training: Training, _step: int, weights: dict[st
     try:
         model = models.create(0)
         load_stored_state_dict(model, {name: t[0] for name, t in weights.items() if not name.startswith(BY_REPLICA)})
-        logits = partial(models.signature(model).call, model.to(device).eval())
+        logits = partial(models.signature(model).call, in_mode(model.to(device), training=False))
         writer = Writer(logits, training.data.info(), device, takes_any_length(config))
         prompt = _prompt(training.data.test)
         count = _CHARACTERS if writer.vocabulary.characters else _TOKENS

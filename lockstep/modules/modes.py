@@ -58,6 +58,12 @@ def start_training(model: nn.Module, frozen: Iterable[str] = ()) -> None:
         model.get_submodule(name).eval()
 
 
+def in_mode(model: nn.Module, training: bool) -> nn.Module:
+    """`model.train(training)`, whose override in a user's model may return nothing."""
+    model.train(training)
+    return model
+
+
 def matching(named: Mapping[str, Tensor], patterns: Sequence[str], option: str) -> set[Tensor]:
     """The tensors that a pattern names, or that lie in a layer that it names. `option` is where the patterns stand."""
     matched: set[Tensor] = set()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lockstep.core.containers import copied, map_tensors
 from lockstep.core.errors import UserError
 from lockstep.modules.calling import Signature
+from lockstep.modules.modes import in_mode
 from lockstep.modules.spec import is_16_bit
 from lockstep.tasks.task import Loss, Scores, Task, Totals
 
@@ -43,7 +44,7 @@ class Objective(Signature):
 
     def further_numbers(self, model: nn.Module, inputs: Any) -> tuple[str, ...]:
         """Find their names by calling the function, in training and in evaluation."""
-        results = [self._evaluate(model.train(mode), copied(inputs)) for mode in (True, False)]
+        results = [self._evaluate(in_mode(model, mode), copied(inputs)) for mode in (True, False)]
         entries = (entry for result in results if isinstance(result, Mapping) for entry in result.items())
         names = [name for name, value in entries if _is_number(value) and name != "loss"]
         if taken := _TAKEN.intersection(names):

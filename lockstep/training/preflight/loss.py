@@ -11,6 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchSource
+from lockstep.modules.modes import in_mode
 from lockstep.modules.spec import seed_host
 from lockstep.tasks.objective import OwnLoss
 from lockstep.tasks.task import BUILT_IN, Loss, Task, UserLoss
@@ -88,7 +89,11 @@ def try_metric(task: Task, data: DataSet, models: ModelFactory) -> None:
     if data.target:
         outputs = labels.flip(0)  # values that the target can have
     else:
-        shape = task.output_shapes[0] if data.classes else models.call(models.for_trial().eval()).shape[1:]
+        shape = (
+            task.output_shapes[0]
+            if data.classes
+            else models.call(in_mode(models.for_trial(), training=False)).shape[1:]
+        )
         outputs = random_outputs(shape, labels)
     answers, targets = task.answers(task.read_out(outputs[None]), labels)
     task.metric(answers[0], targets)
@@ -100,7 +105,7 @@ def check_loss_adds_up(members: MemberFactory, loader: BatchSource) -> None:
     task, most = members.settings.task, members.settings.micro_batch
     if task.user_loss and not data.source:
         with torch.no_grad():
-            shape = models.call(models.for_trial().eval(), data.first_inputs(2)).shape[1:]
+            shape = models.call(in_mode(models.for_trial(), training=False), data.first_inputs(2)).shape[1:]
 
         def parts(total: int) -> list[slice]:
             if models.setup.layout:
@@ -140,7 +145,7 @@ def _value_error(task: Task, models: ModelFactory, inputs: Inputs, targets: Tens
     """The error of the loss of some samples in two parts, against that of all at once."""
     if len(targets) < 2:
         return 0.0
-    model = models.for_trial().eval()
+    model = in_mode(models.for_trial(), training=False)
     halves = [slice(len(targets) // 2), slice(len(targets) // 2, None)]
 
     def passed(samples: slice) -> tuple[Tensor, Tensor]:

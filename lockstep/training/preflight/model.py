@@ -19,7 +19,7 @@ from lockstep.engines.step import forward_backward
 from lockstep.modules.attributes import ExtraState
 from lockstep.modules.calling import Signature
 from lockstep.modules.info import ModelInfo, self_contained
-from lockstep.modules.modes import start_training
+from lockstep.modules.modes import in_mode, start_training
 from lockstep.modules.tensors import stored_state_dict
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.coverage import Counted
@@ -104,7 +104,7 @@ def inspect_model(models: ModelFactory, samples: int) -> tuple[ModelFactory, Mod
         return inspect_model(replace(models, dry_run=True), samples)
 
     def in_both_modes() -> None:
-        models.outputs(model.eval())
+        models.outputs(in_mode(model, training=False))
         start_training(model, info.frozen)
         models.outputs(model)
 

@@ -14,7 +14,7 @@ from lockstep.core.trees import leaves_by_path
 from lockstep.data.custom import token_ids, with_token_ids
 from lockstep.data.dataset import DataSet
 from lockstep.modules.calling import entries
-from lockstep.modules.modes import start_training
+from lockstep.modules.modes import in_mode, start_training
 from lockstep.modules.spec import seed_host
 from lockstep.tasks.task import Task
 from lockstep.training.members import MemberFactory, ModelFactory
@@ -62,7 +62,7 @@ def check_outputs(setup: Setup, members: MemberFactory, model: nn.Module, sample
     models, task, data = members.models, members.settings.task, setup.data
     signature = models.signature(model)
     with as_a_mistake("The model fails in evaluation", models.example):
-        is_one_in_evaluation = isinstance(models.outputs(model.eval()), Tensor)
+        is_one_in_evaluation = isinstance(models.outputs(in_mode(model, training=False)), Tensor)
     start_training(model, members.info.frozen)
     with as_a_mistake("The model fails in training", models.example):
         several = models.outputs(model)
@@ -88,7 +88,7 @@ def check_outputs(setup: Setup, members: MemberFactory, model: nn.Module, sample
         # Outside training, a model need not be able to run with a graph.
         with suppress(RuntimeError), torch.set_grad_enabled(data.binary):
             _check_logits(data.task, models.call(model))
-            _check_logits(data.task, models.call(model.eval()))
+            _check_logits(data.task, models.call(in_mode(model, training=False)))
         if not members.info.mixes_samples and (samples > 1 or not data.source):
             with as_a_mistake("The model fails in evaluation", models.example):
                 _check_batch_first(data, models, model)
@@ -152,7 +152,7 @@ def try_language_model(setup: Setup) -> None:
         return models.call(model, with_token_ids(inputs, ids))
 
     try:
-        model = models.for_trial().eval()
+        model = in_mode(models.for_trial(), training=False)
         shape = logits(ids.clamp(max=1)).shape
     except Exception:  # the next trial meets it again, and tells it
         return
