@@ -1,17 +1,38 @@
+import copy
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import grammar_parser
+from omegaconf._utils import get_yaml_loader
 
 from lockstep.experiments import cli
+from lockstep.experiments.config.composition import CONF
+
+
+@pytest.fixture(autouse=True, scope="session")
+def parsing_once():
+    """Each command composes its config anew, and a third of that is parsing the same YAML and interpolations."""
+    load = yaml.load
+    parsed = cache(lambda text: load(text, get_yaml_loader()))
+
+    def load_ours_once(stream, Loader):
+        is_ours = Loader.__name__ == "OmegaConfLoader" and str(getattr(stream, "name", "")).startswith(str(CONF))
+        return copy.deepcopy(parsed(stream.read())) if is_ours else load(stream, Loader)
+
+    with mock.patch("yaml.load", load_ours_once), mock.patch("omegaconf.base.parse", cache(grammar_parser.parse)):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -51,9 +72,10 @@ def command(monkeypatch, capsys):
 
 
 @pytest.fixture
-def without_pages(monkeypatch):
+def without_pages(request, monkeypatch):
     """They take longer to draw than small jobs take to train. test_pages.py looks at them."""
-    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+    if not request.node.get_closest_marker("pages"):
+        monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,8 @@ from lockstep.migration.configs import upgrade_config
 from lockstep.runs.folder import RunFolder
 from tests.support import MLP, ROOT, config, distance, rows, run, summary, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 FIXTURES = ROOT / "tests/fixtures"
 COMMANDS = {
     f"{file.parent.name}/{name}": command.replace("=models.", "=lockstep.models.")  # as the changelog asks
@@ -77,6 +79,7 @@ def test_it_scores_as_its_summary_says(name, command):
 
 
 @pytest.mark.parametrize("name", ["format-1/everything", "format-1/fused-sweep", "format-3/loader"])
+@pytest.mark.pages
 def test_it_gets_its_page(name, command):
     restore(name)
     assert command("report run=run")[0] == 0
@@ -116,6 +119,7 @@ def test_it_resumes_as_if_it_had_never_stopped():
     assert distance(resumed, whole) < 0.01
 
 
+@pytest.mark.pages
 def test_a_killed_run_of_format_2_opens_and_resumes(command):
     restore("format-2/killed")
     assert "Interrupted at step 4" in command("report run=run")[1]
@@ -128,6 +132,7 @@ def test_a_killed_run_of_format_2_opens_and_resumes(command):
     assert [row["step"] for row in rows("run")] == list(range(1, 10))
 
 
+@pytest.mark.pages
 def test_an_interrupted_sweep_keeps_its_first_job_resumes_its_second_and_starts_its_third(command):
     restore("format-2/sweep")
     assert command("report run=run")[0] == 0
@@ -143,6 +148,7 @@ def assert_ends_as_it_did(fixture):
     assert (ours["jobs"], ours["losses"]) == (theirs["jobs"], pytest.approx(theirs["losses"], abs=1e-5))
 
 
+@pytest.mark.pages
 def test_an_interrupted_verdict_resumes_to_the_losses_of_its_release(command):
     restore("format-2/verdict")
     assert command("report run=run")[0] == 0

@@ -30,9 +30,8 @@ each_model = pytest.mark.parametrize(
 )
 each_small_model = pytest.mark.parametrize("name", [name for name, case in ZOO.items() if not case.slow])
 alone_and_as_ensemble = pytest.mark.parametrize("members", [1, 2], ids=["alone", "ensemble"])
-alone_and_slowly_as_ensemble = pytest.mark.parametrize(
-    "members", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["alone", "ensemble"]
-)
+# Members that take turns each have the engine of one model, and only a stack shares and stores its state otherwise.
+STACKS_WITH_A_STATE = [name for name, case in (parameters.CASES | stateful.CASES).items() if not case.in_turn]
 
 
 @cache
@@ -88,6 +87,9 @@ def deviations(world, name, members):
     """Train each member beside its plain loop, and give the errors that are too large. Both evaluate halfway, too."""
     case = ZOO[name]
     training = build(case, members, world)
+    if members > 1:  # which take turns only for the known reason
+        reason = training.execution.in_turn
+        assert case.in_turn in (reason or "the stack is vmapped") if case.in_turn else reason is None
     held_out, _ = training.data.test.take(torch.arange(training.data.test.size))
     whole_batches = training.loader.of_members(range(training.members.setup.size))
     loops = [PlainLoop(case, seed, held_out, world.size if case.by_rank else 1) for seed in training.seeds[0]]
@@ -135,30 +137,26 @@ def test_updates_and_predictions_equal_the_plain_loops(name, members):
 
 
 @each_model
-@alone_and_slowly_as_ensemble
-def test_two_ranks_equal_the_plain_loops(name, members):
-    assert on_each(2, deviations, name, members) == [{}, {}]
+def test_two_ranks_equal_the_plain_loops(name):
+    assert on_each(2, deviations, name, 1) == [{}, {}]
 
 
 @each_small_model
-@alone_and_slowly_as_ensemble
-def test_resuming_gives_the_same_bits(name, members):
-    assert changed_by_resuming(ALONE, name, members) == []
+def test_resuming_gives_the_same_bits(name):
+    assert changed_by_resuming(ALONE, name, 1) == []
 
 
 @pytest.mark.slow
-@each_small_model
+@pytest.mark.parametrize("name", [*STACKS_WITH_A_STATE, "python_counter"])
+def test_an_ensemble_divides_its_batches_and_resumes(name):
+    assert on_each(2, deviations, name, 2) == [{}, {}]
+    assert changed_by_resuming(ALONE, name, 2) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", stateful.CASES)
 def test_resuming_on_two_ranks_gives_the_same_bits(name):
     assert on_each(2, changed_by_resuming, name, 1) == [[], []]
-
-
-@each_model
-def test_members_take_turns_only_for_the_known_reason(name):
-    reason = build(ZOO[name], 2).execution.in_turn
-    if ZOO[name].in_turn:
-        assert ZOO[name].in_turn in (reason or "the stack is vmapped")
-    else:
-        assert reason is None
 
 
 def test_a_zero_gradient_in_place_of_none_is_noticed(monkeypatch):

@@ -17,6 +17,8 @@ from lockstep import UserError
 from lockstep.data.loader import Sampler
 from tests.support import MLP, run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 BY_HEART = "model=mlp model.hidden=[64] optimizer=adam optimizer.lr=0.02 train.batch_size=1000 train.epochs=30"
 TABLE = f"{BY_HEART} data=csv data.target=won data.path="
 OWN = f"{BY_HEART} data=custom data._target_={__name__}."

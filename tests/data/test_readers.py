@@ -12,6 +12,8 @@ from lockstep import UserError
 from lockstep.runs.folder import RunFolder
 from tests.support import run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 TABLE = "data=csv data.path=t.csv data.target=y"
 UNTRAINED = f"{TABLE} train.max_steps=0"
 TEXT = "model=gpt model.width=8 model.depth=1 model.heads=1 data=text data.context=8 train.max_steps=1 data.path="

@@ -15,6 +15,8 @@ from torch import nn
 from lockstep import UserError
 from tests.support import MLP, ROOT, TINY_DATA, distance, run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 HERE = "tests.experiments.test_as_asked"
 PAIRS = f"data=custom data._target_={HERE}.pairs train.batch_size=6"
 TEXT = "data=text data.path=text.txt data.context=6 train.batch_size=4 train.max_steps=1"

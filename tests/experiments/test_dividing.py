@@ -24,7 +24,7 @@ LENET = f"{IMAGES} model=lenet"
 SPIRALS = "ensemble.size=1"
 GIB = 2**30
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork"), pytest.mark.usefixtures("without_pages")]
 
 
 @pytest.fixture
@@ -111,7 +111,6 @@ def two_processes(monkeypatch):
     monkeypatch.setattr(dividing, "_FORK", -1000)
     monkeypatch.setattr(dividing, "_SPAWN", -1000)
     monkeypatch.setattr(Faulty, "steps", 0)
-    monkeypatch.setattr("lockstep.experiments.running.jobs.write_run_page", lambda _: None)
 
 
 class Faulty(Small):

@@ -19,6 +19,8 @@ from tests.experiments.tuning_code import Net
 from tests.ranks import lead
 from tests.support import distance, job, rows, run, same_bits, summary, training, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CODE = "tests.experiments.tuning_code"
 NET = (
     f"data=custom data._target_={CODE}.rare data.val_fraction=0.3 model=custom model._target_={CODE}.Net "
@@ -158,7 +160,7 @@ def test_a_run_that_is_cut_off_while_it_waits_or_as_it_stops_ends_where_it_would
     assert same_bits(weights("run"), weights("whole"))
 
 
-def without_pages(configs):
+def run_without_pages(configs):
     with mock.patch("lockstep.experiments.running.jobs.write_run_page"):
         run_together(configs)
 
@@ -174,7 +176,9 @@ def test_fused_jobs_stop_at_their_own_steps_and_equal_their_solo_runs(ranks, eng
     assert len(set(ends)) == 3
     for length in (f"train.max_steps={ends[0] + 1}", ""):
         lead(
-            ranks, without_pages, [job(f"{each} engine={engine} {length}", f"fused/{k}") for k, each in enumerate(jobs)]
+            ranks,
+            run_without_pages,
+            [job(f"{each} engine={engine} {length}", f"fused/{k}") for k, each in enumerate(jobs)],
         )
     for k, solo in enumerate(alone):
         fused = summary(f"fused/{k}")
@@ -191,7 +195,7 @@ def test_a_job_that_has_stopped_takes_no_more_turns():
     shared = f"{PATIENT.replace('.Net', '.Counts')} train.epochs=4 train.log_every=1"
     jobs = [f"{shared} optimizer.lr=0 train.patience=1", f"{shared} train.patience=3"]
     with mock.patch.object(PlainEngine, "step", autospec=True, side_effect=PlainEngine.step) as step:
-        without_pages([job(each, f"fused/{k}") for k, each in enumerate(jobs)])
+        run_without_pages([job(each, f"fused/{k}") for k, each in enumerate(jobs)])
     assert [summary(f"fused/{k}")[key] for k in range(2) for key in ("engine", "steps")] == [
         "in_turn",
         6,

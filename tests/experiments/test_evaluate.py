@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import MLP, VIT, custom, run
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 def scores(command, arguments):
     status, output = command(f"evaluate run=run output=scores.json accelerator=cpu {arguments}")

@@ -26,6 +26,8 @@ from tests.experiments.tuning_code import Net
 from tests.ranks import on_each
 from tests.support import MLP, TINY_DATA, config, distance, parity, run, same_bits, training, updates, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CODE = "tests.experiments.tuning_code"
 NET = f"data=custom data._target_={CODE}.rare model=custom model._target_={CODE}.Net train.batch_size=12"
 GROUPS = "optimizer.groups=[{match:*,lr_scale:0.1},{match:head,lr_scale:1},{match:*.bias,weight_decay:0}]"

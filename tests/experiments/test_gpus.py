@@ -13,6 +13,8 @@ from lockstep.launch.dist_env import DistEnv
 from lockstep.launch.group import share_gpus
 from tests.support import MLP, config
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 @pytest.fixture
 def device_of(monkeypatch):

@@ -17,18 +17,14 @@ from lockstep.experiments.running import jobs
 from tests.lockstep.runs.kills import call_and_kill, hurried
 from tests.support import MLP, distance, rows, run, same_bits, summary, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 # 4 steps in an epoch, so the rungs of 9 settings are after 4 and 12 steps.
 JOB = f"{MLP} model.dropout=0.1 data.val_fraction=0.2 metric=loss schedule=cosine train.epochs=9"
 SWEEP = f"train -m accelerator=cpu {JOB}"
 GRID = "optimizer.lr=0.003,0.1,0.03 optimizer.momentum=0,0.9,0.5"
 HALVING = f"{SWEEP} search=halving output_dir=out"
 ON_DIGITS = "train -m accelerator=cpu data=digits data.val_fraction=0.2 train.epochs=1 search=halving output_dir=out"
-
-
-@pytest.fixture
-def no_pages():
-    with mock.patch("lockstep.report.pages._write"):
-        yield
 
 
 def table(folder="out"):
@@ -52,6 +48,7 @@ def halved(folder, jobs, seeds=1, rungs=(4, 12), end=36):
     return [stops[job - job % seeds] for job in range(jobs)]
 
 
+@pytest.mark.pages
 def test_the_worst_settings_stop_with_all_their_seeds_and_the_stacks_shrink(command):
     grid = "launcher=fused launcher.max_jobs=10 " + GRID + " seed=0,1"
     with mock.patch("lockstep.report.pages._write"):
@@ -68,7 +65,7 @@ def test_the_worst_settings_stop_with_all_their_seeds_and_the_stacks_shrink(comm
     assert "A search stopped it at 1/9 of its length" in command(f"report run=out/{steps().index(4)}")[1]
 
 
-def test_a_survivor_is_its_solo_run_and_a_stopped_job_can_become_it(command, no_pages):
+def test_a_survivor_is_its_solo_run_and_a_stopped_job_can_become_it(command):
     rest = "train.ema=0.5 train.min_accuracy=0 train.max_steps=34"  # so the rung is between two validations
     rates = ["0.003", "0.1", "0.03"]
     assert command(f"{HALVING} {rest} optimizer.lr={','.join(rates)}")[0] == 0
@@ -82,19 +79,19 @@ def test_a_survivor_is_its_solo_run_and_a_stopped_job_can_become_it(command, no_
         assert [row for row in rows(f"out/{job}") if row["step"] != 11] == [r for r in rows(rate) if r["step"] != 11]
 
 
-def test_the_gate_judges_only_the_survivors_and_lengths_may_differ(command, no_pages):
+def test_the_gate_judges_only_the_survivors_and_lengths_may_differ(command):
     status, _ = command(f"{HALVING.replace('epochs=9', 'epochs=18,9,3')} train.min_accuracy=1")
     assert (status, sorted(row["status"] for row in table())) == (1, ["failed", "stopped", "stopped"])
     for row, length in zip(table(), (72, 36, 12), strict=True):
         assert int(row["steps"]) == (length if row["status"] == "failed" else length // 3)
 
 
-def test_a_higher_accuracy_wins_and_a_diverged_job_drops_out(command, no_pages):
+def test_a_higher_accuracy_wins_and_a_diverged_job_drops_out(command):
     status, _ = command(f"{ON_DIGITS} launcher=fused optimizer.lr=1e-9,1e30,0.1")
     assert (status, [row["status"] for row in table()]) == (1, ["stopped", "diverged", "finished"])
 
 
-def test_added_settings_compete_with_the_recorded_scores(command, no_pages):
+def test_added_settings_compete_with_the_recorded_scores(command):
     arguments = f"{HALVING} launcher=fused search.rungs=1"
     assert command(f"{arguments} optimizer.lr=0.003,0.1,0.03")[0] == 0
     before = steps()
@@ -107,7 +104,7 @@ def test_added_settings_compete_with_the_recorded_scores(command, no_pages):
         assert (status, message in output, steps()) == (2, True, [*before, 36])
 
 
-def test_jobs_that_a_failure_kept_from_a_rung_get_their_turn(command, no_pages):
+def test_jobs_that_a_failure_kept_from_a_rung_get_their_turn(command):
     def failing(configs):
         if configs[0].optimizer.lr == 0.1:
             raise MemoryError
@@ -138,7 +135,7 @@ def test_mistakes(command, arguments, message):
 
 
 @pytest.mark.slow
-def test_optuna_is_told_which_trials_were_pruned_and_resumes(command, no_pages):
+def test_optuna_is_told_which_trials_were_pruned_and_resumes(command):
     arguments = f"{SWEEP} launcher=fused search=optuna search.rungs=2 search.batch=6 output_dir=out"
     arguments += " optimizer.lr=tag(log,interval(1e-3,1))"
     assert command(f"{arguments} search.trials=12")[0] == 0
@@ -156,7 +153,7 @@ def test_optuna_is_told_which_trials_were_pruned_and_resumes(command, no_pages):
     "launcher",
     ["hydra/launcher=joblib hydra.launcher.n_jobs=1", "launcher=slurm launcher.wait=true"],
 )
-def test_other_launchers_decide_alike(command, no_pages, launcher, request):
+def test_other_launchers_decide_alike(command, launcher, request):
     if "slurm" in launcher:
         request.getfixturevalue("cluster")
     grid = "optimizer.lr=0.003,0.1"

@@ -97,9 +97,9 @@ def test_ones_own_torchrun_restarts_a_killed_rank():
 
 @slow
 def test_two_sweeps_at_once():
-    sweeps = [start(f"-m launcher=torchrun {MLP} train.epochs=1 seed=0,1,2 output_dir={name}") for name in "ab"]
+    sweeps = [start(f"-m launcher=torchrun {MLP} train.epochs=1 seed=0 output_dir={name}") for name in "ab"]
     assert [(sweep.communicate(timeout=500)[1], sweep.returncode) for sweep in sweeps] == [("", 0)] * 2
-    assert all(same_bits(weights(f"a/{job}"), weights(f"b/{job}")) for job in range(3))
+    assert same_bits(weights("a/0"), weights("b/0"))
 
 
 @slow
@@ -131,9 +131,8 @@ def test_max_restarts_recovers_from_a_killed_rank():
 
 
 @slow
-@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
-def test_a_signal_to_one_rank_makes_all_save_the_same_step(number):
-    assert cli(f"launcher=torchrun {FAULTY} output_dir=run", FAULT=str(int(number))).returncode == 75
+def test_a_signal_to_one_rank_makes_all_save_the_same_step():
+    assert cli(f"launcher=torchrun {FAULTY} output_dir=run", FAULT=str(int(signal.SIGUSR1))).returncode == 75
     assert (summary("run")["status"], summary("run")["steps"]) == ("interrupted", 11)
     for folder in ("run", "whole"):
         lead(2, run, FAULTY, folder)

@@ -39,6 +39,8 @@ from tests.support import (
     weights,
 )
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 OWN = "tests.experiments.test_loaders"
 
 
@@ -237,6 +239,7 @@ def test_it_makes_the_update_of_the_plain_loop(name, ranks, further):
     assert distance(ours, theirs) < 1e-5
 
 
+@pytest.mark.pages
 def test_a_loaders_test_set_is_scored_as_by_hand(command):
     found = run(f"{overrides_of('text')} train.max_steps=8", page=True)["test"]
     inputs, labels = pad(sentences(False))
@@ -248,6 +251,7 @@ def test_a_loaders_test_set_is_scored_as_by_hand(command):
 
 
 @pytest.mark.parametrize(("ranks", "further"), [(1, "train.accumulate=2"), (2, "")])
+@pytest.mark.pages
 def test_further_numbers_are_logged_scored_and_plotted(ranks, further):
     found = lead(ranks, run, f"{overrides_of('vae')} {further} train.max_steps=4 train.log_every=1", "run", ranks == 1)
     first = elbo(by_hand("vae", 0)[1], next(iter(noisy_points(True))))
@@ -278,6 +282,7 @@ def test_a_models_own_further_numbers_are_kept():
 
 
 @pytest.mark.parametrize("further", ["", "ensemble.size=2 train.accumulate=2", "precision=bf16", "precision=fp8"])
+@pytest.mark.pages
 def test_an_objective_on_built_in_data_equals_the_task(further):
     overrides = f"{MLP} train.epochs=1 {further}"
     task, objective = run(overrides, "task"), run(f"{overrides} objective._target_={OWN}.with_accuracy", page=True)
@@ -382,7 +387,6 @@ def wide_tagger():
     return Transposed(nn.Embedding(50, 32), nn.Linear(32, 3))
 
 
-@pytest.mark.usefixtures("without_pages")
 def test_a_verdict_and_a_fused_sweep_take_a_loader(command):
     overrides = f"{own('bag', 'sentences')} data.collate={OWN}.pad train.batch_size=8 train.epochs=2 accelerator=cpu"
     verdict = "verdict.parallel=false verdict.max_seeds=3 verdict.margin=0.01 launcher=fused"
@@ -436,7 +440,6 @@ def scaled(model, batch, factor):
     return factor * classifying(model, batch)
 
 
-@pytest.mark.usefixtures("without_pages")
 def test_a_verdict_compares_no_other_objective_and_no_key_that_a_loader_ignores(command):
     verdict = "verdict accelerator=cpu verdict.parallel=false verdict.max_seeds=3 train.epochs=1"
     status, said = command(f"{verdict} {own('bag', 'text', 'scaled')} +objective.factor=1,0.5")

@@ -13,6 +13,8 @@ from PIL import Image
 from lockstep.core.errors import UserError, machine_errors
 from tests.support import MLP, ROOT, run, summary
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 QUIET = f"{MLP} accelerator=cpu"
 PRINTS = """
 import sys
@@ -30,11 +32,6 @@ def work():
 
 cli.run(work)
 """
-
-
-@pytest.fixture(autouse=True)
-def without_pages(monkeypatch):
-    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from lockstep import UserError
 from tests import texts
 from tests.support import distance, rows, run, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 MOODS = ["Sad", "Calm", "Glad"]
 TEXT = "model=hf model.name=model data=text data.context=64 data.path="

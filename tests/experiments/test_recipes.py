@@ -12,6 +12,8 @@ from lockstep.migration.configs import upgrade_config
 from tests.support import TINY_DATA, config, distance, run, same_bits, training, updates, weights
 from tests.texts import write
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CNN = f"{TINY_DATA} model.channels=[8,8] train.epochs=2"
 GPT = "data=text data.path=text.txt data.context=12 model.width=12 model.depth=1 train.batch_size=4"
 SPEEDRUN = f"experiment=cifar_speedrun {CNN}"

@@ -13,6 +13,8 @@ from lockstep.core.errors import UserError
 from lockstep.launch import slurm
 from tests.support import MLP, ROOT, TINY_DATA, cli, run, same_bits, summary, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 TABLE = "data=csv data.path=table.csv data.target=y train.epochs=1 accelerator=cpu"
 SECRET = "hf_0123456789abcdefghij"
 REMOTE = f"""
@@ -35,6 +37,7 @@ def holding(text, folder):
     return [str(file) for file, content in contents(folder).items() if text.encode() in content]
 
 
+@pytest.mark.pages
 def test_an_output_replaces_only_what_the_command_wrote(command):
     Path("table.csv").write_text("a,y\n" + "".join(f"{i * 37 % 101 / 7},{i % 2}\n" for i in range(40)))
     Path("new.csv").write_text("a\n1\n")
@@ -147,6 +150,7 @@ def test_an_exported_model_has_no_source_and_no_paths(command, output):
 @pytest.mark.parametrize(
     "start", [["-m", "experiments.report"], ["-P", "-c", "import lockstep.experiments.cli as c; c.main()", "report"]]
 )
+@pytest.mark.pages
 def test_a_report_runs_no_code_of_the_folder_and_writes_through_no_link(start):
     run(f"{MLP} train.epochs=1")
     Path("run/jinja2.py").write_text("open('../ran', 'w')")
@@ -217,6 +221,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
 @pytest.mark.parametrize(
     "text", ["a: " + "[" * 5000 + "]" * 5000, ALIASES, "a: &a [*a]"], ids=["deep", "wide", "cycle"]
 )
+@pytest.mark.pages
 def test_absurd_yaml_is_refused_with_the_limit(command, text):
     Path("configs/experiment").mkdir(parents=True)
     Path("configs/experiment/absurd.yaml").write_text(f"# @package _global_\n{text}")

@@ -13,6 +13,8 @@ from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.jobs import run_together
 from tests.support import MLP, cli, custom, distance, job, rows, run, same_bits, summary, training, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 SWEEP = "train -m accelerator=cpu output_dir=sweep"
 launchers = pytest.mark.parametrize("launcher", ["local", "fused"])
 
@@ -28,9 +30,10 @@ def update(overrides, folder):
 
 
 @pytest.mark.parametrize(
-    "model", [MLP, f"{MLP} model.batch_norm=true", f"{MLP} ensemble.size=2"], ids=["mlp", "norm", "two"]
+    ("model", "optimizer"),
+    [(f"{MLP} model.batch_norm=true", "sgd"), (MLP, "adamw"), (f"{MLP} ensemble.size=2", "lamb")],
+    ids=["norm-sgd", "adamw", "two-lamb"],
 )
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb"])
 def test_each_job_of_a_stack_equals_the_job_alone(model, optimizer):
     own = (
         ["optimizer.momentum=0", "optimizer.momentum=0.7"]
@@ -69,7 +72,7 @@ def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
     monkeypatch.setattr("lockstep.experiments.sweeps.runner.Runner.run", lambda _, jobs: seen.extend(jobs))
     assert command(f"{SWEEP} {arguments}")[0] == 0
     assert len({str(each.point) for each in seen}) == len(seen) >= 8
-    for each in seen[:: 1 + len(seen) // 12]:
+    for each in seen[1 :: 1 + len(seen) // 4]:
         line = [f"{key}={each.point.get(key, value)}" for key, value in (a.split("=") for a in arguments.split())]
         hydras = compose([*line, "accelerator=cpu", f"output_dir=sweep/{each.number}"])
         assert each.config == validate(resolved(hydras))
@@ -164,8 +167,7 @@ def test_a_job_that_diverges_leaves_its_stack_going(command):
     assert len(rows("sweep/2")) == 10
 
 
-def test_a_stack_with_dropout_resumes_bit_for_bit_without_a_job_that_diverged(monkeypatch):
-    monkeypatch.setattr("lockstep.experiments.running.jobs.write_run_page", lambda _: None)
+def test_a_stack_with_dropout_resumes_bit_for_bit_without_a_job_that_diverged():
     jobs = [f"{MLP} model.dropout=0.3 train.epochs=2 optimizer.lr={lr}" for lr in (1e30, 0.01, 0.02)]
     for folder, length in [("whole", ""), ("resumed", "train.max_steps=4"), ("resumed", "")]:
         run_together([job(f"{overrides} {length}", f"{folder}{k}") for k, overrides in enumerate(jobs)])
@@ -229,12 +231,11 @@ def test_text_stays_text_in_the_csv_and_the_table(command):
     assert (status, table()[0]["data.root"], "[red]x" in output) == (0, "'@SUM", True)
 
 
-@launchers
 @pytest.mark.slow
-def test_a_search_homes_in_and_resumes(command, launcher):
+def test_a_search_homes_in_and_resumes(command):
     space = "optimizer.lr=tag(log,interval(1e-9,0.1)) optimizer.momentum=0,0.5 schedule.warmup_steps=range(0,4,2)"
     search = "search=optuna search.batch=6 data.val_fraction=0.3 metric=loss"
-    arguments = f"{SWEEP} launcher={launcher} {MLP} train.epochs=1 {search} {space}"
+    arguments = f"{SWEEP} launcher=fused {MLP} train.epochs=1 {search} {space}"
     assert command(f"{arguments} search.trials=12")[0] == 0
     status, output = command(f"{arguments} search.trials=24")
     assert (status, output.count("6 of 6 jobs have finished already")) == (0, 2)

@@ -14,13 +14,9 @@ from lockstep.experiments.sweeps import grid
 from lockstep.runs.folder import RunFolder
 from tests.support import MLP, ROOT, custom, summary
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 SWEEP = f"train -m accelerator=cpu output_dir=sweep {MLP} train.epochs=1"
-
-
-@pytest.fixture(autouse=True)
-def without_pages(monkeypatch):
-    monkeypatch.setattr("lockstep.experiments.running.jobs.write_run_page", lambda _: None)
-    monkeypatch.setattr("lockstep.experiments.sweeps.tabulation.write_sweep_page", lambda *_: None)
 
 
 def columns(*names):

@@ -15,6 +15,8 @@ from tests import texts
 from tests.support import config, distance, run, same_bits, summary, training, weights
 from tests.texts import CHARACTERS, TEXT, llama_folder, reviews, write
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 DATA = "data=text data.path=text.txt data.context=12"
 GPT = f"model=gpt model.width=16 model.depth=1 model.heads=2 {DATA} train.batch_size=16"
 LLAMA = f"model=hf model.name=llama {DATA} optimizer.lr=0.01"
@@ -55,6 +57,7 @@ def test_a_resumed_run_ends_with_the_same_bits_and_a_changed_text_is_refused():
     assert same_bits(weights("run"), weights("unbroken"))
 
 
+@pytest.mark.pages
 def test_a_fused_job_equals_its_solo_run(command):
     assert command(f"train -m launcher=fused {GPT} seed=0,1 output_dir=sweep")[0] == 0
     solo = run(f"{GPT} seed=1")
@@ -68,6 +71,7 @@ def test_a_fused_job_equals_its_solo_run(command):
     assert "Confusion" not in page
 
 
+@pytest.mark.pages
 def test_generated_text_stays_text_on_the_page():
     write("<script>" * 200)
     assert "<script>" in run(f"{GPT} train.max_steps=0", page=True)["sample"]["prompt"]

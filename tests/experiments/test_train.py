@@ -49,9 +49,9 @@ def test_the_entry_point_returns_its_metric():
     ("overrides", "message"), [("train.min_accuracy=1 train.max_steps=1", "below"), ("optimizer.lr=1e30", "Diverged")]
 )
 @pytest.mark.slow
-def test_a_run_that_fails_exits_1(overrides, message):
-    result = cli(f"{MLP} {overrides}")
-    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+def test_a_run_that_fails_exits_1(command, without_pages, overrides, message):
+    status, said = command(f"train accelerator=cpu {MLP} {overrides}")
+    assert (status, message in said, "Traceback" in said) == (1, True, False)
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from lockstep.training.recorder import Recorder
 from tests.support import MLP, TINY_DATA, custom, run, same_bits
 from tests.test_stored_formats import restore
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CODE = f"{TINY_DATA} model=custom model._target_=tests.experiments.users_code"
 LAYOUT = "experiment=ipu_replication model.columns=8 data.inputs=[{kind:feature,shape:[4]}] train.epochs=9"
 

@@ -35,6 +35,8 @@ from tests.support import (
     weights,
 )
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CODE = "tests.experiments.users_code"
 IMBALANCED = f"data=custom data._target_={CODE}.Imbalanced model=mlp train.batch_size=32"
 SENTENCES = f"data=custom data._target_={CODE}.Sentences model=custom model._target_={CODE}.Pooled train.epochs=2"

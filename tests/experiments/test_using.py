@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 from lockstep.experiments.using import exporting
 from tests.support import MLP, ROOT, TINY_DATA, VIT, run, summary, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 CLASSES = ["<script>", "=1+1", "plain"]
 TABLE = "data=csv data.path=train.csv data.test_path=test.csv train.epochs=3 optimizer=adam optimizer.lr=0.02"
 FOLDER = "data=folder data.path=photos data.shape=[3,4,6] train.epochs=2"

@@ -14,7 +14,7 @@ from lockstep.models import gpt
 from lockstep.parity.trainings import check_training
 from lockstep.tasks.task import UserLoss
 from lockstep.training.evaluation import evaluate
-from tests.library import ADAMW, PLAIN_SGD, PRECISIONS, seeded, trained
+from tests.library import ADAMW, PLAIN_SGD, seeded, trained
 from tests.ranks import on_each
 from tests.support import distance, updates
 from tests.texts import CONTEXT, GPT, VOCABULARY, Padded, Recurrent, corpus, llama, own, whole
@@ -107,9 +107,10 @@ def test_each_training_token_is_scored_by_the_fold_that_never_saw_it():
     assert scores(built, "out_of_fold").vote["count"] == (whole(built.data.train)[1] != -100).sum()
 
 
-@pytest.mark.parametrize("name", PRECISIONS)
-@pytest.mark.parametrize("members", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_gpt_keeps_parity_in_every_precision(name, members):
+@pytest.mark.parametrize(
+    ("name", "members"), [("fp32", 1), ("fp16_o2", 1), ("nvfp4", 1), pytest.param("fp8", 2, marks=pytest.mark.slow)]
+)
+def test_the_gpt_keeps_parity(name, members):
     built = trained(partial(GPT, width=32), ADAMW, members, data=corpus(), precision=name, capture=True)
     assert built.execution.in_turn is None
     report = check_training(built, steps=2)

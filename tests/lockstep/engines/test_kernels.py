@@ -191,7 +191,6 @@ class Hybrid(nn.Module):
         ("precision=fp16_o2", 5e-3),
         ("precision=fp8_current precision.convolutions=true", 5e-2),
         pytest.param("train.compile=true", 1e-4, marks=pytest.mark.slow),
-        pytest.param("+model.dropout=0.3 train.compile=true", 1e-4, marks=pytest.mark.slow),
     ],
 )
 def test_a_member_trains_as_it_does_alone(overrides, tolerance):

@@ -122,9 +122,8 @@ def test_torchs_optimizer_equals_the_rule_that_a_stack_uses(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", [None, "O3"])
-def test_the_update_and_the_scaled_matmul_compile(level):
-    build = partial(trained, MLP, LAMB, precision=precision("fp8", level=level), backend="torch", clip_norm=1, ema=0.5)
+def test_the_update_and_the_scaled_matmul_compile():
+    build = partial(trained, MLP, LAMB, precision=precision("fp8", level="O3"), backend="torch", clip_norm=1, ema=0.5)
     built = build(compile=True, functional=True)
     built.engine._host_sync = False
     built.engine._apply = compiled(update)

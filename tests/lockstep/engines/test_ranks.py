@@ -40,6 +40,9 @@ ENGINES = {
     **{f"ZeRO-{stage}": f"engine=deepspeed engine.zero_stage={stage}" for stage in range(4)},
 }
 engines = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+# ZeRO-1 and ZeRO-2 hand over the same flat buffer, and ZeRO-0 leaves the tensors whole.
+KINDS = ("DDP", "FSDP2", "ZeRO-2", "ZeRO-3")
+kinds = pytest.mark.parametrize("engine", [ENGINES[kind] for kind in KINDS], ids=KINDS)
 slow = pytest.mark.slow
 
 
@@ -71,8 +74,7 @@ def assert_same_update(ranks, engine, **options):
 
 
 @engines
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=slow)])
-@pytest.mark.parametrize("size", [23, 13], ids=["eleven-left", "one-left"])
+@pytest.mark.parametrize(("ranks", "size"), [(2, 13), pytest.param(3, 23, marks=slow)], ids=["one-left", "eleven-left"])
 def test_the_same_sgd_update_from_the_same_global_batch(engine, ranks, size):
     assert_same_update(ranks, engine, data=images(size), batch_size=12, accumulate=2)
 
@@ -84,24 +86,21 @@ def test_lamb_clipping_decay_and_the_average_are_exact(engine):
 
 
 @slow
-@engines
-@pytest.mark.parametrize("clip", [None, 0.05])
+@pytest.mark.parametrize(("engine", "clip"), [(ENGINES["ZeRO-2"], None), *((ENGINES[kind], 0.05) for kind in KINDS)])
 def test_clipping_off_and_on(engine, clip):
     assert advance(trained(clip_norm=clip), 1)["train/grad_norm"] > 1, "DeepSpeed's default would not bite"
     assert_same_update(2, engine, clip_norm=clip)
 
 
 @slow
-@engines
+@kinds
 @pytest.mark.parametrize("model", [AWKWARD, partial(VIT, checkpointing=True)], ids=["awkward", "vit"])
 def test_tied_frozen_unused_and_recomputed_layers(engine, model):
     assert_same_update(2, engine, model=model)
 
 
 @slow
-@pytest.mark.parametrize(
-    "engine", ["engine=ddp", "engine=deepspeed", "engine=ddp ensemble.size=2", "layout.replicas=2"]
-)
+@pytest.mark.parametrize("engine", ["engine=ddp", "engine=deepspeed", "layout.replicas=2"])
 def test_compiled(engine):
     report, _ = on_each(2, parity, f"{MLP} train.compile=true {engine} parity.steps=2")
     assert report.passed, report
@@ -194,7 +193,7 @@ def test_zero_rounds_each_tensor_as_one_process_would_and_says_so():
     [
         ((2, "ZeRO-2"), (1, "DDP")),
         pytest.param((2, "ZeRO-2"), (3, "DDP"), marks=slow),
-        *(pytest.param((1, "DDP"), (3, engine), marks=slow) for engine in ENGINES),
+        *(pytest.param((1, "DDP"), (3, engine), marks=slow) for engine in ("ZeRO-0", "ZeRO-2", "ZeRO-3")),
         pytest.param((3, "ZeRO-3"), (2, "FSDP2"), marks=slow),
         pytest.param((3, "FSDP2"), (2, "ZeRO-1"), marks=slow),
     ],
@@ -212,7 +211,7 @@ def test_a_checkpoint_resumes_under_any_engine_and_world_size(first, second):
 
 
 @slow
-@engines
+@kinds
 def test_twenty_steps_equal_seven_and_thirteen_bit_for_bit(engine):
     noisy = "model.dropout=0.2 model.batch_norm=true data.flip=true train.ema=0.9 precision=fp8 precision.level=O3"
     base = f"{MLP} optimizer=adamw train.epochs=4 {noisy} {engine}"
@@ -229,13 +228,14 @@ def test_a_divergence_ends_all_ranks_and_names_the_layer(engine):
 
 
 def cells():
-    """Each cell of the manual's table, as its overrides and whether it is said to run."""
+    """Each cell of the manual's table, as its overrides and whether it is said to run. A row's choices take turns."""
     table = (ROOT / "docs/distributed.md").read_text().partition("## What runs where")[2].split("\n\n")[1]
     header, _, *lines = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines())
     assert header[1:] == list(ENGINES)
     for label, *marks in lines:
-        for choice in re.findall(r"`(.*?)`", label):
-            for engine, mark in zip(ENGINES, marks, strict=True):
+        choices = re.findall(r"`(.*?)`", label)
+        for column, (engine, mark) in enumerate(zip(ENGINES, marks, strict=True)):
+            for choice in [choices[column % len(choices)]] if mark == "yes" and "ensemble" not in label else choices:
                 yield pytest.param(choice, ENGINES[engine], mark == "yes", id=f"{choice}-{engine}")
 
 

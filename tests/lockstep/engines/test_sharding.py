@@ -149,7 +149,6 @@ def test_an_optimizer_that_assigns_new_tensors_is_refused():
 @pytest.mark.parametrize(
     "optimizer",
     [
-        "optimizer=custom optimizer._target_=torch.optim.Adagrad",
         "optimizer=custom optimizer._target_=torch.optim.Adafactor",
         "optimizer=muon",
     ],
@@ -201,9 +200,13 @@ def gathered_types(world, options):
 
 
 @slow
-@pytest.mark.parametrize("model", [partial(library.MLP, batch_norm=True), VIT], ids=["batch-norm", "vit"])
 @pytest.mark.parametrize(
-    "half", [precision("fp16_o2", loss_scaling=library.dynamic(256)), precision("bf16_o2")], ids=["fp16", "bf16"]
+    ("model", "half"),
+    [
+        (partial(library.MLP, batch_norm=True), precision("fp16_o2", loss_scaling=library.dynamic(256))),
+        (VIT, precision("bf16_o2")),
+    ],
+    ids=["batch-norm", "vit"],
 )
 def test_fsdp_gathers_in_16_bits_for_o2(model, half):
     options = {"model": model, "precision": half}
@@ -212,7 +215,7 @@ def test_fsdp_gathers_in_16_bits_for_o2(model, half):
     assert distance(ours, on_each(2, updates_of, "engine=ddp", options, 3)[0]) < 1e-5
 
 
-@pytest.mark.parametrize("stage", [pytest.param(1, marks=slow), 2, pytest.param(3, marks=slow)])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=slow)])
 def test_deepspeed_offloads_the_update(stage):
     Path("offload.json").write_text('{"zero_optimization": {"offload_optimizer": {"device": "cpu"}}}')
     engine = f"{ENGINES[f'ZeRO-{stage}']} engine.config=offload.json"

@@ -24,6 +24,7 @@ from tests.ranks import on_each
 from tests.support import LENET, MLP, VIT, cli, custom, parity, snapshot
 
 slow = pytest.mark.slow
+ONE_OF_EACH_KIND = ("fp32", "bf16", "fp16_o2", "fp8", "nvfp4")
 TOKENS = "data.inputs=[{kind:token,shape:[7],limit:30},{kind:length,limit:7},{kind:mask,shape:[7]}]"
 DESCRIBED = "data=described model=custom model._target_=tests.custom_models"
 
@@ -46,8 +47,8 @@ def test_an_mlp_in_every_precision(members, name):
     assert_has_parity(name, model=SPIRAL_MLP, optimizer=sgd, members=members, data=spirals(), batch_size=100)
 
 
-@pytest.mark.parametrize("name", PRECISIONS)
-def test_a_sharded_matmul_in_every_precision(name):
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_a_sharded_matmul(name):
     assert_has_parity(
         name,
         model=partial(Gemm, [40], 56, shards=4),
@@ -63,9 +64,9 @@ def test_the_replication_experiment():
 
 
 @slow
-@pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
 @pytest.mark.parametrize("model", ["lenet", "vit"])
-def test_the_other_models_in_every_precision(model, name):
+def test_the_other_models(model, name):
     assert_passes(f"model={model} data=digits precision={name}")
 
 

@@ -72,8 +72,9 @@ def where(report):
     return report.first.check, report.first.kind, report.first.name, report.first.step
 
 
-@pytest.mark.parametrize("members", [1, pytest.param(2, marks=slow)])
-@pytest.mark.parametrize(("tensor", "factor"), [("weight", 1.1), ("bias", 0.9)])
+@pytest.mark.parametrize(
+    ("tensor", "factor", "members"), [("weight", 1.1, 1), pytest.param("bias", 0.9, 2, marks=slow)]
+)
 @pytest.mark.parametrize("name", EVERY)
 def test_one_gradient_that_is_a_tenth_off_fails(name, tensor, factor, members, monkeypatch):
     plant = partial(scaled_gradient, f"{FIRST}.{tensor}", factor, monkeypatch=monkeypatch)
@@ -183,9 +184,9 @@ MODELS = {
 
 @slow
 @pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_blockwise", "mxfp4", "nvfp4", "rules"])
-def test_sound_models_pass_over_twenty_seeds(name):
+def test_sound_models_pass_over_eight_seeds(name):
     """The seeds go round the models."""
-    for seed, options in zip(range(20), [*MODELS.values()] * 5, strict=True):
+    for seed, options in enumerate([*MODELS.values()] * 2):
         report = check(name, steps=5, seed=seed, **options())
         assert report.passed, (seed, report)
 

@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from lockstep import Ensemble, precision, quantize
 from tests.support import LENET, MLP, TINY_DATA, VIT, run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 STEP = "precision=mxfp8 train.max_steps=1"
 ROUTED = f"{TINY_DATA} model=custom model._target_=tests.lockstep.precision.test_coverage.Routed {STEP}"
 

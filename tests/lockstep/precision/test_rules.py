@@ -11,6 +11,8 @@ from tests import support
 from tests.library import AWKWARD, LENET, MLP, PLAIN_SGD, precision, trained
 from tests.support import advance, distance, run, same_bits, snapshot, summary, updates, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 SWITCH = "precision=nvfp4 precision.rules=[{layers:head,precision:fp8},{precision:fp32,passes:[forward],from_step:4}]"
 
 

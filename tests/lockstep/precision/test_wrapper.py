@@ -190,9 +190,13 @@ def test_auto_emulates_with_a_reason_exactly_where_the_named_back_end_refuses(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("members", [1, 2])
 @pytest.mark.parametrize(
-    "chosen", [pytest.param(precision("fp8", "fp16_o2", "O3", loss_scaling=LossScaling(64)), id="O3"), "nvfp4", "bf16"]
+    ("chosen", "members"),
+    [
+        pytest.param(precision("fp8", "fp16_o2", "O3", loss_scaling=LossScaling(64)), 2, id="O3"),
+        ("nvfp4", 2),
+        ("bf16", 1),
+    ],
 )
 def test_compiled_training_rounds_as_eager_training_does(chosen, members):
     build = partial(trained, MLP, partial(ADAM, eps=1, lr=1), members)

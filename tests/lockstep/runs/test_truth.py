@@ -22,6 +22,8 @@ from tests.lockstep.runs.test_resume import SHORT, contents
 from tests.ranks import on_each
 from tests.support import MLP, distance, job, run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 TABLE = "data=csv data.target=y model=mlp model.hidden=[4] train.epochs=2"
 
 
@@ -183,6 +185,7 @@ def test_an_unreadable_checkpoint_falls_back_to_the_one_before():
     assert "Resuming after step 10" in Path("run/train.log").read_text()
 
 
+@pytest.mark.pages
 def test_a_killed_run_is_reported_at_its_checkpoint_and_a_live_one_as_running(command, monkeypatch):
     def look(recorder, step):
         seen.append(Outcome.read(Path("run")).summary)
