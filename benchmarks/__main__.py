@@ -26,6 +26,7 @@ NAMES = (
     "vit",
     "gpt",
     "quantize",
+    "experts",
     "verdict",
     "sensitivity",
     "compilation",
