@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.errors import UserError
-from lockstep.engines.seeding import generators_preserved
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import seed_host
 from lockstep.modules.tensors import preserved
 from lockstep.precision.coverage import LayerPass

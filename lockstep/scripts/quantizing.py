@@ -86,7 +86,7 @@ class _Quantizer:
             self._measuring.close()
         self._eager.close()
         found, self._eager, self._health = self._health, None, None
-        precision = {"layers": [*found.layers], **found.measured.summary()}
+        precision = {"layers": [*found.layers], **found.measured.summary(), "rerouted": found.rerouted}
         report(self._settings, step=self._measured_from, precision=precision)
         if self._trained.has_new:
             self._measure_next_step()

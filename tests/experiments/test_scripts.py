@@ -306,6 +306,6 @@ def test_a_sweep_and_a_verdict_of_scripts_under_slurm(cluster, command):
     status, said = command(f"train -m {keys} -- {PYTHON} noisy.py {{x}}")
     assert (status, summary("sweep/0")["test"]["loss"]) == (1, pytest.approx(2, rel=0.01)), said
     assert re.search(r"job 1 .* failed: .*\n(.*\n)*.*could not convert", said), said
-    keys = "launcher=slurm +script.x=1,2 script.score=score script.parallel=2 output_dir=v"
+    keys = "launcher=slurm launcher.wait=true +script.x=1,2 script.score=score script.parallel=6 output_dir=v"
     status, said = command(f"verdict {keys} -- {PYTHON} noisy.py {{x}}")
     assert (status, candidates("v")[0]["outcome"], candidates("v")[0]["gap"]) == (1, "worse", pytest.approx(1)), said

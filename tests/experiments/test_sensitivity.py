@@ -88,6 +88,17 @@ def test_a_deeper_model_takes_no_more_passes_and_its_plan_is_what_quantize_does(
     assert 0.7 <= health.coverage == pytest.approx(plan.coverage)
 
 
+def test_further_arguments_reach_quantize_so_that_attention_is_ranked_and_planned():
+    torch.manual_seed(0)
+    model, batch = nn.TransformerEncoderLayer(32, 1, 32, batch_first=True), torch.randn(2, 32, 32)
+    plan = sensitivity(model, lambda model, x: F.mse_loss(model(x), x), [batch], "mxfp8", attention=True)
+    products = [layer for layer in plan.layers if "sdpa" in layer.name]
+    assert (len(products), all(all(layer.passes.values()) for layer in products)) == (2, True)
+    with precision.health(quantize(model, **plan.arguments)) as health:
+        F.mse_loss(model(batch), batch).backward()
+    assert health.coverage == pytest.approx(plan.coverage)
+
+
 def test_the_model_its_gradients_and_the_generator_are_left_as_they_were():
     model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Dropout(), nn.Linear(32, 32)).eval()
     model[0].requires_grad_(False)

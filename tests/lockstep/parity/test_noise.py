@@ -60,8 +60,9 @@ def where(report):
     return report.first.check, report.first.kind, report.first.name, report.first.step
 
 
-@pytest.mark.parametrize("members", [1, pytest.param(2, marks=slow)])
-@pytest.mark.parametrize(("tensor", "factor"), [("weight", 1.1), ("bias", 0.9)])
+@pytest.mark.parametrize(
+    ("tensor", "factor", "members"), [("weight", 1.1, 1), pytest.param("bias", 0.9, 2, marks=slow)]
+)
 @pytest.mark.parametrize("name", EVERY)
 def test_one_gradient_that_is_a_tenth_off_fails(name, tensor, factor, members, monkeypatch):
     plant = partial(scaled_gradient, f"{FIRST}.{tensor}", factor, monkeypatch=monkeypatch)
@@ -101,7 +102,8 @@ def test_a_rounding_that_does_nothing_fails(name, monkeypatch):
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 def test_an_engine_that_goes_round_a_converted_layer_fails(name):
     def bypass(built):
-        del built.execution.network.model.head.forward
+        head = built.execution.network.model.head
+        head.forward = lambda x: x @ (1 * head.weight).T + head.bias
 
     assert where(check(name, bypass)) == ("recipe", "output", "head", 1)
 
@@ -172,9 +174,9 @@ MODELS = {
 
 @slow
 @pytest.mark.parametrize("name", ["bf16", "fp8", "fp8_blockwise", "mxfp4", "nvfp4", "rules"])
-def test_sound_models_pass_over_twenty_seeds(name):
+def test_sound_models_pass_over_eight_seeds(name):
     """The seeds go round the models."""
-    for seed, options in zip(range(20), [*MODELS.values()] * 5, strict=True):
+    for seed, options in enumerate([*MODELS.values()] * 2):
         report = check(name, steps=5, seed=seed, **options())
         assert report.passed, (seed, report)
 

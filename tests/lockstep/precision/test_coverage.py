@@ -12,21 +12,23 @@ from torch.utils.flop_counter import FlopCounterMode
 from lockstep import Ensemble, precision, quantize
 from tests.support import LENET, MLP, TINY_DATA, VIT, run, same_bits, weights
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 STEP = "precision=mxfp8 train.max_steps=1"
 ROUTED = f"{TINY_DATA} model=custom model._target_=tests.lockstep.precision.test_coverage.Routed {STEP}"
 
 
 class Routed(nn.Module):
-    """Four experts in one tensor. Of a step's FLOPs, they have 8 parts, the embedding 4 and the router 3."""
+    """Of a step's FLOPs, experts that cannot be converted have 8 parts, the embedding 4 and the layer after it 3."""
 
     def __init__(self):
         super().__init__()
-        self.embed, self.router = nn.Linear(128, 3), nn.Linear(3, 64)
+        self.embed, self.widen = nn.Linear(128, 3), nn.Linear(3, 64)
         self.experts = nn.Parameter(torch.randn(4, 64, 8) / 8)
 
     def forward(self, images):
-        x = self.router(self.embed(images.flatten(1)))
-        return torch.bmm(x[:, None], self.experts[x[:, :4].argmax(1)])[:, 0, :4]
+        x = self.widen(self.embed(images.flatten(1)))
+        return torch.bmm(x[:, None], self.experts.tanh()[x[:, :4].argmax(1)])[:, 0, :4]
 
 
 def found(overrides, folder="run"):
@@ -50,7 +52,7 @@ def test_a_patch_embedding_is_converted_only_if_it_is_asked_for():
     [
         (ROUTED, 7 / 15, 8 / 15, ["experts"]),
         (f"{ROUTED} precision.exclude=[experts]", 7 / 15, 0, []),
-        (f"{ROUTED} precision.include=[router]", 3 / 15, 0, []),
+        (f"{ROUTED} precision.include=[widen]", 3 / 15, 0, []),
         (f"{ROUTED} precision.rules=[{{layers:embed,precision:fp32}}]", 3 / 15, 8 / 15, ["experts"]),
         (f"{MLP} {STEP} precision.rules=[{{precision:bf16}}]", 0, 0, []),
         (f"{MLP} {STEP} precision.rules=[{{precision:fp32,from_step:2}}]", 1, 0, []),
@@ -162,14 +164,13 @@ def test_health_covers_all_of_the_model_that_it_is_given():
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
-@pytest.mark.filterwarnings("ignore:Most weights")
-def test_the_experts_of_a_mixtral_count(experts):
+def test_experts_that_are_left_alone_count(experts):
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(vocab_size=8, num_hidden_layers=1, num_local_experts=4, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts)
-    with precision.health(quantize(model, "mxfp8")) as health:
+    with precision.health(quantize(model, "mxfp8", include=["*"], exclude=["*.experts.*"])) as health:
         model(torch.arange(8)[None]).logits.sum().backward()
     routed, others = 2 * 3 * 16 * 24, 4 * 16 * 16 + 16 * 4 + 16 * 8
     assert health.coverage == pytest.approx(others / (routed + others))
@@ -180,11 +181,10 @@ def first_expert(x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
     return x @ experts[0]
 
 
-@pytest.mark.filterwarnings("ignore:Most weights")
 def test_experts_inside_another_librarys_operator_count():
     model = quantize(Routed(), "mxfp8")
     with torch.no_grad(), precision.health(model) as health:
-        first_expert(model.router(torch.ones(5, 3)), model.experts)
+        first_expert(model.widen(torch.ones(5, 3)), model.experts)
     assert health.left == {"experts": pytest.approx(8 / 11)}
 
 
