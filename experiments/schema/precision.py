@@ -52,6 +52,8 @@ class Quantized(LossScaled):
     include: list[Pattern] | None
     exclude: list[Pattern]
     convolutions: bool | Literal["auto"]
+    attention: bool
+    grouped_kernel: bool
     linear_only: bool
     named_only: bool
     rules: list[RuleSection]

@@ -1,10 +1,5 @@
 """Dropout and a model's other noise come from global generators, which are reseeded for every step and every rank."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import numpy as np
 import torch
 
 from lockstep.core.randomness import Purpose, integers
@@ -15,25 +10,16 @@ class StepSeeds:
     def __init__(self, seed: int, device: torch.device, rank: int = 0) -> None:
         self.seed = seed
         self._first = int(integers(2**62, seed, Purpose.STEP, *([rank] if rank else []))[0])
-        self._device = None if device.type == "cpu" else torch.get_device_module(device)
+        self._device = device
 
     def at(self, step: int) -> int:
         return self._first + step
 
     def enter(self, step: int) -> None:
-        seed_host(self.at(step))
-        if self._device:
-            self._device.manual_seed(self.at(step))
+        seed_all(self.at(step), self._device)
 
 
-@contextmanager
-def generators_preserved(device: torch.device) -> Iterator[None]:
-    """Leave the global generators as they were, for a user's own loop that draws its batches from them."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

@@ -13,10 +13,13 @@ from PIL import Image
 from lockstep.core.errors import UserError, machine_errors
 from tests.support import MLP, ROOT, run, summary
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 QUIET = f"{MLP} accelerator=cpu"
 PRINTS = """
 import sys
-from lockstep.experiments import cli, streams
+from lockstep.experiments import cli
+from lockstep.experiments.running import interruption
 from lockstep.report.console import console
 
 def work():
@@ -24,16 +27,11 @@ def work():
         print("a model's own line" * 1000)
         console.print("a message")
     if sys.argv[1] == "result":
-        streams.require_output()
+        interruption.require_output()
     open("done", "w").close()
 
 cli.run(work)
 """
-
-
-@pytest.fixture(autouse=True)
-def without_pages(monkeypatch):
-    monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A user's script as a job. The scripts without torch start at once, and show all that needs no model."""
 
+import inspect
 import json
 import math
 import re
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 import lockstep
+from lockstep.experiments.config.script_conflicts import ONLY_FOR_THE_TRAINER
+from lockstep.experiments.schema.precision import Quantized
 from lockstep.scripts.score import read_score
 from tests.support import summary
 
@@ -149,6 +152,14 @@ def test_a_verdict_pairs_seeds_that_differ_and_reuses_jobs_only_while_the_script
     assert "noisy.py has changed" in command(f"{verdict} -- {PYTHON} noisy.py {{x}}")[1]
 
 
+def test_a_verdict_that_was_killed_runs_only_the_jobs_that_had_not_finished(command):
+    stop = "if len(open('calls').readlines()) == 4:\n    import os\n    os.kill(os.getppid(), 15)\n    time.sleep(60)"
+    Path("noisy.py").write_text(NOISY + stop)
+    verdict = f"verdict +script.x=1,2 script.score=score output_dir=v -- {PYTHON} noisy.py {{x}}"
+    assert command(verdict)[0] == 75
+    assert (command(verdict)[0], candidates("v")[0]["outcome"], len(calls())) == (1, "worse", 6 + 1)
+
+
 @pytest.mark.parametrize(
     ("edit", "words", "reason"),
     [("", "0 {seed}", "Every seed gives the same"), ("print(f'score {1 + random.random():.1f}')", "", "digits")],
@@ -176,6 +187,11 @@ def test_scripts_run_together_only_in_their_own_folders_or_if_asked(command, mon
     assert at_once > 1 or times == sorted(times)
     script = command(f"train -m launcher=slurm launcher.dry_run=true seed=0,1 {key} -- true {word}")[1]
     assert f"--array=0-1%{at_once}" in script
+
+
+def test_each_key_of_a_precision_reaches_the_script_or_is_refused():
+    passed_on = inspect.signature(lockstep.quantize).parameters.keys()
+    assert Quantized.model_fields.keys() - passed_on - ONLY_FOR_THE_TRAINER.keys() == {"name"}
 
 
 def test_a_precision_does_to_a_script_what_quantize_would_and_an_edit_of_what_it_read_is_noticed(command):
@@ -211,28 +227,51 @@ def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command):
 
 
 @slow
-def test_ranks_are_quantised_and_the_score_is_that_of_the_first(command):
+def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command):
+    import training
+
     Path("ranks.py").write_text(
         "import os, time, torch, training\n"
         "torch.distributed.init_process_group('gloo', 'file://' + os.path.abspath('store'), rank=int(os.environ['R']),"
         " world_size=2)\n"
         "model, *batch = training.setup()\n"
-        "model = torch.nn.parallel.DistributedDataParallel(model)\n"
+        "model = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend='eager')\n"
         "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "training.objective(model, batch).backward()\n"
-        "optimizer.step()\n"
+        "for _ in range(2):\n"
+        "    optimizer.zero_grad()\n"
+        "    (loss := training.objective(model, batch)).backward()\n"
+        "    optimizer.step()\n"
         "rank = torch.distributed.get_rank()\n"
-        "rank or print('score', 1.5)\n"
+        "rank or print('score', loss.item())\n"
         "torch.distributed.barrier()\n"
         "rank and print('score', 2.5)\n"
         "torch.distributed.destroy_process_group()\n"
     )
     Path("both.sh").write_text(f"export GLOO_SOCKET_IFNAME=lo; R=1 {PYTHON} ranks.py & R=0 {PYTHON} ranks.py; wait")
-    status, said = command("train precision=fp8 script.score=score output_dir=run -- sh both.sh")
+    status, said = command("train precision=mxfp8 script.score=score output_dir=run -- sh both.sh")
     assert status == 0, said
     found = summary("run")
-    assert (found["test"]["loss"], found["world_size"], found["precision"]["coverage"]) == (1.5, 2, 1)
-    assert found["precision"]["layers"] == ["0", "2"]
+    assert (found["world_size"], found["precision"]["coverage"], found["precision"]["layers"]) == (2, 1, ["0", "2"])
+    model, *batch = training.setup()
+    training.objective(lockstep.quantize(model, "mxfp8"), batch).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert found["test"]["loss"] == pytest.approx(training.objective(model, batch).item(), rel=1e-6)
+    assert found["test"]["loss"] != pytest.approx(
+        training.objective(lockstep.precision.unquantize(model), batch).item()
+    )
+
+
+@slow
+def test_the_coverage_of_models_that_take_turns_has_the_passes_of_each(command):
+    Path("turns.py").write_text(
+        "import torch\n"
+        "first, second = torch.nn.Linear(32, 32), torch.nn.Sequential(torch.nn.Linear(32, 96))\n"
+        "for model, optimizer in [(each, torch.optim.SGD(each.parameters(), 0.1)) for each in (first, second)]:\n"
+        "    model(torch.randn(8, 32)).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    status, said = command(f"train precision=int8 precision.exclude=[Sequential.0] output_dir=run -- {PYTHON} turns.py")
+    assert (status, summary("run").get("precision", {}).get("coverage")) == (0, 32 / (32 + 96)), said
 
 
 @slow
@@ -262,8 +301,11 @@ def test_the_sensitivity_of_a_script_is_that_of_its_model_and_loss(command):
 
 
 @slow
-def test_a_sweep_of_scripts_under_slurm(cluster, command):
+def test_a_sweep_and_a_verdict_of_scripts_under_slurm(cluster, command):
     keys = "launcher=slurm launcher.wait=true +script.x=2,a script.score=score output_dir=sweep"
     status, said = command(f"train -m {keys} -- {PYTHON} noisy.py {{x}}")
     assert (status, summary("sweep/0")["test"]["loss"]) == (1, pytest.approx(2, rel=0.01)), said
     assert re.search(r"job 1 .* failed: .*\n(.*\n)*.*could not convert", said), said
+    keys = "launcher=slurm launcher.wait=true +script.x=1,2 script.score=score script.parallel=6 output_dir=v"
+    status, said = command(f"verdict {keys} -- {PYTHON} noisy.py {{x}}")
+    assert (status, candidates("v")[0]["outcome"], candidates("v")[0]["gap"]) == (1, "worse", pytest.approx(1)), said
