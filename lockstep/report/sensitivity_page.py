@@ -60,5 +60,5 @@ def _by_block(layers: list[dict[str, Any]]) -> dict[str, list[dict[str, Any] | N
     rows = {name: row for name, row in sorted(rows.items()) if len(row) >= _FEWEST_BLOCKS}
     depth = max((max(row) + 1 for row in rows.values()), default=0)
     containers = {name.partition("*")[0] for name in rows}  # such as `base_model.model.layers.`
-    shared = re.sub(r"[^.]*\.$", "", *containers) if len(containers) == 1 else ""
+    shared = re.sub(r"[^.]*\.$", "", containers.pop()) if len(containers) == 1 else ""
     return {name.removeprefix(shared): list(map(row.get, range(depth))) for name, row in rows.items()}
