@@ -51,7 +51,7 @@ def placeholders(command: str) -> set[str]:
 
 def filled(command: str, values: Mapping[str, Any]) -> list[str]:
     """A word that is only a placeholder becomes several words for a list, and none for empty text."""
-    words = []
+    words: list[str] = []
     for word in words_of(command):
         if (whole := _PLACEHOLDER.fullmatch(word)) and whole[2]:
             value = values[whole[2]]
