@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
+from lockstep.experiments.config.script_words import placeholders
 from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.schema import Config
 
 
 def doubt_about_seeds(*sides: Sequence[Outcome]) -> str | None:
@@ -27,3 +29,7 @@ def doubt_about_digits(outcomes: Sequence[Outcome], margin: float) -> str | None
         f"The score is printed to the nearest {resolution:g}, which could hide a gap. "
         "Print more digits, or raise verdict.margin."
     )
+
+
+def may_save_to_one_place(job: Config) -> bool:
+    return bool(job.script.command) and "output_dir" not in placeholders(str(job.script.command))

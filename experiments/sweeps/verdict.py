@@ -20,7 +20,7 @@ from lockstep.experiments.running.preflight import OWN_LOSS, what_is_tested
 from lockstep.experiments.running.resuming import conditions_of, effective
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.logging import NoLogger
-from lockstep.experiments.sweeps.script_evidence import doubt_about_digits, doubt_about_seeds
+from lockstep.experiments.sweeps.script_evidence import doubt_about_digits, doubt_about_seeds, may_save_to_one_place
 from lockstep.report.verdict_text import VERDICT_FILE, signed, with_interval
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder
 
@@ -74,21 +74,29 @@ class Comparison:
         self._outcomes: dict[str, list[Outcome]] = {value: [] for value in self._values}
         self._verdicts: dict[str, Verdict] = {}
         self._untrained_losses: dict[str, float] = {}
+        self._has_tried_untrained = False
         self._edited: set[str] = set()  # what has changed since a job ran it, and was allowed to
         self._caveats: set[str] = set()
 
     def run(self, jobs_at: Callable[[Iterable[Point]], list[Job]], run: Callable[[list[Job]], list[Outcome]]) -> None:
         """`jobs_at` makes the jobs of some points, and `run` tells how jobs end."""
 
+        def note(jobs: list[Job]) -> None:
+            for job, outcome in zip(jobs, run(jobs), strict=True):
+                self._edited.update(code_changes(RunFolder(job.path), job.config))
+                self._jobs[job.point[self._key]].append(job)
+                self._outcomes[job.point[self._key]].append(outcome)
+
         def train(values: Sequence[str], seeds: int) -> dict[str, list[float]]:
             new = self._seeds[len(self._jobs[values[0]]) : seeds]
             jobs = jobs_at({self._key: value, "seed": str(seed)} for seed in new for value in values)
             if new.start == self._seeds.start:
                 _check_same_test(self._key, {job.point[self._key]: job.config for job in jobs[: len(values)]})
-            for job, outcome in zip(jobs, run(jobs), strict=True):
-                self._edited.update(code_changes(RunFolder(job.path), job.config))
-                self._jobs[job.point[self._key]].append(job)
-                self._outcomes[job.point[self._key]].append(outcome)
+                if may_save_to_one_place(jobs[0].config):  # where the untrained weights must not be the last
+                    note([jobs.pop(0)])
+                    if not self._obstacle(values[0]):
+                        self._can_hold_still()
+            note(jobs)
             return self._comparable_losses(values)
 
         for found in add_seeds(self._values, train, self._margin, len(self._seeds)):
@@ -119,7 +127,8 @@ class Comparison:
         baseline = self._outcomes[self._values[0]]
         if reason := doubt_about_seeds(baseline) or doubt_about_digits(baseline + self._outcomes[value], self._margin):
             return replace(found, outcome="undecided", reason=reason)
-        if "script" in baseline[0].summary and not self._can_hold_still(baseline[0]):
+        if "script" in baseline[0].summary and not self._can_hold_still():
+            self._caveats.add(_UNCHECKED)
             return found
         trained = self._losses(self._values[0])[0]
         if abs(gap := (self._untrained(self._values[0]) - trained) / abs(trained)) >= self._margin:
@@ -130,14 +139,14 @@ class Comparison:
         )
         return replace(found, outcome="undecided", reason=reason)
 
-    def _can_hold_still(self, first: Outcome) -> bool:
+    def _can_hold_still(self) -> bool:
         """A script may update its weights where that cannot be undone, or may fail if it has learnt nothing."""
-        if first.summary["steps"] and _UNCHECKED not in self._caveats:
+        baseline = self._values[0]
+        if self._outcomes[baseline][0].summary["steps"] and not self._has_tried_untrained:
+            self._has_tried_untrained = True
             with suppress(UserError):
-                self._untrained(self._values[0])
-                return True
-        self._caveats.add(_UNCHECKED)
-        return False
+                self._untrained(baseline)
+        return baseline in self._untrained_losses
 
     def _untrained(self, value: str) -> float:
         if value not in self._untrained_losses:

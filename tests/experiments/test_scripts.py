@@ -282,6 +282,7 @@ def test_a_score_that_training_does_not_move_is_never_the_same(command):
     assert "The untrained model would be the same" in candidates("v")[0]["reason"]
     assert summary("v/untrained/0")["test"]["loss"] > summary("v/0")["test"]["loss"]
     assert len(set(candidates("v")[0]["losses"])) == 3
+    assert Path("v/untrained/0/output.log").stat().st_mtime < Path("v/5/output.log").stat().st_mtime
 
 
 @slow

@@ -110,7 +110,7 @@ def test_an_engine_that_goes_round_a_converted_layer_fails(name):
 
 def test_an_engine_that_draws_other_noise_fails():
     def reseed(built):
-        built.engine._rounding_seed += 1
+        built.engine.load(built.engine.state() | {"rounding_seed": built.engine.state()["rounding_seed"] + 1})
 
     assert where(check("mxfp4", reseed))[:2] == ("recipe", "gradient")
 
