@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
@@ -181,5 +180,5 @@ def _stream(stream: IterableSource, head: np.ndarray, contents: Contents, traini
             )
         return bool(held[position]) if position < len(head) else found in unlikely
 
-    steps = length and math.ceil((length - held.sum()) / (loader.batch_size or 1))
+    steps = length and len(BatchSampler(range(length - held.sum()), loader.batch_size or 1, loader.drop_last))
     return replace(stream, steps=steps, held_out=is_held_out)

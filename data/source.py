@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 from torch.utils.data.sampler import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lockstep.core.batch import IGNORED, Batch, BatchShard, EvalBatch, Inputs, Uncollated
@@ -160,7 +160,7 @@ class IterableSource(Source):
         """Every pass is the one in which the held-out samples were chosen."""
         everything = enumerate(itertools.chain.from_iterable(self.samples(self.held_out_seed)))
         kept = (sample for position, sample in everything if self.held_out and not self.held_out(position, sample))
-        return iter(lambda: list(itertools.islice(kept, self.loader.batch_size)), [])
+        return iter(BatchSampler(kept, self.loader.batch_size or 1, self.loader.drop_last))
 
 
 def read(loader: DataLoader[Any], batches: Iterable[Sequence[Read]]) -> Iterator[list[Any]]:

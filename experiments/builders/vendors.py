@@ -81,15 +81,15 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     return WorkerEngine(worker, training.engine, functional, rate, seeds, layout if config.layout.used else None, world)
 
 
-def _task(config: Config, training: Training, spec: ModelSpec, lasting: ScheduledOptimizer) -> WorkerTask:
+def _task(config: Config, training: Training, spec: ModelSpec, scheduled: ScheduledOptimizer) -> WorkerTask:
     network = training.execution.network
-    optimizer = lasting.optimizer
+    optimizer = scheduled.optimizer
     arguments = {key: value for key, value in optimizer.defaults.items() if key in _ARGUMENTS}
     if "max_weight_norm" in arguments:
         arguments["max_weight_norm"] = arguments["max_weight_norm"] or torch.finfo(torch.float32).max
     groups = [
         {"params": [name for name in own.names if name in network.shapes], "weight_decay": group["weight_decay"]}
-        for own, group in zip(lasting.groups or (), optimizer.param_groups, strict=True)
+        for own, group in zip(scheduled.groups or (), optimizer.param_groups, strict=True)
     ]
     unreached = training.members.info.unreached
     return WorkerTask(

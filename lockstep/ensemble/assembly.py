@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lockstep.core.batch import Batch, Inputs
 from lockstep.core.errors import UserError
-from lockstep.core.trees import leaves, tree_map
+from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
 from lockstep.engines.engine import StepSettings
 from lockstep.engines.memory import Footprint, check_memory
@@ -19,9 +19,8 @@ from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import has_moved_on, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.engines.step import forward_backward
-from lockstep.ensemble.objective import LossSignature
+from lockstep.ensemble.objective import LossFunction
 from lockstep.modules.attributes import first_difference
-from lockstep.modules.calling import Signature
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.spec import is_16_bit, seed_host, widened
 from lockstep.modules.tensors import is_lazy, named_tensors
@@ -39,15 +38,6 @@ log = logging.getLogger(__name__)
 _ROUNDING = 1e-4  # by which a GPU's sums may differ from pass to pass
 _STEPS = 10_000  # that a user's loop is taken to make
 SLOWER = "vmap would be slower for members of this size"
-
-
-@dataclass(frozen=True, kw_only=True)
-class EnsembleSetup(ModelSetup):
-    loss: LossSignature
-    allow_side_effects: bool
-
-    def signature(self, model: nn.Module, example: Inputs) -> Signature:
-        return self.loss
 
 
 class UserSchedule(Schedule):
@@ -70,13 +60,16 @@ class UserSchedule(Schedule):
 
 
 def assemble(
-    setup: EnsembleSetup, schedule: Schedule | None, batch: Batch, took_turns: bool | None
+    setup: ModelSetup, schedule: Schedule | None, batch: Batch, took_turns: bool | None, stateless: LossFunction | None
 ) -> tuple[ModelFactory, Execution]:
-    """`took_turns` is what a resumed training chose for speed, since its first batch may have had other shapes."""
+    """`took_turns` is what a resumed training chose for speed, since its first batch may have had other shapes.
+
+    `stateless` is the loss, unless it may change values outside the model.
+    """
     inputs, targets = batch.member(0)
     models, info = inspect_model(ModelFactory(setup, inputs), samples=1)
-    if not setup.allow_side_effects:
-        _check_stateless(setup.loss, models)
+    if stateless:
+        _check_stateless(stateless, models)
     settings = StepSettings(OwnLoss(), 1, schedule or Schedule(), reads_health=False)
     members = MemberFactory(models, info, settings, setup.precision.on(setup.device))
     if setup.precision.recipe:
@@ -102,14 +95,14 @@ def _is_slower_stacked(members: MemberFactory, footprint: Footprint) -> bool:
     return not workload.is_small and bool(workload.reason_for_turns(members.setup.size))
 
 
-def _check_stateless(signature: LossSignature, models: ModelFactory) -> None:
+def _check_stateless(loss: LossFunction, models: ModelFactory) -> None:
     """Compare two passes on equal models. An earlier one has filled any cache, and a log may grow."""
     losses, snapshots = [], []
     for _ in range(2):
         model = models.for_trial()
         start_training(model, frozen_modules(model))
-        losses.append(signature.call(model, tree_map(torch.clone, models.to_trial(models.example))).item())
-        snapshots.append(snapshot(signature.loss))
+        losses.append(models.call(model).item())
+        snapshots.append(snapshot(loss))
     if has_moved_on(*snapshots) or abs(losses[1] - losses[0]) > _ROUNDING * max(abs(losses[0]), 1):
         raise UserError(
             "The loss changes something outside the model as it runs. All members and the trial passes share that, so "

@@ -21,7 +21,7 @@ from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.ensemble import states
-from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, Factory, UserSchedule, assemble
+from lockstep.ensemble.assembly import SLOWER, Factory, UserSchedule, assemble
 from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.migration.checkpoints import has_fewer_layers
@@ -32,7 +32,7 @@ from lockstep.precision.policy import precision_named
 from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.training.engine_choice import Execution
 from lockstep.training.members import ModelFactory
-from lockstep.training.setup import Job
+from lockstep.training.setup import Job, ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +94,15 @@ class Ensemble:
         chosen = precision_named(precision, self._device)
         if compile and (missing := missing_tool(chosen.on(self._device))):
             raise UserError(f"compile=True needs {missing}. Install that, or leave compile out.")
-        self._setup = EnsembleSetup(
+        self._loss = LossSignature(loss=loss, widens=chosen.half is not None)
+        self._stateless = None if allow_side_effects else loss
+        self._setup = ModelSetup(
             model=factory,
-            loss=LossSignature(loss=loss, widens=chosen.half is not None),
+            objective=self._loss,
             jobs=[Job(partial(self._optimizers.make, k), seed, clip_norm) for k, seed in enumerate(self._seeds)],
             precision=chosen,
             device=self._device,
             compile=bool(compile),
-            allow_side_effects=allow_side_effects,
         )
         self._schedule = UserSchedule(schedule, self._device) if schedule else None
         self._models = ModelFactory(self._setup, None)
@@ -142,7 +143,7 @@ class Ensemble:
             Each member's loss before the update, shaped [members]. That of a diverged member is NaN.
         """
         rows = len(self) if per_member else None
-        taken = self._setup.loss.template.take_apart(batch, rows, self._device, self._widens)
+        taken = self._loss.template.take_apart(batch, rows, self._device, self._widens)
         if self._schedule:
             self._schedule.move_to(self._steps)
         with generators_preserved(self._device), torch.enable_grad():
@@ -175,9 +176,7 @@ class Ensemble:
         with generators_preserved(self._device):
             try:
                 if self._execution:  # there is none until the loss has had a batch
-                    return evaluation.joined(
-                        [self._setup.loss.evaluate(evaluation, self._execution.engine.predictor())]
-                    )
+                    return evaluation.joined([self._loss.evaluate(evaluation, self._execution.engine.predictor())])
             except Exception:  # what vmap cannot take, or a fault that the first member then shows alone
                 if not (self._execution and isinstance(self._execution.engine, StackedEngine)):
                     raise
@@ -187,15 +186,13 @@ class Ensemble:
         model = self._copy_of(k)
         if is_lazy(model):
             materialize(model, partial(evaluation.result_of, model))
-        network = PrecisionWrapper(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
+        network = PrecisionWrapper(model, self._loss, self._setup.precision.on(self._device), self._device)
         scales = network.new_history().scales
         if self._state and self._keep_stored_layers({DELAYED_SCALES: scales[None]}):
             return self._evaluate_copy(k, evaluation)
         scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
         with network.evaluating():
-            return self._setup.loss.evaluate(
-                evaluation, lambda x: network(x, QuantizerInputs(scales, network.probe(0)))
-            )
+            return self._loss.evaluate(evaluation, lambda x: network(x, QuantizerInputs(scales, network.probe(0))))
 
     def member(self, k: int) -> nn.Module:
         """Copy one member out of the ensemble.
@@ -264,7 +261,7 @@ class Ensemble:
         self._reported = set()
 
     def _start(self, batch: Batch) -> Execution:
-        self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns)
+        self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns, self._stateless)
         if self._state and self._keep_stored_layers(execution.engine.state()):
             return self._start(batch)
         self._optimizers.start()
@@ -294,7 +291,7 @@ class Ensemble:
 
     def _is_as_compiled(self, model: nn.Module) -> bool:
         """A compiled step would go on with the Python values that it was traced with."""
-        constants = self._setup.loss.template.constants(), snapshot(self._setup.loss.loss), model_snapshot(model)
+        constants = self._loss.template.constants(), snapshot(self._loss.loss), model_snapshot(model)
         self._constants = self._constants or constants
         if constants != self._constants and not self._has_run_eagerly:
             self._has_run_eagerly = True

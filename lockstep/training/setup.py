@@ -1,6 +1,5 @@
 """Everything that describes a training, in objects and not in config keys, and the task that follows from it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
@@ -39,13 +38,14 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSetup(ABC):
+class ModelSetup:
     """The members and how their steps are computed, whoever brings the batches."""
 
     model: Callable[[], nn.Module]  # called once for each member, after seeding
     jobs: Sequence[Job]
     members: range = range(1)  # of each job's ensemble
     layout: Layout | None = None
+    objective: Signature | None = None  # calls the model in place of a task, and gives the loss
 
     precision: Precision = field(default_factory=Precision)
     backend: str = "auto"
@@ -78,9 +78,9 @@ class ModelSetup(ABC):
         """A trial holds a whole model. So if the ranks divide the weights, rank 0 makes it for all of them."""
         return on_rank_zero(trial) if self.divides_weights else trial()
 
-    @abstractmethod
     def signature(self, model: nn.Module, example: Inputs) -> Signature:
         """How a member's model is called."""
+        return self.objective or Signature.of(model, example)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -469,6 +469,15 @@ class Short(IterableDataset):
         return (Noisy.fixed(i) for i in range(worker.id if worker else 0, 100, worker.num_workers if worker else 1))
 
 
+def without_the_short_batch():
+    return DataLoader(Short(), 32, drop_last=True)
+
+
+def test_a_stream_that_samples_are_held_out_of_still_drops_its_last_batch():
+    loader = training(own("linear", "without_the_short_batch")).loader
+    assert (loader.steps_per_epoch, [loader.batch(step).shard.total for step in (1, 2, 3)]) == (2, [32, 32, 32])
+
+
 def split_at_random(train):
     return random_split(Marked(), [60, 20])[not train]
 
@@ -555,6 +564,28 @@ class Annealed:
         return self.calls * classifying(model, batch)
 
 
+CALLS = 0
+
+
+def annealed(model, batch):
+    global CALLS
+    CALLS += 1
+    return CALLS * classifying(model, batch)
+
+
+def noisy_sum(model, batch):
+    scores = model(batch[0])
+    return F.cross_entropy(scores + 0.3 * torch.randn_like(scores), batch[1], reduction="sum")
+
+
+def noisy_mean(model, batch):
+    return noisy_sum(model, batch) / len(batch[1])
+
+
+def test_noise_alone_does_not_keep_a_loss_from_being_split():
+    assert advance(training(f"{own('bag', 'text', 'noisy_mean')} train.accumulate=2"), 1)["train/loss"].isfinite()
+
+
 def unreduced(model, batch):
     return model(batch[0])
 
@@ -573,6 +604,8 @@ def unreduced(model, batch):
         (f"{own('bag', 'text')} train.label_smoothing=0.1", "without train.label_smoothing"),
         (f"{own('bag', 'text', 'summing')} train.accumulate=2", "The objective cannot be split"),
         (own("bag", "text", "Annealed"), "The objective keeps a state: its calls"),
+        (own("bag", "text", "annealed"), "The objective keeps a state: a variable"),
+        (f"{own('bag', 'text', 'noisy_sum')} train.accumulate=2", "The objective cannot be split"),
         (own("bag", "text", "unreduced"), r"gave a tensor shaped \[2, 2\]"),
         (f"{own('bag', 'text', 'summing')} metric=accuracy", "computes the loss and the scores itself"),
         (f"{MLP} schedule._target_=a.B", "Add schedule=custom"),

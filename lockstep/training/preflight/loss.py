@@ -11,6 +11,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.trees import select, tree_map
 from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchSource
+from lockstep.engines.stack.constants import has_moved_on, snapshot
 from lockstep.modules.modes import in_mode
 from lockstep.modules.spec import seed_host
 from lockstep.tasks.objective import OwnLoss
@@ -19,6 +20,7 @@ from lockstep.training.members import MemberFactory, ModelFactory
 
 _TOLERANCE = 1e-4
 _BATCHES_TRIED = 8  # in which a loss is tried whole and in parts
+_DRAWS, _STANDARD_ERRORS = 32, 6  # for a loss that draws noise in evaluation too, as a VAE's does
 _RETURN_A_PAIR = "If it is a sum or a weighted mean, let it return the pair (sum, count). Or use"
 
 
@@ -59,20 +61,26 @@ def try_loss(loss: UserLoss, task: Task, data: DataSet, targets: Tensor, chosen:
     )
 
 
-def check_stateless(name: str, function: Any, call: Callable[[], Tensor | float]) -> None:
-    """Members and trials share one loss, and no checkpoint holds it. A record of the last call does no harm."""
+def check_stateless(name: str, function: Any, call: Callable[[], Tensor | float], by_result: bool = True) -> None:
+    """Members and trials share one loss, and no checkpoint holds it. A record of the last call does no harm.
+
+    Where a state cannot be told `by_result`, every variable that the function can reach is watched.
+    """
     results: list[dict[str, Any]] = []
+    reached = []
     for _ in range(2):
         seed_host(0)
         value = call()
+        reached.append(None if by_result else snapshot(function))
         held = dict(getattr(function, "__dict__", {}))
         held |= dict(function.named_buffers()) if isinstance(function, nn.Module) else {}
         numbers = {key: each for key, each in held.items() if isinstance(each, Tensor | int | float)}
         results.append(tree_map(lambda each: torch.as_tensor(each).detach().nan_to_num(), numbers | {"result": value}))
-    if changed := [key for key, then in results[0].items() if not torch.equal(then, results[1][key])]:
+    changed = [f"its {key}" for key, then in results[0].items() if not torch.equal(then, results[1][key])]
+    if changed or has_moved_on(*reached):
         raise UserError(
-            f"{name} keeps a state: its {changed[0]} changes from call to call, and no checkpoint would hold "
-            "that. Move the state into the model."
+            f"{name} keeps a state: {changed[0] if changed else 'a variable'} changes from call to call, and no "
+            "checkpoint would hold that. Move the state into the model."
         )
 
 
@@ -142,7 +150,7 @@ def _gradient_error(task: Task, shape: Sequence[int], targets: Tensor, parts: Se
 
 @torch.no_grad()
 def _value_error(task: Task, models: ModelFactory, inputs: Inputs, targets: Tensor) -> float:
-    """The error of the loss of some samples in two parts, against that of all at once."""
+    """The error of the loss of some samples in two parts, against that of all at once, beyond what noise explains."""
     if len(targets) < 2:
         return 0.0
     model = in_mode(models.for_trial(), training=False)
@@ -152,10 +160,12 @@ def _value_error(task: Task, models: ModelFactory, inputs: Inputs, targets: Tens
         own, labels = collated(*select((inputs, targets), samples))
         return models.call(model, own), models.to_trial(labels)
 
+    def drawn(parts: list[slice], count: int) -> Tensor:
+        return torch.stack([in_parts(task, *zip(*map(passed, parts), strict=True)) for _ in range(count)])
+
+    draws = 1 if torch.equal(*drawn([slice(None)], 2)) else _DRAWS
+    whole, cut = drawn([slice(None)], draws), drawn(halves, draws)
+    noise = _STANDARD_ERRORS * ((whole.var(correction=0) + cut.var(correction=0)) / draws).sqrt()
     outputs, labels = passed(slice(None))
-    whole = task.loss(outputs, labels).mean()
-    if not torch.equal(whole, task.loss(*passed(slice(None))).mean()):  # it draws noise in evaluation too
-        return 0.0
     size = task.loss(outputs.abs(), labels).mean()
-    cut = in_parts(task, *zip(*map(passed, halves), strict=True))
-    return ((cut - whole) / size).abs().nan_to_num(0).item()
+    return (((cut - whole).mean().abs() - noise) / size.abs()).nan_to_num(0).item()

@@ -174,7 +174,7 @@ def _try_step(
             outputs = forward(inputs, operands)
             check_stateless(task.user_loss.name, task.user_loss.source, lambda: task.loss(outputs, targets).total)
     if setup.objective:  # whose result may move with the model's own buffers
-        check_stateless("The objective", setup.objective.function, lambda: 0 * len(forward(inputs, operands)))
+        check_stateless("The objective", setup.objective.function, lambda: len(forward(inputs, operands)), False)
     if optimizer.groups is None and not setup.divides_weights:
         with as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
             optimizer.step(1.0, train if optimizer.needs_closure else None)
