@@ -13,7 +13,7 @@ from torch import Tensor
 from lockstep.core.errors import UserError
 from lockstep.data import images
 from lockstep.data.dataset import Categorical, Clipping, Numeric
-from lockstep.data.documents import pieces
+from lockstep.data.text import pieces
 from lockstep.data.vocabulary import Sentences
 
 

@@ -19,8 +19,7 @@ from lockstep.launch.ranks import free_port
 from lockstep.modules.spec import COPIES, ModelSpec
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.training.assembly import Training
-from lockstep.vendors.engine import WorkerEngine, plain_weights
-from lockstep.vendors.process import Worker
+from lockstep.vendors.engine import Worker, WorkerEngine, plain_weights
 from lockstep.vendors.workers.task import WorkerTask
 
 log = logging.getLogger("lockstep.build")

@@ -15,7 +15,7 @@ from lockstep.experiments.executors.interface import Stack
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Fused
 from lockstep.launch.processes import can_fork, usable_cores
-from lockstep.training.workload import Workload
+from lockstep.training.engine_choice import Workload
 
 _CPU = torch.device("cpu")
 # In seconds, like a `Workload`.

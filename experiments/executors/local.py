@@ -35,7 +35,7 @@ from lockstep.runs.folder import PAGE, RunFolder, is_vacant, locked
 
 if TYPE_CHECKING:
     from lockstep.experiments.executors.dividing import Division
-    from lockstep.training.workload import Workload
+    from lockstep.training.engine_choice import Workload
 
 log = logging.getLogger("lockstep.launch")
 

@@ -27,11 +27,10 @@ from lockstep.modules.tensors import is_lazy, named_tensors
 from lockstep.optim.schedule import Schedule
 from lockstep.precision.context import QuantizerInputs
 from lockstep.tasks.objective import OwnLoss
-from lockstep.training.engine_choice import Execution, build_engine
+from lockstep.training.engine_choice import Execution, Workload, build_engine
 from lockstep.training.members import MemberFactory, ModelFactory
 from lockstep.training.preflight.model import count_flops, inspect_model
 from lockstep.training.setup import ModelSetup
-from lockstep.training.workload import Workload
 
 log = logging.getLogger(__name__)
 

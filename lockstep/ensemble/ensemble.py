@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError, some
 from lockstep.core.serialization import deserialize, serialize
-from lockstep.core.trees import select
+from lockstep.core.trees import select, under
 from lockstep.engines.compiling import missing_tool
-from lockstep.engines.engine import DELAYED_SCALES
+from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
 from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
-from lockstep.ensemble import states
 from lockstep.ensemble.assembly import SLOWER, Factory, UserSchedule, assemble
 from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.migration.checkpoints import has_fewer_layers
-from lockstep.modules.tensors import is_lazy, materialize
-from lockstep.optim.scheduled import ScheduledOptimizer
+from lockstep.modules.attributes import first_difference
+from lockstep.modules.tensors import fit_buffers, is_lazy, materialize, named_tensors
+from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.policy import precision_named
 from lockstep.precision.wrapper import PrecisionWrapper
@@ -218,7 +218,7 @@ class Ensemble:
         is_needed = not self._execution or k in self._optimizers.needed
         optimizer = ScheduledOptimizer(model, self._models.job(k).optimizer) if is_needed else None
         if state := self._current_state():
-            states.fill_model(model, optimizer, select(state, k), self._device)
+            _fill_model(model, optimizer, select(state, k), self._device)
         return model
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -251,7 +251,7 @@ class Ensemble:
             self._load(self._execution, own)
         elif own:
             with generators_preserved(self._device):
-                states.check_fits_model(own, self._models.create(0))
+                _check_fits_model(own, self._models.create(0))
         if not own or changes != self._optimizers.changes or took_turns != self._took_turns:
             self._execution = None  # the next step builds the engine and the optimizers again
         self._took_turns = took_turns
@@ -280,7 +280,7 @@ class Ensemble:
         return began_with_fewer
 
     def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
-        states.check_fits_engine(state, execution.engine.state())
+        _check_fits_engine(state, execution.engine.state())
         execution.engine.load(state)
 
     def _current_state(self) -> dict[str, Tensor]:
@@ -328,3 +328,55 @@ def _check_options(loss: object, make_optimizer: object, schedule: object, clip_
         raise UserError("schedule must be a function such as `lambda step: 1 - step / 1000`, as LambdaLR takes.")
     if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
         raise UserError(f"clip_norm must be a number above 0, or None, and is {clip_norm!r}.")
+
+
+@torch.no_grad()
+def _fill_model(
+    model: nn.Module, optimizer: ScheduledOptimizer | None, row: dict[str, Tensor], device: torch.device
+) -> None:
+    """Give a member's new model its row of the state. Its optimizer may know better weights to score."""
+    stored = under("weights/", row) | under("buffers/", row)
+    for name, tensor in named_tensors(model).items():
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize(stored[name].shape)
+    fit_buffers(model, under("buffers/", row), device)
+    tensors = named_tensors(model)
+    for name in stored.keys() - tensors.keys():
+        raise UserError(f"The model creates {name} in its first pass, so it has no members before the first step.")
+    for name, tensor in tensors.items():
+        if tensor.layout == torch.strided:
+            tensor.copy_(stored[name])
+    for name, parameter in model.named_parameters():  # `make_optimizer` may have frozen some
+        parameter.requires_grad_(f"weights/{name}" in row)
+    load_model_state(model, row, device)
+    if optimizer and OPTIMIZER_STATE in row:
+        optimizer.load(row)
+        for name, weight in optimizer.evaluation_weights().items():
+            tensors[name].copy_(weight)
+
+
+def _check_fits_model(stored: dict[str, Tensor], model: nn.Module) -> None:
+    """All that can be checked before there is an engine."""
+    rows = under("weights/", stored) | under("buffers/", stored)
+    for name, weight in model.named_parameters():
+        if name not in rows or not (nn.parameter.is_lazy(weight) or rows[name].shape[1:] == weight.shape):
+            raise UserError(f"This state is of another model: it has no {name} of the shape that make_model gives.")
+
+
+def _check_fits_engine(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    if name := first_difference(_outline(own), _outline(stored)):
+        raise UserError(
+            f"This state is of an ensemble with another model, optimizer or precision: they differ in {name}. "
+            "Build the ensemble as the one that was saved."
+        )
+
+
+def _outline(state: Mapping[str, Tensor]) -> dict[str, torch.Size | None]:
+    """What training cannot change. It can create buffers, and moments for a weight that it unfreezes."""
+    outline: dict[str, torch.Size | None] = {}
+    for name, tensor in state.items():
+        if name.startswith(("moments/", OPTIMIZER_STATE)):
+            outline["/".join(name.split("/")[:2])] = None
+        elif not name.startswith(("buffers/", "parameter_steps/", MODEL_STATE)):
+            outline[name] = tensor.shape
+    return outline

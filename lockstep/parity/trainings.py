@@ -17,8 +17,7 @@ from torch import Tensor
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError
 from lockstep.core.trees import select, under
-from lockstep.engines.engine import MODEL_STATE
-from lockstep.engines.members import ABSENT
+from lockstep.engines.engine import ABSENT, MODEL_STATE
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import silence
 from lockstep.modules.tensors import named_tensors, preserved

@@ -18,8 +18,7 @@ from lockstep.data.dataset import DataSet
 from lockstep.data.loader import BatchLoader, BatchSource, Sampler, Stream, bytes_per_member
 from lockstep.data.source import UsersLoader
 from lockstep.engines.compiling import should_compile
-from lockstep.engines.engine import Engine, PhasedEngine, StepSettings, concatenate
-from lockstep.engines.members import own_members
+from lockstep.engines.engine import Engine, PhasedEngine, StepSettings, concatenate, own_members
 from lockstep.engines.memory import check_memory
 from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
 from lockstep.migration.checkpoints import upgrade_state
@@ -35,11 +34,10 @@ from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.classification import Classification
 from lockstep.tasks.objective import LossOnly
 from lockstep.tasks.task import BUILT_IN, Task
-from lockstep.training.engine_choice import Execution, build_engine
+from lockstep.training.engine_choice import Execution, Workload, build_engine
 from lockstep.training.members import MemberFactory
 from lockstep.training.preflight.model import try_model, try_training
 from lockstep.training.setup import Setup, choose_task
-from lockstep.training.workload import Workload
 
 _ANY_SIZE = 2**31
 # A job keeps no momentum at 0, unless it shares a stack with one that needs it. The others may come late, or be

@@ -15,7 +15,8 @@ import torch
 from lockstep.core.errors import UserError
 from lockstep.core.randomness import permuted
 from lockstep.core.world import ALONE, World
-from lockstep.data import documents, published
+from lockstep.data import published
+from lockstep.data import text as text_files
 from lockstep.data.augment import Augmentation
 from lockstep.data.loader import BatchLoader, Sampler, Stream
 from lockstep.data.vocabulary import Vocabulary
@@ -94,7 +95,7 @@ def test_a_text_is_encoded_once_and_again_when_it_changes(monkeypatch):
     path = write()
     first = read(path).info()
     with monkeypatch.context() as patch:
-        patch.setattr(documents, "pieces", None)
+        patch.setattr(text_files, "pieces", None)
         assert read(path).info() == first
     stamp = path.stat()
     write(TEXT[::-1])
@@ -111,7 +112,7 @@ def test_windows_line_ends_a_byte_order_mark_and_a_folder_give_the_same_text():
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])
 def test_a_text_in_pieces_gets_the_tokens_of_the_whole_text(kind, monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 61)
+    monkeypatch.setattr(text_files, "PIECE", 61)
     (tokenizer := texts.tokenizer(kind)).save_pretrained("tokenizer")
     write(TEXT, "folder/a.txt"), write("the queen", "folder/b.txt")
     data = read("folder", vocabulary=Vocabulary.of_tokenizer("tokenizer"))

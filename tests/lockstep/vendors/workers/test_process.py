@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from lockstep.core.errors import RankFailed, UserError
-from lockstep.vendors.process import Worker
+from lockstep.vendors.engine import Worker
 from tests.support import MLP, ROOT, advance, cli, training
 
 STEP = "    def __call__(self, *args):\n"
