@@ -15,8 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lockstep.core.errors import RankFailed, UserError, machine_errors, nearest
-from lockstep.experiments.config.composition import checked_config_files, explain, for_hydra
-from lockstep.experiments.config.hydra_job import is_swept, job_values
+from lockstep.experiments.config.composition import checked_config_files, explain, for_hydra, is_swept, job_values
 from lockstep.experiments.running.interruption import hang_ups, outlive_lost_output
 
 Result = TypeVar("Result")

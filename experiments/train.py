@@ -9,8 +9,7 @@ from omegaconf import DictConfig
 
 from lockstep.core.errors import UserError
 from lockstep.experiments import cli
-from lockstep.experiments.config.composition import CONF
-from lockstep.experiments.config.hydra_job import has_a_searching_sweeper, has_our_sweeper, is_swept
+from lockstep.experiments.config.composition import CONF, has_a_searching_sweeper, has_our_sweeper, is_swept
 
 
 @hydra.main(str(CONF), "train", version_base="1.3")

@@ -16,7 +16,7 @@ from typing import Any
 import lockstep
 from lockstep.core.environment import REFERENCE
 from lockstep.core.errors import UserError, import_extra
-from lockstep.runs.provenance import COMMIT_FILE, provenance
+from lockstep.runs.folder import COMMIT_FILE, provenance
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED")
 _PAUSES = (0, 1, 2, 4, 8)  # seconds before each try

@@ -9,9 +9,8 @@ from lockstep.core.world import ALONE
 from lockstep.data import offline
 from lockstep.models import lenet, mlp, vit
 from lockstep.optim import Lamb
-from lockstep.optim.built_in import built_in
-from lockstep.precision.half import HALVES
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.optim.groups import built_in
+from lockstep.precision.half import HALVES, LossScaling
 from lockstep.precision.policy import precision_named
 from lockstep.precision.recipes import RECIPES
 from lockstep.precision.storage import LEVELS

@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import torch
 
 from lockstep.core.files import to_json, write_atomically
-from lockstep.runs.provenance import provenance
+from lockstep.runs.folder import provenance
 
 _ROOT = Path(__file__).parents[2]
 _TESTS = {"tests": "not compiled", "tests-compiled": "compiled"}

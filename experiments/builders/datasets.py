@@ -28,7 +28,6 @@ from lockstep.data.splitting import Holdout
 from lockstep.data.text import Reading, holds_ids, text_data
 from lockstep.data.tokens import TextSplitting
 from lockstep.data.vocabulary import Sentences, Vocabulary
-from lockstep.engines.seeding import generators_preserved
 from lockstep.experiments.builders.modules import with_own_labels
 from lockstep.experiments.builders.starting_weights import inherited_hashes
 from lockstep.experiments.builders.targets import arguments_for, import_target
@@ -46,6 +45,7 @@ from lockstep.experiments.schema.data import (
     Synthetic,
 )
 from lockstep.experiments.schema.model import AnyModel, CustomModel, Hf
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import seed_host
 
 _DEFAULT_BATCH_SIZE = 64

@@ -20,7 +20,7 @@ from lockstep.native.build import Choice, choose
 from lockstep.optim.rules import MuonRule
 from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.layout import table
-from lockstep.runs.provenance import provenance
+from lockstep.runs.folder import provenance
 from lockstep.training.assembly import Training
 
 log = logging.getLogger("lockstep.build")

@@ -19,7 +19,7 @@ from lockstep.experiments.schema.optimizer import (
     ScheduleSection,
 )
 from lockstep.optim import Lamb, Muon
-from lockstep.optim.built_in import GroupOverride, built_in, regrouped
+from lockstep.optim.groups import GroupOverride, built_in, regrouped
 from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
 from lockstep.vendors.apex import as_apex
 

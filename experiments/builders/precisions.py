@@ -12,8 +12,7 @@ from lockstep.experiments.schema.precision import CustomPrecision, Delayed, Loss
 from lockstep.precision.casts import Cast
 from lockstep.precision.delayed import Window
 from lockstep.precision.formats import E2M1, E4M3, E5M2
-from lockstep.precision.half import HALVES
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.half import HALVES, LossScaling
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import GRADIENT, RECIPES, Recipe, Rule, quantized_passes, with_casts
 from lockstep.precision.storage import LEVELS

@@ -10,12 +10,12 @@ from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.data.loader import BatchSource
 from lockstep.engines.engine import Engine
-from lockstep.engines.seeding import StepSeeds
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Ipu
 from lockstep.launch.dist_env import dist_env, meeting_point
 from lockstep.launch.ranks import free_port
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.spec import COPIES, ModelSpec
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.training.assembly import Training

@@ -15,8 +15,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.cli import exit_statuses
-from lockstep.experiments.config.composition import CONF, raw
-from lockstep.experiments.config.hydra_job import has_our_sweeper, per_job_settings
+from lockstep.experiments.config.composition import CONF, has_our_sweeper, per_job_settings, raw
 from lockstep.experiments.config.overrides import spelled
 from lockstep.report.console import print_messages
 

@@ -34,7 +34,7 @@ from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Section, Target
 from lockstep.experiments.schema.data import Own
 from lockstep.experiments.schema.model import Hf
-from lockstep.migration.records import earlier_digest, recorded_modules
+from lockstep.migration.configs import earlier_digest, recorded_modules
 from lockstep.runs.folder import RunFolder
 
 RELEASED = Path(lockstep.__file__).parent / "models/released.json"  # the digest of each file there

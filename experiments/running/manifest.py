@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import inert, to_json, write_atomically
-from lockstep.migration.records import upgrade_manifest
+from lockstep.migration.configs import upgrade_manifest
 from lockstep.runs.folder import FORMAT_VERSION
 
 MANIFEST = "sweep.json"

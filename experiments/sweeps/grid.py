@@ -23,8 +23,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves, tree_map
-from lockstep.experiments.config.composition import as_chosen, explain, raw, resolved, without_needless_plus
-from lockstep.experiments.config.hydra_job import per_job_settings
+from lockstep.experiments.config.composition import (
+    as_chosen,
+    explain,
+    per_job_settings,
+    raw,
+    resolved,
+    without_needless_plus,
+)
 from lockstep.experiments.config.overrides import applies, is_under_a_group, parsed, spelled
 from lockstep.experiments.config.validation import helper_keys, validate, without
 from lockstep.experiments.executors import Job

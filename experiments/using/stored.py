@@ -18,7 +18,7 @@ from lockstep.experiments.config.composition import check_nesting
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.fingerprints import check_code
 from lockstep.experiments.schema import Config
-from lockstep.migration.records import upgrade_data_info
+from lockstep.migration.configs import upgrade_data_info
 from lockstep.runs.folder import TRANSFORMERS, RunFolder
 
 log = logging.getLogger("lockstep.weights")

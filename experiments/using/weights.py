@@ -20,7 +20,7 @@ from lockstep.migration.checkpoints import state_of_bare_weights
 from lockstep.modules.tensors import fit_buffers, load_stored_state_dict, named_tensors
 from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.storage import Packed, unpack
-from lockstep.replicas.local import LocalReplicas, as_one_replica
+from lockstep.replicas.engine import LocalReplicas, as_one_replica
 from lockstep.runs.checkpoints import BEST, Checkpoint, read_entries
 from lockstep.training.run import Result, is_scored
 

@@ -16,7 +16,7 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select, tree_map
 from lockstep.core.world import World
 from lockstep.modules.attributes import ExtraState, write_extra_state
-from lockstep.optim.schedule import Schedule
+from lockstep.optim.scheduled import Schedule
 from lockstep.precision.context import Clock
 from lockstep.tasks.task import Task
 

@@ -20,7 +20,7 @@ from lockstep.optim.groups import ParamGroup
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import History
-from lockstep.precision.loss_scale import LossScale
+from lockstep.precision.half import LossScale
 from lockstep.precision.stochastic import rounding_seed
 from lockstep.precision.storage import (
     FP8,

@@ -18,9 +18,9 @@ from lockstep.engines.data_parallel import DataParallel
 from lockstep.engines.engine import Engine, Predict, load_model_state, model_state, one_member
 from lockstep.engines.functional import FunctionalModel, InitialState, Number, State
 from lockstep.engines.observers import first_nonfinite, health, health_is_due
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.step import Gradients, MicroBatch, accumulate, autograd, collect, decide, multiply, update
 from lockstep.modules.attributes import ExtraState
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved, stored_state_dict, swapped
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs

@@ -15,16 +15,16 @@ from lockstep.core.trees import leaves
 from lockstep.core.world import ALONE
 from lockstep.engines.engine import StepSettings
 from lockstep.engines.memory import Footprint, check_memory
-from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import has_moved_on, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.engines.step import forward_backward
 from lockstep.ensemble.objective import LossFunction
 from lockstep.modules.attributes import first_difference
 from lockstep.modules.modes import frozen_modules, start_training
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import is_16_bit, seed_host, widened
 from lockstep.modules.tensors import is_lazy, named_tensors
-from lockstep.optim.schedule import Schedule
+from lockstep.optim.scheduled import Schedule
 from lockstep.precision.context import QuantizerInputs
 from lockstep.tasks.objective import OwnLoss
 from lockstep.training.engine_choice import Execution, Workload, build_engine

@@ -17,7 +17,6 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.trees import select, under
 from lockstep.engines.compiling import missing_tool
 from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
-from lockstep.engines.seeding import generators_preserved
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.ensemble.assembly import SLOWER, Factory, UserSchedule, assemble
@@ -25,6 +24,7 @@ from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.migration.checkpoints import has_fewer_layers
 from lockstep.modules.attributes import first_difference
+from lockstep.modules.noise import generators_preserved
 from lockstep.modules.tensors import fit_buffers, is_lazy, materialize, named_tensors
 from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs

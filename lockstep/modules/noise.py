@@ -1,20 +1,53 @@
-"""A model's dropout and other noise: finding it, and turning it off."""
+"""A model's dropout and other noise: seeding it for every step and rank, finding it, and turning it off."""
 
 import random
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from lockstep.core.randomness import Purpose, integers
 from lockstep.core.torch_private import NormBase, is_in_transform
 from lockstep.modules.attributes import fingerprint
-from lockstep.modules.spec import host_generators
+from lockstep.modules.spec import host_generators, seed_host
 from lockstep.modules.tensors import device_of, preserved
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+class StepSeeds:
+    def __init__(self, seed: int, device: torch.device, rank: int = 0) -> None:
+        self.seed = seed
+        self._first = int(integers(2**62, seed, Purpose.STEP, *([rank] if rank else []))[0])
+        self._device = device
+
+    def at(self, step: int) -> int:
+        return self._first + step
+
+    def enter(self, step: int) -> None:
+        seed_all(self.at(step), self._device)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def generators_preserved(device: torch.device) -> Iterator[None]:
+    """Leave the global generators as they were, for a user's own loop that draws its batches from them."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def around_calls(model: nn.Module, enter: Callable[..., None], leave: Callable[..., None]) -> ExitStack:

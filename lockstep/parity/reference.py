@@ -18,10 +18,9 @@ from lockstep.core.torch_private import BatchNormBase
 from lockstep.core.trees import select, tree_map, under
 from lockstep.core.world import World
 from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
-from lockstep.engines.seeding import StepSeeds
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature
-from lockstep.modules.noise import silence
+from lockstep.modules.noise import StepSeeds, silence
 from lockstep.modules.tensors import fit_buffers, named_tensors, preserved
 from lockstep.native.build import REFERENCE
 from lockstep.parity.traces import Trace, add_gradients, changed, gradients_in, gradients_of

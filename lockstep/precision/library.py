@@ -17,8 +17,7 @@ from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, count_layers, is_converted
 from lockstep.precision.interception import own_layers
 from lockstep.precision.layer_names import layer_name
-from lockstep.precision.loop_context import LoopContext
-from lockstep.precision.optimizers import watchers
+from lockstep.precision.loop_context import LoopContext, watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import GRADIENT, ROLES, Recipe, Rule, find_recipe
 
@@ -128,9 +127,7 @@ def _find(model: nn.Module) -> tuple[nn.Module, _Record]:
     found = {name: module for name, module in searched if _RECORD in vars(module)}
     inside = set(model.modules())
     contexts = {layer.context for module in inside for layer in own_layers(module) if not found}
-    if len(contexts) == 1 and isinstance(
-        context := contexts.pop(), LoopContext
-    ):  # as PEFT's `merge_and_unload` leaves it
+    if len(contexts) == 1 and isinstance(context := contexts.pop(), LoopContext):  # after PEFT's `merge_and_unload`
         lost = set(context.model.modules()) - inside
         found = {} if any(map(is_converted, lost)) else {"": context.model}
     if len(found) != 1:

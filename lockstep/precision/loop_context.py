@@ -1,14 +1,21 @@
-"""The context of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
+"""The context of a model in a user's own loop, where no engine moves the delayed scales or counts the steps.
+
+It hears of the optimizers, which it is never given, through hooks. Every trainer saves and loads its optimizer's
+`state_dict`, so the step count and the scales travel in that. The model's own must go on fitting the plain model.
+"""
 
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import after_backward, is_in_backward, is_in_transform
@@ -18,12 +25,13 @@ from lockstep.precision.context import Clock, QuantizerContext
 from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.functions import Listener
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.optimizers import ENTRY, watch_optimizers, watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES, WEIGHT, first_steps
 from lockstep.precision.stochastic import layer_key, pass_key, rounding_seed
 
 _HOST = torch.device("cpu")
+# In the first parameter group, which torch's distributed checkpoints keep, unlike further entries beside the groups.
+ENTRY = "lockstep"
 
 
 class LoopContext(QuantizerContext):
@@ -271,10 +279,52 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 @contextmanager
 def steps_preserved() -> Iterator[None]:
     """Undo what the passes and steps in this block do to the counts and the scales of all quantised models."""
-    contexts = [context for context in watchers if isinstance(context, LoopContext)]
-    saved = [(part, dict(vars(part))) for context in contexts for part in (context, context.clock, *context._slots)]
+    saved = [(part, dict(vars(part))) for context in watchers for part in (context, context.clock, *context._slots)]
     try:
         yield
     finally:
         for part, attributes in saved:
             vars(part).update(attributes)
+
+
+watchers: WeakSet[LoopContext] = WeakSet()
+
+
+def watch_optimizers(watcher: LoopContext) -> None:
+    watchers.add(watcher)
+    _install()
+
+
+@cache
+def _install() -> None:
+    """torch has a hook for the steps of all optimizers, and none for their states."""
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    for name, wrap in (("state_dict", _saving), ("load_state_dict", _loading)):
+        method = getattr(Optimizer, name)
+        setattr(Optimizer, name, wraps(method)(wrap(method)))
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for watcher in list(watchers):
+        watcher.after_step(optimizer)
+    optimizer.param_groups[0].pop(ENTRY, None)
+
+
+def _saving(state_dict: Callable[[Optimizer], dict[str, Any]]) -> Callable[..., Any]:
+    def with_entries(self: Optimizer) -> dict[str, Any]:
+        state = state_dict(self)
+        if entries := {key: entry for each in list(watchers) for key, entry in each.entries_for(self).items()}:
+            state["param_groups"][0][ENTRY] = entries
+        return state
+
+    return with_entries
+
+
+def _loading(load_state_dict: Callable[[Optimizer, dict[str, Any]], None]) -> Callable[..., Any]:
+    def with_entries(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        load_state_dict(self, state_dict)
+        if entries := self.param_groups[0].get(ENTRY):
+            for watcher in list(watchers):
+                watcher.resume(self, entries)
+
+    return with_entries

@@ -14,9 +14,8 @@ from lockstep.precision import matmuls
 from lockstep.precision.casts import DELAYED, Cast
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import Window
-from lockstep.precision.half import HALVES, Half
+from lockstep.precision.half import HALVES, Half, LossScaling
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.loss_scale import LossScaling
 from lockstep.precision.recipes import RECIPES, Recipe, Rule, find_recipe, quantized_passes
 from lockstep.precision.storage import Level
 

@@ -16,8 +16,8 @@ from lockstep.engines.stack.vmapping import explain_vmap_error, over_members
 from lockstep.modules.info import static_vmap_obstacle
 from lockstep.optim.groups import option_without_a_rule, rule_of
 from lockstep.optim.muon import Muon
+from lockstep.replicas.engine import LocalReplicas
 from lockstep.replicas.layout import Layout, check_shapes, is_sharded, shards_of
-from lockstep.replicas.local import LocalReplicas
 
 log = logging.getLogger(__name__)
 

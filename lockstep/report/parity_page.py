@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MultipleLocator
 
-from lockstep.migration.records import upgrade_parity
+from lockstep.migration.configs import upgrade_parity
 from lockstep.report.canvas import BLUE, GREEN, RED, WIDE, Chart, Legend, chart, label
 from lockstep.report.numerals import EXACT_DB, decibels
 from lockstep.report.parity_text import CHECKS, noisiest_first

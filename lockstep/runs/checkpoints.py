@@ -21,7 +21,7 @@ from lockstep.core.files import replacing
 from lockstep.core.pieces import Divided, Pieces, joined
 from lockstep.core.serialization import on_host
 from lockstep.core.world import ALONE, World
-from lockstep.migration.records import upgrade_notes
+from lockstep.migration.configs import upgrade_notes
 from lockstep.runs.folder import FORMAT_VERSION, RunFolder, checksum, is_intact
 
 log = logging.getLogger(__name__)

@@ -2,12 +2,15 @@
 
 import json
 import os
+import platform
 import re
+import subprocess
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,12 +18,12 @@ import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+import lockstep
 from lockstep.core.environment import redacted
 from lockstep.core.errors import UserError
 from lockstep.core.files import PARTIAL, printable, to_json, write_atomically
 from lockstep.core.yaml_limits import LOADER, check_yaml
-from lockstep.migration.configs import upgrade_config
-from lockstep.migration.records import step_of_undated_weights
+from lockstep.migration.configs import step_of_undated_weights, upgrade_config
 
 FORMAT_VERSION = 3
 PAGE = "report.html"
@@ -32,6 +35,7 @@ _LOCK_SECONDS = 0.5  # outlasts a process that only looks whether the lock is he
 _CHECKPOINT = re.compile(r"step-(\d{9})\.safetensors")
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _CHUNK = 2**22  # bytes
+COMMIT_FILE = "COMMIT"  # in a snapshot, which has no repository to ask
 
 
 @contextmanager
@@ -221,3 +225,21 @@ def _chunks(file: BinaryIO, data: int, start: int, end: int) -> Iterator[bytes]:
     file.seek(data + start)
     for position in range(start, end, _CHUNK):
         yield file.read(min(_CHUNK, end - position))
+
+
+@cache
+def provenance() -> dict[str, Any]:
+    versions = {"lockstep": lockstep.__version__, "python": platform.python_version()}
+    return {"versions": versions | {name: version(name) for name in ("torch", "numpy")}, "git_commit": _commit()}
+
+
+def _commit() -> str | None:
+    """The git commit that this code runs from, with `-dirty` if it was edited. An installed copy has none."""
+    root = Path(lockstep.__file__).parents[1]
+    if not (root / ".git").exists():
+        return (root / COMMIT_FILE).read_text() if (root / COMMIT_FILE).is_file() else None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -23,7 +23,7 @@ from lockstep.engines.memory import check_memory
 from lockstep.engines.sync_batch_norm import synchronize, training_batch_norms
 from lockstep.migration.checkpoints import upgrade_state
 from lockstep.modules.info import ModelInfo
-from lockstep.optim.schedule import Schedule, Schedulers
+from lockstep.optim.scheduled import Schedule, Schedulers
 from lockstep.precision.casts import DELAYED
 from lockstep.precision.context import Clock
 from lockstep.precision.coverage import Coverage

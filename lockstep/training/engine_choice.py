@@ -24,7 +24,6 @@ from lockstep.engines.engine import Engine, JoinedEngine, own_members
 from lockstep.engines.functional import FunctionalModel, Hyperparameters, InitialState, hyperparameters_of
 from lockstep.engines.memory import Footprint, block_size, release_memory
 from lockstep.engines.plain import ModelEngine, PlainEngine
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.sharded.engine import ShardedEngine, Sharding, Shards
 from lockstep.engines.sharded.zero import ZeroShards
 from lockstep.engines.stack.engine import StackedEngine
@@ -33,14 +32,14 @@ from lockstep.engines.stack.narrow import is_narrow
 from lockstep.engines.stack.vmapping import CannotVmap
 from lockstep.modules.attributes import fingerprints, hook_count
 from lockstep.modules.info import ModelInfo
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.tensors import named_tensors
 from lockstep.optim.groups import ParamGroup
 from lockstep.optim.rules import LambRule, SgdRule
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.policy import Precision
 from lockstep.precision.wrapper import PrecisionWrapper
-from lockstep.replicas.engine import ReplicaEngine
-from lockstep.replicas.local import LocalReplicas
+from lockstep.replicas.engine import LocalReplicas, ReplicaEngine
 from lockstep.tasks.classification import Classification
 from lockstep.training.members import MemberFactory
 from lockstep.training.preflight.vmap import try_vmap

@@ -21,7 +21,7 @@ from lockstep.core.batch import EvalSplit, Inputs
 from lockstep.core.trees import leaves, select
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Predict, finish_predicting
-from lockstep.engines.seeding import seed_all
+from lockstep.modules.noise import seed_all
 from lockstep.tasks.classification import CALIBRATION_BINS, disagreement
 from lockstep.tasks.task import Scores, Task
 

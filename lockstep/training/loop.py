@@ -8,7 +8,7 @@ from typing import Literal
 from lockstep.core.batch import Batch
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import Engine
-from lockstep.optim.schedule import Schedulers
+from lockstep.optim.scheduled import Schedulers
 from lockstep.training.recorder import Recorder
 
 LONGEST_LOG_INTERVAL = 100

@@ -28,7 +28,7 @@ from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.precision.context import Clock
 from lockstep.precision.policy import Precision
 from lockstep.precision.wrapper import PrecisionWrapper
-from lockstep.replicas.local import as_one_replica
+from lockstep.replicas.engine import as_one_replica
 from lockstep.training.setup import Job, ModelSetup
 
 

@@ -22,9 +22,9 @@ from lockstep.core.errors import RankFailed, UserError
 from lockstep.core.world import ALONE, World
 from lockstep.engines.engine import DELAYED_SCALES, Engine, Predict, one_member
 from lockstep.engines.functional import FunctionalModel
-from lockstep.engines.seeding import StepSeeds
+from lockstep.modules.noise import StepSeeds
+from lockstep.replicas.engine import LocalReplicas, loss_metrics
 from lockstep.replicas.layout import Layout, is_sharded, shards_of
-from lockstep.replicas.local import LocalReplicas, loss_metrics
 from lockstep.vendors.installation import unavailable
 from lockstep.vendors.workers.serving import receive, send
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from lockstep.engines.seeding import StepSeeds
+from lockstep.modules.noise import StepSeeds
 
 
 class PlainLoop:

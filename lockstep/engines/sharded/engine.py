@@ -22,8 +22,8 @@ from lockstep.engines.data_parallel import BufferAverage, all_reduce
 from lockstep.engines.engine import JointPredict, Predict, one_member
 from lockstep.engines.functional import FunctionalModel, InitialState, Number
 from lockstep.engines.plain import ModelEngine, Result
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.step import Gradients, MicroBatch, autograd, multiply
+from lockstep.modules.noise import StepSeeds
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.storage import Packed, Stored, unpack
 

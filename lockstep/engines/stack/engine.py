@@ -17,12 +17,12 @@ from lockstep.engines.data_parallel import BufferAverage, all_reduce
 from lockstep.engines.engine import Engine, Predict, concatenate, one_member
 from lockstep.engines.functional import FunctionalModel, Hyperparameters, InitialState, State, commit
 from lockstep.engines.observers import first_nonfinite, health, health_is_due
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack import narrow
 from lockstep.engines.stack.noise import Generators, as_global, drawing_by_member
 from lockstep.engines.stack.tracing import Replay, Trace
 from lockstep.engines.stack.vmapping import CannotVmap, over_members
 from lockstep.engines.step import Gradients, MicroBatch, Observed, accumulate, bound_gradients, times, update
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.tensors import preserved
 from lockstep.optim.scheduled import ScheduledOptimizer
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.torch_private import OpOverload, TorchDispatchMode
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack import narrow
 from lockstep.engines.stack.vmapping import CannotVmap
+from lockstep.modules.noise import StepSeeds
 
 # The operations to which vmap gives that axis: in front of their size, or of their tensors.
 _OF_A_SIZE = {"rand", "randn", "randint"}

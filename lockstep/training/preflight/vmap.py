@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from lockstep.core.batch import BatchShard, Inputs
 from lockstep.core.trees import leaves, select, tree_map
 from lockstep.engines.functional import FunctionalModel, State
-from lockstep.engines.seeding import StepSeeds
 from lockstep.engines.stack.constants import SCALARS
 from lockstep.engines.stack.engine import member_gradients
 from lockstep.engines.stack.noise import Generators, NoOtherDraws
 from lockstep.engines.stack.vmapping import CannotVmap, explain_vmap_error, over_members
 from lockstep.engines.step import Gradients, bound_gradients
 from lockstep.modules.info import static_vmap_obstacle
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.tensors import named_tensors
 from lockstep.precision.policy import Precision
 from lockstep.training.members import MemberFactory

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lockstep.engines.compiling import compiled
 from lockstep.engines.plain import PlainEngine
 from lockstep.engines.step import update
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.half import LossScaling
 from tests.library import ADAM, ADAMW, BLOCKS, LAMB, MLP, PLAIN_SGD, SGD, VIT, dynamic, precision, trained
 from tests.support import advance, distance, same_bits, snapshot, updates
 

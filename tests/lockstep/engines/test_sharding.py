@@ -26,7 +26,7 @@ from lockstep.engines.sharded import engine as sharded
 from lockstep.engines.step import update
 from lockstep.experiments.running.jobs import _resume_and_train
 from lockstep.optim import Lamb, Muon
-from lockstep.optim.built_in import built_in
+from lockstep.optim.groups import built_in
 from tests import library
 from tests.library import ADAM, CLASSES, LAMB, LENET, VIT, precision, seeded, trained
 from tests.lockstep.engines.test_ranks import ENGINES, assert_same_update, engines, stored, under, updates_of

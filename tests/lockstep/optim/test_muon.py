@@ -12,7 +12,7 @@ from lockstep import Layout, replicate
 from lockstep.core.errors import UserError
 from lockstep.engines.stack.engine import StackedEngine
 from lockstep.optim import Muon
-from lockstep.optim.schedule import Schedule
+from lockstep.optim.scheduled import Schedule
 from lockstep.training.setup import Job
 from tests.library import LENET, MLP, VIT, precision, seeded, trained
 from tests.support import MLP as MLP_COMMAND

@@ -13,7 +13,7 @@ from torch import nn
 
 from lockstep import UserError, compare, precision, quantize
 from lockstep.core.world import ALONE
-from lockstep.engines.seeding import StepSeeds
+from lockstep.modules.noise import StepSeeds
 from lockstep.parity.trainings import check_training
 from lockstep.training.assembly import assemble
 from lockstep.training.setup import Job, Setup

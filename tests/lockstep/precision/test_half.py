@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.half import LossScaling
 from tests import support
 from tests.library import ADAM, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, seeded, trained
 from tests.support import advance, distance, run, same_bits, snapshot, updates

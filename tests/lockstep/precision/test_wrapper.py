@@ -9,8 +9,7 @@ from lockstep.core.errors import UserError
 from lockstep.experiments.builders.precisions import build_precision
 from lockstep.experiments.config.composition import choices
 from lockstep.precision.delayed import Window
-from lockstep.precision.half import Half
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.half import Half, LossScaling
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import RECIPES
 from tests import support
