@@ -19,8 +19,8 @@ from lockstep.experiments.schema.optimizer import (
     ScheduleSection,
 )
 from lockstep.optim import Lamb, Muon
-from lockstep.optim.groups import GroupOverride, built_in, regrouped
-from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
+from lockstep.optim.groups import GroupOverride, MakeOptimizer, built_in, regrouped
+from lockstep.optim.scheduled import MakeScheduler
 from lockstep.vendors.apex import as_apex
 
 _DEFAULT_RATE = 0.001  # of optimizer=custom

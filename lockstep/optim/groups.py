@@ -14,8 +14,8 @@ from lockstep.modules.modes import matching
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.muon import Muon
 from lockstep.optim.rules import AdamRule, LambRule, MuonRule, SgdRule, UpdateRule
-from lockstep.optim.scheduled import MakeOptimizer
 
+MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
 WITH_RULES = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, Lamb, Muon)
 _OPTIONS_WITHOUT_A_RULE = ("amsgrad", "dampening", "maximize", "differentiable")
 

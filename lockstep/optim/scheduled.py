@@ -15,13 +15,12 @@ from lockstep.core.serialization import deserialize, is_serializable, serialize
 from lockstep.core.torch_private import bare_step
 from lockstep.core.trees import under
 from lockstep.modules.tensors import swapped
-from lockstep.optim.groups import read_groups
+from lockstep.optim.groups import MakeOptimizer, read_groups
 from lockstep.optim.lamb import Lamb
 from lockstep.optim.muon import Muon
 from lockstep.optim.rules import LAMB_STATISTICS, AdamRule, LambRule, SgdRule
 
 _USUAL_COOLDOWN = 0.2
-MakeOptimizer = Callable[[nn.Module], torch.optim.Optimizer]
 MakeScheduler = Callable[[torch.optim.Optimizer], LRScheduler]
 OPTIMIZER_STATE = "serialized/optimizer"  # in a checkpoint, for an optimizer that has no rule
 

@@ -21,7 +21,8 @@ from lockstep.engines.engine import ABSENT, MODEL_STATE
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import silence
 from lockstep.modules.tensors import named_tensors, preserved
-from lockstep.optim.scheduled import MakeOptimizer, ScheduledOptimizer
+from lockstep.optim.groups import MakeOptimizer
+from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.parity.draws import about_silenced, cannot_share, drawing_alike
 from lockstep.parity.findings import Finding, Report, Tolerances, nothing_quantized, report, tolerances_of
 from lockstep.parity.matmuls import matmul_findings

@@ -95,26 +95,23 @@ class QuantizerContext:
 
 
 class Slot(Protocol):
-    """One layer's place in a context."""
+    """One layer's place in a context. With tensors of its own, and no index, like blocks share a compiled graph."""
+
+    scales: Tensor
+    key: Tensor
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
         """Begin a call, and say where its readings go, if any are wanted."""
 
-    def scales(self) -> Tensor: ...
-
-    def key(self) -> Tensor: ...
-
 
 class _InputSlot:
-    """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
-
     def __init__(self, context: QuantizerContext, layer: int) -> None:
         self._context = context
         self._layer = layer
 
     def load(self, scales: Tensor, key: Tensor, first_row: Tensor) -> None:
-        self._scales = scales
-        self._key = key
+        self.scales = scales
+        self.key = key
         self._first_row = first_row
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, None]:
@@ -126,9 +123,3 @@ class _InputSlot:
         if torch.compiler.is_compiling() and calls == 1:
             return self._first_row, None
         return self._context.probe(self._layer), None
-
-    def scales(self) -> Tensor:
-        return self._scales
-
-    def key(self) -> Tensor:
-        return self._key

@@ -106,8 +106,8 @@ class QuantizedLayer:
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
-        scales = self._slot.scales().to(device) if self._delayed else None
-        key = self._slot.key().to(device) if self._stochastic else None
+        scales = self._slot.scales.to(device) if self._delayed else None
+        key = self._slot.key.to(device) if self._stochastic else None
         arguments = (arithmetic, listener, scales, key, None if probe is None else probe.to(device), x)
         with without_torch_functions():  # an enclosing module's interception must not take these matmuls for its own
             if weight is None:

@@ -203,8 +203,6 @@ class LoopContext(QuantizerContext):
 
 
 class _LoopSlot:
-    """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
-
     def __init__(self, context: LoopContext, layer: int) -> None:
         self._context = context
         self._layer = layer
@@ -212,20 +210,14 @@ class _LoopSlot:
         self._probe = torch.empty(0, device="meta")  # until `load` knows the device
 
     def load(self, scales: Tensor, key: Tensor) -> None:
-        self._scales = scales
-        self._key = key
+        self.scales = scales
+        self.key = key
         if self._probe.device != scales.device:
             self._new_probe()
 
     def _new_probe(self) -> None:
-        self._probe = self._scales.new_zeros(len(ROLES), 1).requires_grad_()
+        self._probe = self.scales.new_zeros(len(ROLES), 1).requires_grad_()
         self._probe.register_post_accumulate_grad_hook(self._listen_to_compiled)
-
-    def scales(self) -> Tensor:
-        return self._scales
-
-    def key(self) -> Tensor:
-        return self._key
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
         context = self._context
@@ -240,7 +232,7 @@ class _LoopSlot:
             context.end_pass()
         if context.health is None and not counts:
             return None, None
-        probe = self._scales.new_zeros(len(ROLES), 1 if context.health is None else len(READINGS))
+        probe = self.scales.new_zeros(len(ROLES), 1 if context.health is None else len(READINGS))
         return probe, self._listen
 
     def _listen(self, readings: Tensor) -> None:

@@ -14,7 +14,8 @@ from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
 from lockstep.engines.sharded.engine import Sharding
 from lockstep.modules.calling import Signature
-from lockstep.optim.scheduled import MakeOptimizer, MakeScheduler
+from lockstep.optim.groups import MakeOptimizer
+from lockstep.optim.scheduled import MakeScheduler
 from lockstep.precision.policy import Precision
 from lockstep.replicas.layout import Layout
 from lockstep.tasks.classification import BinaryClassification, Classification

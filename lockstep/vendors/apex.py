@@ -7,8 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.core.errors import UserError
+from lockstep.optim.groups import MakeOptimizer
 from lockstep.optim.lamb import Lamb
-from lockstep.optim.scheduled import MakeOptimizer
 from lockstep.vendors.installation import starting
 
 

@@ -20,8 +20,9 @@ from lockstep.core.serialization import deserialize, serialize
 from lockstep.core.torch_private import BatchNormBase, pytree
 from lockstep.core.trees import tree_map
 from lockstep.core.world import World
+from lockstep.optim.groups import MakeOptimizer
 from lockstep.optim.rules import SgdRule
-from lockstep.optim.scheduled import OPTIMIZER_STATE, MakeOptimizer, MakeScheduler, ScheduledOptimizer
+from lockstep.optim.scheduled import OPTIMIZER_STATE, MakeScheduler, ScheduledOptimizer
 from lockstep.precision.wrapper import PrecisionWrapper
 
 _WORTH_A_MESSAGE = 2**16  # weights, in a layer that is in no block
