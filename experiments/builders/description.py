@@ -21,7 +21,7 @@ from lockstep.optim.rules import MuonRule
 from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.replicas.layout import table
 from lockstep.report import numerals
-from lockstep.runs.provenance import provenance
+from lockstep.runs.folder import provenance
 from lockstep.training.assembly import Training
 
 log = logging.getLogger("lockstep.build")

@@ -14,25 +14,25 @@ from torch import Tensor, nn
 from lockstep.core.batch import Batch
 from lockstep.core.errors import UserError, some
 from lockstep.core.serialization import deserialize, serialize
-from lockstep.core.trees import select
+from lockstep.core.trees import select, under
 from lockstep.engines.compiling import missing_tool
-from lockstep.engines.engine import DELAYED_SCALES
+from lockstep.engines.engine import DELAYED_SCALES, MODEL_STATE, load_model_state
 from lockstep.engines.stack.constants import model_snapshot, snapshot
 from lockstep.engines.stack.engine import StackedEngine
-from lockstep.ensemble import states
-from lockstep.ensemble.assembly import SLOWER, EnsembleSetup, Factory, UserSchedule, assemble
+from lockstep.ensemble.assembly import SLOWER, Factory, UserSchedule, assemble
 from lockstep.ensemble.objective import Evaluation, LossFunction, LossSignature
 from lockstep.ensemble.optimizers import MakeMemberOptimizer, MemberOptimizers
 from lockstep.migration.checkpoints import has_other_layers
+from lockstep.modules.attributes import first_difference
 from lockstep.modules.noise import generators_preserved
-from lockstep.modules.tensors import is_lazy, materialize
-from lockstep.optim.scheduled import ScheduledOptimizer
+from lockstep.modules.tensors import fit_buffers, is_lazy, materialize, named_tensors
+from lockstep.optim.scheduled import OPTIMIZER_STATE, ScheduledOptimizer
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.policy import precision_named
 from lockstep.precision.wrapper import PrecisionWrapper
 from lockstep.training.engine_choice import Execution
 from lockstep.training.members import ModelFactory
-from lockstep.training.setup import Job
+from lockstep.training.setup import Job, ModelSetup
 
 log = logging.getLogger(__name__)
 
@@ -94,14 +94,15 @@ class Ensemble:
         chosen = precision_named(precision, self._device)
         if compile and (missing := missing_tool(chosen.on(self._device))):
             raise UserError(f"compile=True needs {missing}. Install that, or leave compile out.")
-        self._setup = EnsembleSetup(
+        self._loss = LossSignature(loss=loss, widens=chosen.half is not None)
+        self._stateless = None if allow_side_effects else loss
+        self._setup = ModelSetup(
             model=factory,
-            loss=LossSignature(loss=loss, widens=chosen.half is not None),
+            objective=self._loss,
             jobs=[Job(partial(self._optimizers.make, k), seed, clip_norm) for k, seed in enumerate(self._seeds)],
             precision=chosen,
             device=self._device,
             compile=bool(compile),
-            allow_side_effects=allow_side_effects,
         )
         self._schedule = UserSchedule(schedule, self._device) if schedule else None
         self._models = ModelFactory(self._setup, None)
@@ -142,7 +143,7 @@ class Ensemble:
             Each member's loss before the update, shaped [members]. That of a diverged member is NaN.
         """
         rows = len(self) if per_member else None
-        taken = self._setup.loss.template.take_apart(batch, rows, self._device, self._widens)
+        taken = self._loss.template.take_apart(batch, rows, self._device, self._widens)
         if self._schedule:
             self._schedule.move_to(self._steps)
         with generators_preserved(self._device), torch.enable_grad():
@@ -175,9 +176,7 @@ class Ensemble:
         with generators_preserved(self._device):
             try:
                 if self._execution:  # there is none until the loss has had a batch
-                    return evaluation.joined(
-                        [self._setup.loss.evaluate(evaluation, self._execution.engine.predictor())]
-                    )
+                    return evaluation.joined([self._loss.evaluate(evaluation, self._execution.engine.predictor())])
             except Exception:  # what vmap cannot take, or a fault that the first member then shows alone
                 if not (self._execution and isinstance(self._execution.engine, StackedEngine)):
                     raise
@@ -187,15 +186,13 @@ class Ensemble:
         model = self._copy_of(k)
         if is_lazy(model):
             materialize(model, partial(evaluation.result_of, model))
-        network = PrecisionWrapper(model, self._setup.loss, self._setup.precision.on(self._device), self._device)
+        network = PrecisionWrapper(model, self._loss, self._setup.precision.on(self._device), self._device)
         scales = network.new_history().scales
         if self._state and self._keep_stored_layers({DELAYED_SCALES: scales[None]}):
             return self._evaluate_copy(k, evaluation)
         scales = self._state[DELAYED_SCALES][k].to(self._device) if self._state else scales
         with network.evaluating():
-            return self._setup.loss.evaluate(
-                evaluation, lambda x: network(x, QuantizerInputs(scales, network.probe(0)))
-            )
+            return self._loss.evaluate(evaluation, lambda x: network(x, QuantizerInputs(scales, network.probe(0))))
 
     def member(self, k: int) -> nn.Module:
         """Copy one member out of the ensemble.
@@ -221,7 +218,7 @@ class Ensemble:
         is_needed = not self._execution or k in self._optimizers.needed
         optimizer = ScheduledOptimizer(model, self._models.job(k).optimizer) if is_needed else None
         if state := self._current_state():
-            states.fill_model(model, optimizer, select(state, k), self._device)
+            _fill_model(model, optimizer, select(state, k), self._device)
         return model
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -254,7 +251,7 @@ class Ensemble:
             self._load(self._execution, own)
         elif own:
             with generators_preserved(self._device):
-                states.check_fits_model(own, self._models.create(0))
+                _check_fits_model(own, self._models.create(0))
         if not own or changes != self._optimizers.changes or took_turns != self._took_turns:
             self._execution = None  # the next step builds the engine and the optimizers again
         self._took_turns = took_turns
@@ -264,7 +261,7 @@ class Ensemble:
         self._reported = set()
 
     def _start(self, batch: Batch) -> Execution:
-        self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns)
+        self._models, execution = assemble(self._setup, self._schedule, batch, self._took_turns, self._stateless)
         if self._state and self._keep_stored_layers(execution.engine.state()):
             return self._start(batch)
         self._optimizers.start()
@@ -283,7 +280,7 @@ class Ensemble:
         return began_with_others
 
     def _load(self, execution: Execution, state: dict[str, Tensor]) -> None:
-        states.check_fits_engine(state, execution.engine.state())
+        _check_fits_engine(state, execution.engine.state())
         execution.engine.load(state)
 
     def _current_state(self) -> dict[str, Tensor]:
@@ -294,7 +291,7 @@ class Ensemble:
 
     def _is_as_compiled(self, model: nn.Module) -> bool:
         """A compiled step would go on with the Python values that it was traced with."""
-        constants = self._setup.loss.template.constants(), snapshot(self._setup.loss.loss), model_snapshot(model)
+        constants = self._loss.template.constants(), snapshot(self._loss.loss), model_snapshot(model)
         self._constants = self._constants or constants
         if constants != self._constants and not self._has_run_eagerly:
             self._has_run_eagerly = True
@@ -331,3 +328,55 @@ def _check_options(loss: object, make_optimizer: object, schedule: object, clip_
         raise UserError("schedule must be a function such as `lambda step: 1 - step / 1000`, as LambdaLR takes.")
     if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
         raise UserError(f"clip_norm must be a number above 0, or None, and is {clip_norm!r}.")
+
+
+@torch.no_grad()
+def _fill_model(
+    model: nn.Module, optimizer: ScheduledOptimizer | None, row: dict[str, Tensor], device: torch.device
+) -> None:
+    """Give a member's new model its row of the state. Its optimizer may know better weights to score."""
+    stored = under("weights/", row) | under("buffers/", row)
+    for name, tensor in named_tensors(model).items():
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize(stored[name].shape)
+    fit_buffers(model, under("buffers/", row), device)
+    tensors = named_tensors(model)
+    for name in stored.keys() - tensors.keys():
+        raise UserError(f"The model creates {name} in its first pass, so it has no members before the first step.")
+    for name, tensor in tensors.items():
+        if tensor.layout == torch.strided:
+            tensor.copy_(stored[name])
+    for name, parameter in model.named_parameters():  # `make_optimizer` may have frozen some
+        parameter.requires_grad_(f"weights/{name}" in row)
+    load_model_state(model, row, device)
+    if optimizer and OPTIMIZER_STATE in row:
+        optimizer.load(row)
+        for name, weight in optimizer.evaluation_weights().items():
+            tensors[name].copy_(weight)
+
+
+def _check_fits_model(stored: dict[str, Tensor], model: nn.Module) -> None:
+    """All that can be checked before there is an engine."""
+    rows = under("weights/", stored) | under("buffers/", stored)
+    for name, weight in model.named_parameters():
+        if name not in rows or not (nn.parameter.is_lazy(weight) or rows[name].shape[1:] == weight.shape):
+            raise UserError(f"This state is of another model: it has no {name} of the shape that make_model gives.")
+
+
+def _check_fits_engine(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    if name := first_difference(_outline(own), _outline(stored)):
+        raise UserError(
+            f"This state is of an ensemble with another model, optimizer or precision: they differ in {name}. "
+            "Build the ensemble as the one that was saved."
+        )
+
+
+def _outline(state: Mapping[str, Tensor]) -> dict[str, torch.Size | None]:
+    """What training cannot change. It can create buffers, and moments for a weight that it unfreezes."""
+    outline: dict[str, torch.Size | None] = {}
+    for name, tensor in state.items():
+        if name.startswith(("moments/", OPTIMIZER_STATE)):
+            outline["/".join(name.split("/")[:2])] = None
+        elif not name.startswith(("buffers/", "parameter_steps/", MODEL_STATE)):
+            outline[name] = tensor.shape
+    return outline
