@@ -89,6 +89,7 @@ train:
   deterministic: false # on a GPU, trade speed for the same bits in every run; a CPU gives them anyway
   sync_batchnorm: auto # BatchNorm normalises over the samples of all ranks; false is over each rank's own
   split_loss: auto # true trains on micro-batches and ranks even if the loss does not add up from them; auto stops then
+  allow_side_effects: false # true accepts an objective that changes a variable, such as a count on which no result depends
   fp32_weights: auto # weights that the model's constructor leaves in 16 bits become fp32; false keeps them
   frozen_dropout: auto # the frozen parts of a model that comes in evaluation mode have their dropout; false leaves it off
 

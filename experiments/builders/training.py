@@ -124,6 +124,7 @@ def build(
         divides_members=config.engine.name == "auto",
         stack=config.launcher.stacks,
         sync_batchnorm=train.sync_batchnorm,
+        allow_side_effects=train.allow_side_effects,
         split_loss=train.split_loss is True,
         trains=trains,
         resumes=resumes,

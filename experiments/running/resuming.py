@@ -29,6 +29,7 @@ _FREE = {
     *("train.compile", "train.eval_batch_size", "train.eval_every", "train.log_every"),
     *("train.checkpoint_every", "train.checkpoint_minutes", "train.deterministic", "train.sync_batchnorm"),
     "train.split_loss",
+    "train.allow_side_effects",
 }
 # A finished run trains further, or is checked against the new `train.min_accuracy`.
 _ENDING = {"train.epochs", "train.max_steps", "train.min_accuracy", "search.share"}

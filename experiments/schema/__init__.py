@@ -49,6 +49,7 @@ class Train(Section):
     deterministic: bool
     sync_batchnorm: Literal["auto"] | bool
     split_loss: Literal["auto"] | bool
+    allow_side_effects: bool
     fp32_weights: Literal["auto"] | bool
     frozen_dropout: Literal["auto"] | bool
 

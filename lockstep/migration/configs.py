@@ -26,6 +26,7 @@ _ADDED_KEYS: dict[str, Any] = {
     "train.sync_batchnorm": False,
     "train.drop_last": False,
     "train.split_loss": True,
+    "train.allow_side_effects": False,
     **dict.fromkeys(("train.fp32_weights", "train.frozen_dropout", "train.restore_best"), False),
     **dict.fromkeys(("model.freeze", "model.init_from", "optimizer.groups", "train.patience", "train.class_weights")),
 }

@@ -117,6 +117,7 @@ class Setup(ModelSetup):
     divides_members: bool = False  # among the ranks, if there are enough of them, and not each batch
     stack: bool | Literal["auto"] = True  # whether members that vmap can take are vmapped; auto if that is faster
     sync_batchnorm: bool | Literal["auto"] = "auto"
+    allow_side_effects: bool = False  # of the objective
     split_loss: bool = False  # whether to train on parts of a batch although the loss does not add up from them
     trains: bool = True  # false for weights that are only to be scored
     resumes: bool = False

@@ -604,7 +604,7 @@ def unreduced(model, batch):
         (f"{own('bag', 'text')} train.label_smoothing=0.1", "without train.label_smoothing"),
         (f"{own('bag', 'text', 'summing')} train.accumulate=2", "The objective cannot be split"),
         (own("bag", "text", "Annealed"), "The objective keeps a state: its calls"),
-        (own("bag", "text", "annealed"), "The objective keeps a state: a variable"),
+        (own("bag", "text", "annealed"), "The objective keeps a state: a variable.*allow_side_effects"),
         (f"{own('bag', 'text', 'noisy_sum')} train.accumulate=2", "The objective cannot be split"),
         (own("bag", "text", "unreduced"), r"gave a tensor shaped \[2, 2\]"),
         (f"{own('bag', 'text', 'summing')} metric=accuracy", "computes the loss and the scores itself"),

@@ -80,7 +80,8 @@ def check_stateless(name: str, function: Any, call: Callable[[], Tensor | float]
     if changed or has_moved_on(*reached):
         raise UserError(
             f"{name} keeps a state: {changed[0] if changed else 'a variable'} changes from call to call, and no "
-            "checkpoint would hold that. Move the state into the model."
+            "checkpoint would hold that. Move the state into the model"
+            + ("." if by_result else " or, if no result depends on it, add train.allow_side_effects=true.")
         )
 
 

@@ -181,7 +181,7 @@ def _try_step(
         with torch.no_grad():
             outputs = forward(inputs, operands)
             check_stateless(task.user_loss.name, task.user_loss.source, lambda: task.loss(outputs, targets).total)
-    if setup.objective:  # whose result may move with the model's own buffers
+    if setup.objective and not setup.allow_side_effects:  # whose result may move with the model's own buffers
         check_stateless("The objective", setup.objective.function, lambda: len(forward(inputs, operands)), False)
     if optimizer.groups is None and not setup.divides_weights:
         with as_a_mistake(f"{type(optimizer.optimizer).__name__} fails", inputs):
