@@ -209,6 +209,11 @@ def pop_mode(kind: type[_Mode]) -> _Mode | None:
     return torch.overrides._pop_mode() if isinstance(torch.overrides._get_current_function_mode(), kind) else None
 
 
+def written_out(mask: Tensor, device: torch.device) -> Tensor:
+    """A mask of `torch.nn.attention.bias` only stands for one, and its own values are arbitrary. No public way."""
+    return mask._materialize(device) if hasattr(mask, "_materialize") else mask
+
+
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """`F.linear` of each group of rows with its own matrix. torch 2.9 has no public name for it."""
     device = x.device.type

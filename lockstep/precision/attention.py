@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.core.torch_private import written_out
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import TENSOR, Cast
 from lockstep.precision.layer import QuantizedLayer
@@ -73,6 +74,7 @@ def attend(
         if attn_mask is None:
             probabilities = scores.softmax(-1)
         else:
+            attn_mask = written_out(attn_mask, scores.device)
             scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
             is_blind = scores.isneginf().all(-1, keepdim=True)  # such a query gets zeros, as it does from torch
             probabilities = scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)

@@ -136,6 +136,7 @@ class FlopMeter(TorchDispatchMode):
     def measuring(self, model: nn.Module, part: nn.Module) -> Iterator[None]:
         """Count in all of `model`. The layers of its quantised `part` have their names within that."""
         paths = {module: path for of in (model, part) for path, module in of.named_modules()}
+        torch.clear_autocast_cache()  # whose copies of the weights would pass for data
         with ExitStack() as stack:
             for module, path in paths.items():
                 self._label(path, module)

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from lockstep.core.torch_private import (
     autograd_context,
     despite_side_effects,
     grouped_mm,
+    never_compiled,
     only_inlined,
     pop_mode,
     push_mode,
@@ -77,8 +79,26 @@ def intercepting_forward(module: nn.Module) -> Callable[..., Any]:
 @only_inlined(calls_too=False)
 def _run(module: nn.Module, replaced: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     forward = replaced or partial(type(module).forward, module)
+    if _computed_stacks(module):
+        return _run_with_computed_stacks(module, forward, args, kwargs)
     if torch.compiler.is_compiling():
         return despite_side_effects(_run_traced, module, forward, args, kwargs)
+    return _run_eagerly(module, forward, args, kwargs)
+
+
+def _computed_stacks(module: nn.Module) -> list[QuantizedLayer]:
+    """Its experts that are parametrised, as they are while PEFT adds adapters to them."""
+    return [layer for layer in own_layers(module) if layer.matrices > 1 and layer.stored_weight() is None]
+
+
+@never_compiled
+def _run_with_computed_stacks(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with parametrize.cached():  # so that every access gives the tensor which the interception knows
+        return _run_eagerly(module, forward, args, kwargs)
+
+
+@only_inlined(calls_too=False)
+def _run_eagerly(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     outer = pop_mode(_Interception)  # so that an operation passes through only one of them
     try:
         with _Interception(module, outer):
@@ -100,6 +120,7 @@ class _Interception(TorchFunctionMode):
         self._module = module
         self._outer = outer  # which knows a weight that this module is given as an argument
         stored = [(layer.stored_weight(), layer) for layer in vars(module).get(LAYERS, ())]
+        stored += [(getattr(module, layer.attribute), layer) for layer in _computed_stacks(module)]
         self._weights = [_whole(tensor, layer) for tensor, layer in stored if tensor is not None]
         self._context = None if torch.compiler.is_compiling() else autograd_context()
 

@@ -27,14 +27,16 @@ class Choices(TorchFunctionMode):
         super().__init__()
         self._routers = routers
         self._running: dict[str, list[Tensor]] = {}  # the choices so far, in the blocks that have been entered
+        self._entered: dict[str, nn.Module] = {}  # each of those blocks, or the part that stands in for it
         self._chosen: dict[str, list[Tensor]] = {}  # for each call of a block, [tokens, experts a token]
 
     @contextmanager
     def noting(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, (block, _) in self._routers.items():
-                stack.enter_context(block.register_forward_pre_hook(partial(self._enter, name)))
-                stack.enter_context(block.register_forward_hook(partial(self._leave, name)))
+            for name, (block, part, _) in self._routers.items():
+                for module in {block, part}:
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
             stack.enter_context(self)
             yield
 
@@ -43,10 +45,16 @@ class Choices(TorchFunctionMode):
         chosen, self._chosen = self._chosen, {}
         return {name: torch.cat(calls) for name, calls in chosen.items()}
 
-    def _enter(self, name: str, *_: Any) -> None:
-        self._running[name] = []
+    def _enter(self, name: str, module: nn.Module, *_: Any) -> None:
+        block = self._routers[name].block
+        if module is block or self._entered.get(name) is not block:
+            self._entered[name] = module
+            self._running[name] = []
 
-    def _leave(self, name: str, *_: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, *_: Any) -> None:
+        if self._entered.get(name) is not module:
+            return
+        del self._entered[name]
         if choices := self._running.pop(name):
             self._chosen.setdefault(name, []).append(torch.cat(choices, -1).sort().values)
 
@@ -90,6 +98,7 @@ def measuring(
         choices.take()
         with torch.no_grad(), context.plainly(), preserved(model), generators_preserved(device):
             module(*args, **kwargs)
+        torch.clear_autocast_cache()  # whose copies of the weights were made uncounted, and without gradients
         plain.update(choices.take())
 
     def after(module: nn.Module, *_: Any) -> None:

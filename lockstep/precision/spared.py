@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lockstep.precision.layer_names import is_stack, layer_name
 
-_ROUTER = re.compile(r"(^|_)rout(er|ing)(_weight|_proj)?$", re.IGNORECASE)
+_ROUTER = re.compile(r"(^|_)rout(er|ing)(_weight|_proj|_gate)?$", re.IGNORECASE)
 _GATE = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
 _ADAPTER = re.compile(r"(^|[._])lora[._]?(embedding_)?([ab12]|up|down|in|out)([._]|$)", re.IGNORECASE)
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList)
@@ -18,6 +18,7 @@ _REACH = 2  # modules, from a block down to its router, its experts or its adapt
 
 class Router(NamedTuple):
     block: nn.Module  # in whose `forward` the experts are chosen
+    part: nn.Module  # of the block, that holds it, and stands in for a block whose `forward` is not called
     shape: tuple[int, ...]  # of its weight, one side of which counts them
 
 
@@ -39,7 +40,9 @@ def routers(model: nn.Module) -> dict[str, Router]:
             nearest = min((len(matrix.steps) for matrix in fitting), default=0)
             fitting = [matrix for matrix in fitting if len(matrix.steps) == nearest]
             chosen += [matrix for matrix in fitting if _GATE.search(".".join(matrix.steps))] or fitting
-        found |= {matrix.name: Router(block, tuple(matrix.weight.shape)) for matrix in chosen}  # the innermost block
+        children = dict(block.named_children())
+        for name, steps, weight in chosen:  # the innermost block comes last
+            found[name] = Router(block, children.get(steps[0], block) if steps else block, tuple(weight.shape))
     return found
 
 
@@ -47,9 +50,10 @@ def _experts(block: nn.Module) -> Iterator[tuple[str | None, int, bool]]:
     """What may be experts in a block: the child that holds them, their number, and whether nothing else would fit."""
     for holder, module in ((None, block), *block.named_children()):
         named = "expert" in (holder or "").lower()
-        for attribute, weight in module.named_parameters(recurse=False):
-            if is_stack(module, weight):
-                yield holder, len(weight), named or "expert" in f"{attribute} {type(module).__name__}".lower()
+        for owner in module.modules() if named else [module]:  # another library may have wrapped them
+            for attribute, weight in owner.named_parameters(recurse=False):
+                if is_stack(owner, weight):
+                    yield holder, len(weight), named or "expert" in f"{attribute} {type(owner).__name__}".lower()
         if holder and isinstance(module, _LISTS) and len(module) > 1:
             yield holder, len(module), named
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from lockstep import quantize
 from lockstep.models.gpt import GPT
@@ -41,8 +42,10 @@ def passes(attention, operands, **options):
         {"attn_mask": torch.arange(40)[:, None] > torch.arange(40)},  # under which the first query sees nothing
         {"attn_mask": torch.linspace(-3, 3, 40).expand(2, 1, 40, 40)},
         {"dropout_p": 0.3},
+        {"attn_mask": causal_upper_left(40, 40)},
+        {"attn_mask": causal_lower_right(40, 40)},
     ],
-    ids=["scale", "grouped heads", "mask", "bias", "dropout"],
+    ids=["scale", "grouped heads", "mask", "bias", "dropout", "upper left", "lower right"],
 )
 def test_it_is_torchs_attention_but_for_the_rounding(options):
     operands = drawn(2 if "enable_gqa" in options else 4)

@@ -298,6 +298,46 @@ def test_rerouted_is_the_share_of_tokens_with_other_experts_than_in_the_plain_mo
     assert (list(found.rerouted.values()), min(expected) > 0.05, found.coverage) == (expected, True, 1)
 
 
+def test_under_autocast_the_layers_that_are_left_still_count_and_get_gradients():
+    model = quantize(tiny("mixtral"), "mxfp8", exclude=["*.self_attn.*"])
+    with health(model) as expected:
+        model(TOKENS[:1]).logits.sum().backward()
+    model.zero_grad()
+    with torch.autocast("cpu"):
+        model(TOKENS[:1])  # which leaves autocast's copies of the weights behind
+        with health(model) as found:
+            model(TOKENS[:1]).logits.sum().backward()
+    assert found.coverage == pytest.approx(expected.coverage)
+    assert all(weight.grad.any() for weight in model.parameters())
+
+
+def test_a_router_is_followed_in_a_block_whose_forward_is_never_called():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "kv_channels": 16}
+    torch.manual_seed(0)
+    plain = transformers.JetMoeModel(transformers.JetMoeConfig(**sizes, num_key_value_heads=2, use_cache=False))
+    model, name = quantize(copy.deepcopy(plain), "nvfp4", include=["*"]), "layers.0.self_attention.experts.router.layer"
+    with health(model) as found:
+        model(TOKENS)
+    x = plain.layers[0].input_layernorm(plain.embed_tokens(TOKENS))
+    low, exact = (each.get_submodule(name)(x).topk(2).indices.sort().values for each in (model, plain))
+    assert found.rerouted[name] == (low != exact).any(-1).float().mean() > 0
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_experts_with_pefts_adapters_compute_what_the_merged_ones_do(implementation):
+    peft = pytest.importorskip("peft")
+    targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    model = peft.get_peft_model(tiny("qwen3_moe", implementation), peft.LoraConfig(**targets, init_lora_weights=False))
+    merged = quantize(copy.deepcopy(model).merge_and_unload(), "mxfp4")
+    with health(quantize(model, "mxfp4")) as found:
+        logits = model(TOKENS).logits
+        logits.square().sum().backward()
+    assert found.left.keys() == found.rerouted.keys() == {f"base_model.model.model.layers.{k}.mlp.gate" for k in (0, 1)}
+    assert distance(logits, merged(TOKENS).logits) < 1e-4
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+
+
 def test_a_state_of_format_2_goes_on_with_its_routers_and_without_its_experts():
     def begun(**arguments):
         model = quantize(tiny("mixtral"), "fp8", **arguments)

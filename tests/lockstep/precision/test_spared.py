@@ -32,6 +32,8 @@ STACK = torch.zeros(4, 16, 16)
         ({"w1": STACK, "w_gate": torch.zeros(16, 4)}, ["w_gate"]),
         ({"experts": STACK, "gate": nn.Linear(16, 4), "mlp": nn.ModuleDict({"gate_proj": nn.Linear(16, 4)})}, ["gate"]),
         ({"flat": torch.zeros(64, 16), "router": nn.ModuleDict({"layer": nn.Linear(16, 4)})}, ["router.layer"]),
+        ({"experts": nn.ModuleDict({"base": nn.ParameterList([STACK])}), "gate": nn.Linear(16, 4)}, ["gate"]),
+        ({"gate_proj": nn.Linear(16, 4), "router_gate": nn.Linear(16, 4)}, ["router_gate"]),
         ({"layers": linears(), "head": nn.Linear(16, 4)}, []),
         ({"gate_proj": nn.Linear(16, 4), "down_proj": nn.Linear(4, 16)}, []),
     ],
