@@ -1,12 +1,14 @@
 """A user's script as a job. It runs the command, and turns what that printed and did into a run folder."""
 
 import codecs
+import inspect
 import logging
 import math
 import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -74,21 +76,17 @@ def words_for(config: Config) -> list[str]:
 
 
 def quantize_arguments(config: Config) -> dict[str, Any] | None:
-    if not isinstance(precision := config.precision, Quantized):
+    """The recipe, and each of the precision's keys for which `quantize` has an argument of the same name."""
+    if not isinstance(config.precision, Quantized):
         return None
     import torch
 
     from lockstep.experiments.builders.precisions import build_precision
+    from lockstep.precision.library import quantize
 
-    return {
-        "precision": build_precision(config, torch.device("cpu"), stacked=False).recipe,
-        "include": precision.include,
-        "exclude": precision.exclude,
-        "convolutions": precision.convolutions,
-        "attention": precision.attention,
-        "grouped_kernel": precision.grouped_kernel,
-        "rules": [rule.model_dump() for rule in precision.rules],
-    }
+    keys = config.precision.model_dump(include=set(inspect.signature(quantize).parameters))
+    recipe = build_precision(config, torch.device("cpu"), stacked=False).recipe
+    return {key: value for key, value in keys.items() if value is not None} | {"precision": recipe}
 
 
 def observe(
@@ -146,16 +144,14 @@ def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
 
 def _coverage(script: ScriptRun) -> dict[str, Any]:
     """Each measurement holds until the next. Of those that several processes took at one step, the lowest counts."""
-    measured = sorted((event for event in script.events if "coverage" in event), key=lambda of: -of["coverage"])
-    if not (by_step := dict(sorted({event["step"]: event for event in measured}.items()))):
+    events = sorted((of for of in script.events if "precision" in of), key=lambda of: -of["precision"]["coverage"])
+    if not (by_step := dict(sorted({event["step"]: event["precision"] for event in events}.items()))):
         raise UserError(NO_MODEL)
     bounds = [*by_step, max(script.steps, *by_step) + 1]
-    weights = {step: (end - step) / (bounds[-1] - bounds[0]) for step, end in zip(by_step, bounds[1:], strict=True)}
-    coverage = round(sum(weights[step] * event["coverage"] for step, event in by_step.items()), 12)
-    worst = max(measured, key=lambda event: (event["missed"], event["coverage"]))
-    return {
-        "layers": list(dict.fromkeys(layer for event in measured for layer in event["layers"])),
-        "coverage": coverage,
-        **{key: worst[key] for key in ("missed", "missed_layers", "attention", "attention_share", "warning")},
-        "rerouted": measured[0]["rerouted"],
+    low_steps = sum((end - step) * by_step[step]["coverage"] for step, end in pairwise(bounds))
+    measured = [event["precision"] for event in events]
+    worst: dict[str, Any] = max(measured, key=lambda of: (of["missed"], of["coverage"]))
+    return worst | {
+        "coverage": round(low_steps / (bounds[-1] - bounds[0]), 12),
+        "layers": list(dict.fromkeys(layer for each in measured for layer in each["layers"])),
     }

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from lockstep.core.errors import UserError
 from lockstep.precision.arithmetic import READINGS, over_calls
 from lockstep.precision.conversion import Conversion, is_converted, row_names
+from lockstep.precision.coverage import Coverage
 from lockstep.precision.interception import own_layers
 from lockstep.precision.layer_names import layer_name
 from lockstep.precision.loop_context import LoopContext
@@ -225,11 +226,11 @@ def _as_in_format_2(model: nn.Module, were_stored: Callable[[list[str]], bool]) 
 @dataclass
 class Health:
     coverage: float = 0.0
+    measured: Coverage = field(default=Coverage({}, {}, {}), repr=False)  # matmul by matmul
     left: dict[str, float] = field(default_factory=dict)
     layers: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     attention: float = 0.0
     rerouted: dict[str, float] = field(default_factory=dict)
-    summary: dict[str, Any] = field(default_factory=dict, repr=False)  # of the coverage, as a run states it
 
 
 @contextmanager
@@ -267,9 +268,9 @@ def health(model: nn.Module) -> Iterator[Health]:
     coverage = counted.coverage(conversion.low_shares({phase: 1.0}))
     if not coverage.layers:
         raise UserError("The model did not run inside this block. Put its forward and backward pass there.")
+    found.measured = coverage
     found.coverage = coverage.share
     found.left = coverage.left()
-    found.summary = coverage.summary()
     found.attention = coverage.attention
     found.rerouted = {router: torch.cat(tokens).mean().item() for router, tokens in rerouted.items()}
     for name, layer in conversion.layers.items():

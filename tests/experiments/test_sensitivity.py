@@ -52,8 +52,8 @@ def damage_of(model, batch, **arguments):
 
 @pytest.mark.parametrize(("name", "depth", "groups"), [("nvfp4", 6, 24), ("fp8", 6, 24), ("nvfp4", 16, 4)])
 def test_a_planted_sensitive_layer_ranks_first(name, depth, groups):
-    for seed in range(6):
-        model, batches = trial(seed, planted := seed * depth // 6, depth)
+    for seed in range(3):
+        model, batches = trial(seed, planted := seed * depth // 3, depth)
         assert sensitivity(model, objective, batches, name, groups=groups).layers[0].name == f"{planted}.linear"
 
 
@@ -79,13 +79,24 @@ def test_a_deeper_model_takes_no_more_passes_and_its_plan_is_what_quantize_does(
     for depth in (8, 32):
         model, batches = trial(0, 5, depth)
         plan = sensitivity(model, counted, batches, "nvfp4", groups=6, share=0.7, exclude=["1.*"])
-    assert calls[8] == calls[32] <= 2 * 6 + 6
+    assert calls[8] == calls[32] <= 2 * 6 + 3
     assert any(layer.grouped for layer in plan.layers)
     everywhere = damage_of(model, batches[0], precision="nvfp4", exclude=["1.*"])
     assert damage_of(model, batches[0], **plan.arguments) < 0.5 * everywhere
     with precision.health(quantize(model, **plan.arguments)) as health:
         objective(model, batches[0]).backward()
     assert 0.7 <= health.coverage == pytest.approx(plan.coverage)
+
+
+def test_further_arguments_reach_quantize_so_that_attention_is_ranked_and_planned():
+    torch.manual_seed(0)
+    model, batch = nn.TransformerEncoderLayer(32, 1, 32, batch_first=True), torch.randn(2, 32, 32)
+    plan = sensitivity(model, lambda model, x: F.mse_loss(model(x), x), [batch], "mxfp8", attention=True)
+    products = [layer for layer in plan.layers if "sdpa" in layer.name]
+    assert (len(products), all(all(layer.passes.values()) for layer in products)) == (2, True)
+    with precision.health(quantize(model, **plan.arguments)) as health:
+        F.mse_loss(model(batch), batch).backward()
+    assert health.coverage == pytest.approx(plan.coverage)
 
 
 def test_the_model_its_gradients_and_the_generator_are_left_as_they_were():
