@@ -216,6 +216,9 @@ def written_out(mask: Tensor, device: torch.device) -> Tensor:
 
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """`F.linear` of each group of rows with its own matrix. torch 2.9 has no public name for it."""
+    if torch.compiler.is_exporting():  # which has no grouped matmul in fp32, so every matrix takes every row
+        group = (torch.arange(x.shape[0], device=x.device)[:, None] >= ends).sum(1, keepdim=True)
+        return torch.stack([(x @ weight.T).where(group == k, 0) for k, weight in enumerate(weights)]).sum(0)
     device = x.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype  # which it would ignore
     multiply = grouped_mm if dtype == torch.bfloat16 else _grouped_mm_uncompiled  # the compiler takes no other type

@@ -48,6 +48,13 @@ def test_a_mixture_is_its_chosen_experts_weighted_and_its_loss_is_least_when_the
     assert mixture(x[:, :1].expand(3, 7, 16))[1].mean() > imbalance.mean()
 
 
+def test_an_exported_mixture_takes_any_batch():
+    torch.manual_seed(0)
+    mixture, x = Mixture(16, 5, 2), torch.randn(5, 7, 16)
+    exported = torch.export.export(mixture, (x[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    torch.testing.assert_close(exported.module()(x), mixture(x))
+
+
 def test_the_balancing_loss_reaches_the_update_and_adds_up_over_micro_batches():
     whole, split, without = (
         updates(training(f"{MIXTURE} {PLAIN_SGD} model.balancing={more}"), 2)
