@@ -10,17 +10,16 @@ from lockstep.core.errors import UserError
 from lockstep.core.world import World
 from lockstep.data.loader import BatchSource
 from lockstep.engines.engine import Engine
-from lockstep.engines.seeding import StepSeeds
 from lockstep.experiments.config.zero_settings import zero_settings
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Cuda, Ipu
 from lockstep.launch.dist_env import dist_env, meeting_point
 from lockstep.launch.ranks import free_port
+from lockstep.modules.noise import StepSeeds
 from lockstep.modules.spec import COPIES, ModelSpec
 from lockstep.optim.scheduled import ScheduledOptimizer
 from lockstep.training.assembly import Training
-from lockstep.vendors.engine import WorkerEngine, plain_weights
-from lockstep.vendors.process import Worker
+from lockstep.vendors.engine import Worker, WorkerEngine, plain_weights
 from lockstep.vendors.workers.task import WorkerTask
 
 log = logging.getLogger("lockstep.build")
@@ -81,15 +80,15 @@ def in_worker(config: Config, training: Training, spec: ModelSpec, world: World)
     return WorkerEngine(worker, training.engine, functional, rate, seeds, layout if config.layout.used else None, world)
 
 
-def _task(config: Config, training: Training, spec: ModelSpec, lasting: ScheduledOptimizer) -> WorkerTask:
+def _task(config: Config, training: Training, spec: ModelSpec, scheduled: ScheduledOptimizer) -> WorkerTask:
     network = training.execution.network
-    optimizer = lasting.optimizer
+    optimizer = scheduled.optimizer
     arguments = {key: value for key, value in optimizer.defaults.items() if key in _ARGUMENTS}
     if "max_weight_norm" in arguments:
         arguments["max_weight_norm"] = arguments["max_weight_norm"] or torch.finfo(torch.float32).max
     groups = [
         {"params": [name for name in own.names if name in network.shapes], "weight_decay": group["weight_decay"]}
-        for own, group in zip(lasting.groups or (), optimizer.param_groups, strict=True)
+        for own, group in zip(scheduled.groups or (), optimizer.param_groups, strict=True)
     ]
     unreached = training.members.info.unreached
     return WorkerTask(

@@ -1,14 +1,21 @@
-"""The context of a model in a user's own loop, where no engine moves the delayed scales or counts the steps."""
+"""The context of a model in a user's own loop, where no engine moves the delayed scales or counts the steps.
+
+It hears of the optimizers, which it is never given, through hooks. Every trainer saves and loads its optimizer's
+`state_dict`, so the step count and the scales travel in that. The model's own must go on fitting the plain model.
+"""
 
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import after_backward, is_in_backward, is_in_transform
@@ -18,12 +25,13 @@ from lockstep.precision.context import Clock, QuantizerContext
 from lockstep.precision.delayed import History, delayed_ranges
 from lockstep.precision.functions import Listener
 from lockstep.precision.layer import QuantizedLayer
-from lockstep.precision.optimizers import ENTRY, watch_optimizers, watchers
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import ROLES, WEIGHT, first_steps
 from lockstep.precision.stochastic import layer_key, pass_key, rounding_seed
 
 _HOST = torch.device("cpu")
+# In the first parameter group, which torch's distributed checkpoints keep, unlike further entries beside the groups.
+ENTRY = "lockstep"
 
 
 class LoopContext(QuantizerContext):
@@ -206,8 +214,6 @@ class LoopContext(QuantizerContext):
 
 
 class _LoopSlot:
-    """It has tensors of its own, and no index in compiled code, so that like blocks share one graph."""
-
     def __init__(self, context: LoopContext, layer: int) -> None:
         self._context = context
         self._layer = layer
@@ -215,20 +221,14 @@ class _LoopSlot:
         self._probe = torch.empty(0, device="meta")  # until `load` knows the device
 
     def load(self, scales: Tensor, key: Tensor) -> None:
-        self._scales = scales
-        self._key = key
+        self.scales = scales
+        self.key = key
         if self._probe.device != scales.device:
             self._new_probe()
 
     def _new_probe(self) -> None:
-        self._probe = self._scales.new_zeros(len(ROLES), 1).requires_grad_()
+        self._probe = self.scales.new_zeros(len(ROLES), 1).requires_grad_()
         self._probe.register_post_accumulate_grad_hook(self._listen_to_compiled)
-
-    def scales(self) -> Tensor:
-        return self._scales
-
-    def key(self) -> Tensor:
-        return self._key
 
     def probe(self, is_differentiated: bool) -> tuple[Tensor | None, Listener | None]:
         context = self._context
@@ -243,7 +243,7 @@ class _LoopSlot:
             context.end_pass()
         if context.health is None and not counts:
             return None, None
-        probe = self._scales.new_zeros(len(ROLES), 1 if context.health is None else len(READINGS))
+        probe = self.scales.new_zeros(len(ROLES), 1 if context.health is None else len(READINGS))
         return probe, self._listen
 
     def _listen(self, readings: Tensor) -> None:
@@ -282,10 +282,52 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 @contextmanager
 def steps_preserved() -> Iterator[None]:
     """Undo what the passes and steps in this block do to the counts and the scales of all quantised models."""
-    contexts = [context for context in watchers if isinstance(context, LoopContext)]
-    saved = [(part, dict(vars(part))) for context in contexts for part in (context, context.clock, *context._slots)]
+    saved = [(part, dict(vars(part))) for context in watchers for part in (context, context.clock, *context._slots)]
     try:
         yield
     finally:
         for part, attributes in saved:
             vars(part).update(attributes)
+
+
+watchers: WeakSet[LoopContext] = WeakSet()
+
+
+def watch_optimizers(watcher: LoopContext) -> None:
+    watchers.add(watcher)
+    _install()
+
+
+@cache
+def _install() -> None:
+    """torch has a hook for the steps of all optimizers, and none for their states."""
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    for name, wrap in (("state_dict", _saving), ("load_state_dict", _loading)):
+        method = getattr(Optimizer, name)
+        setattr(Optimizer, name, wraps(method)(wrap(method)))
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for watcher in list(watchers):
+        watcher.after_step(optimizer)
+    optimizer.param_groups[0].pop(ENTRY, None)
+
+
+def _saving(state_dict: Callable[[Optimizer], dict[str, Any]]) -> Callable[..., Any]:
+    def with_entries(self: Optimizer) -> dict[str, Any]:
+        state = state_dict(self)
+        if entries := {key: entry for each in list(watchers) for key, entry in each.entries_for(self).items()}:
+            state["param_groups"][0][ENTRY] = entries
+        return state
+
+    return with_entries
+
+
+def _loading(load_state_dict: Callable[[Optimizer, dict[str, Any]], None]) -> Callable[..., Any]:
+    def with_entries(self: Optimizer, state_dict: dict[str, Any]) -> None:
+        load_state_dict(self, state_dict)
+        if entries := self.param_groups[0].get(ENTRY):
+            for watcher in list(watchers):
+                watcher.resume(self, entries)
+
+    return with_entries
