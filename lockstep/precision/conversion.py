@@ -28,7 +28,7 @@ from lockstep.precision.layer_names import (
 )
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import PASSES, first_steps, quantized_passes, recipe_at
-from lockstep.precision.spared import adapters, routers
+from lockstep.precision.spared import adapters, end_to_end, routers
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 # These call their submodules at most, and multiply by no weight themselves.
@@ -160,6 +160,7 @@ def _attention(model: nn.Module) -> Iterator[Site]:
 def _weights(model: nn.Module, precision: Precision) -> Iterator[Site]:
     """Every weight that may reach a matmul or a convolution. Whether it does shows when the model runs."""
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    joined = {} if precision.named_only else end_to_end(model)
     heads = {id(each._parameters.get("weight")) for each in model.modules() if not isinstance(each, nn.Embedding)}
     for path, module in model.named_modules():
         if precision.only_linear:
@@ -176,6 +177,8 @@ def _weights(model: nn.Module, precision: Precision) -> Iterator[Site]:
             for name, weight in module.named_parameters(recurse=False):
                 if is_stack(module, weight) and not precision.named_only:
                     yield Site(module, path, name, len(weight))
+                elif id(weight) in joined:
+                    yield Site(module, path, name, joined[id(weight)])
                 elif not nn.parameter.is_lazy(weight) and weight.ndim == 2:
                     names += [name] if not precision.named_only or is_named_beside_a_matmul(module, name) else []
         yield from (Site(module, path, name, 1, not precision.named_only) for name in names)

@@ -29,7 +29,9 @@ class Weight(NamedTuple):
         experts = self.experts
         if isinstance(experts, int) or (isinstance(experts, Tensor) and not experts.ndim):
             return Weight(view, self.layer, experts)
-        apart = self.tensor.stride(0)
+        apart = self.tensor.stride(0) * (
+            len(self.tensor) // max(len(experts), 1)
+        )  # also if they lie end to end
         first = (_offset(view) - _offset(self.tensor)) // apart if apart else -1
         if not 0 <= first < len(experts):
             return None
@@ -44,8 +46,10 @@ class Weight(NamedTuple):
             return None
         if not isinstance(first, Tensor | list):
             return self.viewed(result)
-        if isinstance(self.experts, int):  # the rows of a table, or one matrix of those that a weight is viewed as
-            return Weight(result, self.layer, self.experts) if self.tensor.ndim > 2 else None
+        if self.tensor.ndim < 3:  # the rows of a table
+            return None
+        if isinstance(self.experts, int):
+            return Weight(result, self.layer, self.experts)
         numbers = self.experts if isinstance(self.experts, Tensor) else list(self.experts)
         chosen = torch.as_tensor(numbers, device=result.device)[first]
         return Weight(result, self.layer, chosen) if chosen.ndim < 2 else None

@@ -58,6 +58,17 @@ def _experts(block: nn.Module) -> Iterator[tuple[str | None, int, bool]]:
             yield holder, len(module), named
 
 
+def end_to_end(model: nn.Module) -> dict[int, int]:
+    """By the `id` of a matrix that holds all the experts of a router, one below the other, their number."""
+    found = {}
+    for block, _, shape in routers(model).values():
+        for name, weight in block.named_parameters():
+            is_of_all = "expert" in name and not re.search(r"shared|bias|weight$|(\.|expert_?)\d+\.", name)
+            if is_of_all and not nn.parameter.is_lazy(weight) and weight.ndim == 2 and not len(weight) % min(shape):
+                found[id(weight)] = min(shape)
+    return found
+
+
 def adapters(model: nn.Module) -> set[str]:
     """An adapter is named as LoRA's matrices are, or is a trained pair whose product fits a frozen matrix beside it."""
     found = set()

@@ -93,7 +93,7 @@ def second_step(model, precision, sizes, wrap=lambda model: model):
         y = called(x, sizes)
         y.backward(g)
         optimizer.step()
-    by_expert = torch.cat([weight.grad.view(-1, OUTER, INNER) for weight in model.parameters()])
+    by_expert = torch.cat([weight.grad.view(-1, OUTER, INNER) for weight in model.parameters() if weight.requires_grad])
     return [part for each in (y.detach(), x.grad) for part in each.split(sizes) if len(part)] + list(by_expert)
 
 
@@ -108,6 +108,19 @@ def worst(ours, theirs):
 def test_stacked_experts_equal_separate_layers(form, precision):
     sizes = EVEN if form in NEED_EVEN_GROUPS else UNEVEN
     assert worst(second_step(Stacked(form), precision, sizes), second_step(Separate(), precision, sizes)) < SUMMATION
+
+
+def test_experts_that_lie_end_to_end_in_a_matrix_have_their_own_delayed_scales():
+    class EndToEnd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(Stacked("bmm").weight.detach().flatten(0, 1))
+            self.router = nn.Linear(INNER, 4).requires_grad_(False)
+
+        def forward(self, x, sizes):
+            return FORMS["slices by a tensor"](x, self.experts.view(4, OUTER, INNER), sizes)
+
+    assert worst(second_step(EndToEnd(), "fp8", UNEVEN), second_step(Separate(), "fp8", UNEVEN)) < SUMMATION
 
 
 @pytest.mark.parametrize("form", ["slices", "slices by a tensor", "unbound", "gathered", "matmul in halves", "einsum"])
