@@ -18,7 +18,7 @@ from lockstep.experiments.running.manifest import bare, sweep_of
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.data import Own
 from lockstep.launch.dist_env import dist_env
-from lockstep.migration import defaults
+from lockstep.migration import configs as stored_configs
 from lockstep.runs.folder import RunFolder
 
 # Where and how loudly a job runs. A name without a dot covers its whole section.
@@ -95,7 +95,7 @@ def effective(config: Config) -> Config:
 
 def kept_settings(config: Config) -> str:
     """Jobs that differ in this cannot share a stack."""
-    return repr(defaults.kept_settings(config.plain()))
+    return repr(stored_configs.kept_settings(config.plain()))
 
 
 def _as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
@@ -106,8 +106,8 @@ def _as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
     def begun() -> Iterable[dict[str, Any]]:
         return [frozen] if frozen else filter(None, (RunFolder(folder).config() for folder in sweep.run_folders()))
 
-    kept = defaults.before_retuning(plain, set(map(bare, sweep.keys)), begun)
-    for key, value in (kept | defaults.as_begun(plain, frozen, sweep.first_format)).items():
+    kept = stored_configs.before_retuning(plain, set(map(bare, sweep.keys)), begun)
+    for key, value in (kept | stored_configs.as_begun(plain, frozen, sweep.first_format)).items():
         group, _, name = key.partition(".")
         section = getattr(config, group).model_copy(update={name: value}) if name else value
         config = config.model_copy(update={group: section})
