@@ -29,9 +29,7 @@ class Weight(NamedTuple):
         experts = self.experts
         if isinstance(experts, int) or (isinstance(experts, Tensor) and not experts.ndim):
             return Weight(view, self.layer, experts)
-        apart = self.tensor.stride(0) * (
-            len(self.tensor) // max(len(experts), 1)
-        )  # also if they lie end to end
+        apart = self.tensor.stride(0) * (len(self.tensor) // max(len(experts), 1))  # also if they lie end to end
         first = (_offset(view) - _offset(self.tensor)) // apart if apart else -1
         if not 0 <= first < len(experts):
             return None

@@ -101,7 +101,7 @@ def _run_with_computed_stacks(module: nn.Module, forward: Callable[..., Any], ar
 def _run_eagerly(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     outer = pop_mode(_Interception)  # so that an operation passes through only one of them
     try:
-        with _Interception(module, outer):
+        with _Interception(module, outer, [*args, *kwargs.values()]):
             return forward(*args, **kwargs)
     finally:
         if outer:
@@ -109,19 +109,20 @@ def _run_eagerly(module: nn.Module, forward: Callable[..., Any], args: Any, kwar
 
 
 def _run_traced(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with _Interception(module, None):
+    with _Interception(module, None, []):
         return forward(*args, **kwargs)
 
 
 class _Interception(TorchFunctionMode):
     @only_inlined(calls_too=True)
-    def __init__(self, module: nn.Module, outer: "_Interception | None") -> None:
+    def __init__(self, module: nn.Module, outer: "_Interception | None", arguments: list[Any]) -> None:
         super().__init__()
         self._module = module
-        self._outer = outer  # which knows a weight that this module is given as an argument
+        self._outer = outer  # which knows the weights of the enclosing modules
         stored = [(layer.stored_weight(), layer) for layer in vars(module).get(LAYERS, ())]
         stored += [(getattr(module, layer.attribute), layer) for layer in _computed_stacks(module)]
         self._weights = [_whole(tensor, layer) for tensor, layer in stored if tensor is not None]
+        self._weights += filter(None, [outer._find(each) for each in arguments if outer and isinstance(each, Tensor)])
         self._context = None if torch.compiler.is_compiling() else autograd_context()
 
     @only_inlined(calls_too=True)
@@ -193,6 +194,8 @@ class _Interception(TorchFunctionMode):
                 viewed = weight
         if viewed:
             return viewed.viewed(tensor)
+        if torch.compiler.is_compiling() and not isinstance(tensor if base is None else base, nn.Parameter):
+            return None  # a look outside would tie the graph to this block, and its like would be compiled anew
         return self._outer._find(tensor) if self._outer else None
 
     def _derived(self, tensor: Tensor) -> Weight | None:

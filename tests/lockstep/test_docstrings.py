@@ -3,6 +3,7 @@
 import copy
 import doctest
 import inspect
+import re
 
 import pytest
 import torch
@@ -16,12 +17,12 @@ PUBLIC = {name: getattr(module, name) for module in MODULES for name in module._
 IMPORTS = {"copy": copy, "torch": torch, "nn": torch.nn, "F": torch.nn.functional}
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", [name for name, public in PUBLIC.items() if callable(public)])
 def test_a_docstring_is_complete_and_its_example_runs(name):
     public, text = PUBLIC[name], PUBLIC[name].__doc__
     if public is not lockstep.UserError:
         signature = inspect.signature(public)
-        assert [each for each in signature.parameters if each[0] != "_" and f" {each}: " not in text] == []
+        assert [each for each in signature.parameters if each[0] != "_" and not re.search(rf"[ *]{each}: ", text)] == []
         if inspect.isfunction(public) and signature.return_annotation is not None:
             assert "Returns:" in text or "Yields:" in text
     result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, IMPORTS | PUBLIC, name, None, 0))

@@ -339,6 +339,37 @@ def test_like_blocks_that_are_compiled_one_by_one_share_a_graph():
     assert (torch.equal(model(x), expected), len(graphs)) == (True, 1)
 
 
+def test_they_share_their_graphs_across_a_break_too():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.projection = nn.Linear(16, 16, bias=False), Projection()
+
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return self.projection(x.view(-1, 4, 16).relu(), self.inner.weight.float()[:16])
+
+    class Stack(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
+    def graphs_for(depth):
+        def backend(graph, _):
+            graphs.append(graph)
+            return graph.forward
+
+        torch.compiler.reset()
+        graphs, x = [], noise(2, 4, 16).requires_grad_()
+        model = quantize(Stack(*(Block() for _ in range(depth))), "mxfp8")
+        expected = model(x)
+        for block in model:
+            block.compile(backend=backend)
+        assert torch.equal(model(x), expected)
+        return len(graphs)
+
+    assert graphs_for(3) == graphs_for(1) > 0
+
+
 def test_a_forward_that_was_wrapped_after_quantize_stays_so_after_unquantize():
     plain = Elsewhere("a helper function")
     model = quantize(copy.deepcopy(plain), "mxfp4")
