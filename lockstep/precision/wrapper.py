@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -96,8 +96,10 @@ class PrecisionWrapper(nn.Module):
             self.context.load(operands)
         if self.recorder:
             self.recorder.take()  # what evaluation or a recomputed block has left
-        is_for_health = bool(self.routers) and operands.probe.shape[-1] > 1
-        with self._vendor(operands) if self._vendor else self._choices.noting() if is_for_health else nullcontext():
+        if self._vendor or (self.routers and operands.probe.shape[-1] > 1):  # the latter in a health pass
+            with self._vendor(operands) if self._vendor else self._choices.noting():
+                outputs = self.signature.call(self.model, inputs)
+        else:
             outputs = self.signature.call(self.model, inputs)
         is_narrow = isinstance(outputs, Tensor) and outputs.dtype not in (torch.float32, torch.float64)
         return outputs.float() if is_narrow else outputs
@@ -126,8 +128,10 @@ class PrecisionWrapper(nn.Module):
 
     def activations(self) -> dict[str, Tensor]:
         """The layers' outputs in the last forward pass, if they are captured, and in a health pass the experts."""
-        chosen = {f"experts/{router}": experts for router, experts in self._choices.take().items()}
-        return chosen | (self.recorder.take() if self.recorder else {})
+        found = self.recorder.take() if self.recorder else {}
+        if self.routers:
+            return found | {f"experts/{router}": experts for router, experts in self._choices.take().items()}
+        return found
 
     def train(self, mode: bool = True) -> "PrecisionWrapper":
         self.training = mode
