@@ -22,8 +22,14 @@ _PROJECTIONS, _ABSOLUTE_PROJECTIONS, _HISTOGRAM = slice(3, 34), slice(34, 65), s
 
 OTHER_MASKS = (
     "The two sides drew different random numbers{where}, so their dropout masks differ. torch.compile, accumulation, "
-    "ranks and a further evaluation all have that effect. {fix}"
+    "ranks and another seed all have that effect. {fix}"
 )
+OTHER_SAMPLES = (
+    "The batch differs, after one side has drawn more random numbers than the other, as a further evaluation does. "
+    "Draw the samples and their augmentation from a torch.Generator of their own, or put the further draws in "
+    "torch.random.fork_rng(). If there should be no further draws, look at the shuffling and the augmentation."
+)
+_LOOK_AT_SAMPLES = " Look at the order of the samples, their augmentation, and the seeds of both."
 
 
 @dataclass
@@ -288,7 +294,7 @@ class Activations:
             for earlier in range(1, step):
                 if key in self._read(record, earlier) and site.error(self._read(record, earlier)[key]) == 0:
                     return f" The {side}'s is the same as in step {earlier}."
-        return " Look at the order of the samples, their augmentation, and the seeds of both."
+        return _LOOK_AT_SAMPLES
 
     def _is_undone(self, own: _Compared, compared: list[_Compared], layers: list[_Compared]) -> bool:
         """Whether all later layers agree. That says nothing of the labels, which are among the later arguments."""
@@ -298,8 +304,13 @@ class Activations:
 
     def _unless_random(self, own: _Compared) -> Finding:
         ours, theirs = own.ours.notes[own.call], own.theirs.notes[min(own.call, len(own.theirs.notes) - 1)]
+        if own.finding.sentence.endswith(_LOOK_AT_SAMPLES) and self._drew_further(own.finding.step):
+            return replace(own.finding, sentence=OTHER_SAMPLES, undecided=True)
         if own.ours.argument or not (ours["drew"] and theirs["drew"]):
             return own.finding
+        later = self._pairing.steps[own.finding.step - 1 :]  # the first masks after a new seed do not repeat yet
+        if sentence := next(filter(None, map(self._about_repeated_masks, later)), None):
+            return replace(own.finding, sentence=sentence, may_be_noise=False)
         is_dropout = "Dropout" in self._pairing.at(own.finding.step)[0]["modules"][own.ours.module]["type"]
         drew_alike = ours["random_state"] == theirs["random_state"] and ours["rows"] == theirs["rows"]
         if drew_alike and self._run_alike() and not is_dropout:
@@ -307,11 +318,35 @@ class Activations:
         where = f" in or before {self._pairing.label(own.finding.key)}"
         return replace(own.finding, sentence=self._about_masks(where), undecided=True, may_be_noise=drew_alike)
 
+    def _drew_further(self, step: int) -> bool:
+        """Whether the generators began alike, and have parted by this step although neither was rewound."""
+        first, now = self._pairing.draws(1), self._pairing.draws(step)
+        if not all((*first, *now)) or any(own["rewound"] for own in now):
+            return False
+        return first[0]["start"] == first[1]["start"] and now[0]["start"] != now[1]["start"]
+
+    def _about_repeated_masks(self, step: int) -> str | None:
+        if not all(now := self._pairing.draws(step)):
+            return None
+        for earlier in range(1, step):
+            repeats = [a["start"] == b.get("start") for a, b in zip(now, self._pairing.draws(earlier), strict=True)]
+            if repeats[0] != repeats[1] and now[repeats[1]]["rewound"]:
+                return (
+                    f"The {SIDES[repeats[1]]} draws the same random numbers in steps {earlier} and {step}, so its "
+                    "dropout masks repeat. Is the seed set inside the loop, or by an evaluation?"
+                )
+        return None
+
     def _run_alike(self) -> bool:
         baseline, candidate = self._pairing.records
         return (baseline.compiled, baseline.ranks) == (candidate.compiled, candidate.ranks)
 
     def _about_masks(self, where: str) -> str:
+        last = self._pairing.draws(self._pairing.steps[-1])
+        if all(last) and last[0]["rewound"] != last[1]["rewound"]:
+            side = SIDES[last[1]["rewound"]]
+            fix = f"Only the {side} seeds torch again as it trains, which may repeat its masks. If that is meant, add "
+            return OTHER_MASKS.format(where=where, fix=f"{fix}dropout=false.")
         if self._pairing.records[0].dropout:
             return OTHER_MASKS.format(where=where, fix="Add dropout=false, which switches dropout off on both sides.")
         return OTHER_MASKS.format(where=where, fix="Dropout is off already, so switch off the model's other noise.")
@@ -333,6 +368,10 @@ class Activations:
                     yield Finding(
                         step, "output", key, f"{label} has {name}={b[name]:g}, and the baseline's {a[name]:g}."
                     )
+            tracks = [own.get("track_running_stats") for own in (a, b)]
+            if None not in tracks and tracks[0] != tracks[1]:
+                sentence = f"{label} keeps no running statistics in the {SIDES[tracks[0]]}."
+                yield Finding(step, "buffer", key, sentence)
             has_modes = a.get("p") or a.get("dropout") or ("Norm" in module["type"] and key in with_buffers)
             if "p" in names and has_modes and a["training"] != b["training"]:
                 side = int(a["training"])

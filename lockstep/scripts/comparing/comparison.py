@@ -36,7 +36,8 @@ class Comparison:
         self.findings += [*state.schedules(self.pairing), *self._unseen()]
         differences = [finding for finding in self.findings if finding.differs]
         if differences and differences[0].undecided:  # some differences hold whatever the gradients are
-            differences = [own for own in differences if own.kind in ("hyperparameter", "ranks")] or differences
+            certain = [own for own in differences if own.kind in ("hyperparameter", "ranks") and not own.undecided]
+            differences = certain or differences
         self.first = next(iter(differences), None)
 
     def notes(self) -> Iterator[str]:
@@ -47,6 +48,11 @@ class Comparison:
             yield "Dropout was switched off on both sides."
         if baseline.steps == candidate.steps < self._wanted:
             yield f"Both scripts ended after step {baseline.steps}."
+        if given := [step for step in pairing.steps if any(own.get("given") for own in pairing.draws(step))]:
+            yield (
+                f"One side drew more random numbers before step {given[0]}, as a further evaluation does. Both got "
+                "the same dropout masks here, which they would not by themselves."
+            )
         if baseline.compiled or candidate.compiled:
             yield "Inside compiled code, layers are compared by their gradients and not by their outputs."
         if baseline.is_sampled:
@@ -128,6 +134,9 @@ class Comparison:
                 "No step had a finite gradient other than zero on both sides, so nothing was compared. Raise steps=."
             )
             yield Finding(last, "gradient", any_key, sentence, undecided=True)
+        if all(record.stopped or record.steps > last for record in pairing.records):
+            yield from state.idle_schedulers(pairing)
+            yield from state.idle_clipping(pairing)
         for side, record in enumerate(pairing.records):
             stepped = {key for step in pairing.steps for key in record.step(step)["updates"]}
             entries = record.step(last)["parameters"]

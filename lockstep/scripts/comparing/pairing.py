@@ -25,6 +25,10 @@ class Pairing:
     def at(self, step: int) -> tuple[Document, Document]:
         return self.records[0].step(step, self.rank), self.records[1].step(step, self.rank)
 
+    def draws(self, step: int) -> list[Document]:
+        """What each side noted of its random generators as the step began. An early record has nothing."""
+        return [side["passes"][0].get("draws", {}) for side in self.at(step)]
+
     @property
     def roundoff(self) -> float:
         return max(record.roundoff for record in self.records)
@@ -72,7 +76,11 @@ class Pairing:
         parameters = self.at(1)[side]["parameters"]
         models = {own.partition("/")[0] for own, entry in parameters.items() if entry["optimized"]} - {""}
         is_clear = models == {key.partition("/")[0]} or not (name_of(key) and self.model(key, side))
-        return self.name(key, side) if is_clear else f"{self.model(key, side)}'s {name_of(key)}"
+        if is_clear:
+            return self.name(key, side)
+        kind = self.model(key, side)
+        is_copy = key.partition("/")[0] not in models and any(self.model(own, side) == kind for own in models)
+        return f"{name_of(key)} in the copy of {kind}" if is_copy else f"{kind}'s {name_of(key)}"
 
 
 def _attribute(key: str) -> str:

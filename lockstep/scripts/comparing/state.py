@@ -23,6 +23,7 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable", "initial_
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 _UPDATE_TOLERANCE = 3e-4  # fp32 has 1 - beta2 to only four digits
 _MOST_UPDATE_NOISE = 0.05
+_NO_LIMIT = 1e4  # a script that clips to such a norm only wants to log it
 
 
 def initial_weights(pairing: Pairing) -> Iterator[Finding]:
@@ -101,6 +102,37 @@ def schedules(pairing: Pairing) -> Iterator[Finding]:
                 for difference in _other_settings(ours, theirs, ours["settings"]):
                     settings.setdefault(kind, Finding(1, "hyperparameter", key, f"{subject} {difference}."))
     yield from (finding for kind, finding in (settings | paces).items() if (kind in settings) != (kind in paces))
+
+
+def idle_schedulers(pairing: Pairing) -> Iterator[Finding]:
+    """A scheduler that one side lacks. It may set its rates in another way, but only a rate that moves shows that."""
+    first, last = _groups(pairing, 1), _groups(pairing, pairing.steps[-1])
+    for key, groups in first.items():
+        if key not in last or last[key][0]["settings"].get("lr") != groups[0]["settings"].get("lr"):
+            continue
+        for side in (0, 1):
+            if alone := sorted(groups[side]["schedulers"].keys() - groups[1 - side]["schedulers"].keys()):
+                sentence = (
+                    f"All else agrees, but only the {SIDES[side]} has a {alone[0]}, which has not changed the rate "
+                    f"yet. If the {SIDES[1 - side]} sets the same rates in another way, raise steps= until they change."
+                )
+                yield Finding(pairing.steps[-1], "hyperparameter", key, sentence, undecided=True)
+                return
+
+
+def idle_clipping(pairing: Pairing) -> Iterator[Finding]:
+    """Clipping that one side lacks. It may clip in another way, but only a gradient over the limit shows that."""
+    clips = [[clip for step in pairing.steps for clip in pairing.at(step)[side]["clips"]] for side in (0, 1)]
+    limits = [[clip for clip in own if 0 < clip["max_norm"] < _NO_LIMIT] for own in clips]
+    for side in (0, 1):
+        is_reached = any(clip["max_norm"] < clip["norm"] < math.inf for clip in limits[side])
+        if limits[side] and not (limits[1 - side] or is_reached):
+            sentence = (
+                f"All else agrees, but only the {SIDES[side]} calls clip_grad_norm_, with a limit of "
+                f"{limits[side][0]['max_norm']:g} that no gradient has reached yet. If the {SIDES[1 - side]} clips in "
+                "another way, lower the limit on both sides."
+            )
+            yield Finding(1, "hyperparameter", next(iter(pairing.at(1)[0]["updates"]), "/"), sentence, undecided=True)
 
 
 def _groups(pairing: Pairing, step: int) -> dict[str, list[Document]]:

@@ -1,7 +1,8 @@
 """The script's models, and a key for each of their modules and tensors that no wrapper changes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from .store import Document
 from .watch import alive, models_with, outermost, parameters_of, unwrapped
 
-# What fixes the course of torch's schedulers. One that has none of these, such as LambdaLR, is judged by its rates.
+# What fixes the course of torch's schedulers. One that has none of these is judged by its rates.
 _SCHEDULE = (
     *("step_size", "gamma", "milestones", "T_max", "T_0", "T_mult", "eta_min", "total_steps", "total_iters"),
-    *("start_factor", "end_factor", "power", "factor", "patience", "threshold", "cooldown"),
+    *("start_factor", "end_factor", "power", "factor", "patience", "threshold", "cooldown", "_milestones"),
 )
 
 
@@ -118,11 +119,19 @@ def _shapes(model: nn.Module) -> list[torch.Size]:
 
 def _schedule(scheduler: LRScheduler) -> dict[str, list[float]]:
     settings = {name: vars(scheduler)[name] for name in _SCHEDULE if name in vars(scheduler)}
-    return {
-        name: sorted(map(float, value.elements() if isinstance(value, Counter) else [value]))
-        for name, value in settings.items()
-    }
+    for function in vars(scheduler).get("lr_lambdas", [])[:1]:
+        if isinstance(function, partial):  # as are transformers' schedules
+            settings |= {name: value for name, value in function.keywords.items() if isinstance(value, (int, float))}
+    return {name.lstrip("_"): sorted(map(float, _values(value))) for name, value in settings.items()}
+
+
+def _values(setting: Any) -> Iterable[Any]:
+    if isinstance(setting, Counter):
+        return setting.elements()
+    return setting if isinstance(setting, (list, tuple)) else [setting]
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    return name in ("training", "p", "dropout", "eps", "momentum") and isinstance(value, (int, float))
+    return name in ("training", "p", "dropout", "eps", "momentum", "track_running_stats") and isinstance(
+        value, (int, float)
+    )

@@ -3,7 +3,6 @@
 Only passes that build a graph count. An evaluation does not, and neither does a recomputation during a backward pass.
 """
 
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import digests
 from .arithmetic import Roundoff, roundoff_of
+from .draws import Draws, random_state
 from .store import BATCH, Document
 from .watch import AfterCall, unwrapped
 
@@ -41,8 +41,9 @@ class _Site:
 
 
 class Passes:
-    def __init__(self, roundoff: Roundoff) -> None:
-        self._roundoff = roundoff
+    def __init__(self, roundoff: Roundoff, led_draws: Callable[[], Document]) -> None:
+        self._roundoff, self._led_draws = roundoff, led_draws
+        self.draws = Draws()
         self._open: list[nn.Module | None] = []  # the calls under way; None for one that does not count
         self._sites: dict[tuple[int, str | None], _Site] = {}
         self._last_layer: nn.Module | None = None
@@ -80,7 +81,8 @@ class Passes:
             if site.argument or id(site.module) in keys
         ]
         self._note_draws()
-        seen = {"sites": sites, "drew": self._drew, "random_state": self._state}
+        draws = self.draws.take(any(call["drew"] for site in self._sites.values() for call in site.calls))
+        seen = {"sites": sites, "drew": self._drew, "random_state": self._state, "draws": draws}
         self._sites, self._last_layer, self._drew = {}, None, False
         return seen
 
@@ -93,6 +95,8 @@ class Passes:
         if not continues and next(module.parameters(), None) is None:  # a transform of the data
             return False
         if not continues:
+            with unnoticed():
+                self.draws.begin([list(tensor.shape) for _, tensor in given[:1]], self._led_draws())
             self._state, self._drew, self._last_layer = _random_state(), False, None
         batch, self._batch = self._batch, None
         for argument, tensor in (*given, *_tensors(batch, BATCH)):
@@ -149,5 +153,4 @@ def _tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
 
 def _random_state() -> int:
     with unnoticed():
-        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-        return zlib.crc32(b"".join(map(digests.to_bytes, states)))
+        return random_state()

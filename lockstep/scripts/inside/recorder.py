@@ -11,6 +11,7 @@ import math
 import os
 import sys
 import time
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,7 +27,7 @@ from .inventory import Inventory
 from .matching import layer_of, match_parameters
 from .passes import Passes, unnoticed
 from .store import Document, Draft, Stored
-from .watch import AfterCall, parameters_of, watch_batches, watch_calls, watch_clipping, watch_steps
+from .watch import AfterCall, parameters_of, watch_batches, watch_calls, watch_clipping, watch_seeding, watch_steps
 
 _MOST_SKIPPED = 20  # steps that a GradScaler may skip on top of those that were asked for
 
@@ -38,6 +39,7 @@ def start(settings: Document) -> None:
     watch_batches(recorder.passes.fetched)
     watch_calls(recorder.before_call)
     watch_clipping(recorder.clipped)
+    watch_seeding(recorder.passes.draws.seeded)
     watch_steps(recorder.before_step, recorder.after_step)
     step_unless_overflowed = torch.amp.GradScaler._maybe_opt_step
 
@@ -54,20 +56,24 @@ class Recorder:
         self._settings = settings
         self._draft = Draft(Path(settings["draft"]))
         self._roundoff = Roundoff()
-        self.passes = Passes(self._roundoff)
+        self.passes = Passes(self._roundoff, self._led_draws)
         self._inventory = Inventory()
         self._perturbation = Perturbation(settings["perturbation"]) if settings["perturbation"] else None
         self._perturbed: set[int] = set()
         self._rank, self._ranks = 0, 1
         self._number, self._last = 0, settings["steps"]
         self._step: Document = {}
-        self._leader: Stored | None = None
+        self._turns = 0  # how often any optimizer has stepped
         self._led: Document = {}  # the leader's step of the same number
         self._partners: dict[str, str] = {}
         self._kept = 0  # elements of each tensor
         self._held: dict[str, Tensor] = {}  # large tensors, as they were before the step
         self._overflowed = False
         self._clips: list[Document] = []  # since an optimizer last stepped
+
+    @cached_property
+    def _leader(self) -> Stored | None:
+        return Stored(Path(self._settings["follow"])) if self._settings["follow"] else None
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any, depth: int) -> AfterCall | None:
         if torch.utils.data.get_worker_info() is not None:
@@ -109,6 +115,7 @@ class Recorder:
             self._last = min(self._last + 1, self._settings["steps"] + _MOST_SKIPPED)
         self._step["overflowed"] |= overflowed
         self._step["passes"].append(self._take_passes())
+        self._turns += 1
         self._step["clips"] += self._clips
         self._clips.clear()
         turn = sum(bool(passes["sites"]) for passes in self._step["passes"])  # of optimizers with passes between them
@@ -174,12 +181,10 @@ class Recorder:
             entry.update(frozen=not parameters[key].requires_grad, has_gradient=parameters[key].grad is not None)
 
     def _begin_training(self, parameters: dict[str, Tensor]) -> None:
-        if dist.is_available() and dist.is_initialized():
-            self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._rank, self._ranks = _place()
         if not self._draft.claim(self._rank):
             self._stop("trains in several processes that are not ranks of one group. Give one training's command.")
-        if self._settings["follow"]:
-            self._leader = Stored(Path(self._settings["follow"]))
+        if self._leader:
             self._kept = self._leader.header["kept"]
         else:
             sizes = [parameters[key].numel() for key in self._inventory.optimized if parameters[key].requires_grad]
@@ -254,6 +259,17 @@ class Recorder:
     def _led_update(self, key: str) -> Document:
         return self._led.get("updates", {}).get(self._partners.get(key), {})
 
+    def _led_draws(self) -> Document:
+        return self._all_led_draws.get(self._turns, {})
+
+    @cached_property
+    def _all_led_draws(self) -> dict[int, Document]:
+        rank, ranks = _place()
+        if not self._leader or self._leader.header["ranks"] != ranks:
+            return {}
+        steps = (self._leader.step(rank, number + 1) for number in range(self._leader.header["steps"]))
+        return dict(enumerate(passes.get("draws", {}) for step in steps for passes in step["passes"]))
+
     def _with_kept(self, values: Tensor, kept: Tensor) -> Tensor:
         values[digests.positions(len(values), self._kept)] = kept.to(values)
         return values
@@ -274,6 +290,11 @@ class Recorder:
                 os.kill(self._settings["command"], 0)
         finally:
             os.killpg(0, 9)
+
+
+def _place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def _most_kept(sizes: list[int], budget: int) -> int:

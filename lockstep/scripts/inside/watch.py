@@ -5,6 +5,7 @@ takes note of it, by a function that Dynamo neither compiles nor traces through.
 compiled graph is therefore not seen.
 """
 
+import functools
 import gc
 import threading
 from collections.abc import Callable, Iterable
@@ -150,6 +151,19 @@ def watch_clipping(clipped: Callable[[Tensor, float], None]) -> None:
         clip(parameters, max_norm, total_norm, foreach)
 
     nn.utils.clip_grad._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = clip_grads_with_norm_
+
+
+def watch_seeding(seeded: Callable[[], None]) -> None:
+    """Call `seeded` when the script seeds torch."""
+    seed_torch = torch.manual_seed
+
+    @functools.wraps(seed_torch)
+    @uncompiled
+    def manual_seed(seed: Any) -> torch.Generator:
+        seeded()
+        return seed_torch(seed)
+
+    torch.manual_seed = torch.random.manual_seed = manual_seed
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:

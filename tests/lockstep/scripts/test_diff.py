@@ -13,7 +13,7 @@ from lockstep.scripts.record import Options, make_record
 pytestmark = pytest.mark.usefixtures("forked")
 
 SCRIPT = """
-import copy, torch, torch.nn.functional as F
+import copy, functools, torch, torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -57,6 +57,13 @@ SCHEDULED = [
     ("# ready", "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=10, gamma=0.5)"),
     ("# stepped", "scheduler.step()"),
 ]
+WARMED_UP = [
+    ("# ready", "rate = functools.partial(lambda i, total: min((i + 1) / 8, 1 - i / total), total=100)\n# ready"),
+    ("# ready", "scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)"),
+    SCHEDULED[1],
+]
+NORMALIZED = ("nn.Dropout(0.0)", "nn.BatchNorm1d(32)")
+DRAW = ("# stepped", "torch.rand(1)")
 CRITIC = [
     ("# ready", "critic = nn.Linear(5, 1); other = torch.optim.SGD(critic.parameters(), lr=0.1)"),
     ("# stepped", "critic(model(x).detach()).square().mean().backward(); other.step(); other.zero_grad()"),
@@ -123,7 +130,10 @@ def test_a_harmless_change_passes(compare, edits, both):
         (("gamma=0.5", "gamma=0.1"), SCHEDULED, "1 hyperparameter shift", "StepLR's gamma is 0.1"),
         (("# ready", "model.head = copy.deepcopy(model.head)"), [], "1 update head.weight", "was not updated"),
         (("# stepped", "model.shift.data.clamp_(-1, 1)"), [], "1 update shift", "outside the optimizer"),
-        (("data, 0.01", "data, 0.1"), AVERAGED, "1 update head.weight", "outside the optimizer"),
+        (("data, 0.01", "data, 0.1"), AVERAGED, "1 update head.weight", "in the copy of Net outside"),
+        (("total=100", "total=400"), WARMED_UP, "1 hyperparameter shift", "LambdaLR's total is 400"),
+        (("1d(32)", "1d(32, track_running_stats=False)"), [NORMALIZED], "1 buffer drop", "statistics in the candidate"),
+        (("# stepped", "torch.manual_seed(0)"), [DROPOUT], "2 output drop", "numbers in steps 2 and 3"),
         (("lr=0.1", "lr=0.2"), CRITIC, "1 hyperparameter weight", "Linear's weight"),
         (("# ready", "model.eval()"), [DROPOUT], "1 output drop", "eval() mode"),
     ],
@@ -152,6 +162,15 @@ def test_one_wrong_element_shows_although_a_record_keeps_few(compare):
     assert compare(FLIPPED, megabytes=0.002)["same"]
 
 
+def test_further_draws_between_steps_hide_no_fault_and_are_none(compare):
+    result = compare(DRAW, both=[DROPOUT])
+    assert result["same"]
+    assert "more random numbers before step 2" in result["notes"][0]
+    assert place(compare(("# ready", "torch.rand(1)"), ONE_GRADIENT, both=[DROPOUT])) == "1 gradient body.weight"
+    rewound = [("# ready", "state = torch.get_rng_state()"), ("# stepped", "torch.set_rng_state(state)")]
+    assert "masks repeat" in compare(*rewound, both=[DROPOUT])["explanation"]
+
+
 def test_steps_that_a_grad_scaler_skips_are_named(compare):
     result = compare(*SCALED)
     assert result["same"]
@@ -159,13 +178,36 @@ def test_steps_that_a_grad_scaler_skips_are_named(compare):
 
 
 class TestWhatWasNotSeenIsNotTheSame:
+    def test_a_scheduler_that_only_one_side_has(self, compare):
+        result = compare(*SCHEDULED)
+        assert result["same"] is None
+        assert "only the candidate has a StepLR" in result["explanation"]
+        by_hand = [("# stepped", "optimizer.param_groups[0]['lr'] *= 0.5")]
+        scheduled = [SCHEDULED[0], ("step_size=10", "step_size=1"), (by_hand[0][1], "scheduler.step()")]
+        assert compare(*scheduled, both=by_hand)["same"]
+
+    def test_clipping_that_only_one_side_has(self, compare):
+        result = compare(CLIPPED, ("(), 0.01)", "(), 99)"))
+        assert result["same"] is None
+        assert "only the candidate calls clip_grad_norm_" in result["explanation"]
+
+    def test_samples_that_further_draws_have_changed(self, compare):
+        result = compare(DRAW, both=[("model(x)", "model(x + torch.randn_like(x))")])
+        assert result["same"] is None
+        assert "torch.Generator" in result["explanation"]
+
+    def test_a_seed_that_is_set_again(self, compare):
+        result = compare(("# stepped", "torch.manual_seed(0)"), both=[DROPOUT], steps=2)
+        assert result["same"] is None
+        assert "Only the candidate seeds torch again" in result["explanation"]
+
     def test_other_dropout_masks(self, compare):
-        draw = ("# stepped", "torch.rand(1)")
+        draw = ("# ready", "torch.manual_seed(1)")
         result = compare(draw, both=[DROPOUT])
         assert result["same"] is None
         assert "dropout=false" in result["explanation"]
         assert compare(draw, both=[DROPOUT], dropout=False)["same"]
-        decay = ("torch.rand(1)", "torch.rand(1); optimizer.param_groups[0]['lr'] *= 0.9")
+        decay = ("# stepped", "optimizer.param_groups[0]['lr'] *= 0.9")
         assert place(compare(draw, decay, both=[DROPOUT])) == "2 hyperparameter shift"
 
     def test_weights_that_are_laid_out_otherwise(self, compare):
