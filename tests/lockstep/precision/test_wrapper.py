@@ -12,8 +12,7 @@ from lockstep.experiments.config.composition import choices
 from lockstep.precision import UNQUANTIZED, Cast
 from lockstep.precision.delayed import Window
 from lockstep.precision.formats import E2M1, INT4, INT8
-from lockstep.precision.half import Half
-from lockstep.precision.loss_scale import LossScaling
+from lockstep.precision.half import Half, LossScaling
 from lockstep.precision.policy import Precision
 from lockstep.precision.recipes import RECIPES
 from tests import support
