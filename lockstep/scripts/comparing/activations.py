@@ -88,7 +88,7 @@ class Site:
         if ours.rows != theirs.rows or ours.size == theirs.size or len(ours.values) != len(theirs.values):
             return False
         if len(ours.values[_HISTOGRAM]):
-            return np.count_nonzero(ours.values[_HISTOGRAM] != theirs.values[_HISTOGRAM]) <= 1
+            return bool(np.count_nonzero(ours.values[_HISTOGRAM] != theirs.values[_HISTOGRAM]) <= 1)
         return bool(np.allclose(ours.values[1:3], theirs.values[1:3], rtol=1e-5))
 
 
@@ -194,7 +194,7 @@ class Activations:
         modules = self._pairing.modules.get(site.module or "", [None])
         same_place = [own for own in inputs if own.module in modules and own.argument == site.argument]
         partner = next(iter(same_place or (inputs if is_first else [])), None)
-        return partner and self._compare(step, site, partner)
+        return self._compare(step, site, partner) if partner else None
 
     def _compare_output(self, step: int, site: Site, outputs: dict[str | None, Site]) -> _Compared | None:
         """A layer without parameters is known by the layer that it follows."""

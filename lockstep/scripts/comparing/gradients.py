@@ -295,7 +295,7 @@ def _outputs(step: Document) -> dict[str, Document]:
 
 def _from_the_loss(keys: list[str], step: Document) -> list[str]:
     """Parameters in the order of the backward pass. A container's own, such as a class token, count from its start."""
-    starts: dict[str, int] = {}
+    starts: dict[str, float] = {}
     for layer, site in _outputs(step).items():
         for holder in _holders(layer):
             starts[holder] = min(site["calls"][0]["order"], starts.get(holder, math.inf))

@@ -252,11 +252,10 @@ def changes_after(pairing: Pairing, step: int) -> Iterator[Finding]:
                 own - record.array(update["settled"])
                 for own, record, update in zip(values, pairing.records, now, strict=True)
             ]
-            error = distance(*moves, least_size=norm(values[0]))
+            error = distance(moves[0], moves[1], least_size=norm(values[0]))
         elif not any(entry["optimized"] for entry in entries) and _changes(pairing, "parameters", key, partner):
-            error = distance(
-                *(record.array(own["sketch"]) for record, own in zip(pairing.records, entries, strict=True))
-            )
+            ours, theirs = (record.array(own["sketch"]) for record, own in zip(pairing.records, entries, strict=True))
+            error = distance(ours, theirs)
         else:
             continue
         sentence = (

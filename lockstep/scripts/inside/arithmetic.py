@@ -32,7 +32,7 @@ class Roundoff:
                 self.note(context.fast_dtype)
             return enter(context)
 
-        torch.autocast.__enter__ = __enter__  # type: ignore[method-assign, assignment]
+        torch.autocast.__enter__ = __enter__  # type: ignore[method-assign]
 
     def note(self, dtype: torch.dtype) -> None:
         self.value = max(self.value, roundoff_of(dtype))
@@ -77,7 +77,8 @@ def switch_off_dropout() -> None:
 
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
         setattr(F, name, without_probability(getattr(F, name)))
-    attention, multi_head = F.scaled_dot_product_attention, F.multi_head_attention_forward
+    attention = F.scaled_dot_product_attention
+    multi_head: Callable[..., Any] = F.multi_head_attention_forward
 
     def attend(
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *rest: Any, **more: Any

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 
 from . import digests
@@ -48,7 +49,7 @@ def start(settings: Document) -> None:
             return recorder.overflowed_step(optimizer)
         return step_unless_overflowed(scaler, optimizer, state, *args, **kwargs)
 
-    torch.amp.GradScaler._maybe_opt_step = torch._disable_dynamo(_maybe_opt_step)  # type: ignore[method-assign]
+    torch.amp.GradScaler._maybe_opt_step = _disable_dynamo(_maybe_opt_step)  # type: ignore[method-assign, arg-type]
 
 
 class Recorder:

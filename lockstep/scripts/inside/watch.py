@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -79,7 +80,7 @@ def watch_calls(before: BeforeCall) -> None:
             leave(after, output)
         return output
 
-    nn.Module.__call__ = nn.Module._wrapped_call_impl = uncompiled(_wrapped_call_impl, callees=False)  # type: ignore[method-assign]
+    nn.Module.__call__ = nn.Module._wrapped_call_impl = uncompiled(_wrapped_call_impl, callees=False)  # type: ignore[method-assign, assignment]
 
 
 def _is_tracing() -> bool:
@@ -95,7 +96,7 @@ def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer]
     """
     stepping: list[Optimizer] = []
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stepping.append(optimizer)
         if len(stepping) > 1:
@@ -115,7 +116,7 @@ def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer]
             return args, {**kwargs, "closure": observed}
         return (args[0], observed, *args[2:]), kwargs
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def leave(optimizer: Optimizer, *_: Any) -> None:
         stepping.pop()
         if not stepping:
