@@ -5,6 +5,7 @@ takes note of it, by a function that Dynamo neither compiles nor traces through.
 compiled graph is therefore not seen.
 """
 
+import functools
 import gc
 import threading
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -78,7 +80,7 @@ def watch_calls(before: BeforeCall) -> None:
             leave(after, output)
         return output
 
-    nn.Module.__call__ = nn.Module._wrapped_call_impl = uncompiled(_wrapped_call_impl, callees=False)  # type: ignore[method-assign]
+    nn.Module.__call__ = nn.Module._wrapped_call_impl = uncompiled(_wrapped_call_impl, callees=False)  # type: ignore[method-assign, assignment]
 
 
 def _is_tracing() -> bool:
@@ -94,7 +96,7 @@ def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer]
     """
     stepping: list[Optimizer] = []
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stepping.append(optimizer)
         if len(stepping) > 1:
@@ -114,7 +116,7 @@ def watch_steps(before: Callable[[Optimizer], None], after: Callable[[Optimizer]
             return args, {**kwargs, "closure": observed}
         return (args[0], observed, *args[2:]), kwargs
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def leave(optimizer: Optimizer, *_: Any) -> None:
         stepping.pop()
         if not stepping:
@@ -150,6 +152,19 @@ def watch_clipping(clipped: Callable[[Tensor, float], None]) -> None:
         clip(parameters, max_norm, total_norm, foreach)
 
     nn.utils.clip_grad._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = clip_grads_with_norm_
+
+
+def watch_seeding(seeded: Callable[[], None]) -> None:
+    """Call `seeded` when the script seeds torch."""
+    seed_torch = torch.manual_seed
+
+    @functools.wraps(seed_torch)
+    @uncompiled
+    def manual_seed(seed: Any) -> torch.Generator:
+        seeded()
+        return seed_torch(seed)
+
+    torch.manual_seed = torch.random.manual_seed = manual_seed
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
