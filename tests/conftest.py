@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import shutil
 import signal
@@ -100,6 +101,14 @@ def pytest_addoption(parser):
     vendors = ["te", "apex", "msamp", "npu", "ipu", "mps"]
     parser.addoption("--vendor", choices=vendors, help="whose hardware and software this machine has")
     parser.addoption("--worker-python", default=sys.executable, help="the interpreter of PopTorch or MS-AMP")
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # at Python's 700, a sixth of the suite's time goes into walking torch's objects
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -82,14 +82,14 @@ def test_a_precision_that_misses_most_of_the_model_shows_nothing(command):
         "class Net(torch.nn.Module):\n"
         "    def __init__(self):\n"
         "        super().__init__()\n"
-        "        self.experts = torch.nn.Parameter(torch.randn(4, 128, 32) / 20)\n"
+        "        self.experts = torch.nn.Parameter(torch.randn(2, 128, 32) / 20)\n"
         "        self.head = torch.nn.Linear(32, 4)\n"
-        "    def forward(self, x): return self.head(torch.einsum('bi,eio->beo', x.flatten(1), self.experts).sum(1))\n"
+        "    def forward(self, x): return self.head((x.flatten(1) @ self.experts.tanh()).sum(0))\n"
     )
     own = f"{TINY_DATA} model=custom model._target_=experts.Net precision=fp32,mxfp8 output_dir=moe"
     assert command(f"{VERDICT} {own} {WIDE}")[0] == 1
     (found,) = report("moe")["candidates"]
-    assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(1 / 129, abs=0.005))
+    assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(1 / 65, abs=0.005))
     assert "experts" in found["reason"]
     assert command(f"{VERDICT} {own.replace('fp32,mxfp8', 'mxfp8,fp32')} {WIDE}")[0] == 1
     assert report("moe")["candidates"][0]["reason"] == found["reason"]

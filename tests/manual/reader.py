@@ -17,6 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from PIL import Image
 
 from lockstep.experiments.config.composition import compose, resolved, without_needless_plus
+from lockstep.experiments.config.script_words import with_command_as_a_key
 from lockstep.experiments.config.validation import validate
 from tests.manual.outputs import first_missing_line
 from tests.manual.server import TRAINING_COMMANDS
@@ -166,7 +167,8 @@ class Reader:
             return
         assert self._bash(block.body, "-n").returncode == 0, f"{block.place}: this is not valid bash"
         for command, arguments in _TRAINS.findall(block.body.replace("\\\n", " ")):
-            words = self._bash(rf"printf '%s\0' {arguments}").stdout.split("\0")
+            words = self._bash(rf"printf '%s\0' {arguments}").stdout.split("\0")[:-1]
+            words = with_command_as_a_key(words) if "--" in words else words
             overrides = [_first_job(word) for word in words if "=" in word and not word.startswith("-")]
             with chdir(self.folder):
                 validate(resolved(compose(overrides, command)))

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -209,6 +210,7 @@ def test_checkpoints_go_by_time_too(monkeypatch, minutes, expected):
         """Each step takes a minute."""
 
         now = 0.0
+        perf_counter = staticmethod(time.perf_counter)
 
         def monotonic(self):
             return self.now
