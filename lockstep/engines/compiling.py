@@ -19,6 +19,7 @@ from lockstep.core.torch_private import has_kernels_for_this_cpu
 from lockstep.core.trees import leaves
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.half import ScopedForward
+from lockstep.precision.interception import as_when_recomputed
 from lockstep.precision.matmuls import PUBLIC_MATMUL, is_blockwise
 from lockstep.precision.policy import Precision
 from lockstep.precision.wrapper import PrecisionWrapper
@@ -122,7 +123,10 @@ def compile_full_batches(network: PrecisionWrapper, size: int, units: Sequence[n
         fast = compiled(eager, **options)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return (fast if not torch.compiler.is_compiling() and usual else eager)(*args, **kwargs)
+            if torch.compiler.is_compiling() or not usual:
+                return eager(*args, **kwargs)
+            with as_when_recomputed():
+                return fast(*args, **kwargs)
 
         return forward
 

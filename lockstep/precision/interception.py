@@ -5,7 +5,8 @@ matmul, wherever that is called. The mode also closes the fused paths which torc
 take in evaluation, since they stand back from any such mode.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -103,6 +104,20 @@ def _run_eagerly(module: nn.Module, forward: Callable[..., Any], args: Any, kwar
     try:
         with _Interception(module, outer, [*args, *kwargs.values()]):
             return forward(*args, **kwargs)
+    finally:
+        if outer:
+            push_mode(outer)
+
+
+@contextmanager
+def as_when_recomputed() -> Iterator[None]:
+    """Around a compiled block. A checkpoint recomputes it without the enclosing mode, and must find the same graph."""
+    outer = pop_mode(_Interception)
+    if outer and outer._is_safe():
+        push_mode(outer)
+        outer = None
+    try:
+        yield
     finally:
         if outer:
             push_mode(outer)
