@@ -149,6 +149,7 @@ def test_jobs_in_several_processes_equal_their_solo_runs(command, two_processes,
     assert not [child for child in psutil.Process().children() if child.status() == psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_a_verdict_gives_each_job_a_process_and_finds_what_one_process_does(command, two_processes):
     arguments = f"verdict accelerator=cpu {MLP} train.epochs=1 precision=fp32,nvfp4 verdict.max_seeds=3"
     assert "Using 2 processes" in command(f"{arguments} output_dir=two")[1]
@@ -175,6 +176,7 @@ def test_a_killed_process_is_started_again_if_it_may_be(command, two_processes):
     assert "Resuming after" in Path("sweep/0/train.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_process_stops_the_sweep_which_resumes_bit_for_bit(command, two_processes):
     arguments = f"{FUSED} {FAULTY} launcher.stack=false seed=range(4)"
     Path("fault").write_text("SIGTERM")

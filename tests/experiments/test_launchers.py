@@ -49,7 +49,8 @@ def wait_for(condition, process):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("tool", "engine"), [("torchrun", "ddp"), pytest.param("deepspeed", "zero2", marks=slow)])
+@slow
+@pytest.mark.parametrize(("tool", "engine"), [("torchrun", "ddp"), ("deepspeed", "zero2")])
 def test_a_launcher_gives_one_folder_and_one_log(tool, engine):
     recipe = f"experiment=cifar_fp8_vit {VIT} train.epochs=1 train.log_every=1"
     result = cli(f"{recipe} launcher={tool} launcher.nproc=2")

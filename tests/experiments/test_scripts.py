@@ -135,6 +135,7 @@ def test_mistakes_get_a_short_error(command, arguments, message):
     assert (status, message in said, len(said.splitlines()) < 12) == (2, True, True), said
 
 
+@pytest.mark.slow
 def test_a_verdict_pairs_seeds_that_differ_and_reuses_jobs_only_while_the_script_is_the_same(command):
     verdict = "verdict +script.x=1,1.0001,0.9,nan script.score=score script.higher_is_better=true output_dir=v"
     status, said = command(f"{verdict} -- {PYTHON} noisy.py {{x}}")
@@ -152,6 +153,7 @@ def test_a_verdict_pairs_seeds_that_differ_and_reuses_jobs_only_while_the_script
     assert "noisy.py has changed" in command(f"{verdict} -- {PYTHON} noisy.py {{x}}")[1]
 
 
+@pytest.mark.slow
 def test_a_verdict_that_was_killed_runs_only_the_jobs_that_had_not_finished(command):
     stop = "if len(open('calls').readlines()) == 4:\n    import os\n    os.kill(os.getppid(), 15)\n    time.sleep(60)"
     Path("noisy.py").write_text(NOISY + stop)

@@ -192,7 +192,7 @@ def test_a_transformer_with_padding_and_a_cached_mask_is_vmapped(compile):
 
     data = [
         batch | {"mask": nn.Transformer.generate_square_subsequent_mask(length)}
-        for length in (5, 4, 5)
+        for length in ((4, 4) if compile else (5, 4, 5))  # each length takes a minute to compile
         for batch in batches(1, 2, length)
     ]
     ensemble = assert_equals_plain_loops(Translator, loss, data=data, compile=compile)
@@ -677,6 +677,7 @@ def test_the_docstrings_example_runs():
     assert (results.failed, results.attempted) == (0, 3)
 
 
+@pytest.mark.slow
 def test_the_example_is_a_plain_loop_but_for_three_lines():
     """With plain PyTorch in place of its marked lines, it trains what the first of its 64 members does."""
     example = (ROOT / "examples/many_seeds.py").read_text()

@@ -228,9 +228,9 @@ def test_every_model_on_two_ranks(engine, model):
     assert report.passed, report
 
 
+@slow
 @pytest.mark.parametrize(
-    ("overrides", "status"),
-    [("precision=bf16 parity.gradient_tolerance=1e-6", 1), pytest.param("launcher=deepspeed", 0, marks=slow)],
+    ("overrides", "status"), [("precision=bf16 parity.gradient_tolerance=1e-6", 1), ("launcher=deepspeed", 0)]
 )
 def test_the_command_prints_the_worst_first_and_writes_json(overrides, status):
     result = cli(f"{MLP} {overrides} output_dir=check", "parity")

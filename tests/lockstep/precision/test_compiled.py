@@ -86,6 +86,7 @@ class Block(nn.Module):
         return x + self.second(self.first(x).float().tanh())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [None, "O3"])
 def test_blocks_that_are_compiled_one_by_one_keep_bf16_around_their_matmuls(level, monkeypatch):
     def model():

@@ -9,6 +9,7 @@ def losses_of(lines):
     return torch.tensor(names["losses"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["timm_fp8", "hf_mxfp8"])
 def test_an_example_is_a_plain_loop_with_two_more_lines_and_learns_as_that_does(name):
     lines = (ROOT / f"examples/{name}.py").read_text().splitlines(keepends=True)

@@ -123,6 +123,7 @@ def test_experts_that_lie_end_to_end_in_a_matrix_have_their_own_delayed_scales()
     assert worst(second_step(EndToEnd(), "fp8", UNEVEN), second_step(Separate(), "fp8", UNEVEN)) < SUMMATION
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["slices", "slices by a tensor", "unbound", "gathered", "matmul in halves", "einsum"])
 def test_the_compiler_gives_each_expert_its_own_scales(form):
     def compiled(model):

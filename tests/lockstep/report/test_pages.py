@@ -266,6 +266,7 @@ def test_a_parity_page_names_the_first_tensor_that_differs(visit):
     assert texts(page, ".notes li") == HOSTILE
 
 
+@pytest.mark.slow
 def test_writing_a_page_does_not_import_torch():
     run(SHORT)
     result = cli("run=run", "report", python=("-X", "importtime"))

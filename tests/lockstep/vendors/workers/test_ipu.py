@@ -20,6 +20,7 @@ def test_a_sharded_run_equals_the_whole_product(ipu):
     assert "replica/7/loss" in rows("run")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -35,6 +36,7 @@ def test_parity_passes(ipu, overrides):
     assert parity(f"{overrides} {ipu}").passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
@@ -57,6 +59,7 @@ def test_iterations_and_their_losses_equal_ours(ipu):
     assert distance(seen, {key: value for key, value in expected.items() if key != "train/grad_norm"}) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [f"{SHARDED} optimizer=adamw schedule=cosine", pytest.param(f"{MLP} model.batch_norm=true", marks=slow)],

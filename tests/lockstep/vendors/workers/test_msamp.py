@@ -19,6 +19,7 @@ def msamp(python):
     return f"accelerator=cuda {python} optimizer=adamw {precision}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
