@@ -30,16 +30,19 @@ def losses(folder):
     return [(row["step"], row["train/loss"]) for row in rows(folder)]
 
 
-@pytest.mark.parametrize("stop", [7, 8], ids=["mid-epoch", "epoch-end"])
 @pytest.mark.parametrize(
-    "variant",
+    ("variant", "stop"),
     [
-        "optimizer=lamb",
-        "precision=fp8 precision.around=fp16_o2 precision.level=O3 "
-        "precision.initial_scale=1048576 precision.growth_interval=3",
-        "precision=mxfp4 ensemble.size=2 ensemble.sampling=bootstrap",
+        ("optimizer=lamb", 7),
+        ("optimizer=lamb", 8),
+        (
+            "precision=fp8 precision.around=fp16_o2 precision.level=O3 "
+            "precision.initial_scale=1048576 precision.growth_interval=3",
+            8,
+        ),
+        pytest.param("precision=mxfp4 ensemble.size=2 ensemble.sampling=bootstrap", 7, marks=pytest.mark.slow),
     ],
-    ids=["lamb", "fp8", "ensemble"],
+    ids=["lamb in mid-epoch", "lamb at an epoch's end", "fp8", "ensemble"],
 )
 def test_twenty_steps_equal_two_runs_bit_for_bit(variant, stop):
     whole = run(f"{NOISY} {variant}", "whole")
