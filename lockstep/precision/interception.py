@@ -137,7 +137,7 @@ class _Interception(TorchFunctionMode):
         stored = [(layer.stored_weight(), layer) for layer in vars(module).get(LAYERS, ())]
         stored += [(getattr(module, layer.attribute), layer) for layer in _computed_stacks(module)]
         self._weights = [_whole(tensor, layer) for tensor, layer in stored if tensor is not None]
-        self._weights += filter(None, [outer._find(each) for each in arguments if outer and isinstance(each, Tensor)])
+        self._note([outer._find(each) for each in arguments if outer is not None and isinstance(each, Tensor)])
         self._context = None if torch.compiler.is_compiling() else autograd_context()
 
     @only_inlined(calls_too=True)
@@ -148,7 +148,7 @@ class _Interception(TorchFunctionMode):
         if func in _DERIVING and args:
             result = func(*args, **kwargs)
             if weight := self._find(args[0]):
-                self._weights += filter(None, _made_of(weight, func, args, result))
+                self._note(_made_of(weight, func, args, result))
             return result
         if func in _MULTIPLYING and (product := self._multiply(func, args, kwargs)) is not None:
             return product
@@ -161,6 +161,9 @@ class _Interception(TorchFunctionMode):
             if torch.compiler.is_compiling():  # where the modes of the enclosing modules would take it for theirs
                 return torch.ops.aten.scaled_dot_product_attention(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _note(self, found: list[Weight | None]) -> None:
+        self._weights += [weight for weight in found if weight is not None]  # torch 2.11 cannot compile `filter`
 
     def _multiply(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
         """The quantised result, if an operand is a weight."""
