@@ -4,7 +4,6 @@ However they are written, they become one linear map for each expert. So each ha
 them, and they compute what as many `nn.Linear`s would.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -149,7 +148,8 @@ def einsum(equation: str, x: Tensor, weight: Weight, position: int) -> Tensor | 
 
 
 def _labels(term: str) -> list[str]:
-    return re.findall(r"\.\.\.|\w", term)
+    """An ellipsis is one of them."""
+    return ["..." if label == "." else label for label in term.replace("...", ".").replace(" ", "")]
 
 
 def _arranged(tensor: Tensor, labels: list[str], wanted: list[str]) -> Tensor:
