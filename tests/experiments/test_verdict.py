@@ -89,7 +89,7 @@ def test_a_precision_that_misses_most_of_the_model_shows_nothing(command):
     own = f"{TINY_DATA} model=custom model._target_=experts.Net precision=fp32,mxfp8 output_dir=moe"
     assert command(f"{VERDICT} {own} {WIDE}")[0] == 1
     (found,) = report("moe")["candidates"]
-    assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(1 / 65, abs=0.005))
+    assert (found["outcome"], found["coverage"]) == ("undecided", pytest.approx(3 * 32 * 4 / (3 * 32 * 4 + 2 * 8192)))
     assert "experts" in found["reason"]
     assert command(f"{VERDICT} {own.replace('fp32,mxfp8', 'mxfp8,fp32')} {WIDE}")[0] == 1
     assert report("moe")["candidates"][0]["reason"] == found["reason"]
