@@ -136,6 +136,7 @@ def test_updates_and_predictions_equal_the_plain_loops(name, members):
     assert deviations(ALONE, name, members) == {}
 
 
+@pytest.mark.slow
 @each_model
 def test_two_ranks_equal_the_plain_loops(name):
     assert on_each(2, deviations, name, 1) == [{}, {}]

@@ -121,6 +121,7 @@ class Restless(nn.Module):
         return (self.head(x) + self.teacher(x)) / (self.clock + self.helper.passes["all"][0]).sqrt()
 
 
+@pytest.mark.slow
 def test_watching_and_resuming_change_neither_the_weights_nor_the_score(command):
     base = f"{own('Restless')} precision=fp8_current train.epochs=2"
     quiet = run(f"{base} train.log_every=100 train.eval_every=100", "quiet")

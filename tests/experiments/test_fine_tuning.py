@@ -81,7 +81,8 @@ def updates_on_a_rank(world, overrides):
     return updates(build([config(overrides)], world), STEPS)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", pytest.param("deepspeed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
 def test_so_does_it_on_two_ranks(engine):
     actual, _ = on_each(2, updates_on_a_rank, f"{TUNED} {ADAMW} engine={engine}")
     expected = plain_updates(training(f"{TUNED} {ADAMW}"), torch.optim.AdamW)

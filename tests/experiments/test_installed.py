@@ -137,6 +137,7 @@ def forget_the_project():
         del sys.modules[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["train", "parity", "verdict", "report", "evaluate", "predict", "export", "doctor"])
 def test_no_command_imports_a_module_of_the_project(name):
     for package in ("conf", "data", "launch", "models"):

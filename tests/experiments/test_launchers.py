@@ -177,6 +177,7 @@ def test_kills_at_random_moments_lose_nothing(ranks):
     assert rows("run") == rows("whole")
 
 
+@pytest.mark.slow
 def test_a_users_deepspeed_json_is_merged():
     own = {"train_batch_size": "auto", "fp16": {"enabled": False}, "zero_optimization": {"reduce_bucket_size": 500}}
     Path("own.json").write_text(json.dumps(own))

@@ -162,6 +162,7 @@ def test_a_verdict_that_was_killed_runs_only_the_jobs_that_had_not_finished(comm
     assert (command(verdict)[0], candidates("v")[0]["outcome"], len(calls())) == (1, "worse", 6 + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "words", "reason"),
     [("", "0 {seed}", "Every seed gives the same"), ("print(f'score {1 + random.random():.1f}')", "", "digits")],
@@ -173,6 +174,7 @@ def test_a_score_that_cannot_show_a_gap_is_never_the_same(command, edit, words, 
     assert (candidate["outcome"], reason in candidate["reason"]) == ("undecided", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "word", "at_once"), [("", "", 1), ("", "{output_dir}", 2), ("script.parallel=2", "", 2)]
 )

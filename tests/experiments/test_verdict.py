@@ -95,6 +95,7 @@ def test_a_precision_that_misses_most_of_the_model_shows_nothing(command):
     assert report("moe")["candidates"][0]["reason"] == found["reason"]
 
 
+@pytest.mark.slow
 def test_a_baseline_with_other_micro_batches_is_not_reused(command):
     arguments = f"{VERDICT} {SHORT} model.batch_norm=true optimizer.lr=0.02,1e-9 verdict.max_seeds=3"
     command(f"{arguments} train.accumulate=4")

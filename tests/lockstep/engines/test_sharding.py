@@ -37,6 +37,7 @@ slow = pytest.mark.slow
 FSDP, ZERO_3 = ENGINES["FSDP2"], ENGINES["ZeRO-3"]
 
 
+@pytest.mark.slow
 @engines
 def test_the_first_fp8_updates_are_those_of_one_process(engine):
     """Until the delayed scales have a history, each rank has scales of its own, as a micro-batch has."""

@@ -18,7 +18,9 @@ SMALL = {
     "e2m1": (E2M1, ml_dtypes.float4_e2m1fn),
 }
 HALVES = {"fp16": (torch.float16, np.float16), "bf16": (torch.bfloat16, ml_dtypes.bfloat16)}
-modes = pytest.mark.parametrize("mode", [lambda function: function, compiled], ids=["eager", "compiled"])
+modes = pytest.mark.parametrize(
+    "mode", [lambda function: function, pytest.param(compiled, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 
 
 def hard_cases(dtype):

@@ -272,8 +272,9 @@ def test_it_trains_under_torchs_wrappers_on_two_ranks(wrapper):
         assert torch.equal(scales, precision.state_dict(alone)["scales"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "recompute"), [("fp8", False), ("nvfp4", None)])
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_it_compiles_to_one_graph_that_rounds_as_eager_code_does(name, recompute, backend):
     torch.compiler.reset()
     make = partial(quantize, precision=name, exclude=["twice"])  # a compiled graph adds the amaxes of its calls

@@ -13,6 +13,7 @@ def ipu(python):
     return f"accelerator=ipu {python}"
 
 
+@pytest.mark.slow
 def test_a_sharded_run_equals_the_whole_product(ipu):
     summary = run(f"{SHARDED} {ipu}")
     assert summary["max_error"] < 1e-6
