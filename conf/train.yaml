@@ -21,7 +21,7 @@ defaults:
 seed: 0 # initial weights, sample order, augmentation and dropout
 output_dir: ${new_folder:outputs} # the run folder, which a requeued SLURM job finds again; in a sweep, the parent of 0/, 1/, ...
 allow_changed_code: false # true goes on with a run, a sweep or a verdict although its code has been edited
-metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights and rank jobs; auto is custom_metric, else accuracy, else loss
+metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights, rank jobs and give a verdict; auto is custom_metric, else accuracy, else loss, and in a verdict the loss
 task: auto # classification, binary (one logit), regression, language or custom (labels as they are); auto follows from the labels
 normalize_images: auto # data, or [means, deviations] for pixels from 0 to 1; auto is that of pretrained weights, or else the data's
 
@@ -112,7 +112,9 @@ layout:
 script: # further keys, added with +script.NAME=VALUE, fill {NAME} in the command
   command: null # your own, in place of the model, the data and the optimizer; the words after -- set it
   score: null # the score is the number that follows the last occurrence of this text in the script's output
+  val_score: null # likewise for a score on validation data, which then ranks a sweep's jobs and tunes a verdict's
   higher_is_better: false # true for a score such as an accuracy
+  unquantize_after: null # the optimizer step after which the model computes without its low precision
   parallel: auto # how many scripts may run at a time; auto is one, unless the command has {output_dir}
 
 sweep:

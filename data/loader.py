@@ -142,6 +142,10 @@ class BatchSource(ABC):
     def batch(self, step: int) -> Batch:
         """This rank's part of the batch of a step, counting from 1."""
 
+    def samples_in(self, steps: int) -> int | None:
+        """How many a member has trained on after so many steps. None if that is not known."""
+        return steps * self.batch_size - steps // self.steps_per_epoch * (self.batch_size - min(self.batch_sizes))
+
     def of_members(self, members: range) -> Self:
         """Some members' batches, whole. What there is to score stays that of all."""
         return replace(self, served=members, whole_batches=True)

@@ -284,6 +284,9 @@ class UsersLoader(BatchSource):
         self._next = 0
         self._reading: list[Iterator[Samples]] = []
 
+    def samples_in(self, steps: int) -> int | None:
+        return super().samples_in(steps) if self.source.loader.batch_size else None
+
     def batch(self, step: int) -> Batch:
         if step != self._next:
             self._reading = [self.source.batches(row.seed, step - 1, self._sharing) for row in self._rows]

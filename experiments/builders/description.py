@@ -48,6 +48,7 @@ def _facts(config: Config, training: Training, world: World) -> dict[str, Any]:
     metric, higher_is_better = chosen_metric(config, training.data)
     facts: dict[str, Any] = {"metric": metric, "higher_is_better": higher_is_better}
     facts |= {"engine": _engine_name(config, training, world), "world_size": world.size}
+    facts["parameters"] = training.members.info.trainable
     if job := own_job():
         facts["slurm_job"] = job
     if layout := training.members.setup.layout:

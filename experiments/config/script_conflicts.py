@@ -33,6 +33,10 @@ def script_conflicts(config: Config) -> Iterator[str]:
         yield f"Nothing fills {{{name}}} in the command. Add +script.{name}=VALUE or, for braces, write {{{{{name}}}}}."
     if config.verdict and not script.score:
         yield "A verdict needs a score. Give the text that your script prints before it: 'script.score=val loss'."
+    if script.val_score and not script.score:
+        yield "script.val_score stands beside a score. Give that as script.score."
+    if script.unquantize_after is not None and not isinstance(config.precision, Quantized):
+        yield "script.unquantize_after would change nothing without an 8- or 4-bit precision. Drop it."
     if config.search or config.parity:
         instead = "Sweep over a grid with -m" if config.search else "Use lockstep diff"
         yield f"A {'search' if config.search else 'parity check'} cannot run a script. {instead}."

@@ -152,8 +152,8 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
         nullcontext() if training.workload.is_tiny else fast_attention(),
     ):
         try:
-            splits = training.splits
-            recorder = Recorder(engine, training.task, runs, splits, advance, last, peak, training.batch_world)
+            readings = advance, last, peak, training.trained_on
+            recorder = Recorder(engine, training.task, runs, training.splits, *readings, training.batch_world)
             train(engine, loader.batch, plan, recorder, interrupted, world, training.schedulers)
         except BaseException as error:
             # Ctrl-C also reaches a compiler that is at work, whose death is then no failure of the job's.

@@ -7,6 +7,7 @@ from typing import Any
 from lockstep.core.errors import UserError
 from lockstep.core.trees import leaves
 from lockstep.experiments.config.conflicts import NO_VALIDATION, check
+from lockstep.experiments.running.fingerprints import source_of
 from lockstep.experiments.running.resuming import effective
 from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.base import Target
@@ -26,6 +27,17 @@ def check_data_sets(configs: Sequence[Config]) -> None:
 
             if build_data(config).val is None and configs[0].search:
                 raise UserError(NO_VALIDATION)
+
+
+def check_validation(configs: Sequence[Config]) -> None:
+    """A choice among these jobs must not be made on the test data."""
+    from lockstep.experiments.builders.datasets import build_data
+
+    for config in {source_of(each.plain()): each for each in configs if not each.script.command}.values():
+        if build_data(effective(config)).val is None:
+            raise UserError(
+                "Tuning would fit itself to the test data. Give it a validation split: data.val_fraction=0.1."
+            )
 
 
 def check_before_queueing(configs: Sequence[Config]) -> None:

@@ -53,7 +53,8 @@ def run_script(configs: Sequence[Config]) -> bool:
         start = time.monotonic()
         try:
             observer = "lockstep.scripts.quantizing:start" if arguments else ".job:start"
-            observe(script, config, observer, {"untrained": config.train.max_steps == 0}, arguments, interrupted)
+            settings = {"untrained": config.train.max_steps == 0, "unquantize_after": config.script.unquantize_after}
+            observe(script, config, observer, settings, arguments, interrupted)
             if not interrupted():
                 ending = _result(script, config) | {"train_seconds": time.monotonic() - start}
             elif config.launcher.name == "slurm":  # where a requeued job would begin again, and meet the same limit
@@ -64,7 +65,8 @@ def run_script(configs: Sequence[Config]) -> bool:
         finally:
             take_back(folder.path, ours)
             keep_read(folder, config, script.read)
-            folder.summarize({"steps": script.steps, "world_size": script.ranks} | facts | ending)
+            counts = {name: getattr(script, name) or None for name in ("samples", "tokens", "parameters")}
+            folder.summarize({"steps": script.steps, "world_size": script.ranks} | counts | facts | ending)
             leave_pages([config])
     return ending["status"] != "interrupted"
 
@@ -135,10 +137,15 @@ def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
     if config.script.score:
         score = read_score(script.logs, config.script.score)
         result["script"] = {"line": score.line, "resolution": score.resolution}
-        if math.isfinite(score.value):
-            result["test"] = {"loss": score.value}
+        if "precision" in result and "${oc.env:" not in str(config.script):  # or the log has been rewritten
+            result["script"]["scored_after"] = script.steps_before(config.script.score)
+        scores = {"test": score}
+        if config.script.val_score:
+            scores["val"] = read_score(script.logs, config.script.val_score, "script.val_score")
+        if lost := [each for each in scores.values() if not math.isfinite(each.value)]:
+            result |= {"status": "diverged", "error": f"The score is not finite: {lost[0].line}"}
         else:
-            result |= {"status": "diverged", "error": f"The score is not finite: {score.line}"}
+            result |= {split: {"loss": each.value} for split, each in scores.items()}
     return result
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from lockstep.core.errors import UserError
 from lockstep.core.trees import named_leaves
+from lockstep.experiments.config.script_words import placeholders
 from lockstep.experiments.running.fingerprints import check_code
 from lockstep.experiments.schema import Config
 from lockstep.runs.folder import PAGE, RunFolder, contents
@@ -45,6 +46,10 @@ def script_is_done(config: Config) -> bool:
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     leaves = named_leaves({key: config[key] for key in ("seed", "script", "precision")}, ".")
     return {key: value for key, value in leaves.items() if key != "script.parallel"}
+
+
+def may_save_to_one_place(config: Config) -> bool:
+    return bool(config.script.command) and "output_dir" not in placeholders(str(config.script.command))
 
 
 def own_files(folder: Path) -> dict[Path, bytes]:

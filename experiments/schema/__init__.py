@@ -105,6 +105,10 @@ class Parity(Section):
 class VerdictSettings(Section):
     margin: Annotated[Fraction, Field(gt=0)]
     max_seeds: Annotated[int, Field(ge=3, le=1000)]
+    across: Text | None
+    tune: Text | None
+    tuning_seeds: Annotated[Count, Field(le=1000)]
+    rescore: Literal["auto"] | bool
     allow_other_test: bool
     parallel: bool
 

@@ -13,5 +13,7 @@ class Script(Section):
     model_config = ConfigDict(extra="allow")
     command: Text | None = None
     score: Text | None = None
+    val_score: Text | None = None
     higher_is_better: bool = False
+    unquantize_after: Count | None = None
     parallel: Literal["auto"] | Count = "auto"

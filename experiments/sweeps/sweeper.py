@@ -1,28 +1,32 @@
 """What Lockstep's sweeper does with a command line: it validates every job, runs them, and tabulates the folder."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import env_override
 
 from lockstep.core.equivalence import doubt_about_margin
 from lockstep.core.errors import UserError
 from lockstep.experiments.cli import FAILED, INTERRUPTED, Unfinished
 from lockstep.experiments.config.composition import raw
+from lockstep.experiments.config.overrides import meaning, parsed
 from lockstep.experiments.executors import HydraSetup
 from lockstep.experiments.running.manifest import MANIFEST, bare
 from lockstep.experiments.running.preflight import check_data_sets
-from lockstep.experiments.schema import HalvingSearch, Optuna
+from lockstep.experiments.schema import Config, HalvingSearch, Optuna
 from lockstep.experiments.schema.machine import Slurm
 from lockstep.experiments.sweeps.grid import Grid, check_size, with_params
 from lockstep.experiments.sweeps.runner import Runner
 from lockstep.experiments.sweeps.search import Halving, OptunaSearch, by_setting
 from lockstep.experiments.sweeps.tabulation import print_failures, print_sweep, tabulate
-from lockstep.experiments.sweeps.verdict import Comparison
+from lockstep.experiments.sweeps.verdict.comparison import Comparison
+from lockstep.experiments.sweeps.verdict.procedure import Axis, Question
 from lockstep.report.console import console, print_messages
-from lockstep.report.verdict_text import VERDICT_FILE, print_verdict, read_verdict
+from lockstep.report.verdict_text import VERDICT_FILE, name_of, print_verdict, read_verdict
 from lockstep.runs.folder import PAGE, is_vacant
 
 log = logging.getLogger("lockstep.sweep")
@@ -86,17 +90,16 @@ def _sweep(grid: Grid, hydra: HydraSetup) -> None:
 
 
 def _judge(given: Grid, hydra: HydraSetup) -> None:
-    key, values = _compared(given)
     settings = given.job(0, given.first_point()).config
+    question = _question(given, settings)
     if settings.search or hydra.names_a_launcher:
         raise UserError("A verdict chooses and numbers its own jobs. Drop search and hydra/launcher.")
     if isinstance(settings.launcher, Slurm) and (settings.launcher.dry_run or not settings.launcher.wait):
         raise UserError("A verdict adds seeds by the results so far. Add launcher.wait=true, without a dry run.")
-    assert settings.verdict
-    if doubt := doubt_about_margin(settings.verdict.margin):
+    if doubt := doubt_about_margin(question.margin):
         log.warning(doubt)
-    seeds = range(settings.seed, settings.seed + settings.verdict.max_seeds)
-    check_size(len(values) * len(seeds), settings.sweep.max_jobs)
+    seeds = question.seeds
+    check_size(question.most_jobs, settings.sweep.max_jobs)
 
     others = [argument for argument in given.arguments if bare(argument).partition("=")[0] != "seed"]
     grid = Grid([*others, f"seed=range({seeds.start},{seeds.stop})"], hydra.config, hydra.context.config_loader)
@@ -106,13 +109,13 @@ def _judge(given: Grid, hydra: HydraSetup) -> None:
         raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
 
     grid.tell_ignored()
-    comparison = Comparison(key, values, seeds, settings.verdict.margin, folder)
+    comparison = Comparison(question, folder, runner.numbering.jobs, runner.run)
     status = "finished"
     with runner.numbering.holding_the_folder():
-        if set(map(bare, runner.manifest.keys)) - {bare(key), "seed"}:
+        if set(map(bare, runner.manifest.keys)) - set(map(bare, grid.swept)):
             raise UserError(f"{folder} holds a sweep over other keys. Choose another output_dir.")
         try:
-            comparison.run(runner.numbering.jobs, runner.run)
+            comparison.run()
         except KeyboardInterrupt:
             status = "interrupted"
         if runner.numbers:
@@ -124,26 +127,46 @@ def _judge(given: Grid, hydra: HydraSetup) -> None:
     print_verdict(report)
     console.print(f"Verdict folder: {folder}\nReport: {folder / PAGE}", soft_wrap=True)
     if missed := [each for each in report["candidates"] if each["outcome"] not in ("same", "better")]:
-        raise Unfinished("; ".join(f"{each['overrides'][0]} is {each['outcome']}" for each in missed) + ".", FAILED)
+        raise Unfinished("; ".join(f"{name_of(report, each)} is {each['outcome']}" for each in missed) + ".", FAILED)
 
 
-def _compared(grid: Grid) -> tuple[str, list[str]]:
-    """The swept key and its values."""
-    if any(override.key_or_group == "seed" for override in grid.swept.values()):
+def _question(grid: Grid, settings: Config) -> Question:
+    """One swept key is compared. Any other is named by `verdict.across` or `verdict.tune`."""
+    verdict = settings.verdict
+    assert verdict
+    swept = {bare(key): _axis(key, override, settings.sweep.max_jobs) for key, override in grid.swept.items()}
+    if "seed" in swept:
         raise UserError("A verdict adds seeds itself. Give only the first as seed, and the most as verdict.max_seeds.")
-    if len(grid.swept) != 1:
-        found = f"this command sweeps {' and '.join(grid.swept)}" if grid.swept else "this command sweeps none"
+    if verdict.across and verdict.across == verdict.tune:
+        raise UserError(f"verdict.across and verdict.tune both name {verdict.tune}. Drop one.")
+    for name, key in (("across", verdict.across), ("tune", verdict.tune)):
+        if key and bare(key) not in swept:
+            raise UserError(f"verdict.{name} names {key}, which this command does not sweep. Add {key}=A,B,C.")
+    across, tuned = (swept.pop(bare(key or ""), Axis()) for key in (verdict.across, verdict.tune))
+    if not swept:
+        found = "no other" if across.key or tuned.key else "none"
         raise UserError(
-            f"A verdict compares the values of one key, and {found}. "
+            f"A verdict compares the values of one key, and this command sweeps {found}. "
             "List the baseline and then the candidates, as in precision=fp32,fp8."
         )
-    ((key, override),) = grid.swept.items()
+    if len(swept) > 1:
+        raise UserError(
+            f"A verdict compares the values of one key, and this command sweeps {' and '.join(swept)}. "
+            "For a verdict at each value of another, name it as verdict.across. To take its best, as verdict.tune."
+        )
+    if tuned.is_numeric and len(tuned.values) < 3 and 0 not in tuned.values.values():
+        raise UserError(f"Of two values of {verdict.tune}, the better is at the edge of the grid. Give three or more.")
+    seeds = range(settings.seed, settings.seed + verdict.max_seeds)
+    return Question(*swept.values(), verdict.margin, seeds, across, tuned, verdict.tuning_seeds if tuned.key else 0)
+
+
+def _axis(key: str, override: Override, limit: int) -> Axis:
     if not override.is_discrete_sweep():
-        raise UserError(f"{key} is an interval. List the baseline and then the candidates.")
-    values = [point[key] for point in grid.points(grid.job(0, grid.first_point()).config.sweep.max_jobs)]
-    if len(set(values)) < len(values):
+        raise UserError(f"{key} is an interval. List the baseline and then the candidates, or the values to try.")
+    values = list(itertools.islice(override.sweep_string_iterator(), limit + 1))
+    if len(set(map(meaning, values))) < len(values):
         raise UserError(f"{override.input_line} has a value twice. Give each once.")
-    return key, values
+    return Axis(key, {value: parsed(value) for value in values})
 
 
 def _interruption(folder: Path) -> Unfinished:

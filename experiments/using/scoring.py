@@ -2,18 +2,20 @@
 
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.core.errors import UserError
+from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.core.files import to_json
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
 from lockstep.experiments.builders.starting_weights import check_unseen
 from lockstep.experiments.schema import Config
+from lockstep.experiments.using.scoring_config import open_to_score, with_groups, with_keys
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import StoredWeights, stored_weights
 from lockstep.migration.checkpoints import upgrade_scales
@@ -63,6 +65,23 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = in_full(of)
     return scores
+
+
+def score_in_precision(folder: Path, precision: dict[str, Any], command: Config) -> dict[str, Any]:
+    """Quietly, for a job of this command: its `test` scores in another precision, or else the `error`."""
+    logging.disable(logging.INFO)
+    try:
+        given = {"run": folder, "allow_custom": True, "allow_changed_code": command.allow_changed_code}
+        run = open_to_score(given, replaced=())
+        values = with_groups(run.frozen | {"precision": precision}, {}) | {
+            "accelerator": command.plain()["accelerator"]
+        }
+        with machine_errors():
+            return {"test": score(with_keys(values, {}), run, as_trained=False)["test"]}
+    except Exception as error:  # such as a model that fits only when it is sharded, which must not cost the verdict
+        return {"error": describe(error)}
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _trained_scales(run: StoredRun, weights: StoredWeights, training: Training) -> Tensor | None:

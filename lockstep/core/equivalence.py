@@ -69,6 +69,7 @@ def verdict(
     *,
     max_seeds: int | None = None,
     deterministic: bool = False,
+    higher_is_better: bool = False,
 ) -> Verdict:
     """Decide whether a change to a training leaves its held-out loss the same, within a margin.
 
@@ -83,6 +84,7 @@ def verdict(
             then widens so that the error rate holds over all calls together, from the third seed on.
         deterministic: True if nothing in the training is random. Otherwise losses that do not vary with the seed
             decide nothing.
+        higher_is_better: True for a score such as an accuracy, in place of a loss. A positive gap is still worse.
 
     Returns:
         An object whose `outcome` is "same", "worse", "better" or "undecided". Its `gap` is the mean of `gaps`, which
@@ -98,7 +100,8 @@ def verdict(
     if isinstance(baseline, Mapping) and isinstance(candidate, Mapping) and baseline.keys() == candidate.keys():
         baseline, candidate = baseline.values(), [candidate[seed] for seed in baseline]
     before, after = _losses("baseline", baseline), _losses("candidate", candidate)
-    found = decide(before, after, margin, max_seeds=max_seeds)
+    sign = -1 if higher_is_better else 1
+    found = decide(sign * before, sign * after, margin, max_seeds=max_seeds)
     if doubt := doubt_about_margin(margin):
         warnings.warn(doubt, stacklevel=2)
     is_one_sample = len(before) > 1 and np.ptp(before) == 0 and math.isfinite(found.gap) and np.ptp(after) == 0
@@ -122,7 +125,7 @@ def decide(
     if max_seeds is not None and max_seeds not in range(FIRST_LOOK, MOST_SEEDS + 1):
         raise UserError(f"max_seeds must be a whole number from {FIRST_LOOK} to {MOST_SEEDS}, not {max_seeds!r}.")
     before = _losses("baseline", baseline)
-    gaps = _gaps(before, _losses("candidate", candidate))
+    gaps = paired_gaps(before, _losses("candidate", candidate))
     seeds = len(gaps)
     if max_seeds and seeds > max_seeds:
         raise UserError(f"There are {seeds} seeds, and max_seeds is {max_seeds}. Raise it.")
@@ -132,17 +135,9 @@ def decide(
     gap = float(gaps.mean())
     if seeds < (FIRST_LOOK if max_seeds else 2):
         return Verdict("undecided", gap, (-math.inf, math.inf), tuple(gaps.tolist()))
-    level = _level_of_each_look(int(max_seeds)) if max_seeds else _ERROR_RATE
-    errors = _errors(gaps, np.abs(before))
-    deviation = math.sqrt(errors @ errors / (seeds - 1))
-    skew = float((errors**3).mean()) / deviation**3 if deviation else 0
-    spread = deviation / min(max(1 + gap, 0.1), 1)  # as a share of the smaller loss
-    effective = max(2, np.abs(before).sum() ** 2 / (before @ before))  # seeds, where a few dominate the mean (Kish)
-    below, above = (
-        _quantile(effective, level, _SKEW_BY_SPREAD * spread + _SKEW_BY_SAMPLE * max(side * skew, 0))
-        for side in (-1, 1)
-    )
-    low, high = gap - below * deviation / math.sqrt(seeds), gap + above * deviation / math.sqrt(seeds)
+    level = level_of_each_look(int(max_seeds)) if max_seeds else _ERROR_RATE
+    errors = residuals(gaps, np.abs(before))
+    low, high = interval(gap, errors, effective_seeds(before), level, smaller=min(max(1 + gap, 0.1), 1))
     found = gap, (low, high), tuple(gaps.tolist())
     if -margin < low and high < margin:
         return Verdict("same", *found)
@@ -150,7 +145,7 @@ def decide(
         return Verdict("worse", *found)
     if high < -margin:
         return Verdict("better", *found)
-    return Verdict("undecided", *found, _more_seeds(seeds, deviation, abs(abs(gap) - margin), level))
+    return Verdict("undecided", *found, _more_seeds(seeds, _deviation(errors), abs(abs(gap) - margin), level))
 
 
 def _losses(name: str, given: Iterable[float]) -> NDArray[np.float64]:
@@ -164,7 +159,7 @@ def _losses(name: str, given: Iterable[float]) -> NDArray[np.float64]:
         raise UserError(f"{name} must have one number for each seed: its final loss. {error}") from error
 
 
-def _gaps(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> NDArray[np.float64]:
+def paired_gaps(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> NDArray[np.float64]:
     if len(baseline) != len(candidate) or not len(baseline):
         raise UserError(
             f"The baseline has {len(baseline)} losses and the candidate {len(candidate)}. Give both one for each seed."
@@ -174,10 +169,32 @@ def _gaps(baseline: NDArray[np.float64], candidate: NDArray[np.float64]) -> NDAr
     return np.where(np.isfinite(candidate), (candidate - baseline) / np.abs(baseline).mean(), math.inf)
 
 
-def _errors(gaps: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+def residuals(gaps: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray[np.float64]:
     """The jackknife's residuals. They allow for the noise in the baseline's mean, and for a seed that dominates it."""
     seeds = len(gaps)
     return (gaps - gaps.mean() * sizes / sizes.mean()) * (seeds - 1) / seeds / (1 - sizes / sizes.sum())
+
+
+def effective_seeds(losses: NDArray[np.float64]) -> float:
+    """Fewer than there are, where a few dominate the mean (Kish)."""
+    return max(2, np.abs(losses).sum() ** 2 / (losses @ losses))
+
+
+def interval(
+    estimate: float, errors: NDArray[np.float64], effective: float, level: float, smaller: float = 1
+) -> tuple[float, float]:
+    """From an estimate's `residuals`. `smaller` is the smaller of the two losses, as a share of the baseline's."""
+    deviation = _deviation(errors)
+    skew = float((errors**3).mean()) / deviation**3 if deviation else 0
+    below, above = (
+        _quantile(effective, level, _SKEW_BY_SPREAD * (deviation / smaller) + _SKEW_BY_SAMPLE * max(side * skew, 0))
+        for side in (-1, 1)
+    )
+    return estimate - below * deviation / math.sqrt(len(errors)), estimate + above * deviation / math.sqrt(len(errors))
+
+
+def _deviation(errors: NDArray[np.float64]) -> float:
+    return math.sqrt(errors @ errors / (len(errors) - 1))
 
 
 def _quantile(seeds: float, level: float, skew: float) -> float:
@@ -186,7 +203,7 @@ def _quantile(seeds: float, level: float, skew: float) -> float:
 
 
 @cache
-def _level_of_each_look(max_seeds: int) -> float:
+def level_of_each_look(max_seeds: int) -> float:
     """The level at which t-tests after every seed together err in 5% of trials (Pocock, 1977).
 
     For t-tests it has no closed form. It is the 5% quantile of a trial's smallest p-value, where there is no effect.

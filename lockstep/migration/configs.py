@@ -133,6 +133,14 @@ def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     return {"first_format": stored["format_version"]} | stored | {"jobs": jobs}
 
 
+def upgrade_verdict(report: dict[str, Any]) -> dict[str, Any]:
+    """An earlier verdict compared losses at one length, and knew less about each side."""
+    side = dict.fromkeys(("precision", "samples_per_parameter", "tokens_per_parameter"))
+    finding = dict.fromkeys(("reason", "coverage", "gap_unquantized", "interval_unquantized", "more_data"))
+    sides = {"baseline": side | report["baseline"], "candidates": [side | finding | of for of in report["candidates"]]}
+    return {"metric": "loss", "across": None, "tune": None, "script": False} | report | sides
+
+
 def upgrade_notes(notes: dict[str, Any]) -> dict[str, Any]:
     """An earlier checkpoint has only the headline of its best scores, and no count of the validations since."""
     if best := notes.get("best"):

@@ -25,6 +25,9 @@ class ScriptRun:
     words: Sequence[str]
     folder: Path
     steps: int = 0  # of all optimizers, in the process that took the most
+    samples: int = 0  # that all processes have trained on, or 0 if that is not known
+    tokens: int = 0
+    parameters: int = 0  # that are trained
     ranks: int = 1
     read: dict[Path, bool] = field(default_factory=dict)  # its code and inputs, and whether each is still as it was
     events: list[dict[str, Any]] = field(default_factory=list)
@@ -76,6 +79,12 @@ class ScriptRun:
                 if not self.logs[0].exists():
                     raise UserError(f"The script has deleted {self.logs[0]}. Give it {{output_dir}}/out to write to.")
 
+    def steps_before(self, text: str) -> int | None:
+        """How many steps a quantised script had taken when it last printed this."""
+        if (offset := self.logs[0].read_bytes().rfind(text.encode())) < 0:
+            return None
+        return min((event["after"] for event in self.events if event.get("printed", 0) > offset), default=self.steps)
+
     def _of_a_failed_rank(self) -> list[str]:
         failed = (log for log in self.logs[1:] if b"Traceback" in log.read_bytes()[-20_000:])
         return [f"A further rank has failed. {last_lines(log)}" for log in failed][:1]
@@ -83,7 +92,10 @@ class ScriptRun:
     def _gather(self, reports: Path, named: Mapping[Path, int], started: int) -> None:
         lines = (line for file in sorted(reports.glob("*.jsonl")) for line in file.read_text().splitlines(True))
         self.events = [json.loads(line) for line in lines if line.endswith("\n")]
-        self.steps = max((int(file.read_bytes() or 0) for file in reports.glob("*.steps")), default=0)
+        counts = (map(int, file.read_bytes().split() or "000") for file in reports.glob("*.steps"))
+        steps, samples, tokens = zip((0, 0, 0), *counts, strict=True)
+        self.steps, self.samples, self.tokens = max(steps), sum(samples), sum(tokens)
+        self.parameters = max(event.get("parameters", 0) for event in [{}, *self.events])
         self.ranks = max(event.get("ranks", 1) for event in [{}, *self.events])
         # A file that the command only names may be its output, and one that is newer than the run is its own work.
         then = {path: at for path, at in named.items() if path.suffix in _CODE or _modified(path) == at}

@@ -6,8 +6,10 @@ measurement goes on until each has had its step.
 """
 
 import atexit
+import os
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.optim import Optimizer
 from lockstep.scripts.inside import job
 from lockstep.scripts.inside.reports import ERROR, NO_MODEL, report, stop
 from lockstep.scripts.inside.watch import parameters_of, watch_calls, watch_steps
+from lockstep.scripts.job import LOG
 from lockstep.scripts.trained import TrainedModels, as_one, mistakes_reported, quantize_arguments
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class _Quantizer:
         self._measuring = ExitStack()
         self._measured_from = 1
         self._unstepped: list[nn.Module] = []
+        self._printed = 0  # bytes
 
     def _measure_next_step(self) -> None:
         if not self._eager:
@@ -52,7 +56,7 @@ class _Quantizer:
             self._eager.enter_context(torch.compiler.set_stance("force_eager"))
 
     def before_call(self, *_: Any) -> None:
-        if not self._eager or self._health:
+        if not self._eager or self._health or self._is_over:
             return
         from lockstep.core.torch_private import is_in_backward  # a launcher or a loader's worker need not wait for it
         from lockstep.precision.library import health, quantize
@@ -67,7 +71,21 @@ class _Quantizer:
             self._health = self._measuring.enter_context(health(self._model))
             self._measured_from, self._unstepped = self._step, self._models
 
+    @property
+    def _is_over(self) -> bool:
+        last = self._settings.get("unquantize_after")
+        return last is not None and self._step > last
+
+    def _note_output(self) -> None:
+        """So that the step can be told after which the script has printed its score."""
+        is_first = os.environ.get("RANK", "0") == "0"
+        with suppress(OSError):
+            if is_first and (printed := Path(self._settings["folder"], LOG).stat().st_size) != self._printed:
+                self._printed = printed
+                report(self._settings, after=self._step - 1, printed=printed)
+
     def before_step(self, optimizer: Optimizer) -> None:
+        self._note_output()
         if self._model is None:
             stop(self._settings, ERROR, NO_MODEL)
         if self._health:
@@ -92,8 +110,16 @@ class _Quantizer:
             self._measure_next_step()
 
     def after_step(self, _optimizer: object) -> None:
+        was_over = self._is_over
         self._step += 1
-        if self._begins_a_rule(self._step):
+        if self._is_over:
+            if self._model is not None and not was_over:
+                from lockstep.precision.library import unquantize
+
+                self._report()
+                torch.compiler.set_stance("force_eager")  # for good, since the graphs hold the quantised matmuls
+                unquantize(self._model)
+        elif self._begins_a_rule(self._step):
             self._measure_next_step()
 
     def _begins_a_rule(self, step: int) -> bool:

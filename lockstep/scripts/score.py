@@ -26,14 +26,14 @@ class Score(NamedTuple):
     line: str
 
 
-def read_score(logs: Sequence[Path], text: str) -> Score:
+def read_score(logs: Sequence[Path], text: str, key: str = "script.score") -> Score:
     """From the first of the logs that has the text."""
     line = next(filter(None, (_last_line_with(log, text) for log in logs)), None)
     if line is None:
-        raise UserError(f"The script never printed '{text}', which is script.score. {last_lines(logs[0])}")
+        raise UserError(f"The script never printed '{text}', which is {key}. {last_lines(logs[0])}")
     before, _, after = line.rpartition(text)
     shown = f"{'…' * (len(before) > 80)}{before[-80:]}{text}{after[:80]}".strip()
-    fix = "Let script.score be text that stands right before the score, and nowhere later."
+    fix = f"Let {key} be text that stands right before the score, and nowhere later."
     if not (found := _NUMBER.match(after)):
         raise UserError(f"No number follows the last '{text}' in {logs[0]}. {fix}\n  {shown}")
     number = found["number"]

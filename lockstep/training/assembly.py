@@ -73,6 +73,12 @@ class Training:
         """What there is to score, by name."""
         return self.loader.splits(self.eval_batch_size)
 
+    def trained_on(self, steps: int) -> dict[str, int | None]:
+        """How much data each member has had after so many steps."""
+        samples = self.loader.samples_in(steps)
+        is_text = self.data.task == "language" and samples is not None
+        return {"samples": samples} | ({"tokens": samples * self.data.train.labels.shape[1]} if is_text else {})
+
     @property
     def seeds(self) -> list[list[int]]:
         """The seeds of each job's members."""

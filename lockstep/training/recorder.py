@@ -103,6 +103,7 @@ class Recorder:
     progress: Callable[[int, float], None]  # is told the step and the loss
     last: int
     peak_memory: Callable[[], int]
+    trained_on: Callable[[int], Usage]
     world: World = ALONE
 
     def __post_init__(self) -> None:
@@ -124,7 +125,7 @@ class Recorder:
                 yield index, run, self._groups[index]
 
     def _usage(self, step: int) -> Usage:
-        return self._clock.speed(step) | {"peak_memory_bytes": self.peak_memory()}
+        return self._clock.speed(step) | {"peak_memory_bytes": self.peak_memory(), **self.trained_on(step)}
 
     def check_divergence(self, batch_of: Callable[[int], Batch]) -> bool:
         """Note the members that have diverged since the last check, and say whether any is left."""

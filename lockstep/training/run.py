@@ -15,7 +15,7 @@ from lockstep.runs.archive import Archive
 from lockstep.runs.checkpoints import BEST, Checkpoint
 from lockstep.tasks.task import Scores
 
-Usage = Mapping[str, float | None]  # of time and memory, as the summary has it
+Usage = Mapping[str, float | None]  # of time, memory and data, as the summary has it
 _EXHIBITS = "exhibits/"  # before the names of what the page shows, among a checkpoint's best weights
 _STATE = "state/"  # before the names of these entries, among a checkpoint's best weights
 

@@ -216,6 +216,53 @@ def test_a_precision_does_to_a_script_what_quantize_would_and_an_edit_of_what_it
 
 
 @slow
+def test_a_script_is_tuned_and_compared_across_a_key(command):
+    """Its test score would choose another rate than its validation score does."""
+    Path("bowl.py").write_text(
+        "import random, sys\n"
+        "side, size, rate = map(float, sys.argv[1:])\n"
+        "print('val', (rate - 2 - side) ** 2)\n"
+        "print('test', rate + side * size + random.random() / 1000)\n"
+    )
+    keys = "+script.side=0,1 +script.size=1,2 +script.rate=1,2,3,4 verdict.across=script.size verdict.tune=script.rate"
+    words = f"script.score=test script.val_score=val verdict.tuning_seeds=1 output_dir=v -- {PYTHON} bowl.py"
+    status, said = command(f"verdict {keys} {words} {{side}} {{size}} {{rate}}")
+    found = [(each["at"], each["tuned"], each["gap"]) for each in candidates("v")]
+    assert (status, found) == (1, [(1, 3, pytest.approx(1, rel=1e-3)), (2, 3, pytest.approx(1.5, rel=1e-3))]), said
+    assert json.loads(Path("v/verdict.json").read_text())["trends"][0]["outcome"] == "grows"
+
+
+@slow
+def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(command, monkeypatch):
+    """As nanoGPT does, it takes one more step after its last score."""
+    Path("late.py").write_text(
+        "import torch\n"
+        "def train(prepare=lambda model: model, finish=lambda model: model):\n"
+        "    torch.manual_seed(0)\n"
+        "    model = prepare(torch.nn.Sequential(torch.nn.Embedding(9, 32), torch.nn.Linear(32, 32)))\n"
+        "    optimizer, ids = torch.optim.SGD(model.parameters(), 1), torch.randint(9, (4, 8))\n"
+        "    for step in range(4):\n"
+        "        with torch.no_grad():\n"
+        "            print('score', score := (finish(model) if step == 3 else model)(ids).square().mean().item())\n"
+        "        model(ids).square().mean().backward()\n"
+        "        optimizer.step()\n"
+        "    return score\n"
+        "if __name__ == '__main__': train()\n"
+    )
+    import late
+
+    monkeypatch.setattr("lockstep.experiments.sweeps.verdict.procedure.FIRST_LOOK", 1)
+    monkeypatch.setattr("lockstep.experiments.sweeps.verdict.procedure._open", lambda *_: [])
+    monkeypatch.setattr("lockstep.experiments.sweeps.verdict.evidence._doubt_about_seeds", lambda *_: None)
+    keys = "precision=fp32,mxfp4 script.score=score verdict.rescore=true output_dir=v"
+    said = command(f"verdict {keys} -- {PYTHON} late.py {{output_dir}}")[1]
+    plain = late.train(lambda model: lockstep.quantize(model, "mxfp4"), lockstep.precision.unquantize)
+    (found,) = candidates("v")
+    assert found["gap"] != found["gap_unquantized"] == pytest.approx(plain / late.train() - 1, rel=1e-4), said
+    assert found["tokens_per_parameter"] == 4 * 32 / (9 * 32 + 33 * 32)
+
+
+@slow
 def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command):
     import training
 

@@ -1,18 +1,20 @@
-"""The verdict command, and its procedure on simulated trainings."""
+"""The verdict command."""
 
 import csv
 import json
+import math
+import re
 import signal
 import sys
-from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
 
 from lockstep import UserError, verdict
-from lockstep.experiments.sweeps.verdict import add_seeds
 from tests.support import MLP, TINY_DATA, cli, custom, run, summary
 
 VERDICT = "verdict accelerator=cpu output_dir=v"
@@ -31,24 +33,6 @@ def findings(*keys):
 
 def stamps():
     return {path: path.stat().st_mtime_ns for path in Path("v").glob("*/summary.json")}
-
-
-@pytest.mark.parametrize(("gap", "deviation"), [(0.0025, 0.001), (-0.0025, 0.0001)])
-def test_with_the_true_gap_at_the_margin_it_says_same_in_at_most_6_percent(gap, deviation, monkeypatch):
-    monkeypatch.setattr("lockstep.core.equivalence._more_seeds", lambda *_: None)  # which takes most of the time
-    generator, outcomes = np.random.default_rng(2), Counter()
-    for _ in range(2000):
-        baseline = 1.9 * (1 + 0.007 * generator.standard_normal(20))
-        losses = {"a": baseline, "b": baseline * (1 + gap + deviation * generator.standard_normal(20))}
-        *_, last = add_seeds("ab", lambda values, n, of=losses: {v: of[v][:n] for v in values}, 0.0025, 20)
-        outcomes[last["b"].outcome] += 1
-    assert 0.025 < outcomes["same"] / 2000 <= 0.06
-
-
-def test_three_seeds_that_agree_are_not_yet_the_same():
-    losses = {"a": [2.0, 2.1, 2.2, 2.3, 2.4], "b": [2.0001, 2.1, 2.2001, 2.3, 2.46]}
-    rounds = list(add_seeds("ab", lambda values, n: {value: losses[value][:n] for value in values}, 0.0025, 5))
-    assert [(len(found["b"].gaps), found["b"].outcome) for found in rounds] == [(3, "undecided"), (5, "undecided")]
 
 
 def test_a_baseline_that_has_learnt_nothing_shows_nothing(command):
@@ -189,9 +173,80 @@ def test_a_group_with_a_key_that_the_baseline_lacks(command):
     assert findings("coverage") == [(pytest.approx(256 / 268),)]
     assert "95.5%" in output
     assert summary("v/1")["precision"]["layers"] == ["hidden.0.linear"]
-    assert "scored in its own precision" in output
+    assert "scored in fp32" in output
     assert "For 0.5%, give 0.005." in output
     assert report()["caveats"] == []
+
+
+def test_a_candidates_weights_are_also_scored_in_the_baselines_precision(command, monkeypatch):
+    arguments = f"{VERDICT} {SHORT} precision=int8,mxfp4 {WIDE}"
+    command(arguments)
+    baseline, (found,) = report()["baseline"], report()["candidates"]
+    losses = []
+    for job in found["jobs"]:
+        command(f"evaluate run=v/{job} precision=int8 accelerator=cpu output={job}.json")
+        losses.append(json.loads(Path(f"{job}.json").read_text())["test"]["loss"])
+    assert found["gap"] != found["gap_unquantized"] == pytest.approx(sum(losses) / sum(baseline["losses"]) - 1)
+
+    monkeypatch.setattr("lockstep.experiments.using.scoring.score", mock.Mock(side_effect=MemoryError("too large")))
+    command(arguments)
+    assert report()["candidates"] == [found]
+    status, output = command(arguments.replace("int8,mxfp4", "mxfp4,int8"))
+    assert (status, findings("gap_unquantized"), "too large" in output) == (0, [(None,)], True)
+
+
+def test_another_score_than_the_loss(command):
+    arguments = f"{VERDICT} model=mlp data=digits train.max_steps=10 metric=accuracy verdict.max_seeds=3"
+    status, output = command(f"{arguments} optimizer.lr=0.01,0,0.0100000001 optimizer=adam verdict.margin=0.001")
+    assert (status, findings("outcome"), "Test accuracy against" in output) == (1, [("worse",), ("undecided",)], True)
+    baseline, (untrained, alike) = report()["baseline"], report()["candidates"]
+    assert baseline["losses"] == [summary(f"v/{job}")["test"]["accuracy"] for job in baseline["jobs"]]
+    assert untrained["gap"] == pytest.approx(1 - sum(untrained["losses"]) / sum(baseline["losses"]))
+    assert "with one test sample" in alike["reason"]
+
+
+@pytest.mark.pages
+def test_across_lengths_half_the_rate_needs_twice_the_data(command):
+    """Plain SGD at a small rate follows the gradient's flow, on which only the rate times the steps counts."""
+    sgd = f"{MLP} optimizer=sgd optimizer.momentum=0 schedule=constant optimizer.lr=0.02,0.01 verdict.max_seeds=3"
+    status, output = command(f"{VERDICT} {sgd} train.epochs=8,2,5 verdict.across=train.epochs")
+    assert (status, findings("at", "outcome")) == (1, [(2, "worse"), (5, "worse"), (8, "worse")])
+    assert findings("more_data") == [(pytest.approx(1, abs=0.05),), (None,), (None,)]
+    (trend,) = report()["trends"]
+    assert (trend["outcome"], "optimizer.lr=0.01 at train.epochs=8 is worse" in output) == ("grows", True)
+    weights = sum(map(torch.numel, load_file("v/0/model.safetensors").values()))
+    samples = int(re.search(r"(\d+) train", output)[1])
+    assert findings("samples_per_parameter") == [(epochs * samples / weights,) for epochs in (2, 5, 8)]
+    assert "The gap across train.epochs" in Path("v/report.html").read_text()
+
+
+def test_values_that_give_one_training_show_no_trend(command):
+    command(f"{VERDICT} {SHORT} train.accumulate=1,2 train.max_steps=900,901 verdict.across=train.max_steps {WIDE}")
+    assert findings("outcome") == [("same",), ("same",)]
+    assert [(of["outcome"], "give the same trainings" in of["reason"]) for of in report()["trends"]] == [
+        ("undecided", True)
+    ]
+
+
+@pytest.mark.pages
+def test_each_side_gets_its_best_rate_and_an_edge_of_the_grid_is_undecided(command):
+    tuned = "optimizer=sgd,adam data.val_fraction=0.3 verdict.tune=optimizer.lr verdict.tuning_seeds=1"
+    arguments = f"{VERDICT} {SHORT} {tuned} verdict.max_seeds=3"
+    status, output = command(f"{arguments} optimizer.lr=1e-5,0.001,0.03")
+    assert (status, findings("outcome", "seeds")) == (1, [("undecided", 0)])
+    assert "The baseline does best at optimizer.lr=0.03, at the edge of the grid. Add a higher value." in output
+
+    before = stamps()
+    command(f"{arguments} optimizer.lr=1e-5,0.001,0.03,30")
+    assert before.items() < stamps().items()
+    assert len(stamps()) == 2 * 4 + 2 * 3
+    for side in report()["baseline"], *report()["candidates"]:
+        scores = {of["value"]: summary(f"v/{of['jobs'][0]}").get("val", {"loss": math.inf}) for of in side["trials"]}
+        assert side["tuned"] == min(scores, key=lambda value: scores[value]["loss"])
+        configs = [yaml.safe_load(Path(f"v/{job}/config.yaml").read_text()) for job in side["jobs"]]
+        assert [(of["seed"], of["optimizer"]["lr"]) for of in configs] == [(seed, side["tuned"]) for seed in range(3)]
+        assert yaml.safe_load(Path(f"v/{side['trials'][0]['jobs'][0]}/config.yaml").read_text())["seed"] == 1000
+    assert "The large dot is the chosen value" in Path("v/report.html").read_text()
 
 
 def test_an_edit_to_the_model_since_the_baseline_ran_stops_it_or_is_a_caveat(command):
@@ -211,7 +266,7 @@ def test_an_edit_to_the_model_since_the_baseline_ran_stops_it_or_is_a_caveat(com
 
 def test_a_change_without_any_effect_is_pointed_out(command):
     status, output = command(f"{VERDICT} {SHORT} train.log_every=1,2")
-    assert (status, "Every loss is exactly the baseline's" in output) == (0, True)
+    assert (status, "Every score is exactly the baseline's" in output) == (0, True)
 
 
 def test_a_baseline_that_diverges_decides_nothing(command):
@@ -233,9 +288,10 @@ def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
 @pytest.mark.slow
 def test_its_jobs_can_go_through_slurm(cluster):
     queued = "launcher=slurm launcher.wait=true verdict.max_seeds=3"
-    result = cli(f"output_dir=v {SHORT} {queued} train.accumulate=1,2", "verdict")
+    result = cli(f"output_dir=v {SHORT} {queued} precision=fp32,bf16 verdict.margin=0.01", "verdict")
     assert (result.returncode, findings("outcome", "seeds")) == (0, [("same", 3)]), result.stderr
-    assert "1 candidate against train.accumulate=1" in Path("v/report.html").read_text()
+    assert findings("gap") != findings("gap_unquantized") == [(pytest.approx(0, abs=0.01),)]
+    assert "1 candidate against precision=fp32" in Path("v/report.html").read_text()
 
 
 def test_it_shows_its_config(command):
@@ -261,6 +317,15 @@ def test_an_interrupted_verdict_resumes(command):
         ("precision=fp32,fp8 seed=0,1", "adds seeds itself"),
         ("precision=fp32,fp32", "has a value twice"),
         ("optimizer.lr=interval(0,1)", "List the baseline"),
+        ("precision=fp32,fp8 verdict.across=train.epochs", "which this command does not sweep"),
+        ("train.epochs=1,2 verdict.across=train.epochs", "sweeps no other"),
+        ("train.epochs=1,2 optimizer.lr=1,2,3 verdict.across=optimizer.lr verdict.tune=optimizer.lr", "both name"),
+        ("train.epochs=1,2 optimizer.lr=1,2 verdict.tune=optimizer.lr", "Give three or more"),
+        ("train.epochs=1,2 optimizer.lr=1,2,3 verdict.tune=optimizer.lr", "data.val_fraction=0.1"),
+        (
+            "data=digits data.val_fraction=0.1 train.epochs=1,2 data.seed=1,2,3 verdict.tune=data.seed",
+            "their test sets",
+        ),
         ("train.epochs=1,0", "train.epochs must be"),
         ("train.epochs=1,2 verdict.margin=25", "verdict.margin must be less than 1, not 25. It is a share"),
         ("train.epochs=1,2 verdict.max_seeds=2", "verdict.max_seeds must be"),

@@ -21,6 +21,14 @@ def losses(generator, seeds, gap, deviation):
     return baseline, baseline * (1 + gap + deviation * generator.standard_normal(seeds))
 
 
+def test_a_higher_score_can_be_the_better_one():
+    baseline, lower = [0.90, 0.91, 0.92], [0.81, 0.8191, 0.8279]
+    result = verdict(baseline, lower, 0.01, higher_is_better=True)
+    assert (result.outcome, result.gap) == ("worse", pytest.approx(0.1))
+    assert verdict(baseline, lower, 0.01).outcome == "better"
+    assert verdict(baseline, [0.9, math.inf, 0.9], 0.01, higher_is_better=True).outcome == "worse"
+
+
 def test_the_interval_of_small_symmetric_gaps_is_scipys():
     baseline, gaps = np.full(6, 1.9), 1e-5 * np.array([-3, -1, 0, 2, 3, 5])
     candidate = baseline * (1 + gaps)

@@ -1,4 +1,4 @@
-"""The observer of a script that is a job. It counts the steps, and notes the files that the script reads."""
+"""The observer of a script that is a job. It counts the steps and the data, and notes the files that are read."""
 
 import contextlib
 import os
@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .reports import report
-from .watch import parameters_of, uncompiled, watch_steps
+from .watch import parameters_of, uncompiled, unwrapped, watch_calls, watch_steps
 
 _MOST_FILES = 1000  # beside code; a data set may have millions
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -23,6 +25,33 @@ def start(settings: dict[str, Any]) -> None:
     _Reads(settings)
     steps = _Steps(settings)
     watch_steps(steps.before, steps.after)
+    watch_calls(steps.data.before_call)
+
+
+class _Data:
+    """What the script feeds its model in training passes: the rows of the first input, and tokens if those are ids.
+
+    Parts of a model may be called one after another. Unless they are called equally often, nothing is counted.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[int, int] = {}  # by module, the first of which counts
+        self._samples = self._tokens = 0
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], depth: int) -> None:
+        if depth or not (torch.is_grad_enabled() and module.training) or torch._C._current_graph_task_id() != -1:
+            return
+        if not any(weight.requires_grad for weight in module.parameters()):
+            return
+        own = id(unwrapped(module))
+        self._calls[own] = self._calls.get(own, 0) + 1
+        inputs = (leaf for leaf in tree_leaves([kwargs.get("input_ids"), args, kwargs]) if isinstance(leaf, Tensor))
+        if own == next(iter(self._calls)) and (first := next(inputs, None)) is not None and first.ndim:
+            self._samples += first.size(0)
+            self._tokens += first.numel() if first.ndim == 2 and first.dtype in (torch.int32, torch.int64) else 0
+
+    def counts(self) -> tuple[int, int]:
+        return (self._samples, self._tokens) if len(set(self._calls.values())) == 1 else (0, 0)
 
 
 class _Steps:
@@ -30,20 +59,32 @@ class _Steps:
         self._settings = settings
         self._count = 0
         self._file = -1
+        self.data = _Data()
+        self._optimizers: set[int] = set()
+        self._trained = WeakIdKeyDictionary()
         self._initial = WeakIdKeyDictionary()  # of the weights, in a run that must not train
 
     def before(self, optimizer: Optimizer) -> None:
         if self._file < 0:
             self._begin()
+        if id(optimizer) not in self._optimizers:
+            self._optimizers.add(id(optimizer))
+            self._report_size(parameters_of(optimizer))
         for weight in parameters_of(optimizer) if self._settings.get("untrained") else ():
             if weight not in self._initial:
                 self._initial[weight] = weight.detach().clone()
 
     def after(self, optimizer: Optimizer) -> None:
         self._count += 1
-        os.pwrite(self._file, b"%20d" % self._count, 0)
+        os.pwrite(self._file, b"%20d %20d %20d" % (self._count, *self.data.counts()), 0)
         for weight in parameters_of(optimizer) if self._initial else ():
             weight.data.copy_(self._initial[weight])
+
+    def _report_size(self, weights: list[Tensor]) -> None:
+        new = [weight for weight in weights if weight.requires_grad and weight not in self._trained]
+        self._trained.update(dict.fromkeys(new, True))
+        if any(weight.ndim > 1 for weight in self._trained):  # and not only the flat shards of ZeRO or FSDP1
+            report(self._settings, parameters=sum(weight.numel() for weight in self._trained))
 
     def _begin(self) -> None:
         """From here on each further rank has a log of its own, so that the ranks do not race for the last line."""

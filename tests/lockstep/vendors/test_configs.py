@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from lockstep.core.errors import UserError
-from lockstep.experiments.evaluate import _changed, _with_groups
 from lockstep.experiments.using.scoring import score
+from lockstep.experiments.using.scoring_config import with_groups, with_keys
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.launch.stacks import obstacle
 from lockstep.vendors import te
@@ -46,7 +46,7 @@ def test_what_a_vendor_cannot_express_is_refused(overrides, message):
 @pytest.mark.parametrize("overrides", [TE, APEX, IPU, MSAMP])
 def test_a_vendors_job_runs_alone_and_evaluates_without_the_vendor(overrides):
     assert bool(obstacle(config(overrides).plain())) == (overrides != APEX)  # whose optimizers step views of a stack
-    scored = _changed(_with_groups(config(overrides).plain(), {}), {})
+    scored = with_keys(with_groups(config(overrides).plain(), {}), {})
     assert (scored.worker, scored.uses_apex, scored.precision.backend) == (None, False, "auto")
 
 
@@ -62,6 +62,6 @@ def test_a_run_scores_alike_where_its_vendors_are_missing(install, monkeypatch):
     for module in ("transformer_engine.pytorch", "apex"):
         monkeypatch.setitem(sys.modules, module, None)
     stored = StoredRun.open({"run": "run"})
-    scores = score(_changed(_with_groups(stored.frozen, {"accelerator": "cpu"}), {}), stored, as_trained=True)
+    scores = score(with_keys(with_groups(stored.frozen, {"accelerator": "cpu"}), {}), stored, as_trained=True)
     assert (summary["precision"]["backend"], scores["precision"]["backend"]) == ("te", "emulated")
     assert scores["test"]["loss"] == pytest.approx(summary["test"]["loss"], rel=1e-4)
