@@ -66,7 +66,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     def strict(node: Any) -> Any:
         if isinstance(node, dict):
             return {key: strict(child) for key, child in node.items()}
-        if isinstance(node, list):
+        if isinstance(node, list | tuple):
             return [strict(child) for child in node]
         return None if isinstance(node, float) and not math.isfinite(node) else node
 

@@ -215,7 +215,7 @@ def test_across_lengths_half_the_rate_needs_twice_the_data(command):
     (trend,) = report()["trends"]
     assert (trend["outcome"], "optimizer.lr=0.01 at train.epochs=8 is worse" in output) == ("grows", True)
     weights = sum(map(torch.numel, load_file("v/0/model.safetensors").values()))
-    samples = int(re.search(r"(\d+) train", output)[1])
+    samples = int(re.search(r"(\d+) train,", output)[1])
     assert findings("samples_per_parameter") == [(epochs * samples / weights,) for epochs in (2, 5, 8)]
     assert "The gap across train.epochs" in Path("v/report.html").read_text()
 
