@@ -1,29 +1,9 @@
 // The quantised matmul of a CPU. It casts both operands straight into the layout in which it multiplies them.
 #include <memory>
 
-#include "cast.h"
+#include "argument.h"
 #include "product.h"
 #include "readings.h"
-
-constexpr int64_t PARALLEL_PRODUCTS = 1 << 20;  // fewer are not worth a second thread
-
-struct Argument {  // precision/native.py packs these bytes
-    Matrix matrix;
-    Cast cast;
-    const float* delayed_scales;  // one for each member, or null
-    int64_t scale_stride;
-    const int64_t* keys;  // likewise
-    int64_t key_stride;
-
-    Operand of(int64_t member, int threads) const {
-        Matrix own = matrix;
-        own.data += member * matrix.member_stride;
-        const float scale = delayed_scales ? delayed_scales[member * scale_stride] : 1;
-        Cast used = cast;
-        if (cast.rule == DELAYED && scale == NO_HISTORY) used.rule = EXACT;
-        return {own, used, scale, keys ? keys[member * key_stride] : 0, threads};
-    }
-};
 
 // a @ b.T for one member. The right operand is packed whole, and the left one a block at a time, just before its use.
 // In bf16 they hold their codes times the blocks' factors, and in fp32 times the inverse scales. Where each operand has
@@ -144,20 +124,12 @@ extern "C" {
 // result[members, groups, a's rows, b's rows] = a @ b.T, and amaxes[members, 2]. Returns 1 if memory ran out.
 int quantized_matmul(const Argument* a, const Argument* b, float* result, float* amaxes, const OneDnn* library,
                      int threads) {
-    const Matrix& shape = a->matrix;
-    const bool by_member = shape.members % threads == 0 || shape.members > 4 * threads;
-    const int within = by_member ? 1 : threads;
-    return !within_memory(shape.members, by_member ? threads : 1, [&](int64_t begin, int64_t end) {
-        for (int64_t member = begin; member < end; member++) {
-            Operand left = a->of(member, within), right = b->of(member, within);
-            float* own = result + member * shape.groups * shape.rows * b->matrix.rows;
-            const bool fits = HAS_BF16 && left.fits_bf16() && right.fits_bf16();
-            if (fits) Product(left, right, true).compute(own, *library, within);
-            if (!fits || !suits_bf16(left, right)) Product(left, right, false).compute(own, *library, within);
-            amaxes[2 * member] = left.amax;
-            amaxes[2 * member + 1] = right.amax;
-        }
-    });
+    auto multiply = [&](Operand& left, Operand& right, float* own, int within) {
+        const bool fits = HAS_BF16 && left.fits_bf16() && right.fits_bf16();
+        if (fits) Product(left, right, true).compute(own, *library, within);
+        if (!fits || !suits_bf16(left, right)) Product(left, right, false).compute(own, *library, within);
+    };
+    return multiply_members(*a, *b, result, amaxes, threads, multiply);
 }
 
 // readings[members, READINGS]. Returns 1 if memory ran out.

@@ -10,6 +10,7 @@ from lockstep.precision.formats import Format
 from lockstep.precision.library import health, load_state_dict, state_dict, unquantize
 from lockstep.precision.recipes import RECIPES, Recipe
 from lockstep.precision.rotations import RandomHadamard
+from lockstep.precision.single_matmul import scaled_mm
 
 __all__ = [
     "RECIPES",
@@ -20,6 +21,7 @@ __all__ = [
     "Recipe",
     "health",
     "load_state_dict",
+    "scaled_mm",
     "state_dict",
     "unquantize",
 ]

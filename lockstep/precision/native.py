@@ -21,7 +21,7 @@ from lockstep.precision.formats import smallest_normal
 from lockstep.precision.rotations import RandomHadamard, hadamard
 from lockstep.precision.scales import COMPARING, MS_EDEN
 
-_ARGUMENT = struct.Struct("P8q4f7iPqPq")  # quantized_matmul.cpp's
+_ARGUMENT = struct.Struct("P8q4f7iPqPq")  # argument.h's
 _FIXED_ROTATION, _RANDOM_ROTATION = 16, 128  # rotations.h's
 _READINGS = 5  # readings.h's
 _LONGEST_BLOCK = 2**31 - 1
@@ -51,10 +51,13 @@ def takes(cast: Cast) -> bool:
     return cast.block in ((1, 16), (16, 16)) or cast.scale not in (*COMPARING, MS_EDEN)
 
 
-def matmul(a: Operand, b: Operand, key: Tensor | None, path: str) -> tuple[Tensor, Tensor]:
-    """a @ b.T in fp32, and the amaxes of the two. A transform of the user's own runs in torch, before both."""
+def matmul(a: Operand, b: Operand, key: Tensor | None, path: str, adder: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    """a @ b.T in fp32, and the amaxes of the two. A transform of the user's own runs in torch, before both.
+
+    With an `Adder` it adds as that tensor core does.
+    """
     matrices = _matrix(a), _matrix(b)
-    return _quantized_matmul(*matrices, _scale(a), _scale(b), key, _numbers(a), _numbers(b), path, 0)
+    return _quantized_matmul(*matrices, _scale(a), _scale(b), key, _numbers(a), _numbers(b), [*adder], path, 0)
 
 
 def readings(operand: Operand, key: Tensor | None, path: str) -> Tensor:
@@ -159,6 +162,7 @@ def _multiply(
     key: Tensor | None,
     cast_a: Sequence[float],
     cast_b: Sequence[float],
+    adder: Sequence[int],
     path: str,
     stacked: int,
 ) -> tuple[Tensor, Tensor]:
@@ -167,7 +171,11 @@ def _multiply(
     product, amaxes = _empty_product(a, b, stacked)
     arguments = _argument(a, cast_a, scale_a, key, stacked), _argument(b, cast_b, scale_b, key, stacked)
     results = _address(product), _address(amaxes)
-    _check(library(path).quantized_matmul(*arguments, *results, _onednn(path), torch.get_num_threads()), b)
+    threads = torch.get_num_threads()
+    if adder:  # its vectors of bytes would need more than the other paths ask of AVX-512
+        _check(library("avx2", "tensor_core").tensor_core_matmul(*arguments, *results, *adder, threads), b)
+    else:
+        _check(library(path).quantized_matmul(*arguments, *results, _onednn(path), threads), b)
     return product, amaxes
 
 
@@ -232,7 +240,7 @@ def _register(schema: str, run: Callable[..., Any], empty: Callable[..., Any]) -
 _LIBRARY = torch.library.Library("lockstep", "FRAGMENT")
 _quantized_matmul = _register(
     "quantized_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? key, float[] cast_a, "
-    "float[] cast_b, str path, int stacked) -> (Tensor, Tensor)",
+    "float[] cast_b, int[] adder, str path, int stacked) -> (Tensor, Tensor)",
     _multiply,
     _empty_product,
 )
