@@ -27,6 +27,7 @@ NAMES = (
     "gpt",
     "quantize",
     "experts",
+    "accumulators",
     "verdict",
     "sensitivity",
     "compilation",

@@ -8,6 +8,7 @@ include: null # patterns for the layers to convert; null is all but routers, ada
 exclude: [] # patterns for those to leave alone
 convolutions: auto # true, false or auto, which converts them unless they hold a small share of the FLOPs
 attention: false # true quantises the two matmuls of scaled_dot_product_attention too, which are always emulated
+accumulator: fp32 # h100, h100_fast or ada emulates, on any device, how that GPU adds the products of FP8
 grouped_kernel: false # true sends experts in fp8_rowwise through an H100's grouped matmul, which has never run on one
 linear_only: false # true converts only calls of a plain nn.Linear, as the runs of format 1 go on doing
 named_only: false # true leaves out a matrix that its own module's forward does not name beside a matmul, as the runs of format 2 do

@@ -68,6 +68,8 @@ def _precision_facts(config: Config, training: Training) -> dict[str, Any]:
         facts |= coverage.summary()
         if kernel := _kernel(network):
             facts["kernel"] = kernel.path
+        if network.precision.accumulator != "fp32":
+            facts["accumulator"] = network.precision.accumulator
     elif network.precision.half:
         facts["layers"] = [name for name, module in network.model.named_modules() if isinstance(module, _MATMULS)]
     return facts

@@ -43,6 +43,7 @@ def build_precision(config: Config, device: torch.device, stacked: bool) -> Prec
             exclude=tuple(chosen.exclude),
             convolutions=chosen.convolutions,
             attention=chosen.attention,
+            accumulator=chosen.accumulator,
             grouped_kernel=chosen.grouped_kernel,
             linear_only=chosen.linear_only,
             named_only=chosen.named_only,

@@ -172,6 +172,13 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
     is_not_fp8 = isinstance(precision, Preset) and "e4m3" not in precision.formats
     if precision.backend == "torch" and (is_not_fp8 or len(config.ensemble.members) > 1):
         yield "precision.backend=torch has no four-bit or int8 matmuls, and none for an ensemble. Set it to emulated."
+    if precision.accumulator != "fp32":
+        asked = f"precision.accumulator={precision.accumulator}"
+        if is_not_fp8 or precision.name == "mxfp8":
+            yield f"{asked} has no rule for {precision.name}. Use fp8, fp8_current or fp8_rowwise, or drop it."
+        if precision.backend not in ("auto", "emulated") or config.worker:
+            other = "accelerator=ipu" if config.accelerator.name == "ipu" else f"precision.backend={precision.backend}"
+            yield f"{asked} is emulated, and {other} adds in its own way. Drop either."
     if precision.convolutions is True and precision.linear_only:
         yield "precision.linear_only=true leaves no room for precision.convolutions=true. Drop either."
     is_mixed = precision.convolutions is True or precision.rules

@@ -132,6 +132,8 @@ def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
     result: dict[str, Any] = {"status": "finished"}
     if isinstance(config.precision, Quantized):
         result["precision"] = {"name": config.precision.name, **_coverage(script)}
+        if config.precision.accumulator != "fp32":
+            result["precision"]["accumulator"] = config.precision.accumulator
     if config.script.score:
         score = read_score(script.logs, config.script.score)
         result["script"] = {"line": score.line, "resolution": score.resolution}

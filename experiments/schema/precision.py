@@ -53,6 +53,7 @@ class Quantized(LossScaled):
     exclude: list[Pattern]
     convolutions: bool | Literal["auto"]
     attention: bool
+    accumulator: Literal["fp32", "h100", "h100_fast", "ada"]
     grouped_kernel: bool
     linear_only: bool
     named_only: bool

@@ -111,7 +111,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         group, _, name = key.rpartition(".")
         sections.get(group, {}).setdefault(name, value)
     if "linear_only" in sections.get("precision", ()):
-        upgraded["precision"] = _QUANTIZED_IN_FORMAT_2 | sections["precision"]
+        upgraded["precision"] = _QUANTIZED_IN_FORMAT_2 | {"accumulator": "fp32"} | sections["precision"]
     upgraded.setdefault("objective", dict.fromkeys(("_target_", "file")))
     upgraded.setdefault("custom_metric", dict.fromkeys(("_target_", "file", "better")))
     if version == 1 and not model.get("file") and str(model.get("_target_")).rpartition(".")[0] in _FORMAT_1_MODELS:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lockstep.core.pieces import is_dtensor
 from lockstep.native.build import AUTO, REFERENCE, path_for
-from lockstep.precision import matmuls, native
+from lockstep.precision import accumulators, matmuls, native
+from lockstep.precision.accumulators import Adder
 from lockstep.precision.casts import (
     DELAYED,
     TENSOR,
@@ -58,6 +59,7 @@ class Arithmetic:
     backend: Backend
     wide_level: Level | None = None  # a storage level whose weights and gradients are held in fp32
     kernel: str = AUTO  # what emulates on a CPU
+    adder: Adder | None = None  # the tensor core whose sums are emulated
 
     def forward(self, x: Tensor, w: Stored, scaling: Scaling) -> Tensor:
         return self._matmul("forward", x, w, (False, False), scaling, x.dtype).values
@@ -105,6 +107,8 @@ class Arithmetic:
                 return Product(matmuls.unquantized(first, second, dtype, dtype), {})
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
+            if self.adder:
+                return Product(accumulators.multiply(a, b, casts, self.adder.in_pass(name), self.kernel).to(dtype), {})
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
             multiply = matmuls.scaled_mm if self.backend == "torch" or on_gpu else matmuls.emulated
             return Product(multiply(a, b, casts, dtype), {})
@@ -145,7 +149,8 @@ class Arithmetic:
         """What `_quantize` and `matmuls.emulated` do together, in one call of the native kernel."""
         sides = list(zip(operands, PASSES[name], getattr(self.recipe, name), transposed, strict=True))
         a, b = (self._for_the_kernel(*side, scaling) for side in sides)
-        values, amaxes = native.matmul(a, b, scaling.key, path_for(self.kernel))
+        adder = self.adder.in_pass(name) if self.adder else ()
+        values, amaxes = native.matmul(a, b, scaling.key, path_for(self.kernel), adder)
         known = {role: amaxes[at] for at, (_, role, cast, _) in enumerate(sides) if self._kernel_sees(role, cast)}
         return Product(values.to(dtype), known)
 

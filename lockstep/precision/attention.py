@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.core.errors import UserError
 from lockstep.core.torch_private import written_out
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import TENSOR, Cast
@@ -29,7 +30,12 @@ def arithmetic_for(product: str, linear: Arithmetic) -> Arithmetic:
         gradient, weight = recipe.input_gradient
         weight = replace(weight, block=gradient.block) if weight.rounds and gradient.rounds else weight
         recipe = replace(recipe, input_gradient=(gradient, weight))
-    return (Arithmetic if product == QK else _WithValues)(recipe, "emulated", kernel=linear.kernel)
+    if linear.adder and product != QK and isinstance(recipe.forward, tuple) and recipe.forward[0].block != TENSOR:
+        raise UserError(
+            "A GPU's accumulator has no rule for attention whose values have a scale for each token. "
+            "Use fp8 or fp8_current, or drop the accumulator or attention."
+        )
+    return (Arithmetic if product == QK else _WithValues)(recipe, "emulated", kernel=linear.kernel, adder=linear.adder)
 
 
 @dataclass(frozen=True)

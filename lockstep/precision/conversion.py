@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from lockstep.core.errors import UserError, nearest
 from lockstep.migration.layers import is_named_beside_a_matmul
-from lockstep.precision import grouped_kernel
+from lockstep.precision import accumulators, grouped_kernel
 from lockstep.precision.arithmetic import Arithmetic, Backend
 from lockstep.precision.attention import arithmetic_for
 from lockstep.precision.context import QuantizerContext
@@ -49,15 +49,16 @@ class Conversion:
         wanted = _wanted(model, names, precision, prefix)
         chosen = _chosen(sites, wanted, precision, prefix)
         level = precision.level if precision.stays_wide else None
+        adder = _adder(precision, prefix)
         self.spared = [name for name in names if name not in wanted]  # on purpose
         self.unconverted = [name for name in sites if name not in chosen]
         self.routers = routers(model)
         self.layers: dict[str, QuantizedLayer] = {}
         self.rows: list[QuantizedLayer] = []  # a layer for each of its matrices
         for name, site in chosen.items():
-            own: Backend = "emulated" if isinstance(site.module, CONVOLUTIONS) else backend
+            own: Backend = "emulated" if adder or isinstance(site.module, CONVOLUTIONS) else backend
             recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
-            phases = [Arithmetic(recipe, own, level, precision.kernel) for recipe in recipes]
+            phases = [Arithmetic(recipe, own, level, precision.kernel, adder) for recipe in recipes]
             if site.attribute in ATTENTION:
                 phases = [arithmetic_for(site.attribute, linear) for linear in phases]
             self.layers[name] = QuantizedLayer(site, len(self.rows), phases, context)
@@ -127,6 +128,19 @@ def row_names(model: nn.Module, precision: Precision) -> list[str]:
 
 def is_converted(module: nn.Module) -> bool:
     return bool(own_layers(module)) or any(vars(module).get(PRODUCTS) or ())
+
+
+def _adder(precision: Precision, prefix: str) -> accumulators.Adder | None:
+    """It must serve every quantised matmul."""
+    if not (adder := accumulators.find_adder(precision.accumulator)):
+        return None
+    asked = f"{prefix}accumulator={precision.accumulator}"
+    if precision.grouped_kernel:
+        raise UserError(f"{asked} emulates a GPU, and {prefix}grouped_kernel runs on one. Drop either.")
+    for casts in precision.matmuls:
+        if obstacle := accumulators.obstacle(casts, adder):
+            raise UserError(f"{asked} {obstacle}.")
+    return adder
 
 
 def _has_forward(module: nn.Module, *stock: object) -> bool:

@@ -44,6 +44,7 @@ def quantize(
     rules: Sequence[Mapping[str, Any]] = (),
     convolutions: bool | Literal["auto"] = "auto",
     attention: bool = False,
+    accumulator: str = "fp32",
     grouped_kernel: bool = False,
 ) -> _Model:
     """Make a model's weight matmuls run in 8 or 4 bits, forward and backward, in place. Its loop needs no change.
@@ -61,6 +62,7 @@ def quantize(
         convolutions: Whether to convert convolutions too, which are always emulated. "auto" does, unless they hold
             only a small share of the FLOPs.
         attention: Whether to quantise the two matmuls of `scaled_dot_product_attention` too, which are emulated.
+        accumulator: "h100", "h100_fast" or "ada" emulates, on any device, how that GPU adds the products of FP8.
         grouped_kernel: Whether experts in "fp8_rowwise" go through an H100's grouped matmul. It has never run on one.
 
     Returns:
@@ -86,6 +88,7 @@ def quantize(
         exclude=_patterns("exclude", exclude),
         convolutions=convolutions,
         attention=attention,
+        accumulator=accumulator,
         grouped_kernel=grouped_kernel,
         rules=tuple(map(Rule.parse, rules)),
     )

@@ -32,6 +32,7 @@ class Precision:
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
     attention: bool = False
+    accumulator: str = "fp32"  # any other is a GPU's, and makes every device emulate
     grouped_kernel: bool = False  # whether experts go through torch's grouped FP8 matmul
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
     named_only: bool = False  # converts only the layers that format 2 did
@@ -102,6 +103,8 @@ class Precision:
 
     def _obstacle(self, device: torch.device, stacked: bool) -> str:
         dtype = self.half.dtype if self.half else torch.float32
+        if self.accumulator != "fp32":
+            return f"precision.accumulator={self.accumulator} is emulated on every device"
         found = [matmuls.obstacle(casts, device, dtype) for casts in self.matmuls]
         found.append("vmap cannot batch the scaled matmul over members" if stacked else "")
         return next(filter(None, found), "")
