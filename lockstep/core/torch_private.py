@@ -16,6 +16,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.nn.modules import batchnorm
 from torch.utils import _python_dispatch, _pytree
 
+from lockstep.core.autocast import autocast_dtype
 from lockstep.core.pieces import is_dtensor
 
 # These have no public name.
@@ -219,8 +220,7 @@ def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     if torch.compiler.is_exporting():  # which has no grouped matmul in fp32, so every matrix takes every row
         group = (torch.arange(x.shape[0], device=x.device)[:, None] >= ends).sum(1, keepdim=True)
         return torch.stack([(x @ weight.T).where(group == k, 0) for k, weight in enumerate(weights)]).sum(0)
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype  # which it would ignore
+    dtype = autocast_dtype(x.device) or x.dtype  # the kernel itself ignores autocast
     multiply = grouped_mm if dtype == torch.bfloat16 else _grouped_mm_uncompiled  # the compiler takes no other type
     return multiply(x.to(dtype), weights.to(dtype).mT, ends.int())
 

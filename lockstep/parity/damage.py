@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lockstep.core.autocast import autocast_dtype
 from lockstep.core.errors import UserError
 from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import seed_host
@@ -125,9 +126,7 @@ class _Trials:
 
     def _note_bf16(self, module: nn.Module, _args: Any) -> None:
         for weight in module.parameters(recurse=False):
-            device = weight.device.type
-            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-            if dtype == torch.bfloat16:
+            if (autocast_dtype(weight.device) or weight.dtype) == torch.bfloat16:
                 self.high = "bf16"
 
     def _gradients(self) -> dict[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lockstep.core.autocast import autocast_dtype
 from lockstep.core.torch_private import written_out
 from lockstep.precision.arithmetic import Arithmetic, Scaling
 from lockstep.precision.casts import TENSOR, Cast
@@ -62,11 +63,10 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`F.scaled_dot_product_attention`. The scores and the softmax are fp32, as they are in a fused kernel."""
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = autocast_dtype(query.device) or query.dtype
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(query.device.type, enabled=False):
         scores = _product(products[0], query.float(), key.float())
         scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
         if is_causal:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lockstep.core.autocast import autocast_dtype
 from lockstep.core.errors import UserError
 from lockstep.core.torch_private import without_torch_functions
 from lockstep.precision.arithmetic import Arithmetic, Scaling
@@ -114,7 +115,7 @@ class QuantizedLayer:
         is_differentiated = weight is None or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad))
         probe, listener = (None, None) if context.is_plain else slot.probe(is_differentiated)  # which may end a phase
         arithmetic = _PLAIN if context.is_plain else self.phases[context.clock.phase]
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else x.dtype
+        dtype = autocast_dtype(device) or x.dtype
         if arithmetic.recipe.forward != torch.float32:
             x = x.to(dtype)
         scales = slot.scales.to(device) if self._delayed else None

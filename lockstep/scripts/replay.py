@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lockstep.core.autocast import autocast_dtype
 from lockstep.core.containers import map_tensors
 from lockstep.scripts.inside.watch import AfterCall
 
@@ -64,11 +65,9 @@ class Recording(TorchFunctionMode):
             if not self._is_followed(tensor):
                 self._known[id(tensor)] = tensor
                 self._constants[id(tensor)] = _copy(tensor)
-        kind = self._device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         states = [generator.get_rng_state() for generator in self._generators]
         arguments = map_tensors(lambda tensor: tensor, (args, kwargs))  # the script may empty a dict afterwards
-        call = _Call(function, arguments, torch.is_grad_enabled(), autocast, states)
+        call = _Call(function, arguments, torch.is_grad_enabled(), autocast_dtype(self._device), states)
 
         def end(result: Any) -> None:
             call.outputs = _tensors(result)
