@@ -157,7 +157,8 @@ def _question(grid: Grid, settings: Config) -> Question:
     if tuned.is_numeric and len(tuned.values) < 3 and 0 not in tuned.values.values():
         raise UserError(f"Of two values of {verdict.tune}, the better is at the edge of the grid. Give three or more.")
     seeds = range(settings.seed, settings.seed + verdict.max_seeds)
-    return Question(*swept.values(), verdict.margin, seeds, across, tuned, verdict.tuning_seeds if tuned.key else 0)
+    (compared,) = swept.values()
+    return Question(compared, verdict.margin, seeds, across, tuned, verdict.tuning_seeds if tuned.key else 0)
 
 
 def _axis(key: str, override: Override, limit: int) -> Axis:

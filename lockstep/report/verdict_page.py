@@ -79,7 +79,7 @@ def _lay_out(axes: Axes, key: str, values: Sequence[Any]) -> list[float]:
     axes.set_xticks(places, [number(each) if is_numeric else label(verdict_text.value_of(each)) for each in values])
     axes.set_xlabel(label(key, 60))
     axes.margins(x=0.08)
-    return places.tolist()
+    return list(map(float, places))
 
 
 @chart(WIDE[0], 3.8)

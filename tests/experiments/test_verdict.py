@@ -205,6 +205,7 @@ def test_another_score_than_the_loss(command):
     assert "with one test sample" in alike["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.pages
 def test_across_lengths_half_the_rate_needs_twice_the_data(command):
     """Plain SGD at a small rate follows the gradient's flow, on which only the rate times the steps counts."""
@@ -221,13 +222,15 @@ def test_across_lengths_half_the_rate_needs_twice_the_data(command):
 
 
 def test_values_that_give_one_training_show_no_trend(command):
-    command(f"{VERDICT} {SHORT} train.accumulate=1,2 train.max_steps=900,901 verdict.across=train.max_steps {WIDE}")
+    across = "schedule=cosine train.max_steps=900,901 verdict.across=train.max_steps"
+    assert "stages of one schedule" in command(f"{VERDICT} {SHORT} train.accumulate=1,2 {across} {WIDE}")[1]
     assert findings("outcome") == [("same",), ("same",)]
     assert [(of["outcome"], "give the same trainings" in of["reason"]) for of in report()["trends"]] == [
         ("undecided", True)
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.pages
 def test_each_side_gets_its_best_rate_and_an_edge_of_the_grid_is_undecided(command):
     tuned = "optimizer=sgd,adam data.val_fraction=0.3 verdict.tune=optimizer.lr verdict.tuning_seeds=1"

@@ -18,7 +18,7 @@ from lockstep.experiments.running.manifest import Point, bare, label
 from lockstep.experiments.running.outcome import Outcome
 from lockstep.experiments.running.preflight import check_validation
 from lockstep.experiments.running.script_folder import may_save_to_one_place
-from lockstep.experiments.sweeps.verdict.evidence import Evidence, check_same_test, other_test
+from lockstep.experiments.sweeps.verdict.evidence import Evidence, check_same_test, doubt_about_schedule, other_test
 from lockstep.experiments.sweeps.verdict.procedure import Cell, Question, Round, add_seeds
 from lockstep.experiments.sweeps.verdict.rescoring import rescore, wants_rescoring
 from lockstep.experiments.sweeps.verdict.side import Side
@@ -71,6 +71,8 @@ class Comparison:
         for found in add_seeds(self._question, ready, self._train):
             self._note(found)
         self._rescore()
+        if bare(self._question.across.key) == "train.max_steps":
+            self._caveats.update(filter(None, map(doubt_about_schedule, self._sides.values())))
 
     def _tune(self) -> None:
         trials = [trial for tuning in self._tunings.values() for trial in tuning.trials.values()]

@@ -29,6 +29,10 @@ _SCORED_BY_THE_BATCH = (
     "The same untrained weights get another loss on batches of this size, so the two losses measure different things. "
     "If that is only noise, add verdict.allow_other_test=true."
 )
+_MID_SCHEDULE = (
+    "train.max_steps stops a run before its rate has decayed, so these are stages of one schedule. "
+    "For whole trainings, go across train.epochs or data.train_tokens."
+)
 _UNCHECKED = "The script could not be scored without training, so nothing shows that its score depends on the training."
 
 
@@ -54,6 +58,13 @@ def check_same_test(key: str, first: Job, second: Job) -> None:
             f"{key}={first.point[key]} and {key}={second.point[key]} differ in {difference}, so their scores cannot "
             "be compared. If they do measure the same thing, add verdict.allow_other_test=true."
         )
+
+
+def doubt_about_schedule(side: Side) -> str | None:
+    """A gap widens as the rate decays. Only on a stream without an end does train.max_steps set the schedule."""
+    if not side.jobs or side.config.schedule.name == "constant":
+        return None
+    return None if (RunFolder(side.jobs[0].path).data_info() or {}).get("endless") else _MID_SCHEDULE
 
 
 class Evidence:
