@@ -146,6 +146,7 @@ class Holdout:
     test: float | None = None  # None is a fifth, unless the data has a test split
     finds_copies: bool = False
     inherited: Hashes = field(default_factory=dict)
+    settled: Mapping[str, Tensor] = field(default_factory=dict)  # a trained model's splits, beside a new test set
 
     def assign(
         self, labels: Tensor, sizes: Mapping[str, int], contents: Contents | None = None, groups: Tensor | None = None
@@ -155,6 +156,7 @@ class Holdout:
         A sample stays with its copies and its group, and in the split that it had for the starting weights.
         """
         splits = dict(zip(sizes, torch.arange(len(labels)).split(list(sizes.values())), strict=True))
+        given = splits | ({"train": torch.cat([*self.settled.values()])} if self.settled else {})
         units = torch.arange(len(labels)) if groups is None else groups
         before = {name: torch.zeros(len(labels), dtype=torch.bool) for name in _SPLITS}
         if contents and self.finds_copies:
@@ -167,7 +169,8 @@ class Holdout:
                 units = _joined(units, originals)
             if self.inherited:
                 before = {name: torch.isin(units, units[of]) for name, of in self._before(contents, originals).items()}
-            splits = _without_repeats(splits, units, before["train"])
+            splits = _without_repeats(given, units, before["train"])
+        splits |= self.settled
 
         test = self.test or (0.0 if "test" in sizes else _TEST_FRACTION)
         for name, fraction in (("test", test), ("val", self.val)):

@@ -4,6 +4,7 @@ Usage: python -m experiments.evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE
 
   run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   weights=model        or best: those that did best on the validation split
+  data.test_path=FILE  for a table, score the rows of this one in place of the test split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
   allow_changed_code=false   true uses that code although it has been edited since the training

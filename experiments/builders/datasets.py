@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, nullcontext, suppress
@@ -51,14 +52,17 @@ from lockstep.modules.spec import seed_host
 _DEFAULT_BATCH_SIZE = 64
 
 
-def build_data(job: Config, vocabulary: Vocabulary | None = None) -> DataSet:
-    """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one."""
+def build_data(job: Config, vocabulary: Vocabulary | None = None, keeps_split: bool = False) -> DataSet:
+    """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one.
+
+    If it `keeps_split`, a table is split and prepared as without `data.test_path`, whose rows replace its test split.
+    """
     config = job.data
     task = job.task
     if isinstance(config, Corpus):
         data = _text(config, job.model, data_root(config.root), vocabulary)
     elif isinstance(config, Folder | Csv | CustomData):
-        data = _own(config, job)
+        data = _own(config, job, keeps_split)
         if config.preparation == "legacy":  # whose folds take single samples
             data = replace(data, lineage=replace(data.lineage, groups=None))
         elif isinstance(job.model, Hf) and data.classes and not data.source:
@@ -104,7 +108,7 @@ def data_root(root: str | None) -> Path:
     return Path(root or os.environ.get("LOCKSTEP_DATA") or "~/.cache/lockstep").expanduser()
 
 
-def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
+def _own(config: Folder | Csv | CustomData, job: Config, keeps_split: bool) -> DataSet:
     root = data_root(config.root)
     legacy = config.preparation == "legacy"
     finds_copies = config.duplicates == "auto" and not legacy
@@ -122,8 +126,24 @@ def _own(config: Folder | Csv | CustomData, job: Config) -> DataSet:
     from lockstep.data.table import Roles, table  # pandas takes a while to import
 
     roles = Roles(**{field.name: getattr(config, field.name) for field in fields(Roles)})
+    path = Path(config.path).expanduser()
     test_path = Path(config.test_path).expanduser() if config.test_path else None
-    return table(Path(config.path).expanduser(), test_path, roles, holdout, sentences)
+    if test_path and keeps_split:
+        with quietly():
+            rows = table(path, None, roles, holdout, sentences).lineage.samples
+        settled = {name: torch.from_numpy(of) for name, of in rows.items() if name != "test"}
+        holdout = Holdout(finds_copies=config.duplicates == "auto", inherited=holdout.inherited, settled=settled)
+    return table(path, test_path, roles, holdout, sentences)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Around building something a second time, of which the user has no need to hear again."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @lru_cache(maxsize=1)  # for the next job of a sweep

@@ -12,6 +12,7 @@ from lockstep.core.errors import describe
 from lockstep.data.custom import token_ids
 from lockstep.data.dataset import Split
 from lockstep.engines.engine import BY_REPLICA
+from lockstep.experiments.builders.datasets import quietly
 from lockstep.experiments.builders.training import build
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema import Config
@@ -73,11 +74,8 @@ def distance_from_unsharded(config: Config, steps: int, weights: dict[str, Tenso
     values["layout"] |= _NO_LAYOUT
     values["train"] |= {"compile": False}
     values["schedule"]["warmup_steps"] *= config.layout.iterations
-    logging.disable(logging.INFO)
-    try:
+    with quietly():
         whole = build([validate(values)])
-    finally:
-        logging.disable(logging.NOTSET)
     for step in range(1, steps * config.layout.iterations + 1):
         whole.engine.step(whole.loader.batch(step), step)
     expected = whole.engine.weights()["W"][0]

@@ -9,7 +9,7 @@ from torch import nn
 from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
-from lockstep.data.vocabulary import Vocabulary
+from lockstep.data.dataset import DataSet
 from lockstep.experiments.builders.datasets import build_data
 from lockstep.experiments.builders.losses import build_loss, build_metric, build_objective, chosen_metric
 from lockstep.experiments.builders.machine import build_device, build_sharding
@@ -50,7 +50,7 @@ def build(
     initialize: Callable[[int, nn.Module], None] | None = None,
     capture: bool = False,
     trains: bool = True,
-    vocabulary: Vocabulary | None = None,
+    data: DataSet | None = None,
     resumes: bool = False,
 ) -> Training:
     """One engine for all members of `configs`, which differ only where a stack allows. `Setup` explains the rest.
@@ -62,7 +62,7 @@ def build(
     device = build_device(config.accelerator, train.deterministic)
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
-    data = build_data(config, vocabulary)
+    data = data or build_data(config)
     check(config, (list(data.input_shape), len(data.classes)))
     if train.patience and not data.val:
         raise UserError(PATIENCE_NEEDS_VALIDATION)

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.core.files import to_json
+from lockstep.data.dataset import DataSet
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
-from lockstep.experiments.builders.starting_weights import check_unseen
+from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.starting_weights import check_unseen, normalized
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.stored import StoredRun
 from lockstep.experiments.using.weights import StoredWeights, stored_weights
@@ -30,24 +32,10 @@ _MAY_DIFFER = ("fingerprint", "inputs", "largest_id", "vocabulary")  # a text is
 
 def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     """The scores of a run's weights, in the form of a summary. Members that diverged do not vote."""
-    vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
     weights = stored_weights(run)
     with run.checking_code():
-        training = build([config], initialize=weights.load, trains=False, vocabulary=vocabulary)
-    check_unseen(config, training.data, run.folder)
+        training = build([config], initialize=weights.load, trains=False, data=_data(config, run))
     facts = introduce(config, training)
-    now = json.loads(to_json(training.data.info()))
-    then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
-    free = (*_MAY_DIFFER, *(("input_shape", "label_shape") if now["task"] == "language" else ()))
-    if differing := [key for key in then if key not in free and now[key] != then[key]]:
-        if "classes" in differing:
-            raise UserError(
-                f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."
-            )
-        raise UserError(
-            f"This data would be prepared in another way than the run's was, in its {differing[0]}. "
-            "To apply the model to new data, use experiments.predict."
-        )
     if training.members.precision.delayed:
         state = {name: tensor.clone() for name, tensor in training.engine.state().items()}
         scales = _trained_scales(run, weights, training) if as_trained else None
@@ -63,6 +51,33 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
         (of,) = evaluate(predict, task, splits[name], [slice(0, len(voting))], voting)
         scores[name] = in_full(of)
     return scores
+
+
+def _data(config: Config, run: StoredRun) -> DataSet:
+    """The data to score on, which must be new to the run, and prepared as its own was."""
+    vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
+    is_table = config.data.name == run.frozen["data"]["name"] == "csv"
+    data = build_data(config, vocabulary, keeps_split=is_table and not run.frozen["data"]["test_path"])
+    check_unseen(config, data, run.folder)
+    now = json.loads(to_json(normalized(config, data).info()))
+    then = run.folder.data_info() or run.data_info  # as it was stored, since an earlier format has fewer keys
+    free = (*_MAY_DIFFER, *(("input_shape", "label_shape") if now["task"] == "language" else ()))
+    differing = [key for key in then if key not in free and now[key] != then[key]]
+    if differing and is_table:
+        raise UserError(
+            f"{config.plain()['data']['path']} does not give the {differing[0]} that the run has. Leave data.path and "
+            "its settings as they were in training, and give a new table to score as data.test_path."
+        )
+    if "classes" in differing:
+        raise UserError(
+            f"data={config.data.name} has other classes than the run's: {', '.join(run.data_info['classes'])}."
+        )
+    if differing:
+        raise UserError(
+            f"This data would be prepared in another way than the run's was, in its {differing[0]}. "
+            "To apply the model to new data, use lockstep predict."
+        )
+    return data
 
 
 def _trained_scales(run: StoredRun, weights: StoredWeights, training: Training) -> Tensor | None:

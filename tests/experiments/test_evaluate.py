@@ -102,7 +102,7 @@ def test_a_custom_class_is_built_only_when_allowed(command):
         ("-m run=run precision=fp32,bf16 precision.margin=1", "no key precision.margin"),
         ("-m run=run precision.margin=interval(0,1)", "List the values"),
         ("--verbose run=run", "no option --verbose"),
-        ("run=run data=digits", "does not fit the model"),
+        ("run=run data=digits", "has other classes than the run"),
     ],
 )
 def test_mistakes(command, arguments, message):

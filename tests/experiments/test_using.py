@@ -113,6 +113,23 @@ def test_a_regression_predicts_in_the_targets_units(table, predict):
     assert rows.disagreement.to_numpy() == pytest.approx(members.std(0, ddof=1), 1e-4)
 
 
+@pytest.mark.parametrize("settings", ["data.val_fraction=0.2 data.test_fraction=0.3", "data.preparation=legacy"])
+def test_a_new_table_is_scored_whole_as_predict_answers_it(table, predict, command, settings):
+    then = run(f"data=csv data.path=train.csv data.target=kind train.epochs=3 {settings}")
+    rows = predict("run=run input=test.csv")
+    loss = -np.log(probabilities(rows)[range(50), table.kind.map(CLASSES.index)]).mean()
+    pd.concat([table, pd.read_csv("train.csv")[:10]]).to_csv("some_old.csv", index=False)
+    status, said = command("evaluate run=run data.test_path=test.csv output=scores.json")
+    assert status == 0, said
+    scores = json.loads(Path("scores.json").read_text())
+    assert (scores["test"]["count"], scores["test"]["loss"]) == (50, pytest.approx(loss, 1e-5))
+    assert scores.get("val") == then.get("val")
+    assert "also in the train split, and are not scored" in command("evaluate run=run data.test_path=some_old.csv")[1]
+    for mistake, fix in {"test_path=train.csv": "Give other ones", "path=test.csv": "as data.test_path"}.items():
+        status, said = command(f"evaluate run=run data.{mistake}")
+        assert (status, fix in said) == (2, True), said
+
+
 def test_a_wild_value_gives_an_ordinary_prediction(table, command):
     run(f"{TABLE} data.target=price")
     table.assign(size=[1e99, -1e9, *table["size"][2:]]).to_csv("wild.csv", index=False)
