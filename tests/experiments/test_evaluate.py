@@ -109,3 +109,11 @@ def test_mistakes(command, arguments, message):
     run(f"{MLP} train.max_steps=0")
     status, output = command(f"evaluate {arguments}")
     assert (status, message in output) == (2, True), output
+
+
+def test_weights_of_another_model_are_refused(command):
+    run(f"{MLP} train.max_steps=0")
+    run(f"{MLP} train.max_steps=0 model.hidden=[3]", "other")
+    Path("other/model.safetensors").replace("run/model.safetensors")
+    status, output = command("evaluate run=run")
+    assert (status, "does not fit the model" in output) == (2, True), output
