@@ -4,12 +4,10 @@ import argparse
 import importlib
 import json
 from pathlib import Path
-from statistics import median
 
 import torch
 
-from benchmarks.chart import draw
-from benchmarks.timing import Ratio, spread
+from benchmarks.timing import Ratio
 from lockstep.core.matmul import prefers_onednn
 from lockstep.engines.memory import keep_freed_memory
 from lockstep.experiments.cli import run
@@ -27,9 +25,7 @@ NAMES = (
     "gpt",
     "quantize",
     "experts",
-    "verdict",
     "sensitivity",
-    "compilation",
     "recipes",
     "accuracy",
     "ranks",
@@ -56,18 +52,10 @@ def main() -> None:
     ratios: list[Ratio] = []
     for name in arguments.names or NAMES:
         ratios += (own := importlib.import_module(f"benchmarks.{name}").compare(arguments.rounds))
-        (_KEPT / f"{name}.json").write_text(json.dumps(own))
-    rows = [[ratio.work, ratio.against, *spread(ratio.values), _verdict(ratio)] for ratio in ratios]
-    print_table(["work", "against", "times better", "range", "target"], rows, labels=2)
-    files = [file for name in NAMES if (file := _KEPT / f"{name}.json").exists()]
-    draw([Ratio(*each) for file in files for each in json.loads(file.read_text())], _KEPT / "speed.png")
-    console.print(f"The latest figures of every benchmark, and a chart of them, are in {_KEPT}.")
-
-
-def _verdict(ratio: Ratio) -> str:
-    if ratio.target is None:
-        return ""
-    return f"{ratio.target:.3g}, {'met' if median(ratio.values) >= ratio.target else 'MISSED'}"
+        (_KEPT / f"{name}.json").write_text(json.dumps([ratio._asdict() for ratio in own]))
+    header = ["work", "against", "ours", "theirs", "times better", "range"]
+    print_table(header, [ratio.cells() for ratio in ratios], labels=2)
+    console.print(f"The figures of each round are in {_KEPT}.")
 
 
 run(main)

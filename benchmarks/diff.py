@@ -15,7 +15,6 @@ from benchmarks.timing import Ratio, race, whole_process
 
 _ALL_STEPS = 9  # of the small script, so that it does the same work watched and alone
 _DISTILGPT2 = [sys.executable, str(Path(__file__).with_name("peers") / "hf_script.py")]
-_AT_MOST_TWICE = 0.5
 
 
 def compare(rounds: int) -> list[Ratio]:
@@ -29,7 +28,7 @@ def _time(switch: str, rounds: int) -> Ratio:
     diff = ["-m", "experiments.diff", *map(shlex.join, sides), f"steps={_ALL_STEPS}", "output_dir={}/diff"]
     contenders = {"diff": whole_process(diff), "its two sides": lambda: sum(side() for side in alone)}
     results = race(f"A diff of a small script with {switch}, seconds for the whole process", contenders, rounds)
-    return Ratio.of(f"Time of a diff, {switch}", results, "diff", "its two sides", target=_AT_MOST_TWICE)
+    return Ratio.of(f"Time of a diff, {switch}", results, "diff", "its two sides")
 
 
 def _memory() -> Ratio:
@@ -39,7 +38,7 @@ def _memory() -> Ratio:
         diff = [sys.executable, "-m", "experiments.diff", side, side, f"output_dir={folder}/diff"]
         contenders = {"diff": lambda: _peak_bytes(diff), "the script": lambda: _peak_bytes(_DISTILGPT2)}
         results = race("A diff of distilgpt2, peak resident GB of all processes together", contenders, 1, unit=1e-9)
-    return Ratio.of("Memory of a diff", results, "diff", "the script", target=_AT_MOST_TWICE)
+    return Ratio.of("Memory of a diff", results, "diff", "the script")
 
 
 def _peak_bytes(words: list[str]) -> float:

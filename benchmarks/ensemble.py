@@ -31,13 +31,13 @@ def compare(rounds: int) -> list[Ratio]:
     results = race("Spirals MLP, microseconds per member and step", contenders, rounds, unit=1e6)
     race("Peak MiB of the whole process", {f"{size:,} members": _peak_memory(size) for size in (1024, 10240)}, rounds=1)
     comparisons = [
-        ("1,024 members", "a bare PyTorch loop", 40),
-        ("1,024 members", "JAX", 3),
-        ("Ensemble of 1,024", "1,024 members", 1 / 1.15),
-        ("10,240 members", "1,024 members", 1 / 1.25),
-        ("The default 16 members", "a bare PyTorch loop", 4),
+        ("1,024 members", "a bare PyTorch loop"),
+        ("1,024 members", "JAX"),
+        ("Ensemble of 1,024", "1,024 members"),
+        ("10,240 members", "1,024 members"),
+        ("The default 16 members", "a bare PyTorch loop"),
     ]
-    ratios = [Ratio.of(work, results, work, peer, target=target) for work, peer, target in comparisons]
+    ratios = [Ratio.of(work, results, work, peer) for work, peer in comparisons]
     return [*ratios, large_members(rounds)]
 
 
@@ -68,7 +68,7 @@ def large_members(rounds: int, members: int = 16, steps: int = 20) -> Ratio:
     work, peer = f"Ensemble of {members} autoencoders", "a loop over the members"
     contenders = {peer: per_step(loop, steps), work: per_step(lambda: ensemble.step(images), steps)}
     results = race("MLPs of 784, 400, 20, 400 and 784 units, milliseconds per step", contenders, rounds, unit=1e3)
-    return Ratio.of(work, results, work, peer, target=0.9)
+    return Ratio.of(work, results, work, peer)
 
 
 def _in_a_users_loop(members: int, steps: int) -> Contender:

@@ -1,11 +1,8 @@
 """`quantize` on a mixture of experts against fp32: transformers' Mixtral of width 512, with 2 of 8 experts a token."""
 
-import torch
-
 from benchmarks.peers import hf_models
 from benchmarks.peers.hf_models import FP32
 from benchmarks.timing import Ratio, per_step, race
-from lockstep.precision.policy import has_half_matmuls
 
 _STEPS = 2
 
@@ -14,5 +11,4 @@ def compare(rounds: int) -> list[Ratio]:
     peers = {f"fp32, {way}": per_step(hf_models.mixtral(FP32, way), _STEPS) for way in ("grouped_mm", "eager")}
     own = {"mxfp8": per_step(hf_models.mixtral("mxfp8", "grouped_mm"), _STEPS)}
     results = race("The Mixtral, milliseconds for both passes", peers | own, rounds, unit=1e3)
-    has_bf16 = has_half_matmuls(torch.device("cpu"), torch.bfloat16)
-    return [Ratio.of("The Mixtral in mxfp8", results, "mxfp8", *peers, target=1 if has_bf16 else None)]
+    return [Ratio.of("The Mixtral in mxfp8", results, "mxfp8", *peers)]

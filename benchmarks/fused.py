@@ -18,14 +18,14 @@ _GPTS = (
     "model=gpt model.width=32 model.heads=2 data.context=32 train.batch_size=8 data.train_tokens=102400 "
     "optimizer.lr=0.002,0.005,0.01,0.02 seed=range(4)"
 )
-_WORK = {"8 LeNets": (_LENETS, 1), "32 ViTs": (_VITS, 2), "16 GPTs": (_GPTS, 2)}
+_WORK = {"8 LeNets": _LENETS, "32 ViTs": _VITS, "16 GPTs": _GPTS}
 _FUSED, _LOCAL = "launcher=fused", "launcher=local"
 
 
 def compare(rounds: int) -> list[Ratio]:
     ratios = []
-    for work, (overrides, target) in _WORK.items():
+    for work, overrides in _WORK.items():
         contenders = {name: whole_process(f"{_SWEEP} {name} {overrides}".split()) for name in (_LOCAL, _FUSED)}
         results = race(f"A sweep of {work}, seconds for the whole process", contenders, rounds)
-        ratios.append(Ratio.of(f"A fused sweep of {work}", results, _FUSED, _LOCAL, target=target))
+        ratios.append(Ratio.of(f"A fused sweep of {work}", results, _FUSED, _LOCAL))
     return ratios

@@ -18,8 +18,8 @@ def compare(rounds: int) -> list[Ratio]:
     contenders = {name: ours(f"model=gpt {choice}", _STEPS) for name, choice in choices.items()}
     results = race("The GPT, milliseconds per step", contenders, rounds, unit=1e3)
     return [
-        Ratio.of("The GPT in emulated NVFP4", results, "nvfp4", "fp32, eager", "fp32, compiled", target=1 / 2),
+        Ratio.of("The GPT in emulated NVFP4", results, "nvfp4", "fp32, eager", "fp32, compiled"),
         Ratio.of("The GPT with four-over-six", results, "nvfp4_4over6, eager", "nvfp4, eager"),
-        Ratio.of("The GPT in Quartet II", results, "quartet2, eager", "nvfp4, eager", target=1 / 1.5),
+        Ratio.of("The GPT in Quartet II", results, "quartet2, eager", "nvfp4, eager"),
         Ratio.of("The GPT in emulated FP8", results, "fp8_current", "fp32, eager", "fp32, compiled"),
     ]

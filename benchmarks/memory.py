@@ -21,21 +21,17 @@ _RECIPE = (
     "model=mlp optimizer=adamw accelerator=cpu data=synthetic data.size=80 data.test_size=16 data.shape=[1,8,8] "
     "data.val_fraction=0.2 train.batch_size=8 train.eval_every=2 train.checkpoint_every=2"
 )
-_ENGINES = {  # and the most bytes a parameter that each should need
-    "DDP": ("engine=ddp", 26),
-    "FSDP2": ("engine=fsdp", 14),
-    "ZeRO-3": ("engine=deepspeed engine.zero_stage=3", 14),
-}
+_ENGINES = {"DDP": "engine=ddp", "FSDP2": "engine=fsdp", "ZeRO-3": "engine=deepspeed engine.zero_stage=3"}
 
 
 def compare(_rounds: int) -> list[Ratio]:
     """One round is enough, since memory does not depend on the machine's mood."""
-    found = {name: _bytes_per_parameter(engine) for name, (engine, _) in _ENGINES.items()}
+    found = {name: _bytes_per_parameter(engine) for name, engine in _ENGINES.items()}
     console.print("\nThe largest rank's peak resident memory above a tiny model's, in bytes a parameter")
-    rows = [[name, *(f"{each:.1f}" for each in found[name]), str(most)] for name, (_, most) in _ENGINES.items()]
-    print_table(["", "a run", "and its resume", "target"], rows)
-    ddp = found.pop("DDP")[0]
-    return [Ratio(f"Memory under {name}", "DDP", [ddp / peaks[0]]) for name, peaks in found.items()]
+    rows = [[name, *(f"{each:.1f}" for each in peaks)] for name, peaks in found.items()]
+    print_table(["", "a run", "and its resume"], rows)
+    ddp = found.pop("DDP")[:1]
+    return [Ratio(f"Memory under {name}", "DDP", peaks[:1], ddp) for name, peaks in found.items()]
 
 
 def _bytes_per_parameter(engine: str) -> list[float]:

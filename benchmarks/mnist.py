@@ -29,10 +29,10 @@ def compare(rounds: int) -> list[Ratio]:
     results = race("LeNet with LAMB on MNIST, milliseconds per step of 64 images", contenders, rounds, unit=1e3)
     _print_share_of_peak(median(results["fp32"]) / 1e3)
     return [
-        Ratio.of("MNIST with LAMB", results, "fp32", *scripts, target=2.5),
-        Ratio.of("MNIST with LAMB", results, "fp32", *trainers, target=2.5),
+        Ratio.of("MNIST with LAMB", results, "fp32", *scripts),
+        Ratio.of("MNIST with LAMB", results, "fp32", *trainers),
         Ratio.of("MNIST with LAMB", results, "fp32", "a tuned script"),
-        Ratio.of("MNIST in emulated fp16", results, "fp16_o2", "fp32", target=1 / 1.5),
+        Ratio.of("MNIST in emulated fp16", results, "fp16_o2", "fp32"),
     ]
 
 

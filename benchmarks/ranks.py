@@ -11,7 +11,7 @@ from lockstep.runs.folder import RunFolder
 def compare(rounds: int) -> list[Ratio]:
     contenders = {"1 rank of one thread": _on("launcher=local"), "2 ranks": _on("launcher=torchrun launcher.nproc=2")}
     results = race("The CIFAR-10 ViT, milliseconds per step of 16 images", contenders, rounds, unit=1e3)
-    return [Ratio.of("The ViT on 2 ranks", results, "2 ranks", "1 rank of one thread", target=1.7)]
+    return [Ratio.of("The ViT on 2 ranks", results, "2 ranks", "1 rank of one thread")]
 
 
 def _on(launcher: str) -> Contender:

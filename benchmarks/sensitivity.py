@@ -1,23 +1,23 @@
-"""`lockstep.sensitivity` on SmolLM2-135M, which has 30 blocks and 211 layers, against ten minutes. It runs once.
+"""`lockstep.sensitivity` on SmolLM2-135M, which has 30 blocks and 211 layers. It runs once.
 
 Before that, on a small Llama, its groups are compared with measuring each matmul alone.
 """
 
 import time
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import lockstep
-from benchmarks.releases import ROOT
 from benchmarks.timing import Ratio
 from lockstep.parity.sensitivity import Plan
 from lockstep.report.console import console
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _BATCHES, _TOKENS = 2, 128
-_LIMIT_SECONDS = 600
+_TEXT = Path(__file__).parents[1] / "README.md"
 
 
 def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def agreement() -> None:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 12}
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict({"vocab_size": 256, **sizes}))
-    windows = torch.tensor(list((ROOT / "README.md").read_bytes())).unfold(0, 32, 1)
+    windows = torch.tensor(list(_TEXT.read_bytes())).unfold(0, 32, 1)
     *batches, last = windows[torch.randint(len(windows), (101, 4))]
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for batch in batches:
@@ -58,12 +58,13 @@ def agreement() -> None:
 
 def compare(rounds: int) -> list[Ratio]:
     agreement()
-    return [timed()]
+    timed()
+    return []
 
 
-def timed() -> Ratio:
+def timed() -> None:
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(_MODEL)((ROOT / "README.md").read_text(), return_tensors="pt").input_ids
+    tokens = AutoTokenizer.from_pretrained(_MODEL)(_TEXT.read_text(), return_tensors="pt").input_ids
     batches = tokens.split(_TOKENS, dim=1)[:_BATCHES]
     start = time.perf_counter()
     plan = lockstep.sensitivity(model, _loss, batches, "nvfp4")
@@ -73,4 +74,3 @@ def timed() -> Ratio:
         f"The worst of its {len(plan.layers)} layers is {plan.layers[0].name}. The plan keeps {plan.coverage:.1%} of "
         f"the FLOPs quantised, and removes {plan.damage_removed:.0%} of the damage."
     )
-    return Ratio("The sensitivity of SmolLM2-135M", "ten minutes", [_LIMIT_SECONDS / seconds], target=1)

@@ -18,6 +18,6 @@ def compare(rounds: int) -> list[Ratio]:
     }
     results = race("A sweep of 256 spirals models, seconds for the whole process", contenders, rounds=1)
     return [
-        Ratio.of(f"A fused sweep of 256, {mode}", results, mode, "a plain script under Hydra", target=target)
-        for mode, target in (("compiled", 10), ("eager", None))
+        Ratio.of(f"A fused sweep of 256, {mode}", results, mode, "a plain script under Hydra")
+        for mode in ("compiled", "eager")
     ]

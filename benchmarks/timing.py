@@ -35,18 +35,24 @@ TORCHRUN = (
 
 
 class Ratio(NamedTuple):
-    """How many times better Lockstep does than something else, round by round."""
+    """How many times better Lockstep does than something else. Both sides are given round by round."""
 
     work: str
     against: str
-    values: list[float]
-    target: float | None = None
+    ours: list[float]
+    theirs: list[float]
 
     @classmethod
-    def of(cls, work: str, results: Results, ours: str, *peers: str, target: float | None = None) -> "Ratio":
+    def of(cls, work: str, results: Results, ours: str, *peers: str) -> "Ratio":
         """Of several peers, the one with the best median counts."""
         peer = min(peers, key=lambda name: median(results[name]))
-        return cls(work, peer, [theirs / own for theirs, own in zip(results[peer], results[ours], strict=True)], target)
+        return cls(work, peer, results[ours], results[peer])
+
+    def cells(self) -> list[str]:
+        """The two medians, their ratio, and the range of the ratio over the rounds."""
+        ours, theirs = median(self.ours), median(self.theirs)
+        _, rounds = spread([peer / own for own, peer in zip(self.ours, self.theirs, strict=True)])
+        return [self.work, self.against, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}", rounds]
 
 
 def summary_of(overrides: str) -> dict[str, Any]:
@@ -105,11 +111,11 @@ def through_onednn(contender: Contender) -> Contender:
     return measure
 
 
-def python(arguments: list[str], folder: str, status: int = 0, cwd: Path | None = None, **environment: str) -> None:
+def python(arguments: list[str], folder: str, status: int = 0, **environment: str) -> None:
     """Run Python with these arguments. In them and in the environment, {} stands for `folder`."""
     command = [sys.executable, *(word.format(folder) for word in arguments)]
     env = os.environ | {name: value.format(folder) for name, value in environment.items()}
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     if result.returncode != status:
         raise RuntimeError(f"{command} ended with status {result.returncode}:\n{result.stderr}")
 
@@ -120,7 +126,7 @@ def whole_process(arguments: list[str], status: int = 0, **environment: str) -> 
     def measure() -> float:
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            python(arguments, folder, status, None, **environment)
+            python(arguments, folder, status, **environment)
             return time.perf_counter() - start
 
     return measure

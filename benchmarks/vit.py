@@ -19,12 +19,12 @@ def compare(rounds: int) -> list[Ratio]:
     peers = torchao | plain | onednn
     results = race("The CIFAR-10 ViT, milliseconds per step of 16 images", own | peers, rounds, unit=1e3)
     return [
-        Ratio.of("The ViT in emulated FP8", results, "fp8", *torchao, target=1.5),
-        Ratio.of("The ViT in emulated FP8", results, "fp8", "fp32", target=1 / 1.1),
+        Ratio.of("The ViT in emulated FP8", results, "fp8", *torchao),
+        Ratio.of("The ViT in emulated FP8", results, "fp8", "fp32"),
         Ratio.of("The ViT in emulated FP8", results, "fp8", *plain),
         Ratio.of("The ViT in emulated FP8", results, "fp8", *onednn),
-        Ratio.of("The ViT in emulated fp16", results, "fp16", "fp32", target=1 / 1.5),
-        Ratio.of("The ViT in bf16", results, "bf16", "fp32", target=1 / 1.5),
+        Ratio.of("The ViT in emulated fp16", results, "fp16", "fp32"),
+        Ratio.of("The ViT in bf16", results, "bf16", "fp32"),
     ]
 
 

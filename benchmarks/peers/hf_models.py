@@ -1,15 +1,6 @@
-"""Models of transformers in a user's own loop, on 8 sequences of 128 tokens.
+"""Models of transformers in a user's own loop, on 8 sequences of 128 tokens."""
 
-Run as a script with a precision and a file, it writes the time and the memory of the Llama's step to that file. It
-takes only `quantize` from Lockstep, so it runs with any release.
-"""
-
-import json
-import re
-import sys
-import timeit
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +9,6 @@ import transformers
 from lockstep import quantize
 
 FP32 = "fp32"
-STEPS = 5
 
 
 def llama(precision: str) -> Callable[[], None]:
@@ -58,21 +48,3 @@ def _stepper(model: Any) -> Callable[[], None]:
         model(input_ids=tokens, labels=tokens).loss.backward()
 
     return step
-
-
-def _resident_bytes(field: str) -> int:
-    """From Linux's own count. The peak of `getrusage` would include that of the process which started this one."""
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
-
-
-def _measure(precision: str, file: str) -> None:
-    step = llama(precision)
-    before = _resident_bytes("VmRSS")
-    step()
-    seconds = timeit.timeit(step, "gc.enable()", number=STEPS) / STEPS
-    Path(file).write_text(json.dumps({"seconds": seconds, "bytes": _resident_bytes("VmHWM") - before}))
-
-
-if __name__ == "__main__":
-    _measure(*sys.argv[1:])
