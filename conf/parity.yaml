@@ -4,11 +4,11 @@ defaults:
   - override hydra/sweeper: basic
 
 parity:
-  steps: 5 # that are compared
-  tolerance: null # of every relative error; null follows from the precision
-  output_tolerance: null # of the loss, the layers' outputs and the buffers alone
-  gradient_tolerance: null # of the gradients alone
-  update_tolerance: null # of the updates alone
+  steps: 5 # how many steps are compared
+  tolerance: null # the largest relative error allowed in any tensor; null follows from the precision
+  output_tolerance: null # the tolerance of the loss, the layers' outputs and the buffers alone
+  gradient_tolerance: null # the tolerance of the gradients alone
+  update_tolerance: null # the tolerance of the updates alone
 
 hydra:
   help:

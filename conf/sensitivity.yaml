@@ -4,8 +4,8 @@ defaults:
   - override hydra/sweeper: basic
 
 sensitivity:
-  share: 0.6 # of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision
-  batches: 8 # on which each matmul is tried, spread over one training in fp32
+  share: 0.6 # the share of the FLOPs of weight matmuls and convolutions that the plan keeps in the low precision
+  batches: 8 # how many batches each matmul is tried on, spread over one training in fp32
   groups: 24 # a model with more layers than this is measured in so many groups of layers
 
 hydra:

@@ -18,7 +18,7 @@ defaults:
   - experiment: null
   - optional tuned: ${experiment}_${precision} # so that an experiment runs in any precision
 
-seed: 0 # initial weights, sample order, augmentation and dropout
+seed: 0 # seeds the initial weights, sample order, augmentation and dropout
 output_dir: ${new_folder:outputs} # the run folder, which a requeued SLURM job finds again; in a sweep, the parent of 0/, 1/, ...
 allow_changed_code: false # true goes on with a run, a sweep or a verdict although its code has been edited
 metric: auto # accuracy, loss, auc, f1 or custom, to choose the best weights and rank jobs; auto is custom_metric, else accuracy, else loss
@@ -34,9 +34,9 @@ optimizer:
   groups: null # a list of {match, lr_scale, weight_decay}, by the names of layers and parameters; the last match wins
 
 data:
-  root: null # downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
+  root: null # the folder for downloads and caches; null is $LOCKSTEP_DATA, or else ~/.cache/lockstep
   download: true # false forbids fetching
-  seed: 0 # generated data, splits and folds
+  seed: 0 # seeds generated data, splits and folds
   val_fraction: 0.0 # the share of the training data that is held out for validation
   duplicates: auto # auto scores no sample that a model has trained on, nor a copy of one; ignore looks for none
   crop: 0 # pad images with this many black pixels and crop them back at random
@@ -56,11 +56,11 @@ objective: # further keys, added with +objective.KEY=VALUE, are its arguments
 custom_metric: # further keys, added with +custom_metric.KEY=VALUE, are its arguments
   _target_: null # a function of (answers, targets) for a whole split, or one of sklearn.metrics
   file: null # the path of its module, where its name does not find it
-  better: null # higher or lower
+  better: null # whether higher or lower is better
 
 schedule: # with schedule=custom, further keys, added with +schedule.KEY=VALUE, are the scheduler's arguments
   name: constant # constant; cosine, linear or trapezoid, which end at zero; or custom
-  _target_: null # for custom: a torch scheduler, or a function of the optimizer that gives one
+  _target_: null # a torch scheduler for schedule=custom, or a function of the optimizer that gives one
   file: null # the path of its module, where its name does not find it
   every: auto # step or epoch, after which it is stepped; auto is step if the name of an argument counts steps
   cooldown: null # the last share of the run, over which a trapezoid falls; null is 0.2
@@ -77,16 +77,16 @@ train:
   accumulate: 1 # micro-batches per update, on each rank or replica
   clip_norm: null # clip the norm of all gradients together to this
   label_smoothing: 0.0 # the share of each label that is spread over all classes
-  class_weights: null # in the training loss: balanced, or a list with a weight for each class
+  class_weights: null # the classes' weights in the training loss: balanced, or a list with one for each class
   ema: null # decay of a moving average of the weights, which is then what is scored and saved
   min_accuracy: null # the run fails if its final test accuracy, from 0 to 1, is lower
   eval_batch_size: 1000 # samples per forward pass in evaluation; where that could change the score, it is the size of a training pass
-  eval_every: auto # steps; null is whole epochs of at least 500 steps, and auto is that or, in a short run, more often
-  checkpoint_every: 1000 # steps
+  eval_every: auto # steps between evaluations; null is whole epochs of at least 500 steps, and auto is that or, in a short run, more often
+  checkpoint_every: 1000 # steps between checkpoints
   checkpoint_minutes: 10.0 # also save when this long has passed since the last checkpoint; null is off
-  log_every: auto # steps; auto is 100, or fewer where that would log under 30 points
-  compile: auto # auto, true or false
-  deterministic: false # on a GPU, trade speed for the same bits in every run; a CPU gives them anyway
+  log_every: auto # steps between logged points; auto is 100, or fewer where that would log under 30 points
+  compile: auto # whether to use torch.compile: auto, true or false
+  deterministic: false # true trades speed for the same bits in every run on a GPU; a CPU gives them anyway
   sync_batchnorm: auto # BatchNorm normalises over the samples of all ranks; false is over each rank's own
   split_loss: auto # true trains on micro-batches and ranks even if the loss does not add up from them; auto stops then
   allow_side_effects: false # true accepts an objective that changes a variable, such as a count on which no result depends
@@ -95,11 +95,11 @@ train:
 
 ensemble:
   size: 1 # models trained at once
-  sampling: shuffle # shared, shuffle, bootstrap or kfold
+  sampling: shuffle # how the members get their samples: shared, shuffle, bootstrap or kfold
   member: null # train only this member, alone
 
 layout:
-  replicas: 1 # over all ranks; those of one rank are vectorised
+  replicas: 1 # the number of replicas over all ranks; those of one rank are vectorised
   inputs:
     kind: none # which replicas see the same samples: all, consecutive, orthogonal or none
     size: null # replicas in each such group, for consecutive and orthogonal
@@ -110,7 +110,7 @@ layout:
   read_back: group # weights are saved one per group; replica also saves every replica's copy
 
 script: # further keys, added with +script.NAME=VALUE, fill {NAME} in the command
-  command: null # your own, in place of the model, the data and the optimizer; the words after -- set it
+  command: null # a command of yours, in place of the model, the data and the optimizer; the words after -- set it
   score: null # the score is the number that follows the last occurrence of this text in the script's output
   higher_is_better: false # true for a score such as an accuracy
   parallel: auto # how many scripts may run at a time; auto is one, unless the command has {output_dir}

@@ -1,14 +1,14 @@
-"""python -m experiments.diff: are two scripts the same training, and where do they first differ?
+"""lockstep diff: are two scripts the same training, and where do they first differ?
 
-Usage: python -m experiments.diff BASELINE CANDIDATE [steps=5] [output_dir=DIR] [dropout=false] [megabytes=100]
+Usage: lockstep diff BASELINE CANDIDATE [steps=5] [output_dir=DIR] [dropout=false] [megabytes=100]
 
 Each side is a command in quotes, such as "python train.py --compile", or a folder that `lockstep record` wrote.
 It exits 0 if the two are the same training, 1 if they differ, and 2 if they cannot be run or compared.
 
-  steps       how many optimizer steps to compare; with a record, by default as many as that has
-  output_dir  where diff.json, report.html and the scripts' output go; by default a new folder in outputs/
-  dropout     false switches dropout off on both sides, for two scripts that draw different masks
-  megabytes   how much of a script's weights and gradients is kept; of a larger model, a sample is
+  steps=5         how many optimizer steps to compare; with a record, by default as many as that has
+  output_dir=DIR  where diff.json, report.html and the scripts' output go; by default a new folder in outputs/
+  dropout=true    false switches dropout off on both sides, for two scripts that draw different masks
+  megabytes=100   how much of a script's weights and gradients is kept; of a larger model, a sample is
 """
 
 import os

@@ -1,6 +1,6 @@
-"""python -m experiments.doctor: list what this machine can run, and what to do about the rest.
+"""lockstep doctor: list what this machine can run, and what to do about the rest.
 
-Usage: python -m experiments.doctor [data.root=DIR]
+Usage: lockstep doctor [data.root=DIR]
 
 It lists devices, back ends, extras and data sets. It downloads nothing, and changes only the native kernel's cache.
 """

@@ -1,18 +1,19 @@
-"""python -m experiments.evaluate: score a trained model, in its own precision or in another.
+"""lockstep evaluate: score a trained model, in its own precision or in another.
 
-Usage: python -m experiments.evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
+Usage: lockstep evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
-  weights=model        or best: those that did best on the validation split
+  weights=model        model is the run's result, and best the weights that did best on the validation split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
   allow_changed_code=false   true uses that code although it has been edited since the training
   overwrite=false      true lets output replace a file that this command did not write
-  precision, data, accelerator, their keys, metric and train.eval_batch_size replace the run's own
   -m                   score every combination of values that commas divide, and print a table
 
-Example: python -m experiments.evaluate run=outputs/vit precision=mxfp4
-         python -m experiments.evaluate -m run=outputs/vit precision=fp32,fp8,mxfp4
+The groups precision, data and accelerator, their keys, metric and train.eval_batch_size replace the run's own.
+
+Example: lockstep evaluate run=outputs/vit precision=mxfp4
+         lockstep evaluate -m run=outputs/vit precision=fp32,fp8,mxfp4
 """
 
 import copy

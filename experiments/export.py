@@ -1,17 +1,17 @@
-"""python -m experiments.export: write a trained model as a file that runs without this project.
+"""lockstep export: write a trained model as a file that runs without this project.
 
-Usage: python -m experiments.export run=DIR output=FILE.{pt2,onnx} [KEY=VALUE ...]
+Usage: lockstep export run=DIR output=FILE.{pt2,onnx} [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   output=FILE          .pt2 for torch.export, or .onnx; FILE.json gets the classes and a table's preprocessing
-  output=FOLDER        for model=hf, a new folder that transformers' from_pretrained loads
+  output=FOLDER        a new folder that transformers' from_pretrained loads, for model=hf
   member=K             export only this member of an ensemble
-  weights=model        or best: those that did best on the validation split
+  weights=model        model is the run's result, and best the weights that did best on the validation split
   allow_custom=false   true lets a run import the code that its config names
   allow_changed_code=false   true uses that code although it has been edited since the training
   overwrite=false      true lets output replace a file that this command did not write
 
-Example: python -m experiments.export run=outputs/vit output=vit.onnx
+Example: lockstep export run=outputs/vit output=vit.onnx
 """
 
 from importlib.util import find_spec

@@ -1,25 +1,25 @@
-"""python -m experiments.predict: apply a trained model to new inputs.
+"""lockstep predict: apply a trained model to new inputs.
 
-Usage: python -m experiments.predict run=DIR input=PATH output=FILE.csv [KEY=VALUE ...]
-       python -m experiments.predict run=DIR prompt=TEXT [KEY=VALUE ...]
+Usage: lockstep predict run=DIR input=PATH output=FILE.csv [KEY=VALUE ...]
+       lockstep predict run=DIR prompt=TEXT [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
   input=PATH           an image, a folder of images, a table, a text, a .npy array or, for several, a .npz file
-  output=FILE.csv      gets a row for each input: its prediction, the probabilities and an ensemble's disagreement
+  output=FILE.csv      a row for each input: its prediction, the probabilities and an ensemble's disagreement
   member=K             use only this member of an ensemble
-  weights=model        or best: those that did best on the validation split
+  weights=model        model is the run's result, and best the weights that did best on the validation split
   allow_custom=false   true lets a run import the code that its config names
   allow_changed_code=false   true uses that code although it has been edited since the training
   overwrite=false      true lets output replace a file that this command did not write
 
 A language model continues a prompt, or each line of input=FILE.txt:
 
-  prompt=TEXT          is printed with its continuation
-  tokens=200           how many to add, up to 100,000
+  prompt=TEXT          a text, which is printed with its continuation
+  tokens=200           how many tokens to add, up to 100,000
   temperature=0.8      divides the logits; 0 takes the likeliest token
-  seed=0               of the draws
+  seed=0               the seed of the draws
 
-Example: python -m experiments.predict run=outputs/photos input=new_photos output=predictions.csv
+Example: lockstep predict run=outputs/photos input=new_photos output=predictions.csv
 """
 
 import csv

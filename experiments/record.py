@@ -1,11 +1,11 @@
-"""python -m experiments.record: keep a script's first steps, as a side for `lockstep diff`.
+"""lockstep record: keep a script's first steps, as a side for `lockstep diff`.
 
-Usage: python -m experiments.record [output_dir=DIR] [steps=5] [dropout=false] [megabytes=100] -- COMMAND
+Usage: lockstep record [output_dir=DIR] [steps=5] [dropout=false] [megabytes=100] -- COMMAND
 
-  output_dir  the record's folder; by default a new one in outputs/. An earlier record there is replaced
-  steps       how many optimizer steps to keep
-  dropout     false switches dropout off, here and in any script that is compared with the record
-  megabytes   how much of the weights and gradients is kept; of a larger model, a sample is
+  output_dir=DIR  the record's folder; by default a new one in outputs/. An earlier record there is replaced
+  steps=5         how many optimizer steps to keep
+  dropout=true    false switches dropout off, here and in any script that is compared with the record
+  megabytes=100   how much of the weights and gradients is kept; of a larger model, a sample is
 """
 
 import os

@@ -1,6 +1,6 @@
-"""python -m experiments.report: show how a run or a sweep stands, and write its report.html.
+"""lockstep report: show how a run or a sweep stands, and write its report.html.
 
-Usage: python -m experiments.report run=DIR
+Usage: lockstep report run=DIR
 
 DIR is the folder of a run, a sweep, a verdict, one of their jobs, a parity check or a sensitivity analysis.
 """

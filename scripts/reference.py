@@ -1,49 +1,91 @@
-"""Writes docs/reference.md from the comments in conf/. Run it from the root of the checkout: make docs."""
+"""Writes docs/reference.md from conf/ and the commands' help. Run it from the root of the checkout: make docs."""
 
+import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lockstep.experiments.config.composition import CONF, GROUPS, choices
 
+_CONFIGURED = ("parity", "verdict", "sensitivity")  # commands that add keys to those of `train`
+_OTHERS = ("diff", "record", "evaluate", "predict", "export", "report", "doctor")  # whose help is their docstring
 _KEY = re.compile(r"(?P<indent> *)(?P<key>\w+):(?: (?P<value>[^#].*?))?(?: # (?P<meaning>.*))?")
 _INTRODUCTION = """# Config reference
 
-Every key, with its general default, which a [recipe](configuration.md#recipes) may replace. A key exists only with the
-choices that use it, so that none is accepted and then ignored. `make docs` writes this page from `conf/`, and a test
-holds both to the schema.
+This page has every command and every key, with its general default, which a [recipe](configuration.md#recipes) may
+replace. A key exists only with the choices that use it, so that none is accepted and then ignored. A word in capitals
+stands for a value that you give. `make docs` writes this page from `conf/` and the commands' help, and a test holds it
+to the schema.
 """
 
 
 def reference() -> str:
-    parts = [_INTRODUCTION, "## Always\n", *_section(CONF / "train.yaml", "")]
-    parts += ["## The parity command\n", *_section(CONF / "parity.yaml", "")]
-    parts += ["## The verdict command\n", *_section(CONF / "verdict.yaml", "")]
-    parts += ["## The sensitivity command\n", *_section(CONF / "sensitivity.yaml", "")]
+    parts = [_INTRODUCTION, "## The train command\n", _key_table(CONF / "train.yaml")]
+    for command in _CONFIGURED:
+        parts += [f"## The {command} command\n", "It also has the keys of `train`.\n"]
+        parts.append(_key_table(CONF / f"{command}.yaml"))
+    for command in _OTHERS:
+        parts += [f"## The {command} command\n", *_help(command)]
     for group in GROUPS:
-        parts.append(f"## `{group}`\n")
-        for choice in choices(group):
-            parts += [f"### `{choice}`\n", *_section(CONF / group / f"{choice}.yaml", group)]
+        parts += [f"## `{group}`\n", *_group(group)]
     return "\n".join(parts)
 
 
-def _section(file: Path, group: str) -> Iterator[str]:
+def _help(command: str) -> Iterator[str]:
+    """A docstring's paragraphs are its summary, its usage, indented arguments, prose and examples."""
+    text = ast.get_docstring(ast.parse((CONF.parent / "experiments" / f"{command}.py").read_text())) or ""
+    summary, *paragraphs = text.split("\n\n")
+    yield _sentence(summary.partition(": ")[2]) + "\n"
+    for paragraph in paragraphs:
+        if paragraph.startswith(("Usage:", "Example:")):
+            title, _, commands = paragraph.partition(":")
+            yield f"{title}:\n\n" + "".join(f"    {line.strip()}\n" for line in commands.splitlines())
+        elif paragraph.startswith(" "):
+            arguments = re.findall(r"^  (\S+) +(.*(?:\n {4,}.*)*)", paragraph, re.MULTILINE)
+            yield _table(("Argument", "Meaning"), ((f"`{word}`", _text(meaning)) for word, meaning in arguments))
+        else:
+            yield paragraph + "\n"
+
+
+def _group(group: str) -> Iterator[str]:
+    files = {choice: CONF / group / f"{choice}.yaml" for choice in choices(group)}
+    yield _table(("Choice", "Meaning"), ((f"`{group}={name}`", _described(file)) for name, file in files.items()))
+    for choice, file in files.items():
+        if table := _key_table(file, group):
+            yield from (f"### `{choice}`\n", table)
+
+
+def _described(file: Path) -> str:
     text = file.read_text()
-    notes = [line[2:] for line in text.splitlines() if line.startswith("# ") and "@package" not in line]
-    keys = list(_keys(text, [] if "@package _global_" in text or not group else [group]))
-    notes = [f"{meaning[0].upper()}{meaning[1:]}." for key, _, meaning in keys if _is_label(key, file)] + notes
-    if base := re.search(r"^defaults:\n  - (\w+)$", text, re.MULTILINE):
+    notes = [_sentence(meaning) for key, _, meaning in _keys(text, []) if _is_label(key, file)]
+    notes += [line[2:] for line in text.splitlines() if line.startswith("# ") and "@package" not in line]
+    if notes and (base := re.search(r"^defaults:\n  - (\w+)$", text, re.MULTILINE)):
         notes.append(f"It has the keys of `{base[1]}`.")
-    if notes and file.stem != "train":
-        yield " ".join(notes) + "\n"
-    rows = [f"| `{key}` | `{value}` | {meaning} |\n" for key, value, meaning in keys if not _is_label(key, file)]
-    if rows:
-        yield "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
+    return _text(" ".join(notes))
+
+
+def _key_table(file: Path, group: str = "") -> str:
+    text = file.read_text()
+    keys = _keys(text, [] if "@package _global_" in text or not group else [group])
+    rows = [(f"`{key}`", f"`{value}`", _text(meaning)) for key, value, meaning in keys if not _is_label(key, file)]
+    return _table(("Key", "Default", "Meaning"), rows) if rows else ""
+
+
+def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ("---",) * len(header), *rows))
+
+
+def _text(comment: str) -> str:
+    return " ".join(comment.split()).replace("|", "\\|").replace("<", "\\<")
+
+
+def _sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}{'' if phrase.endswith(('.', '?')) else '.'}"
 
 
 def _is_label(key: str, file: Path) -> bool:
     """A `name` only repeats the choice, unless the user is meant to set it."""
-    return key.endswith(".name") and file.stem not in ("train", "timm", "hf")
+    return key.rpartition(".")[2] == "name" and file.stem not in ("train", "timm", "hf")
 
 
 def _keys(text: str, package: list[str]) -> Iterator[tuple[str, str, str]]:
@@ -53,7 +95,7 @@ def _keys(text: str, package: list[str]) -> Iterator[tuple[str, str, str]]:
         path[len(match["indent"]) // 2 :] = [match["key"]]
         if match["value"] and match["meaning"]:
             value = "outputs/<time>_<unique>" if match["key"] == "output_dir" else match["value"]
-            yield ".".join(package + path), value, match["meaning"].replace("|", "\\|").replace("<", "\\<")
+            yield ".".join(package + path), value, match["meaning"]
 
 
 if __name__ == "__main__":

@@ -114,6 +114,24 @@ def test_the_python_reference_is_current_and_whole():
     assert {".".join(file.parent.relative_to(ROOT).parts) for file in packages} == set(MODULES)
 
 
+@pytest.mark.parametrize("page", ["reference.md", "python.md"])
+def test_a_generated_page_has_no_empty_heading_and_no_fragment(page):
+    text = (ROOT / "docs" / page).read_text()
+    assert re.findall(r"^(#+ .*)\n+(?=#|\Z)", text, re.MULTILINE) == []
+    entries = re.findall(r"^\| (`.*`|\[`.*\)) \| (.*) \|$", text, re.MULTILINE)
+    entries += re.findall(r"^- (`\S+`): (.*)", text, re.MULTILINE)
+    assert len(entries) > 100
+    # A fragment makes sense only after its key, as "of a token" or "blocks" do.
+    fragment = re.compile(r"\S*$|(of|for|from|in|on|that|and|or|is|per|after|as in)\b", re.IGNORECASE)
+    assert [f"{key}: {meaning}" for key, meaning in entries if fragment.match(meaning)] == []
+
+
+def test_the_reference_has_every_command():
+    reference = (ROOT / "docs/reference.md").read_text()
+    commands = {file.stem for file in ROOT.glob("experiments/*.py") if '== "__main__"' in file.read_text()}
+    assert set(re.findall(r"^## The (\w+) command", reference, re.MULTILINE)) == commands
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text().partition("## Manual")[2]
     assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)})" not in readme] == []

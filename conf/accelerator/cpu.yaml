@@ -1,1 +1,1 @@
-name: cpu
+name: cpu # the CPU, even if there is a GPU

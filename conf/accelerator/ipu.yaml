@@ -1,3 +1,3 @@
-name: ipu # Graphcore's, through PopTorch; layout.replicas is the number of IPUs
+name: ipu # Graphcore's IPUs, through PopTorch; layout.replicas is their number
 python: null # the interpreter that has PopTorch
 simulator: false # run on PopTorch's model of an IPU, on the CPU

@@ -1,1 +1,1 @@
-name: cifar10
+name: cifar10 # colour images of 32x32 pixels, in 10 classes

@@ -1,1 +1,1 @@
-name: cifar100
+name: cifar100 # colour images of 32x32 pixels, in 100 classes

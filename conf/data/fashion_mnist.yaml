@@ -1,1 +1,1 @@
-name: fashion_mnist
+name: fashion_mnist # grey images of clothes, in MNIST's size

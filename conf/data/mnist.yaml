@@ -1,1 +1,1 @@
-name: mnist
+name: mnist # handwritten digits of 28x28 pixels

@@ -1,5 +1,6 @@
 # @package _global_
 # The CNN on CIFAR-10, with Muon, for two CPU cores that multiply bf16. After airbench, and tuned on a tenth of the training images.
+# It is scored only at the end.
 defaults:
   - override /model: cnn
   - override /precision: bf16
@@ -14,4 +15,4 @@ data:
 train:
   epochs: 12
   batch_size: 400
-  eval_every: 2000 # only at the end
+  eval_every: 2000

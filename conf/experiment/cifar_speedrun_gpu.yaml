@@ -1,5 +1,5 @@
 # @package _global_
-# The CNN in the size of airbench94. It has not run on a GPU, and its length and rates are not tuned.
+# The CNN in the size of airbench94. Its length and rates are not tuned.
 defaults:
   - override /model: cnn
   - override /precision: bf16

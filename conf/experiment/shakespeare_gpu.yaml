@@ -1,5 +1,5 @@
 # @package _global_
-# `shakespeare` in the size of nanoGPT's recipe for an A100. It has not run on a GPU, and its length and rates are
+# `shakespeare` in the size of nanoGPT's recipe for an A100. Its length and rates are
 # not tuned.
 defaults:
   - override /model: gpt

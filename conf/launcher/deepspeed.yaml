@@ -1,4 +1,4 @@
 defaults:
   - torchrun
 
-name: deepspeed # the same, started by DeepSpeed
+name: deepspeed # several ranks on this machine, started by DeepSpeed

@@ -1,2 +1,2 @@
-name: local # in this process; a sweep's jobs one after another
-timeout: 600 # under your own torchrun, deepspeed or srun: seconds for which a rank may be frozen in training
+name: local # the job runs in this process, and a sweep's jobs one after another
+timeout: 600 # seconds for which a rank may be frozen in training, under your own torchrun, deepspeed or srun

@@ -4,6 +4,6 @@ defaults:
   - override /optimizer: lamb
 
 model:
-  name: lenet
-  channels: [20, 50] # of the two 5x5 convolutions
+  name: lenet # two convolutions and two linear layers
+  channels: [20, 50] # the channels of the two 5x5 convolutions
   hidden: 500 # the width of the hidden linear layer

@@ -1,5 +1,5 @@
-name: mlp
+name: mlp # a multi-layer perceptron
 hidden: [32] # the width of each hidden layer
 activation: relu # relu, gelu, gelu_tanh, silu or tanh
-batch_norm: false # after each hidden layer's matmul
-dropout: 0.0 # after each activation
+batch_norm: false # true puts BatchNorm after each hidden layer's matmul
+dropout: 0.0 # the dropout rate after each activation

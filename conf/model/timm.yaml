@@ -1,4 +1,5 @@
 # @package _global_
+# A model from timm's zoo.
 # Further keys, added with +model.KEY=VALUE, go to timm.create_model.
 defaults:
   - override /data: cifar10

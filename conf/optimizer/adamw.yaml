@@ -1,5 +1,5 @@
 defaults:
   - adam
 
-name: adamw
+name: adamw # Adam with decoupled weight decay
 weight_decay: 0.01 # decoupled: each step takes lr * weight_decay of the weight

@@ -1,4 +1,4 @@
 defaults:
   - fp32
 
-name: bf16 # autocast
+name: bf16 # torch's autocast to bf16

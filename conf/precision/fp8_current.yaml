@@ -8,8 +8,8 @@ include: null # patterns for the layers to convert; null is all but routers, ada
 exclude: [] # patterns for those to leave alone
 convolutions: auto # true, false or auto, which converts them unless they hold a small share of the FLOPs
 attention: false # true quantises the two matmuls of scaled_dot_product_attention too, which are always emulated
-grouped_kernel: false # true sends experts in fp8_rowwise through an H100's grouped matmul, which has never run on one
+grouped_kernel: false # true sends experts in fp8_rowwise through an H100's grouped matmul
 linear_only: false # true converts only calls of a plain nn.Linear, as the runs of format 1 go on doing
 named_only: false # true leaves out a matrix that its own module's forward does not name beside a matmul, as the runs of format 2 do
 rules: [] # each {layers, precision, passes, from_step} gives some matmuls another precision; the last match wins
-stochastic_rounding: false # of the gradients; four bits turn it on
+stochastic_rounding: false # true rounds the gradients stochastically; four bits turn it on

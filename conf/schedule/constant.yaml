@@ -1,2 +1,2 @@
-name: constant
+name: constant # the rate stays at optimizer.lr
 cooldown: null

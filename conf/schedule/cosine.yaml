@@ -1,2 +1,2 @@
-name: cosine
+name: cosine # the rate falls to zero along half a cosine
 cooldown: null

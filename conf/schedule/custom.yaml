@@ -1,2 +1,2 @@
-name: custom
+name: custom # the torch scheduler that schedule._target_ names
 cooldown: null

@@ -1,2 +1,2 @@
-name: linear
+name: linear # the rate falls to zero along a straight line
 cooldown: null

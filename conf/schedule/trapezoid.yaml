@@ -1,1 +1,1 @@
-name: trapezoid
+name: trapezoid # the rate stays level, and falls to zero over schedule.cooldown

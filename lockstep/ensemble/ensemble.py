@@ -50,13 +50,14 @@ class Ensemble:
     would be slower.
 
     Args:
-        make_model: Builds a new model, on the device where it is to train.
-        loss: From a model and a batch to a tensor of one number.
-        make_optimizer: From a model and the number `k` of its member to any torch optimizer. It is called more than
-            once for a member. A rate that you or a scheduler set in the latest optimizer holds from the next step on.
-        seeds: One for each member. Member `k` is `torch.manual_seed(seeds[k]); make_model()`.
+        make_model: A function that builds a new model, on the device where it is to train.
+        loss: A function from a model and a batch to a tensor of one number.
+        make_optimizer: A function from a model and its member's number `k` to any torch optimizer. It is called more
+            than once for a member. A rate that you or a scheduler set in the latest optimizer holds from the next
+            step on.
+        seeds: A seed for each member. Member `k` is `torch.manual_seed(seeds[k]); make_model()`.
         precision: A name of the `precision` group, such as "bf16" or "fp8".
-        schedule: From the number of steps taken to a factor for every learning rate, as for `LambdaLR`.
+        schedule: A function from the number of steps taken to a factor for every learning rate, as for `LambdaLR`.
         clip_norm: The largest norm of one member's gradients, as for `clip_grad_norm_`.
         compile: Whether to compile the vmapped step, for batches that are shaped like the first.
         allow_side_effects: Whether to go on although the loss changes a value outside the model, such as a counter.
@@ -165,8 +166,8 @@ class Ensemble:
         It changes nothing of the training. A diverged member has its weights from before it diverged.
 
         Args:
-            function: From a model and a batch to a tensor or a number, or to tuples, lists and dicts of them. One call
-                may serve many members, so return what you need and keep nothing.
+            function: It maps a model and a batch to a tensor or a number, or to tuples, lists and dicts of them.
+                One call may serve many members, so return what you need and keep nothing.
             batch: Whatever the function takes. All members get the same.
 
         Returns:

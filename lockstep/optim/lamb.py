@@ -25,8 +25,8 @@ class Lamb(torch.optim.Optimizer):
         params: The parameters or parameter groups.
         lr: The learning rate: the share of its norm by which a tensor moves in a step.
         betas: The decays of the gradient's mean and of its mean square.
-        eps: Is added to the root of the mean square.
-        weight_decay: Times the weight, is added to the update before the update's norm is taken.
+        eps: What is added to the root of the mean square.
+        weight_decay: The share of the weight that is added to the update before the update's norm is taken.
         bias_correction: Correct both moments as Adam does.
         max_weight_norm: The cap on the weight's norm in the trust ratio, or None for no cap.
         pin_ratio: Step as if the trust ratio were 1. To exclude biases and norms from LAMB's adaptation, give them

@@ -41,7 +41,7 @@ class Muon(torch.optim.Optimizer):
         embedding_lr: AdamW's rate for the embeddings that are not tied to the head. None is `adamw_lr`.
         adamw_weight_decay: AdamW's weight decay.
         betas: AdamW's decays of the gradient's mean and of its mean square.
-        eps: Is added to the root of AdamW's mean square.
+        eps: What is added to the root of AdamW's mean square.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))

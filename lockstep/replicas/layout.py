@@ -45,7 +45,7 @@ class Layout:
     """How one model is replicated: which replicas share data, and which share each weight. It prints as a table.
 
     Args:
-        replicas: How many there are, over all ranks of `torch.distributed`. Each rank vmaps an equal number.
+        replicas: The number of replicas over all ranks of `torch.distributed`. Each rank vmaps an equal number.
         inputs: The replicas of a group see the same samples.
         weights: By parameter name, the groups that each share one shard. Such a parameter has the shards along its
             first axis, and `forward` sees one. All replicas share the other parameters.
@@ -53,7 +53,7 @@ class Layout:
             all replicas times `accumulate`, whatever the size of the group.
         accumulate: Micro-batches that a replica takes for an update.
         iterations: Updates in a call.
-        outputs: Of which micro-batches a replica gives its outputs: `all`, the `final` one, their `sum`, or for a
+        outputs: The micro-batches whose outputs a replica gives: `all`, the `final` one, their `sum`, or for a
             number N those of every Nth iteration.
         read_back: Whether weights are read back one per `group`, or for every `replica`.
 
