@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lockstep.replicas.layout import Group, Layout
     from lockstep.replicas.trainer import replicate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Ensemble", "Group", "Layout", "UserError", "compare", "quantize", "replicate", "sensitivity", "verdict"]
 
 _HOMES = {
