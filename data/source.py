@@ -1,7 +1,8 @@
 """Reading a user's DataLoader so that each batch follows from a seed and its position.
 
 Lockstep keeps the loader's dataset, batch sampler, workers and `collate_fn`, and joins them itself. Samples are
-collated last, so that a batch can be divided among ranks and micro-batches.
+collated last, so that a batch can be divided among ranks and micro-batches. A loader's own stored state
+would tie a run to its number of ranks and workers.
 """
 
 import copy

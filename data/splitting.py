@@ -139,7 +139,11 @@ class Lineage:
 
 @dataclass(frozen=True)
 class Holdout:
-    """The shares to take from the training samples, for the splits that the data does not bring."""
+    """The shares to take from the training samples, for the splits that the data does not bring.
+
+    A sample is known by a hash of its inputs. By that, copies stay in one split, and a run that starts from another's
+    weights keeps that one's training samples out of its test set.
+    """
 
     seed: int = 0
     val: float = 0.0  # of what the test split leaves

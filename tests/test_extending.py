@@ -1,4 +1,4 @@
-"""docs/architecture.md: its three files and commands, run from an empty folder, and the code that it points to."""
+"""docs/architecture.md: its files and commands, run from an empty folder, and the code that it points to."""
 
 import importlib
 import json

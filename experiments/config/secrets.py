@@ -1,4 +1,8 @@
-"""Keeping secrets out of a config. They can only stand in the arguments of a user's code, and in `launcher.setup`."""
+"""Keeping secrets out of a config. They can only stand in the arguments of a user's code, and in `launcher.setup`.
+
+A config holds a reference to a secret, whose value is looked up only where the user's code is called. So nothing that
+stores or sends a config has to remove anything.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""The type and the range of every config key. The defaults, and what each key means, are in conf/."""
+"""The type and the range of every config key. The defaults, and what each key means, are in conf/.
+
+It uses pydantic, since OmegaConf's structured configs have no ranges or literals, and are too slow for 10,000 jobs.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -148,7 +148,7 @@ def release_memory(parameters: int) -> None:
     """Free the spare models of the trials, whose hooks and `forward`s form reference cycles.
 
     On several ranks, that also ends `keep_freed_memory`. The buffers of the ranks' messages would otherwise
-    fragment the heap, until it is several times the size of the tensors.
+    fragment the heap, until it is several times the size of the tensors. What this costs in time is not measured.
     """
     if parameters < _LARGE:
         return

@@ -27,7 +27,7 @@ from lockstep.precision.library import health, quantize, unquantize
 from lockstep.precision.recipes import PASSES
 
 _NEGLIGIBLE = 1e-8  # of the mean square of all gradients: below it, a module's own is mostly fp32's rounding
-_TRUST = 0.75  # the power of a layer's leverage with which its damage is expected to grow
+_TRUST = 0.75  # the power of a layer's leverage with which its damage is expected to grow, as on SmolLM2-135M
 
 
 class Measurement(NamedTuple):

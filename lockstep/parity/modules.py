@@ -69,12 +69,12 @@ def compare(
         batches: A tuple, a list or a dict is unpacked if `forward` has arguments for its entries, and anything else
             is the one argument. Its tensors are moved to each module's device. Batches repeat if there are too few.
         steps: How many updates to compare.
-        loss: From a module's output to one number. By default, the entry named `loss`, or else a sum of all the
-            floats that it returns, with fixed random weights.
-        objective: From a module and a batch to the loss, in place of `loss`. It calls the module itself, and may also
-            give the pair of a sum and a count, or a dict with a `loss`.
-        loss_scale: Multiplies the candidate's loss for its backward pass.
-        optimizer: From a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
+        loss: A function from a module's output to one number. By default, the entry named `loss`, or else a sum of
+            all the floats that it returns, with fixed random weights.
+        objective: A function from a module and a batch to the loss, in place of `loss`. It calls the module itself,
+            and may also give the pair of a sum and a count, or a dict with a `loss`.
+        loss_scale: The factor on the candidate's loss in its backward pass.
+        optimizer: A function from a list of parameters to an optimizer. By default SGD at 0.001 with momentum 0.9.
         precision: The candidate's precision, named as in the config. It sets the tolerances. In 8 or 4 bits, a
             candidate that shows no rounding fails.
         tolerance: The largest relative error allowed in any tensor, in place of those tolerances.
@@ -82,7 +82,8 @@ def compare(
 
     Returns:
         A report, which prints as a table. `passed` says whether every tensor was within its tolerance, `first` is the
-        first one that was not, and `findings` has each tensor's error at its worst step.
+        first one that was not, and `findings` has each tensor's error at its worst step. A finding has the fields
+        `kind`, `name`, `check`, `step`, `largest`, `relative`, `db`, `tolerance` and `passed`.
 
     Example:
         >>> model = nn.Linear(4, 2)

@@ -86,12 +86,12 @@ def sensitivity(
 
     Args:
         model: Any module, not quantised, and not yet wrapped in DDP or FSDP2.
-        objective: From the model and a batch to the loss. It may also give the pair of a sum and a count, or a dict
-            with a `loss`.
-        batches: Their tensors are moved to the model's device. They are read one at a time, so a generator may train
-            the model between two of them.
-        precision: As for `quantize`.
-        share: Of the FLOPs of weight matmuls and convolutions, which the plan keeps in the low precision.
+        objective: A function from the model and a batch to the loss. It may also give the pair of a sum and a count,
+            or a dict with a `loss`.
+        batches: Any iterable. Their tensors are moved to the model's device. They are read one at a time, so a
+            generator may train the model between two of them.
+        precision: A name or a `Recipe`, as for `quantize`.
+        share: The share of the FLOPs of weight matmuls and convolutions that the plan keeps in the low precision.
         max_batches: How many of the batches are used.
         groups: A model with more layers than this is measured in so many groups of layers.
         **options: Further arguments for `quantize`, such as `exclude`. The plan's rules take the place of `rules`.

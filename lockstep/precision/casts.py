@@ -46,7 +46,8 @@ class Cast:
         stochastic: Whether to round stochastically, and not to the nearest even value.
         transform: An orthogonal map of the last axis, or a `RandomHadamard`, applied first. Both operands of a matmul
             need the same.
-        from_forward: In a backward matmul, whether to start from the input or weight as the forward matmul rounded it.
+        from_forward: Whether a backward matmul starts from the input or weight as the forward matmul rounded it.
+            Where a rule spares the forward matmul, it starts from the unrounded one.
 
     Example:
         >>> mxfp6 = Cast(Format(exponent_bits=3, mantissa_bits=2), block=(1, 32), scale="mx_ceil")
@@ -83,7 +84,7 @@ class Cast:
 
     @property
     def is_random(self) -> bool:
-        """Whether it needs a key."""
+        """Whether the cast draws random numbers, for its rounding or its rotation."""
         return self.stochastic or isinstance(self.transform, RandomHadamard)
 
 

@@ -17,8 +17,8 @@ class Format:
     """A signed floating-point format with subnormals and IEEE 754's exponent bias, or one of integers.
 
     Args:
-        exponent_bits: Up to 6. With none, the values are integers in two's complement.
-        mantissa_bits: From 0 to 10.
+        exponent_bits: A number up to 6. With none, the values are integers in two's complement.
+        mantissa_bits: A number from 0 to 10.
         largest: The largest finite value, if the format gives up its highest codes for infinity or NaN.
 
     Example:

@@ -50,7 +50,8 @@ def quantize(
 
     Parameters keep their identity, and `state_dict` its keys. Call it before DDP, FSDP2 or `torch.compile` wraps the
     model. Stochastic rounding takes its seed from the last `torch.manual_seed`, and draws from no generator. The step
-    count, that seed and the delayed scales are saved and loaded with the optimizer's `state_dict`.
+    count, that seed and the delayed scales are saved and loaded with the optimizer's `state_dict`, as the entry
+    `lockstep` of its first parameter group. For that, `quantize` wraps two methods of `torch.optim.Optimizer`.
 
     Args:
         model: Any module.
@@ -61,7 +62,7 @@ def quantize(
         convolutions: Whether to convert convolutions too, which are always emulated. "auto" does, unless they hold
             only a small share of the FLOPs.
         attention: Whether to quantise the two matmuls of `scaled_dot_product_attention` too, which are emulated.
-        grouped_kernel: Whether experts in "fp8_rowwise" go through an H100's grouped matmul. It has never run on one.
+        grouped_kernel: Whether experts in "fp8_rowwise" go through an H100's grouped matmul.
 
     Returns:
         The same model.
@@ -189,7 +190,7 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
     Args:
         model: A model that was quantised with the same arguments.
-        state: From `state_dict`.
+        state: What `state_dict` returned.
 
     Example:
         >>> model = quantize(nn.Linear(32, 32), "fp8")

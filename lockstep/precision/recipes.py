@@ -28,9 +28,9 @@ class Recipe:
     as it is.
 
     Args:
-        forward: For the input and the weight.
-        input_gradient: For the output's gradient and the weight.
-        weight_gradient: For the output's gradient and the input. Its inner dimension runs along the tokens.
+        forward: The casts of the input and the weight.
+        input_gradient: The casts of the output's gradient and the weight.
+        weight_gradient: The casts of the output's gradient and the input. Its inner dimension runs along the tokens.
 
     Example:
         >>> cast = Cast(Format(exponent_bits=3, mantissa_bits=2), block=(1, 32), scale="mx_ceil")
@@ -128,7 +128,10 @@ def _quartet2() -> Recipe:
 
 
 def _weight_only(weight: Cast) -> Recipe:
-    """Quantisation-aware training: the model with rounded weights, whose gradient passes straight through to them."""
+    """Quantisation-aware training: the model with rounded weights, whose gradient passes straight through to them.
+
+    Every weight gets its gradient, whereas torchao gives none to a group's largest if it rounds beyond the range.
+    """
     rounded = replace(UNQUANTIZED, from_forward=True)
     return Recipe((UNQUANTIZED, weight), (UNQUANTIZED, rounded), (UNQUANTIZED, UNQUANTIZED))
 

@@ -39,7 +39,10 @@ def _exact(amax: Tensor, format: Format) -> Scales:
 
 
 def _absmax(amax: Tensor, format: Format, full_range: bool = False) -> Scales:
-    """`_exact` in the order of operations that is usual for integers."""
+    """`_exact` in the order of operations that is usual for integers.
+
+    torchao's int8 rounds with the same floor but decodes without it, which shrinks the rows that reach it.
+    """
     target = (format.largest - format.lowest) / 2 if full_range else format.largest
     inverse = (amax / target).clamp(min=_FLOOR)
     return Scales(1 / inverse, inverse)
@@ -89,6 +92,8 @@ def ms_eden(blocks: Tensor, amax: Tensor, format: Format, run: int, noise: Tenso
     """Quartet II's. Rounding to nearest shrinks or stretches each rotated `run` of values, and the factors undo that.
 
     They are rounded stochastically, by a `noise` for each block, which costs far less variance than that of the values.
+    The authors' code takes the two inner products of the scaled blocks, and this takes them of the values.
+    Both keep a bias where one outlier outweighs its run: about 0.5% for gradients with log-normal tails.
     """
     target = format.largest / _EDEN_MARGIN
     tensor_scale = _tensor_scale(amax.amax(), _ROOMY_FACTOR * target)

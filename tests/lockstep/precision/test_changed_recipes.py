@@ -116,8 +116,8 @@ def test_a_rule_that_returns_another_shape_is_refused():
 @pytest.fixture
 def shown():
     """Writes the manual's file, and gives the overrides of its command."""
-    pattern = r"```python\n(# clipping\.py\n.*?)```\s*```bash.*?experiments\.train (.*?)\n```"
-    source, overrides = re.search(pattern, (ROOT / "docs/precision.md").read_text(), re.DOTALL).groups()
+    pattern = r"```python\n(# clipping\.py\n.*?)```\s*```bash.*?lockstep train (.*?)\n```"
+    source, overrides = re.search(pattern, (ROOT / "docs/architecture.md").read_text(), re.DOTALL).groups()
     Path("clipping.py").write_text(source)
     return overrides
 

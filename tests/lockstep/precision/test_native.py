@@ -1,4 +1,12 @@
-"""The native kernel against the torch code that defines it, on every path that this CPU has."""
+r"""The native kernel against the torch code that defines it, on every path that this CPU has.
+
+To run the C++ under the sanitisers, which takes several minutes:
+
+    XDG_CACHE_HOME=$(mktemp -d) CXX="g++ -g -fsanitize=address,undefined -fno-sanitize-recover=all" \
+        ASAN_OPTIONS=detect_leaks=0 \
+        LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+        pytest -s tests/lockstep/precision/test_native.py tests/lockstep/test_attention.py
+"""
 
 import copy
 import itertools
