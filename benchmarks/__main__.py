@@ -25,6 +25,7 @@ NAMES = (
     "gpt",
     "quantize",
     "experts",
+    "accumulators",
     "sensitivity",
     "recipes",
     "accuracy",
