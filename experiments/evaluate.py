@@ -3,7 +3,7 @@
 Usage: lockstep evaluate [-m] run=DIR [GROUP=CHOICE ...] [KEY=VALUE ...]
 
   run=DIR              a run folder, which is only read; one that has not finished gives its newest checkpoint
-  data.test_path=FILE  for a table, score the rows of this one in place of the test split
+  data.test_path=FILE  a new labelled table, which is scored in place of the test split
   weights=model        model is the run's result, and best the weights that did best on the validation split
   output=FILE.json     also write the scores there
   allow_custom=false   true lets a run import the code that its config names
