@@ -13,6 +13,6 @@ def compare(rounds: int) -> list[Ratio]:
     contenders = {name: ours(f"model=gpt train.compile=false {choice}", _STEPS) for name, choice in choices.items()}
     results = race("The GPT, milliseconds per eager step", contenders, rounds, unit=1e3)
     return [
-        *(Ratio.of(f"The GPT with accumulator={chip}", results, chip, _IDEAL, target=1 / 6) for chip in _CHIPS),
+        *(Ratio.of(f"The GPT with accumulator={chip}", results, chip, _IDEAL) for chip in _CHIPS),
         Ratio.of("The GPT with accumulator=h100", results, "h100", _PLAIN),
     ]

@@ -102,10 +102,18 @@ def test_a_custom_class_is_built_only_when_allowed(command):
         ("-m run=run precision=fp32,bf16 precision.margin=1", "no key precision.margin"),
         ("-m run=run precision.margin=interval(0,1)", "List the values"),
         ("--verbose run=run", "no option --verbose"),
-        ("run=run data=digits", "does not fit the model"),
+        ("run=run data=digits", "has other classes than the run"),
     ],
 )
 def test_mistakes(command, arguments, message):
     run(f"{MLP} train.max_steps=0")
     status, output = command(f"evaluate {arguments}")
     assert (status, message in output) == (2, True), output
+
+
+def test_weights_of_another_model_are_refused(command):
+    run(f"{MLP} train.max_steps=0")
+    run(f"{MLP} train.max_steps=0 model.hidden=[3]", "other")
+    Path("other/model.safetensors").replace("run/model.safetensors")
+    status, output = command("evaluate run=run")
+    assert (status, "does not fit the model" in output) == (2, True), output
