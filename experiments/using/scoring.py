@@ -55,23 +55,22 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
     return scores
 
 
-<<<<<<< HEAD
 def score_in_precision(folder: Path, precision: dict[str, Any], command: Config) -> dict[str, Any]:
     """Quietly, for a job of this command: its `test` scores in another precision, or else the `error`."""
     logging.disable(logging.INFO)
     try:
         given = {"run": folder, "allow_custom": True, "allow_changed_code": command.allow_changed_code}
         run = open_to_score(given, replaced=())
-        values = with_groups(run.frozen | {"precision": precision}, {}) | {
-            "accelerator": command.plain()["accelerator"]
-        }
+        values = with_groups(run.frozen | {"precision": precision}, {})
+        values["accelerator"] = command.plain()["accelerator"]
         with machine_errors():
             return {"test": score(with_keys(values, {}), run, as_trained=False)["test"]}
     except Exception as error:  # such as a model that fits only when it is sharded, which must not cost the verdict
         return {"error": describe(error)}
     finally:
         logging.disable(logging.NOTSET)
-=======
+
+
 def _data(config: Config, run: StoredRun) -> DataSet:
     """The data to score on, which must be new to the run, and prepared as its own was."""
     vocabulary = run.data_info["vocabulary"] and Vocabulary(**run.data_info["vocabulary"])
@@ -97,7 +96,6 @@ def _data(config: Config, run: StoredRun) -> DataSet:
             "To apply the model to new data, use lockstep predict."
         )
     return data
->>>>>>> main
 
 
 def _trained_scales(run: StoredRun, weights: StoredWeights, training: Training) -> Tensor | None:

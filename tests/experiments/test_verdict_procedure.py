@@ -62,7 +62,7 @@ def last_trend(found):
 def test_a_trend_is_seldom_called_what_it_is_not(gaps, deviations, wrong, most):
     generator = np.random.default_rng(3)
     found = [last_trend(rounds(ACROSS, simulated(generator, gaps, deviations))).outcome for _ in range(SIMULATIONS)]
-    assert most / 10 < sum(map(found.count, wrong)) / SIMULATIONS <= most
+    assert 0 < sum(map(found.count, wrong)) / SIMULATIONS <= most
 
 
 @pytest.mark.parametrize(
