@@ -7,13 +7,15 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep.core.errors import UserError, nearest, some
 from lockstep.core.hub import import_transformers, loading
 from lockstep.tasks.language import with_auxiliary_loss
 
 log = logging.getLogger("lockstep.build")
+
+_may_be_packed = True  # the pass that is running
 
 
 def load_config(name: str, changes: dict[str, Any]) -> Any:
@@ -57,7 +59,41 @@ def from_transformers(
             model = auto.from_config(config, **options)
     if aux_loss and not labels and getattr(config.get_text_config(), "output_router_logits", False):
         model.register_forward_hook(_add_router_loss)
+    _skip_search_for_packing(model)
     return model
+
+
+def _skip_search_for_packing(model: nn.Module) -> None:
+    """Without a cache, transformers searches the positions for packed sequences, also those that it has just counted.
+
+    That waits for the device in every pass. Compiled, it assumes packing, and its dense mask rules out flash attention.
+    It has no switch for this, so its search stands back while this model runs without given positions.
+    """
+    _make_search_optional()
+    model.register_forward_pre_hook(_note_positions, with_kwargs=True)
+    model.register_forward_hook(_forget_positions, always_call=True)
+
+
+@cache
+def _make_search_optional() -> None:
+    from transformers import masking_utils
+
+    search = masking_utils.find_packed_sequence_indices
+
+    def search_if_given(position_ids: Tensor) -> Tensor | None:
+        return search(position_ids) if _may_be_packed else None
+
+    masking_utils.find_packed_sequence_indices = search_if_given
+
+
+def _note_positions(_model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    global _may_be_packed
+    _may_be_packed = len(args) > 1 or kwargs.get("position_ids") is not None
+
+
+def _forget_positions(_model: nn.Module, _inputs: Any, _output: Any) -> None:
+    global _may_be_packed
+    _may_be_packed = True
 
 
 def _check_new_weights(name: str, model: Any, new: list[str], allow_random: bool) -> None:
