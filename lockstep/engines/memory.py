@@ -127,7 +127,10 @@ def check_room_to_train(model: nn.Module, copies: int) -> None:
 
 def free_bytes(device: torch.device) -> int:
     if device.type in _OWN_MEMORY:
-        return torch.get_device_module(device).mem_get_info(device)[0]
+        module = torch.get_device_module(device)
+        gc.collect()  # an earlier stack lives on in reference cycles,
+        module.empty_cache()  # and then in torch's cache, which the driver counts as used
+        return module.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no container, or one without a limit
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)

@@ -1,4 +1,4 @@
-"""Letting two models compute alike: with the same random numbers, and in an fp32 that is not TF32."""
+"""Letting two models draw the same random numbers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -46,37 +46,3 @@ def cannot_share(names: Sequence[str], fix: str) -> UserError:
 
 def _listed(names: Sequence[str]) -> str:
     return some(name or "the model's own forward" for name in names)
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Whichever of torch's two interfaces a user has chosen TF32 with.
-
-    The older flags raise when read while they disagree with `fp32_precision`, so both are set, and both restored.
-    """
-    backends: Any = torch.backends
-    cudnn = backends.cudnn
-    mkldnn = backends.mkldnn
-    operations = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
-    chosen = [operation.fp32_precision for operation in operations]
-
-    def choose(precisions: list[str]) -> None:
-        for operation, precision in zip(operations, precisions, strict=True):
-            operation.fp32_precision = precision
-
-    exact = ["ieee"] * len(operations)
-    choose(exact)
-    matmul_precision = torch.get_float32_matmul_precision()
-    try:
-        cudnn_allowed = cudnn.allow_tf32
-    except RuntimeError:  # it disagrees with "ieee"
-        cudnn_allowed = True
-    torch.set_float32_matmul_precision("highest")
-    cudnn.allow_tf32 = False
-    choose(exact)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(matmul_precision)
-        cudnn.allow_tf32 = cudnn_allowed
-        choose(chosen)

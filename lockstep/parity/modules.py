@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from lockstep.core.containers import map_leaves
 from lockstep.core.errors import UserError
+from lockstep.core.tf32 import without_tf32
 from lockstep.core.trees import under
 from lockstep.modules.activations import ActivationRecorder, hooked
 from lockstep.modules.calling import Signature, entries
 from lockstep.modules.modes import frozen_modules, start_training
 from lockstep.modules.noise import StepSeeds, generators_preserved, noisy_modules, silence
 from lockstep.modules.tensors import preserved
-from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike, without_tf32
+from lockstep.parity.draws import about_silenced, cannot_share, compiling_eager_draws, drawing_alike
 from lockstep.parity.findings import Finding, Report, nothing_quantized, report, roundoffs, tolerances_of
 from lockstep.parity.traces import (
     RoundingNoise,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.core.batch import BatchShard, Inputs
+from lockstep.core.tf32 import without_tf32
 from lockstep.core.trees import leaves, select, tree_map
 from lockstep.engines.functional import FunctionalModel, State
 from lockstep.engines.stack.constants import SCALARS
@@ -90,6 +91,7 @@ def _vmapped(
     return over_members(gradients)(state, *rows)
 
 
+@without_tf32()  # cuDNN has it on by default, and may use it for only one of the two, which then differ by 1e-3
 def _agrees(members: MemberFactory, inputs: Inputs, targets: Tensor, noisy: bool) -> bool:
     """Compares the second member of a stack with its own model. On a CPU that includes the noise."""
     without_dropout = noisy and members.setup.device.type != "cpu"

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lockstep import UserError, compare
+from lockstep.core.tf32 import without_tf32
 from lockstep.parity import Input, generate
-from lockstep.parity.draws import without_tf32
 from tests.custom_models import Attending, Awkward, Demo
 from tests.support import same_bits
 
