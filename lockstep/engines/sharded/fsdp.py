@@ -6,8 +6,9 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import implicit_replication
@@ -45,7 +46,8 @@ class FsdpShards:
             narrow = MixedPrecisionPolicy(half.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             in_fp32 = [layer for layer in model.modules() if isinstance(layer, BatchNormBase) and layer.affine]
         self.gathering = [*in_fp32, *(unit for unit in _units(model, self_contained) if unit not in in_fp32)]
-        mesh = init_device_mesh(network.device.type, (group.size,))
+        # `init_device_mesh` in torch 2.9 replaces gloo by NCCL, which refuses ranks that share a GPU.
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), network.device.type)
         for unit in (*self.gathering, network):  # each goes to the device, and is cut there, before the next
             for weight in unit.parameters():
                 if not is_dtensor(weight):

@@ -106,6 +106,16 @@ def test_zero_gathers_each_matrix_for_muon(engine):
     assert_same_update(2, engine, model=LENET, optimizer=OPTIMIZERS["muon"], clip_norm=0.5)
 
 
+def shards_over_the_ranks_own_group(world):
+    with mock.patch("torch.cuda.is_available", return_value=True):  # whereupon torch would make another, once with NCCL
+        network = under(world, FSDP, {}).execution.network
+    return next(network.parameters()).device_mesh.get_group() is torch.distributed.group.WORLD
+
+
+def test_fsdp_keeps_gloo_for_ranks_that_share_a_gpu():
+    assert all(on_each(2, shards_over_the_ranks_own_group))
+
+
 def skipping_on_the_device(world, optimizer):
     """A CPU takes the branch that only other devices get."""
     options = {"optimizer": optimizer, "precision": precision("fp16", loss_scaling=library.dynamic(2.0**19))}
