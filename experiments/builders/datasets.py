@@ -49,8 +49,6 @@ from lockstep.experiments.schema.model import AnyModel, CustomModel, Hf
 from lockstep.modules.noise import generators_preserved
 from lockstep.modules.spec import seed_host
 
-_DEFAULT_BATCH_SIZE = 64
-
 
 def build_data(job: Config, vocabulary: Vocabulary | None = None, keeps_split: bool = False) -> DataSet:
     """Load the data set. A text is encoded with `vocabulary`, if a trained model brings one.
@@ -293,11 +291,6 @@ def _check_settings(job: Config, loader: DataLoader[Any], is_users: bool) -> Non
     }
     if refused := [name for name, is_set in ignored.items() if is_set]:
         raise UserError(f"A DataLoader or a stream gives its batches as they are, without {refused[0]}. Drop that.")
-    if train.batch_size not in (_DEFAULT_BATCH_SIZE, loader.batch_size):
-        raise UserError(
-            f"The DataLoader has its own batch size, so train.batch_size={train.batch_size} would change nothing. "
-            "Drop it, or let data._target_ require an argument called batch_size."
-        )
 
 
 @contextmanager

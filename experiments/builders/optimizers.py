@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lockstep.core.errors import UserError
 from lockstep.experiments.builders.targets import arguments_for, import_target
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.optimizer import (
     AnyOptimizer,
     BuiltInOptimizer,
@@ -23,7 +24,7 @@ from lockstep.optim.groups import GroupOverride, MakeOptimizer, built_in, regrou
 from lockstep.optim.scheduled import MakeScheduler
 from lockstep.vendors.apex import as_apex
 
-_DEFAULT_RATE = 0.001  # of optimizer=custom
+_DEFAULT_RATE = 0.001  # of optimizer=custom; any other comes from the command or from a config file
 _CONSTRUCTORS: dict[str, Any] = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
@@ -47,9 +48,12 @@ def build_optimizer(chosen: AnyOptimizer, vendors: bool = True) -> MakeOptimizer
     return partial(regrouped, make, overrides, exclude_bias_and_norm=excludes)
 
 
-def check_rate_is_used(jobs: Iterable[AnyOptimizer], new_model: Callable[[], nn.Module]) -> None:
+def check_rate_is_used(jobs: Iterable[Config], new_model: Callable[[], nn.Module]) -> None:
     """Refuse an `optimizer.lr` that was given, if the user's factory sets the same rates without regard to it."""
-    given = next((each for each in jobs if isinstance(each, CustomOptimizer) and each.lr != _DEFAULT_RATE), None)
+    with_a_rate = (
+        job.optimizer for job in jobs if "optimizer.lr" in job.typed_keys or job.optimizer.lr != _DEFAULT_RATE
+    )
+    given = next((each for each in with_a_rate if isinstance(each, CustomOptimizer)), None)
     if given is None:
         return
 

@@ -35,6 +35,7 @@ from lockstep.experiments.builders.starting_weights import (
     check_unhashed_start,
     normalized,
 )
+from lockstep.experiments.builders.unused import check_keys_are_used
 from lockstep.experiments.builders.vendors import in_worker
 from lockstep.experiments.config.conflicts import PATIENCE_NEEDS_VALIDATION, check
 from lockstep.experiments.schema import Config
@@ -63,6 +64,7 @@ def build(
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
     data = data or build_data(config)
+    check_keys_are_used(config, data)
     check(config, (list(data.input_shape), len(data.classes)))
     if train.patience and not data.val:
         raise UserError(PATIENCE_NEEDS_VALIDATION)
@@ -132,7 +134,7 @@ def build(
     training = assemble(setup, world)
     if setup.begins:
         new_model = partial(training.members.models.create, 0)
-        setup.run_trial(partial(check_rate_is_used, [each.optimizer for each in configs], new_model))
+        setup.run_trial(partial(check_rate_is_used, configs, new_model))
     if start:
         notes = start.notes + about_unknown_normalization(config, data)
         training = replace(training, notes=notes + training.notes)

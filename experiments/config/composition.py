@@ -93,14 +93,17 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 
 
 def as_chosen(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Let `schedule=cosine` win over an experiment that sets `schedule.name`, which Hydra merges after the group."""
+    """Note the keys that were typed, and let `schedule=cosine` win over an experiment that sets `schedule.name`.
+
+    Hydra merges the experiment after the group.
+    """
     given = dict(line.lstrip("+").partition("=")[::2] for line in overrides)
     for group in given.keys() & GROUPS:
         section = values.get(group)
         is_named = isinstance(section, dict) and "name" in section and "library" not in section
         if is_named and given[group] in choices(group) and f"{group}.name" not in given:
             values = values | {group: values[group] | {"name": given[group]}}
-    return values
+    return values | {"typed_keys": sorted(given)}
 
 
 def raw(config: Container) -> Any:

@@ -246,7 +246,7 @@ def on_ranks(function: str, configs: Sequence[Config]) -> bool:
     assert isinstance(launcher, Tool | Fused)
     assert launcher.ranks
     tool = "deepspeed" if launcher.name == "deepspeed" else "torchrun"
-    order = {"function": function, "configs": [config.plain() for config in configs]}
+    order = {"function": function, "configs": [config.for_ranks() for config in configs]}
     print_messages()
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch, deferred_signals() as stopping:
         status_dir = RankStatusDir(Path(scratch))

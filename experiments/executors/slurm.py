@@ -125,7 +125,7 @@ def _targets(values: dict[str, Any]) -> list[str]:
 
 def _order(function: str, config: Config, code: Path, sweep: Sweep | None) -> dict[str, Any]:
     files = {}
-    values = config.plain()
+    values = config.for_ranks()
     for key in _targets(values):
         if file := values[key]["file"]:
             files[file] = str(shutil.copy(file, code.absolute() / f"{key}-{Path(file).name}"))

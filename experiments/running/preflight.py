@@ -24,8 +24,11 @@ def check_data_sets(configs: Sequence[Config]) -> None:
     for config in stored.values():
         if not isinstance(config.data, Spirals | Synthetic | Described):
             from lockstep.experiments.builders.datasets import build_data
+            from lockstep.experiments.builders.unused import check_keys_are_used
 
-            if build_data(config).val is None and configs[0].search:
+            data = build_data(config)
+            check_keys_are_used(effective(config), data)
+            if data.val is None and configs[0].search:
                 raise UserError(NO_VALIDATION)
 
 
@@ -45,10 +48,12 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     from lockstep.experiments.builders.datasets import build_data
     from lockstep.experiments.builders.modules import model_spec
     from lockstep.experiments.builders.targets import import_target
+    from lockstep.experiments.builders.unused import check_keys_are_used
 
     configs[0].logger.require()
     for config in {repr((each.data, each.model)): each for each in configs if not each.script.command}.values():
         data = build_data(config)
+        check_keys_are_used(effective(config), data)
         check(config, (list(data.input_shape), len(data.classes)))
         model_spec(config, data.info())()
     for group, section in (item for config in configs for item in config if isinstance(item[1], Target)):

@@ -117,6 +117,9 @@ def _as_begun(config: Config, frozen: dict[str, Any] | None) -> Config:
         group, _, name = key.partition(".")
         section = getattr(config, group).model_copy(update={name: value}) if name else value
         config = config.model_copy(update={group: section})
+    if frozen:  # the command that began a run resumes it, also with a key that has turned out to be unused
+        then, now = named_leaves(frozen, "."), named_leaves(plain, ".")
+        config = config.model_copy(update={"typed_keys": [k for k in config.typed_keys if then.get(k) != now.get(k)]})
     return config
 
 

@@ -150,11 +150,16 @@ class Config(Section):
     parity: Parity | None = None
     verdict: VerdictSettings | None = Field(None, exclude=True)  # each of its jobs is an ordinary run
     sensitivity: SensitivitySettings | None = None
+    typed_keys: list[str] = Field(default_factory=list, exclude=True)  # those on the command line; it is no key itself
 
     def plain(self) -> dict[str, Any]:
         """As it stands in config.yaml."""
         optional = {"parity": self.parity, "sensitivity": self.sensitivity, "script": self.script.command}
         return self.model_dump(by_alias=True, exclude={name for name, used in optional.items() if not used})
+
+    def for_ranks(self) -> dict[str, Any]:
+        """As it is sent to the processes that a launcher starts."""
+        return self.plain() | {"typed_keys": self.typed_keys}
 
     @property
     def length_share(self) -> float:

@@ -76,4 +76,4 @@ def with_keys(values: dict[str, Any], given: dict[str, Any]) -> Config:
         values["normalize_images"] = "data"
     if "loss_scale" in values["precision"]:
         values["precision"] |= dict.fromkeys(("loss_scale", "initial_scale", "growth_interval", "hysteresis"))
-    return validate(values)
+    return validate(values | {"typed_keys": sorted(given)})

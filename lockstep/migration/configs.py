@@ -178,6 +178,8 @@ def as_begun(config: dict[str, Any], frozen: dict[str, Any] | None, first_format
     now = named_leaves(config, ".")
     then = named_leaves(frozen, ".") if frozen else _defaults_of(first_format, config)
     kept = {key: then[key] for key in _KEPT_WHEN_AUTO if now.get(key) == "auto" and key in then}
+    if first_format <= 2:  # whose commands could name a key that has no effect
+        kept["typed_keys"] = []
     return kept | {key: True for key in _FEWER_LAYERS if then.get(key) and key in now}
 
 

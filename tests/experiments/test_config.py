@@ -195,7 +195,8 @@ def test_the_reference_is_current_and_has_exactly_the_schemas_keys():
     page = (ROOT / "docs/reference.md").read_text()
     assert page == reference(), "run make docs"
     listed = set(re.findall(r"^\| `([\w.]+)` ", page, re.MULTILINE))
-    assert {key for key in listed ^ fields(Config) if not key.endswith(".name")} == {"search.share"}  # no user's
+    not_for_users = {"search.share", "typed_keys"}
+    assert {key for key in listed ^ fields(Config) if not key.endswith(".name")} == not_for_users
 
 
 def test_the_manual_names_every_choice():

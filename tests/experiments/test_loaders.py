@@ -445,7 +445,7 @@ def test_a_verdict_compares_no_other_objective_and_no_key_that_a_loader_ignores(
     status, said = command(f"{verdict} {own('bag', 'text', 'scaled')} +objective.factor=1,0.5")
     assert (status, "differ in the loss that scores them" in said) == (2, True), said
     status, said = command(f"{verdict} {own('bag', 'text')} train.batch_size=8,64")
-    assert (status, "train.batch_size has changed nothing" in said) == (1, True), said
+    assert (status, "train.batch_size=64 would change nothing" in said) == (2, True), said
 
 
 class Marked(Dataset):

@@ -75,7 +75,7 @@ def test_our_sweeper_composes_what_hydra_would(command, arguments, monkeypatch):
     for each in seen[1 :: 1 + len(seen) // 4]:
         line = [f"{key}={each.point.get(key, value)}" for key, value in (a.split("=") for a in arguments.split())]
         hydras = compose([*line, "accelerator=cpu", f"output_dir=sweep/{each.number}"])
-        assert each.config == validate(resolved(hydras))
+        assert each.config.plain() == validate(resolved(hydras)).plain()
 
 
 @pytest.mark.parametrize(
