@@ -169,9 +169,13 @@ class DataSet:
     def has_ignored(self) -> bool:
         return bool(self.classes) and bool((self.train.labels == IGNORED).any())
 
+    @property
+    def fingerprint(self) -> str:
+        labels = (split.labels.cpu().numpy().tobytes() for split in self.splits.values() if not self.is_windows)
+        return hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16]
+
     def info(self) -> dict[str, Any]:
         """All that using a trained model needs to know of its data, as it stands in data.json."""
-        labels = (split.labels.cpu().numpy().tobytes() for split in self.splits.values() if not self.is_windows)
         return {
             "input_shape": list(self.input_shape),
             "inputs": self._described_inputs(),
@@ -189,7 +193,7 @@ class DataSet:
             "vocabulary": self.vocabulary and self.vocabulary.stored(),
             "largest_id": self.largest_id,
             "text_columns": list(self.text_columns),
-            "fingerprint": hashlib.sha256(b"".join([self.digest, *labels])).hexdigest()[:16],
+            "fingerprint": self.fingerprint,
         } | ({"endless": True} if self.is_endless else {})
 
     def _described_inputs(self) -> list[dict[str, Any]]:

@@ -76,8 +76,8 @@ def compose_and_call(main: Callable[[], object], with_a_script: Sequence[str] = 
     sys.argv[1:] = with_command_as_a_key(sys.argv[1:], with_a_script)
 
     def lead() -> None:
-        sys.argv[1:] = for_hydra(sys.argv[1:])
-        with checked_config_files():
+        with exit_statuses(), checked_config_files():
+            sys.argv[1:] = for_hydra(sys.argv[1:])
             main()
 
     ranks.under_any_launcher(lead)

@@ -1,6 +1,7 @@
 """Joining the other ranks. Tensors on the host travel by gloo, and those on a device by its own library."""
 
 import atexit
+import logging
 import os
 import socket
 import time
@@ -9,10 +10,15 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
+from lockstep.core.errors import RankFailed
 from lockstep.core.world import World
 from lockstep.launch.dist_env import DistEnv, cores, dist_env, meeting_point
+from lockstep.launch.nodes import connect_nodes, gather, stay_on_loopback
+
+log = logging.getLogger("lockstep.launch")
 
 _SECONDS_TO_SETTLE = 0.2
+_SECONDS_TO_POLL = 0.02
 
 
 def join() -> World:
@@ -23,20 +29,46 @@ def join() -> World:
         address, port = meeting_point()
         if "OMP_NUM_THREADS" not in env:
             torch.set_num_threads(int(env.get("SLURM_CPUS_PER_TASK", 0)) or max(1, cores() // own.local_size))
-        if address in ("127.0.0.1", "localhost"):
-            _stay_on_loopback()
-        # torchrun keeps its store over a restart, with the addresses of the dead ranks in it.
         hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         store = TCPStore(address, port, own.size, own.rank == 0 and not hosted, dist.default_pg_timeout)
-        attempt = PrefixStore(f"attempt{env.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        _start(attempt, own.rank, own.size, only_gloo=torch.accelerator.is_available() and share_gpus(attempt, own))
+        attempt = fresh_store(store, own) if hosted else store
+        connect_nodes(attempt, own, address)
+        only_gloo = torch.accelerator.is_available() and share_gpus(attempt, own)
+        if torch.accelerator.is_available() and not only_gloo:
+            route_around_hidden_gpus(attempt, own)
+        _start(attempt, own.rank, own.size, only_gloo)
     return World.current()
+
+
+def fresh_store(store: Store, own: DistEnv) -> Store:
+    """torchrun keeps its store over a restart, with the addresses of the dead ranks in it, so each attempt gets a part.
+
+    The nodes count their restarts differently. So rank 0 numbers the attempt, and keeps ticking until all have come.
+    A rank that has seen a tick knows that the number is not a dead rank's.
+    """
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+
+    def pause() -> None:
+        if time.monotonic() > deadline:
+            raise RankFailed("Some ranks have not arrived. See the output of their nodes.")
+        time.sleep(_SECONDS_TO_POLL)
+
+    if own.rank:
+        ticks = store.add("ticks", 0)
+        while store.add("ticks", 0) == ticks:
+            pause()
+    attempt = PrefixStore(f"attempt{store.add('attempts', int(own.rank == 0))}", store)
+    attempt.add("arrived", 1)
+    while own.rank == 0 and attempt.add("arrived", 0) < own.size:
+        store.add("ticks", 1)
+        pause()
+    return attempt
 
 
 def ensure_group() -> None:
     """FSDP2 and DeepSpeed need a process group even for one process."""
     if not dist.is_initialized():
-        _stay_on_loopback()
+        stay_on_loopback()
         _start(HashStore(), 0, 1)
 
 
@@ -45,8 +77,20 @@ def share_gpus(store: Store, own: DistEnv) -> bool:
     count = torch.cuda.device_count()
     crowded = 0 < count < own.local_size
     gpu = torch.cuda.get_device_properties(own.local_rank % count).uuid if crowded else own.rank
-    store.set(f"gpu/{own.rank}", f"{socket.gethostname()} {gpu}")
-    return len(set(store.multi_get([f"gpu/{rank}" for rank in range(own.size)]))) < own.size
+    return len(set(gather(store, own, "gpu", f"{socket.gethostname()} {gpu}"))) < own.size
+
+
+def route_around_hidden_gpus(store: Store, own: DistEnv) -> None:
+    """For ranks with a GPU each. Under `srun --gpus-per-task=1`, a cgroup may hide the other GPUs of the node.
+
+    NCCL then fails to open them (NVIDIA/nccl issue 1066), unless it goes through the network. It shows in ranks of one
+    node that each see a single GPU, under the same name.
+    """
+    name = os.environ.get("CUDA_VISIBLE_DEVICES") if torch.cuda.device_count() == 1 else f"several for {own.rank}"
+    if len(set(gather(store, own, "visible", f"{socket.gethostname()} {name}"))) < own.size:
+        os.environ.setdefault("NCCL_P2P_DISABLE", "1")
+        os.environ.setdefault("NCCL_SHM_DISABLE", "1")
+        log.warning("The ranks cannot see each other's GPUs, which is slow. Ask SLURM for --gpus-per-node instead.")
 
 
 def _start(store: Store, rank: int, size: int, only_gloo: bool = False) -> None:
@@ -66,8 +110,3 @@ def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     time.sleep(_SECONDS_TO_SETTLE)
-
-
-def _stay_on_loopback() -> None:
-    """gloo would otherwise listen wherever the host's name points."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name[:2] == "lo"))

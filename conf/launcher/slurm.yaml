@@ -6,7 +6,7 @@ cpus: null # CPUs for each rank; null is the cluster's default
 memory: null # the memory on each node, such as 16G; null is the cluster's default
 minutes: 60 # the time limit, near which a job saves and requeues itself
 grace: 120 # seconds before the time limit at which a job is told to save
-timeout: 600 # seconds for which a rank may be frozen, or its node gone, before the job ends
+timeout: 600 # seconds for which a rank may be frozen before the job ends
 partition: null # the partition to submit to; null is the cluster's default
 account: null # the account to charge; null is your default one
 qos: null # quality of service; null is the cluster's default

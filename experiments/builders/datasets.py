@@ -16,6 +16,7 @@ from filelock import FileLock
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 from lockstep.core.errors import UserError
+from lockstep.core.world import World
 from lockstep.data import offline, published
 from lockstep.data.cache import writable
 from lockstep.data.custom import from_datasets, is_random
@@ -84,6 +85,22 @@ def build_data(job: Config, vocabulary: Vocabulary | None = None, keeps_split: b
         )
         raise UserError(f"task={task} does not fit data={config.name}, which has {has}. {fix}.")
     return data
+
+
+def check_same_data(config: Config, data: DataSet, world: World) -> None:
+    """Each rank reads all the data for itself, and on several nodes perhaps from a copy of its own."""
+
+    def differs(own: DataSet) -> bool:
+        return len(set(world.gather(own.fingerprint))) > 1
+
+    if world.size == 1 or not differs(data):
+        return
+    # A Dataset that draws from a generator of its own never gives the same inputs twice, so only its labels can tell.
+    is_noisy = not data.source and build_data(config).digest != data.digest
+    if not all(world.gather(is_noisy)) or differs(replace(data, digest=b"")):
+        raise UserError(
+            "The ranks read different data. Give each the same, and all of it, since Lockstep divides every batch."
+        )
 
 
 def _built_in(config: AnyData) -> DataSet:

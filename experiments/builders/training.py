@@ -10,7 +10,7 @@ from lockstep.core.errors import UserError
 from lockstep.core.world import ALONE, World
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import DataSet
-from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.datasets import build_data, check_same_data
 from lockstep.experiments.builders.losses import build_loss, build_metric, build_objective, chosen_metric
 from lockstep.experiments.builders.machine import build_device, build_sharding
 from lockstep.experiments.builders.modules import (
@@ -64,6 +64,7 @@ def build(
     stacked = len(configs) * len(config.ensemble.members) > 1 or config.layout.used
     precision = build_precision(config, device, stacked)
     data = data or build_data(config)
+    check_same_data(config, data, world)
     check_keys_are_used(config, data)
     check(config, (list(data.input_shape), len(data.classes)))
     if train.patience and not data.val:

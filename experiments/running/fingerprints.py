@@ -157,6 +157,15 @@ def project_modules(config: Config) -> dict[str, Any]:
     return found
 
 
+def versions_in_use(config: Config) -> dict[str, str]:
+    """The digest of all that this process has read of the user's, apart from the data, under the words for it."""
+    found = {f"the module {name}": module["digest"] for name, module in project_modules(config).items()}
+    found |= {str(file): _digest_in_use(file, _module_at(file)) for file in _named_files(config).values()}
+    found |= {f"the environment variable of {key}": digest for key, digest in _variables(config).items()}
+    start = _start_digest(config)
+    return found | _files(config) | ({f"the weights of {config.model.init_from}": start} if start else {})
+
+
 def check_code(folder: RunFolder, config: Config, only_imported: bool = False) -> None:
     if not config.allow_changed_code and (changed := next(code_changes(folder, config, only_imported), None)):
         raise UserError(

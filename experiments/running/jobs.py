@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.core.errors import UserError, describe, machine_errors
 from lockstep.experiments.config.zero_settings import zero_settings
+from lockstep.experiments.running.agreement import check_same_code, check_shared_folder
 from lockstep.experiments.running.fingerprints import (
     check_against_sweep,
     check_data,
@@ -76,6 +77,7 @@ def leave_pages(configs: Sequence[Config]) -> None:
 def _resume_and_train(world: "World", configs: Sequence[Config]) -> bool:
     from lockstep.runs.checkpoints import load_checkpoint
 
+    check_shared_folder(Path(configs[0].output_dir), world)
     # A kill in the middle of saving a stack leaves its jobs at two steps, and each set goes on from its own.
     with run_log() as train_log:
         jobs = sorted(((config, load_checkpoint(Path(config.output_dir))) for config in configs), key=_step_of)
@@ -103,6 +105,7 @@ def _train(jobs: Sequence[tuple[Config, "Checkpoint | None"]], done: int, train_
     settings = jobs[0][0].train
     train_log.write_to([])
     training = build(configs, world, resumes=jobs[0][1] is not None)
+    check_same_code(configs[0], world)
     if training.execution.compiled:
         pause_gc_while_compiling()
     facts = introduce(configs[0], training, world)

@@ -173,8 +173,6 @@ def _loader(setup: Setup, world: World) -> BatchSource:
     """At first it serves one member, since there may be more than the memory holds."""
     data = setup.data
     if data.source:
-        if len(set(world.gather(data.digest))) > 1:
-            raise UserError("The ranks read different data. Give each all of it, since Lockstep divides every batch.")
         return UsersLoader(data, _streams(setup, 1), data.source, setup.max_steps, world=world)
     folds = (setup.folds or len(setup.members)) if setup.sampling == "kfold" else None
     sampler = Sampler(data.train.size, setup.sampling == "bootstrap", folds, setup.data_seed, data.lineage.groups)

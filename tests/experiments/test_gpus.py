@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 from torch.distributed import HashStore
 
+from lockstep import Ensemble
 from lockstep.core.errors import UserError
+from lockstep.engines.memory import free_bytes
 from lockstep.experiments.builders.machine import build_device
 from lockstep.launch.dist_env import DistEnv
-from lockstep.launch.group import share_gpus
+from lockstep.launch.group import route_around_hidden_gpus, share_gpus
 from tests.support import MLP, config
 
 pytestmark = pytest.mark.usefixtures("without_pages")
@@ -53,6 +56,46 @@ def test_ranks_that_each_see_one_gpu_find_out_whether_it_is_the_same(other, shar
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, uuid=uuid: SimpleNamespace(uuid=uuid))
         found = share_gpus(store, DistEnv(rank, 2, rank, 2))
     assert found == shared
+
+
+@pytest.mark.parametrize(
+    ("gpus", "visible", "is_hidden"), [(1, ["0", "0"], True), (1, ["0", "1"], False), (2, ["0,1", "0,1"], False)]
+)
+def test_nccl_goes_through_the_network_only_if_a_cgroup_hides_the_other_gpus(gpus, visible, is_hidden, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    store = HashStore()
+    store.set("visible/1", "not there yet")
+    for rank, name in enumerate(visible):
+        monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": name})
+        route_around_hidden_gpus(store, DistEnv(rank, 2, rank, 2))
+    assert [name in os.environ for name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE")] == [is_hidden] * 2
+
+
+def test_what_an_earlier_stack_has_left_in_the_cache_counts_as_free(monkeypatch):
+    cached = [70]
+    monkeypatch.setattr(torch.cuda, "empty_cache", cached.clear)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 - sum(cached), 80))
+    assert free_bytes(torch.device("cuda", 0)) == 80
+
+
+class RoundsLikeTf32(nn.Linear):
+    """cuDNN may choose TF32 for a stack's grouped convolution, and not for the plain one."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x):
+        is_rounded = torch.backends.cudnn.allow_tf32 and torch._C._functorch.is_functorch_wrapped_tensor(self.weight)
+        return super().forward(x) * (1.01 if is_rounded else 1)
+
+
+def test_tf32_makes_no_members_take_turns_and_stays_on_for_their_training(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    ensemble = Ensemble(
+        RoundsLikeTf32, lambda model, x: model(x).mean(), lambda model, _: torch.optim.SGD(model.parameters()), range(8)
+    )
+    ensemble.step(torch.randn(8, 4))
+    assert (ensemble.in_turn, torch.backends.cudnn.allow_tf32) == (None, True)
 
 
 def test_tf32_and_determinism_last_for_one_job(device_of):
