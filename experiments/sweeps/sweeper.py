@@ -24,6 +24,7 @@ from lockstep.experiments.sweeps.runner import Runner
 from lockstep.experiments.sweeps.search import Halving, OptunaSearch, by_setting
 from lockstep.experiments.sweeps.tabulation import print_failures, print_sweep, tabulate
 from lockstep.experiments.sweeps.verdict.comparison import Comparison
+from lockstep.experiments.sweeps.verdict.findings import Findings
 from lockstep.experiments.sweeps.verdict.procedure import Axis, Question
 from lockstep.report.console import console, print_messages
 from lockstep.report.verdict_text import VERDICT_FILE, name_of, print_verdict, read_verdict
@@ -109,17 +110,17 @@ def _judge(given: Grid, hydra: HydraSetup) -> None:
         raise UserError(f"{folder} holds something other than a Lockstep verdict. Choose another output_dir.")
 
     grid.tell_ignored()
-    comparison = Comparison(question, folder, runner.numbering.jobs, runner.run)
+    findings = Findings(question, folder)
     status = "finished"
     with runner.numbering.holding_the_folder():
         if set(map(bare, runner.manifest.keys)) - set(map(bare, grid.swept)):
             raise UserError(f"{folder} holds a sweep over other keys. Choose another output_dir.")
         try:
-            comparison.run()
+            Comparison(findings, runner.numbering.jobs, runner.run).run()
         except KeyboardInterrupt:
             status = "interrupted"
         if runner.numbers:
-            comparison.write(status)
+            findings.write(status)
             print_failures(tabulate(folder))
     if status == "interrupted":
         raise _interruption(folder)

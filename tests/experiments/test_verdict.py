@@ -223,7 +223,9 @@ def test_across_lengths_half_the_rate_needs_twice_the_data(command):
 
 def test_values_that_give_one_training_show_no_trend(command):
     across = "schedule=cosine train.max_steps=900,901 verdict.across=train.max_steps"
-    assert "stages of one schedule" in command(f"{VERDICT} {SHORT} train.accumulate=1,2 {across} {WIDE}")[1]
+    assert (
+        "stages of one schedule" in command(f"{VERDICT} {SHORT} train.accumulate=1,2 {across} verdict.max_seeds=3")[1]
+    )
     assert findings("outcome") == [("same",), ("same",)]
     assert [(of["outcome"], "give the same trainings" in of["reason"]) for of in report()["trends"]] == [
         ("undecided", True)

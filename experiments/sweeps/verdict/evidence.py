@@ -70,13 +70,13 @@ def doubt_about_schedule(side: Side) -> str | None:
 class Evidence:
     """`key` is the one that is compared. Untrained models are scored as they are needed, once each."""
 
-    def __init__(self, key: str, margin: float, folder: Path) -> None:
+    def __init__(self, key: str, margin: float, folder: Path, caveats: set[str]) -> None:
         self._key = bare(key)
         self._margin = margin
         self._folder = folder / _UNTRAINED
         self._untrained_costs: dict[Side, float] = {}
         self._tried: set[Side] = set()
-        self.caveats: set[str] = set()
+        self._caveats = caveats  # to which it adds
 
     def doubt(self, baseline: Side, candidate: Side) -> str | None:
         """Why the candidate's scores say nothing about what is being compared, if they do not."""
@@ -106,7 +106,7 @@ class Evidence:
         if reason := _doubt_about_seeds(baseline) or _doubt_about_digits(baseline, candidate, self._margin):
             return replace(found, outcome="undecided", reason=reason)
         if "script" in baseline.summary and not self.can_hold_still(baseline):
-            self.caveats.add(_UNCHECKED)
+            self._caveats.add(_UNCHECKED)
             return found
         trained = baseline.costs()[0]
         if abs(gap := (self._untrained(baseline) - trained) / abs(trained)) >= self._margin:
