@@ -111,22 +111,22 @@ def through_onednn(contender: Contender) -> Contender:
     return measure
 
 
-def python(arguments: list[str], folder: str, status: int = 0, **environment: str) -> None:
+def python(arguments: list[str], folder: str, **environment: str) -> None:
     """Run Python with these arguments. In them and in the environment, {} stands for `folder`."""
     command = [sys.executable, *(word.format(folder) for word in arguments)]
     env = os.environ | {name: value.format(folder) for name, value in environment.items()}
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    if result.returncode != status:
+    if result.returncode:
         raise RuntimeError(f"{command} ended with status {result.returncode}:\n{result.stderr}")
 
 
-def whole_process(arguments: list[str], status: int = 0, **environment: str) -> Contender:
+def whole_process(arguments: list[str], **environment: str) -> Contender:
     """Seconds from its start to its end. It gets a new folder for {}."""
 
     def measure() -> float:
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            python(arguments, folder, status, **environment)
+            python(arguments, folder, **environment)
             return time.perf_counter() - start
 
     return measure

@@ -112,7 +112,7 @@ layout:
 script: # further keys, added with +script.NAME=VALUE, fill {NAME} in the command
   command: null # a command of yours, in place of the model, the data and the optimizer; the words after -- set it
   score: null # the score is the number that follows the last occurrence of this text in the script's output
-  val_score: null # likewise for a score on validation data, which then ranks a sweep's jobs and tunes a verdict's
+  val_score: null # the text before a score on validation data, which then ranks a sweep's jobs and tunes a verdict's
   higher_is_better: false # true for a score such as an accuracy
   unquantize_after: null # the optimizer step after which the model computes without its low precision
   parallel: auto # how many scripts may run at a time; auto is one, unless the command has {output_dir}

@@ -7,7 +7,7 @@ verdict:
   max_seeds: 20 # a candidate that is undecided after so many stays so
   across: null # a second swept key, such as the length, with a verdict at each of its values and a trend over them
   tune: null # a swept key, such as optimizer.lr, for which the baseline and each candidate get their own best value
-  tuning_seeds: 3 # on which each of those values is tried; the verdict is then taken on others
+  tuning_seeds: 3 # how many seeds each of those values is tried on; the verdict is then taken on others
   rescore: auto # also score a candidate's weights in the baseline's precision; auto leaves out a script, which would train again
   allow_other_test: false # true compares losses although the key changes the test samples or the loss
   parallel: true # under launcher=local on a CPU, each core trains a job of its own where that ends sooner

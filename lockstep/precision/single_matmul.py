@@ -23,16 +23,16 @@ def scaled_mm(
     """Compute what `torch._scaled_mm` does on a GPU that does not split K, on any device and for any sizes and strides.
 
     Args:
-        a: [M, K], in `torch.float8_e4m3fn` or `torch.float8_e5m2`.
-        b: [K, N], in either of those.
-        scale_a: What `a` stands to be multiplied by: one fp32 number, or [M, 1] of them.
-        scale_b: The same for `b`: one, or [1, N].
+        a: A matrix shaped [M, K], in `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        b: A matrix shaped [K, N], in either of those types.
+        scale_a: The factor for `a`: one fp32 number, or [M, 1] of them.
+        scale_b: The factor for `b`: one, or [1, N].
         accumulator: How the products are added: "h100", "h100_fast" for `use_fast_accum=True`, "ada", or "fp32",
             which is no GPU's way.
         out_dtype: `torch.float32`, `torch.bfloat16` or `torch.float16`.
 
     Returns:
-        [M, N], without a gradient.
+        A matrix shaped [M, N], without a gradient.
 
     Example:
         >>> a = torch.tensor([[256.0, 2**-6]]).to(torch.float8_e4m3fn)
