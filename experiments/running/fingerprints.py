@@ -140,9 +140,13 @@ def _version(file: Path) -> str:
 def project_modules(config: Config) -> dict[str, Any]:
     """The file and the digest of each that this process has imported."""
     targeted = {str(section.target).partition(".")[0] for _, section in config if isinstance(section, Target)}
+    modules = sys.modules.copy()
+    libraries = {name for name in modules if "." not in name and _file_of(modules[name]).startswith(_installed())}
+    libraries -= {*targeted, *_OURS}
     found = {}
-    for name, module in list(sys.modules.items()):
-        package = name.partition(".")[0]
+    for name, module in modules.items():
+        if (package := name.partition(".")[0]) in libraries:  # as thousands are
+            continue
         file = _file_of(module)
         if not file.endswith(".py") or _FROM_A_FILE in name or name == "experiments.train":
             continue
