@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .DEFAULT_GOAL := help
 .PHONY: help setup train test test-all test-gpu test-vendor test-workers docs lint bench bench-gpu
