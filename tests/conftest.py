@@ -1,4 +1,3 @@
-import copy
 import gc
 import os
 import shutil
@@ -6,33 +5,24 @@ import signal
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import grammar_parser
-from omegaconf._utils import get_yaml_loader
 
 from lockstep.experiments import cli
-from lockstep.experiments.config.composition import CONF
+from lockstep.experiments.running import fingerprints
+from tests.quick_hydra import quick_hydra
+from tests.warm import warm_python
 
 
 @pytest.fixture(autouse=True, scope="session")
-def parsing_once():
-    """Each command composes its config anew, and a third of that is parsing the same YAML and interpolations."""
-    load = yaml.load
-    parsed = cache(lambda text: load(text, get_yaml_loader()))
-
-    def load_ours_once(stream, Loader):
-        is_ours = Loader.__name__ == "OmegaConfLoader" and str(getattr(stream, "name", "")).startswith(str(CONF))
-        return copy.deepcopy(parsed(stream.read())) if is_ours else load(stream, Loader)
-
-    with mock.patch("yaml.load", load_ours_once), mock.patch("omegaconf.base.parse", cache(grammar_parser.parse)):
+def less_bookkeeping():
+    """A run would otherwise take the hundreds of test modules for the user's code, and record each."""
+    with quick_hydra(), mock.patch.object(fingerprints, "_OURS", (*fingerprints._OURS, "tests")):
         yield
 
 
@@ -77,6 +67,8 @@ def without_pages(request, monkeypatch):
     """They take longer to draw than small jobs take to train. test_pages.py looks at them."""
     if not request.node.get_closest_marker("pages"):
         monkeypatch.setattr("lockstep.report.pages._write", lambda *_: None)
+        for length in ("_CHARACTERS", "_TOKENS"):  # of the text that a language model writes for its page
+            monkeypatch.setattr(f"lockstep.experiments.builders.reviews.{length}", 16)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +83,13 @@ def daemons():
 
 
 @pytest.fixture
-def cluster(daemons, monkeypatch):
+def warm(monkeypatch):
+    """The Pythons that this process starts are warm."""
+    monkeypatch.setattr(sys, "executable", warm_python())
+
+
+@pytest.fixture
+def cluster(daemons, warm, monkeypatch):
     """A real SLURM of two nodes."""
     monkeypatch.setenv("SLURM_CONF", daemons)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -100,7 +98,7 @@ def cluster(daemons, monkeypatch):
 def pytest_addoption(parser):
     vendors = ["te", "apex", "msamp", "npu", "ipu", "mps"]
     parser.addoption("--vendor", choices=vendors, help="whose hardware and software this machine has")
-    parser.addoption("--worker-python", default=sys.executable, help="the interpreter of PopTorch or MS-AMP")
+    parser.addoption("--worker-python", help="the interpreter of PopTorch or MS-AMP")
 
 
 def pytest_configure():

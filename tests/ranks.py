@@ -13,6 +13,7 @@ from pathlib import Path
 from lockstep.core.world import ALONE
 from lockstep.experiments.running import ranks
 from tests.support import ROOT
+from tests.warm import COLD_PYTHON, warm_python
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 _pools = {}
@@ -56,8 +57,9 @@ def _gathered(world, call):
 
 
 def _start(count):
+    python = COLD_PYTHON if count == 2 else warm_python()  # forks would all order a set alike, which real ranks do not
     with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket") as listener:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *LOOPBACK]
+        torchrun = [python, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *LOOPBACK]
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         process = subprocess.Popen([*torchrun, "-m", "tests.ranks", listener.address], env=environment)
         listener._listener._socket.settimeout(120)

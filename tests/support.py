@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import subprocess
-import sys
 from contextlib import nullcontext
 from functools import cache, reduce
 from pathlib import Path
@@ -21,6 +20,7 @@ from lockstep.experiments.config.composition import GROUPS, compose, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.running.jobs import run_together
 from lockstep.experiments.running.parity import check_parity
+from tests.warm import COLD_PYTHON, warm_python
 
 ROOT = Path(__file__).parents[1]
 TINY_DATA = "data=synthetic data.size=40 data.test_size=20 data.shape=[2,8,8] data.classes=4 train.batch_size=8"
@@ -137,9 +137,9 @@ def weights(folder, stem="model"):
     return load_file(Path(folder, f"{stem}.safetensors"))
 
 
-def start(arguments, command="train", python=(), **environment):
+def start(arguments, command="train", python=(), cold=False, **environment):
     return subprocess.Popen(
-        [sys.executable, *python, "-m", f"experiments.{command}", *arguments.split()],
+        [COLD_PYTHON if cold or python else warm_python(), *python, "-m", f"experiments.{command}", *arguments.split()],
         env={**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -147,8 +147,8 @@ def start(arguments, command="train", python=(), **environment):
     )
 
 
-def cli(arguments, command="train", python=(), **environment):
+def cli(arguments, command="train", python=(), cold=False, **environment):
     """Run a command as a user would."""
-    process = start(arguments, command, python, **environment)
+    process = start(arguments, command, python, cold, **environment)
     out, err = process.communicate(timeout=300)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)

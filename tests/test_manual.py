@@ -31,7 +31,7 @@ import pytest
 from scripts.python_reference import MODULES, python_reference
 from tests.manual.blocks import read_blocks
 from tests.manual.outputs import first_missing_line
-from tests.manual.reader import ROOT, Reader, warm_python, write_stand_in_data
+from tests.manual.reader import ROOT, Reader, install_tools, write_stand_in_data
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOT_RUN = ("architecture.md", "performance.md", "reference.md")
@@ -41,8 +41,7 @@ NOT_RUN = ("architecture.md", "performance.md", "reference.md")
 def variables(tmp_path_factory):
     data_root = tmp_path_factory.mktemp("data-root")
     write_stand_in_data(data_root)
-    with warm_python() as warm:
-        yield warm | {"LOCKSTEP_DATA": str(data_root)}
+    return install_tools(tmp_path_factory.mktemp("tools")) | {"LOCKSTEP_DATA": str(data_root)}
 
 
 def follow(page, folder, variables):

@@ -95,6 +95,7 @@ def test_a_stored_table_model_predicts_without_the_clipping_of_a_new_one(command
         assert len({line.split(",")[1] for line in Path("out.csv").read_text().splitlines()[1:]}) == answers
 
 
+@pytest.mark.slow
 def test_the_new_jobs_of_a_stored_sweep_are_prepared_as_its_old_ones_were(command):
     restore("format-1/table")
     overrides = COMMANDS["format-1/table"].split()
@@ -149,6 +150,7 @@ def assert_ends_as_it_did(fixture):
 
 
 @pytest.mark.pages
+@pytest.mark.slow
 def test_an_interrupted_verdict_resumes_to_the_losses_of_its_release(command):
     restore("format-2/verdict")
     assert command("report run=run")[0] == 0

@@ -69,6 +69,7 @@ def test_presets(overrides):
         ("model=vit data=spirals", "needs images"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_exits_2_without_torch_a_traceback_or_a_folder(overrides, message, tmp_path):
     result = cli(overrides, python=["-X", "importtime"])
     said = [line for line in result.stderr.splitlines() if not line.startswith("import time")]

@@ -191,7 +191,7 @@ def test_a_signal_to_one_process_stops_the_sweep_which_resumes_bit_for_bit(comma
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_process_outlives_the_command(number):
     sweep = f"-m launcher=fused accelerator=cpu {LENET} train.epochs=100000 seed=range(4) output_dir=sweep"
-    process = start(sweep, OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
+    process = start(sweep, cold=True, OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
     try:
         deadline = time.monotonic() + 120
         while not all(Path(f"sweep/{k}/train.log").exists() for k in range(4)):

@@ -165,9 +165,8 @@ def run_without_pages(configs):
         run_together(configs)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "engine"), [(1, "auto"), *(pytest.param(2, each, marks=pytest.mark.slow) for each in ("auto", "ddp"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "engine"), [(1, "auto"), (2, "auto"), (2, "ddp")])
 def test_fused_jobs_stop_at_their_own_steps_and_equal_their_solo_runs(ranks, engine):
     shared = f"{PATIENT} metric=auc ensemble.size=2 ensemble.sampling=bootstrap train.epochs=8"
     jobs = [f"{shared} {own}" for own in ("train.patience=1", "seed=1 optimizer.lr=1e-6", "train.patience=3")]

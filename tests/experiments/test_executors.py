@@ -41,7 +41,7 @@ def sweep(errors):
 
 
 @pytest.mark.parametrize(("launcher", "ranks"), [("local", 1), pytest.param("torchrun", 2, marks=pytest.mark.slow)])
-def test_a_job_alone_leaves_its_folder(launcher, ranks, monkeypatch):
+def test_a_job_alone_leaves_its_folder(launcher, ranks, monkeypatch, warm):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     alone = scoring(3, f"launcher={launcher}")
     assert executor_for(alone.config).run([alone])

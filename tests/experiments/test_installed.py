@@ -41,36 +41,15 @@ def project(with_init, folder=Path()):
     (folder / "models/gpt.py").write_text(GPT)
 
 
-@pytest.fixture(scope="module", params=["wheel", "git URL"])
-def site(request, tmp_path_factory):
+def install(source, folder):
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, source], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
     """A folder into which the checkout's files have been installed. It stands after the project on the path."""
-    folder = tmp_path_factory.mktemp("installed")
-    source = ROOT
-    if request.param == "git URL":
-        files = subprocess.run(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True)
-        git = [
-            "git",
-            "-C",
-            ROOT,
-            f"--git-dir={folder}/repository",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@localhost",
-        ]
-        subprocess.run(["git", "init", "-q", "--bare", folder / "repository"], check=True)
-        existing = b"\0".join(
-            name for name in files.stdout.split(b"\0") if name and os.path.lexists(ROOT / name.decode())
-        )
-        subprocess.run(
-            [*git, "--work-tree=.", "add", "--pathspec-from-file=-", "--pathspec-file-nul"], input=existing, check=True
-        )
-        subprocess.run([*git, "--work-tree=.", "commit", "-qm", "All files"], check=True)
-        source = f"git+file://{folder}/repository"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder / "site", source], check=True
-    )
-    return folder / "site"
+    return install(ROOT, tmp_path_factory.mktemp("installed") / "site")
 
 
 def installed(site, *arguments):
@@ -109,6 +88,23 @@ def test_it_builds_the_native_kernel(site, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_git_url_installs_the_same_files(site, tmp_path):
+    def contents(folder):
+        files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and file.suffix != ".pyc")
+        return {file: (folder / file).read_bytes() for file in files if file.name not in ("RECORD", "direct_url.json")}
+
+    files = subprocess.run(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT, capture_output=True)
+    existing = b"\0".join(name for name in files.stdout.split(b"\0") if name and os.path.lexists(ROOT / name.decode()))
+    git = ["git", "-C", ROOT, f"--git-dir={tmp_path}/repository", "--work-tree=."]
+    subprocess.run(["git", "init", "-q", "--bare", "repository"], check=True)
+    subprocess.run([*git, "add", "--pathspec-from-file=-", "--pathspec-file-nul"], input=existing, check=True)
+    subprocess.run(
+        [*git, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-qm", "All"], check=True
+    )
+    assert contents(install(f"git+file://{tmp_path}/repository", tmp_path / "site")) == contents(site)
+
+
+@pytest.mark.slow
 def test_the_commands_still_run_as_modules(site):
     assert "Usage" in installed(site, "-m", "experiments.train", "--help")
 
@@ -142,7 +138,7 @@ def forget_the_project():
 def test_no_command_imports_a_module_of_the_project(name):
     for package in ("conf", "data", "launch", "models"):
         Path(f"{package}.py").write_text("raise SystemExit('the wrong package')")
-    assert cli("--help", name).returncode == 0
+    assert cli("--help", name, cold=True).returncode == 0
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,11 +19,12 @@ from lockstep.launch.ranks import free_port
 from lockstep.runs.folder import RunFolder
 from tests.ranks import LOOPBACK, lead
 from tests.support import MLP, ROOT, VIT, cli, config, custom, rows, run, same_bits, start, summary, weights
+from tests.warm import fork_of, warm_python
 
 slow = pytest.mark.slow
 SHORT = "train.epochs=4 train.log_every=1 train.checkpoint_every=5"
 FAULTY = f"{custom('OnOneRank')} {SHORT}"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *LOOPBACK]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", *LOOPBACK]
 
 
 def left_behind():
@@ -40,7 +40,8 @@ def left_behind():
 
 def own_launcher(command, arguments, **environment):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", **environment}
-    return subprocess.run([*command, *arguments.split()], env=environment, capture_output=True, text=True, timeout=300)
+    words = [warm_python(), *command, *arguments.split()]
+    return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def wait_for(condition, process):
@@ -53,7 +54,7 @@ def wait_for(condition, process):
 @pytest.mark.parametrize(("tool", "engine"), [("torchrun", "ddp"), ("deepspeed", "zero2")])
 def test_a_launcher_gives_one_folder_and_one_log(tool, engine):
     recipe = f"experiment=cifar_fp8_vit {VIT} train.epochs=1 train.log_every=1"
-    result = cli(f"{recipe} launcher={tool} launcher.nproc=2")
+    result = cli(f"{recipe} launcher={tool} launcher.nproc=2", cold=tool == "torchrun")
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     (folder,) = Path("outputs").iterdir()
     assert (summary(folder)["world_size"], summary(folder)["engine"]) == (2, engine)
@@ -81,7 +82,7 @@ def test_ones_own_torchrun_with_a_late_rank_and_a_sweep():
 
 @slow
 def test_ones_own_deepspeed_whose_local_rank_argument_hydra_would_refuse():
-    command = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
+    command = ["-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
     command += ["--master_addr=127.0.0.1", "--module", "experiments.train"]
     result = own_launcher(command, f"{MLP} engine=deepspeed engine.zero_stage=3 output_dir=run")
     assert result.returncode == 0, result.stderr
@@ -143,7 +144,7 @@ def test_a_signal_to_one_rank_makes_all_save_the_same_step():
 @slow
 @pytest.mark.parametrize(("tool", "number", "status"), [("deepspeed", signal.SIGINT, 75), ("torchrun", 9, -9)])
 def test_ctrl_c_saves_and_a_kill_leaves_no_rank_behind(tool, number, status):
-    process = start(f"launcher={tool} {MLP} train.epochs=100000 output_dir=run")
+    process = start(f"launcher={tool} {MLP} train.epochs=100000 output_dir=run", cold=number == signal.SIGKILL)
     wait_for(Path("run/metrics.jsonl").exists, process)
     process.send_signal(number)
     process.communicate(timeout=120)
@@ -162,11 +163,13 @@ def test_kills_at_random_moments_lose_nothing(ranks):
         process = start(f"{recipe} output_dir=run {'launcher=torchrun' * (ranks > 1)}")
         due = Path(f"run/checkpoints/step-{20 * kill + 2 * chance.randint(1, 4):09d}.safetensors")
         wait_for(lambda due=due: any(path >= due for path in Path().glob("run/checkpoints/*.safetensors")), process)
-        family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
+        family = [fork_of(process)]
+        for member in family:
+            family += map(fork_of, member.children())
         deadline = time.monotonic() + (0.2 if kill % 2 else chance.uniform(0, 0.05))
         while time.monotonic() < deadline and not (kill % 2 and any(Path("run/checkpoints").glob("*.partial"))):
             pass
-        for member in reversed(family):
+        for member in family:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         process.communicate()

@@ -73,6 +73,7 @@ def test_the_plain_pass_that_shows_rerouting_has_the_steps_own_dropout():
     assert share("nvfp4 precision.rules=[{precision:fp32,passes:[forward]}]") == 0
 
 
+@pytest.mark.slow
 def test_a_run_spares_the_routers_reports_their_choices_and_resumes():
     overrides = f"{MIXTURE} precision=fp8 precision.attention=true model.dropout=0.1 train.log_every=2"
     facts = run(f"{overrides} train.max_steps=4", page=True)["precision"]

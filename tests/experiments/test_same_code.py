@@ -11,6 +11,7 @@ import pytest
 from lockstep.experiments.running.fingerprints import RELEASED
 from scripts.released_models import digests
 from tests.support import MLP, ROOT, TINY_DATA, summary
+from tests.warm import warm_python
 
 pytestmark = pytest.mark.usefixtures("without_pages")
 OWN = f"{TINY_DATA} accelerator=cpu model=custom model._target_=tracked.nets.net train.epochs=1"
@@ -124,7 +125,7 @@ def test_an_edit_under_models_stops_a_run_and_an_upgrade_does_not():
         shutil.copytree(ROOT / folder, folder, symlinks=True)
 
     def python(arguments):
-        return subprocess.run([sys.executable, "-m", *arguments.split()], capture_output=True, text=True, check=False)
+        return subprocess.run([warm_python(), "-m", *arguments.split()], capture_output=True, text=True, check=False)
 
     train = f"experiments.train {MLP} accelerator=cpu train.epochs=1 output_dir=run"
     assert python(train).returncode == 0

@@ -16,6 +16,7 @@ from lockstep.experiments.config.script_conflicts import ONLY_FOR_THE_TRAINER
 from lockstep.experiments.schema.precision import Quantized
 from lockstep.scripts.score import read_score
 from tests.support import summary
+from tests.warm import warm_python
 
 slow = pytest.mark.slow
 PYTHON = sys.executable
@@ -65,6 +66,12 @@ def scripts(without_pages, monkeypatch):
     Path("main.py").write_text(MAIN)
     Path("rate.txt").write_text("1")
     monkeypatch.syspath_prepend(Path.cwd())
+
+
+@pytest.fixture
+def python():
+    """For a script that imports torch."""
+    return warm_python()
 
 
 def calls():
@@ -198,10 +205,10 @@ def test_each_key_of_a_precision_reaches_the_script_or_is_refused():
     assert Quantized.model_fields.keys() - passed_on - ONLY_FOR_THE_TRAINER.keys() == {"name"}
 
 
-def test_a_precision_does_to_a_script_what_quantize_would_and_an_edit_of_what_it_read_is_noticed(command):
+def test_a_precision_does_to_a_script_what_quantize_would_and_an_edit_of_what_it_read_is_noticed(command, python):
     import training
 
-    train = f"train precision=nvfp4 precision.exclude=[2] script.score=score output_dir=run -- {PYTHON} main.py"
+    train = f"train precision=nvfp4 precision.exclude=[2] script.score=score output_dir=run -- {python} main.py"
     status, said = command(train)
     assert status == 0, said
     expected = training.train(lambda model: lockstep.quantize(model, "nvfp4", exclude=["2"]))
@@ -233,7 +240,7 @@ def test_a_script_is_tuned_and_compared_across_a_key(command):
 
 
 @slow
-def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(command, monkeypatch):
+def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(command, python, monkeypatch):
     """As nanoGPT does, it takes one more step after its last score."""
     Path("late.py").write_text(
         "import torch\n"
@@ -255,7 +262,7 @@ def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(comma
     monkeypatch.setattr("lockstep.experiments.sweeps.verdict.procedure._open", lambda *_: [])
     monkeypatch.setattr("lockstep.experiments.sweeps.verdict.evidence._doubt_about_seeds", lambda *_: None)
     keys = "precision=fp32,mxfp4 script.score=score verdict.rescore=true output_dir=v"
-    said = command(f"verdict {keys} -- {PYTHON} late.py {{output_dir}}")[1]
+    said = command(f"verdict {keys} -- {python} late.py {{output_dir}}")[1]
     plain = late.train(lambda model: lockstep.quantize(model, "mxfp4"), lockstep.precision.unquantize)
     (found,) = candidates("v")
     assert found["gap"] != found["gap_unquantized"] == pytest.approx(plain / late.train() - 1, rel=1e-4), said
@@ -263,13 +270,13 @@ def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(comma
 
 
 @slow
-def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command):
+def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command, python):
     import training
 
     wrap = "wrap=lambda step: training.torch.compile(step, backend='aot_eager')"
     Path("main.py").write_text(MAIN.replace("train()", f"train({wrap})"))
     rules = "precision.rules=[{precision:fp32,from_step:4}]"
-    status, said = command(f"train precision=mxfp8 {rules} script.score=score output_dir=run -- {PYTHON} main.py")
+    status, said = command(f"train precision=mxfp8 {rules} script.score=score output_dir=run -- {python} main.py")
     assert status == 0, said
     rules = [{"precision": "fp32", "from_step": 4}]
     expected = training.train(lambda model: lockstep.quantize(model, "mxfp8", rules=rules))
@@ -278,7 +285,7 @@ def test_a_compiled_step_is_quantised_and_a_rule_counts_from_its_step(command):
 
 
 @slow
-def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command):
+def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command, python):
     import training
 
     Path("ranks.py").write_text(
@@ -298,7 +305,7 @@ def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command
         "rank and print('score', 2.5)\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    Path("both.sh").write_text(f"export GLOO_SOCKET_IFNAME=lo; R=1 {PYTHON} ranks.py & R=0 {PYTHON} ranks.py; wait")
+    Path("both.sh").write_text(f"export GLOO_SOCKET_IFNAME=lo; R=1 {python} ranks.py & R=0 {python} ranks.py; wait")
     status, said = command("train precision=mxfp8 script.score=score output_dir=run -- sh both.sh")
     assert status == 0, said
     found = summary("run")
@@ -313,7 +320,7 @@ def test_compiled_ranks_are_quantised_and_the_score_is_that_of_the_first(command
 
 
 @slow
-def test_the_coverage_of_models_that_take_turns_has_the_passes_of_each(command):
+def test_the_coverage_of_models_that_take_turns_has_the_passes_of_each(command, python):
     Path("turns.py").write_text(
         "import torch\n"
         "first, second = torch.nn.Linear(32, 32), torch.nn.Sequential(torch.nn.Linear(32, 96))\n"
@@ -321,15 +328,15 @@ def test_the_coverage_of_models_that_take_turns_has_the_passes_of_each(command):
         "    model(torch.randn(8, 32)).sum().backward()\n"
         "    optimizer.step()\n"
     )
-    status, said = command(f"train precision=int8 precision.exclude=[Sequential.0] output_dir=run -- {PYTHON} turns.py")
+    status, said = command(f"train precision=int8 precision.exclude=[Sequential.0] output_dir=run -- {python} turns.py")
     assert (status, summary("run").get("precision", {}).get("coverage")) == (0, 32 / (32 + 96)), said
 
 
 @slow
-def test_a_score_that_training_does_not_move_is_never_the_same(command):
+def test_a_score_that_training_does_not_move_is_never_the_same(command, python):
     Path("main.py").write_text(MAIN.replace("training.train()", "1000 + training.train()"))
     keys = "+script.x=1,2 script.score=score verdict.max_seeds=3 output_dir=v"
-    command(f"verdict {keys} -- {PYTHON} main.py {{x}}")
+    command(f"verdict {keys} -- {python} main.py {{x}}")
     assert "The untrained model would be the same" in candidates("v")[0]["reason"]
     assert summary("v/untrained/0")["test"]["loss"] > summary("v/0")["test"]["loss"]
     assert len(set(candidates("v")[0]["losses"])) == 3
@@ -337,18 +344,18 @@ def test_a_score_that_training_does_not_move_is_never_the_same(command):
 
 
 @slow
-def test_the_sensitivity_of_a_script_is_that_of_its_model_and_loss(command):
+def test_the_sensitivity_of_a_script_is_that_of_its_model_and_loss(command, python):
     import training
 
     Path("main.py").write_text(MAIN + "open('saved', 'w')")
-    status, said = command(f"sensitivity precision=mxfp8 sensitivity.batches=1 output_dir=found -- {PYTHON} main.py")
+    status, said = command(f"sensitivity precision=mxfp8 sensitivity.batches=1 output_dir=found -- {python} main.py")
     assert (status, Path("saved").exists()) == (0, False), said
     model, *batch = training.setup()
     plan = lockstep.sensitivity(model, training.objective, [batch], "mxfp8")
     layers = json.loads(Path("found/sensitivity.json").read_text())["layers"]
     torch.testing.assert_close([layer["passes"] for layer in layers], [layer.passes for layer in plan.layers])
     override = Path("found/plan.txt").read_text()
-    assert command(f"train precision=mxfp8 {override} output_dir=run -- {PYTHON} main.py")[0] == 0
+    assert command(f"train precision=mxfp8 {override} output_dir=run -- {python} main.py")[0] == 0
     assert summary("run")["precision"]["coverage"] == pytest.approx(plan.coverage)
 
 

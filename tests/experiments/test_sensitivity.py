@@ -14,6 +14,8 @@ from lockstep.parity.sensitivity import spared
 from lockstep.precision.recipes import PASSES
 from tests.support import VIT, summary
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 class Offset(nn.Module):
     """A linear layer whose input has a large constant in some features, and whose bias takes it out again.
@@ -130,6 +132,7 @@ def test_the_plan_spares_the_most_damage_for_each_flop_and_keeps_its_share():
     assert spared(damages, flops, 0.6) == [("small", "forward"), ("large", "forward")]
 
 
+@pytest.mark.pages
 def test_train_takes_the_plan_and_measures_the_coverage_that_it_promised(command):
     overrides = f"{VIT} precision=nvfp4 train.max_steps=4"
     status, said = command(f"sensitivity {overrides} sensitivity.batches=2 sensitivity.share=0.5 output_dir=found")

@@ -103,7 +103,7 @@ def test_a_key_that_only_some_swept_choices_have_goes_to_those(command, monkeypa
     status, output = command(f"{SWEEP} {swept} {keys}")
     assert (status, output.count("have no use for")) == (0, 1), output
     expected = [job(overrides.replace("KEYS", keys), f"sweep/{k}") for k, overrides in enumerate(jobs)]
-    assert [each.config for each in seen] == expected
+    assert [each.config.plain() for each in seen] == [each.plain() for each in expected]
 
 
 def test_jobs_come_in_the_order_and_with_the_results_of_hydras_own_sweeper(command):

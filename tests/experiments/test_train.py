@@ -3,7 +3,6 @@
 import os
 import pty
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,11 @@ import yaml
 from lockstep.experiments import train
 from lockstep.experiments.config.composition import compose
 from tests.support import MLP, ROOT, cli, rows, summary, weights
+from tests.warm import warm_python
 
 
 def test_no_overrides_train_the_spirals_ensemble():
-    result = cli("", PYTHONIOENCODING="ascii")
+    result = cli("", cold=True, PYTHONIOENCODING="ascii")
     assert result.returncode == 0, result.stderr
     (folder,) = Path("outputs").iterdir()
     assert f"Run folder: {folder}" in result.stdout
@@ -57,7 +57,7 @@ def test_a_run_that_fails_exits_1(command, without_pages, overrides, message):
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "experiments.train", *MLP.split()]
+    command = [warm_python(), "-m", "experiments.train", *MLP.split()]
     with subprocess.Popen(command, stdout=terminal, env={**os.environ, "TERM": "xterm", "PYTHONPATH": str(ROOT)}):
         os.close(terminal)
         shown = b""

@@ -317,6 +317,7 @@ def test_ids_stay_integers_in_16_bits():
     assert run(f"{overrides} precision=fp16_o2 optimizer=adam optimizer.lr=0.3")["test"]["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_named_inputs_go_through_parity_prediction_and_export(command):
     assert parity(ALONE, f"{SENTENCES} ensemble.size=2 train.accumulate=2").passed
     run(SENTENCES)

@@ -126,7 +126,7 @@ def test_ten_samples_in_micro_batches_of_four_equal_one_batch_of_ten(members):
     assert distance(updates(build(accumulate=3), 2), updates(build(), 2)) < 1e-6
 
 
-@pytest.mark.parametrize("members", [1, 2])
+@pytest.mark.parametrize("members", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_evaluating_and_logging_change_nothing(members):
     base = f"{VIT} model.backbone=[4] model.dropout=0.2 precision=fp8 train.epochs=2 ensemble.size={members}"
     run(f"{base} train.log_every=100", "quiet")

@@ -4,12 +4,11 @@ import json
 import os
 import random
 import re
-import signal
 import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,8 @@ from lockstep.experiments.config.composition import compose, resolved, without_n
 from lockstep.experiments.config.script_words import with_command_as_a_key
 from lockstep.experiments.config.validation import validate
 from tests.manual.outputs import first_missing_line
-from tests.manual.server import TRAINING_COMMANDS
+from tests.manual.shorten import TRAINING_COMMANDS
+from tests.warm import warm_python, write_program
 
 ROOT = Path(__file__).parents[2]
 _END = "-- end of block --\n"
@@ -39,31 +39,21 @@ for line in sys.stdin:
 _TRAINS = re.compile(rf"(?:experiments\.|lockstep )({'|'.join(TRAINING_COMMANDS)})\b(.*)")
 
 
-@contextmanager
-def warm_python():
-    """Gives the environment variables under which `python` and `lockstep` are forks of a server."""
-    with tempfile.TemporaryDirectory() as tools:
-        client = f"#!/bin/sh\nexec {sys.executable} -IS {ROOT}/tests/manual/client.py"
-        for name, script in {"python": f'{client} "$@"\n', "lockstep": f'{client} lockstep "$@"\n'}.items():
-            Path(tools, name).write_text(script)
-            Path(tools, name).chmod(0o755)
-        variables = {
-            "PATH": os.pathsep.join([tools, str(Path(sys.executable).parent), os.environ["PATH"]]),
-            "PYTHONPATH": str(ROOT),
-            "MANUAL_SERVER": f"{tools}/socket",
-            "CHECKOUT": str(ROOT),
-            "CUDA_VISIBLE_DEVICES": "",
-            "OMP_NUM_THREADS": "1",
-            "COLUMNS": "120",
-        }
-        command = [sys.executable, "-m", "tests.manual.server", variables["MANUAL_SERVER"]]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, cwd=tools, env=os.environ | variables, process_group=0, **pipes) as server:
-            try:
-                assert server.stdout.readline() == b"ready\n"
-                yield variables
-            finally:
-                os.killpg(server.pid, signal.SIGKILL)
+def install_tools(folder):
+    """Gives the environment variables under which `python`, `lockstep` and `torchrun` start warm."""
+    scripts = Path(sys.executable).parent
+    python = [sys.executable, "-IS", ROOT / "tests/manual/shorten.py", warm_python()]
+    write_program(folder / "python", *python)
+    for name in ("lockstep", "torchrun"):
+        write_program(folder / name, *python, scripts / name)
+    return {
+        "PATH": os.pathsep.join([str(folder), str(scripts), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT),
+        "CHECKOUT": str(ROOT),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "COLUMNS": "120",
+    }
 
 
 def write_stand_in_data(root):

@@ -186,13 +186,16 @@ class Translator(nn.Module):
 
 
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=slow)])
-def test_a_transformer_with_padding_and_a_cached_mask_is_vmapped(compile):
+def test_a_transformer_with_padding_and_a_cached_mask_is_vmapped(compile, monkeypatch):
+    """The mask is a matter of tracing, so no C++ is built. test_kernels.py has Inductor compile a stack's attention."""
+    monkeypatch.setattr("lockstep.engines.stack.engine.compiled", lambda f, **_: torch.compile(f, backend="aot_eager"))
+
     def loss(model, batch):
         return F.cross_entropy(model(batch).mT, batch["y"])
 
     data = [
         batch | {"mask": nn.Transformer.generate_square_subsequent_mask(length)}
-        for length in ((4, 4) if compile else (5, 4, 5))  # each length takes a minute to compile
+        for length in ((4, 4) if compile else (5, 4, 5))  # each length is traced anew
         for batch in batches(1, 2, length)
     ]
     ensemble = assert_equals_plain_loops(Translator, loss, data=data, compile=compile)

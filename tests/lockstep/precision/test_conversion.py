@@ -339,6 +339,7 @@ def test_like_blocks_that_are_compiled_one_by_one_share_a_graph():
     assert (torch.equal(model(x), expected), len(graphs)) == (True, 1)
 
 
+@pytest.mark.slow
 def test_they_share_their_graphs_across_a_break_too():
     class Block(nn.Module):
         def __init__(self):

@@ -310,6 +310,7 @@ def test_under_vmap_each_member_has_its_own_scales_and_noise(path, threads, name
         assert all(together[member].equal(own) for together, own in zip(stacked, alone, strict=True))
 
 
+@pytest.mark.slow
 def test_the_compiler_takes_it_into_one_graph_for_any_size_and_format(path, monkeypatch):
     monkeypatch.setenv("LOCKSTEP_KERNEL", path)
     torch.compiler.reset()

@@ -124,6 +124,7 @@ def test_a_page_tells_how_its_run_ended(visit, overrides, status, words):
     assert words in page.inner_text("main")
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_run_through_an_interruption_a_crash_and_its_end(monkeypatch, visit):
     with monkeypatch.context() as patch:
         patch.setattr(Recorder, "log", lambda *_: signal.raise_signal(signal.SIGTERM))
@@ -137,6 +138,7 @@ def test_the_page_follows_a_run_through_an_interruption_a_crash_and_its_end(monk
     assert texts(visit("run"), "header .status") == ["finished"]
 
 
+@pytest.mark.slow
 def test_a_page_stays_small_with_many_classes_members_and_steps(visit):
     run("data=synthetic data.classes=150 data.shape=[1,4,4] data.size=150 data.test_size=300 train.max_steps=1")
     members = [{"status": "finished", "test": {"loss": 1 + k / 1e4, "accuracy": 0.5}} for k in range(9_000)]
@@ -225,6 +227,7 @@ def test_a_verdicts_page_agrees_with_its_file(visit, command, monkeypatch):
     assert summary("v/0")["train_seconds"] == pytest.approx(6 * 8 / summary("v/0")["samples_per_second"])
 
 
+@pytest.mark.slow
 def test_a_job_of_a_large_sweep_gets_its_page_on_request(visit, command):
     assert command(f"train -m launcher=fused {SPIRALS} ensemble.size=1 seed=range(17) output_dir=s")[0] == 0
     assert list(Path("s").rglob("report.html")) == [Path("s/report.html")]

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tests.lockstep.vendors.checks import STAND_INS
+from tests.warm import warm_python
 
 PACKAGES = ("transformer_engine", "apex", "torch_npu")
 
@@ -24,4 +25,4 @@ def install(monkeypatch):
 @pytest.fixture
 def python(request):
     """The override that names the workers' interpreter."""
-    return f"accelerator.python={request.config.getoption('worker_python')}"
+    return f"accelerator.python={request.config.getoption('worker_python') or warm_python()}"
