@@ -3,6 +3,7 @@
 import gc
 import inspect
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -208,6 +209,14 @@ def only_inlined(calls_too: bool) -> Callable[[_Function], _Function]:
 def pop_mode(kind: type[_Mode]) -> _Mode | None:
     """Take the innermost function mode off, if it is of this kind, until `push_mode`. There is no public way."""
     return torch.overrides._pop_mode() if isinstance(torch.overrides._get_current_function_mode(), kind) else None
+
+
+@constant_when_compiled
+@only_inlined(calls_too=True)
+def show_grouped_mm_to_modes() -> None:
+    """The compiler shows a function mode only torch's public functions. There is no public way to add one."""
+    if compiler := sys.modules.get("torch._dynamo.variables.torch"):
+        compiler.get_overridable_functions().add(grouped_mm)
 
 
 def written_out(mask: Tensor, device: torch.device) -> Tensor:

@@ -24,6 +24,7 @@ from lockstep.core.torch_private import (
     only_inlined,
     pop_mode,
     push_mode,
+    show_grouped_mm_to_modes,
 )
 from lockstep.precision import experts
 from lockstep.precision.attention import attend
@@ -80,6 +81,7 @@ def intercepting_forward(module: nn.Module) -> Callable[..., Any]:
 @only_inlined(calls_too=False)
 def _run(module: nn.Module, replaced: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     forward = replaced or partial(type(module).forward, module)
+    show_grouped_mm_to_modes()
     if _computed_stacks(module):
         return _run_with_computed_stacks(module, forward, args, kwargs)
     if torch.compiler.is_compiling():

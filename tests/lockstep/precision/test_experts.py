@@ -134,6 +134,16 @@ def test_the_compiler_gives_each_expert_its_own_scales(form):
     assert worst(ours, theirs) < SUMMATION
 
 
+@pytest.mark.slow
+def test_a_compiled_grouped_matmul_in_bf16_is_quantised():
+    """It is the one type in which the compiler takes that matmul into its graph."""
+    form = FORMS["grouped_mm"]
+    model = quantize(Stacked(lambda x, w, sizes: form(x.bfloat16(), w.bfloat16(), sizes)), "fp8_current")
+    x = operands(EVEN)[0]
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, backend="aot_eager")(x, EVEN), model(x, EVEN))
+
+
 @pytest.mark.parametrize("form", ["slices", "unbound", "bmm", "einsum"])
 def test_a_vmapped_member_quantises_its_experts_as_it_would_alone(form):
     x = operands(EVEN)[0].detach()
