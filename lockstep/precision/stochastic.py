@@ -45,7 +45,8 @@ def signs(key: Tensor, count: int) -> Tensor:
 
 def _draws(key: Tensor, operand: int, count: int) -> Tensor:
     """[count], uniform between 0 and 1."""
-    positions = torch.arange(count, device=key.device) * _ELEMENT
+    # The mask changes nothing, but without it the compiler takes the product for an index, which on a GPU has 32 bits.
+    positions = (torch.arange(count, device=key.device) & _WORD) * _ELEMENT
     return (_hash(_hash(key + operand * _OPERAND) + positions) >> 16).float() / _LEVELS
 
 
