@@ -176,7 +176,7 @@ def _precision_conflicts(config: Config) -> Iterator[str]:
         asked = f"precision.accumulator={precision.accumulator}"
         if is_not_fp8 or precision.name == "mxfp8":
             yield f"{asked} has no rule for {precision.name}. Use fp8, fp8_current or fp8_rowwise, or drop it."
-        if precision.backend not in ("auto", "emulated") or config.worker:
+        if precision.backend not in ("auto", "emulated", "torch") or config.worker:
             other = "accelerator=ipu" if config.accelerator.name == "ipu" else f"precision.backend={precision.backend}"
             yield f"{asked} is emulated, and {other} adds in its own way. Drop either."
     if precision.convolutions is True and precision.linear_only:

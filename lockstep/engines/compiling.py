@@ -110,7 +110,7 @@ def compile_full_batches(network: PrecisionWrapper, size: int, units: Sequence[n
     # Regions share their code, and each may need it compiled anew in each phase.
     graphs = 2 * len(regions) * len(network.context.clock.first_steps)
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
-    options = _for_a_cpu() if network.device.type == "cpu" and units is None else {}
+    options = _options(network.device, is_divided=units is not None)
     whole_pass = network.forward
     usual = False
 
@@ -138,12 +138,18 @@ def compile_full_batches(network: PrecisionWrapper, size: int, units: Sequence[n
         owner.forward = when_usual(owner.forward)
 
 
-def _for_a_cpu() -> dict[str, Any]:
-    """Options that spend a little memory, which a model whose weights are divided has none of to spare."""
-    from lockstep.engines.keep_activations import KeepCostlyActivations
+def _options(device: torch.device, is_divided: bool) -> dict[str, Any]:
+    """Inductor's, for a region. A model whose weights are divided has no memory to spend on speed."""
+    from lockstep.engines.keep_activations import KeepCostlyActivations, KeepMatmuls
 
-    # Reordering parts a layer's matmuls, and each gap between two is another C++ file to build.
-    return {"reorder_for_peak_memory": False, "joint_custom_post_pass": KeepCostlyActivations()}
+    options: dict[str, Any] = {"joint_custom_post_pass": KeepMatmuls()} if is_divided else {}
+    if device.type == "cuda":
+        # It stores the result of more operations than this, in fp32, and counts every rounding to 16 bits among them.
+        options["realize_opcount_threshold"] = 100
+    if device.type == "cpu" and not is_divided:
+        # Reordering parts a layer's matmuls, and each gap between two is another C++ file to build.
+        options |= {"reorder_for_peak_memory": False, "joint_custom_post_pass": KeepCostlyActivations()}
+    return options
 
 
 def _regions(network: PrecisionWrapper, units: Sequence[nn.Module] | None) -> list[nn.Module]:

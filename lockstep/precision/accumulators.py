@@ -20,6 +20,7 @@ SUM_BITS = 13  # of a group's sum, below its own leading bit
 CHAIN = 128  # products, after which a sum moves to fp32 unless accumulation is fast
 _MOST_PRODUCTS = 2**24  # that the reference holds at once
 _BELOW_ALL_PRODUCTS = 2.0**-64
+_GROUPS = {(9, 0): 32, (8, 9): 16}  # by compute capability
 _BLOCKWISE = (((1, CHAIN), (1, CHAIN)), ((1, CHAIN), (CHAIN, CHAIN)))
 
 
@@ -30,6 +31,10 @@ class Adder(NamedTuple):
     def in_pass(self, name: str) -> "Adder":
         """TransformerEngine and torchao accumulate fast in the forward pass only."""
         return self if name == "forward" else Adder(self.group)
+
+    def is_that_of(self, device: torch.device) -> bool:
+        is_nvidia = device.type == "cuda" and not torch.version.hip
+        return is_nvidia and _GROUPS.get(torch.cuda.get_device_capability(device)) == self.group
 
 
 ADDERS = {"fp32": None, "h100": Adder(32), "h100_fast": Adder(32, is_fast=True), "ada": Adder(16)}

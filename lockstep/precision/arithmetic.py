@@ -44,6 +44,7 @@ class Scaling(NamedTuple):
 
     scales: Tensor | None  # the delayed ones, by role
     key: Tensor | None  # of stochastic rounding
+    amaxes: Tensor | None = None  # of the input and the weight, if they are known
 
 
 class Product(NamedTuple):
@@ -59,7 +60,14 @@ class Arithmetic:
     backend: Backend
     wide_level: Level | None = None  # a storage level whose weights and gradients are held in fp32
     kernel: str = AUTO  # what emulates on a CPU
-    adder: Adder | None = None  # the tensor core whose sums are emulated
+    adder: Adder | None = None  # the tensor core whose sums are emulated, or which torch's matmul runs on
+
+    def amaxes(self, x: Tensor, w: Tensor) -> Tensor | None:
+        """On a GPU, those of an input and a weight that have one scale each, so that no later pass measures them."""
+        casts = self.recipe.forward
+        if x.is_cuda and isinstance(casts, tuple) and all(cast.rounds and _serves_both_matmuls(cast) for cast in casts):
+            return torch.stack([tensor_amax(x), tensor_amax(w)])
+        return None
 
     def forward(self, x: Tensor, w: Stored, scaling: Scaling) -> Tensor:
         return self._matmul("forward", x, w, (False, False), scaling, x.dtype).values
@@ -76,9 +84,8 @@ class Arithmetic:
     ) -> Tensor:
         """[roles, count]: the first `count` of `READINGS` for the input, the weight and the gradient."""
         if count == 1:
-            found = [
-                amaxes[role] if role in amaxes else tensor_amax(unpack(of).float()) for role, of in enumerate(operands)
-            ]
+            amaxes = amaxes if scaling.amaxes is None else dict(enumerate(scaling.amaxes.unbind()))
+            found = [amaxes[role] if role in amaxes else tensor_amax(unpack(of)) for role, of in enumerate(operands)]
             return torch.stack(found)[:, None]
         with torch.autocast(operands[0].device.type, enabled=False):
             return torch.stack([self._health(operand, role, scaling) for role, operand in enumerate(operands)])
@@ -107,11 +114,13 @@ class Arithmetic:
                 return Product(matmuls.unquantized(first, second, dtype, dtype), {})
             a = self._quantize(left, PASSES[name][0], casts[0], transposed[0], scaling)
             b = self._quantize(right, PASSES[name][1], casts[1], transposed[1], scaling)
-            if self.adder:
-                return Product(accumulators.multiply(a, b, casts, self.adder.in_pass(name), self.kernel).to(dtype), {})
+            adder = self.adder.in_pass(name) if self.adder else None
             on_gpu = self.backend == "auto" and left.is_cuda and not matmuls.obstacle(casts, left.device, dtype)
-            multiply = matmuls.scaled_mm if self.backend == "torch" or on_gpu else matmuls.emulated
-            return Product(multiply(a, b, casts, dtype), {})
+            if self.backend == "torch" or on_gpu:
+                return Product(matmuls.scaled_mm(a, b, casts, dtype, adder is not None and adder.is_fast), {})
+            if adder:
+                return Product(accumulators.multiply(a, b, casts, adder, self.kernel).to(dtype), {})
+            return Product(matmuls.emulated(a, b, casts, dtype), {})
 
     def _rounded(self, operand: Stored, role: int, cast: Cast, transposed: bool, scaling: Scaling) -> Tensor:
         """The values that an operand's codes and scales stand for."""
@@ -180,7 +189,9 @@ class Arithmetic:
         if _is_in_fp8(operand):
             return QuantizedOperand(operand.data.float(), operand.step, *operand.data.shape)
         scale = None if scaling.scales is None else scaling.scales[role]
-        return quantize_operand(_turn(operand, transposed), cast, scale, scaling.key, 2 * role + transposed)
+        is_measured = role != GRADIENT and _serves_both_matmuls(cast) and self._kernel_sees(role, cast)
+        amax = scaling.amaxes[role] if scaling.amaxes is not None and is_measured else None
+        return quantize_operand(_turn(operand, transposed), cast, scale, scaling.key, 2 * role + transposed, amax)
 
     def _health(self, operand: Stored, role: int, scaling: Scaling) -> Tensor:
         """Measure what quantising does to an operand, in the first of its two matmuls that quantises it."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.precision import stochastic
-from lockstep.precision.formats import FP32, FP32_MAX, Format, is_fp32, round_to
+from lockstep.precision.formats import FP32, FP32_MAX, Format, divide, is_fp32, round_to
 from lockstep.precision.rotations import RandomHadamard, random_hadamard
 from lockstep.precision.scales import (
     AMAX_RULES,
@@ -132,21 +132,33 @@ def blocked(matrix: Tensor, block: Block) -> Tensor:
 
 
 def tensor_amax(matrix: Tensor) -> Tensor:
-    """Casts and readings share this, so that a compiler computes it once, in the forward pass.
+    """In fp32. Casts and readings share this, so that a compiler computes it once.
 
-    It goes row by row there, and so joins the loop that makes the rows.
+    Compiled, it goes row by row, and so joins the loop that makes the rows. It widens only its result, or the
+    compiler would store a copy of the matrix in fp32.
     """
     sizes = matrix.detach().abs()
-    return sizes.amax(-1).amax() if torch.compiler.is_compiling() else sizes.amax()
+    return (sizes.amax(-1) if torch.compiler.is_compiling() else sizes).amax().float()
 
 
 def quantize_operand(
-    operand: Tensor, cast: Cast, delayed_scale: Tensor | None = None, key: Tensor | None = None, number: int = 0
+    operand: Tensor,
+    cast: Cast,
+    delayed_scale: Tensor | None = None,
+    key: Tensor | None = None,
+    number: int = 0,
+    amax: Tensor | None = None,
 ) -> QuantizedOperand:
-    """`key` and the operand's `number` among those of its layer choose the noise of stochastic rounding."""
+    """`key` and the operand's `number` among those of its layer choose the noise of stochastic rounding.
+
+    `amax` is that of the blocks, if it is known.
+    """
     matrix = transformed(operand, cast, key)
     blocks = blocked(matrix, cast.block)
-    amax = tensor_amax(blocks) if cast.block == TENSOR else blocks.detach().abs().amax((-3, -1), keepdim=True)
+    if amax is None and cast.block == TENSOR:
+        amax = tensor_amax(matrix if cast.transform else operand)
+    elif amax is None:
+        amax = blocks.detach().abs().amax((-3, -1), keepdim=True)
     scale, inverse_scale, unit = _scales(blocks, amax, cast, delayed_scale, key, number)
     noise = None
     if cast.stochastic:
@@ -166,7 +178,7 @@ def _scales(
     if cast.scale == DELAYED:
         assert delayed_scale is not None
         scale = torch.where(delayed_scale == NO_HISTORY, AMAX_RULES["exact"](amax, cast.format).scale, delayed_scale)
-        return Scales(scale, 1 / scale)
+        return Scales(scale, divide(1, scale))
     if cast.scale in COMPARING:
         return four_over_six(blocks, amax, cast.format, squared=cast.scale == FOUR_OVER_SIX_MSE)
     if cast.scale == MS_EDEN:

@@ -56,7 +56,8 @@ class Conversion:
         self.layers: dict[str, QuantizedLayer] = {}
         self.rows: list[QuantizedLayer] = []  # a layer for each of its matrices
         for name, site in chosen.items():
-            own: Backend = "emulated" if adder or isinstance(site.module, CONVOLUTIONS) else backend
+            is_emulated = isinstance(site.module, CONVOLUTIONS) or (adder and backend == "auto")
+            own: Backend = "emulated" if is_emulated else backend
             recipes = [recipe_at(precision.recipe, precision.rules, name, at) for at in first_steps(precision.rules)]
             phases = [Arithmetic(recipe, own, level, precision.kernel, adder) for recipe in recipes]
             if site.attribute in ATTENTION:

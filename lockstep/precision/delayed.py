@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lockstep.precision.casts import DELAYED, NO_HISTORY
-from lockstep.precision.formats import FP32_MAX
+from lockstep.precision.formats import FP32_MAX, divide
 from lockstep.precision.recipes import ROLES, Recipe, casts_of
 
 
@@ -45,5 +45,5 @@ class History(NamedTuple):
         """TransformerEngine's rule, given this step's amax: scale = largest / amax over the window / 2 ** margin."""
         amaxes = torch.cat([self.amaxes[..., 1:], amax[..., None]], -1)
         chosen = amax if window.most_recent else amaxes.amax(-1)
-        fitted = (largest / chosen * 2.0**-window.margin).clamp(max=FP32_MAX)
+        fitted = (divide(largest, chosen) * 2.0**-window.margin).clamp(max=FP32_MAX)
         return History(torch.where((chosen > 0) & (chosen <= FP32_MAX), fitted, self.scales), amaxes)

@@ -1,6 +1,8 @@
 """Small floats and integers, and rounding to them without leaving fp32."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -102,6 +104,27 @@ def round_to(format: Format, values: Tensor, noise: Tensor | None = None) -> Ten
 def floor_power_of_two(values: Tensor) -> Tensor:
     """2 ** floor(log2(|x|)) of fp32 values, exactly; 0 for subnormals, and infinity for infinities and NaN."""
     return (values.view(torch.int32) & _EXPONENT_MASK).view(torch.float32)
+
+
+def divide(dividend: Tensor | float, divisor: Tensor | float) -> Tensor:
+    """The fp32 value nearest to the quotient, so that every device finds the same scales.
+
+    torch multiplies by a reciprocal if the dividend is a number, and on a GPU also if the divisor is. Compiled for a
+    GPU, any division is approximate. In fp64 these errors are too small to change the result.
+    """
+    tensor = dividend if isinstance(dividend, Tensor) else divisor
+    assert isinstance(tensor, Tensor)
+    if tensor.is_cuda:
+        return (_widened(dividend) / _widened(divisor)).float()
+    return (tensor if tensor is dividend else torch.full_like(tensor, dividend)) / divisor  # type: ignore[arg-type]
+
+
+def _widened(value: Tensor | float) -> Any:
+    """In fp64, from the fp32 value that a CPU would use."""
+    if isinstance(value, Tensor):
+        return value.double()
+    unit = 2.0 ** (math.floor(math.log2(value)) - _FP32_MANTISSA_BITS)
+    return round(value / unit) * unit
 
 
 E4M3 = Format(4, 3, largest=448)

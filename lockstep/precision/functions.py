@@ -28,8 +28,9 @@ class QuantizedMatmul(torch.autograd.Function):
         probe: Tensor | None,
         x: Tensor,
         w: Tensor,
+        amaxes: Tensor | None,
     ) -> Tensor:
-        return _distinct(arithmetic.forward(x, w, Scaling(scales, key)))
+        return _distinct(arithmetic.forward(x, w, Scaling(scales, key, amaxes)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -38,12 +39,12 @@ class QuantizedMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        scales, key, probe, x, w = ctx.saved_tensors
+        scales, key, probe, x, w, amaxes = ctx.saved_tensors
         needed = ctx.needs_input_grad[5], ctx.needs_input_grad[6]
-        dx, dw, readings = _gradients(ctx.arithmetic, Scaling(scales, key), probe, x, w, g, needed)
+        dx, dw, readings = _gradients(ctx.arithmetic, Scaling(scales, key, amaxes), probe, x, w, g, needed)
         if ctx.listener:
             ctx.listener(readings)
-        return None, None, None, None, readings, dx, dw
+        return None, None, None, None, readings, dx, dw, None
 
 
 def _distinct(output: Tensor) -> Tensor:

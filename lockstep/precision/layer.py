@@ -128,7 +128,7 @@ class QuantizedLayer:
                 if listener and probe is not None and not is_differentiated:  # no backward pass will read this layer
                     operands = (x, weight, x.new_zeros(1, 1))
                     listener(arithmetic.readings(operands, Scaling(scales, key), probe.shape[-1], {}))
-                y = QuantizedMatmul.apply(*arguments, weight)
+                y = QuantizedMatmul.apply(*arguments, weight, arithmetic.amaxes(x, weight))
             if context.meter and not context.is_plain:
                 context.meter.add_converted(self.name, expert, x, weight, y)
             return y.to(dtype)

@@ -12,7 +12,9 @@ from lockstep.precision.recipes import MX_BLOCK
 from lockstep.precision.scales import TWO_LEVELS
 
 CPU_HAS_ROWWISE = torch.__version__ >= "2.14"  # the oldest seen to have it; 2.9 does not
-_HAS_BLOCKWISE = hasattr(F, "scaled_mm") and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+_HAS_CUDA_12_9 = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+_HAS_BLOCKWISE = hasattr(F, "scaled_mm") and _HAS_CUDA_12_9
+_ROWWISE_GIVES_ANY_TYPE = torch.__version__ >= "2.14"  # the oldest seen to give fp32; 2.11 does not
 # F.scaled_mm came with torch 2.10. But 2.11 lacks it on a CPU, and its compiler makes the operands of a backward pass
 # row-major, which CUDA refuses. 2.14 is the oldest seen to do both right.
 PUBLIC_MATMUL = torch.__version__ >= "2.14"
@@ -116,8 +118,9 @@ def obstacle(casts: tuple[Cast, Cast], device: torch.device, dtype: torch.dtype)
         return f"these matmuls need compute capability {first[0]}.{first[1]}, not {found[0]}.{found[1]}"
     if left.block == _RUN and not _HAS_BLOCKWISE:
         return "blockwise matmuls need torch 2.10 with CUDA 12.9"
-    if left.block != TENSOR and dtype != torch.bfloat16:
-        return "CUDA's matmuls with many scales need precision.around=bf16"
+    by_cublas = found[0] == 9 and _HAS_CUDA_12_9  # and otherwise by torch's own kernel
+    if left.block == ROW and dtype != torch.bfloat16 and not (by_cublas or _ROWWISE_GIVES_ANY_TYPE):
+        return "on this GPU, row-wise matmuls need precision.around=bf16 or torch 2.14"
     return ""
 
 
@@ -125,14 +128,16 @@ def _dtype(format: Format) -> torch.dtype | None:
     return torch.float8_e4m3fn if format == E4M3 else torch.float8_e5m2 if format == E5M2 else None
 
 
-def scaled_mm(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast], dtype: torch.dtype) -> Tensor:
-    """torch's FP8 matmul, on operands padded with zeros to the sizes that CUDA takes."""
+def scaled_mm(
+    a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast], dtype: torch.dtype, fast: bool = False
+) -> Tensor:
+    """torch's FP8 matmul, on operands padded with zeros to the sizes that CUDA takes, with `fast` accumulation."""
     block = casts[0].block
     left = _operand(a, casts[0], pad_rows=block == _RUN)
     right = _operand(b, casts[1], pad_rows=True).T
     check_cuda_rules(left, right)
     if block == TENSOR:
-        return _kernel(left, right, a.inverse_scale, b.inverse_scale, block, dtype)[:, : b.rows]
+        return _kernel(left, right, a.inverse_scale, b.inverse_scale, block, dtype, fast)[:, : b.rows]
     scale_a, scale_b = a.inverse_scale[:, 0, :, 0], b.inverse_scale[:, 0, :, 0]
     if block == _RUN:
         return _blockwise(left, right, scale_a, scale_b, casts[1].block == _TILE, dtype)[: a.rows, : b.rows]
@@ -140,18 +145,20 @@ def scaled_mm(a: QuantizedOperand, b: QuantizedOperand, casts: tuple[Cast, Cast]
         scale_a, scale_b = _row_major(scale_a), _with_rows(scale_b, right.shape[1]).reshape(1, -1)
     else:
         scale_a, scale_b = _tiled(scale_a), _tiled(scale_b)
-    return _kernel(left, right, scale_a, scale_b, block, dtype)[:, : b.rows]
+    return _kernel(left, right, scale_a, scale_b, block, dtype, fast)[:, : b.rows]
 
 
-def _kernel(left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, block: Block, dtype: torch.dtype) -> Tensor:
+def _kernel(
+    left: Tensor, right: Tensor, scale_a: Tensor, scale_b: Tensor, block: Block, dtype: torch.dtype, fast: bool
+) -> Tensor:
     if not PUBLIC_MATMUL:
-        return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype)
+        return torch._scaled_mm(left, right, scale_a, scale_b, out_dtype=dtype, use_fast_accum=fast)
     if block == _MX:
         kind = F.ScalingType.BlockWise1x32
         tiled = F.SwizzleType.SWIZZLE_32_4_4
         return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, tiled, tiled, output_dtype=dtype)
     kind = F.ScalingType.TensorWise if block == TENSOR else F.ScalingType.RowWise
-    return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, output_dtype=dtype)
+    return F.scaled_mm(left, right, scale_a, kind, scale_b, kind, output_dtype=dtype, use_fast_accum=fast)
 
 
 def _operand(quantized: QuantizedOperand, cast: Cast, pad_rows: bool) -> Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep.core.errors import UserError
 from lockstep.native.build import requested
-from lockstep.precision import matmuls
+from lockstep.precision import accumulators, matmuls
 from lockstep.precision.casts import DELAYED, Cast
 from lockstep.precision.context import QuantizerInputs
 from lockstep.precision.delayed import Window
@@ -32,7 +32,7 @@ class Precision:
     exclude: tuple[str, ...] = ()
     convolutions: bool | Literal["auto"] = "auto"
     attention: bool = False
-    accumulator: str = "fp32"  # any other is a GPU's, and makes every device emulate
+    accumulator: str = "fp32"  # any other is a GPU's, and is emulated unless the back end is named
     grouped_kernel: bool = False  # whether experts go through torch's grouped FP8 matmul
     linear_only: bool = False  # converts only calls of an `nn.Linear` that has torch's `forward` and its own weight
     named_only: bool = False  # converts only the layers that format 2 did
@@ -93,7 +93,7 @@ class Precision:
         if not self.recipe:
             return replace(self, half=half, emulated=bool(half and half.emulated), reason=slow)
 
-        obstacle = self._obstacle(device, stacked)
+        obstacle = self._accumulator_obstacle(device, backend) or self._obstacle(device, stacked)
         if backend == "torch" and obstacle:
             raise UserError(f"precision.backend=torch cannot run: {obstacle}. Use precision.backend=emulated.")
         if backend != "auto":
@@ -101,10 +101,17 @@ class Precision:
         reason = obstacle or ("" if device.type == "cuda" else "this device has no FP8 matmuls")
         return replace(self, half=half, emulated=bool(reason), reason=reason)
 
+    def _accumulator_obstacle(self, device: torch.device, backend: str) -> str:
+        """cuBLAS may split a sum, so even the accumulator's own GPU emulates it unless torch's matmul is asked for."""
+        adder = accumulators.find_adder(self.accumulator)
+        if adder and backend != "torch":
+            return f"precision.accumulator={self.accumulator} is emulated by default"
+        if adder and not adder.is_that_of(device):
+            return f"this device does not add as precision.accumulator={self.accumulator} says"
+        return ""
+
     def _obstacle(self, device: torch.device, stacked: bool) -> str:
         dtype = self.half.dtype if self.half else torch.float32
-        if self.accumulator != "fp32":
-            return f"precision.accumulator={self.accumulator} is emulated on every device"
         found = [matmuls.obstacle(casts, device, dtype) for casts in self.matmuls]
         found.append("vmap cannot batch the scaled matmul over members" if stacked else "")
         return next(filter(None, found), "")

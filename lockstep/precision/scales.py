@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.core.errors import UserError
-from lockstep.precision.formats import E4M3, FP32_MAX, Format, floor_power_of_two, round_to
+from lockstep.precision.formats import E4M3, FP32_MAX, Format, divide, floor_power_of_two, round_to
 
 FOUR_OVER_SIX, FOUR_OVER_SIX_MSE, MS_EDEN = "four_over_six", "four_over_six_mse", "ms_eden"
 COMPARING = (FOUR_OVER_SIX, FOUR_OVER_SIX_MSE)
@@ -34,8 +34,8 @@ class Scales(NamedTuple):
 
 
 def _exact(amax: Tensor, format: Format) -> Scales:
-    scale = _divide(format.largest, amax.clamp(min=_FLOOR))
-    return Scales(scale, 1 / scale)
+    scale = divide(format.largest, amax.clamp(min=_FLOOR))
+    return Scales(scale, divide(1, scale))
 
 
 def _absmax(amax: Tensor, format: Format, full_range: bool = False) -> Scales:
@@ -44,8 +44,8 @@ def _absmax(amax: Tensor, format: Format, full_range: bool = False) -> Scales:
     torchao's int8 rounds with the same floor but decodes without it, which shrinks the rows that reach it.
     """
     target = (format.largest - format.lowest) / 2 if full_range else format.largest
-    inverse = (amax / target).clamp(min=_FLOOR)
-    return Scales(1 / inverse, inverse)
+    inverse = divide(amax, target).clamp(min=_FLOOR)
+    return Scales(divide(1, inverse), inverse)
 
 
 def _power_of_two(amax: Tensor, format: Format) -> Scales:
@@ -54,7 +54,7 @@ def _power_of_two(amax: Tensor, format: Format) -> Scales:
 
 
 def _mx_ceil(amax: Tensor, format: Format) -> Scales:
-    needed = (amax / format.largest).clamp(min=_SMALLEST_NORMAL)
+    needed = divide(amax, format.largest).clamp(min=_SMALLEST_NORMAL)
     below = floor_power_of_two(needed)
     inverse = torch.where(below < needed, 2 * below, below)
     return Scales(1 / inverse, inverse)
@@ -77,12 +77,12 @@ def four_over_six(blocks: Tensor, amax: Tensor, format: Format, squared: bool) -
     tensor_amax = amax.amax()
     target = _ROOMY_FACTOR * format.largest
     tensor_scale = _tensor_scale(tensor_amax, target)
-    needed = amax / format.largest * tensor_scale
+    needed = divide(amax, format.largest) * tensor_scale
     six, four = round_to(E4M3, needed), round_to(E4M3, needed * 1.5)
 
     def error(factor: Tensor) -> Tensor:
         codes = round_to(format, blocks * _of_factors(factor, tensor_scale).scale)
-        differences = codes * factor * tensor_amax / target - blocks
+        differences = divide(codes * factor * tensor_amax, target) - blocks
         return _sum_of_rows(_sum_in_order(differences * differences if squared else differences.abs()))
 
     return _of_factors(torch.where(error(four) < error(six), four, six), tensor_scale)
@@ -107,7 +107,7 @@ def ms_eden(blocks: Tensor, amax: Tensor, format: Format, run: int, noise: Tenso
         return _sum_in_order(_sum_in_order(scaled * other).reshape(by_run.shape) * (by_run * by_run))
 
     exact, rounded = product_with(scaled), product_with(round_to(format, scaled))
-    corrected = (by_run * torch.where(rounded == 0, 1.0, exact / rounded)).reshape(factor.shape)
+    corrected = (by_run * torch.where(rounded == 0, 1.0, divide(exact, rounded))).reshape(factor.shape)
     return _of_factors(round_to(E4M3, corrected, noise), tensor_scale)._replace(scale=scale)
 
 
@@ -122,18 +122,18 @@ def by_own_rule(rule: OwnRule, blocks: Tensor, amax: Tensor, format: Format) -> 
             f"{list(values.shape[:-1])}, not {found}. Reduce over the last axis, as in blocks.abs().amax(-1)."
         )
     scale = torch.where(amax == 0, FP32_MAX, scale.float().reshape(amax.shape).clamp(max=FP32_MAX))
-    return Scales(scale, 1 / scale)
+    return Scales(scale, divide(1, scale))
 
 
 def _tensor_scale(amax: Tensor, target: float) -> Tensor:
-    scale = _divide(target, amax).clamp(max=FP32_MAX)
+    scale = divide(target, amax).clamp(max=FP32_MAX)
     return torch.where((amax == 0) | (scale == 0), 1.0, scale)
 
 
 def _of_factors(factor: Tensor, tensor_scale: Tensor) -> Scales:
-    unit = 1 / tensor_scale
+    unit = divide(1, tensor_scale)
     inverse = factor * unit
-    return Scales((1 / inverse).clamp(max=FP32_MAX), inverse, unit)
+    return Scales(divide(1, inverse).clamp(max=FP32_MAX), inverse, unit)
 
 
 def _sum_in_order(values: Tensor) -> Tensor:
@@ -149,11 +149,6 @@ def _sum_of_rows(blocks: Tensor) -> Tensor:
         upper, lower = F.pad(blocks, (0, 0, 0, 0, 0, height % 2)).chunk(2, -3)
         blocks = upper + lower
     return blocks
-
-
-def _divide(number: float, tensor: Tensor) -> Tensor:
-    """`number / tensor` rounded once. The operator takes a reciprocal first, and so rounds twice."""
-    return torch.full_like(tensor, number) / tensor
 
 
 AMAX_RULES: dict[str, Callable[[Tensor, Format], Scales]] = {

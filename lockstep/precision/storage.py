@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lockstep.core.world import ALONE, World, flatten, unflatten
-from lockstep.precision.formats import FP32_MAX, floor_power_of_two
+from lockstep.precision.formats import FP32_MAX, divide, floor_power_of_two
 
 FP8 = torch.float8_e4m3fn
 
@@ -31,7 +31,7 @@ def pack(values: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Pack
     A piece of a tensor is given the `amax` of the whole.
     """
     amax = _amax(values) if amax is None else amax
-    scale = floor_power_of_two((torch.finfo(dtype).max / amax).clamp(max=2.0**126))
+    scale = floor_power_of_two((torch.finfo(dtype).max * divide(1, amax)).clamp(max=2.0**126))
     return Packed((values * scale).to(dtype), torch.where(amax <= FP32_MAX, 1 / scale, torch.nan))
 
 

@@ -269,7 +269,7 @@ def test_what_has_no_rule_is_refused(precision, options, message):
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [("precision=mxfp8", "no rule for mxfp8"), ("precision=fp8 precision.backend=torch", "adds in its own way")],
+    [("precision=mxfp8", "no rule for mxfp8"), ("precision=fp8 precision.backend=te", "adds in its own way")],
 )
 def test_a_command_refuses_before_it_begins(overrides, message):
     with pytest.raises(UserError, match=message):

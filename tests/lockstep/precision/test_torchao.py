@@ -113,8 +113,8 @@ def test_mx_operands_reach_the_kernel_in_cublas_layout(sizes, monkeypatch):
     """The CPU has no MX kernel. In its place stand torch's check of the shapes, and torchao's reading of the scales."""
     kernel = matmuls._kernel
 
-    def stand_in(a, b, scale_a, scale_b, block, _dtype):
-        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), block, torch.bfloat16)
+    def stand_in(a, b, scale_a, scale_b, block, _dtype, fast):
+        kernel(*(t.to("meta") for t in (a, b, scale_a, scale_b)), block, torch.bfloat16, fast)
         left, right = (
             values.float() * from_blocked(scale.float(), len(values), a.shape[1] // 32).repeat_interleave(32, 1)
             for values, scale in ((a, scale_a), (b.T, scale_b))
