@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .DEFAULT_GOAL := help
-.PHONY: help setup train test test-all test-gpu test-vendor test-workers docs lint bench bench-gpu
+.PHONY: help setup train test test-all test-gpu test-kernels test-vendor test-workers docs lint bench bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,6 +23,9 @@ test-all: setup .venv/te-reference ## Run every test that this machine can
 test-gpu: setup ## Run the tests that need a CUDA device
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
+
+test-kernels: setup ## Compile every precision's steps for a GPU, of which the slow tests take some; needs no GPU
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/engines/test_fake_cuda.py --every-kernel
 
 test-vendor: setup ## Run one vendor's tests on its hardware: VENDOR=te, apex, msamp, npu, ipu or mps
 	$(BIN)/pytest tests/lockstep/vendors/test_hardware.py -k "test_$(VENDOR)_" --vendor "$(VENDOR)" $(if $(WORKER_PYTHON),--worker-python "$(WORKER_PYTHON)")

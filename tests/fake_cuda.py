@@ -1,7 +1,7 @@
-"""Tensors that say they are on an H100, and keep their values on the CPU. `install` changes the process for good.
+"""Tensors that say they are on an H100, and lie in the host's memory. `install` changes the process for good.
 
-They take every branch that asks for CUDA, with its autocast and torch's checks of scaled matmuls. They refuse to mix
-with the host's tensors, and count operations and the host's waits. No GPU kernel, stream or compiler runs.
+They take every branch that asks for CUDA, with its autocast and its rules for scaled matmuls. They refuse to mix with
+the host's tensors, and count operations and the host's waits. The CPU's kernels do the work, and no GPU's.
 """
 
 import ctypes
@@ -27,77 +27,78 @@ import torch  # noqa: E402
 import torch._dynamo  # noqa: E402
 import torch.distributed.fsdp  # noqa: E402
 from torch._decomp import decomposition_table  # noqa: E402
-from torch.utils._mode_utils import no_dispatch  # noqa: E402
+from torch._dynamo.device_interface import CudaInterface  # noqa: E402
+from torch._subclasses import FakeTensor  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map_only  # noqa: E402
+
+from tests import fake_cublas  # noqa: E402
 
 aten = torch.ops.aten
 DEVICE = torch.device("cuda", 0)
 operations, waits = Counter(), Counter()
-machine = SimpleNamespace(capability=(9, 0))
+matmuls = []  # of every kind, as `fake_cublas.Matmul`
+machine = SimpleNamespace(capability=(9, 0), computes=True)  # if it does not, matmuls and kernels are only noted
 
+_MEMORY = 80 * 2**30
 _READS = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select}
 _MAY_MIX = {aten.copy_, aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _ONLY_ON_CUDA = {aten._fused_rms_norm, aten._fused_rms_norm_backward}
-_ADD_IN_FP32 = {aten.mm, aten.bmm, aten.addmm, aten.convolution, aten.convolution_backward}
+_CONVOLUTIONS = {aten.convolution, aten.convolution_backward}
 
 
-class OnDevice(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+def on_device(tensor):
+    """The same bytes, which the result keeps alive."""
+    host = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
+    storage.host = host
+    layout = {"size": tensor.shape, "stride": tensor.stride(), "storage_offset": tensor.storage_offset()}
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout | {"dtype": tensor.dtype}, storage)
 
-    def __new__(cls, values):
-        layout = values.shape, values.stride(), values.storage_offset()
-        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=values.dtype, device=DEVICE)
-        tensor.on_host = values
+
+def on_host(tensor):
+    if not tensor.is_cuda:
         return tensor
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().host, *layout)
+
+
+class OnTheHost(TorchDispatchMode):
+    """Gives each operation on the device's tensors to the CPU, those of compiled code too."""
+
+    supports_higher_order_operators = True
 
     @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return _dispatch(func, args, kwargs or {})
-
-    @property
-    def data(self):
-        return self.detach()
-
-    @data.setter
-    def data(self, other):
-        with no_dispatch():
-            torch.Tensor.data.__set__(self, other)
-        self.on_host = other.on_host
-
-    def untyped_storage(self):
-        return self.on_host.untyped_storage()
-
-    def tolist(self):
-        return self.cpu().tolist()
-
-
-class _Everywhere(TorchDispatchMode):
-    """Also sees the operations that make a tensor on the device from none."""
+    def ignore_compile_internals(cls):
+        return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return _dispatch(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if any(kind not in (torch.Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
+            return NotImplemented
+        is_traced = FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        if is_traced or func.is_view or torch.Tag.inplace_view in func.tags or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if func.name() == "lockstep::blockwise_mm":  # whose own call is the device's
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
+        return _dispatch(func, args, kwargs)
 
 
 def _dispatch(func, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    fakes = {id(tensor.on_host): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
-    target = kwargs.get("device") or (DEVICE if fakes else torch.device("cpu"))
-    if not fakes and target.type != "cuda":
+    involved = any(tensor.is_cuda for tensor in tensors)
+    target = kwargs.get("device") or (DEVICE if involved else torch.device("cpu"))
+    if not involved and target.type != "cuda":
         return func(*args, **kwargs)
     _count(func, tensors, target, kwargs.get("non_blocking"))
-    args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.on_host, (args, kwargs))
+    twins = {id(tensor): on_host(tensor) for tensor in tensors}
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: twins[id(tensor)], (args, kwargs))
     results = _compute(func, args, kwargs | {"device": torch.device("cpu")} if "device" in kwargs else kwargs)
-    if target.type != "cuda" or (func.overloadpacket is aten.copy_ and not tensors[0].is_cuda):
+    if target.type != "cuda":
         return results
-
-    def wrapped(values):
-        same = fakes.get(id(values)) if func._schema.is_mutable else None
-        if same is not None and same.shape != values.shape:
-            same.data = OnDevice(values)
-        return OnDevice(values) if same is None else same
-
-    return tree_map_only(torch.Tensor, wrapped, results)
+    given = {id(twins[id(tensor)]): tensor for tensor in tensors}
+    return tree_map_only(torch.Tensor, lambda each: given[id(each)] if id(each) in given else on_device(each), results)
 
 
 def _count(func, tensors, target, non_blocking):
@@ -108,7 +109,7 @@ def _count(func, tensors, target, non_blocking):
     moves = kind is aten._to_copy and tensors[0].device.type != target.type
     if mixed or kind in _READS or (moves and not non_blocking):
         waits[_caller()] += 1
-    if not func.is_view and kind is not aten._unsafe_view and "empty" not in kind.__name__:
+    if "empty" not in kind.__name__:
         operations[kind.__name__] += 1
 
 
@@ -120,30 +121,49 @@ def _caller():
 
 def _compute(func, args, kwargs):
     kind = func.overloadpacket
-    if kind is aten._scaled_mm_v2:  # only its checks: other tests have its values
-        (rows, inner), columns = args[0].shape, args[1].shape[1]
-        assert (args[0].stride(), args[1].stride(), inner % 16, columns % 16) == ((inner, 1), (1, inner), 0, 0)
-        checked = func(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
-        return torch.zeros(rows, columns, dtype=checked.dtype)
+    if kind in fake_cublas.KERNELS:
+        out = kwargs.pop("out", None)
+        matmul = fake_cublas.KERNELS[kind](machine.capability, *args, **kwargs)
+        matmuls.append(matmul.copied() if machine.computes else matmul)
+        if not machine.computes:
+            return torch.empty(len(matmul.left), matmul.right.shape[1], dtype=matmul.dtype) if out is None else out
+        return matmul.result() if out is None else out.copy_(matmul.result())
     if kind in _ONLY_ON_CUDA:
         return decomposition_table[func](*args, **kwargs)
     if kind in (aten._softmax, aten._log_softmax) and args[2]:
         return func(args[0].float(), args[1], False)
-    if func is aten.bmm.dtype:
-        assert (args[0].dtype, args[1].dtype, machine.capability >= (8, 0)) == (torch.bfloat16, torch.bfloat16, True)
-        operations["bmm in bf16"] += 1
-        return torch.bmm(args[0].float(), args[1].float()).to(args[2])
-    if kind in _ADD_IN_FP32:
+    if kind in _CONVOLUTIONS:  # which add in fp32
         results = func(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(args[0].dtype), results)
     return func(*args, **kwargs)
+
+
+def _properties(*_):
+    return SimpleNamespace(
+        name="H100",
+        major=machine.capability[0],
+        minor=machine.capability[1],
+        total_memory=_MEMORY,
+        L2_cache_size=50 * 2**20,
+        multi_processor_count=132,
+        regs_per_multiprocessor=2**16,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+        gcnArchName="",
+    )
+
+
+def _answer(name, function):
+    function._dynamo_marked_constant = True
+    setattr(torch.cuda, name, function)
+    if hasattr(CudaInterface, name.lstrip("_")):
+        setattr(CudaInterface, name.lstrip("_"), staticmethod(function))
 
 
 def install():
     torch._C._ensureCUDADeviceGuardSet()
     ctypes.c_byte.in_dll(_driver, "devices").value = 8  # autograd looks at more than the first
     torch._C._set_only_lift_cpu_tensors(True)
-    torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.autograd.set_multithreading_enabled(False)
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_flash_sdp(False)
@@ -151,18 +171,17 @@ def install():
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.accelerator.is_available = lambda: False
 
-    memory = 80 * 2**30
     answers = {
         **dict.fromkeys(("_lazy_init", "set_device", "synchronize", "manual_seed", "manual_seed_all", "set_rng_state")),
         **dict.fromkeys(("is_available", "is_bf16_supported"), True),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), 0),
         "is_current_stream_capturing": False,
-        "get_rng_state": None,
+        "get_rng_state": torch.get_rng_state(),
         "device_count": 1,
-        "current_device": 0,
-        "mem_get_info": (memory, memory),
-        "get_device_properties": SimpleNamespace(total_memory=memory, major=9, minor=0),
+        "mem_get_info": (_MEMORY, _MEMORY),
     }
     for name, answer in answers.items():
-        setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    torch.cuda.get_device_capability = lambda *_: machine.capability
-    _Everywhere().__enter__()
+        _answer(name, lambda *_, answer=answer, **__: answer)
+    _answer("get_device_capability", lambda *_: machine.capability)
+    _answer("get_device_properties", _properties)
+    OnTheHost().__enter__()

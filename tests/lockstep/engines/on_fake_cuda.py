@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lockstep
+from lockstep.core.errors import UserError
 from lockstep.data import cache
 from lockstep.data.augment import Augmentation
 from lockstep.data.dataset import RegressionTarget, Split
@@ -62,6 +63,32 @@ def test_one_output_and_any_number_of_rows_suit_the_scaled_matmul(name, rows, mo
     model = partial(mlp.MLP, (1,), 1, hidden=[16, 5])
     built = trained(model, ADAMW, data=data, batch_size=rows, precision=precision_named(name, CUDA), device=CUDA)
     assert counted(built, 1)["_scaled_mm_v2"] == 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", ["fp8_rowwise", "fp8_blockwise", "mxfp8"])
+def test_matmuls_with_many_scales_are_real_for_any_type_of_result(name, dtype, monkeypatch):
+    monkeypatch.setattr(fake_cuda.machine, "capability", (10, 0) if name == "mxfp8" else (9, 0))
+    model, x = lockstep.quantize(nn.Linear(160, 20, dtype=dtype), name), torch.randn(9, 160, dtype=dtype)
+    expected = model(x)
+    fake_cuda.matmuls.clear()
+    assert distance(model.to(CUDA)(x.to(CUDA)).cpu(), expected) < torch.finfo(dtype).eps * 4
+    assert [(bool(matmul.scales), matmul.dtype) for matmul in fake_cuda.matmuls] == [(True, dtype)]
+
+
+def test_only_its_own_gpu_runs_an_accumulator_and_only_its_forward_matmul_is_fast():
+    def build(accumulator, backend):
+        chosen = replace(precision_named("fp8_rowwise", CUDA), accumulator=accumulator, include=("head",))
+        return trained(MLP, ADAMW, precision=chosen, backend=backend, device=CUDA)
+
+    for accumulator, fast in {"h100": False, "h100_fast": True}.items():
+        built = build(accumulator, "torch")
+        fake_cuda.matmuls.clear()
+        counted(built, 1)
+        assert [matmul.fast for matmul in fake_cuda.matmuls if matmul.scales] == [fast, False, False]
+    assert not counted(build("h100_fast", "auto"), 1)["_scaled_mm_v2"]
+    with pytest.raises(UserError, match=r"does not add as precision\.accumulator=ada says"):
+        build("ada", "torch")
 
 
 SKIPPING = {
@@ -162,6 +189,6 @@ def test_emulation_multiplies_in_bf16_where_that_gives_the_result_of_the_cpu(nam
     expected = torch.stack([matmuls(*operands) for operands in zip(x, w, g, strict=True)])
     x, w, g = (each.to(CUDA) for each in (x, w, g))
     assert distance(matmuls(x[0], w[0], g[0]).cpu(), expected[0]) < 1e-6
-    fake_cuda.operations.clear()
+    fake_cuda.matmuls.clear()
     assert distance(torch.vmap(matmuls)(x, w, g).cpu(), expected) < 1e-6
-    assert fake_cuda.operations["bmm in bf16"] == (3 if name in IN_BF16 else 0)
+    assert sum(matmul.left.dtype == torch.bfloat16 for matmul in fake_cuda.matmuls) == (3 if name in IN_BF16 else 0)

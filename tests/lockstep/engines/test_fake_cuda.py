@@ -9,9 +9,15 @@ import torch
 
 from tests.support import ROOT
 
-_RUN = (
-    "import sys; from tests import fake_cuda; import pytest; fake_cuda.install(); sys.exit(pytest.main(sys.argv[1:]))"
-)
+_RUN = """
+import sys
+from tests import fake_cuda, fake_triton
+import pytest
+
+fake_cuda.install()
+fake_triton.install()
+sys.exit(pytest.main(sys.argv[1:]))
+"""
 
 
 @pytest.mark.skipif(
@@ -19,8 +25,10 @@ _RUN = (
     reason="needs a CUDA build of torch 2.14 with no device, and a C compiler",
 )
 @pytest.mark.slow
-def test_the_branches_for_cuda_run_on_fake_tensors():
-    cases = Path(__file__).with_name("on_fake_cuda.py")
-    command = [sys.executable, "-c", _RUN, "-q", "--tb=short", "-p", "no:cacheprovider", str(cases)]
+def test_the_code_for_cuda_runs_and_compiles_on_fake_tensors(request):
+    cases = [str(Path(__file__).with_name(name)) for name in ("on_fake_cuda.py", "compiled_on_fake_cuda.py")]
+    plugins = ["-p", "no:cacheprovider", "-p", "no:logging"]  # whose handler makes the compiler write out every graph
+    chosen = [] if request.config.getoption("every_kernel") else ["-m", "not slow"]
+    command = [sys.executable, "-c", _RUN, "-q", "--tb=short", *plugins, *chosen, *cases]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
