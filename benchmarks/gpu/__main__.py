@@ -1,6 +1,6 @@
 """Run the GPU tests and then the GPU benchmarks, in parts of under eight minutes, into one results file.
 
-It needs no network and no data. A part that fails or runs out of time is recorded, and the next one starts.
+It needs no network and no data. A part that fails or runs out of time keeps its rows, and the next one starts.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import torch
 
@@ -23,8 +22,15 @@ from lockstep.core.files import to_json, write_atomically
 from lockstep.runs.folder import provenance
 
 _ROOT = Path(__file__).parents[2]
-_TESTS = {"tests": "not compiled", "tests-compiled": "compiled"}
-PARTS = (*_TESTS, "emulation", "members", "step", "fp8-512", "fp8-1024", "fp8-2048", "fp8-4096")
+_STEPS = "tests/lockstep/engines/test_gpu.py"
+_SHARES = 6  # of the tests that compile, which may take a minute or two each
+_TESTS = {
+    "tests": [_STEPS, "tests/lockstep/precision/test_experts.py", "-m", "gpu", "-k", "not compiled"],
+    "scripts": ["tests/experiments/test_on_a_gpu.py"],
+    **{f"compiled-{k}": [_STEPS, "-k", "compiled", f"--share={k}/{_SHARES}"] for k in range(1, _SHARES + 1)},
+}
+_WIDTHS = (512, 1024, 2048, 4096)
+PARTS = ("bits", *_TESTS, "emulation", "members", "step", *(f"fp8-{width}" for width in _WIDTHS), "fast-4096")
 _LIMIT = 450  # seconds
 _OUTPUT_KEPT = 20_000  # characters
 
@@ -52,7 +58,7 @@ def main() -> int:
         write_atomically(arguments.output, to_json(results, indent=2))
         print(f"{part}: {result['status']} in {result['seconds']:.0f} s", flush=True)
         for row in result["rows"]:
-            if part not in _TESTS or row["status"] == "failed":
+            if part not in _TESTS or row["status"] in ("failed", "unfinished"):
                 print("  " + ", ".join(f"{key}: {_brief(value)}" for key, value in row.items()), flush=True)
     print(f"The results are in {arguments.output}.")
     return int(any(results[part]["status"] in ("failed", "timed out") for part in chosen))
@@ -71,14 +77,14 @@ def run_part(part: str, device: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report")
         if part in _TESTS:
-            tests = ["tests/lockstep/engines/test_gpu.py", "-k", _TESTS[part], "-v", "--tb=short"]
-            command = ["pytest", *tests, "-p", "no:cacheprovider", f"--junitxml={report}"]
+            plugins = ["-p", "no:cacheprovider", "-p", "no:logging", "-p", "benchmarks.gpu.rows"]
+            command = ["pytest", *_TESTS[part], "-v", "--tb=short", *plugins, f"--rows={report}"]
         else:
             command = ["benchmarks.gpu.parts", part, device, str(report)]
         start = time.monotonic()
         exit_status, output = _run([sys.executable, "-m", *command], device)
         seconds = time.monotonic() - start
-        rows = [] if not report.exists() else _test_rows(report) if part in _TESTS else _measured_rows(report)
+        rows = _rows(report)
     statuses = {row["status"] for row in rows}
     status = "failed" if exit_status or "failed" in statuses else "passed" if "passed" in statuses else "skipped"
     status = "timed out" if exit_status is None else status
@@ -102,18 +108,10 @@ def _run(command: list[str], device: str) -> tuple[int | None, str]:
         return status, log.read()
 
 
-def _test_rows(report: Path) -> list[dict[str, Any]]:
-    rows = []
-    for case in ElementTree.parse(report).iter("testcase"):
-        row = {"name": case.get("name"), "status": "passed"}
-        for ending in case:
-            row |= {"status": "skipped" if ending.tag == "skipped" else "failed", "reason": ending.get("message")}
-        rows.append(row)
-    return rows
-
-
-def _measured_rows(report: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in report.read_text().splitlines()]
+def _rows(report: Path) -> list[dict[str, Any]]:
+    """The last of each name. A kill may have cut the last line short."""
+    lines = report.read_text().split("\n")[:-1] if report.exists() else []
+    return list({row["name"]: row for row in map(json.loads, lines)}.values())
 
 
 def _brief(value: Any) -> str:

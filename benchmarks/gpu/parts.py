@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.gpu import bits
 from benchmarks.peers import plain_gpt
 from lockstep import Ensemble
 from lockstep.core.errors import describe
@@ -27,7 +28,8 @@ from lockstep.experiments.builders.machine import build_device
 from lockstep.experiments.config.composition import compose, resolved
 from lockstep.experiments.config.validation import validate
 from lockstep.experiments.schema.machine import Accelerator
-from lockstep.precision import matmuls
+from lockstep.precision import matmuls, scaled_mm
+from lockstep.precision.accumulators import ADDERS
 from lockstep.precision.casts import quantize_operand
 from lockstep.precision.recipes import RECIPES
 
@@ -75,7 +77,7 @@ class Bench:
         if obstacle := matmuls.obstacle(casts, self.device, torch.bfloat16):
             raise Unavailable(obstacle)
 
-    def our_gpt(self, width: int, precision: str, compile: bool = True) -> Row:
+    def our_gpt(self, width: int, precision: str, compile: bool = True, fast: bool = False) -> Row:
         """The command's step with its batches, and without logging, whose readings cost FP8 a further pass."""
         sizes = self.gpt_sizes(width)
         overrides = (
@@ -87,6 +89,8 @@ class Bench:
         if precision in RECIPES:
             self.need(precision)
             overrides += " precision.backend=torch precision.exclude=[head]"
+        if fast:
+            overrides += f" precision.accumulator={self._own_accumulator('h100_fast')}"
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "text.txt")
             text.write_text("".join(random.Random(0).choices(_VOCABULARY, k=200_000)))
@@ -115,8 +119,28 @@ class Bench:
     def fp8(self, width: int) -> Contenders:
         yield "bf16", partial(self.our_gpt, width, "bf16")
         yield "fp8_current", partial(self.our_gpt, width, "fp8_current")
-        yield "torchao's tensorwise FP8", partial(self.plain_gpt, width, torchao=True)
+        yield "torchao's tensorwise FP8, with fast accumulation", partial(self.plain_gpt, width, torchao=True)
         yield "fp8", partial(self.our_gpt, width, "fp8")
+
+    def fast(self, width: int) -> Contenders:
+        for name in ("fp8_current", "fp8_rowwise"):
+            yield name, partial(self.our_gpt, width, name)
+            yield f"{name} with fast accumulation", partial(self.our_gpt, width, name, fast=True)
+
+    def _own_accumulator(self, name: str) -> str:
+        adder = ADDERS[name]
+        if not (adder and adder.is_that_of(self.device)):
+            raise Unavailable(f"this device's accumulator is not {name}")
+        return name
+
+    def bits(self) -> Contenders:
+        """A rehearsal compares the emulation with itself."""
+        size = 16 if self.rehearses else 2048
+        for name, adder in ADDERS.items():
+            if adder and (self.rehearses or adder.is_that_of(self.device)):
+                chip = partial(_emulating, name) if self.rehearses else torch._scaled_mm
+                for case in bits.cases(name):
+                    yield f"{name}, {case}", partial(bits.compare, chip, name, case, size, self.device)
 
     def step(self) -> Contenders:
         yield "a plain loop, compiled", partial(self.plain_gpt, 512)
@@ -170,6 +194,10 @@ class Bench:
         return self.timed(partial(ensemble.step, batch), calls=200)
 
 
+def _emulating(accumulator: str, *operands: torch.Tensor, out_dtype: torch.dtype, use_fast_accum: bool) -> torch.Tensor:
+    return scaled_mm(*operands, accumulator=accumulator, out_dtype=out_dtype)
+
+
 def _loss(model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
     return F.cross_entropy(model(batch[0]), batch[1])
 
@@ -188,7 +216,7 @@ def measure(contenders: Contenders) -> Iterator[Row]:
     for number, (name, contender) in enumerate(contenders):
         try:
             row: Row = {"status": "passed"} | contender()
-            first = row["ms"] if number == 0 else first
+            first = row.get("ms") if number == 0 else first
             row |= {"speedup": first / row["ms"]} if first else {}
         except Unavailable as reason:
             row = {"status": "skipped", "reason": str(reason)}

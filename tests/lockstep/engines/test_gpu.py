@@ -1,6 +1,7 @@
 """`make test-gpu`. Each test skips where there is no CUDA device, or none with FP8 matmuls."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from lockstep.data.augment import Augmentation
 from lockstep.engines.compiling import compiled, missing_tool
 from lockstep.experiments.builders.machine import build_device
 from lockstep.optim import Muon
+from lockstep.precision import RECIPES, scaled_mm
+from lockstep.precision.matmuls import obstacle
 from tests import support
 from tests.library import ADAMW, BLOCKS, LAMB, LENET, MLP, PLAIN_SGD, VIT, dynamic, precision, trained
 from tests.lockstep.precision.layer import CURRENT, DELAYED, operands, through
@@ -60,6 +63,62 @@ def test_emulation_through_bf16_matmuls_is_that_of_the_cpu(name, members, compil
     options = {"members": members, "precision": name, "backend": "emulated"}
     gpu, cpu = on_gpu(MLP, PLAIN_SGD, compile=compile, **options), trained(MLP, PLAIN_SGD, **options)
     assert distance(on_cpu(updates(gpu, 1)), updates(cpu, 1)) < 1e-3
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_is_emulated_as_on_the_cpu(name):
+    """One more rounding to bf16 would be an error of 1e-3."""
+    tensors = operands(0, sizes=(40, 256, 144))
+    gpu, cpu = (through(RECIPES[name], *(each.to(device) for each in tensors)) for device in ("cuda", "cpu"))
+    assert max(distance(a.cpu(), b) for a, b in zip(gpu[:3], cpu[:3], strict=True)) < 1e-4
+
+
+@pytest.mark.usefixtures("fp8_gpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["fp8_rowwise", "fp8_blockwise", "mxfp8"])
+def test_real_matmuls_with_many_scales_give_other_types_than_bf16(name, dtype):
+    if lack := obstacle(RECIPES[name].forward, torch.device("cuda"), dtype):
+        pytest.skip(lack)
+    x, w, g = (torch.randn(shape, device="cuda") for shape in ((130, 256), (144, 256), (130, 144)))
+    real, emulated = (through(RECIPES[name], x.to(dtype), w, g, emulated=emulated) for emulated in (False, True))
+    assert max(distance(a, b) for a, b in zip(real[:3], emulated[:3], strict=True)) < 2e-3
+
+
+@pytest.mark.parametrize("accumulator", ["h100", "h100_fast", "ada"])
+def test_a_gpu_emulates_an_accumulator_as_the_cpu_does(accumulator):
+    a, b = (torch.randn(shape).to(torch.float8_e4m3fn) for shape in ((9, 300), (300, 7)))
+    gpu, cpu = (scaled_mm(a.to(device), b.to(device), 0.3, 1.7, accumulator=accumulator) for device in ("cuda", "cpu"))
+    assert torch.equal(gpu.cpu(), cpu)
+
+
+GPT = "data=text data.path=text.txt data.context=16 train.batch_size=4 model=gpt model.width=32 model.depth=1"
+EXPERTS = "model.experts=4 precision=fp8_rowwise"
+FEATURES = {
+    "attention": "precision=fp8_current precision.attention=true",
+    "experts": EXPERTS,
+    "grouped": f"{EXPERTS} precision.grouped_kernel=true",
+    "fast": "precision=fp8_current precision.accumulator=h100_fast",
+}
+
+
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_gpt_is_nearer_to_its_emulation_than_to_bf16(feature, compile):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    Path("text.txt").write_text("to be, or not to be, that is the question\n" * 100)
+    base = f"{GPT} {support.PLAIN_SGD} accelerator=cuda"
+
+    def update(overrides):
+        built = support.training(f"{base} {overrides}")
+        before = support.snapshot(built.engine.weights())
+        built.engine.step(built.loader.batch(1), 1)  # which logs nothing, and so takes the usual path
+        return {name: weight - before[name] for name, weight in built.engine.weights().items()}
+
+    ours = update(f"{FEATURES[feature]} precision.backend=torch train.compile={compile}")
+    emulated = update(f"{FEATURES[feature]} precision.backend=emulated precision.grouped_kernel=false")
+    in_bf16 = update(f"precision=bf16 model.experts={4 * (EXPERTS in FEATURES[feature])}")
+    assert distance(ours, emulated) < distance(ours, in_bf16)
 
 
 @pytest.mark.parametrize("optimizer", [LAMB, partial(Muon, lr=0.02, bf16=False)], ids=["lamb", "muon"])
