@@ -31,7 +31,7 @@ EXTRAS = {
     "bench": ("make bench", ["jax", "lightning", "timm", "torchao"]),
     "dev": ("make test and make lint", ["import-linter", "mypy", "pytest", "ruff"]),
 }
-_HARDWARE = "see docs/hardware.md"
+_VENDORS_PAGE = "see docs/vendors.md"
 
 
 class Capability(NamedTuple):
@@ -75,9 +75,11 @@ def _devices() -> Iterator[Capability]:
     yield Capability("mps", "Apple GPU" if torch.backends.mps.is_available() else None, "needs macOS on Apple silicon")
     npus = npu.device_count() if (npu := getattr(torch, "npu", None)) and npu.is_available() else 0
     yield Capability(
-        "npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_HARDWARE}"
+        "npu", f"{npus} Ascend" if npus else None, f"needs an Ascend chip, CANN and torch-npu; {_VENDORS_PAGE}"
     )
-    yield Capability("ipu", None, f"is looked for when a run starts, by PopTorch under accelerator.python; {_HARDWARE}")
+    yield Capability(
+        "ipu", None, f"is looked for when a run starts, by PopTorch under accelerator.python; {_VENDORS_PAGE}"
+    )
 
 
 def _back_ends() -> Iterator[Capability]:
@@ -106,7 +108,7 @@ def _back_ends() -> Iterator[Capability]:
         "PopTorch": ("poptorch", "not on PyPI: the Poplar SDK has it, for accelerator.python"),
     }
     for name, (module, remedy) in vendors.items():
-        yield Capability(name, "installed" if find_spec(module) else None, f"{remedy}; {_HARDWARE}")
+        yield Capability(name, "installed" if find_spec(module) else None, f"{remedy}; {_VENDORS_PAGE}")
 
 
 def _extras() -> Iterator[Capability]:

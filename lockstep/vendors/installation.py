@@ -32,9 +32,7 @@ REMEDIES = {
 
 
 def unavailable(vendor: str, cause: object) -> UserError:
-    return UserError(
-        f"{vendor} cannot run: {str(cause).strip().rstrip('.')}.\n{REMEDIES[vendor]} See docs/hardware.md."
-    )
+    return UserError(f"{vendor} cannot run: {str(cause).strip().rstrip('.')}.\n{REMEDIES[vendor]} See docs/vendors.md.")
 
 
 @contextmanager
