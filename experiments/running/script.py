@@ -133,7 +133,7 @@ class _Echo:
 def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
     result: dict[str, Any] = {"status": "finished"}
     if isinstance(config.precision, Quantized):
-        result["precision"] = {"name": config.precision.name, **_coverage(script)}
+        result["precision"] = {"name": config.precision.name, **_coverage(script, config.script.unquantize_after)}
         if config.precision.accumulator != "fp32":
             result["precision"]["accumulator"] = config.precision.accumulator
     if config.script.score:
@@ -151,16 +151,17 @@ def _result(script: ScriptRun, config: Config) -> dict[str, Any]:
     return result
 
 
-def _coverage(script: ScriptRun) -> dict[str, Any]:
+def _coverage(script: ScriptRun, unquantize_after: int | None) -> dict[str, Any]:
     """Each measurement holds until the next. Of those that several processes took at one step, the lowest counts."""
     events = sorted((of for of in script.events if "precision" in of), key=lambda of: -of["precision"]["coverage"])
     if not (by_step := dict(sorted({event["step"]: event["precision"] for event in events}.items()))):
         raise UserError(NO_MODEL)
-    bounds = [*by_step, max(script.steps, *by_step) + 1]
+    last = max(script.steps, *by_step)
+    bounds = [*by_step, min(last, unquantize_after or last) + 1]
     low_steps = sum((end - step) * by_step[step]["coverage"] for step, end in pairwise(bounds))
     measured = [event["precision"] for event in events]
     worst: dict[str, Any] = max(measured, key=lambda of: (of["missed"], of["coverage"]))
     return worst | {
-        "coverage": round(low_steps / (bounds[-1] - bounds[0]), 12),
+        "coverage": round(low_steps / (last + 1 - bounds[0]), 12),
         "layers": list(dict.fromkeys(layer for each in measured for layer in each["layers"])),
     }

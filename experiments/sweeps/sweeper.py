@@ -138,7 +138,9 @@ def _question(grid: Grid, settings: Config) -> Question:
     swept = {bare(key): _axis(key, override, settings.sweep.max_jobs) for key, override in grid.swept.items()}
     if "seed" in swept:
         raise UserError("A verdict adds seeds itself. Give only the first as seed, and the most as verdict.max_seeds.")
-    if verdict.across and verdict.across == verdict.tune:
+    if verdict.rescore is True and settings.script.command and settings.precision.name != "fp32":
+        raise UserError("verdict.rescore=true scores a script unquantised. Make fp32 the baseline, or drop it.")
+    if verdict.across and bare(verdict.across) == bare(verdict.tune or ""):
         raise UserError(f"verdict.across and verdict.tune both name {verdict.tune}. Drop one.")
     for name, key in (("across", verdict.across), ("tune", verdict.tune)):
         if key and bare(key) not in swept:

@@ -1,9 +1,9 @@
 """How a gap moves across lengths, sizes or any other key, and how much more data would close it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,17 @@ class Trend:
     interval: tuple[float, float] = (-math.inf, math.inf)
     seeds: int = 0
     reason: str | None = None  # why it is undecided, if more seeds would not help
+
+
+def are_numbers(values: Iterable[Any]) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
+def positions_of(values: Sequence[Any]) -> list[float]:
+    """Of a key's values on a trend's axis: their logarithms if they have any, else the numbers, else their places."""
+    if not are_numbers(values):
+        return list(range(len(values)))
+    return list(map(math.log if min(values) > 0 else float, values))
 
 
 def trend(positions: Sequence[float], pairs: Sequence[Pair], margin: float, max_seeds: int) -> Trend:

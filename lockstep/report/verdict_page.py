@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from lockstep.core.trend import are_numbers, positions_of
 from lockstep.report import verdict_text
 from lockstep.report.canvas import (
     BLUE,
@@ -74,12 +75,11 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
 
 def _lay_out(axes: Axes, key: str, values: Sequence[Any]) -> list[float]:
     """Put a tick at each value of a key, as evenly as a trend sees them. Gives their places."""
-    is_numeric = all(type(value) in (int, float) for value in values)
-    places = np.arange(len(values)) if not is_numeric else np.log(values) if min(values) > 0 else np.array(values)
+    is_numeric, places = are_numbers(values), positions_of(values)
     axes.set_xticks(places, [number(each) if is_numeric else label(verdict_text.value_of(each)) for each in values])
     axes.set_xlabel(label(key, 60))
     axes.margins(x=0.08)
-    return list(map(float, places))
+    return places
 
 
 @chart(WIDE[0], 3.8)

@@ -152,7 +152,8 @@ def limits(report: Report) -> list[str]:
         found.append(f"With {min(seeds)} seeds, it could have missed a failure on up to {missed:.0%} of all seeds.")
     if key.partition(".")[0] == "precision" and all(each["gap_unquantized"] is None for each in candidates):
         scored = "A script that scores the model it has trained does so" if report["script"] else "Each run is scored"
-        way = " verdict.rescore=true tells the two apart." if report["script"] else ""
+        can_rescore = report["script"] and groups(report)[0][0]["precision"] == "fp32"
+        way = " verdict.rescore=true tells the two apart." if can_rescore else ""
         found.append(f"{scored} in its own precision, so a gap includes the rounding of the forward pass.{way}")
     if not report["tune"] and (key.partition(".")[0] != "optimizer" or key == "optimizer"):
         found.append("No learning rate was tuned for a candidate, which verdict.tune does.")

@@ -267,6 +267,7 @@ def test_a_script_is_scored_unquantised_at_the_step_where_it_scores_itself(comma
     (found,) = candidates("v")
     assert found["gap"] != found["gap_unquantized"] == pytest.approx(plain / late.train() - 1, rel=1e-4), said
     assert found["tokens_per_parameter"] == 4 * 32 / (9 * 32 + 33 * 32)
+    assert (found["coverage"], summary("v/rescored/1")["precision"]["coverage"]) == (1, 3 / 4)
 
 
 @slow

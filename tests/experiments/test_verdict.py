@@ -15,6 +15,7 @@ import yaml
 from safetensors.torch import load_file
 
 from lockstep import UserError, verdict
+from lockstep.core.trend import Trend
 from tests.support import MLP, TINY_DATA, cli, custom, run, summary
 
 VERDICT = "verdict accelerator=cpu output_dir=v"
@@ -291,12 +292,29 @@ def test_a_candidate_that_crashes_is_undecided_until_it_has_run(command):
 
 
 @pytest.mark.slow
+def test_a_decided_candidate_that_crashes_on_a_seed_for_its_trend_is_undecided_again(command, monkeypatch):
+    procedure = "lockstep.experiments.sweeps.verdict.procedure"
+    monkeypatch.setattr(f"{procedure}._SEEDS_FOR_SAME", 3)
+    monkeypatch.setattr(f"{procedure}.trend", lambda *_: Path("broken").touch() or Trend())
+    across = "train.epochs=1,2 verdict.across=train.epochs verdict.max_seeds=4"
+    status, output = command(f"{VERDICT} {custom('Crashing')} +model.fragile=false,true {across}")
+    assert "train.epochs=2 is the same" in output
+    assert (status, findings("outcome")) == (1, [("undecided",), ("undecided",)])
+    assert all("failed" in error for (error,) in findings("error"))
+
+
+@pytest.mark.slow
 def test_its_jobs_can_go_through_slurm(cluster):
     queued = "launcher=slurm launcher.wait=true verdict.max_seeds=3"
     result = cli(f"output_dir=v {SHORT} {queued} precision=fp32,bf16 verdict.margin=0.01", "verdict")
     assert (result.returncode, findings("outcome", "seeds")) == (0, [("same", 3)]), result.stderr
     assert findings("gap") != findings("gap_unquantized") == [(pytest.approx(0, abs=0.01),)]
     assert "1 candidate against precision=fp32" in Path("v/report.html").read_text()
+
+
+def test_a_script_cannot_be_rescored_in_a_low_precision(command):
+    status, output = command("verdict precision=fp8,nvfp4 script.score=loss verdict.rescore=true -- python a.py")
+    assert (status, "Make fp32 the baseline" in output) == (2, True), output
 
 
 def test_it_shows_its_config(command):

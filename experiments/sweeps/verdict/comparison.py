@@ -104,6 +104,8 @@ class Comparison:
                     self._evidence.can_hold_still(baseline)
         self._finish(jobs)
         costs = {cell: known.sides[cell].costs() for cell in cells if not known.obstacle(cell)}
+        for cell in known.verdicts.keys() & set(cells).difference(costs):  # a decided one may train for its trend
+            known.verdicts[cell] = replace(known.verdicts[cell], outcome="undecided")
         for cell in [cell for cell in costs if cell not in baselines]:
             if reason := self._evidence.doubt(*known.pair(cell)):
                 seen = self._decide(cell, costs.pop(cell))

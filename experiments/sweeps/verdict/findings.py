@@ -111,6 +111,8 @@ class Findings:
             own = self.verdicts.get(cell, UNKNOWN)
             if own.reason or not own.gaps or (own.outcome == "undecided" and self.obstacle(cell)):
                 return f"It has no verdict at {key}={cell.at}."
+            if math.isinf(own.gap):  # perhaps on a seed that the trend did not wait for
+                return f"It diverged at {key}={cell.at}."
         for first, second in combinations(row, 2):
             sides = zip(self.pair(first), self.pair(second), strict=True)
             if all(x == y for one, other in sides for x, y in zip(one.costs(), other.costs(), strict=False)):

@@ -1,12 +1,11 @@
 """What a verdict asks, which seeds it trains next, and which value it tunes to. It sees only numbers."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from lockstep.core.equivalence import FIRST_LOOK, MOST_SEEDS, Verdict, decide
-from lockstep.core.trend import Trend, trend
+from lockstep.core.trend import Trend, are_numbers, positions_of, trend
 
 _SEEDS_FOR_SAME = 5  # three that agree would pass, half of the time, a candidate that fails on one seed in five
 _Finding = TypeVar("_Finding", Verdict, Trend)
@@ -24,7 +23,7 @@ class Axis:
 
     @property
     def is_numeric(self) -> bool:
-        return all(type(value) in (int, float) for value in self.values.values())
+        return are_numbers(self.values.values())
 
     @property
     def in_order(self) -> list[str]:
@@ -33,11 +32,7 @@ class Axis:
 
     @property
     def positions(self) -> list[float]:
-        """Of the values `in_order`: their logarithms if they have any, else the numbers, else their places."""
-        if not self.is_numeric:
-            return list(range(len(self.values)))
-        numbers = sorted(self.values.values())
-        return list(map(math.log, numbers)) if numbers[0] > 0 else numbers
+        return positions_of([self.values[value] for value in self.in_order])
 
 
 class Cell(NamedTuple):

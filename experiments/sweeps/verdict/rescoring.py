@@ -58,7 +58,7 @@ def _from_the_weights(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[
         for job, outcome in zip(side.jobs, side.outcomes, strict=True)
     }
     known = _read(folder / _SCORES)
-    if any("test" not in known.get(job, {}) or known[job]["of"] != request for job, request in wanted.items()):
+    if _missing(wanted, known):
         config = pairs[0][1].config
         launcher = config.launcher
         if isinstance(launcher, Slurm):
@@ -83,11 +83,15 @@ def score_what_is_wanted(configs: Sequence[Any]) -> None:
     folder = Path(config.output_dir)
     order = _read(folder / _WANTED)
     known = order["known"]
-    for job, request in order["wanted"].items():
-        if "test" not in known.get(job, {}) or known[job]["of"] != request:
-            known[job] = {"of": request} | score_in_precision(Path(request["run"]), request["precision"], config)
+    for job, request in _missing(order["wanted"], known).items():
+        known[job] = {"of": request} | score_in_precision(Path(request["run"]), request["precision"], config)
     write_atomically(folder / _SCORES, to_json(known))
     (folder / _WANTED).unlink()
+
+
+def _missing(wanted: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    scored = {job: each["of"] for job, each in known.items() if "test" in each}
+    return {job: request for job, request in wanted.items() if scored.get(job) != request}
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -105,7 +109,9 @@ def _by_running_again(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[
             continue
         script = job.config.script.model_copy(update={"unquantize_after": step})
         again = Job(job.config.model_copy(update={"script": script, "output_dir": str(folder / str(job.number))}))
-        with suppress(UserError):  # which its folder tells
+        try:
             executor_for(again.config).run([again])
-        summaries[job.number] = Outcome.read(again.path).summary
+            summaries[job.number] = Outcome.read(again.path).summary
+        except UserError as error:  # if it was refused, its folder still has an earlier score
+            summaries[job.number] = {"error": str(error)}
     return summaries
