@@ -108,7 +108,7 @@ def _tuning(axes: Axes, sides: Sequence[Mapping[str, Any]], report: dict[str, An
     for side, (_, colour) in zip(sides, legend, strict=True):
         x = [places[values.index(trial["value"])] for trial in side["trials"]]
         scores = np.array([trial["score"] for trial in side["trials"]], float)
-        chosen = [at for at, trial in enumerate(side["trials"]) if trial["value"] == side["tuned"]]
+        chosen = [at for at, trial in enumerate(side["trials"]) if "tuned" in side and trial["value"] == side["tuned"]]
         axes.plot(x, scores, "o-", color=colour)
         axes.plot(x, scores, "o", color=colour, markersize=10, markevery=chosen)
     as_scores(axes, report["metric"], [trial["score"] or np.nan for side in sides for trial in side["trials"]])

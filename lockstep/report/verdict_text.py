@@ -74,13 +74,17 @@ def _data_of(side: Side) -> str | None:
     return side[f"{unit}_per_parameter"] and f"{number(side[f'{unit}_per_parameter'], 3)} {unit} a parameter"
 
 
+def _baselines_precision(report: Report) -> str | None:
+    return next((baseline["precision"] for baseline, _ in groups(report) if baseline["precision"]), None)
+
+
 def heading(report: Report, baseline: Side) -> str:
     """What sets a group apart, if anything does."""
     parts = []
     if "at" in baseline:
         data = _data_of(baseline)
         parts.append(f"At {report['across']}={value_of(baseline['at'])}{f', which is {data}' if data else ''}.")
-    if baseline.get("tuned") is not None:
+    if "tuned" in baseline:
         parts.append(f"The baseline does best at {report['tune']}={value_of(baseline['tuned'])}.")
     return " ".join(parts)
 
@@ -92,10 +96,13 @@ def columns(report: Report) -> Columns:
         is_used = any(each.get(key) is not None for each in report["candidates"])
         return {title: lambda each: "-" if each[key] is None else show(each[key])} if is_used else {}
 
-    precision = groups(report)[0][0]["precision"]
+    def tuned(each: Side) -> str:
+        return value_of(each["tuned"]) if "tuned" in each else "-"
+
+    precision = _baselines_precision(report)
     is_ambiguous = any(each["precision"] == precision for each in report["candidates"])
     return {
-        **optional("tuned", report["tune"], value_of),
+        **({report["tune"]: tuned} if any("tuned" in each for each in report["candidates"]) else {}),
         "gap": lambda each: signed(each["gap"]),
         "90% interval": lambda each: span(each["interval"]),
         "seeds": lambda each: str(each["seeds"]),
@@ -152,7 +159,7 @@ def limits(report: Report) -> list[str]:
         found.append(f"With {min(seeds)} seeds, it could have missed a failure on up to {missed:.0%} of all seeds.")
     if key.partition(".")[0] == "precision" and all(each["gap_unquantized"] is None for each in candidates):
         scored = "A script that scores the model it has trained does so" if report["script"] else "Each run is scored"
-        can_rescore = report["script"] and groups(report)[0][0]["precision"] == "fp32"
+        can_rescore = report["script"] and _baselines_precision(report) == "fp32"
         way = " verdict.rescore=true tells the two apart." if can_rescore else ""
         found.append(f"{scored} in its own precision, so a gap includes the rounding of the forward pass.{way}")
     if not report["tune"] and (key.partition(".")[0] != "optimizer" or key == "optimizer"):

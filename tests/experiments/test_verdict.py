@@ -255,6 +255,13 @@ def test_each_side_gets_its_best_rate_and_an_edge_of_the_grid_is_undecided(comma
     assert "The large dot is the chosen value" in Path("v/report.html").read_text()
 
 
+@pytest.mark.slow
+def test_the_best_value_may_be_null(command):
+    tuned = "train.clip_norm=1e-12,null verdict.tune=train.clip_norm verdict.tuning_seeds=1 data.val_fraction=0.3"
+    output = command(f"{VERDICT} {MLP} train.epochs=1 train.log_every=1,2 {tuned} verdict.max_seeds=3")[1]
+    assert "The baseline does best at train.clip_norm=null." in output
+
+
 def test_an_edit_to_the_model_since_the_baseline_ran_stops_it_or_is_a_caveat(command):
     file = Path("judged_net.py")
     file.write_text("from torch import nn\n\ndef net():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))\n")

@@ -52,8 +52,9 @@ class Tuning:
             for value, of in self.trials.items()
             if of.outcomes
         ]
-        is_chosen = self.is_over and self.has_effect
-        return {"tuned": self._grid.values[self.choice.value] if is_chosen else None, "trials": trials}
+        if not (self.is_over and self.has_effect):
+            return {"trials": trials}
+        return {"tuned": self._grid.values[self.choice.value], "trials": trials}  # which may be null
 
 
 def _split(trial: Side) -> str:
