@@ -32,6 +32,8 @@ from lockstep.runs.folder import PAGE, is_vacant
 
 log = logging.getLogger("lockstep.sweep")
 
+_NAMED = 3  # candidates, in a verdict's last line
+
 
 def sweep_or_judge(arguments: Sequence[str], params: Mapping[str, Any], hydra: HydraSetup) -> None:
     print_messages()
@@ -128,7 +130,9 @@ def _judge(given: Grid, hydra: HydraSetup) -> None:
     print_verdict(report)
     console.print(f"Verdict folder: {folder}\nReport: {folder / PAGE}", soft_wrap=True)
     if missed := [each for each in report["candidates"] if each["outcome"] not in ("same", "better")]:
-        raise Unfinished("; ".join(f"{name_of(report, each)} is {each['outcome']}" for each in missed) + ".", FAILED)
+        named = [f"{name_of(report, each)} is {each['outcome']}" for each in missed[:_NAMED]]
+        rest = f"; and {len(missed) - _NAMED} more are worse or undecided" if missed[_NAMED:] else ""
+        raise Unfinished(f"{'; '.join(named)}{rest}.", FAILED)
 
 
 def _question(grid: Grid, settings: Config) -> Question:
