@@ -53,7 +53,7 @@ def check_before_queueing(configs: Sequence[Config]) -> None:
     configs[0].logger.require()
     for config in {repr((each.data, each.model)): each for each in configs if not each.script.command}.values():
         data = build_data(config)
-        check_keys_are_used(effective(config), data)
+        check_keys_are_used(config, data)
         check(config, (list(data.input_shape), len(data.classes)))
         model_spec(config, data.info())()
     for group, section in (item for config in configs for item in config if isinstance(item[1], Target)):

@@ -159,13 +159,13 @@ class Reader:
         for command, arguments in _TRAINS.findall(block.body.replace("\\\n", " ")):
             words = self._bash(rf"printf '%s\0' {arguments}").stdout.split("\0")[:-1]
             words = with_command_as_a_key(words) if "--" in words else words
-            overrides = [_first_job(word) for word in words if "=" in word and not word.startswith("-")]
+            overrides = [_last_job(word) for word in words if "=" in word and not word.startswith("-")]
             with chdir(self.folder):
                 validate(resolved(compose(overrides, command)))
 
 
-def _first_job(word):
+def _last_job(word):
     override = OverridesParser.create().parse_override(without_needless_plus(word))
     if override.is_sweep_override():
-        return f"{override.get_key_element()}={next(iter(override.sweep_string_iterator()))}"
+        return f"{override.get_key_element()}={list(override.sweep_string_iterator())[-1]}"
     return override.input_line

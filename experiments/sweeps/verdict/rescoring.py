@@ -70,7 +70,7 @@ def _from_the_weights(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[
         config = config.model_copy(update={"launcher": launcher, "output_dir": str(folder)})
         try:
             call_once(f"{__name__}:score_what_is_wanted", config, folder / _SCORES)
-        except RankFailed as error:
+        except (RankFailed, UserError) as error:
             return {int(job): {"error": str(error)} for job in wanted}
         known = _read(folder / _SCORES)
     return {int(job): known[job] for job in wanted}
