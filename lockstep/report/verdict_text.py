@@ -162,7 +162,9 @@ def limits(report: Report) -> list[str]:
         can_rescore = report["script"] and _baselines_precision(report) == "fp32"
         way = " verdict.rescore=true tells the two apart." if can_rescore else ""
         found.append(f"{scored} in its own precision, so a gap includes the rounding of the forward pass.{way}")
-    if not report["tune"] and (key.partition(".")[0] != "optimizer" or key == "optimizer"):
+    if report["tune"]:
+        found.append(f"Only {report['tune']} was tuned.")
+    elif key.partition(".")[0] != "optimizer" or key == "optimizer":
         found.append("No learning rate was tuned for a candidate, which verdict.tune does.")
     return found
 
