@@ -240,7 +240,10 @@ def explain(error: Exception, arguments: Sequence[str]) -> str:
         ]
         own_keys = ("parity", "verdict", "sensitivity")
         command = next((name for name in own_keys if found[1].startswith(name[:3])), "train")
-        return unknown_key(found[1], resolved(compose(groups, command)))
+        values = resolved(compose(groups, command))
+        if command != "train" and found[1] in named_leaves(values, "."):
+            return f"{found[1]} is only for the {command} command. Drop it."
+        return unknown_key(found[1], values)
     lines = str(error).split("\n\nConfig search path")[0].strip().splitlines()
     if error.__cause__ and "Error merging" in lines[0]:
         lines.append(str(error.__cause__).splitlines()[0])

@@ -185,7 +185,8 @@ def print_plan(folder: Path) -> None:
         "Damage is the squared relative error of the gradient. The plan spares the matmuls marked *.",
         f"It keeps {plan['coverage']:.1%} of the FLOPs quantised, and removes {percent(plan['damage_removed'], 0)} "
         "of the damage. That is an estimate, and no measured loss.",
-        f"All {len(layers)} layers are in {folder / RESULT}. To train with the plan, add to the same overrides:",
+        f"All {len(layers)} layers are in {folder / RESULT}.",
+        "To train with the plan, give train or verdict the same model and precision, and add:",
         f'  "$(cat {shlex.quote(str(folder / OVERRIDE))})"',
         f"Report: {folder / PAGE}",
     ]

@@ -148,7 +148,9 @@ def _question(grid: Grid, settings: Config) -> Question:
         raise UserError(f"verdict.across and verdict.tune both name {verdict.tune}. Drop one.")
     for name, key in (("across", verdict.across), ("tune", verdict.tune)):
         if key and bare(key) not in swept:
-            raise UserError(f"verdict.{name} names {key}, which this command does not sweep. Add {key}=A,B,C.")
+            whole = next((other for other in swept if other.endswith(f".{bare(key)}")), None)
+            fix = f"Write verdict.{name}={whole}." if whole else f"Add {key}=A,B,C."
+            raise UserError(f"verdict.{name} names {key}, which this command does not sweep. {fix}")
     across, tuned = (swept.pop(bare(key or ""), Axis()) for key in (verdict.across, verdict.tune))
     if not swept:
         found = "no other" if across.key or tuned.key else "none"
