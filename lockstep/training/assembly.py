@@ -136,6 +136,9 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
     values = batch_size * math.prod(data.input_shape)
     ahead = round(steps * setup.compiled_share)
     compiles = partial(should_compile, setup.compile, device=setup.device, steps=ahead, batch_values=values)
+    turns = None
+    if setup.scheduler or not loader.is_regular:
+        turns = "each has a scheduler of its own" if loader.is_regular else "a DataLoader's batches may differ in shape"
     workload = Workload(
         info,
         footprint,
@@ -145,11 +148,9 @@ def assemble(setup: Setup, ranks: World = ALONE) -> Training:
         quantized=bool(members.precision.recipe),
         compiles=partial(compiles, members.precision),
         stack=setup.stack,
+        forced_turns=turns,
     )
-    turns = None
-    if setup.scheduler or not loader.is_regular:
-        turns = "each has a scheduler of its own" if loader.is_regular else "a DataLoader's batches may differ in shape"
-    elif setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
+    if setup.size > 1 and not setup.layout and (setup.device.type == "cpu" or setup.stack is False):
         turns = workload.reason_for_turns(math.ceil(setup.size / member_world.size))
     execution = build_engine(members, footprint, batch, micro_batches, batch_size, compiles, world, member_world, turns)
     notes += _settle_batch_norm(setup, execution.network, loader.batch_sizes, settings.micro_batch, world)

@@ -70,6 +70,7 @@ class Workload:
     quantized: bool
     compiles: Callable[[int], bool]  # whether a stack of so many members is compiled
     stack: bool | Literal["auto"]  # the user's choice
+    forced_turns: str | None = None  # why the data or the schedule allows no stack
 
     @property
     def is_tiny(self) -> bool:
@@ -96,6 +97,8 @@ class Workload:
 
     def reason_for_turns(self, members: int) -> str | None:
         """None if a stack is to be tried. Compiling wins back what a stack loses."""
+        if self.forced_turns:
+            return self.forced_turns
         if self.stack != "auto":
             return None if self.stack else "launcher.stack=false"
         saved = self.steps * (self._step_seconds(members, 1, True) - self._step_seconds(members, 1, False))

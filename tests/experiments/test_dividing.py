@@ -22,6 +22,7 @@ FUSED = f"{SWEEP} launcher=fused"
 IMAGES = "data=synthetic data.size=128 data.test_size=8 data.shape=[1,28,28] train.epochs=200"
 LENET = f"{IMAGES} model=lenet"
 SPIRALS = "ensemble.size=1"
+SCHEDULER = "schedule=custom schedule._target_=torch.optim.lr_scheduler.ConstantLR"
 GIB = 2**30
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*use of fork"), pytest.mark.usefixtures("without_pages")]
@@ -57,6 +58,7 @@ def divide(monkeypatch):
         ([(LENET, 8)], 1, 1, [8], "only one core"),
         ([(f"{LENET} launcher.nproc=1 launcher.stack=true", 8)], 2, 1, [8], "nproc=1, and vmapped stacks"),
         ([(f"{MLP} launcher.stack=false", 8)], 2, 1, [8], "in turn, as launcher.stack=false"),
+        ([(f"{MLP} {SCHEDULER}", 8)], 1, 1, [8], "in turn, as each has a scheduler"),
         ([(f"{LENET} model.hidden={width}", 1) for width in (10, 20, 30, 40)], 2, 2, [1] * 4, "one model at a time"),
     ],
 )
