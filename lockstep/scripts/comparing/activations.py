@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -184,7 +185,19 @@ class Activations:
         compared = [self._compare_input(step, site, arguments[1], site is arguments[0][0]) for site in arguments[0]]
         outputs = {site.module: site for site in theirs if not site.argument}
         compared += [self._compare_output(step, site, outputs) for site in ours if not site.argument]
-        return sorted(filter(None, compared), key=lambda own: own.order)
+        ordered = sorted(filter(None, compared), key=lambda own: own.order)
+        for before, own in pairwise(ordered):
+            own.finding = self._after(before.finding, own)
+        return ordered
+
+    def _after(self, before: Finding, own: _Compared) -> Finding:
+        """A function such as `F.relu` has no output of its own here, so a fault in it shows at the next layer."""
+        finding = own.finding
+        begins_here = before.kind == finding.kind == "output" and finding.sentence and not before.differs
+        if not begins_here or self._about_module(finding.step, own.ours, own.theirs):
+            return finding
+        where = f"That of {self._pairing.label(before.key)} still agrees, so look at what is computed after it."
+        return replace(finding, sentence=f"{finding.sentence} {where}")
 
     def _compare_input(self, step: int, site: Site, inputs: list[Site], is_first: bool) -> _Compared | None:
         """It may be passed in another place, or by name."""

@@ -89,6 +89,9 @@ def hyperparameters(pairing: Pairing, step: int) -> Iterator[Finding]:
 
 def schedules(pairing: Pairing) -> Iterator[Finding]:
     """Rates that are bound to part later. A scheduler with other settings and another pace may well be the same."""
+    pairs = (pair for step in pairing.steps for pair in _groups(pairing, step).values())
+    if any(any(_other_settings(ours, theirs, ["lr"])) for ours, theirs in pairs):  # they have parted already
+        return
     paces: dict[str, Finding] = {}
     settings: dict[str, Finding] = {}
     for step in pairing.steps[1:]:

@@ -117,7 +117,7 @@ def test_a_harmless_change_passes(compare, edits, both):
         (("torch.randn(12)", "torch.randn(12) / 2"), [], "1 weights shift", "starts from other values"),
         (("inputs, labels),", "inputs * 2, labels),"), [], "1 input Net", "is 2.0 times"),
         (("inputs, labels),", "inputs, labels // 2),"), [], "1 input Net", "the DataLoader's item 1"),
-        (("self.shift).tanh()", "self.shift).sin()"), [], "1 output drop", "differs by"),
+        (("self.shift).tanh()", "self.shift).sin()"), [], "1 output drop", "%. That of body still agrees"),
         (("loss.backward()", "(2 * loss).backward()"), [], "1 gradient head.weight", "Every gradient is 2.0 times"),
         (("(x), y)", "(x), y, label_smoothing=0.1)"), [], "1 gradient head.weight", "The outputs agree"),
         (("loss.backward()", "(2 * loss).backward()"), [CLIPPED], "1 gradient head.weight", "Before clipping, every"),
@@ -142,6 +142,13 @@ def test_a_fault_is_placed_and_described(compare, edit, both, first, words):
     result = compare(edit, both=both)
     assert place(result) == first
     assert words in result["explanation"]
+
+
+def test_no_difference_is_listed_before_the_first(compare):
+    """The scheduler's count of steps differs from step 2 on, and foretells what step 3 shows."""
+    result = compare(("scheduler.step()", "[scheduler.step() for _ in range(5)]"), both=SCHEDULED)
+    assert place(result) == "3 hyperparameter shift"
+    assert min(row["step"] for row in result["compared"] if row["kind"] == "hyperparameter") == 3
 
 
 def test_errors_do_not_add_up_over_the_steps(script):
