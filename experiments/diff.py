@@ -56,7 +56,7 @@ def command() -> None:
         result["conclusion"],
         result["explanation"],
         *result["notes"],
-        f"Page: {folder / PAGE}",
+        f"Report: {folder / PAGE}",
     ]
     console.print("\n".join(lines), soft_wrap=True)
     if not result["same"]:

@@ -24,9 +24,11 @@ def check_into_folder(configs: Sequence[Config]) -> None:
     folder = Path(config.output_dir)
     print_messages()
     with locked(folder):
-        title = f"{config.model.name} on {config.data.name} in {config.precision.name}, against fp32 on the CPU"
+        plain = config.plain()
+        model, data = (plain[group].get("_target_") or plain[group]["name"] for group in ("model", "data"))
+        title = f"{model} on {data} in {config.precision.name}, against fp32 on the CPU"
         check = {"format_version": FORMAT_VERSION, "title": title, **as_json(run_on_all_ranks(check_parity, config))}
-        write_atomically(folder / "parity.json", to_json(check | {"config": config.plain()}, indent=2))
+        write_atomically(folder / "parity.json", to_json(check | {"config": plain}, indent=2))
         write_parity_page(folder)
 
 

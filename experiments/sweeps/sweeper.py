@@ -85,6 +85,8 @@ def _sweep(grid: Grid, hydra: HydraSetup) -> None:
     if entries:
         print_sweep(entries)
     console.print(f"Sweep folder: {grid.folder}", soft_wrap=True)
+    if (grid.folder / PAGE).exists():
+        console.print(f"Report: {grid.folder / PAGE}", soft_wrap=True)
     if interrupted:
         raise _interruption(grid.folder)
     statuses = [entries[number].status for number in runner.numbers]

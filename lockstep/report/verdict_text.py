@@ -165,7 +165,7 @@ def limits(report: Report) -> list[str]:
     if report["tune"]:
         found.append(f"Only {report['tune']} was tuned.")
     elif key.partition(".")[0] != "optimizer" or key == "optimizer":
-        found.append("No learning rate was tuned for a candidate, which verdict.tune does.")
+        found.append("No learning rate was tuned. With verdict.tune, each side trains at its best one.")
     return found
 
 
