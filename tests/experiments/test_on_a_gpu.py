@@ -39,7 +39,7 @@ import torch, torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 def data(train):
-    inputs = torch.randn(40, 6, generator=torch.Generator().manual_seed(train))
+    inputs = torch.randn(40, 6, generator=torch.Generator().manual_seed(int(train)))
     samples = TensorDataset(inputs, (inputs[:, 0] > 0).long())
     return DataLoader(samples, 8, shuffle=train, num_workers=2, pin_memory=True)
 
