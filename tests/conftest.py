@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -23,6 +24,15 @@ from tests.warm import warm_python
 def less_bookkeeping():
     """A run would otherwise take the hundreds of test modules for the user's code, and record each."""
     with quick_hydra(), mock.patch.object(fingerprints, "_OURS", (*fingerprints._OURS, "tests")):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_compiler_trace():
+    """Once pytest has given this logger a handler, the compiler writes out every graph."""
+    trace = logging.getLogger("torch.__trace")
+    trace.handlers.clear()
+    with mock.patch.object(trace, "addHandler"):
         yield
 
 

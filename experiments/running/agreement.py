@@ -17,6 +17,7 @@ from lockstep.experiments.schema import Config
 if TYPE_CHECKING:
     from lockstep.core.world import World
 
+_SOURCE = (".py", ".cpp", ".h")
 _PAUSES = (0, 0.1, 0.4, 1.5, 3)  # seconds before each look, since a network's file system may show a new file late
 
 
@@ -62,6 +63,7 @@ def check_same_code(config: Config, world: "World") -> None:
 
 @cache
 def _lockstep_digest() -> str:
+    """Part by part, since some are links."""
     root = Path(lockstep.__file__).parent
-    files = sorted(file for part in root.iterdir() for file in part.rglob("*.py"))  # some of the parts are links
+    files = sorted(file for part in root.iterdir() for file in part.rglob("*") if file.suffix in _SOURCE)
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
