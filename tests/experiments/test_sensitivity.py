@@ -115,6 +115,7 @@ def test_the_model_its_gradients_and_the_generator_are_left_as_they_were():
     assert grad.eq(1).all()
 
 
+@pytest.mark.pages
 def test_a_saved_plan_has_a_page_and_replaces_nothing_else():
     model, batches = trial(0)
     model = nn.Sequential(OrderedDict({"<b>": model}))
