@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Literal
 
@@ -21,6 +21,7 @@ FIRST_LOOK = 3  # the seeds with which a verdict that adds seeds begins
 MOST_SEEDS = 1000
 _ERROR_RATE = 0.05  # at each end of the interval
 _POWER = 0.8
+_MANY_LOOKS = 20  # seeds, beyond which the level of each look falls only slowly
 _WIDE_MARGIN = 0.2  # from here on, a margin is probably a percentage
 _SIMULATIONS = 40_000
 # A log-normal loss has a skewness of three times its relative spread. The samples that mislead have missed the tail,
@@ -145,7 +146,11 @@ def decide(
         return Verdict("worse", *found)
     if high < -margin:
         return Verdict("better", *found)
-    return Verdict("undecided", *found, _more_seeds(seeds, _deviation(errors), abs(abs(gap) - margin), level))
+    needed = partial(_more_seeds, seeds, _deviation(errors), abs(abs(gap) - margin))
+    more = needed(level)
+    if more and max_seeds and max_seeds < min(seeds + more, _MANY_LOOKS):  # a higher max_seeds widens the interval
+        more = needed(level_of_each_look(_MANY_LOOKS))
+    return Verdict("undecided", *found, more)
 
 
 def _losses(name: str, given: Iterable[float]) -> NDArray[np.float64]:

@@ -147,6 +147,8 @@ def test_the_seeds_that_it_asks_for_decide_about_four_times_in_five():
     decided = [verdict(*losses(generator, seeds, 0.001, 0.003)).outcome == "same" for _ in range(400)]
     assert 0.74 < np.mean(decided) < 0.88
     assert verdict([1, 1], [1.0015, 1.0035]).more_seeds is None
+    few, many = (verdict([1, 1, 1], 1 + gaps, max_seeds=most).more_seeds for most in (3, 20))
+    assert few == many > seeds
 
 
 @pytest.mark.parametrize(
