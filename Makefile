@@ -24,8 +24,8 @@ test-gpu: setup ## Run the tests that need a CUDA device
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
 	$(BIN)/pytest -m gpu
 
-test-kernels: setup ## Compile every precision's steps for a GPU, of which the slow tests take some; needs no GPU
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/engines/test_fake_cuda.py --every-kernel
+test-kernels: setup ## Compile every precision's training step for a GPU, as a slow test does; needs no GPU
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/lockstep/engines/test_fake_cuda.py
 
 test-vendor: setup ## Run one vendor's tests on its hardware: VENDOR=te, apex, msamp, npu, ipu or mps
 	$(BIN)/pytest tests/lockstep/vendors/test_hardware.py -k "test_$(VENDOR)_" --vendor "$(VENDOR)" $(if $(WORKER_PYTHON),--worker-python "$(WORKER_PYTHON)")

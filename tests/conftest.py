@@ -108,7 +108,6 @@ def cluster(daemons, warm, monkeypatch):
 def pytest_addoption(parser):
     vendors = ["te", "apex", "msamp", "npu", "ipu", "mps"]
     parser.addoption("--vendor", choices=vendors, help="whose hardware and software this machine has")
-    parser.addoption("--every-kernel", action="store_true", help="compile every precision's steps for a GPU")
     parser.addoption("--worker-python", help="the interpreter of PopTorch or MS-AMP")
 
 

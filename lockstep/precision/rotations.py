@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.precision import stochastic
+from lockstep.precision.opaque import opaque
 
 _SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)  # TransformerEngine's
 _HADAMARD = torch.tensor(
@@ -48,8 +49,14 @@ def random_hadamard(matrix: Tensor, size: int, key: Tensor) -> Tensor:
     """By butterflies, which round as the native kernel's do."""
     runs = F.pad(matrix, (0, -matrix.shape[-1] % size)).unflatten(-1, (-1, size))
     runs = runs * (stochastic.signs(key, size) * size**-0.5)
-    while size > 1:
+    return _opaque_butterflies(runs).flatten(-2)
+
+
+def _butterflies(runs: Tensor) -> Tensor:
+    for _ in range(runs.shape[-1].bit_length() - 1):
         even, odd = runs[..., 0::2], runs[..., 1::2]
         runs = torch.cat([even + odd, even - odd], -1)
-        size //= 2
-    return runs.flatten(-2)
+    return runs
+
+
+_opaque_butterflies = opaque("butterflies", _butterflies)

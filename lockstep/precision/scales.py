@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lockstep.core.errors import UserError
 from lockstep.precision.formats import E4M3, FP32_MAX, Format, divide, floor_power_of_two, round_to
+from lockstep.precision.opaque import opaque
 
 FOUR_OVER_SIX, FOUR_OVER_SIX_MSE, MS_EDEN = "four_over_six", "four_over_six_mse", "ms_eden"
 COMPARING = (FOUR_OVER_SIX, FOUR_OVER_SIX_MSE)
@@ -104,7 +105,7 @@ def ms_eden(blocks: Tensor, amax: Tensor, format: Format, run: int, noise: Tenso
     by_run = factor[..., 0].unflatten(-1, (-1, run // blocks.shape[-1]))
 
     def product_with(other: Tensor) -> Tensor:
-        return _sum_in_order(_sum_in_order(scaled * other).reshape(by_run.shape) * (by_run * by_run))
+        return _opaque_sum(_opaque_sum(scaled * other).reshape(by_run.shape) * (by_run * by_run))
 
     exact, rounded = product_with(scaled), product_with(round_to(format, scaled))
     corrected = (by_run * torch.where(rounded == 0, 1.0, divide(exact, rounded))).reshape(factor.shape)
@@ -140,7 +141,10 @@ def _sum_in_order(values: Tensor) -> Tensor:
     total, *others = values.split(1, -1)
     for other in others:
         total = total + other
-    return total
+    return total if others else total.clone()
+
+
+_opaque_sum = opaque("sum_in_order", _sum_in_order)
 
 
 def _sum_of_rows(blocks: Tensor) -> Tensor:

@@ -121,13 +121,7 @@ def check_the_head(matmuls, precision):
     assert of_the_head == 3 * [("plain", dtype, dtype, dtype)]
 
 
-def every_precision(*always):
-    """A quantised layer takes ten seconds or more to compile, so the other cases need `make test-kernels`."""
-    cases = [pytest.param(name, marks=() if name in always else pytest.mark.slow) for name in PRECISIONS]
-    return pytest.mark.parametrize("name", cases)
-
-
-@every_precision("fp32", *HALVES, "fp8_current", "fp8_rowwise", "fp8_blockwise", "int4_weights")
+@pytest.mark.parametrize("name", PRECISIONS)
 def test_a_plain_model(name):
     matmuls = compiled_matmuls(Plain, named(name), batch_size=9 if name in REAL else 32)
     check_the_head(matmuls, named(name))
@@ -136,7 +130,7 @@ def test_a_plain_model(name):
     assert not any(each.fast for each in matmuls)
 
 
-@every_precision("bf16", "fp8", "nvfp4")
+@pytest.mark.parametrize("name", PRECISIONS)
 def test_a_stack(name):
     matmuls = compiled_matmuls(Plain, named(name), members=2)
     check_the_head(matmuls, named(name))
@@ -150,7 +144,6 @@ def test_experts(name):
     assert scaled(matmuls) == (three(*REAL[name]) + three(*REAL[name]) if name in REAL else {})
 
 
-@pytest.mark.slow
 def test_experts_in_one_graph():
     assert scaled(compiled_matmuls(Batched, named("fp8_rowwise"))) == {("RowWise", E4M3, E4M3, BF16): 6}
 

@@ -25,10 +25,9 @@ sys.exit(pytest.main(sys.argv[1:]))
     reason="needs a CUDA build of torch 2.14 with no device, and a C compiler",
 )
 @pytest.mark.slow
-def test_the_code_for_cuda_runs_and_compiles_on_fake_tensors(request):
+def test_the_code_for_cuda_runs_and_compiles_on_fake_tensors():
     cases = [str(Path(__file__).with_name(name)) for name in ("on_fake_cuda.py", "compiled_on_fake_cuda.py")]
     plugins = ["-p", "no:cacheprovider", "-p", "no:logging"]  # whose handler makes the compiler write out every graph
-    chosen = [] if request.config.getoption("every_kernel") else ["-m", "not slow"]
-    command = [sys.executable, "-c", _RUN, "-q", "--tb=short", *plugins, *chosen, *cases]
+    command = [sys.executable, "-c", _RUN, "-q", "--tb=short", *plugins, *cases]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
