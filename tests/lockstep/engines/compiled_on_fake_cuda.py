@@ -12,7 +12,6 @@ from lockstep.engines.compiling import compile_full_batches
 from lockstep.engines.sharded.engine import without_saved_weights
 from lockstep.modules.calling import Signature
 from lockstep.precision.context import QuantizerInputs
-from lockstep.precision.half import HALVES
 from lockstep.precision.policy import precision_named
 from lockstep.precision.storage import LEVELS
 from lockstep.precision.wrapper import PrecisionWrapper
