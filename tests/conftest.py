@@ -47,7 +47,7 @@ def isolated(tmp_path, monkeypatch):
     for name in sys.modules.keys() - before:
         if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
-    for name in ("RANK", "WORLD_SIZE"):  # which other libraries' trainers set, and a command takes for a launcher's
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # which trainers set, and others take for a launcher's
         os.environ.pop(name, None)
 
 
