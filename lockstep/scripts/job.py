@@ -60,6 +60,7 @@ class ScriptRun:
             settings = {
                 "reports": scratch,
                 "folder": str(self.folder.absolute()),
+                "log": str(self.logs[0].absolute()),
                 "rank_logs": str(self.folder.absolute() / RANK_LOGS),
                 "roots": list(map(str, roots)),
                 **settings,

@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 from lockstep.scripts.inside import job
 from lockstep.scripts.inside.reports import ERROR, NO_MODEL, report, stop
 from lockstep.scripts.inside.watch import parameters_of, watch_calls, watch_steps
-from lockstep.scripts.job import LOG
 from lockstep.scripts.trained import TrainedModels, as_one, mistakes_reported, quantize_arguments
 
 if TYPE_CHECKING:
@@ -80,7 +79,7 @@ class _Quantizer:
         """So that the step can be told after which the script has printed its score."""
         is_first = os.environ.get("RANK", "0") == "0"
         with suppress(OSError):
-            if is_first and (printed := Path(self._settings["folder"], LOG).stat().st_size) != self._printed:
+            if is_first and (printed := Path(self._settings["log"]).stat().st_size) != self._printed:
                 self._printed = printed
                 report(self._settings, after=self._step - 1, printed=printed)
 

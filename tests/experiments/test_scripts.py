@@ -369,3 +369,11 @@ def test_a_sweep_and_a_verdict_of_scripts_under_slurm(cluster, command):
     keys = "launcher=slurm launcher.wait=true +script.x=1,2 script.score=score script.parallel=6 output_dir=v"
     status, said = command(f"verdict {keys} -- {PYTHON} noisy.py {{x}}")
     assert (status, candidates("v")[0]["outcome"], candidates("v")[0]["gap"]) == (1, "worse", pytest.approx(1)), said
+
+
+@slow
+def test_quantising_a_script_needs_none_of_the_commands_packages():
+    absent = dict.fromkeys(("psutil", "hydra", "omegaconf", "pydantic", "rich", "scipy", "yaml"))
+    code = f"import sys; sys.modules.update({absent}); import lockstep.scripts.quantizing, lockstep.precision.library"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
