@@ -14,7 +14,7 @@ from lockstep.data.dataset import DataSet
 from lockstep.data.vocabulary import Vocabulary
 from lockstep.engines.engine import DELAYED_SCALES
 from lockstep.experiments.builders import build, introduce
-from lockstep.experiments.builders.datasets import build_data
+from lockstep.experiments.builders.datasets import build_data, quietly
 from lockstep.experiments.builders.starting_weights import check_unseen, normalized
 from lockstep.experiments.schema import Config
 from lockstep.experiments.using.scoring_config import open_to_score, with_groups, with_keys
@@ -57,18 +57,15 @@ def score(config: Config, run: StoredRun, as_trained: bool) -> dict[str, Any]:
 
 def score_in_precision(folder: Path, precision: dict[str, Any], command: Config) -> dict[str, Any]:
     """Quietly, for a job of this command: its `test` scores in another precision, or else the `error`."""
-    logging.disable(logging.INFO)
     try:
         given = {"run": folder, "allow_custom": True, "allow_changed_code": command.allow_changed_code}
-        run = open_to_score(given, replaced=())
-        values = with_groups(run.frozen | {"precision": precision}, {})
-        values["accelerator"] = command.plain()["accelerator"]
-        with machine_errors():
+        with quietly(), machine_errors():
+            run = open_to_score(given, replaced=())
+            values = with_groups(run.frozen | {"precision": precision}, {})
+            values["accelerator"] = command.plain()["accelerator"]
             return {"test": score(with_keys(values, {}), run, as_trained=False)["test"]}
     except Exception as error:  # such as a model that fits only when it is sharded, which must not cost the verdict
         return {"error": describe(error)}
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _data(config: Config, run: StoredRun) -> DataSet:

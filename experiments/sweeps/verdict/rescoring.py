@@ -1,9 +1,7 @@
 """Scoring a candidate's weights in the baseline's precision, which tells training in few bits from scoring in them."""
 
-import json
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +9,10 @@ from lockstep.core.errors import RankFailed, UserError
 from lockstep.core.files import to_json, write_atomically
 from lockstep.experiments.executors import Job, call_once, executor_for
 from lockstep.experiments.running.outcome import Outcome
+from lockstep.experiments.schema import Config
 from lockstep.experiments.schema.machine import Local, Slurm
 from lockstep.experiments.sweeps.verdict.side import Side, has_diverged
+from lockstep.experiments.using.stored import json_object
 
 log = logging.getLogger("lockstep.verdict")
 
@@ -57,7 +57,7 @@ def _from_the_weights(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[
         for baseline, side in pairs
         for job, outcome in zip(side.jobs, side.outcomes, strict=True)
     }
-    known = _read(folder / _SCORES)
+    known = json_object(folder / _SCORES)
     if _missing(wanted, known):
         config = pairs[0][1].config
         launcher = config.launcher
@@ -72,16 +72,16 @@ def _from_the_weights(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[
             call_once(f"{__name__}:score_what_is_wanted", config, folder / _SCORES)
         except (RankFailed, UserError) as error:
             return {int(job): {"error": str(error)} for job in wanted}
-        known = _read(folder / _SCORES)
+        known = json_object(folder / _SCORES)
     return {int(job): known[job] for job in wanted}
 
 
-def score_what_is_wanted(configs: Sequence[Any]) -> None:
+def score_what_is_wanted(configs: Sequence[Config]) -> None:
     from lockstep.experiments.using.scoring import score_in_precision  # which imports torch
 
     (config,) = configs
     folder = Path(config.output_dir)
-    order = _read(folder / _WANTED)
+    order = json_object(folder / _WANTED)
     known = order["known"]
     for job, request in _missing(order["wanted"], known).items():
         known[job] = {"of": request} | score_in_precision(Path(request["run"]), request["precision"], config)
@@ -92,12 +92,6 @@ def score_what_is_wanted(configs: Sequence[Any]) -> None:
 def _missing(wanted: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
     scored = {job: each["of"] for job, each in known.items() if "test" in each}
     return {job: request for job, request in wanted.items() if scored.get(job) != request}
-
-
-def _read(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return json.loads(file.read_bytes())
-    return {}
 
 
 def _by_running_again(pairs: Sequence[tuple[Side, Side]], folder: Path) -> dict[int, dict[str, Any]]:
