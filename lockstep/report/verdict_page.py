@@ -68,6 +68,7 @@ def contents(folder: Path, entries: Sequence[Entry], overrides: Sequence[str]) -
         "across": _across(measured, report) if measured and report["across"] else None,
         "tunings": {title: draw_tuning(sides, report) for title, sides in tunings.items()},
         "curves": learning_curves(dict(list(curves.items())[: len(PALETTE)])),
+        "without_curves": list(curves)[len(PALETTE) :],
         "pairs": {name: draw_pairs(gaps, report["margin"]) for name, gaps in pairs.items()},
         "pages": {entry.job for entry in entries if (folder / entry.folder / PAGE).exists()},
     }

@@ -208,8 +208,9 @@ def test_another_score_than_the_loss(command):
 
 @pytest.mark.slow
 @pytest.mark.pages
-def test_across_lengths_half_the_rate_needs_twice_the_data(command):
+def test_across_lengths_half_the_rate_needs_twice_the_data(command, monkeypatch):
     """Plain SGD at a small rate follows the gradient's flow, on which only the rate times the steps counts."""
+    monkeypatch.setattr("lockstep.report.verdict_page.PALETTE", ["black"])
     sgd = f"{MLP} optimizer=sgd optimizer.momentum=0 schedule=constant optimizer.lr=0.02,0.01 verdict.max_seeds=3"
     status, output = command(f"{VERDICT} {sgd} train.epochs=8,2,5 verdict.across=train.epochs")
     assert (status, findings("at", "outcome")) == (1, [(2, "worse"), (5, "worse"), (8, "worse")])
@@ -219,7 +220,9 @@ def test_across_lengths_half_the_rate_needs_twice_the_data(command):
     weights = sum(map(torch.numel, load_file("v/0/model.safetensors").values()))
     samples = int(re.search(r"(\d+) train,", output)[1])
     assert findings("samples_per_parameter") == [(epochs * samples / weights,) for epochs in (2, 5, 8)]
-    assert "The gap across train.epochs" in Path("v/report.html").read_text()
+    page = Path("v/report.html").read_text()
+    assert "The gap across train.epochs" in page
+    assert "no room for optimizer.lr=0.01 at train.epochs=8." in page
 
 
 def test_values_that_give_one_training_show_no_trend(command):
