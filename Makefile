@@ -1,7 +1,8 @@
 PYTHON ?= python3
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+# The tests compare with the CPU's bits, and accelerator=auto would take a GPU.
+PYTEST := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 .DEFAULT_GOAL := help
 .PHONY: help setup train test test-all test-gpu test-kernels test-vendor test-workers docs lint bench bench-gpu
@@ -18,7 +19,8 @@ test: setup ## Run the quick suite, which needs no network, GPU or data set
 	$(PYTEST) -m "not slow and not gpu"
 
 test-all: setup .venv/te-reference ## Run every test that this machine can
-	$(PYTEST)
+	$(PYTEST) -m "not gpu"
+	$(BIN)/pytest -m gpu
 
 test-gpu: setup ## Run the tests that need a CUDA device
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device.')"
