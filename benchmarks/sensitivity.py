@@ -4,7 +4,6 @@ Before that, on a small Llama, its groups are compared with measuring each matmu
 """
 
 import time
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import lockstep
 from benchmarks.timing import Ratio
+from lockstep.data.published import shakespeare
+from lockstep.experiments.builders.datasets import data_root
 from lockstep.parity.sensitivity import Plan
 from lockstep.report.console import console
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _BATCHES, _TOKENS = 2, 128
-_TEXT = Path(__file__).parents[1] / "README.md"
+_CHARACTERS = 20_000  # from the start of Tiny Shakespeare
 
 
 def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -35,11 +36,11 @@ def _removed(plan: Plan, exact: Plan) -> float:
     return spared / sum(layer.damage for layer in exact.layers)
 
 
-def agreement() -> None:
+def agreement(text: str) -> None:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 12}
     model = AutoModelForCausalLM.from_config(LlamaConfig.from_dict({"vocab_size": 256, **sizes}))
-    windows = torch.tensor(list(_TEXT.read_bytes())).unfold(0, 32, 1)
+    windows = torch.tensor(list(text.encode())).unfold(0, 32, 1)
     *batches, last = windows[torch.randint(len(windows), (101, 4))]
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for batch in batches:
@@ -57,14 +58,15 @@ def agreement() -> None:
 
 
 def compare(rounds: int) -> list[Ratio]:
-    agreement()
-    timed()
+    text = shakespeare(data_root(None), download=True).read_text()[:_CHARACTERS]
+    agreement(text)
+    timed(text)
     return []
 
 
-def timed() -> None:
+def timed(text: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(_MODEL)(_TEXT.read_text(), return_tensors="pt").input_ids
+    tokens = AutoTokenizer.from_pretrained(_MODEL)(text, return_tensors="pt").input_ids
     batches = tokens.split(_TOKENS, dim=1)[:_BATCHES]
     start = time.perf_counter()
     plan = lockstep.sensitivity(model, _loss, batches, "nvfp4")
