@@ -308,8 +308,16 @@ def _spaced_columns(inputs: Any) -> Iterator[np.ndarray]:
     def spaced(values: np.ndarray) -> np.ndarray:
         return values[:, np.unique(np.linspace(0, values.shape[1] - 1, _COLUMNS).astype(int))]
 
-    for parts in zip(*([*map(spaced, chunk)] for chunk in _chunks(inputs)), strict=True):
-        yield from np.concatenate(parts).T
+    # Keeping a piece of each chunk, to join them later, would fragment the heap until it is as large as the data.
+    count = leaves(inputs)[0].shape[0]
+    tables = [np.empty_like(first, shape=(count, first.shape[1])) for first in map(spaced, next(_chunks(inputs)))]
+    start = 0
+    for chunk in _chunks(inputs):
+        for table, values in zip(tables, chunk, strict=True):
+            table[start : start + len(values)] = spaced(values)
+        start += len(chunk[0])
+    for table in tables:
+        yield from table.T
 
 
 def _chunks(inputs: Any) -> Iterator[list[np.ndarray]]:
